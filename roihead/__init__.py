@@ -1,0 +1,16 @@
+"""The RoI head of two-stage detectors, on one set of kernels for PyTorch, ONNX Runtime and TensorRT."""
+
+from typing import TYPE_CHECKING
+
+from ._lazy import lazy_names
+from ._native import library_path
+
+if TYPE_CHECKING:
+    from . import export, ops
+    from .converters import convert
+    from .head import RoIHead
+else:
+    __getattr__ = lazy_names(__name__, {"RoIHead": ".head", "convert": ".converters"}, submodules=("export", "ops"))
+
+__all__ = ["RoIHead", "convert", "export", "library_path", "ops"]
+__version__ = "0.1.0"

@@ -1,0 +1,57 @@
+"""Imports that wait until they are needed: deployment needs no torch, and training no ONNX."""
+
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+def lazy_names(package: str, homes: Mapping[str, str], submodules: Sequence[str] = ()) -> Callable[[str], object]:
+    """A module-level `__getattr__` that imports each name from its home on first use."""
+
+    def resolve(name: str) -> object:
+        if name in submodules:
+            return importlib.import_module(f".{name}", package)
+        if name in homes:
+            return getattr(importlib.import_module(homes[name], package), name)
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return resolve
+
+
+def when_imported(name: str, callback: Callable[[], None]) -> None:
+    """Calls `callback` once the module `name` has been imported, by anyone. That may be now, or never."""
+    if name in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _ImportWatcher(name, callback))
+
+
+class _ImportWatcher(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self.name = name
+        self.callback = callback
+        self.searching = False
+
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if fullname != self.name or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            self.searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_call(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == self.name:  # a loader may serve other modules too
+                self.callback()
+
+        spec.loader.exec_module = execute_and_call  # type: ignore[method-assign]
+        return spec

@@ -1,0 +1,29 @@
+"""Where the compiled libraries are."""
+
+import sys
+from pathlib import Path
+from typing import Literal
+
+HOW_TO_GET = {
+    "torch": "Install roihead again, in an environment where it builds against torch 2.11 or later.",
+    "onnxruntime": "Its build found no headers. Install roihead again with network access, or with ONNXRUNTIME_ROOT "
+    "set to an unpacked ONNX Runtime release.",
+    "tensorrt": "Install roihead again with nvcc on the PATH and TENSORRT_ROOT set to a folder that holds TensorRT's "
+    "include/. Without the headers, the Python plugins serve `roihead engine` and Predictor.",
+}
+
+
+def find_library(stem: str) -> Path | None:
+    # An editable install keeps the sources and the libraries in different folders of the package's path.
+    paths = (Path(folder, "lib", f"lib{stem}.so") for folder in sys.modules["roihead"].__path__)
+    return next((path for path in paths if path.is_file()), None)
+
+
+def library_path(runtime: Literal["torch", "onnxruntime", "tensorrt"]) -> str:
+    """The shared library that gives a runtime roihead's ops. Raises FileNotFoundError if it was not built."""
+    if runtime not in HOW_TO_GET:
+        raise ValueError(f"runtime must be one of {', '.join(HOW_TO_GET)}, not {runtime!r}")
+    path = find_library(f"roihead_{runtime}")
+    if path is None:
+        raise FileNotFoundError(f"roihead was built without its {runtime} library. {HOW_TO_GET[runtime]}")
+    return str(path)

@@ -1,0 +1,192 @@
+"""The op table and its kernels, through the C API of csrc/c_api/roihead.h. Needs no torch."""
+
+import ctypes
+import functools
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from ._native import find_library
+
+DOMAIN = "roihead"
+
+Size = TypeVar("Size")
+
+
+@dataclass(frozen=True)
+class Factor:
+    kind: Literal["constant", "attribute", "input"]
+    index: int
+    axis: int
+
+
+@dataclass(frozen=True)
+class Dimension:
+    factors: tuple[Factor, ...]
+    bound: bool
+
+    def terms(
+        self, input_shapes: Sequence[Sequence[Size]], attributes: Sequence[Any], constant: Callable[[int], Size]
+    ) -> list[Size]:
+        """The sizes to multiply, in a host's own type for a size."""
+        return [
+            input_shapes[factor.index][factor.axis]
+            if factor.kind == "input"
+            else constant(int(attributes[factor.index]) if factor.kind == "attribute" else factor.index)
+            for factor in self.factors
+        ]
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    role: Literal["features", "real", "index"]
+    is_list: bool
+    shape: tuple[Dimension, ...]
+
+    def deployed_dtype(self, features: str) -> str:
+        """The dtype in ONNX and TensorRT, and of an output everywhere."""
+        return {"features": features, "real": "float32", "index": "int32"}[self.role]
+
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+    kind: Literal["bool", "int", "float", "ints", "floats"]
+
+    @property
+    def is_list(self) -> bool:
+        return self.kind in ("ints", "floats")
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind in ("float", "floats")
+
+
+@dataclass(frozen=True)
+class Op:
+    """A row of the table. csrc/kernels/op.h explains the fields."""
+
+    name: str
+    version: int
+    deployable: bool
+    offers_channels_last: bool
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    attributes: tuple[Attribute, ...]
+
+    def input(self, index: int) -> Port:
+        """The port of a call's input, counting each tensor of a list."""
+        return self.inputs[min(index, len(self.inputs) - 1)]
+
+    def split(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Splits a torch op's arguments into its tensors, with a list's spread out, and its attributes."""
+        count = len(self.inputs)
+        last = arguments[count - 1] if self.inputs[-1].is_list else [arguments[count - 1]]
+        return [*arguments[: count - 1], *last], list(arguments[count : count + len(self.attributes)])
+
+    def features_index(self) -> int | None:
+        """The input whose dtype the op's features share."""
+        return next((index for index, port in enumerate(self.inputs) if port.role == "features"), None)
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("size", ctypes.c_int64 * 4),
+        ("stride", ctypes.c_int64 * 4),
+    )
+
+    @classmethod
+    def of(cls, data: int, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> "Tensor":
+        dtypes = build_info()["dtypes"]
+        code = dtypes.index(dtype) if dtype in dtypes else len(dtypes)
+        return cls(data, code, len(shape), tuple(shape)[:4], tuple(strides)[:4])
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("values", ctypes.POINTER(ctypes.c_double)), ("count", ctypes.c_size_t))
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        ("op", ctypes.c_char_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", ctypes.c_size_t),
+        ("inputs", ctypes.POINTER(Tensor)),
+        ("input_count", ctypes.c_size_t),
+        ("outputs", ctypes.POINTER(Tensor)),
+        ("output_count", ctypes.c_size_t),
+        ("on_cuda", ctypes.c_int32),
+    )
+
+
+class Kernel:
+    """An op with its attributes, each as a sequence of numbers. Its methods raise ValueError on a bad call."""
+
+    def __init__(self, op: Op, attributes: Sequence[Sequence[float]], on_cuda: bool) -> None:
+        self.op = op
+        self.on_cuda = on_cuda
+        arrays = [_Attribute((ctypes.c_double * len(values))(*values), len(values)) for values in attributes]
+        self._attributes = (_Attribute * len(arrays))(*arrays)
+        self._call("roihead_check_attributes", [], [])
+
+    def workspace_bytes(self, inputs: Sequence[Tensor]) -> int:
+        size = ctypes.c_size_t()
+        self._call("roihead_prepare", inputs, [Tensor() for _ in self.op.outputs], ctypes.byref(size))
+        return size.value
+
+    def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: int, stream: int = 0) -> None:
+        self._call("roihead_run", inputs, outputs, ctypes.c_void_p(workspace), ctypes.c_void_p(stream))
+
+    def _call(self, function: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *arguments: object) -> None:
+        call = _Call(
+            *(self.op.name.encode(), self._attributes, len(self._attributes)),
+            *((Tensor * len(inputs))(*inputs), len(inputs), (Tensor * len(outputs))(*outputs), len(outputs)),
+            self.on_cuda,
+        )
+        if error := getattr(_library(), function)(ctypes.byref(call), *arguments):
+            raise ValueError(error.decode())
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    path = find_library("roihead")
+    if path is None:
+        raise FileNotFoundError("roihead's kernels are not built. Install the package with pip before importing it.")
+    library = ctypes.CDLL(str(path))
+    for function in ("describe", "check_attributes", "prepare", "run"):
+        getattr(library, f"roihead_{function}").restype = ctypes.c_char_p
+    return library
+
+
+@functools.cache
+def build_info() -> Mapping[str, Any]:
+    description: dict[str, Any] = json.loads(_library().roihead_describe())
+    return description
+
+
+def _ports(rows: Sequence[Mapping[str, Any]]) -> tuple[Port, ...]:
+    def dimension(row: Mapping[str, Any]) -> Dimension:
+        return Dimension(tuple(Factor(**factor) for factor in row["factors"]), row["bound"])
+
+    return tuple(Port(row["name"], row["role"], row["is_list"], tuple(map(dimension, row["shape"]))) for row in rows)
+
+
+@functools.cache
+def op_table() -> Mapping[str, Op]:
+    return {
+        row["name"]: Op(
+            *(row["name"], row["version"], row["deployable"], row["offers_channels_last"]),
+            *(_ports(row["inputs"]), _ports(row["outputs"])),
+            tuple(Attribute(**attribute) for attribute in row["attributes"]),
+        )
+        for row in build_info()["ops"]
+    }
+
+
+def deployable_ops() -> list[Op]:
+    return [op for op in op_table().values() if op.deployable]

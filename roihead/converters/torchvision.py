@@ -1,0 +1,164 @@
+"""torchvision's R-CNNs. Every setting is read from the model, and any part with behaviour of its own is refused."""
+
+import copy
+import dataclasses
+import inspect
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection import _utils, anchor_utils, generalized_rcnn, roi_heads, rpn, transform
+from torchvision.ops import MultiScaleRoIAlign, box_iou
+
+from .. import ops
+from ..detector import Detector, RegionProposals, Transform
+from ..head import RoIHead, Sampler
+from ..head.probe import dry_run, probe
+from ..ops.presets import TORCHVISION, Preset
+from ..ops.pyramid import guess_octave
+
+# The parts that our code replaces, with the class whose behaviour it reproduces.
+_REPLACED: dict[str, type] = {
+    "": generalized_rcnn.GeneralizedRCNN,
+    "transform": transform.GeneralizedRCNNTransform,
+    "rpn": rpn.RegionProposalNetwork,
+    "rpn.anchor_generator": anchor_utils.AnchorGenerator,
+    "roi_heads": roi_heads.RoIHeads,
+    **{f"{stage}.box_coder": _utils.BoxCoder for stage in ("rpn", "roi_heads")},
+    **{f"{stage}.proposal_matcher": _utils.Matcher for stage in ("rpn", "roi_heads")},
+    **{f"{stage}.fg_bg_sampler": _utils.BalancedPositiveNegativeSampler for stage in ("rpn", "roi_heads")},
+}
+
+
+@dataclasses.dataclass
+class _Pyramid:
+    """The backbone's maps, in its own order."""
+
+    names: list[str]
+    strides: list[float]
+    channels: list[int]
+
+
+def from_torchvision(model: Any) -> Detector:
+    _check_parts(model)
+    # One copy of them all keeps any parameters that they share shared.
+    layers = {name: child for name, child in model.roi_heads.named_children() if not name.endswith("_roi_pool")}
+    backbone, rpn_head, layers = copy.deepcopy((model.backbone, model.rpn.head, layers))
+    resizer = _transform(model.transform)
+    detector = Detector(resizer, backbone, _rpn(model.rpn, rpn_head), _head(model.roi_heads, layers, _pyramid(backbone, resizer)))
+
+    if lost := sorted(model.state_dict().keys() - detector.state_dict().keys()):
+        raise ValueError(f"cannot convert this model: it has weights that no R-CNN part uses, such as {lost[0]}")
+    # The copied layers keep their own modes, such as that of a frozen BatchNorm.
+    copied = {module for layer in (backbone, rpn_head, *layers.values()) for module in layer.modules()}
+    for module in set(detector.modules()) - copied:
+        module.training = model.training
+    return detector
+
+
+def _check_parts(model: Any) -> None:
+    for path, stock in _REPLACED.items():
+        part = model
+        for name in filter(None, path.split(".")):
+            part = getattr(part, name, None)
+        _require_stock(part, path or "the model", stock)
+    if model.rpn.box_similarity is not box_iou:
+        raise ValueError("cannot convert rpn.box_similarity: it is not torchvision's box_iou")
+    if roi_heads.fastrcnn_loss.__module__ != roi_heads.__name__:
+        raise ValueError("cannot convert roi_heads.fastrcnn_loss: torchvision's function has been replaced")
+    for branch in ("mask", "keypoint"):
+        if getattr(model.roi_heads, f"has_{branch}")():
+            raise ValueError(f"cannot convert roi_heads.{branch}_head: only box branches are supported")
+
+
+def _require_stock(part: Any, path: str, stock: type) -> None:
+    if not isinstance(part, stock):
+        raise TypeError(f"cannot convert {path}: it is a {type(part).__name__}, not torchvision's {stock.__name__}")
+    # What only sets values is free to differ, since the values are read.
+    for name in vars(stock).keys() - {"__init__", "__repr__", "extra_repr", "generate_anchors"}:
+        if inspect.isfunction(vars(stock)[name]) and inspect.getattr_static(part, name) is not vars(stock)[name]:
+            raise ValueError(f"cannot convert {path}: {type(part).__name__} overrides {stock.__name__}.{name}")
+    if isinstance(part, nn.Module) and (part._forward_hooks or part._forward_pre_hooks):
+        raise ValueError(f"cannot convert {path}: it has forward hooks, which would not run")
+
+
+def _transform(source: Any) -> Transform:
+    # torchvision gives a fixed size as width and height.
+    fixed_size = None if source.fixed_size is None else (int(source.fixed_size[1]), int(source.fixed_size[0]))
+    return Transform(
+        *(source.min_size, source.max_size, source.image_mean, source.image_std, source.size_divisible),
+        fixed_size=fixed_size,
+        resize_in_training=not source._skip_resize,
+    )
+
+
+def _pyramid(backbone: nn.Module, resizer: Transform) -> _Pyramid:
+    # A small image shows the strides, unless the backbone is made for one size.
+    side = resizer.max_size if resizer.min_size == [resizer.max_size] else 256
+    multiple = resizer.size_multiple
+    height, width = (math.ceil(size / multiple) * multiple for size in resizer.fixed_size or (side, side))
+    maps = dry_run(backbone, torch.zeros(1, len(resizer.image_mean), height, width, dtype=torch.float32, device="cpu"))
+    maps = {"0": maps} if isinstance(maps, Tensor) else maps
+    strides = [2.0 ** guess_octave(level.size(2), height) for level in maps.values()]
+    return _Pyramid(list(maps), strides, [level.size(1) for level in maps.values()])
+
+
+def _coder(source: Any) -> Preset:
+    a, b, c, d = map(float, source.weights)
+    return dataclasses.replace(TORCHVISION, coder_weights=(a, b, c, d), max_log_scale=float(source.bbox_xform_clip))
+
+
+def _sampler(stage: Any) -> Sampler:
+    matcher, sampler = stage.proposal_matcher, stage.fg_bg_sampler
+    return Sampler(
+        *(sampler.batch_size_per_image, sampler.positive_fraction),
+        *(matcher.high_threshold, matcher.low_threshold, matcher.allow_low_quality_matches),
+    )
+
+
+def _rpn(source: Any, head: nn.Module) -> RegionProposals:
+    return RegionProposals(
+        head,
+        source.anchor_generator.cell_anchors,
+        _sampler(source),
+        (source._pre_nms_top_n["training"], source._pre_nms_top_n["testing"]),
+        (source._post_nms_top_n["training"], source._post_nms_top_n["testing"]),
+        source.nms_thresh,
+        source.score_thresh,
+        dataclasses.replace(_coder(source.box_coder), min_size=float(source.min_size)),
+    )
+
+
+def _pooler(source: Any, path: str, pyramid: _Pyramid) -> ops.PyramidRoIAlign:
+    if type(source) is not ops.MultiScaleRoIAlign:
+        _require_stock(source, path, MultiScaleRoIAlign)
+    levels = [level for level, name in enumerate(pyramid.names) if name in source.featmap_names]
+    if not levels:
+        raise ValueError(f"cannot convert {path}: none of {source.featmap_names} is among the maps {pyramid.names}")
+    strides = [pyramid.strides[level] for level in levels]
+    if len(set(strides)) > 1 and strides != [strides[0] * 2**step for step in range(len(strides))]:
+        raise ValueError(f"cannot convert {path}: its strides {strides} neither double at each level nor are all equal")
+    preset = Preset(
+        sampling_ratio=source.sampling_ratio, canonical_scale=source.canonical_scale, canonical_level=source.canonical_level
+    )
+    return ops.PyramidRoIAlign(source.output_size, strides, levels=levels, preset=preset)
+
+
+def _head(source: Any, layers: dict[str, nn.Module], pyramid: _Pyramid) -> RoIHead:
+    pool = _pooler(source.box_roi_pool, "roi_heads.box_roi_pool", pyramid)
+    channels = pyramid.channels[pool.levels[0]]
+    logits, _ = probe(pool, [layers["box_head"], layers["box_predictor"]], channels)
+    return RoIHead(
+        channels,
+        logits.size(1),
+        pyramid.strides[: max(pool.levels) + 1],
+        box_pool=pool,
+        box_head=layers["box_head"],
+        box_predictor=layers["box_predictor"],
+        sampler=_sampler(source),
+        score_thresh=source.score_thresh,
+        nms_thresh=source.nms_thresh,
+        detections_per_img=source.detections_per_img,
+        preset=_coder(source.box_coder),
+    )

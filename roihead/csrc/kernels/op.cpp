@@ -1,0 +1,219 @@
+#include "kernels/op.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <charconv>
+#include <climits>
+#include <optional>
+#include <stdexcept>
+
+namespace roihead {
+namespace {
+
+// Removes the first word from `text`, and returns it.
+std::string_view next_word(std::string_view& text, char separator = ' ') {
+  const std::string_view word = text.substr(0, text.find(separator));
+  text.remove_prefix(std::min(text.size(), word.size() + 1));
+  return word;
+}
+
+// What a word of a shape stands for. A name is the first input dimension that bears it.
+Factor resolve(const Op& op, std::string_view word) {
+  int number = 0;
+  if (std::from_chars(word.data(), word.data() + word.size(), number).ec == std::errc()) {
+    return {Factor::kConstant, number, 0};
+  }
+  for (size_t input = 0; input < op.inputs.size(); ++input) {
+    std::string_view shape = op.inputs[input].shape;
+    for (int axis = 0; !shape.empty(); ++axis) {
+      if (next_word(shape) == word) return {Factor::kInput, static_cast<int>(input), axis};
+    }
+  }
+  for (size_t attribute = 0; attribute < op.attributes.size(); ++attribute) {
+    if (op.attributes[attribute].name == word) return {Factor::kAttribute, static_cast<int>(attribute), 0};
+  }
+  throw std::logic_error(std::string(op.name) + " has no dimension or attribute " + std::string(word));
+}
+
+int64_t evaluate(const Call& call, const Factor& factor) {
+  if (factor.kind == Factor::kInput) return call.inputs[factor.index].size[factor.axis];
+  if (factor.kind == Factor::kAttribute) return static_cast<int64_t>(call.attributes[factor.index].front());
+  return factor.index;
+}
+
+std::string shape_text(const Tensor& tensor) {
+  std::string text;
+  for (int axis = 0; axis < tensor.rank; ++axis) text += (axis ? " " : "") + std::to_string(tensor.size[axis]);
+  return text;
+}
+
+Status check_shape(const Call& call, const Port& port, const Tensor& tensor) {
+  std::string_view shape = port.shape;
+  const int rank = 1 + static_cast<int>(std::count(shape.begin(), shape.end(), ' '));
+  ROIHEAD_REQUIRE(tensor.rank == rank, "%s must have the %d dimensions [%s], but has %d", port.name, rank, port.shape,
+                  tensor.rank);
+  for (int axis = 0; axis < rank; ++axis) {
+    ROIHEAD_REQUIRE(tensor.size[axis] >= 0 && tensor.size[axis] <= INT_MAX,
+                    "%s has shape [%s], and the limit for a dimension is %d", port.name, shape_text(tensor).c_str(),
+                    INT_MAX);
+    const std::string_view word = next_word(shape);
+    if (word == "_") continue;
+    const int64_t expected = evaluate(call, resolve(call.op, word));
+    ROIHEAD_REQUIRE(tensor.size[axis] == expected, "%s must have shape [%s], with %ld in dimension %d, but has [%s]",
+                    port.name, port.shape, expected, axis, shape_text(tensor).c_str());
+  }
+  return {};
+}
+
+Status check_dtype(const Port& port, DType dtype, std::optional<DType>& features) {
+  if (port.role == Role::kIndex) {
+    ROIHEAD_REQUIRE(dtype == DType::kInt32 || dtype == DType::kInt64, "%s must be int32 or int64, but is %s", port.name,
+                    dtype_name(dtype));
+    return {};
+  }
+  ROIHEAD_REQUIRE(dtype >= DType::kFloat16 && dtype <= DType::kFloat64,
+                  "%s must be float16, bfloat16, float32 or float64, but is %s", port.name, dtype_name(dtype));
+  if (port.role == Role::kFeatures) {
+    ROIHEAD_REQUIRE(features.value_or(dtype) == dtype, "%s must share one dtype, but found %s and %s", port.name,
+                    dtype_name(*features), dtype_name(dtype));
+    features = dtype;
+  }
+  return {};
+}
+
+Status describe_output(const Call& call, const Port& port, Tensor& output) {
+  for (const Dimension& dimension : call.op.shape_rule(port)) {
+    int64_t size = 1;
+    for (const Factor& factor : dimension.factors) {
+      size *= evaluate(call, factor);
+      ROIHEAD_REQUIRE(size <= INT_MAX, "%s [%s] would pass the limit for a dimension, %d", port.name, port.shape,
+                      INT_MAX);
+    }
+    if (dimension.bound) size = std::max<int64_t>(1, call.launch.device == Device::kCpu ? call.op.true_size(call) : size);
+    output.size[output.rank++] = size;
+  }
+  return {};
+}
+
+Status prepare_call(Call& call) {
+  const Op& op = call.op;
+  ROIHEAD_TRY(op.check_attributes(call.attributes));
+  ROIHEAD_TRY(op.check_input_count(call.inputs.size()));
+  std::optional<DType> features;
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    ROIHEAD_TRY(check_dtype(op.input(i), call.inputs[i].dtype, features));
+    ROIHEAD_TRY(check_shape(call, op.input(i), call.inputs[i]));
+  }
+
+  call.outputs.clear();
+  if (op.outputs.front().list) {
+    call.outputs.assign(call.inputs.begin() + op.inputs.size() - 1, call.inputs.end());
+  } else {
+    for (const Port& port : op.outputs) ROIHEAD_TRY(describe_output(call, port, call.outputs.emplace_back()));
+  }
+  for (size_t i = 0; i < call.outputs.size(); ++i) {
+    call.outputs[i].data = nullptr;
+    call.outputs[i].dtype = output_dtype(op.output(i).role, features.value_or(DType::kFloat32));
+    call.outputs[i].make_contiguous();
+  }
+
+  call.launch.workspace = Workspace();
+  ROIHEAD_TRY(op.launcher(call, call.launch));
+  call.workspace_bytes = call.launch.workspace.bytes();
+  return {};
+}
+
+// Faulting in a fresh output 4 KB at a time costs more than computing it, so ask for huge pages.
+void prefer_huge_pages(const Tensor& output) {
+  constexpr int64_t kHugePage = 2 << 20;
+  constexpr int kBytes[] = {2, 2, 4, 8, 4, 8, 1, 1};
+  const auto start = reinterpret_cast<int64_t>(output.data);
+  const int64_t first = round_up(start, kHugePage);
+  const int64_t last = (start + output.elements() * kBytes[static_cast<int>(output.dtype)]) / kHugePage * kHugePage;
+  if (last > first) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+}
+
+Status named(const Op& op, Status status) {
+  if (!status.ok()) status.message = "roihead::" + std::string(op.name) + ": " + status.message;
+  return status;
+}
+
+}  // namespace
+
+const char* dtype_name(DType dtype) {
+  constexpr const char* kNames[] = {"float16", "bfloat16", "float32", "float64", "int32", "int64", "uint8", "bool"};
+  return dtype >= DType::kFloat16 && dtype < DType::kOther ? kNames[static_cast<int>(dtype)] : "another type";
+}
+
+DType output_dtype(Role role, DType features) {
+  return role == Role::kFeatures ? features : role == Role::kReal ? DType::kFloat32 : DType::kInt32;
+}
+
+std::vector<Dimension> Op::shape_rule(const Port& output) const {
+  std::vector<Dimension> rule;
+  for (std::string_view shape = output.shape; !shape.empty();) {
+    std::string_view product = next_word(shape);
+    Dimension& dimension = rule.emplace_back();
+    dimension.bound = product.front() == '<';
+    product.remove_prefix(dimension.bound);
+    while (!product.empty()) dimension.factors.push_back(resolve(*this, next_word(product, '*')));
+  }
+  return rule;
+}
+
+Status Op::check_attributes(const std::vector<Values>& values) const {
+  ROIHEAD_REQUIRE(values.size() == attributes.size(), "expected %zu attributes, but got %zu", attributes.size(),
+                  values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Attribute& attribute = attributes[i];
+    ROIHEAD_REQUIRE(attribute.is_list() || values[i].size() == 1, "the attribute %s must be given, as one %s",
+                    attribute.name, attribute.is_float() ? "float" : "integer");
+    for (const double value : values[i]) {
+      ROIHEAD_REQUIRE(value >= attribute.min && value <= attribute.max, "%s is %.9g, outside its limits of %.9g to %.9g",
+                      attribute.name, value, attribute.min, attribute.max);
+    }
+  }
+  return {};
+}
+
+Status Op::check_input_count(size_t count) const {
+  const Port& last = inputs.back();
+  ROIHEAD_REQUIRE(!last.list || count + 1 != inputs.size(), "%s must hold at least one tensor", last.name);
+  ROIHEAD_REQUIRE(last.list ? count >= inputs.size() : count == inputs.size(), "expected %zu inputs, but got %zu",
+                  inputs.size(), count);
+  return {};
+}
+
+Status Call::prepare() { return named(op, prepare_call(*this)); }
+
+Status Call::run(void* workspace) {
+  if (launch.device == Device::kCpu) std::for_each(outputs.begin(), outputs.end(), prefer_huge_pages);
+  launch.workspace = Workspace(workspace);
+  return named(op, op.launcher(*this, launch));
+}
+
+Status Call::check_output_count(size_t count) const {
+  if (count == outputs.size()) return {};
+  return named(op, failure("expected %zu outputs, but got %zu", outputs.size(), count));
+}
+
+Status Call::adopt_output(size_t index, const Tensor& allocated) {
+  Tensor& output = outputs[index];
+  if (allocated.dtype != output.dtype || allocated.rank != output.rank ||
+      !std::equal(output.size, output.size + output.rank, allocated.size)) {
+    return named(op, failure("the output %s must be %s [%s]", op.output(index).name, dtype_name(output.dtype),
+                             shape_text(output).c_str()));
+  }
+  output = allocated;
+  return {};
+}
+
+const Values& Call::list(std::string_view attribute) const {
+  for (size_t i = 0; i < attributes.size(); ++i) {
+    if (op.attributes[i].name == attribute) return attributes[i];
+  }
+  throw std::logic_error(std::string(op.name) + " has no attribute " + std::string(attribute));
+}
+
+}  // namespace roihead

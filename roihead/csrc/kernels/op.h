@@ -1,0 +1,118 @@
+// An op described as data, and one call of it. Every adapter is written against these types alone.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/launch.h"
+#include "kernels/tensor.h"
+
+namespace roihead {
+
+// The dtypes that a tensor may have.
+enum class Role {
+  kFeatures,  // any float, the same for all the op's features
+  kReal,      // any float as an input from torch; otherwise float32
+  kIndex,     // int32, or int64 as an input from torch
+};
+
+// Note: shapes
+// A shape is a string of dimensions separated by spaces. In an input each is a number, `_` for any size, or a name,
+// which must have one size wherever it occurs. In an output each is a product of numbers, those names and integer
+// attributes, such as `B*R`. A leading `<` makes it an upper bound, of at least 1: see Op::true_size.
+struct Port {
+  const char* name;
+  Role role;
+  const char* shape;
+  // Only the last input may be a list. An output that is a list is the only one, and has that input's shapes.
+  bool list = false;
+};
+
+// Names, kinds and meanings are a stored format.
+struct Attribute {
+  enum Kind { kBool, kInt, kFloat, kInts, kFloats };
+
+  const char* name;
+  Kind kind;
+  double min = 0, max = 1;
+
+  bool is_list() const { return kind == kInts || kind == kFloats; }
+  bool is_float() const { return kind == kFloat || kind == kFloats; }
+};
+
+// An attribute's value: one number, or any count of them for a list. A list that a file leaves out is empty.
+using Values = std::vector<double>;
+
+// One factor of an output's dimension.
+struct Factor {
+  enum Kind { kConstant, kAttribute, kInput };
+
+  Kind kind;
+  int index;  // the constant itself, or which attribute or input
+  int axis;
+};
+
+struct Dimension {
+  std::vector<Factor> factors;
+  bool bound = false;
+};
+
+struct Call;
+
+struct Op {
+  const char* name;
+  std::vector<Port> inputs;
+  std::vector<Port> outputs;
+  std::vector<Attribute> attributes;
+  std::function<Status(const Call&, Launch&)> launcher;
+  // False for the ops that only training needs: they exist in torch alone.
+  bool deployable = true;
+  // True where torch callers may ask for channels-last outputs.
+  bool offers_channels_last = false;
+  // The size of the op's bounded dimensions, from the inputs' values. A GPU uses the bound instead, to avoid a sync.
+  int64_t (*true_size)(const Call&) = nullptr;
+  int version = 1;
+
+  // The port of a call's input, counting each tensor of a list.
+  const Port& input(size_t index) const { return inputs[smaller(index, inputs.size() - 1)]; }
+  const Port& output(size_t index) const { return outputs[smaller(index, outputs.size() - 1)]; }
+
+  std::vector<Dimension> shape_rule(const Port& output) const;
+  Status check_attributes(const std::vector<Values>& values) const;
+  Status check_input_count(size_t count) const;
+};
+
+// Note: an adapter's steps
+// Fill `attributes` and `inputs`, and call `prepare`. Allocate the `outputs` it describes and `workspace_bytes` of
+// scratch memory, set each output's data (and strides, unless it is contiguous), and call `run`.
+struct Call {
+  const Op& op;
+  Launch launch;
+  std::vector<Values> attributes;
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+  size_t workspace_bytes = 0;
+
+  Call(const Op& op, Device device) : op(op) { launch.device = device; }
+
+  // Checks the attributes, dtypes and shapes. Reads no data, except for Op::true_size on a CPU.
+  Status prepare();
+  Status run(void* workspace);
+
+  // For a host that allocates outputs by its own reading of the shape rule: these check that it agrees with ours.
+  Status check_output_count(size_t count) const;
+  Status adopt_output(size_t index, const Tensor& allocated);
+
+  const Values& list(std::string_view attribute) const;
+  template <class T>
+  T get(std::string_view attribute) const {
+    return static_cast<T>(list(attribute).front());
+  }
+};
+
+const char* dtype_name(DType dtype);
+DType output_dtype(Role role, DType features);
+
+}  // namespace roihead

@@ -1,0 +1,75 @@
+#include <algorithm>
+
+#include "kernels/roi_align/roi_align.h"
+#include "kernels/table.h"
+
+namespace roihead {
+namespace {
+
+constexpr double kMaxBins = 4096;
+constexpr double kMaxSamplingRatio = 256;
+
+std::vector<Attribute> attributes() {
+  return {{"output_height", Attribute::kInt, 1, kMaxBins},
+          {"output_width", Attribute::kInt, 1, kMaxBins},
+          {"scales", Attribute::kFloats, FLT_MIN, FLT_MAX},
+          {"level_areas", Attribute::kFloats, 0, FLT_MAX},
+          {"sampling_ratio", Attribute::kInt, 0, kMaxSamplingRatio},
+          {"aligned", Attribute::kBool}};
+}
+
+Status parse(const Call& call, const Tensor* maps, size_t levels, const Tensor& pooled, RoiAlign& p) {
+  const Values& scales = call.list("scales");
+  const Values& areas = call.list("level_areas");
+  ROIHEAD_REQUIRE(levels <= kMaxLevels, "got %zu feature maps, and the limit is %d", levels, kMaxLevels);
+  ROIHEAD_REQUIRE(scales.size() == levels, "got %zu feature maps but %zu scales", levels, scales.size());
+  ROIHEAD_REQUIRE(areas.size() <= levels, "got %zu level_areas for only %zu feature maps", areas.size(), levels);
+  p.boxes = call.inputs[0];
+  p.image_index = call.inputs[1];
+  p.pooled = pooled;
+  std::copy_n(maps, levels, p.maps);
+  std::copy(scales.begin(), scales.end(), p.scales);
+  std::copy(areas.begin(), areas.end(), p.level_areas);
+  p.levels = static_cast<int>(levels);
+  p.level_steps = static_cast<int>(areas.size());
+  p.sampling_ratio = call.get<int>("sampling_ratio");
+  p.aligned = call.get<bool>("aligned");
+  return {};
+}
+
+Status parse_forward(const Call& call, RoiAlign& p) {
+  return parse(call, &call.inputs[2], call.inputs.size() - 2, call.outputs[0], p);
+}
+
+Status parse_backward(const Call& call, RoiAlign& p) {
+  return parse(call, call.outputs.data(), call.outputs.size(), call.inputs[2], p);
+}
+
+}  // namespace
+
+Op roi_align_op() {
+  Op op{"pyramid_roi_align",
+        {{"boxes", Role::kReal, "K 4"}, {"image_index", Role::kIndex, "K"}, {"features", Role::kFeatures, "B C _ _", true}},
+        {{"pooled", Role::kFeatures, "K C output_height output_width"}},
+        attributes(),
+        launcher(parse_forward, ROIHEAD_KERNELS(roi_align))};
+  op.offers_channels_last = true;
+  return op;
+}
+
+// Only the shapes of `features` are used.
+Op roi_align_backward_op() {
+  Op op{"pyramid_roi_align_backward",
+        {{"boxes", Role::kReal, "K 4"},
+         {"image_index", Role::kIndex, "K"},
+         {"pooled_grad", Role::kFeatures, "K C output_height output_width"},
+         {"features", Role::kFeatures, "B C _ _", true}},
+        {{"feature_grads", Role::kFeatures, "", true}},
+        attributes(),
+        launcher(parse_backward, ROIHEAD_KERNELS(roi_align_backward))};
+  op.deployable = false;
+  op.offers_channels_last = true;
+  return op;
+}
+
+}  // namespace roihead

@@ -1,0 +1,59 @@
+#include "kernels/table.h"
+
+#include <cstdlib>
+
+namespace roihead {
+
+Op roi_align_op();
+Op roi_align_backward_op();
+Op detections_op();
+Op proposals_op();
+Op valid_rows_op();
+
+const std::vector<Op>& op_table() {
+  static const std::vector<Op> table = {
+      roi_align_op(), roi_align_backward_op(), detections_op(), proposals_op(), valid_rows_op(),
+  };
+  return table;
+}
+
+namespace {
+
+Target best_cpu_target() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // every such CPU has F16C too
+    const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return wide ? Target::kAvx512 : Target::kAvx2;
+  }
+#endif
+  return Target::kBaseline;
+}
+
+}  // namespace
+
+const char* target_name(Target target) {
+  constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "cuda"};
+  return kNames[static_cast<int>(target)];
+}
+
+Status choose_target(Device device, Target& target) {
+  if (device == Device::kCuda) {
+    ROIHEAD_REQUIRE(kWithCuda, "this build has no CUDA kernels. Put nvcc on the PATH and install roihead again");
+    target = Target::kCuda;
+    return {};
+  }
+  static const Target best = best_cpu_target();
+  static const std::string wanted = [] {
+    const char* name = std::getenv("ROIHEAD_CPU_ISA");
+    return name && *name ? name : target_name(best);
+  }();
+  for (int candidate = 0; candidate <= static_cast<int>(best); ++candidate) {
+    target = static_cast<Target>(candidate);
+    if (wanted == target_name(target)) return {};
+  }
+  return failure("ROIHEAD_CPU_ISA is '%s'. The choices are baseline, avx2 and avx512, and this CPU goes up to %s",
+                 wanted.c_str(), target_name(best));
+}
+
+}  // namespace roihead

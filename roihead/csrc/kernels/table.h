@@ -1,0 +1,55 @@
+// The op table, and the helpers that its rows are written with. Each row is in its op's folder, in op.cpp.
+#pragma once
+
+#include <array>
+#include <cfloat>
+
+#include "kernels/op.h"
+
+namespace roihead {
+
+// The domain in ONNX, and the namespace in torch and TensorRT.
+constexpr const char* kDomain = "roihead";
+
+const std::vector<Op>& op_table();
+
+// The builds of a kernel, in the order of ROIHEAD_KERNELS.
+enum class Target { kBaseline, kAvx2, kAvx512, kCuda };
+
+// The best build that this CPU runs, or the one that the environment variable ROIHEAD_CPU_ISA names.
+Status choose_target(Device device, Target& target);
+const char* target_name(Target target);
+
+#ifdef __x86_64__
+#define ROIHEAD_IF_X86(kernel) kernel
+#else
+#define ROIHEAD_IF_X86(kernel) nullptr
+#endif
+
+#ifdef ROIHEAD_WITH_CUDA
+constexpr bool kWithCuda = true;
+#define ROIHEAD_IF_CUDA(kernel) kernel
+#else
+constexpr bool kWithCuda = false;
+#define ROIHEAD_IF_CUDA(kernel) nullptr
+#endif
+
+#define ROIHEAD_KERNELS(name) \
+  {baseline::name, ROIHEAD_IF_X86(avx2::name), ROIHEAD_IF_X86(avx512::name), ROIHEAD_IF_CUDA(cuda::name)}
+
+// Joins a kernel to the function that fills its parameters from a call and checks what shapes cannot say.
+template <class Params>
+auto launcher(Status (*parse)(const Call&, Params&), std::array<Status (*)(const Params&, Launch&), 4> kernels) {
+  return [=](const Call& call, Launch& launch) -> Status {
+    Params params{};
+    Target target;
+    ROIHEAD_TRY(parse(call, params));
+    ROIHEAD_TRY(choose_target(launch.device, target));
+    return kernels[static_cast<int>(target)](params, launch);
+  };
+}
+
+// The most rows that an attribute may ask of an output, per image.
+constexpr double kMaxKept = 1 << 20;
+
+}  // namespace roihead

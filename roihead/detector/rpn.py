@@ -1,0 +1,100 @@
+"""The region proposal network: the caller's layers, our proposals op, and the losses."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..head.box import at_least_fp32, box_offsets, regression_loss
+from ..head.sampling import Sampler
+from ..head.targets import GroundTruth
+from ..ops import select_proposals
+from ..ops.presets import TORCHVISION, Preset
+
+
+class RegionProposals(nn.Module):
+    """Proposes boxes from every feature map.
+
+    Args:
+        head: from a list of maps to a list of objectness [B, A, H, W] and a list of deltas [B, 4 * A, H, W].
+        cell_anchors: [A, 4] for each level: the anchors of the top left cell.
+        sampler: picks the anchors to train on.
+        top_per_level: how many anchors of a level go into NMS, in training and in inference.
+        max_proposals: how many come out, in training and in inference.
+        preset: gives the box coder, the least size and the loss's beta.
+    """
+
+    def __init__(
+        self,
+        head: nn.Module,
+        cell_anchors: Sequence[Tensor],
+        sampler: Sampler,
+        top_per_level: tuple[int, int],
+        max_proposals: tuple[int, int],
+        nms_thresh: float,
+        score_thresh: float,
+        preset: Preset = TORCHVISION,
+    ) -> None:
+        super().__init__()
+        self.head = head
+        self.sampler = sampler
+        self.cell_anchors: list[float] = torch.cat(list(cell_anchors)).double().flatten().tolist()
+        self.top_per_level = top_per_level
+        self.max_proposals = max_proposals
+        self.nms_thresh = float(nms_thresh)
+        self.score_thresh = float(score_thresh)
+        self.coder_weights = preset.coder_weights
+        self.max_log_scale = preset.max_log_scale
+        self.min_size = preset.min_size
+        self.beta = preset.box_loss_beta
+
+    def forward(
+        self, images: Tensor, image_sizes: Tensor, features: list[Tensor], gt: GroundTruth | None = None
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """Returns the proposals [B, R, 4], their count [B] and, given ground truth, the losses."""
+        objectness, deltas = self.head(features)
+        proposals, _, count = select_proposals(
+            images,
+            image_sizes,
+            objectness,
+            deltas,
+            self.cell_anchors,
+            top_per_level=self.top_per_level[0] if self.training else self.top_per_level[1],
+            max_proposals=self.max_proposals[0] if self.training else self.max_proposals[1],
+            score_threshold=self.score_thresh,
+            iou_threshold=self.nms_thresh,
+            coder_weights=self.coder_weights,
+            max_log_scale=self.max_log_scale,
+            min_size=self.min_size,
+        )
+        losses: dict[str, Tensor] = {}
+        if gt is not None:
+            losses = self._losses(self._anchors(images, objectness), objectness, deltas, gt)
+        return proposals, count, losses
+
+    def _anchors(self, images: Tensor, objectness: list[Tensor]) -> Tensor:
+        """[N, 4], by level, cell anchor, row and column: the order of the maps' own elements."""
+        device = images.device
+        cells = torch.tensor(self.cell_anchors, dtype=torch.float32, device=device).view(-1, 1, 1, 4)
+        anchors: list[Tensor] = []
+        for level, cell in enumerate(cells.split([logits.size(1) for logits in objectness])):
+            height, width = objectness[level].size(2), objectness[level].size(3)
+            y = (torch.arange(height, device=device) * (images.size(2) // height))[:, None].expand(height, width)
+            x = (torch.arange(width, device=device) * (images.size(3) // width))[None, :].expand(height, width)
+            anchors.append((cell + torch.stack([x, y, x, y], dim=2)).view(-1, 4))
+        return torch.cat(anchors)
+
+    def _losses(self, anchors: Tensor, objectness: list[Tensor], deltas: list[Tensor], gt: GroundTruth) -> dict[str, Tensor]:
+        image, row, gt_index = self.sampler(anchors.expand(gt.boxes.size(0), -1, -1), gt)
+        logits = at_least_fp32(torch.cat([level.flatten(1) for level in objectness], dim=1)[image, row])
+        offsets = torch.cat([level.unflatten(1, [-1, 4]).transpose(1, 2).flatten(2) for level in deltas], dim=2)
+        positive = gt_index >= 0
+        weights = torch.tensor(list(self.coder_weights), device=anchors.device)
+        targets = box_offsets(anchors[row], gt.boxes[image, gt_index.clamp(min=0)]) * weights
+        total = max(row.size(0), 1)
+        objectness_loss = functional.binary_cross_entropy_with_logits(logits, positive.to(logits.dtype), reduction="sum")
+        return {
+            "loss_objectness": objectness_loss / total,
+            "loss_rpn_box_reg": regression_loss(offsets[image, :, row], targets, positive, self.beta) / total,
+        }

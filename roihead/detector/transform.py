@@ -1,0 +1,86 @@
+"""From a list of images to one padded batch, and from the batch's pixels back to each image's."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .._resize import resized_size
+from ..ops.padding import real_slots
+
+
+class Transform(nn.Module):
+    """Normalises, resizes and pads.
+
+    Args:
+        min_size: the shorter side. Training draws one of these for each image, and inference takes the last.
+        max_size: the limit on the longer side.
+        size_multiple: a batch's height and width are padded to a multiple of this.
+        fixed_size: a height and width that every image is stretched to instead.
+        resize_in_training: False where the data loader has already resized.
+    """
+
+    fixed_size: tuple[int, int] | None
+
+    def __init__(
+        self,
+        min_size: Sequence[int],
+        max_size: int,
+        image_mean: Sequence[float],
+        image_std: Sequence[float],
+        size_multiple: int = 32,
+        fixed_size: tuple[int, int] | None = None,
+        resize_in_training: bool = True,
+    ) -> None:
+        super().__init__()
+        self.min_size = [int(size) for size in min_size]
+        self.max_size = int(max_size)
+        self.image_mean = [float(mean) for mean in image_mean]
+        self.image_std = [float(std) for std in image_std]
+        self.size_multiple = int(size_multiple)
+        self.fixed_size = fixed_size
+        self.resize_in_training = resize_in_training
+
+    def forward(self, images: list[Tensor]) -> tuple[Tensor, list[tuple[int, int]]]:
+        """Takes [C, H, W] images in 0..1. Returns the [B, C, H, W] batch, and each image's size within it."""
+        if len(images) == 0:
+            raise ValueError("got no images")
+        sizes = [self._size_for(image, index) for index, image in enumerate(images)]
+        height = -(-max([size[0] for size in sizes]) // self.size_multiple) * self.size_multiple
+        width = -(-max([size[1] for size in sizes]) // self.size_multiple) * self.size_multiple
+        batch = images[0].new_zeros(len(images), len(self.image_mean), height, width)
+        for index, (image, size) in enumerate(zip(images, sizes)):  # noqa: B905, since TorchScript has no `strict`
+            resized = functional.interpolate(self._normalise(image)[None], [size[0], size[1]], mode="bilinear")
+            batch[index, :, : size[0], : size[1]] = resized[0]
+        return batch, sizes
+
+    def normalise_batch(self, images: Tensor, image_sizes: Tensor) -> Tensor:
+        """Normalises a batch that is already resized and padded, and zeroes its padding."""
+        rows, columns = real_slots(image_sizes[:, 0], images.size(2)), real_slots(image_sizes[:, 1], images.size(3))
+        return torch.where(rows[:, None, :, None] & columns[:, None, None, :], self._normalise(images), 0.0)
+
+    def _normalise(self, images: Tensor) -> Tensor:
+        mean = torch.tensor(self.image_mean, dtype=images.dtype, device=images.device)
+        std = torch.tensor(self.image_std, dtype=images.dtype, device=images.device)
+        return (images - mean[:, None, None]) / std[:, None, None]
+
+    def _size_for(self, image: Tensor, index: int) -> tuple[int, int]:
+        channels = len(self.image_mean)
+        if image.dim() != 3 or image.size(0) not in [1, channels] or image.numel() == 0:
+            raise ValueError(f"image {index} must have shape [{channels}, H, W], but has {list(image.shape)}")
+        if not image.is_floating_point():
+            raise TypeError(f"image {index} holds integers, but must hold floats in 0..1")
+        if self.training and not self.resize_in_training:
+            return image.size(1), image.size(2)
+        fixed_size = self.fixed_size
+        if fixed_size is not None:
+            return fixed_size
+        choice = int(torch.randint(len(self.min_size), [1])) if self.training and len(self.min_size) > 1 else -1
+        return resized_size(image.size(1), image.size(2), self.min_size[choice], self.max_size)
+
+
+def rescale(points: Tensor, source: tuple[int, int], target: tuple[int, int]) -> Tensor:
+    """Moves [..., 2 * n] coordinates, x first, from an image of one height and width to one of another."""
+    ratios = [target[1] / source[1], target[0] / source[0]] * (points.size(-1) // 2)
+    return points * torch.tensor(ratios, dtype=torch.float32, device=points.device)

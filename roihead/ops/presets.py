@@ -1,0 +1,49 @@
+"""The conventions in which detection libraries differ."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Preset:
+    """One library's conventions. The defaults are torchvision's; vary them with `dataclasses.replace`."""
+
+    aligned: bool = False
+    """Whether RoIAlign corrects for the half pixel between a pixel's index and its centre."""
+    sampling_ratio: int = 2
+    """RoIAlign's samples per bin and axis. 0 takes about one per pixel."""
+    canonical_scale: float = 224
+    canonical_level: int = 4
+    """A square box with a side of `canonical_scale` is pooled from the map of stride 2 ** `canonical_level`."""
+    background_last: bool = False
+    """Whether the background is the last class rather than class 0."""
+    coder_weights: tuple[float, float, float, float] = (10.0, 10.0, 5.0, 5.0)
+    coder_means: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
+    """A box's offset (dx, dy, dw, dh) from its proposal is the regressor's output / weights + means."""
+    max_log_scale: float = math.log(1000 / 16)
+    clamp_both_signs: bool = False
+    """The upper bound on dw and dh, and whether its negative is a lower bound."""
+    min_size: float = 0.01
+    """A detection with a shorter side is dropped before NMS."""
+    box_loss_beta: float = 1 / 9
+    """Where the box loss turns from quadratic to linear. 0 makes it L1."""
+
+    def level_area(self, level: int) -> float:
+        """The least area of a box that belongs on `level` or above."""
+        return _level_area(self.canonical_scale, self.canonical_level, level)
+
+
+@functools.cache
+def _level_area(canonical_scale: float, canonical_level: int, level: int) -> float:
+    # The kernels compare a box's area with these thresholds and take no logarithm, so they agree with each other
+    # whatever their maths library. Running the formula on the floats around the boundary finds its exact place.
+    nominal = torch.tensor((canonical_scale * 2.0 ** (level - canonical_level)) ** 2, dtype=torch.float32, device="cpu")
+    areas = (nominal.view(torch.int32) + torch.arange(-256, 256, dtype=torch.int32, device="cpu")).view(torch.float32)
+    levels = torch.floor(canonical_level + torch.log2(areas.sqrt() / canonical_scale) + 1e-6)
+    return float(areas[levels >= level][0])
+
+
+TORCHVISION = Preset()

@@ -1,0 +1,68 @@
+"""From an RPN's maps to proposals.
+
+Kernels: csrc/kernels/proposals/. Twin: reference/proposals.py.
+"""
+
+import torch
+from torch import Tensor
+
+from . import _library  # noqa: F401
+from .presets import TORCHVISION
+
+
+def select_proposals(
+    images: Tensor,
+    image_sizes: Tensor,
+    objectness: list[Tensor],
+    deltas: list[Tensor],
+    cell_anchors: list[float],
+    strides: list[int] | None = None,
+    top_per_level: int = 1000,
+    max_proposals: int = 1000,
+    score_threshold: float = 0.0,
+    iou_threshold: float = 0.7,
+    coder_weights: tuple[float, float, float, float] = (1.0, 1.0, 1.0, 1.0),
+    coder_means: tuple[float, float, float, float] = TORCHVISION.coder_means,
+    max_log_scale: float = TORCHVISION.max_log_scale,
+    clamp_both_signs: bool = TORCHVISION.clamp_both_signs,
+    min_size: float = 0.001,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Anchors, top-k, decoding and NMS on each level, in one op. Computed in csrc/kernels/proposals/.
+
+    Anchors rank by logit, and at equal logits by level, row, column and cell anchor.
+    The arguments from `coder_weights` on mean what they do in `Preset`.
+
+    Args:
+        images: [B, _, H, W], padded. Only its shape is used.
+        image_sizes: [B, 2] integers: the height and width to clip to.
+        objectness: [B, A, H, W] logits for each level.
+        deltas: [B, 4 * A, H, W] for each level.
+        cell_anchors: the corners of the A anchors of the top left cell, for each level in turn, as one flat list.
+        strides: between a level's cells. By default the padded size over the map's, rounded down, as in torchvision.
+        top_per_level: how many of a level's anchors go into NMS.
+        max_proposals: R.
+        score_threshold: a proposal's probability is at least this.
+        iou_threshold: a box is suppressed by a better one of its level that it overlaps by more.
+
+    Returns:
+        float32 boxes [B, R, 4] and probabilities [B, R], best first and zero past the count, and the int32 count [B].
+    """
+    if strides is None:
+        strides = torch.jit.annotate(list[int], [])
+    boxes, scores, count = torch.ops.roihead.proposals(
+        images,
+        image_sizes,
+        objectness + deltas,
+        cell_anchors,
+        strides,
+        top_per_level,
+        max_proposals,
+        score_threshold,
+        iou_threshold,
+        list(coder_weights),
+        list(coder_means),
+        max_log_scale,
+        clamp_both_signs,
+        min_size,
+    )
+    return boxes, scores, count

@@ -1,0 +1,224 @@
+"""RoIAlign over a feature pyramid.
+
+Kernels: csrc/kernels/roi_align/. Twin: reference/roi_align.py.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._library import LIBRARY
+from .presets import TORCHVISION, Preset
+
+
+def pyramid_roi_align(
+    features: list[Tensor],
+    boxes: Tensor,
+    image_index: Tensor,
+    output_size: list[int],
+    scales: list[float],
+    level_areas: list[float],
+    sampling_ratio: int = 2,
+    aligned: bool = False,
+    channels_last: bool = False,
+) -> Tensor:
+    """Pools each box from the level that its area selects, for all levels at once.
+
+    Computed in csrc/kernels/roi_align/. Gradients reach `features`.
+
+    Args:
+        features: [B, C, H, W] for each level, finest first, in any layout.
+        boxes: [K, 4], of any float dtype. A box that is not finite pools to zeros.
+        image_index: [K] integers.
+        output_size: height and width.
+        scales: each level's pixels per image pixel.
+        level_areas: a box goes up one level for each of these that its area reaches.
+        sampling_ratio: samples per bin and axis. 0 or less takes about one per pixel.
+        aligned: whether to correct for the half pixel between a pixel's index and its centre.
+        channels_last: the memory format of the result.
+
+    Returns:
+        [K, C, height, width], in the features' dtype.
+    """
+    height, width = output_size[0], output_size[1]
+    pooled: Tensor = torch.ops.roihead.pyramid_roi_align(
+        boxes, image_index, features, height, width, scales, level_areas, max(sampling_ratio, 0), aligned, channels_last
+    )
+    return pooled
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    return tensor.stride(1) == 1 and not tensor.is_contiguous()
+
+
+def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    boxes, image_index, features, *ctx.attributes, _ = inputs
+    ctx.save_for_backward(boxes, image_index)
+    ctx.shapes = [level.shape for level in features]
+    ctx.channels_last = _is_channels_last(features[0])
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    # The kernel needs only the features' shapes. Stand-ins of one element spare keeping the maps alive.
+    stand_ins = [grad.new_empty(()).expand(shape) for shape in ctx.shapes]
+    grads = torch.ops.roihead.pyramid_roi_align_backward(
+        *ctx.saved_tensors, grad, stand_ins, *ctx.attributes, ctx.channels_last
+    )
+    return None, None, grads, *[None] * (len(ctx.attributes) + 1)
+
+
+def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    boxes, image_index, _, _, *ctx.attributes, _ = inputs
+    ctx.save_for_backward(boxes, image_index)
+
+
+def _double_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    pooled = torch.ops.roihead.pyramid_roi_align(*ctx.saved_tensors, grads, *ctx.attributes, False)
+    return None, None, pooled, [None] * len(grads), *[None] * (len(ctx.attributes) + 1)
+
+
+torch.library.register_autograd("roihead::pyramid_roi_align", _backward, setup_context=_save_forward, lib=LIBRARY)
+torch.library.register_autograd(
+    "roihead::pyramid_roi_align_backward", _double_backward, setup_context=_save_backward, lib=LIBRARY
+)
+
+
+def _pair(size: int | Sequence[int]) -> list[int]:
+    sizes = [size, size] if isinstance(size, int) else list(size)
+    if len(sizes) != 2:
+        raise ValueError(f"output_size must be one number, or a height and a width, not {size}")
+    return sizes
+
+
+class PyramidRoIAlign(nn.Module):
+    """RoIAlign for a pyramid of known strides: the pooler of `RoIHead`. Computed in csrc/kernels/roi_align/.
+
+    Args:
+        output_size: one side, or height and width.
+        strides: of the pooled maps, finest first.
+        levels: where those maps stand in the list given to `forward`. By default they are its first.
+        preset: gives the alignment, the sampling ratio and the choice of level.
+        channels_last: the memory format of the result.
+    """
+
+    level_areas: list[float]  # TorchScript cannot infer the type of an empty list
+
+    def __init__(
+        self,
+        output_size: int | Sequence[int],
+        strides: Sequence[float],
+        *,
+        levels: Sequence[int] | None = None,
+        preset: Preset = TORCHVISION,
+        channels_last: bool = False,
+    ) -> None:
+        super().__init__()
+        if not strides or min(strides) <= 0 or list(strides) != sorted(strides):
+            raise ValueError(f"strides must be positive and go from the finest map to the coarsest, but are {strides}")
+        self.output_size = _pair(output_size)
+        self.scales = [1 / stride for stride in strides]
+        # A tuple, since TorchScript unrolls loops over those and ONNX export needs a list of known length.
+        self.levels = tuple(range(len(strides)) if levels is None else levels)
+        if len(self.levels) != len(strides):
+            raise ValueError(f"got {len(strides)} strides but {len(self.levels)} levels")
+        # A box goes to the finest map whose octave is at least its own, or else to the first of the coarsest.
+        octaves = [round(math.log2(stride)) for stride in strides]
+        self.level_areas = [preset.level_area(octave + 1) for octave in octaves if octave < octaves[-1]]
+        self.sampling_ratio = preset.sampling_ratio
+        self.aligned = preset.aligned
+        self.channels_last = channels_last
+
+    def forward(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
+        """Takes [B, C, H, W] maps, [K, 4] boxes and their [K] images. Returns [K, C, height, width]."""
+        maps: list[Tensor] = []
+        for level in self.levels:
+            maps.append(features[level])
+        return pyramid_roi_align(
+            maps,
+            boxes,
+            image_index,
+            self.output_size,
+            self.scales,
+            self.level_areas,
+            self.sampling_ratio,
+            self.aligned,
+            self.channels_last,
+        )
+
+    def extra_repr(self) -> str:
+        return f"output_size={self.output_size}, scales={self.scales}, sampling_ratio={self.sampling_ratio}"
+
+
+def guess_octave(map_height: int, image_height: int) -> int:
+    """log2 of a map's stride, to the nearest integer. It only compares, so that the sizes may be symbolic."""
+    if map_height < 1 or image_height < 1:
+        raise ValueError("cannot infer a stride from an empty map or image")
+    octave = -8
+    while image_height > map_height * 2.0 ** (octave + 0.5):
+        octave += 1
+    return octave
+
+
+class MultiScaleRoIAlign(nn.Module):
+    """torchvision's `MultiScaleRoIAlign`, with its signature and results. Computed in csrc/kernels/roi_align/.
+
+    It infers each map's stride from the shapes of every call, where torchvision keeps those of its first call.
+    As there, the levels are taken to be an octave apart, and a box that falls past the last map pools to zeros.
+
+    Args:
+        channels_last: the memory format of the result.
+    """
+
+    def __init__(
+        self,
+        featmap_names: list[str],
+        output_size: int | Sequence[int],
+        sampling_ratio: int,
+        *,
+        canonical_scale: int = 224,
+        canonical_level: int = 4,
+        channels_last: bool = False,
+    ) -> None:
+        super().__init__()
+        self.featmap_names = list(featmap_names)
+        self.output_size = tuple(_pair(output_size))
+        self.sampling_ratio = sampling_ratio
+        self.canonical_scale = canonical_scale
+        self.canonical_level = canonical_level
+        self.channels_last = channels_last
+        preset = Preset(canonical_scale=canonical_scale, canonical_level=canonical_level)
+        self._areas = {octave: preset.level_area(octave) for octave in range(-8, 33)}
+
+    def forward(self, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]) -> Tensor:
+        """Takes [B, C, H, W] maps by name, and each image's [R, 4] boxes and size. Returns [K, C, height, width]."""
+        features: list[Tensor] = []
+        for name, level in x.items():
+            if name in self.featmap_names:
+                features.append(level)
+        if len(features) == 0:
+            raise ValueError(f"none of the maps {list(x.keys())} is in featmap_names {self.featmap_names}")
+        if len(image_shapes) == 0:
+            raise ValueError("image_shapes must hold the size of at least one image")
+        height = max([shape[0] for shape in image_shapes])
+        octaves = [guess_octave(level.size(2), height) for level in features]
+        steps = min(octaves[-1] - octaves[0], len(features)) if len(features) > 1 else 0
+        image_index = [
+            torch.full((rows.size(0),), image, dtype=torch.int32, device=rows.device) for image, rows in enumerate(boxes)
+        ]
+        return pyramid_roi_align(
+            features,
+            torch.cat(boxes),
+            torch.cat(image_index),
+            [self.output_size[0], self.output_size[1]],
+            [0.5**octave for octave in octaves],
+            [self._areas[octaves[0] + 1 + step] for step in range(steps)],
+            self.sampling_ratio,
+            False,
+            self.channels_last,
+        )
+
+    def extra_repr(self) -> str:
+        return f"featmap_names={self.featmap_names}, output_size={self.output_size}, sampling_ratio={self.sampling_ratio}"
