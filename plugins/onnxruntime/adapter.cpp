@@ -46,8 +46,13 @@ Values read_numbers(const Ort::ConstKernelInfo& info, const Attribute& attribute
 Tensor view_of(const Ort::ConstValue& value) {
   const auto info = value.GetTensorTypeAndShapeInfo();
   const std::vector<int64_t> shape = info.GetShape();
-  const auto dtype = std::find(std::begin(kElementTypes), std::end(kElementTypes), info.GetElementType()) - kElementTypes;
-  Tensor view{const_cast<void*>(value.GetTensorRawData()), static_cast<DType>(dtype), static_cast<int32_t>(shape.size()), {}, {}};
+  const auto dtype =
+      std::find(std::begin(kElementTypes), std::end(kElementTypes), info.GetElementType()) - kElementTypes;
+  Tensor view{const_cast<void*>(value.GetTensorRawData()),
+              static_cast<DType>(dtype),
+              static_cast<int32_t>(shape.size()),
+              {},
+              {}};
   if (view.rank <= kMaxRank) {
     std::copy(shape.begin(), shape.end(), view.size);
     view.make_contiguous();
@@ -69,7 +74,8 @@ class Kernel {
   Kernel(const Op& op, Device device, const OrtKernelInfo* raw_info) : op_(op), device_(device) {
     const Ort::ConstKernelInfo info(raw_info);
     for (const Attribute& attribute : op.attributes) {
-      attributes_.push_back(attribute.is_float() ? read_numbers<float>(info, attribute) : read_numbers<int64_t>(info, attribute));
+      attributes_.push_back(attribute.is_float() ? read_numbers<float>(info, attribute)
+                                                 : read_numbers<int64_t>(info, attribute));
     }
     OrtAllocator* allocator;
     Ort::ThrowOnError(Ort::GetApi().KernelInfoGetAllocator(raw_info, OrtMemTypeDefault, &allocator));
@@ -116,7 +122,8 @@ class Kernel {
     if (bytes == 0) return nullptr;
     void* memory = nullptr;
     if (device_ == Device::kCuda) {
-      Ort::ThrowOnError(Ort::GetApi().KernelContext_GetScratchBuffer(context, allocator_->Info(allocator_.get()), bytes, &memory));
+      Ort::ThrowOnError(
+          Ort::GetApi().KernelContext_GetScratchBuffer(context, allocator_->Info(allocator_.get()), bytes, &memory));
     } else {
       memory = allocator_->Alloc(allocator_.get(), bytes);
     }
@@ -182,8 +189,8 @@ class Domain {
   Domain() {
     for (const Op& op : op_table()) {
       if (!op.deployable) continue;
-      const bool has_features =
-          std::any_of(op.inputs.begin(), op.inputs.end(), [](const Port& port) { return port.role == Role::kFeatures; });
+      const bool has_features = std::any_of(op.inputs.begin(), op.inputs.end(),
+                                            [](const Port& port) { return port.role == Role::kFeatures; });
       for (const DType features : {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat64}) {
         domain_.Add(&ops_.emplace_back(op, Device::kCpu, features));
         if (kWithCuda) domain_.Add(&ops_.emplace_back(op, Device::kCuda, features));

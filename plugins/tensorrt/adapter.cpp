@@ -180,7 +180,8 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
     return bytes;
   }
 
-  int32_t onShapeChange(const PluginTensorDesc*, int32_t input_count, const PluginTensorDesc*, int32_t) noexcept override {
+  int32_t onShapeChange(const PluginTensorDesc*, int32_t input_count, const PluginTensorDesc*,
+                        int32_t) noexcept override {
     input_count_ = input_count;
     return 0;
   }
@@ -189,7 +190,8 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
                   void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
     return guarded([&]() -> Status {
       Call call = new_call();
-      for (int32_t i = 0; i < input_count_; ++i) call.inputs.push_back(view_of(input_descs[i], input_descs[i].dims, inputs[i]));
+      for (int32_t i = 0; i < input_count_; ++i)
+        call.inputs.push_back(view_of(input_descs[i], input_descs[i].dims, inputs[i]));
       ROIHEAD_TRY(call.prepare());
       for (size_t i = 0; i < call.outputs.size(); ++i) {
         ROIHEAD_TRY(call.adopt_output(i, view_of(output_descs[i], output_descs[i].dims, outputs[i])));
@@ -235,7 +237,8 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
                         op_.input(factor.index).name, op_.input(factor.index).shape);
         term = inputs[factor.index].d[factor.axis];
       } else {
-        term = builder.constant(factor.kind == Factor::kConstant ? factor.index : static_cast<int64_t>(attributes_[factor.index][0]));
+        term = builder.constant(factor.kind == Factor::kConstant ? factor.index
+                                                                 : static_cast<int64_t>(attributes_[factor.index][0]));
       }
       size = size ? builder.operation(DimensionOperation::kPROD, *size, *term) : term;
     }
@@ -256,7 +259,8 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
 class Creator final : public IPluginCreatorV3One {
  public:
   explicit Creator(const Op& op) : op_(op), version_(std::to_string(op.version)) {
-    for (const Attribute& attribute : op.attributes) fields_.emplace_back(attribute.name, nullptr, field_type(attribute), 0);
+    for (const Attribute& attribute : op.attributes)
+      fields_.emplace_back(attribute.name, nullptr, field_type(attribute), 0);
     collection_.nbFields = static_cast<int32_t>(fields_.size());
     collection_.fields = fields_.data();
   }
@@ -268,7 +272,8 @@ class Creator final : public IPluginCreatorV3One {
       for (int32_t f = 0; given && f < given->nbFields; ++f) {
         const PluginField& field = given->fields[f];
         for (size_t i = 0; field.name && field.data && i < values.size(); ++i) {
-          if (std::string_view(field.name) == op_.attributes[i].name) ROIHEAD_TRY(read_field(field, op_.attributes[i], values[i]));
+          if (std::string_view(field.name) == op_.attributes[i].name)
+            ROIHEAD_TRY(read_field(field, op_.attributes[i], values[i]));
         }
       }
       ROIHEAD_TRY(op_.check_attributes(values));

@@ -46,7 +46,9 @@ def from_torchvision(model: Any) -> Detector:
     layers = {name: child for name, child in model.roi_heads.named_children() if not name.endswith("_roi_pool")}
     backbone, rpn_head, layers = copy.deepcopy((model.backbone, model.rpn.head, layers))
     resizer = _transform(model.transform)
-    detector = Detector(resizer, backbone, _rpn(model.rpn, rpn_head), _head(model.roi_heads, layers, _pyramid(backbone, resizer)))
+    detector = Detector(
+        resizer, backbone, _rpn(model.rpn, rpn_head), _head(model.roi_heads, layers, _pyramid(backbone, resizer))
+    )
 
     if lost := sorted(model.state_dict().keys() - detector.state_dict().keys()):
         raise ValueError(f"cannot convert this model: it has weights that no R-CNN part uses, such as {lost[0]}")
@@ -140,7 +142,9 @@ def _pooler(source: Any, path: str, pyramid: _Pyramid) -> ops.PyramidRoIAlign:
     if len(set(strides)) > 1 and strides != [strides[0] * 2**step for step in range(len(strides))]:
         raise ValueError(f"cannot convert {path}: its strides {strides} neither double at each level nor are all equal")
     preset = Preset(
-        sampling_ratio=source.sampling_ratio, canonical_scale=source.canonical_scale, canonical_level=source.canonical_level
+        sampling_ratio=source.sampling_ratio,
+        canonical_scale=source.canonical_scale,
+        canonical_level=source.canonical_level,
     )
     return ops.PyramidRoIAlign(source.output_size, strides, levels=levels, preset=preset)
 

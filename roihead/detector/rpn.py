@@ -85,7 +85,9 @@ class RegionProposals(nn.Module):
             anchors.append((cell + torch.stack([x, y, x, y], dim=2)).view(-1, 4))
         return torch.cat(anchors)
 
-    def _losses(self, anchors: Tensor, objectness: list[Tensor], deltas: list[Tensor], gt: GroundTruth) -> dict[str, Tensor]:
+    def _losses(
+        self, anchors: Tensor, objectness: list[Tensor], deltas: list[Tensor], gt: GroundTruth
+    ) -> dict[str, Tensor]:
         image, row, gt_index = self.sampler(anchors.expand(gt.boxes.size(0), -1, -1), gt)
         logits = at_least_fp32(torch.cat([level.flatten(1) for level in objectness], dim=1)[image, row])
         offsets = torch.cat([level.unflatten(1, [-1, 4]).transpose(1, 2).flatten(2) for level in deltas], dim=2)
@@ -93,7 +95,9 @@ class RegionProposals(nn.Module):
         weights = torch.tensor(list(self.coder_weights), device=anchors.device)
         targets = box_offsets(anchors[row], gt.boxes[image, gt_index.clamp(min=0)]) * weights
         total = max(row.size(0), 1)
-        objectness_loss = functional.binary_cross_entropy_with_logits(logits, positive.to(logits.dtype), reduction="sum")
+        objectness_loss = functional.binary_cross_entropy_with_logits(
+            logits, positive.to(logits.dtype), reduction="sum"
+        )
         return {
             "loss_objectness": objectness_loss / total,
             "loss_rpn_box_reg": regression_loss(offsets[image, :, row], targets, positive, self.beta) / total,

@@ -132,7 +132,9 @@ class RoIHead(nn.Module):
             "count": found.count,
         }
 
-    def losses(self, features: list[Tensor], proposals: Tensor, proposal_count: Tensor, gt: GroundTruth) -> dict[str, Tensor]:
+    def losses(
+        self, features: list[Tensor], proposals: Tensor, proposal_count: Tensor, gt: GroundTruth
+    ) -> dict[str, Tensor]:
         boxes = candidates(proposals, proposal_count, gt)
         image_index, row, gt_index = self.sampler(boxes, gt)
         samples = gather_samples(boxes[image_index, row], image_index, gt_index, gt)

@@ -96,4 +96,6 @@ def gather_samples(boxes: Tensor, image_index: Tensor, gt_index: Tensor, gt: Gro
         boxes, weights = boxes.new_zeros(1, 4), weights.new_zeros(1)
         image_index, gt_index = image_index.new_zeros(1), gt_index.new_full([1], -1)
     matched = gt_index.clamp(min=0)
-    return Samples(boxes, image_index, gt_index, gt.boxes[image_index, matched], gt.labels[image_index, matched], weights)
+    return Samples(
+        boxes, image_index, gt_index, gt.boxes[image_index, matched], gt.labels[image_index, matched], weights
+    )

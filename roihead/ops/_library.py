@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,11 @@ LIBRARY = torch.library.Library(DOMAIN, "IMPL")
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def no_gradients(attributes: Sequence[Any]) -> list[Any]:
+    """What a backward rule returns for these arguments. torch takes an empty list for one of tensors."""
+    return [[] if value == [] else None for value in attributes]
 
 
 def _fake_rule(op: Op) -> Callable[..., Any]:

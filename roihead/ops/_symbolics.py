@@ -3,6 +3,7 @@
 They are registered with the ops, rather than by roihead.export, so that a user's own `torch.onnx.export` call works.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,26 +31,27 @@ def _node_attributes(op: Op, values: Sequence[Any]) -> dict[str, Any]:
     return attributes | {"plugin_namespace": DOMAIN, "plugin_version": str(op.version)}
 
 
+def _plain_signature():  # type: ignore[no-untyped-def]
+    """What onnxscript sees of a translation. It parses the source, and warns of `*arguments` at every export."""
+
+
 def _translation(op: Op) -> Callable[..., Any]:
     """For the default exporter, which takes the outputs' types and shapes from the fake rule."""
     import onnxscript
     from onnx.defs import OpSchema
 
-    def parameter(name: str, is_list: bool = False) -> OpSchema.FormalParameter:
-        option = OpSchema.FormalParameterOption
-        return OpSchema.FormalParameter(name, name, param_option=option.Variadic if is_list else option.Single)
-
     kinds = {attribute.name: attribute.kind.replace("bool", "int") for attribute in op.attributes}
     kinds |= {"plugin_namespace": "string", "plugin_version": "string"}
     any_type = [f"tensor({name})" for name in ("float16", "bfloat16", "float", "double", "int32")]
+    variadic = OpSchema.FormalParameterOption.Variadic
     schema = OpSchema(
         op.name,
         DOMAIN,
         op.version,
-        inputs=[parameter(port.name, port.is_list) for port in op.inputs],
-        outputs=[parameter(f"{port.name}_out") for port in op.outputs],
-        type_constraints=[(port.name, any_type, "") for port in op.inputs]
-        + [(f"{port.name}_out", any_type, "") for port in op.outputs],
+        # One variadic parameter for all inputs, since the exporter repeats those that precede one.
+        inputs=[OpSchema.FormalParameter("inputs", "T", param_option=variadic, is_homogeneous=False)],
+        outputs=[OpSchema.FormalParameter(port.name, "T") for port in op.outputs],
+        type_constraints=[("T", any_type, "")],
         attributes=[
             OpSchema.Attribute(name, getattr(OpSchema.AttrType, kind.upper()), required=False)
             for name, kind in kinds.items()
@@ -57,7 +59,8 @@ def _translation(op: Op) -> Callable[..., Any]:
     )
     add_node = onnxscript.values.Op(onnxscript.values.Opset(DOMAIN, op.version), op.name, schema)
 
-    def translate(*arguments):  # type: ignore[no-untyped-def]  # onnxscript reads annotations as ONNX types
+    @functools.wraps(_plain_signature)
+    def translate(*arguments: Any) -> Any:
         tensors, values = op.split(arguments)
         for index, tensor in enumerate(tensors):
             if (to := _CASTS.get(op.input(index).role, tensor.dtype)) != tensor.dtype:
@@ -100,7 +103,9 @@ def _symbolic(op: Op) -> Callable[..., Any]:
             for index, tensor in enumerate(tensors)
         ]
         suffixes = {attribute.name: "f" if attribute.is_float else "i" for attribute in op.attributes}
-        attributes = {f"{name}_{suffixes.get(name, 's')}": value for name, value in _node_attributes(op, values).items()}
+        attributes = {
+            f"{name}_{suffixes.get(name, 's')}": value for name, value in _node_attributes(op, values).items()
+        }
         result = graph.op(f"{DOMAIN}::{op.name}", *inputs, outputs=len(op.outputs), **attributes)
         for port, output in zip(op.outputs, result if len(op.outputs) > 1 else [result], strict=True):
             terms = [[None] if d.bound else d.terms(shapes, values, int) for d in port.shape]
@@ -113,7 +118,7 @@ def _symbolic(op: Op) -> Callable[..., Any]:
 
 
 for _op in deployable_ops():
-    torch.onnx.register_custom_op_symbolic(f"{DOMAIN}::{_op.name}", _symbolic(_op), 11)
+    torch.onnx.register_custom_op_symbolic(f"{DOMAIN}::{_op.name}", _symbolic(_op), 1)
 
 # The default exporter looks ops up in onnxscript's registry. That takes seconds to import, so it is left to do so.
 when_imported("onnxscript.function_libs.torch_lib.ops", _register_translations)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._library import LIBRARY
+from ._library import LIBRARY, no_gradients
 from .presets import TORCHVISION, Preset
 
 
@@ -67,7 +67,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     grads = torch.ops.roihead.pyramid_roi_align_backward(
         *ctx.saved_tensors, grad, stand_ins, *ctx.attributes, ctx.channels_last
     )
-    return None, None, grads, *[None] * (len(ctx.attributes) + 1)
+    return None, None, grads, *no_gradients(ctx.attributes), None
 
 
 def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -77,7 +77,7 @@ def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
 
 def _double_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     pooled = torch.ops.roihead.pyramid_roi_align(*ctx.saved_tensors, grads, *ctx.attributes, False)
-    return None, None, pooled, [None] * len(grads), *[None] * (len(ctx.attributes) + 1)
+    return None, None, pooled, [None] * len(grads), *no_gradients(ctx.attributes), None
 
 
 torch.library.register_autograd("roihead::pyramid_roi_align", _backward, setup_context=_save_forward, lib=LIBRARY)
@@ -152,6 +152,14 @@ class PyramidRoIAlign(nn.Module):
         return f"output_size={self.output_size}, scales={self.scales}, sampling_ratio={self.sampling_ratio}"
 
 
+def concatenate_boxes(boxes: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """From each image's [R, 4] boxes to all [K, 4] and their [K] images."""
+    indices = [
+        torch.full([rows.size(0)], image, dtype=torch.int32, device=rows.device) for image, rows in enumerate(boxes)
+    ]
+    return torch.cat(boxes), torch.cat(indices)
+
+
 def guess_octave(map_height: int, image_height: int) -> int:
     """log2 of a map's stride, to the nearest integer. It only compares, so that the sizes may be symbolic."""
     if map_height < 1 or image_height < 1:
@@ -166,9 +174,11 @@ class MultiScaleRoIAlign(nn.Module):
     """torchvision's `MultiScaleRoIAlign`, with its signature and results. Computed in csrc/kernels/roi_align/.
 
     It infers each map's stride from the shapes of every call, where torchvision keeps those of its first call.
-    As there, the levels are taken to be an octave apart, and a box that falls past the last map pools to zeros.
+    As there, the maps are taken to be an octave apart, and a box that falls past the last one pools to zeros.
 
     Args:
+        strides: of the maps, in the order of `featmap_names`, so that nothing is inferred. A scripted module needs
+            them to export to ONNX, whose attributes must be constants.
         channels_last: the memory format of the result.
     """
 
@@ -180,6 +190,7 @@ class MultiScaleRoIAlign(nn.Module):
         *,
         canonical_scale: int = 224,
         canonical_level: int = 4,
+        strides: Sequence[float] | None = None,
         channels_last: bool = False,
     ) -> None:
         super().__init__()
@@ -189,12 +200,26 @@ class MultiScaleRoIAlign(nn.Module):
         self.canonical_scale = canonical_scale
         self.canonical_level = canonical_level
         self.channels_last = channels_last
-        preset = Preset(canonical_scale=canonical_scale, canonical_level=canonical_level)
+        preset = Preset(sampling_ratio=sampling_ratio, canonical_scale=canonical_scale, canonical_level=canonical_level)
+        self._names = tuple(featmap_names)
         self._areas = {octave: preset.level_area(octave) for octave in range(-8, 33)}
+        self._fixed = None
+        if strides is not None:
+            levels = range(len(featmap_names))
+            self._fixed = PyramidRoIAlign(
+                output_size, strides, levels=levels, preset=preset, channels_last=channels_last
+            )
 
     def forward(self, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]) -> Tensor:
         """Takes [B, C, H, W] maps by name, and each image's [R, 4] boxes and size. Returns [K, C, height, width]."""
+        rois, image_index = concatenate_boxes(boxes)
         features: list[Tensor] = []
+        if self._fixed is not None:
+            for name in self._names:
+                features.append(x[name])
+            pooled: Tensor = self._fixed(features, rois, image_index)
+            return pooled
+
         for name, level in x.items():
             if name in self.featmap_names:
                 features.append(level)
@@ -204,14 +229,11 @@ class MultiScaleRoIAlign(nn.Module):
             raise ValueError("image_shapes must hold the size of at least one image")
         height = max([shape[0] for shape in image_shapes])
         octaves = [guess_octave(level.size(2), height) for level in features]
-        steps = min(octaves[-1] - octaves[0], len(features)) if len(features) > 1 else 0
-        image_index = [
-            torch.full((rows.size(0),), image, dtype=torch.int32, device=rows.device) for image, rows in enumerate(boxes)
-        ]
+        steps = min(octaves[-1] - octaves[0], len(features))
         return pyramid_roi_align(
             features,
-            torch.cat(boxes),
-            torch.cat(image_index),
+            rois,
+            image_index,
             [self.output_size[0], self.output_size[1]],
             [0.5**octave for octave in octaves],
             [self._areas[octaves[0] + 1 + step] for step in range(steps)],
@@ -221,4 +243,6 @@ class MultiScaleRoIAlign(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"featmap_names={self.featmap_names}, output_size={self.output_size}, sampling_ratio={self.sampling_ratio}"
+        return (
+            f"featmap_names={self.featmap_names}, output_size={self.output_size}, sampling_ratio={self.sampling_ratio}"
+        )

@@ -34,7 +34,9 @@ def detections(
         source, labels = torch.cartesian_prod(torch.arange(rows), foreground).unbind(1)
         scores = logits[image].float().softmax(1)[source, labels]
         columns = torch.arange(4) + 4 * labels[:, None] * (deltas.size(2) > 4)
-        boxes, usable = decode(proposals[image, source], deltas[image, source[:, None], columns], image_sizes[image], *decoder)
+        boxes, usable = decode(
+            proposals[image, source], deltas[image, source[:, None], columns], image_sizes[image], *decoder
+        )
         usable &= (source < proposal_count[image]) & (scores > score_threshold.float())
         groups = torch.zeros_like(labels) if across_classes else labels
         kept = nms(boxes, scores, groups, usable, float(iou_threshold), max_detections)

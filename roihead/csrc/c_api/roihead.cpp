@@ -20,7 +20,8 @@ std::string json_list(const Items& items, Describe describe) {
 }
 
 std::string json_object(std::initializer_list<std::pair<const char*, std::string>> members) {
-  const std::string list = json_list(members, [](const auto& member) { return json(member.first) + ":" + member.second; });
+  const std::string list =
+      json_list(members, [](const auto& member) { return json(member.first) + ":" + member.second; });
   return "{" + list.substr(1, list.size() - 2) + "}";
 }
 
@@ -28,7 +29,8 @@ std::string describe_port(const Port& port, const std::vector<Dimension>& rule) 
   constexpr const char* kRoles[] = {"features", "real", "index"};
   constexpr const char* kFactors[] = {"constant", "attribute", "input"};
   auto factor = [&](const Factor& f) {
-    return json_object({{"kind", json(kFactors[f.kind])}, {"index", std::to_string(f.index)}, {"axis", std::to_string(f.axis)}});
+    return json_object(
+        {{"kind", json(kFactors[f.kind])}, {"index", std::to_string(f.index)}, {"axis", std::to_string(f.axis)}});
   };
   auto dimension = [&](const Dimension& d) {
     return json_object({{"factors", json_list(d.factors, factor)}, {"bound", json(d.bound)}});
@@ -41,7 +43,9 @@ std::string describe_port(const Port& port, const std::vector<Dimension>& rule) 
 
 std::string describe_op(const Op& op) {
   constexpr const char* kKinds[] = {"bool", "int", "float", "ints", "floats"};
-  auto attribute = [&](const Attribute& a) { return json_object({{"name", json(a.name)}, {"kind", json(kKinds[a.kind])}}); };
+  auto attribute = [&](const Attribute& a) {
+    return json_object({{"name", json(a.name)}, {"kind", json(kKinds[a.kind])}});
+  };
   return json_object(
       {{"name", json(op.name)},
        {"version", std::to_string(op.version)},
@@ -124,8 +128,10 @@ const char* roihead_run(const RoiheadCall* given, void* workspace, void* stream)
   return roihead::with_call(*given, [&](Call& call) -> Status {
     ROIHEAD_TRY(call.prepare());
     ROIHEAD_TRY(call.check_output_count(given->output_count));
-    for (size_t i = 0; i < given->output_count; ++i) ROIHEAD_TRY(call.adopt_output(i, roihead::view_of(given->outputs[i])));
-    ROIHEAD_REQUIRE(workspace || call.workspace_bytes == 0, "the call needs a workspace of %zu bytes", call.workspace_bytes);
+    for (size_t i = 0; i < given->output_count; ++i)
+      ROIHEAD_TRY(call.adopt_output(i, roihead::view_of(given->outputs[i])));
+    ROIHEAD_REQUIRE(workspace || call.workspace_bytes == 0, "the call needs a workspace of %zu bytes",
+                    call.workspace_bytes);
     call.launch.stream = stream;
     return call.run(workspace);
   });

@@ -52,14 +52,15 @@ struct BoxDecoder {
   // False if the box is not finite, or too small once clipped.
   ROIHEAD_HD bool decode(const Box& reference, const float (&deltas)[4], const Tensor& image_sizes, int64_t image,
                          Box& box) const {
-    decode_axis(reference.x1, reference.x2, deltas[0] / weights[0] + means[0], deltas[2] / weights[2] + means[2], box.x1,
-                box.x2);
-    decode_axis(reference.y1, reference.y2, deltas[1] / weights[1] + means[1], deltas[3] / weights[3] + means[3], box.y1,
-                box.y2);
+    decode_axis(reference.x1, reference.x2, deltas[0] / weights[0] + means[0], deltas[2] / weights[2] + means[2],
+                box.x1, box.x2);
+    decode_axis(reference.y1, reference.y2, deltas[1] / weights[1] + means[1], deltas[3] / weights[3] + means[3],
+                box.y1, box.y2);
     if (!box.finite()) return false;
     const float height = static_cast<float>(image_sizes.integer(image, 0));
     const float width = static_cast<float>(image_sizes.integer(image, 1));
-    box = {clamp(box.x1, 0.f, width), clamp(box.y1, 0.f, height), clamp(box.x2, 0.f, width), clamp(box.y2, 0.f, height)};
+    box = {clamp(box.x1, 0.f, width), clamp(box.y1, 0.f, height), clamp(box.x2, 0.f, width),
+           clamp(box.y2, 0.f, height)};
     return box.x2 - box.x1 >= min_size && box.y2 - box.y1 >= min_size;
   }
 

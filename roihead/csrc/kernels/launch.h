@@ -30,8 +30,8 @@ __attribute__((format(printf, 1, 2))) inline Status failure(const char* format, 
     if (!(condition)) return ::roihead::failure(__VA_ARGS__); \
   } while (false)
 
-#define ROIHEAD_TRY(expression)                                                 \
-  do {                                                                          \
+#define ROIHEAD_TRY(expression)                                                  \
+  do {                                                                           \
     if (::roihead::Status status_ = (expression); !status_.ok()) return status_; \
   } while (false)
 
@@ -85,7 +85,9 @@ struct Threads {
     };
     const int workers = static_cast<int>(smaller<int64_t>(tasks, smaller(count, max_workers)));
     if (workers <= 1) return drain(0);
-    run(host, workers, [](void* argument, size_t worker) { (*static_cast<decltype(drain)*>(argument))(worker); }, &drain);
+    run(
+        host, workers, [](void* argument, size_t worker) { (*static_cast<decltype(drain)*>(argument))(worker); },
+        &drain);
   }
 
   template <class Body>

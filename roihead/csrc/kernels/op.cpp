@@ -90,7 +90,8 @@ Status describe_output(const Call& call, const Port& port, Tensor& output) {
       ROIHEAD_REQUIRE(size <= INT_MAX, "%s [%s] would pass the limit for a dimension, %d", port.name, port.shape,
                       INT_MAX);
     }
-    if (dimension.bound) size = std::max<int64_t>(1, call.launch.device == Device::kCpu ? call.op.true_size(call) : size);
+    if (dimension.bound)
+      size = std::max<int64_t>(1, call.launch.device == Device::kCpu ? call.op.true_size(call) : size);
     output.size[output.rank++] = size;
   }
   return {};
@@ -170,8 +171,9 @@ Status Op::check_attributes(const std::vector<Values>& values) const {
     ROIHEAD_REQUIRE(attribute.is_list() || values[i].size() == 1, "the attribute %s must be given, as one %s",
                     attribute.name, attribute.is_float() ? "float" : "integer");
     for (const double value : values[i]) {
-      ROIHEAD_REQUIRE(value >= attribute.min && value <= attribute.max, "%s is %.9g, outside its limits of %.9g to %.9g",
-                      attribute.name, value, attribute.min, attribute.max);
+      ROIHEAD_REQUIRE(value >= attribute.min && value <= attribute.max,
+                      "%s is %.9g, outside its limits of %.9g to %.9g", attribute.name, value, attribute.min,
+                      attribute.max);
     }
   }
   return {};

@@ -32,7 +32,8 @@ std::string schema(const Op& op) {
   std::string arguments, results;
   auto append = [](std::string& text, const std::string& item) { text += (text.empty() ? "" : ", ") + item; };
   for (const Port& port : op.inputs) append(arguments, std::string(port.list ? "Tensor[] " : "Tensor ") + port.name);
-  for (const Attribute& attribute : op.attributes) append(arguments, std::string(kKinds[attribute.kind]) + attribute.name);
+  for (const Attribute& attribute : op.attributes)
+    append(arguments, std::string(kKinds[attribute.kind]) + attribute.name);
   if (op.offers_channels_last) append(arguments, "bool channels_last");
   for (const Port& port : op.outputs) append(results, port.list ? "Tensor[]" : "Tensor");
   return op.name + ("(" + arguments + ") -> ") + (op.outputs.size() > 1 ? "(" + results + ")" : results);
@@ -49,7 +50,11 @@ Values unbox_attribute(Attribute::Kind kind, StableIValue value) {
 
 Tensor view_of(const TorchTensor& tensor) {
   const auto dtype = std::find(std::begin(kScalarTypes), std::end(kScalarTypes), tensor.scalar_type()) - kScalarTypes;
-  Tensor view{const_cast<void*>(tensor.const_data_ptr()), static_cast<DType>(dtype), static_cast<int32_t>(tensor.dim()), {}, {}};
+  Tensor view{const_cast<void*>(tensor.const_data_ptr()),
+              static_cast<DType>(dtype),
+              static_cast<int32_t>(tensor.dim()),
+              {},
+              {}};
   for (int axis = 0; axis < std::min(view.rank, kMaxRank); ++axis) {
     view.size[axis] = tensor.size(axis);
     view.stride[axis] = tensor.stride(axis);
@@ -63,7 +68,8 @@ TorchTensor allocate(Tensor& view, const TorchTensor& like) {
   AtenTensorHandle handle;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
   const auto dtype = to<int32_t>(from(kScalarTypes[static_cast<int>(view.dtype)]));
-  if (aoti_torch_empty_strided(view.rank, view.size, view.stride, dtype, device_type, like.get_device_index(), &handle)) {
+  if (aoti_torch_empty_strided(view.rank, view.size, view.stride, dtype, device_type, like.get_device_index(),
+                               &handle)) {
     throw std::runtime_error("roihead: out of memory for " + std::to_string(view.elements()) + " elements of " +
                              dtype_name(view.dtype));
   }
@@ -112,7 +118,8 @@ void call_op(const Op& op, StableIValue* stack) {
 
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].device() != first.device()) {
-      raise_if_failed(failure("roihead::%s: %s and %s are on different devices", op.name, op.input(0).name, op.input(i).name));
+      raise_if_failed(
+          failure("roihead::%s: %s and %s are on different devices", op.name, op.input(0).name, op.input(i).name));
     }
     call.inputs.push_back(view_of(inputs[i]));
   }

@@ -32,7 +32,8 @@ void copy_matrix(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t columns
   const bool vector_stores = to.column_stride == 1 && columns >= kWidth;
   if (vector_stores && from.column_stride == 1) {
     for (int64_t row = 0; row < rows; ++row) {
-      for_each_run<kWidth>(columns, [&](int64_t column) { store(to.at(row, 0) + column, load(from.at(row, 0) + column)); });
+      for_each_run<kWidth>(columns,
+                           [&](int64_t column) { store(to.at(row, 0) + column, load(from.at(row, 0) + column)); });
     }
   } else if (vector_stores && from.row_stride == 1 && rows >= kWidth) {
     for_each_run<kWidth>(rows, [&](int64_t row) {

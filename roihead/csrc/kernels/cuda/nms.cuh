@@ -109,7 +109,8 @@ __device__ inline int settle_chunk(NmsShared& shared, int size, const Candidate&
 // many. decode(candidate) fills in the box and group from the key, or returns false to drop it.
 // Every thread of a block of kChunk must call it, and may read `kept` afterwards.
 template <class Decode>
-__device__ int suppress(const Key* keys, int count, int top, float threshold, int limit, Candidate* kept, Decode decode) {
+__device__ int suppress(const Key* keys, int count, int top, float threshold, int limit, Candidate* kept,
+                        Decode decode) {
   NmsShared& shared = shared_memory<NmsShared>();
   const int thread = thread_index();
   Key ceiling = ~Key{0};

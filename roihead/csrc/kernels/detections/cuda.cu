@@ -37,9 +37,9 @@ __global__ void __launch_bounds__(kScoreThreads) score_rows(ROIHEAD_PARAMS Detec
 __global__ void __launch_bounds__(kChunk) select_detections(ROIHEAD_PARAMS Detections p, Scratch scratch) {
   const int64_t image = block_index();
   Candidate* kept = scratch.kept + image * p.limit();
-  const int count = suppress(scratch.keys + image * p.rows() * p.classes(), scratch.found[image], INT_MAX,
-                             p.iou_threshold.real(), p.limit(), kept,
-                             [&](Candidate& candidate) { return p.decode(image, candidate); });
+  const int count =
+      suppress(scratch.keys + image * p.rows() * p.classes(), scratch.found[image], INT_MAX, p.iou_threshold.real(),
+               p.limit(), kept, [&](Candidate& candidate) { return p.decode(image, candidate); });
   for (int rank = thread_index(); rank < p.limit(); rank += kChunk) {
     if (rank < count) {
       p.write(image, rank, kept[rank].box, kept[rank].key);
@@ -54,11 +54,12 @@ __global__ void __launch_bounds__(kChunk) select_detections(ROIHEAD_PARAMS Detec
 
 Status detections(const Detections& p, Launch& launch) {
   const Scratch scratch{launch.workspace.take<Key>(p.images() * p.rows() * p.classes()),
-                        launch.workspace.take<int>(p.images()), launch.workspace.take<Candidate>(p.images() * p.limit())};
+                        launch.workspace.take<int>(p.images()),
+                        launch.workspace.take<Candidate>(p.images() * p.limit())};
   if (launch.workspace.sizing()) return {};
   ROIHEAD_TRY(zero(launch, scratch.found, p.images()));
-  ROIHEAD_TRY(launch_kernel(launch, ceil_div(p.images() * p.rows(), kScoreThreads / kWarp), kScoreThreads, score_rows, p,
-                            scratch));
+  ROIHEAD_TRY(launch_kernel(launch, ceil_div(p.images() * p.rows(), kScoreThreads / kWarp), kScoreThreads, score_rows,
+                            p, scratch));
   return launch_kernel<NmsShared>(launch, p.images(), kChunk, select_detections, p, scratch);
 }
 

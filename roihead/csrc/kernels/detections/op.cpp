@@ -16,7 +16,8 @@ Status parse(const Call& call, Detections& p) {
   const int64_t classes = p.classes(), columns = p.deltas.size[2];
   ROIHEAD_REQUIRE(classes >= 1, "logits must have a column for the background, but have none");
   ROIHEAD_REQUIRE(columns == 4 || columns == 4 * classes || (background_last && columns == 4 * (classes - 1)),
-                  "deltas must have 4 columns, or 4 for each of the %ld classes in logits, but have %ld", classes, columns);
+                  "deltas must have 4 columns, or 4 for each of the %ld classes in logits, but have %ld", classes,
+                  columns);
   ROIHEAD_REQUIRE(p.rows() * classes <= INT_MAX, "%d proposals times %ld classes passes the limit of %d", p.rows(),
                   classes, INT_MAX);
   return parse_decoder(call, p.decoder);

@@ -57,7 +57,8 @@ void offer_level(TopKeys& best, const Proposals::Level& level, int64_t image) {
     if (map.stride[1] == 1 && map.stride[3] == per_cell) {
       offer_run(best, map.at<T>(image, 0, y), 1, width * per_cell, first, 1);
     } else {
-      for (int a = 0; a < per_cell; ++a) offer_run(best, map.at<T>(image, a, y), map.stride[3], width, first + a, per_cell);
+      for (int a = 0; a < per_cell; ++a)
+        offer_run(best, map.at<T>(image, a, y), map.stride[3], width, first + a, per_cell);
     }
   }
 }
@@ -66,7 +67,8 @@ void offer_level(TopKeys& best, const Proposals::Level& level, int64_t image) {
 
 Status proposals(const Proposals& p, Launch& launch) {
   int64_t starts[kMaxLevels + 1] = {};
-  for (int l = 0; l < p.level_count; ++l) starts[l + 1] = starts[l] + 2 * int64_t{std::min(p.top_per_level, p.levels[l].anchors)};
+  for (int l = 0; l < p.level_count; ++l)
+    starts[l + 1] = starts[l] + 2 * int64_t{std::min(p.top_per_level, p.levels[l].anchors)};
   const int64_t keys_per_image = starts[p.level_count];
   const int64_t kept_per_worker = kept_lanes_for(std::min<int64_t>(p.limit(), keys_per_image));
   Key* all_keys = launch.workspace.take<Key>(p.images() * keys_per_image);
@@ -94,7 +96,9 @@ Status proposals(const Proposals& p, Launch& launch) {
     const int count = suppress(
         keys, total, p.iou_threshold, p.limit(), kept + worker * kept_per_worker,
         [&](Candidate& candidate) { return p.decode(image, candidate); },
-        [&](int rank, const Candidate& candidate) { p.write(image, rank, candidate.box, p.probability(candidate.key)); });
+        [&](int rank, const Candidate& candidate) {
+          p.write(image, rank, candidate.box, p.probability(candidate.key));
+        });
     for (int rank = count; rank < p.limit(); ++rank) p.write(image, rank, {}, 0);
     *p.count.at<int32_t>(image) = count;
   });

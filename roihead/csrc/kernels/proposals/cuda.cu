@@ -34,7 +34,8 @@ struct Slice {
 
   __device__ Slice(const Proposals& p, const Scratch& scratch) : image(block_index() / scratch.scan_blocks), level(0) {
     int64_t block = block_index() % scratch.scan_blocks;
-    while (block * kAnchorsPerBlock >= p.levels[level].anchors) block -= ceil_div(p.levels[level++].anchors, kAnchorsPerBlock);
+    while (block * kAnchorsPerBlock >= p.levels[level].anchors)
+      block -= ceil_div(p.levels[level++].anchors, kAnchorsPerBlock);
     first = static_cast<int>(block * kAnchorsPerBlock);
   }
 
@@ -126,7 +127,8 @@ __device__ int count_greater(const Candidate* sorted, int count, Key key) {
 }
 
 // A survivor's rank is the number of greater ones on all levels. Thread i also pads row i if no survivor fills it.
-__global__ void __launch_bounds__(kScanThreads) merge_levels(ROIHEAD_PARAMS Proposals p, Scratch scratch, int blocks_per_image) {
+__global__ void __launch_bounds__(kScanThreads)
+    merge_levels(ROIHEAD_PARAMS Proposals p, Scratch scratch, int blocks_per_image) {
   const int64_t image = block_index() / blocks_per_image;
   const int i = static_cast<int>(block_index() % blocks_per_image) * kScanThreads + thread_index();
   const Tally* tallies = scratch.tallies + image * p.level_count;

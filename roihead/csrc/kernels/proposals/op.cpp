@@ -15,16 +15,17 @@ Status parse_levels(const Call& call, Proposals& p) {
   const Values& anchors = call.list("cell_anchors");
   ROIHEAD_REQUIRE(call.inputs.size() % 2 == 0, "maps must hold each level's objectness and then each level's deltas");
   ROIHEAD_REQUIRE(levels <= kMaxLevels, "got %zu levels, and the limit is %d", levels, kMaxLevels);
-  ROIHEAD_REQUIRE(strides.empty() || strides.size() == levels, "got %zu levels but %zu strides", levels, strides.size());
+  ROIHEAD_REQUIRE(strides.empty() || strides.size() == levels, "got %zu levels but %zu strides", levels,
+                  strides.size());
 
   int64_t cell_anchors = 0;
   for (size_t i = 0; i < levels; ++i) {
     const Tensor &objectness = maps[i], &deltas = maps[levels + i];
     const int64_t per_cell = objectness.size[1], height = objectness.size[2], width = objectness.size[3];
-    ROIHEAD_REQUIRE(deltas.size[1] == 4 * per_cell && deltas.size[2] == height && deltas.size[3] == width,
-                    "level %zu has objectness [B %ld %ld %ld], so its deltas must be [B %ld %ld %ld], but are [B %ld %ld %ld]",
-                    i, per_cell, height, width, 4 * per_cell, height, width, deltas.size[1], deltas.size[2],
-                    deltas.size[3]);
+    ROIHEAD_REQUIRE(
+        deltas.size[1] == 4 * per_cell && deltas.size[2] == height && deltas.size[3] == width,
+        "level %zu has objectness [B %ld %ld %ld], so its deltas must be [B %ld %ld %ld], but are [B %ld %ld %ld]", i,
+        per_cell, height, width, 4 * per_cell, height, width, deltas.size[1], deltas.size[2], deltas.size[3]);
     ROIHEAD_REQUIRE(cell_anchors + per_cell <= kMaxCellAnchors, "the limit is %d cell anchors, over all levels",
                     kMaxCellAnchors);
     ROIHEAD_REQUIRE(height * width <= (INT_MAX - p.anchors) / std::max<int64_t>(per_cell, 1),
@@ -38,9 +39,10 @@ Status parse_levels(const Call& call, Proposals& p) {
     p.anchors += count;
     cell_anchors += per_cell;
   }
-  ROIHEAD_REQUIRE(static_cast<int64_t>(anchors.size()) == 4 * cell_anchors,
-                  "the maps have %ld anchors per cell over all levels, but cell_anchors holds %zu numbers, not 4 for each",
-                  cell_anchors, anchors.size());
+  ROIHEAD_REQUIRE(
+      static_cast<int64_t>(anchors.size()) == 4 * cell_anchors,
+      "the maps have %ld anchors per cell over all levels, but cell_anchors holds %zu numbers, not 4 for each",
+      cell_anchors, anchors.size());
   for (size_t i = 0; i < anchors.size(); ++i) p.cell_anchors[i / 4][i % 4] = static_cast<float>(anchors[i]);
   p.level_count = static_cast<int>(levels);
   return {};
@@ -63,7 +65,9 @@ Status parse(const Call& call, Proposals& p) {
 // Only the shape of `images` is used: with no `strides`, a level's stride is the padded size over its own.
 Op proposals_op() {
   return {"proposals",
-          {{"images", Role::kReal, "B _ _ _"}, {"image_sizes", Role::kIndex, "B 2"}, {"maps", Role::kReal, "B _ _ _", true}},
+          {{"images", Role::kReal, "B _ _ _"},
+           {"image_sizes", Role::kIndex, "B 2"},
+           {"maps", Role::kReal, "B _ _ _", true}},
           {{"boxes", Role::kReal, "B max_proposals 4"},
            {"scores", Role::kReal, "B max_proposals"},
            {"count", Role::kIndex, "B"}},

@@ -45,7 +45,8 @@ struct Proposals {
     const int a = index % per_cell, x = index / per_cell % width, y = index / per_cell / width;
 
     const float* cell = cell_anchors[level.first_cell_anchor + a];
-    const auto left = static_cast<float>(int64_t{x} * level.stride_x), top = static_cast<float>(int64_t{y} * level.stride_y);
+    const auto left = static_cast<float>(int64_t{x} * level.stride_x),
+               top = static_cast<float>(int64_t{y} * level.stride_y);
     float delta[4];
     ROIHEAD_UNROLL
     for (int i = 0; i < 4; ++i) delta[i] = level.deltas.real(image, 4 * a + i, y, x);

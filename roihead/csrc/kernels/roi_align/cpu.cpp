@@ -79,7 +79,8 @@ Status pool_through_window(const RoiAlign& p, Launch& launch) {
   const int64_t longest = std::max<int64_t>(16, ceil_div(p.box_count() * blocks, 4 * pool.workers()));
   int64_t groups = 0;
   for (int64_t i = 0; i < p.box_count(); ++i) {
-    if (i == 0 || visits[i].map != visits[i - 1].map || i - group_starts[groups - 1] == longest) group_starts[groups++] = i;
+    if (i == 0 || visits[i].map != visits[i - 1].map || i - group_starts[groups - 1] == longest)
+      group_starts[groups++] = i;
   }
   group_starts[groups] = p.box_count();
 
@@ -108,7 +109,8 @@ Status pool_through_window(const RoiAlign& p, Launch& launch) {
 Status roi_align(const RoiAlign& p, Launch& launch) {
   return with_float_type(p.pooled.dtype, [&](auto element) {
     using T = decltype(element);
-    const bool channels_last = std::all_of(p.maps, p.maps + p.levels, [](const Tensor& map) { return map.stride[1] == 1; });
+    const bool channels_last =
+        std::all_of(p.maps, p.maps + p.levels, [](const Tensor& map) { return map.stride[1] == 1; });
     if (channels_last && p.channels() >= kLanes<RealFor<T>>) return pool_in_place<T>(p, launch);
     return with_window_width<RealFor<T>>(p, [&](auto vectors) { return pool_through_window<T, vectors()>(p, launch); });
   });

@@ -26,7 +26,8 @@ void spread_block(const RoiAlign& p, int box, int64_t channel, int64_t channels,
           Real* const pixel = row + x->offset;
           const Vector<Real> weight = row_weight * splat(x->weight);
           ROIHEAD_UNROLL
-          for (int n = 0; n < N; ++n) store(pixel + n * kWidth, multiply_add(weight, grads[n], load(pixel + n * kWidth)));
+          for (int n = 0; n < N; ++n)
+            store(pixel + n * kWidth, multiply_add(weight, grads[n], load(pixel + n * kWidth)));
         }
       }
       if (++bin_x == p.bins_x()) bin_x = 0, ++bin_y;
@@ -40,8 +41,8 @@ void write_row(const Window<Real>& window, int y, Matrix<T> row, int64_t channel
   static constexpr Real kZeros[Window<Real>::kSegment + Block] = {};
   for (int64_t segment = 0; segment < window.segments(); ++segment) {
     const Matrix<T> to{row.at(segment * Window<Real>::kSegment, 0), row.row_stride, row.column_stride};
-    const Matrix<const Real> from =
-        window.holds(y, segment) ? Matrix<const Real>{window.pixels(y, segment), Block, 1} : Matrix<const Real>{kZeros, 1, 1};
+    const Matrix<const Real> from = window.holds(y, segment) ? Matrix<const Real>{window.pixels(y, segment), Block, 1}
+                                                             : Matrix<const Real>{kZeros, 1, 1};
     copy_matrix(from, to, window.length(segment), channels);
   }
 }
@@ -74,8 +75,9 @@ Status spread(const RoiAlign& p, Launch& launch) {
     for (const Visit* visit = begin; visit < end; ++visit) {
       if (visit->rows == 0) continue;
       write_rows_above(visit->top);
-      scratch.window.cover(locate<Real>(p, visit->box), scratch.ys, scratch.xs,
-                           [&](int, int64_t, int64_t count, Real* pixels) { std::fill_n(pixels, count * kBlock, Real{}); });
+      scratch.window.cover(
+          locate<Real>(p, visit->box), scratch.ys, scratch.xs,
+          [&](int, int64_t, int64_t count, Real* pixels) { std::fill_n(pixels, count * kBlock, Real{}); });
       spread_block<T, N>(p, visit->box, channel, channels, scratch);
     }
     write_rows_above(map.size[2]);

@@ -20,8 +20,8 @@ template <class Real>
 Status plan_visits(const RoiAlign& p, Visit* visits) {
   for (int box = 0; box < p.box_count(); ++box) {
     const int64_t image = p.image_index.integer(box);
-    ROIHEAD_REQUIRE(image >= 0 && image < p.images(), "box %d has image index %ld, but the batch size is %ld", box, image,
-                    p.images());
+    ROIHEAD_REQUIRE(image >= 0 && image < p.images(), "box %d has image index %ld, but the batch size is %ld", box,
+                    image, p.images());
     const Roi<Real> roi = locate<Real>(p, box);
     visits[box] = {image * p.levels + roi.level, roi.y.first, roi.empty ? 0 : roi.y.last - roi.y.first + 1, box};
   }

@@ -35,7 +35,8 @@ struct Sampler {
   __device__ Sampler(const Axis<Real>& axis, Sample<Real>* table, int bins)
       : axis(axis),
         table(table),
-        per_bin(axis.samples_per_bin * static_cast<Real>(bins) <= kTableSize ? static_cast<int>(axis.samples_per_bin) : 0) {}
+        per_bin(axis.samples_per_bin * static_cast<Real>(bins) <= kTableSize ? static_cast<int>(axis.samples_per_bin)
+                                                                             : 0) {}
 
   __device__ void tabulate(int entry, int bins) const {
     if (entry < bins * per_bin) table[entry] = axis.sample(entry / per_bin, static_cast<Real>(entry % per_bin));
@@ -58,8 +59,9 @@ __device__ __forceinline__ void add_pixel(const T* pixel, Real weight, Real (&su
 }
 
 template <class T, int Width, class Real>
-__device__ __forceinline__ void pool_bin(const T* plane, int64_t row_stride, int64_t pixel_stride, const Sampler<Real>& ys,
-                                         const Sampler<Real>& xs, int bin_y, int bin_x, Real (&sums)[Width]) {
+__device__ __forceinline__ void pool_bin(const T* plane, int64_t row_stride, int64_t pixel_stride,
+                                         const Sampler<Real>& ys, const Sampler<Real>& xs, int bin_y, int bin_x,
+                                         Real (&sums)[Width]) {
   const SampleRun<Real> y_run = ys.run(bin_y), x_run = xs.run(bin_x);
   for (int i = 0; i < y_run.count; ++i) {
     const Sample<Real> y = ys.sample(bin_y, y_run, i);
@@ -79,7 +81,8 @@ __device__ __forceinline__ void pool_bin(const T* plane, int64_t row_stride, int
 
 // With Width > 1 neighbouring threads read neighbouring packs of channels, and otherwise neighbouring bins.
 template <class T, int Width>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3) pool_boxes(ROIHEAD_PARAMS RoiAlign p, int blocks_per_box) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
+    pool_boxes(ROIHEAD_PARAMS RoiAlign p, int blocks_per_box) {
   using Real = RealFor<T>;
   PoolShared<Real>& shared = shared_memory<PoolShared<Real>>();
   const int thread = thread_index();
@@ -105,7 +108,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3) pool_boxes(R
     const int bins = smaller(kBins, all_bins - first_bin), packs = channels / Width;
     __syncthreads();  // the tables are ready, and the stage is free
     for (int item = thread; item < bins * packs; item += kThreads) {
-      const int bin = Width > 1 ? item / packs : item % bins, channel = Width * (Width > 1 ? item % packs : item / bins);
+      const int bin = Width > 1 ? item / packs : item % bins,
+                channel = Width * (Width > 1 ? item % packs : item / bins);
       Real sums[Width] = {};
       pool_bin(map.at<T>(roi.image, first_channel + channel), map.stride[2], map.stride[3], ys, xs,
                (first_bin + bin) / p.bins_x(), (first_bin + bin) % p.bins_x(), sums);

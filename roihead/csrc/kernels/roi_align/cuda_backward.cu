@@ -21,9 +21,9 @@ struct BoxRange {
 
 template <class Real>
 struct Plan {
-  Roi<Real>* rois;   // [K]
-  Reach* reaches;    // [K]
-  BoxRange* ranges;  // [B]
+  Roi<Real>* rois;                                                     // [K]
+  Reach* reaches;                                                      // [K]
+  BoxRange* ranges;                                                    // [B]
   int64_t first_tile[kMaxLevels + 1], first_tile_row[kMaxLevels + 1];  // of each level, within an image
 };
 
@@ -63,7 +63,8 @@ __device__ BinRange bins_near(const Axis<Real>& axis, int bins, int pixel) {
   const Real b = (static_cast<Real>(pixel) + (kTile + Real(0.5)) - axis.start) / axis.bin_size;
   if (!is_finite(a) || !is_finite(b)) return {0, bins};
   const auto all = static_cast<Real>(bins);
-  return {static_cast<int>(clamp<Real>(smaller(a, b), 0, all)), static_cast<int>(clamp<Real>(larger(a, b) + 1, 0, all))};
+  return {static_cast<int>(clamp<Real>(smaller(a, b), 0, all)),
+          static_cast<int>(clamp<Real>(larger(a, b) + 1, 0, all))};
 }
 
 template <class Real>
@@ -136,7 +137,8 @@ __device__ __forceinline__ void write_tile(const Tensor& map, int64_t image, int
     for (int x = 0; x < kTile; ++x) shared.stage[thread][x] = sums[y][x];
     __syncthreads();
     for (int i = 0; i < kTile; ++i) {
-      const int channel = channels_last ? thread : (i * kThreads + thread) / kTile, x = channels_last ? i : thread % kTile;
+      const int channel = channels_last ? thread : (i * kThreads + thread) / kTile,
+                x = channels_last ? i : thread % kTile;
       if (first_channel + channel < map.size[1] && left + x < map.size[3]) {
         *map.at<T>(image, first_channel + channel, top + y, left + x) = static_cast<T>(shared.stage[channel][x]);
       }
@@ -145,11 +147,13 @@ __device__ __forceinline__ void write_tile(const Tensor& map, int64_t image, int
 }
 
 template <class T, class Real = RealFor<T>>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3) sum_tiles(ROIHEAD_PARAMS RoiAlign p, ROIHEAD_PARAMS Plan<Real> plan) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
+    sum_tiles(ROIHEAD_PARAMS RoiAlign p, ROIHEAD_PARAMS Plan<Real> plan) {
   TileShared<Real>& shared = shared_memory<TileShared<Real>>();
   const int thread = thread_index();
   // The grid's size fits an int, and so do all its factors.
-  const int block = static_cast<int>(block_index()), channel_blocks = static_cast<int>(ceil_div(p.channels(), kThreads));
+  const int block = static_cast<int>(block_index()),
+            channel_blocks = static_cast<int>(ceil_div(p.channels(), kThreads));
   const int tiles = static_cast<int>(plan.first_tile[p.levels]);
   const int first_channel = block % channel_blocks * kThreads, image = block / channel_blocks / tiles;
   int tile = block / channel_blocks % tiles, level = 0;
@@ -163,8 +167,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3) sum_tiles(RO
   const BoxRange range = plan.ranges[image];
   for (int64_t batch = p.box_count() - range.from_end; batch < range.end; batch += kThreads) {
     const Reach reach = batch + thread < range.end ? plan.reaches[batch + thread] : Reach{0, -1, 0, -1};
-    const unsigned hits =
-        __ballot_sync(kAllLanes, row >= reach.top && row <= reach.bottom && tile_x >= reach.left && tile_x <= reach.right);
+    const unsigned hits = __ballot_sync(
+        kAllLanes, row >= reach.top && row <= reach.bottom && tile_x >= reach.left && tile_x <= reach.right);
     __syncthreads();  // the last batch's hits have been read
     if (thread % kWarp == 0) shared.hits[thread / kWarp] = hits;
     __syncthreads();
@@ -180,11 +184,15 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3) sum_tiles(RO
 
 template <class T, class Real = RealFor<T>>
 Status spread(const RoiAlign& p, Launch& launch) {
-  Plan<Real> plan{launch.workspace.take<Roi<Real>>(p.box_count()), launch.workspace.take<Reach>(p.box_count()),
-                  launch.workspace.take<BoxRange>(p.images()), {}, {}};
+  Plan<Real> plan{launch.workspace.take<Roi<Real>>(p.box_count()),
+                  launch.workspace.take<Reach>(p.box_count()),
+                  launch.workspace.take<BoxRange>(p.images()),
+                  {},
+                  {}};
   if (launch.workspace.sizing()) return {};
   for (int level = 0; level < p.levels; ++level) {
-    const int64_t across = ceil_div(p.maps[level].size[3], kTile), down = across ? ceil_div(p.maps[level].size[2], kTile) : 0;
+    const int64_t across = ceil_div(p.maps[level].size[3], kTile),
+                  down = across ? ceil_div(p.maps[level].size[2], kTile) : 0;
     plan.first_tile[level + 1] = plan.first_tile[level] + down * across;
     plan.first_tile_row[level + 1] = plan.first_tile_row[level] + down;
   }

@@ -10,12 +10,9 @@ constexpr double kMaxBins = 4096;
 constexpr double kMaxSamplingRatio = 256;
 
 std::vector<Attribute> attributes() {
-  return {{"output_height", Attribute::kInt, 1, kMaxBins},
-          {"output_width", Attribute::kInt, 1, kMaxBins},
-          {"scales", Attribute::kFloats, FLT_MIN, FLT_MAX},
-          {"level_areas", Attribute::kFloats, 0, FLT_MAX},
-          {"sampling_ratio", Attribute::kInt, 0, kMaxSamplingRatio},
-          {"aligned", Attribute::kBool}};
+  return {{"output_height", Attribute::kInt, 1, kMaxBins},           {"output_width", Attribute::kInt, 1, kMaxBins},
+          {"scales", Attribute::kFloats, FLT_MIN, FLT_MAX},          {"level_areas", Attribute::kFloats, 0, FLT_MAX},
+          {"sampling_ratio", Attribute::kInt, 0, kMaxSamplingRatio}, {"aligned", Attribute::kBool}};
 }
 
 Status parse(const Call& call, const Tensor* maps, size_t levels, const Tensor& pooled, RoiAlign& p) {
@@ -49,7 +46,9 @@ Status parse_backward(const Call& call, RoiAlign& p) {
 
 Op roi_align_op() {
   Op op{"pyramid_roi_align",
-        {{"boxes", Role::kReal, "K 4"}, {"image_index", Role::kIndex, "K"}, {"features", Role::kFeatures, "B C _ _", true}},
+        {{"boxes", Role::kReal, "K 4"},
+         {"image_index", Role::kIndex, "K"},
+         {"features", Role::kFeatures, "B C _ _", true}},
         {{"pooled", Role::kFeatures, "K C output_height output_width"}},
         attributes(),
         launcher(parse_forward, ROIHEAD_KERNELS(roi_align))};

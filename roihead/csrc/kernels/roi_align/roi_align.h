@@ -115,7 +115,8 @@ template <class Real>
 struct Roi {
   Axis<Real> y, x;
   int image, level;
-  bool empty;  // it pools to zeros: it is not finite, misses the map, or has no image or level. Its axes have no samples
+  bool
+      empty;  // it pools to zeros: it is not finite, misses the map, or has no image or level. Its axes have no samples
 };
 
 template <class Real>

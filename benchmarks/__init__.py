@@ -1,0 +1,1 @@
+"""Times roihead beside its peers. Run it with `python -m benchmarks`."""

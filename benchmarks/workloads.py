@@ -1,0 +1,102 @@
+"""The standard workloads. Each gives our call and the peer's, which must agree."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.roi_heads import RoIHeads
+from torchvision.ops import MultiScaleRoIAlign
+
+from roihead import RoIHead, ops
+
+STRIDES = (4, 8, 16, 32)
+NAMES = ["0", "1", "2", "3"]
+CLASSES = 91
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    size: tuple[int, int] = (800, 1344)
+    channels: int = 256
+    boxes: int = 1000
+
+    def pyramid(self, channels_last: bool = False) -> dict[str, Tensor]:
+        torch.manual_seed(0)
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        shapes = [(1, self.channels, self.size[0] // stride, self.size[1] // stride) for stride in STRIDES]
+        return {
+            name: torch.randn(shape).to(self.device, memory_format=layout)
+            for name, shape in zip(NAMES, shapes, strict=True)
+        }
+
+    def random_boxes(self, count: int) -> Tensor:
+        """A log-uniform size of 16 to 700 px and aspect of 1:2 to 2:1, a uniform centre, and clipped to the image."""
+        torch.manual_seed(1)
+        extent = torch.tensor(self.size[::-1])
+        side = torch.empty(count, 1).uniform_(math.log(16), math.log(700)).exp()
+        stretch = torch.empty(count, 1).uniform_(-math.log(2), math.log(2)).exp().sqrt()
+        half, centre = torch.cat([side * stretch, side / stretch], dim=1) / 2, torch.rand(count, 2) * extent
+        return torch.cat([(centre - half).clamp(min=0), torch.minimum(centre + half, extent)], dim=1).to(self.device)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    ours: Callable[[], Any]
+    peer: Callable[[], Any]
+    peer_name: str = "torchvision"
+    tolerance: float = 1e-3
+
+
+def pooling(setup: Setup) -> Iterator[Workload]:
+    boxes = [setup.random_boxes(setup.boxes)]
+    ours, peer = ops.MultiScaleRoIAlign(NAMES, 7, 2), MultiScaleRoIAlign(NAMES, 7, 2)
+    grad = torch.randn(setup.boxes, setup.channels, 7, 7, device=setup.device)
+    planar = setup.pyramid()  # torchvision's faster layout: it copies any other to this one
+
+    def forward(pool: Any, maps: dict[str, Tensor]) -> Callable[[], Any]:
+        return lambda: pool(maps, boxes, [setup.size])
+
+    def train(pool: Any, maps: dict[str, Tensor]) -> Callable[[], Any]:
+        leaves = {name: level.detach().requires_grad_() for name, level in maps.items()}
+        return lambda: torch.autograd.grad(forward(pool, leaves)(), list(leaves.values()), grad)
+
+    for layout, maps in (("channels-last", setup.pyramid(channels_last=True)), ("NCHW", planar)):
+        yield Workload(f"pool, {layout}", forward(ours, maps), forward(peer, planar))
+        yield Workload(f"pool-train, {layout}", train(ours, maps), train(peer, planar))
+
+
+def _stock_head(setup: Setup) -> Any:
+    torch.manual_seed(2)
+    layers = MultiScaleRoIAlign(NAMES, 7, 2), TwoMLPHead(setup.channels * 49, 1024), FastRCNNPredictor(1024, CLASSES)
+    torch.nn.init.normal_(layers[2].cls_score.weight, std=0.6)  # so that thousands of scores pass the threshold
+    return RoIHeads(*layers, 0.5, 0.5, 512, 0.25, None, 0.05, 0.5, 100).to(setup.device).eval().requires_grad_(False)
+
+
+def detection(setup: Setup) -> Iterator[Workload]:
+    peer, boxes = _stock_head(setup), setup.random_boxes(setup.boxes)
+    logits = torch.randn(setup.boxes, CLASSES, device=setup.device) * 1.15  # about 2,600 scores pass 0.05
+    deltas = torch.randn(setup.boxes, 4 * CLASSES, device=setup.device)
+    count, sizes, score, iou = (torch.tensor([x], device=setup.device) for x in (setup.boxes, setup.size, 0.05, 0.5))
+    yield Workload(
+        "detect",
+        lambda: ops.select_detections(boxes[None], count, sizes, logits[None], deltas[None], score, iou).scores[0],
+        lambda: peer.postprocess_detections(logits, deltas, [boxes], [setup.size])[1][0],
+    )
+
+    maps, planar = list(setup.pyramid(channels_last=True).values()), setup.pyramid()
+    head = RoIHead(setup.channels, CLASSES, STRIDES, box_head=peer.box_head, box_predictor=peer.box_predictor)
+    scripted = torch.jit.script(head.eval())
+    yield Workload(
+        "box head, scripted",
+        lambda: scripted(maps, boxes[None], count, sizes)["scores"][0],
+        lambda: peer(planar, [boxes], [setup.size])[0][0]["scores"],
+    )
+
+
+GROUPS = {"pool": pooling, "detect": detection}

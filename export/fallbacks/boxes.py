@@ -1,0 +1,63 @@
+"""The steps that the bodies of detections and proposals share."""
+
+from typing import Any
+
+import numpy as np
+
+from .graph import FLOAT, INT32, Graph, Value
+
+
+def decode(
+    g: Graph,
+    references: Value,
+    deltas: Value,
+    image_sizes: Value,
+    *,
+    coder_weights: list[float],
+    coder_means: list[float],
+    max_log_scale: float,
+    clamp_both_signs: int,
+    min_size: float,
+) -> tuple[Value, Value]:
+    """From [B, N, 4] references and deltas to clipped boxes [B, N, 4], and [B, N] which of them are usable."""
+    offsets = deltas / coder_weights + coder_means
+    size = references.narrow(2, 4) - references.narrow(0, 2)
+    centre = offsets.narrow(0, 2) * size + (references.narrow(0, 2) + size * 0.5)
+    # Where, since Clip and Min may turn a NaN into a number.
+    log_scale = offsets.narrow(2, 4)
+    log_scale = g.Where(log_scale > max_log_scale, max_log_scale, log_scale)
+    if clamp_both_signs:
+        log_scale = g.Where(log_scale < -max_log_scale, -max_log_scale, log_scale)
+    half = g.Exp(log_scale) * size * 0.5
+    boxes = g.Concat(centre - half, centre + half, axis=-1)
+    finite = boxes.is_finite()
+    limits = image_sizes.take([1, 0, 1, 0], axis=1).to(FLOAT).unsqueeze(1)
+    boxes = g.Min(g.Max(g.Where(finite, boxes, 0.0), 0.0), limits)
+    return boxes, finite.all() & (boxes.narrow(2, 4) - boxes.narrow(0, 2) >= min_size).all()
+
+
+def survives_nms(g: Graph, boxes: Value, scores: Value, usable: Value, threshold: Any, limit: int) -> Value:
+    """[G, N] bool, for G separate groups of boxes [G, N, 4] with scores [G, N] that are not negative."""
+    scores = g.Where(usable, scores, -2.0).unsqueeze(1)
+    selected = g.NonMaxSuppression(boxes, scores, [limit], g.Clip(threshold, 0.0, 1.0), [-1.0])
+    marks = g.ScatterND(g.Expand(0, g.Shape(scores)), selected, g.full([selected.size(0)], 1))
+    return g.Squeeze(marks, [1]) > 0
+
+
+class Best:
+    """The `limit` highest of each image's kept candidates, given [B, N] finite scores and [B, N] bool."""
+
+    def __init__(self, g: Graph, scores: Value, kept: Value, limit: int) -> None:
+        self.g = g
+        self.limit = limit
+        # With `limit` losers appended, there are always enough for TopK.
+        padded = g.Pad(g.Where(kept, scores, -np.inf), [0, limit], -np.inf, [1])
+        top, index = g.node("TopK", padded, [limit], outputs=2)
+        self.real = top > -np.inf
+        self.index = g.Where(self.real, index, scores.size(1))
+        self.count = g.ReduceSum(self.real.to(INT32), [1], keepdims=0)
+
+    def take(self, values: Value) -> Value:
+        """From [B, N, ...] to [B, limit, ...], with zeros past the count."""
+        padded = self.g.Pad(values, [0, 1], self.g.CastLike(0, values), [1])
+        return self.g.GatherND(padded, self.index.unsqueeze(2), batch_dims=1)

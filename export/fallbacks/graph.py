@@ -1,0 +1,98 @@
+"""Writes ONNX nodes as Python expressions: `g.Where(x > 0.0, x, 0.0)`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+# TensorRT 10.3 reads up to 20, and ONNX Runtime 1.18 up to 21.
+OPSET = 18
+
+FLOAT, INT32, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64
+
+
+def _operator(op_type: str) -> Callable[["Value", Any], "Value"]:
+    return lambda value, other: value.graph.node(op_type, value, other)[0]
+
+
+class Value:
+    def __init__(self, graph: "Graph", name: str) -> None:
+        self.graph = graph
+        self.name = name
+
+    __add__ = _operator("Add")
+    __sub__ = _operator("Sub")
+    __mul__ = _operator("Mul")
+    __truediv__ = _operator("Div")
+    __floordiv__ = _operator("Div")  # of integers that are not negative
+    __mod__ = _operator("Mod")
+    __and__ = _operator("And")
+    __or__ = _operator("Or")
+    __lt__ = _operator("Less")
+    __le__ = _operator("LessOrEqual")
+    __gt__ = _operator("Greater")
+    __ge__ = _operator("GreaterOrEqual")
+
+    def to(self, element_type: int) -> "Value":
+        return self.graph.Cast(self, to=element_type)
+
+    def size(self, axis: int) -> "Value":
+        """The size along an axis, as a vector of one."""
+        return self.graph.Shape(self, start=axis, end=axis + 1)
+
+    def reshape(self, *sizes: "Value | int") -> "Value":
+        """Give every size, since -1 is ambiguous for an empty tensor."""
+        return self.graph.Reshape(self, self.graph.vector(*sizes), allowzero=1)
+
+    def unsqueeze(self, *axes: int) -> "Value":
+        return self.graph.Unsqueeze(self, axes)
+
+    def narrow(self, start: int, end: int, axis: int = -1) -> "Value":
+        return self.graph.Slice(self, [start], [end], [axis])
+
+    def take(self, index: Any, axis: int = 0) -> "Value":
+        return self.graph.Gather(self, index, axis=axis)
+
+    def all(self, axis: int = -1) -> "Value":
+        return self.graph.ReduceMin(self.to(INT32), [axis], keepdims=0).to(onnx.TensorProto.BOOL)
+
+    def is_finite(self) -> "Value":
+        return self.graph.Abs(self) < np.inf
+
+
+class Graph:
+    """Any capitalised method adds a node of that type. Python floats become float32 constants, and ints int64."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+
+    def __getattr__(self, op_type: str) -> Callable[..., Value]:
+        if not op_type[0].isupper():
+            raise AttributeError(op_type)
+        return lambda *inputs, **attributes: self.node(op_type, *inputs, **attributes)[0]
+
+    def node(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Value]:
+        names = [(value if isinstance(value, Value) else self.constant(value)).name for value in inputs]
+        results = [Value(self, f"{op_type}_{len(self.nodes)}_{index}") for index in range(outputs)]
+        self.nodes.append(onnx.helper.make_node(op_type, names, [result.name for result in results], **attributes))
+        return results
+
+    def constant(self, value: Any) -> Value:
+        array = np.asarray(value)
+        return self.Constant(
+            value=onnx.numpy_helper.from_array(array.astype(np.float32) if array.dtype == float else array)
+        )
+
+    def vector(self, *sizes: Value | int) -> Value:
+        return self.Concat(*([size] if isinstance(size, int) else size for size in sizes), axis=0)
+
+    def full(self, sizes: Sequence[Value | int], value: Any) -> Value:
+        return self.Expand(value, self.vector(*sizes))
+
+    def arange(self, size: Value) -> Value:
+        return self.Range(0, self.Squeeze(size), 1)
+
+    def where_true(self, mask: Value) -> Value:
+        """The indices at which a vector is true."""
+        return self.Squeeze(self.NonZero(mask), [0])

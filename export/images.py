@@ -1,0 +1,61 @@
+"""From a user's images to the exported graph's inputs, with NumPy alone."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from roihead._resize import resized_size
+
+from .metadata import Metadata, Resize
+
+Floats = NDArray[np.float32]
+
+
+def as_planes(image: Any, channels: int, index: int) -> NDArray[Any]:
+    """A [C, H, W] view of a CHW float or HWC uint8 image."""
+    array = np.asarray(image)
+    if array.ndim == 3 and array.size > 0:
+        if array.dtype == np.uint8 and array.shape[2] == channels:
+            return array.transpose(2, 0, 1)
+        if array.dtype.kind == "f" and array.shape[0] == channels:
+            return array
+    raise ValueError(
+        f"image {index} is {array.dtype} {list(array.shape)}. "
+        f"It must be float [{channels}, H, W] in 0..1, or uint8 [H, W, {channels}]"
+    )
+
+
+def target_size(planes: NDArray[Any], rule: Resize) -> tuple[int, int]:
+    if rule.fixed_size:
+        return rule.fixed_size[0], rule.fixed_size[1]
+    return resized_size(planes.shape[1], planes.shape[2], rule.min_size, rule.max_size)
+
+
+def resize(planes: NDArray[Any], size: tuple[int, int]) -> Floats:
+    """Bilinear with half-pixel centres and no antialiasing, as `torch.nn.functional.interpolate`. Gives 0..1."""
+    result = planes
+    for axis, length in enumerate(size, start=1):
+        source = result.shape[axis]
+        position = np.maximum(np.float32(source / length) * (np.arange(length, dtype=np.float32) + 0.5) - 0.5, 0)
+        low = np.minimum(position.astype(np.intp), source - 1)
+        weight = (position - low).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+        first = result.take(low, axis).astype(np.float32, copy=False)
+        result = first + (result.take(np.minimum(low + 1, source - 1), axis) - first) * weight
+    return (result / 255 if planes.dtype == np.uint8 else result).astype(np.float32, copy=False)
+
+
+def make_batch(images: Sequence[NDArray[Any]], metadata: Metadata, least: Sequence[int]) -> dict[str, NDArray[Any]]:
+    """The inputs `images` and `image_sizes`, padded to at least the batch size, height and width in `least`."""
+    assert metadata.resize is not None
+    sizes = [target_size(planes, metadata.resize) for planes in images]
+    multiple = metadata.size_multiple
+    height, width = (math.ceil(max(sides) / multiple) * multiple for sides in zip(*sizes, least[1:], strict=True))
+    batch = np.zeros((max(len(images), least[0]), metadata.channels, height, width), np.float32)
+    image_sizes = np.zeros((len(batch), 2), np.int32)
+    for index, (planes, size) in enumerate(zip(images, sizes, strict=True)):
+        batch[index, :, : size[0], : size[1]] = resize(planes, size)
+        image_sizes[index] = size
+    return {"images": batch, "image_sizes": image_sizes}

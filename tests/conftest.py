@@ -1,0 +1,39 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    return torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real images and trained detectors."""
+    folder = Path(os.environ.get("ROIHEAD_SHARED", Path(__file__).parents[2] / "shared"))
+    if not (folder / "models" / "small_rcnn.py").is_file():
+        pytest.skip("the real images and trained detectors are absent: set ROIHEAD_SHARED to their folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_rcnn(shared):
+    spec = importlib.util.spec_from_file_location("small_rcnn", shared / "models" / "small_rcnn.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def on_gpu(device):
+    """Whether the CUDA kernels are the ones that run."""
+    return device.type == "cuda"

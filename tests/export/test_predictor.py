@@ -1,0 +1,74 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from roihead.export import Predictor, images
+from support.commands import assert_succeeded, python
+from support.compare import assert_same_detections
+from support.models import random_images, tiny_detector
+
+from roihead import _native
+
+
+@pytest.mark.parametrize("sizes", [[(96, 96)], [(50, 300), (427, 640), (131, 77)], [(40, 60)] * 8])
+def test_equals_torchvision_at_any_batch_and_size(tiny_onnx, sizes):
+    pictures = random_images(*sizes)
+    with torch.no_grad():
+        expected = tiny_detector()(pictures)
+    assert all(len(found["boxes"]) > 5 for found in expected)
+    assert_same_detections(Predictor(tiny_onnx)(pictures), expected)
+
+
+def test_bytes_equal_floats_and_names_survive(tiny_onnx):
+    predictor, picture = Predictor(tiny_onnx), np.random.default_rng(0).integers(256, size=(70, 90, 3), dtype=np.uint8)
+    assert_same_detections(predictor([picture]), predictor([picture.transpose(2, 0, 1) / 255]))
+    assert predictor([]) == []
+    assert predictor.class_names[3] == "caf\N{LATIN SMALL LETTER E WITH ACUTE}"
+
+
+@pytest.mark.parametrize("size", [(1, 1), (13, 200), (800, 1199)])
+def test_resizing_equals_torch(size):
+    picture = torch.rand(3, 427, 640)
+    expected = torch.nn.functional.interpolate(picture[None], size, mode="bilinear")[0]
+    np.testing.assert_allclose(images.resize(picture.numpy(), size), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ([np.zeros((3, 9, 9)), np.zeros((9, 9, 3))], r"image 1 is float64 \[9, 9, 3\]"),
+        ([np.zeros((9, 9), np.uint8)], r"uint8 \[H, W, 3\]"),
+        ([np.zeros((3, 0, 9))], "image 0"),
+        (np.zeros((3, 9, 9)), "Put a single image in a list"),
+    ],
+)
+def test_bad_images_are_named(tiny_onnx, given, message):
+    with pytest.raises(ValueError, match=message):
+        Predictor(tiny_onnx)(given)
+
+
+def test_without_the_library_it_runs_the_bodies_and_says_so(tiny_onnx, monkeypatch):
+    pictures = random_images((60, 80))
+    expected = Predictor(tiny_onnx)(pictures)
+    monkeypatch.setattr(_native, "find_library", lambda stem: None)
+    with pytest.warns(UserWarning, match="fallback bodies.*ONNXRUNTIME_ROOT"):
+        assert_same_detections(Predictor(tiny_onnx)(pictures), expected)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [(None, "no roihead metadata"), ("{", "damaged"), (json.dumps({"format": 99}), "has format 99.*Upgrade")],
+)
+def test_foreign_damaged_and_newer_files_are_refused(tiny_onnx, tmp_path, metadata, message):
+    model = onnx.load(tiny_onnx)
+    onnx.helper.set_model_props(model, {"roihead": metadata} if metadata else {})
+    onnx.save(model, tmp_path / "m.onnx")
+    with pytest.raises(ValueError, match=message):
+        Predictor(tmp_path / "m.onnx")
+
+
+def test_needs_no_torch(tiny_onnx):
+    script = "import numpy, roihead; assert len(roihead.export.Predictor(sys.argv[1])([numpy.ones((3, 50, 50))])) == 1"
+    assert_succeeded(python(script, tiny_onnx, without=["torch", "onnx"]))

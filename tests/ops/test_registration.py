@@ -1,0 +1,70 @@
+"""The fake, autograd and autocast rules."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import cases
+from support.cases import arguments, each_op, map_tensors, schema_arguments
+
+from roihead._table import build_info, op_table
+from roihead.ops import pyramid_roi_align
+
+
+@each_op()
+@pytest.mark.parametrize("case", [0, 1])
+def test_opcheck(op, case, device):
+    given = arguments(op, list(cases.CASES[op][1])[case])
+    if op_table()[op].features_index() is not None:
+        given |= map_tensors(
+            torch.Tensor.requires_grad_, {name: given[name] for name in given.keys() & {"features", "pooled_grad"}}
+        )
+    if "pooled_grad" in given:
+        given |= map_tensors(torch.Tensor.detach, {"features": given["features"]})
+    moved = schema_arguments(op, given, device, channels_last=bool(case))
+    results = torch.library.opcheck(getattr(torch.ops.roihead, op).default, moved)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(("ratio", "aligned"), [(2, False), (0, True)])
+def test_gradcheck_to_second_order(ratio, aligned, device):
+    given = cases.pool(boxes=5, channels=2, size=(12, 17), strides=(2, 4), output=(2, 3), dtype=torch.float64)
+    boxes, index = given["boxes"].to(device), given["image_index"].to(device)
+    features = [level.to(device).requires_grad_() for level in given["features"]]
+
+    def pool(*maps):
+        return pyramid_roi_align(list(maps), boxes, index, [2, 3], given["scales"], [40.0], ratio, aligned)
+
+    assert torch.autograd.gradcheck(pool, features)
+    assert torch.autograd.gradgradcheck(pool, features)
+
+
+def test_autocast_keeps_half_features_and_promotes_mixed_levels(device):
+    boxes, index = (
+        torch.tensor([[1001.3, 0, 1003.3, 2]], device=device),
+        torch.zeros(1, dtype=torch.int32, device=device),
+    )
+    ramp = (torch.arange(1100.0, device=device) - 1000).expand(1, 1, 4, 1100)
+    with torch.autocast(device.type, torch.bfloat16):
+        half = pyramid_roi_align([ramp.bfloat16()], boxes, index, [1, 1], [1.0], [])
+        mixed = pyramid_roi_align([ramp.bfloat16(), ramp], boxes, index, [1, 1], [1.0, 1.0], [1e9])
+    assert (half.dtype, mixed.dtype) == (torch.bfloat16, torch.float32)
+    assert half.item() == pytest.approx(2.3, abs=0.01)  # a bfloat16 box would start at 1000
+    with pytest.raises(RuntimeError, match="share one dtype"):
+        pyramid_roi_align([ramp.bfloat16(), ramp], boxes, index, [1, 1], [1.0, 1.0], [1e9])
+
+
+@pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
+def test_each_instruction_set_equals_the_twins(isa):
+    order = ["baseline", "avx2", "avx512"]
+    if order.index(isa) > order.index(build_info()["cpu_isa"]):
+        pytest.skip(f"this CPU cannot run {isa}")
+    test = f"{os.path.dirname(__file__)}/test_every_op.py::test_equals_its_twin_and_leaves_its_inputs_alone"
+    check = f"from roihead._table import build_info; assert build_info()['cpu_isa'] == {isa!r}"
+    script = f"{check}; import pytest; raise SystemExit(pytest.main(['-q', '-x', {test!r}]))"
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"ROIHEAD_CPU_ISA": isa}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr

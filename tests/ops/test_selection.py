@@ -1,0 +1,91 @@
+"""Detections and proposals, on cases small enough to work by hand."""
+
+import math
+
+import pytest
+import torch
+from support.cases import arguments, map_tensors, run
+
+from roihead.ops import select_detections, select_proposals
+
+
+def detect(boxes, probabilities, device, iou=0.5, dtype=torch.float32, **options):
+    """With zero deltas, so that each detection is its proposal."""
+    tensors = (
+        torch.tensor([boxes], dtype=torch.float32),
+        torch.tensor([len(boxes)]),
+        torch.tensor([[100, 100]]),
+        torch.tensor([probabilities]).log().to(dtype),
+        torch.zeros(1, len(boxes), 4, dtype=dtype),
+        torch.tensor([0.05]),
+        torch.tensor([iou]),
+    )
+    found = select_detections(*(tensor.to(device) for tensor in tensors), **options)
+    return list(zip(found.source[0].tolist(), found.labels[0].tolist(), strict=True))[: found.count[0]]
+
+
+def test_suppression_needs_more_than_the_threshold(device):
+    boxes, scores = [[0, 0, 10, 10], [0, 0, 10, 5]], [[0.1, 0.9], [0.2, 0.8]]  # an IoU of exactly a half
+    assert detect(boxes, scores, device, iou=0.5) == [(0, 1), (1, 1)]
+    assert detect(boxes, scores, device, iou=0.499) == [(0, 1)]
+
+
+def test_a_suppressed_box_suppresses_nothing(device):
+    boxes = [[0, 0, 10, 10], [3, 0, 13, 10], [6, 0, 16, 10]]
+    assert detect(boxes, [[0.1, 0.9], [0.2, 0.8], [0.3, 0.7]], device) == [(0, 1), (2, 1)]
+
+
+def test_classes_compete_only_on_request(device):
+    boxes, scores = [[0, 0, 10, 10]], [[0.1, 0.3, 0.6]]
+    assert detect(boxes, scores, device) == [(0, 2), (0, 1)]
+    assert detect(boxes, scores, device, across_classes=True) == [(0, 2)]
+    assert detect(boxes, scores, device, background_last=True) == [(0, 1), (0, 0)]
+
+
+def test_the_same_box_twice_in_a_high_class_under_bfloat16(device):
+    scores = [[0.001] * 30 + [0.97]] * 2
+    with torch.autocast(device.type, torch.bfloat16):
+        assert detect([[10, 10, 42, 42]] * 2, scores, device, dtype=torch.bfloat16) == [(0, 30)]
+
+
+def test_a_proposal_is_its_anchor_moved_scaled_and_clipped(device):
+    objectness, deltas = torch.full((1, 1, 2, 2), -9.0), torch.zeros(1, 4, 2, 2)
+    objectness[0, 0, 1, 0] = 0
+    deltas[0, :, 1, 0] = torch.tensor([0.5, 0, math.log(2), 0])
+    images, sizes, objectness, deltas = (
+        x.to(device) for x in (torch.zeros(1, 3, 32, 32), torch.tensor([[18, 32]]), objectness, deltas)
+    )
+    boxes, scores, count = select_proposals(
+        images, sizes, [objectness], [deltas], [-4.0, -4.0, 4.0, 4.0], max_proposals=2, score_threshold=0.5
+    )
+    assert boxes.tolist() == [[[0, 12, pytest.approx(12), 18], [0, 0, 0, 0]]]
+    assert (scores.tolist(), count.tolist()) == ([[0.5, 0]], [1])
+
+
+@pytest.mark.parametrize("op", ["detections", "proposals"])
+def test_an_image_does_not_depend_on_its_neighbours(op, device):
+    given = arguments(op)
+    alone = run(op, map_tensors(lambda tensor: tensor[1:] if len(tensor) == 2 else tensor, given), device)
+    torch.testing.assert_close(alone, [output[1:] for output in run(op, given, device)], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("op", "change", "message"),
+    [
+        (
+            "detections",
+            {"deltas": torch.zeros(2, 111, 8)},
+            "deltas must have 4 columns, or 4 for each of the 5 classes",
+        ),
+        ("detections", {"proposal_count": torch.zeros(3).int()}, r"proposal_count must have shape \[B\], with 2"),
+        ("detections", {"max_detections": 0}, "max_detections is 0"),
+        ("detections", {"coder_weights": [1.0]}, "must hold 4 numbers"),
+        ("proposals", {"cell_anchors": [0.0] * 8}, "9 anchors per cell over all levels"),
+        ("proposals", {"strides": [4]}, "3 levels but 1 strides"),
+        ("proposals", {"maps": [torch.zeros(2, 3, 4, 4)] * 2}, r"its deltas must be \[B 12 4 4\]"),
+        ("proposals", {"maps": []}, "at least one tensor"),
+    ],
+)
+def test_mismatched_arguments_are_named(op, change, message, device):
+    with pytest.raises(RuntimeError, match=message):
+        run(op, arguments(op) | change, device)

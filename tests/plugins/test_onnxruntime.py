@@ -1,0 +1,39 @@
+"""Every case of every deployable op in ONNX Runtime: through the kernel, and through the fallback body."""
+
+import onnx
+import pytest
+import torch
+from support.cases import arguments, as_deployed, assert_agree, each_case, split, twin
+from support.onnx_models import one_node_model, run_session, session
+
+
+@each_case(deployable=True)
+def test_kernel_equals_the_twin(op, case):
+    given = as_deployed(op, arguments(op, case))
+    tensors, values = split(op, given)
+    assert_agree(run_session(session(one_node_model(op, tensors, values), library=True), tensors), twin(op, given))
+
+
+@each_case(deployable=True)
+def test_fallback_body_equals_the_twin(op, case):
+    given = as_deployed(op, arguments(op, case), features=(torch.float16, torch.float32))
+    tensors, values = split(op, given)
+    model = one_node_model(op, tensors, values, fallbacks=True)
+    onnx.checker.check_model(model, full_check=True)
+    assert_agree(run_session(session(model, library=False), tensors), twin(op, given))
+
+
+def test_the_kernel_wins_over_the_body():
+    tensors, values = split("pyramid_roi_align", arguments("pyramid_roi_align"))
+    tensors[1][3] = 7
+    loaded = session(one_node_model("pyramid_roi_align", tensors, values, fallbacks=True), library=True)
+    with pytest.raises(Exception, match="box 3 has image index 7, but the batch size is 2"):
+        run_session(loaded, tensors)
+
+
+def test_a_node_without_an_attribute_is_refused_at_load():
+    model = one_node_model("detections", *split("detections", arguments("detections")))
+    attributes = model.graph.node[0].attribute
+    attributes.remove(next(attribute for attribute in attributes if attribute.name == "min_size"))
+    with pytest.raises(Exception, match="the attribute min_size must be given"):
+        session(model, library=True)

@@ -1,0 +1,45 @@
+"""Runs the `roihead` command and Python in processes of their own."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from roihead._native import find_library
+from roihead._table import build_info
+
+
+def python(script, *arguments, without=()):
+    """Runs `script` as if the modules in `without` were not installed."""
+    hide = f"import sys; sys.modules.update(dict.fromkeys({list(without)}))\n"
+    return subprocess.run([sys.executable, "-c", hide + script, *map(str, arguments)], capture_output=True, text=True)
+
+
+def roihead(*arguments, without=()):
+    return python("from roihead.export.cli import main; sys.exit(main())", *arguments, without=without)
+
+
+def assert_succeeded(result):
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def require_builder(plugins="python"):
+    if not importlib.util.find_spec("tensorrt_rtx"):
+        pytest.skip("needs TensorRT-RTX, from the extra `rtx`")
+    if not build_info()["cuda_architectures"]:
+        pytest.skip("roihead was built without nvcc")
+    if plugins == "cpp" and not find_library("roihead_tensorrt"):
+        pytest.skip("roihead was built without TensorRT's headers: set TENSORRT_ROOT")
+
+
+def assert_builds(onnx_path, plugins):
+    """Builds an engine with no GPU and no torch. Returns its path."""
+    require_builder(plugins)
+    engine = onnx_path.with_suffix(f".{plugins}.engine")
+    assert_succeeded(roihead("engine", onnx_path, "--arch", 89, "--plugins", plugins, "-o", engine, without=["torch"]))
+    assert b"pyramid_roi_align" in engine.read_bytes()
+    return engine
+
+
+each_kind_of_plugin = pytest.mark.parametrize("plugins", ["cpp", "python"])

@@ -1,0 +1,84 @@
+"""Compares detections, losses and gradients with torchvision's."""
+
+import contextlib
+import io
+import json
+
+import torch
+
+
+def assert_same_detections(actual, expected, pixels=0.01):
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert list(ours) == list(theirs)
+        for name, value in theirs.items():
+            tolerance = pixels if name in ("boxes", "keypoints") else 2e-4
+            torch.testing.assert_close(torch.as_tensor(ours[name]), torch.as_tensor(value), rtol=0, atol=tolerance)
+
+
+def share_matched(boxes, expected, pixels, labels=None, expected_labels=None):
+    """The share of rows that have a partner within `pixels`, in whichever direction is worse."""
+    close = torch.cdist(torch.as_tensor(boxes), expected, p=torch.inf) <= pixels
+    if labels is not None:
+        close &= torch.as_tensor(labels)[:, None] == expected_labels
+    return min(close.any(0).float().mean(), close.any(1).float().mean()).item()
+
+
+def assert_same_training_step(ours, theirs, images, targets):
+    """Losses and gradients agree to 1e-3, each gradient relative to its largest element."""
+    expected = theirs.train()(images, targets)
+    losses = ours.train()(images, targets)
+    losses = losses[0] if isinstance(losses, tuple) else losses
+    torch.testing.assert_close(losses, expected, rtol=1e-3, atol=1e-6, check_dtype=False)
+    sum(losses.values()).backward()
+    sum(expected.values()).backward()
+    grads = {name: parameter.grad for name, parameter in ours.named_parameters()}
+    for name, parameter in theirs.named_parameters():
+        if parameter.requires_grad:
+            torch.testing.assert_close(
+                grads[name],
+                parameter.grad,
+                rtol=0,
+                atol=1e-3 * parameter.grad.abs().max() + 1e-6,
+                msg=lambda text, name=name: f"{name}: {text}",
+            )
+
+
+class CocoFolder:
+    def __init__(self, folder):
+        from torchvision.io import decode_image
+
+        self.path = folder / "val.json"
+        stored = json.loads(self.path.read_text())
+        self.ids = [image["id"] for image in stored["images"]]
+        self.images = [decode_image(folder / "images" / image["file_name"], "RGB") / 255 for image in stored["images"]]
+        self.annotations = stored["annotations"]
+
+    def target(self, index):
+        objects = [a for a in self.annotations if a["image_id"] == self.ids[index] and min(a["bbox"][2:]) > 0]
+        boxes = torch.tensor([a["bbox"] for a in objects], dtype=torch.float32)
+        boxes[:, 2:] += boxes[:, :2]
+        return {"boxes": boxes, "labels": torch.tensor([a["category_id"] for a in objects])}
+
+    def average_precision(self, detect):
+        """COCO's box AP for `detect`, which takes a list of images and gives a list of dicts."""
+        from pycocotools.coco import COCO
+        from pycocotools.cocoeval import COCOeval
+
+        results = []
+        for image_id, image in zip(self.ids, self.images, strict=True):
+            with torch.no_grad():
+                [found] = detect([image])
+            for (x1, y1, x2, y2), label, score in zip(
+                *(found[key].tolist() for key in ("boxes", "labels", "scores")), strict=True
+            ):
+                results.append(
+                    {"image_id": image_id, "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
+                )
+        with contextlib.redirect_stdout(io.StringIO()):
+            truth = COCO(self.path)
+            evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
+            evaluation.evaluate()
+            evaluation.accumulate()
+            evaluation.summarize()
+        return evaluation.stats[0]
