@@ -1,7 +1,7 @@
 # Each target first makes .venv and installs what it needs. `make WERROR=ON ...` turns compiler warnings into errors.
 PYTHON ?= python3
 WERROR ?= OFF
-export PATH := $(CURDIR)/.venv/bin:$(PATH)
+VENV_TOOLS := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
 # Engines need the CUDA kernels, and TensorRT-RTX has wheels for x86-64 alone.
 comma := ,
@@ -9,7 +9,7 @@ EXTRAS ?= cpu,dev$(if $(and $(shell command -v nvcc),$(filter x86_64,$(shell una
 NATIVE := $(shell find roihead/csrc plugins tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 INSTALLED := .venv/installed-werror-$(WERROR)
 
-.PHONY: install demo test test-full bench lint format
+.PHONY: install demo test test-emulated test-full test-gpu bench bench-gpu gpu-build lint format
 
 install: $(INSTALLED)
 
@@ -20,7 +20,7 @@ install: $(INSTALLED)
 	touch $@
 
 $(INSTALLED): .venv/tools pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter-out tests/%,$(NATIVE))
-	.venv/bin/python -m pip install --quiet --no-build-isolation --editable '.[$(EXTRAS)]' \
+	$(VENV_TOOLS) python -m pip install --quiet --no-build-isolation --editable '.[$(EXTRAS)]' \
 	  -C build-dir=build/dev -C cmake.define.ROIHEAD_WERROR=$(WERROR)
 	touch $@
 
@@ -29,6 +29,39 @@ demo: install
 
 test: install
 	.venv/bin/python -m pytest -q
+
+TORCH_FOLDER := -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+
+# The CUDA kernels and the adapters' CUDA branches, on the CPU and under the sanitizers. Python is not built with
+# AddressSanitizer, so its runtime is preloaded, along with the C++ library whose exceptions it intercepts.
+test-emulated: install
+	$(VENV_TOOLS) cmake -S . -B build/emulated -G Ninja --log-level=WARNING -DROIHEAD_CUDA=EMULATED -DROIHEAD_WERROR=$(WERROR) \
+	  -DROIHEAD_TORCH=ON -DTORCH_ROOT="$$(.venv/bin/python $(TORCH_FOLDER))" -DCMAKE_INSTALL_PREFIX=build/emulated/site
+	.venv/bin/cmake --build build/emulated --target install -- --quiet
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0:allocator_may_return_null=1 \
+	  .venv/bin/python -m pytest -q --capture=sys -p no:faulthandler --emulated=build/emulated/site \
+	  tests/emulation tests/ops tests/head tests/plugins tests/gpu $(TESTS)
+
+# The GPU targets install nothing and need no network: they use $(PYTHON) as it is, with CMake and nvcc, and build for
+# the card at hand. `make test-gpu WAIVE="tensorrt onnxruntime"` goes on without those runtimes.
+GPU_ARCH ?= native
+GPU_FLAG ?= --cuda
+GPU_SITE := $(CURDIR)/build/gpu/site
+GPU_PYTHON := cd $(GPU_SITE) && PYTHONPATH=$(GPU_SITE):$(CURDIR) $(PYTHON)
+
+gpu-build:
+	cmake -S . -B build/gpu -DROIHEAD_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=$(GPU_ARCH) -DROIHEAD_TORCH=ON \
+	  -DROIHEAD_ONNXRUNTIME=$(if $(filter onnxruntime,$(WAIVE)),OFF,AUTO) -DTORCH_ROOT="$$($(PYTHON) $(TORCH_FOLDER))"
+	cmake --build build/gpu --parallel $$(nproc)
+	rm -rf $(GPU_SITE) && mkdir -p $(GPU_SITE) && cp -r roihead $(GPU_SITE) && cp -r export $(GPU_SITE)/roihead
+	cmake --install build/gpu --prefix $(GPU_SITE)/roihead
+
+test-gpu: gpu-build
+	$(GPU_PYTHON) -m pytest -q $(GPU_FLAG) $(addprefix --waive=,$(WAIVE)) $(addprefix $(CURDIR)/tests/,ops head gpu) $(TESTS)
+
+bench-gpu: gpu-build
+	$(GPU_PYTHON) -m benchmarks $(GPU_FLAG) --repeats 51 --output $(CURDIR)/build/bench-gpu.md
 
 test-full: install
 	.venv/bin/python -m pytest -q -s -m full_size

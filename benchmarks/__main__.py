@@ -12,9 +12,9 @@ import torch
 from .workloads import GROUPS, Setup, Workload
 
 
-def milliseconds(call: Callable[[], Any], device: torch.device) -> float:
+def milliseconds(call: Callable[[], Any], on_gpu: bool) -> float:
     """One call, with its allocations. Both clocks include the time that the host takes to launch."""
-    if device.type == "cpu":
+    if not on_gpu:
         start = time.perf_counter()
         call()
         return (time.perf_counter() - start) * 1000
@@ -27,44 +27,45 @@ def milliseconds(call: Callable[[], Any], device: torch.device) -> float:
     return float(before.elapsed_time(after))
 
 
-def measure(workload: Workload, device: torch.device, repeats: int) -> str:
+def measure(workload: Workload, on_gpu: bool, repeats: int) -> str:
     for _ in range(3):  # TorchScript specialises a graph on its first calls
         ours = workload.ours()
     torch.testing.assert_close(ours, workload.peer(), rtol=0, atol=workload.tolerance)
-    times = [(milliseconds(workload.ours, device), milliseconds(workload.peer, device)) for _ in range(repeats)]
+    times = [(milliseconds(workload.ours, on_gpu), milliseconds(workload.peer, on_gpu)) for _ in range(repeats)]
     our_time, peer_time = (statistics.median(column) for column in zip(*times, strict=True))
     ratio = f"{peer_time / our_time:.1f}\N{MULTIPLICATION SIGN}"
     return f"| {workload.name} | {our_time:.3g} | {workload.peer_name} | {peer_time:.4g} | {ratio} |"
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def run(setup: Setup, groups: Sequence[str], repeats: int, output: Path | None) -> None:
+    machine = torch.cuda.get_device_name(setup.device) if setup.gpu else f"{torch.get_num_threads()} CPU threads"
+    lines = [f"{machine}, torch {torch.__version__}\n"]
+    lines += ["| Workload | roihead, ms | Peer | Peer, ms | Ratio |", "|---|--:|---|--:|--:|"]
+    print(*lines, sep="\n")
+    for group in groups:
+        for workload in GROUPS[group](setup):
+            lines.append(measure(workload, setup.gpu, repeats))
+            print(lines[-1], flush=True)
+    if output:
+        output.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(GROUPS), default=list(GROUPS))
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--cuda", action="store_true", help="run on the GPU, timed with CUDA events")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--channels", type=int, default=Setup.channels)
     parser.add_argument("--boxes", type=int, default=Setup.boxes)
     parser.add_argument("-o", "--output", type=Path, help="also write the table here")
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args()
+    if arguments.cuda and not torch.cuda.is_available():
+        parser.error("--cuda needs a GPU, and torch sees none")
     torch.set_num_threads(arguments.threads)
-    setup = Setup(arguments.device, channels=arguments.channels, boxes=arguments.boxes)
-
-    machine = (
-        f"{arguments.threads} CPU threads" if setup.device.type == "cpu" else torch.cuda.get_device_name(setup.device)
-    )
-    lines = [
-        f"{machine}, torch {torch.__version__}\n",
-        "| Workload | roihead, ms | Peer | Peer, ms | Ratio |",
-        "|---|--:|---|--:|--:|",
-    ]
-    print(*lines, sep="\n")
-    for group in arguments.only:
-        for workload in GROUPS[group](setup):
-            lines.append(measure(workload, setup.device, arguments.repeats))
-            print(lines[-1], flush=True)
-    if arguments.output:
-        arguments.output.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    device = torch.device("cuda" if arguments.cuda else "cpu")
+    setup = Setup(device, channels=arguments.channels, boxes=arguments.boxes, gpu=arguments.cuda)
+    run(setup, arguments.only, arguments.repeats, arguments.output)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The standard workloads. Each gives our call and the peer's, which must agree."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.roi_heads import RoIHeads
-from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops import MultiScaleRoIAlign, nms
 
 from roihead import RoIHead, ops
 
@@ -24,6 +25,7 @@ class Setup:
     size: tuple[int, int] = (800, 1344)
     channels: int = 256
     boxes: int = 1000
+    gpu: bool = False  # whether to time with CUDA events, and add the workloads that only a GPU has
 
     def pyramid(self, channels_last: bool = False) -> dict[str, Tensor]:
         torch.manual_seed(0)
@@ -97,6 +99,50 @@ def detection(setup: Setup) -> Iterator[Workload]:
         lambda: scripted(maps, boxes[None], count, sizes)["scores"][0],
         lambda: peer(planar, [boxes], [setup.size])[0][0]["scores"],
     )
+    if not setup.gpu:
+        return
+
+    # Under autocast, since torchvision's own fp16 model would round its boxes.
+    maps, planar = [level.half() for level in maps], {name: level.half() for name, level in planar.items()}
+    half_head = copy.deepcopy(head).half()
+    peer.box_head, peer.box_predictor = half_head.box_head, half_head.box_predictor
+    yield Workload(
+        "box head, fp16, as a CUDA graph",
+        _as_graph(lambda: half_head(maps, boxes[None], count, sizes)["scores"][0]),
+        torch.autocast(setup.device.type, torch.float16)(
+            lambda: peer(planar, [boxes], [setup.size])[0][0]["scores"].float()
+        ),
+        tolerance=0.05,
+    )
 
 
-GROUPS = {"pool": pooling, "detect": detection}
+def _as_graph(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    for _ in range(3):
+        call()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = call()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay
+
+
+def suppression(setup: Setup) -> Iterator[Workload]:
+    """NMS alone, through the detections op: one class, zero deltas, and no limit."""
+    boxes = setup.random_boxes(5 * setup.boxes)
+    logit = torch.randperm(len(boxes), device=setup.device) / len(boxes)
+    logits, deltas = torch.stack([torch.zeros_like(logit), logit], dim=1)[None], torch.zeros_like(boxes)[None]
+    count, sizes, score, iou = (torch.tensor([x], device=setup.device) for x in (len(boxes), setup.size, 0.0, 0.7))
+
+    def ours() -> Tensor:
+        found = ops.select_detections(boxes[None], count, sizes, logits, deltas, score, iou, len(boxes))
+        return found.source[0, : int(found.count[0])].long()
+
+    yield Workload("nms", ours, lambda: nms(boxes, logit, 0.7))
+
+
+GROUPS = {"pool": pooling, "detect": detection, "nms": suppression}

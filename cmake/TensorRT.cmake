@@ -12,9 +12,9 @@ if(ROIHEAD_TENSORRT)
 endif()
 
 # TensorRT-RTX's ONNX parser opens "libtensorrt_rtx.so" at the first plugin node, and aborts the process if it cannot.
-# Its wheel has only "libtensorrt_rtx.so.1". So the package carries an empty library that answers to the first name and
+# Its wheel has only "libtensorrt_rtx.so.1". So the build adds an empty library that answers to the first name and
 # depends on the second; the stand-in is only there to link against.
-if(SKBUILD AND cuda_architectures)
+if(cuda_architectures)
   file(CONFIGURE OUTPUT empty.cpp CONTENT "")
   add_library(rtx_stand_in MODULE ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
   target_link_options(rtx_stand_in PRIVATE LINKER:-soname,libtensorrt_rtx.so.1)

@@ -44,7 +44,7 @@ def export_onnx(model: nn.Module, path: PathLike, *, class_names: Sequence[str] 
     if scripted and not is_head:
         raise TypeError(
             "a scripted detector cannot be exported, since neither exporter takes a scripted FPN. Pass the eager "
-            "module that was scripted: it shares its parameters. For a loaded one, load its state_dict into an eager one"
+            "module that was scripted: it shares its parameters. Or load its state_dict into an eager one"
         )
     with replacing(path) as draft, torch.no_grad():
         model = copy.deepcopy(model) if is_head or isinstance(model, Detector) else convert(model)

@@ -149,6 +149,10 @@ def _creator_class(trt: Any) -> Any:
 
         def create_plugin(self, name: str, fields: Sequence[Any], phase: Any) -> Any:
             given = {field.name: field.data for field in fields if field.size > 0}
+            for attribute in self.op.attributes:
+                allowed = ["float32"] if attribute.is_float else ["int32", "int64"]
+                if attribute.name in given and given[attribute.name].dtype.name not in allowed:
+                    raise ValueError(f"the field {attribute.name} must be {' or '.join(allowed)}")
             return _plugin_class(trt)(self.op, [_array(a, given.get(a.name, [])) for a in self.op.attributes])
 
     return Creator

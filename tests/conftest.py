@@ -11,11 +11,6 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def device():
-    return torch.device("cpu")
-
-
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real images and trained detectors."""
@@ -33,7 +28,12 @@ def small_rcnn(shared):
     return module
 
 
-@pytest.fixture
-def on_gpu(device):
-    """Whether the CUDA kernels are the ones that run."""
-    return device.type == "cuda"
+@pytest.fixture(scope="session")
+def tiny_onnx(tmp_path_factory):
+    """The file of `tiny_detector()`."""
+    from roihead.export import export_onnx
+    from support.models import tiny_detector
+
+    path = tmp_path_factory.mktemp("export") / "tiny.onnx"
+    export_onnx(tiny_detector(), path, class_names=["nothing", "cat", "dog", "caf\N{LATIN SMALL LETTER E WITH ACUTE}"])
+    return path

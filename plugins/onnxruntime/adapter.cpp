@@ -48,11 +48,10 @@ Tensor view_of(const Ort::ConstValue& value) {
   const std::vector<int64_t> shape = info.GetShape();
   const auto dtype =
       std::find(std::begin(kElementTypes), std::end(kElementTypes), info.GetElementType()) - kElementTypes;
-  Tensor view{const_cast<void*>(value.GetTensorRawData()),
-              static_cast<DType>(dtype),
-              static_cast<int32_t>(shape.size()),
-              {},
-              {}};
+  void* data;  // newer headers' GetTensorRawData calls past kApiVersion
+  Ort::ThrowOnError(
+      Ort::GetApi().GetTensorMutableData(const_cast<OrtValue*>(static_cast<const OrtValue*>(value)), &data));
+  Tensor view{data, static_cast<DType>(dtype), static_cast<int32_t>(shape.size()), {}, {}};
   if (view.rank <= kMaxRank) {
     std::copy(shape.begin(), shape.end(), view.size);
     view.make_contiguous();

@@ -61,9 +61,7 @@ class Transform(nn.Module):
         return torch.where(rows[:, None, :, None] & columns[:, None, None, :], self._normalise(images), 0.0)
 
     def _normalise(self, images: Tensor) -> Tensor:
-        mean = torch.tensor(self.image_mean, dtype=images.dtype, device=images.device)
-        std = torch.tensor(self.image_std, dtype=images.dtype, device=images.device)
-        return (images - mean[:, None, None]) / std[:, None, None]
+        return (images - _per_channel(self.image_mean, images)) / _per_channel(self.image_std, images)
 
     def _size_for(self, image: Tensor, index: int) -> tuple[int, int]:
         channels = len(self.image_mean)
@@ -78,6 +76,11 @@ class Transform(nn.Module):
             return fixed_size
         choice = int(torch.randint(len(self.min_size), [1])) if self.training and len(self.min_size) > 1 else -1
         return resized_size(image.size(1), image.size(2), self.min_size[choice], self.max_size)
+
+
+def _per_channel(values: list[float], like: Tensor) -> Tensor:
+    """[C, 1, 1]. It is filled on the device, since a copy from the host would sync, and break a CUDA graph."""
+    return torch.cat([like.new_full([1, 1, 1], value) for value in values])
 
 
 def rescale(points: Tensor, source: tuple[int, int], target: tuple[int, int]) -> Tensor:

@@ -10,6 +10,7 @@ from roihead.head.targets import pad_targets
 from roihead.ops import Preset
 
 
+@pytest.mark.not_emulated
 def test_scripted_exported_and_compiled_equal_eager(device):
     head, inputs = small_head().to(device), head_inputs(device=device)
     with torch.no_grad():

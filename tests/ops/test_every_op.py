@@ -14,6 +14,7 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.every_order
 @each_case()
 def test_equals_its_twin_and_leaves_its_inputs_alone(op, case, device, on_gpu):
     given = arguments(op, case)

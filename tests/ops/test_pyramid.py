@@ -63,6 +63,8 @@ def test_maps_that_are_not_an_octave_apart_leave_no_box_out(device):
     assert PyramidRoIAlign(1, (4, 16))(maps, boxes, boxes[:, 0].int()).flatten().tolist() == [4, 4, 16]
 
 
+@pytest.mark.may_skip
+@pytest.mark.not_emulated
 class TestAgainstTorchvision:
     @pytest.fixture
     def theirs(self):

@@ -12,6 +12,8 @@ from support.cases import arguments, each_op, map_tensors, schema_arguments
 from roihead._table import build_info, op_table
 from roihead.ops import pyramid_roi_align
 
+pytestmark = pytest.mark.not_emulated
+
 
 @each_op()
 @pytest.mark.parametrize("case", [0, 1])

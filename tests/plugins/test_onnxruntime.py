@@ -8,10 +8,12 @@ from support.onnx_models import one_node_model, run_session, session
 
 
 @each_case(deployable=True)
-def test_kernel_equals_the_twin(op, case):
+def test_kernel_equals_the_twin(op, case, on_gpu):
     given = as_deployed(op, arguments(op, case))
     tensors, values = split(op, given)
-    assert_agree(run_session(session(one_node_model(op, tensors, values), library=True), tensors), twin(op, given))
+    assert_agree(
+        run_session(session(one_node_model(op, tensors, values), library=True), tensors), twin(op, given, on_gpu)
+    )
 
 
 @each_case(deployable=True)

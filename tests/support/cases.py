@@ -161,7 +161,7 @@ def proposals(
     shapes = [(math.ceil(size[0] / stride), math.ceil(size[1] / stride)) for stride in levels]
     maps = [torch.randn(images, per_cell, *shape) * spread for shape in shapes]
     maps += [torch.randn(images, 4 * per_cell, *shape) * 0.3 for shape in shapes]
-    halves = torch.cat([(1 + 3 * torch.rand(per_cell, 2)) * stride for stride in levels])
+    halves = torch.cat([(1 + torch.arange(2 * per_cell).view(-1, 2) * 1.37 % 3) * stride for stride in levels])
     return {
         "images": torch.zeros(images, 1, *size),
         "image_sizes": torch.tensor([[size[0] - 9 * i, size[1] - 31 * i] for i in range(images)], dtype=torch.int32),
@@ -212,6 +212,20 @@ CASES = {
     "detections": (detections, DETECTIONS),
     "proposals": (proposals, PROPOSALS),
     "valid_rows": (valid_rows, VALID_ROWS),
+}
+
+# For each deployable op: calls with the same attributes, of which the first has the largest shapes.
+CHANGING_SHAPES = {
+    "pyramid_roi_align": [
+        {"boxes": 5, "channels": 12, "output": (2, 3)},
+        {"boxes": 2, "channels": 12, "output": (2, 3), "images": 1, "size": (31, 50)},
+        {"boxes": 0, "channels": 12, "output": (2, 3)},
+    ],
+    "detections": [
+        OTHER_DECODER | {"rows": rows, "counts": counts} for rows, counts in [(40, (40, 9)), (7, (5,)), (0, (0,))]
+    ],
+    "proposals": [{"strides": [4, 8, 16]}, {"strides": [4, 8, 16], "images": 1, "size": (30, 33)}],
+    "valid_rows": [{}, {"counts": (2,), "rows": 3}, {"rows": 0}],
 }
 
 

@@ -12,7 +12,7 @@ from roihead._table import build_info
 
 def python(script, *arguments, without=()):
     """Runs `script` as if the modules in `without` were not installed."""
-    hide = f"import sys; sys.modules.update(dict.fromkeys({list(without)}))\n"
+    hide = f"import sys; sys.modules.update(dict.fromkeys({list(without)})); sys.path += {sys.path}\n"
     return subprocess.run([sys.executable, "-c", hide + script, *map(str, arguments)], capture_output=True, text=True)
 
 
@@ -24,9 +24,9 @@ def assert_succeeded(result):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def require_builder(plugins="python"):
-    if not importlib.util.find_spec("tensorrt_rtx"):
-        pytest.skip("needs TensorRT-RTX, from the extra `rtx`")
+def require_builder(plugins="python", runtime="tensorrt_rtx"):
+    if not importlib.util.find_spec(runtime):
+        pytest.skip(f"needs {runtime}")
     if not build_info()["cuda_architectures"]:
         pytest.skip("roihead was built without nvcc")
     if plugins == "cpp" and not find_library("roihead_tensorrt"):

@@ -22,6 +22,7 @@ ELEMENT_TYPES = {
 def session(model, library, providers=("CPUExecutionProvider",)):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # so that a sanitizer sees each buffer's end
     if library:
         try:
             options.register_custom_ops_library(roihead.library_path("onnxruntime"))

@@ -6,6 +6,10 @@
 #include <cstdio>
 #include <string>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "kernels/scalar.h"
 
 namespace roihead {
@@ -50,6 +54,10 @@ class Workspace {
   T* take(int64_t count) {
     const uintptr_t start = round_up_address(used_);
     used_ = start + static_cast<size_t>(count) * sizeof(T);
+#ifdef __SANITIZE_ADDRESS__  // a guard after each array, so that an overrun shows
+    if (!sizing_) ASAN_POISON_MEMORY_REGION(reinterpret_cast<void*>(base_ + used_), kAlignment);
+    used_ += kAlignment;
+#endif
     return reinterpret_cast<T*>(base_ + start);
   }
 

@@ -20,7 +20,7 @@ const std::vector<Op>& op_table() {
 namespace {
 
 Target best_cpu_target() {
-#ifdef __x86_64__
+#ifdef ROIHEAD_WITH_AVX
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // every such CPU has F16C too
     const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");

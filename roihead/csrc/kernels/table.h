@@ -20,10 +20,10 @@ enum class Target { kBaseline, kAvx2, kAvx512, kCuda };
 Status choose_target(Device device, Target& target);
 const char* target_name(Target target);
 
-#ifdef __x86_64__
-#define ROIHEAD_IF_X86(kernel) kernel
+#ifdef ROIHEAD_WITH_AVX
+#define ROIHEAD_IF_AVX(kernel) kernel
 #else
-#define ROIHEAD_IF_X86(kernel) nullptr
+#define ROIHEAD_IF_AVX(kernel) nullptr
 #endif
 
 #ifdef ROIHEAD_WITH_CUDA
@@ -35,7 +35,7 @@ constexpr bool kWithCuda = false;
 #endif
 
 #define ROIHEAD_KERNELS(name) \
-  {baseline::name, ROIHEAD_IF_X86(avx2::name), ROIHEAD_IF_X86(avx512::name), ROIHEAD_IF_CUDA(cuda::name)}
+  {baseline::name, ROIHEAD_IF_AVX(avx2::name), ROIHEAD_IF_AVX(avx512::name), ROIHEAD_IF_CUDA(cuda::name)}
 
 // Joins a kernel to the function that fills its parameters from a call and checks what shapes cannot say.
 template <class Params>
