@@ -24,8 +24,8 @@ def load_tensorrt(runtime: str | None = None, plugins: str | None = None) -> Any
 
     Args:
         runtime: "tensorrt" or "tensorrt_rtx". By default the first that is installed.
-        plugins: "cpp" or "python". By default the C++ ones if they were built. Both launch the same kernels, and an
-            engine built with one kind loads with the other. A process can hold only one kind.
+        plugins: "cpp" or "python". By default the C++ ones if they were built. Both have the same names and
+            fields, and launch the same kernels. A process can hold only one kind.
     """
     if runtime not in (None, *RUNTIMES) or plugins not in (None, "cpp", "python"):
         raise ValueError(f"runtime must be one of {RUNTIMES}, and plugins 'cpp' or 'python'")
