@@ -23,6 +23,17 @@ function(roihead_missing part reason)
   endif()
 endfunction()
 
+# Forgets a folder of headers whose `header` lacks `symbol`, which makes it too old.
+macro(roihead_reject_old variable header symbol)
+  if(${variable})
+    file(STRINGS ${${variable}}/${header} uses REGEX ${symbol} LIMIT_COUNT 1)
+    if(NOT uses)
+      message(STATUS "roihead: ${${variable}}/${header} is too old")
+      unset(${variable} CACHE)
+    endif()
+  endif()
+endmacro()
+
 if(ROIHEAD_CUDA STREQUAL "EMULATED")
   include(tests/emulation/Emulation.cmake)
 else()

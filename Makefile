@@ -44,14 +44,17 @@ test-emulated: install
 	  tests/emulation tests/ops tests/head tests/plugins tests/gpu $(TESTS)
 
 # The GPU targets install nothing and need no network: they use $(PYTHON) as it is, with CMake and nvcc, and build for
-# the card at hand. `make test-gpu WAIVE="tensorrt onnxruntime"` goes on without those runtimes.
-GPU_ARCH ?= native
+# the card at hand. If that Python has an editable roihead, they test that one.
+# `make test-gpu WAIVE="tensorrt onnxruntime"` goes on without those runtimes.
+GPU_ARCH ?= $(shell $(PYTHON) -c "import torch; print(*torch.cuda.get_device_capability(), sep='')")
 GPU_FLAG ?= --cuda
 GPU_SITE := $(CURDIR)/build/gpu/site
-GPU_PYTHON := cd $(GPU_SITE) && PYTHONPATH=$(GPU_SITE):$(CURDIR) $(PYTHON)
+GPU_PYTHON := python=$$($(PYTHON) -c "import sys; print(sys.executable)") && cd $(GPU_SITE) && \
+  PYTHONPATH=$(GPU_SITE):$(CURDIR):$(CURDIR)/tests:$(CURDIR)/examples$${PYTHONPATH:+:$$PYTHONPATH} "$$python"
 
 gpu-build:
-	cmake -S . -B build/gpu -DROIHEAD_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=$(GPU_ARCH) -DROIHEAD_TORCH=ON \
+	arch=$(GPU_ARCH); test -n "$$arch" || { echo "torch sees no GPU"; exit 1; }; \
+	cmake -S . -B build/gpu -DROIHEAD_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=$$arch -DROIHEAD_TORCH=ON \
 	  -DROIHEAD_ONNXRUNTIME=$(if $(filter onnxruntime,$(WAIVE)),OFF,AUTO) -DTORCH_ROOT="$$($(PYTHON) $(TORCH_FOLDER))"
 	cmake --build build/gpu --parallel $$(nproc)
 	rm -rf $(GPU_SITE) && mkdir -p $(GPU_SITE) && cp -r roihead $(GPU_SITE) && cp -r export $(GPU_SITE)/roihead
@@ -67,7 +70,7 @@ test-full: install
 	.venv/bin/python -m pytest -q -s -m full_size
 
 bench: install
-	.venv/bin/python -m benchmarks
+	PYTHONPATH=examples .venv/bin/python -m benchmarks
 
 lint: install
 	.venv/bin/ruff check .

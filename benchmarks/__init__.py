@@ -1,1 +1,1 @@
-"""Times roihead beside its peers. Run it with `python -m benchmarks`."""
+"""Times roihead beside its peers. Run it with `make bench`."""

@@ -9,7 +9,17 @@ from typing import Any
 
 import torch
 
-from .workloads import GROUPS, Setup, Workload
+from . import instances, workloads
+from .workloads import Setup, Workload
+
+GROUPS = {
+    "pool": workloads.pooling,
+    "detect": workloads.detection,
+    "nms": workloads.suppression,
+    "decode": instances.decoding,
+    "masks": instances.sparse_masks,
+    "train": instances.training,
+}
 
 
 def milliseconds(call: Callable[[], Any], on_gpu: bool) -> float:
@@ -34,7 +44,7 @@ def measure(workload: Workload, on_gpu: bool, repeats: int) -> str:
     times = [(milliseconds(workload.ours, on_gpu), milliseconds(workload.peer, on_gpu)) for _ in range(repeats)]
     our_time, peer_time = (statistics.median(column) for column in zip(*times, strict=True))
     ratio = f"{peer_time / our_time:.1f}\N{MULTIPLICATION SIGN}"
-    return f"| {workload.name} | {our_time:.3g} | {workload.peer_name} | {peer_time:.4g} | {ratio} |"
+    return f"| {workload.name} | {our_time:.4g} | {workload.peer_name} | {peer_time:.4g} | {ratio} |"
 
 
 def run(setup: Setup, groups: Sequence[str], repeats: int, output: Path | None) -> None:

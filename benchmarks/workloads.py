@@ -143,6 +143,3 @@ def suppression(setup: Setup) -> Iterator[Workload]:
         return found.source[0, : int(found.count[0])].long()
 
     yield Workload("nms", ours, lambda: nms(boxes, logit, 0.7))
-
-
-GROUPS = {"pool": pooling, "detect": detection, "nms": suppression}

@@ -12,6 +12,13 @@ if(NOT CMAKE_CUDA_COMPILER)
   return()
 endif()
 
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_version)
+if(nvcc_version MATCHES "release ([0-9]+)" AND CMAKE_MATCH_1 LESS 12)
+  roihead_missing(CUDA "${CMAKE_CUDA_COMPILER} is older than CUDA 12")
+  unset(CMAKE_CUDA_COMPILER CACHE)
+  return()
+endif()
+
 if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(choose_architectures TRUE)
 endif()

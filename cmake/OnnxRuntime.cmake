@@ -10,13 +10,13 @@ set(release onnxruntime-linux-x64-1.20.1)
 
 macro(find_onnxruntime_headers)
   find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_cxx_api.h
-    HINTS ${ONNXRUNTIME_ROOT} ENV ONNXRUNTIME_ROOT ENV CONDA_PREFIX
-    PATHS ${download_directory}/conda ${download_directory}/${release}
+    HINTS ${ARGN}
     PATH_SUFFIXES include onnxruntime include/onnxruntime include/onnxruntime/core/session
     NO_CMAKE_FIND_ROOT_PATH)
+  roihead_reject_old(ONNXRUNTIME_INCLUDE_DIR onnxruntime_c_api.h KernelInfoGetAllocator)
 endmacro()
 
-find_onnxruntime_headers()
+find_onnxruntime_headers(${ONNXRUNTIME_ROOT} ENV ONNXRUNTIME_ROOT ENV CONDA_PREFIX)
 
 if(NOT ONNXRUNTIME_INCLUDE_DIR)
   find_program(conda_client NAMES micromamba mamba conda NO_CACHE)
@@ -26,7 +26,7 @@ if(NOT ONNXRUNTIME_INCLUDE_DIR)
       COMMAND ${conda_client} create --yes --quiet --prefix ${download_directory}/conda --override-channels
               --channel conda-forge --no-deps "onnxruntime-cpp[version='>=1.20',build='*cpu*']"
       TIMEOUT 300 OUTPUT_QUIET)
-    find_onnxruntime_headers()
+    find_onnxruntime_headers(${download_directory}/conda)
   endif()
 endif()
 
@@ -40,7 +40,7 @@ if(NOT ONNXRUNTIME_INCLUDE_DIR)
     file(SHA256 ${archive} checksum)
     if(checksum STREQUAL "67db4dc1561f1e3fd42e619575c82c601ef89849afc7ea85a003abbac1a1a105")
       file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${download_directory} PATTERNS ${release}/include)
-      find_onnxruntime_headers()
+      find_onnxruntime_headers(${download_directory}/${release})
     else()
       message(WARNING "roihead: ignoring ${release}.tgz, whose checksum is wrong")
     endif()

@@ -30,7 +30,7 @@ class Metadata:
     resize: Resize | None = None  # a detector's
     strides: list[float] | None = None  # a head's
     class_names: list[str] | None = None  # by label
-    paste: str | None = None  # how masks are pasted, if there are any
+    paste: str | None = None  # if there are masks: "torchvision" or "aligned", as in roihead.ops.paste_masks
     builder: dict[str, str] | None = None  # an engine's: the name and version of what built it
 
     def to_json(self) -> str:

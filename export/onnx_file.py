@@ -69,19 +69,21 @@ class _FlatDetector(nn.Module):
 
 
 class _FlatHead(nn.Module):
-    def __init__(self, head: nn.Module, outputs: list[str]) -> None:
+    def __init__(self, head: RoIHead) -> None:
         super().__init__()
         self.head = head
-        self.outputs = outputs
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        found = self.head(list(inputs[:-3]), *inputs[-3:])
-        return tuple(found[name] for name in self.outputs)
+        return tuple(self.head.detect_tensors(list(inputs[:-3]), *inputs[-3:]))
 
 
 def _check_class_names(names: list[str] | None, num_classes: int) -> None:
     if names is not None and len(names) != num_classes:
         raise ValueError(f"got {len(names)} class names, but the model has {num_classes} classes with the background")
+
+
+def _paste_method(head: RoIHead) -> str | None:
+    return None if head.mask_head is None else "aligned" if head.aligned_masks else "torchvision"
 
 
 def _image_sizes(height: int, width: int) -> tuple[Tensor, dict[int, str]]:
@@ -100,8 +102,9 @@ def _detector_job(detector: Detector, class_names: list[str] | None) -> _Job:
         "images": (torch.zeros(2, channels, height, width), {0: "batch", 2: "height", 3: "width"}),
         "image_sizes": _image_sizes(height, width),
     }
-    outputs = ["boxes", "scores", "labels", "count"]
-    metadata = Metadata("detector", channels, multiple, resize=resize, class_names=class_names)
+    outputs = [name for name in detector.roi_heads.output_names if name != "source"]
+    paste = _paste_method(detector.roi_heads)
+    metadata = Metadata("detector", channels, multiple, resize=resize, class_names=class_names, paste=paste)
     return _Job(_FlatDetector(detector, outputs).eval(), inputs, outputs, metadata)
 
 
@@ -118,9 +121,9 @@ def _head_job(head: RoIHead, class_names: list[str] | None) -> _Job:
     inputs["proposals"] = torch.zeros(2, 11, 4), {0: "batch", 1: "proposals"}
     inputs["proposal_count"] = torch.tensor([11, 6], dtype=torch.int32), {0: "batch"}
     inputs["image_sizes"] = _image_sizes(height, width)
-    outputs = ["boxes", "scores", "labels", "count", "source"]
-    metadata = Metadata("head", head.in_channels, 1, strides=list(head.strides), class_names=class_names)
-    return _Job(_FlatHead(head, outputs).eval(), inputs, outputs, metadata)
+    outputs, paste = list(head.output_names), _paste_method(head)
+    metadata = Metadata("head", head.in_channels, 1, strides=list(head.strides), class_names=class_names, paste=paste)
+    return _Job(_FlatHead(head).eval(), inputs, outputs, metadata)
 
 
 def _export_eager(job: _Job) -> onnx.ModelProto:
@@ -130,13 +133,18 @@ def _export_eager(job: _Job) -> onnx.ModelProto:
         job.module,
         tuple(example for example, _ in job.inputs.values()),
         input_names=list(job.inputs),
-        output_names=job.outputs,
         dynamic_shapes=(shapes,),
         opset_version=OPSET,
         dynamo=True,
         verbose=False,
     )
     assert program is not None
+    # The exporter names values after their ops, and would not notice that an output's name is taken.
+    graph = program.model.graph
+    for value in (value for node in graph.all_nodes() for value in node.outputs if value.name in job.outputs):
+        value.name = f"{value.name}.inner"
+    for value, name in zip(graph.outputs, job.outputs, strict=True):
+        value.name = name
     proto: onnx.ModelProto = program.model_proto
     _name_axes(proto.graph, job)
     for node in proto.graph.node:  # stack traces, with the paths of the exporting machine

@@ -29,10 +29,14 @@ class OnnxRunner:
             warnings.warn(f"Running the file's slower fallback bodies: {error}", stacklevel=3)
         available = onnxruntime.get_available_providers()
         providers = [name for name in ("CUDAExecutionProvider", "CPUExecutionProvider") if name in available]
+        if len(providers) > 1 and hasattr(onnxruntime, "preload_dlls"):  # CUDA and cuDNN from their wheels, since 1.21
+            onnxruntime.preload_dlls()
         try:
             self._session = onnxruntime.InferenceSession(path, options, providers=providers)
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base
             raise ValueError(f"ONNX Runtime cannot load {path}: {error}") from error
+        if self._session.get_providers()[0] != providers[0]:
+            warnings.warn("ONNX Runtime's CUDA provider did not start, so the model runs on the CPU", stacklevel=3)
         self.metadata = Metadata.from_json(self._session.get_modelmeta().custom_metadata_map.get(ONNX_KEY), path)
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:

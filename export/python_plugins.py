@@ -12,7 +12,7 @@ import numpy as np
 
 from roihead._table import DOMAIN, Attribute, Kernel, Op, Tensor, deployable_ops
 
-_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16", "int32": "INT32"}
+_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16", "int32": "INT32", "bool": "BOOL"}
 _DTYPES = {name: dtype for dtype, name in _TYPES.items()}
 _CHANNELS_LAST = {"float32": "HWC", "float16": "HWC8", "bfloat16": "HWC8"}
 

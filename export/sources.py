@@ -4,11 +4,18 @@ import importlib
 import importlib.machinery
 import sys
 import types
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+# A builder's options that the length of a weight gives away.
+_COUNTED = {
+    "num_classes": "roi_heads.box_predictor.cls_score.bias",
+    "num_keypoints": "roi_heads.keypoint_predictor.kps_score_lowres.bias",
+}
 
 
 def load_model(source: str, weights: str | None) -> tuple[nn.Module, list[str] | None]:
@@ -16,26 +23,41 @@ def load_model(source: str, weights: str | None) -> tuple[nn.Module, list[str] |
 
     Args:
         source: a torchvision name, `module:factory` or `file.py:factory`.
-        weights: a file with a state dict. For a torchvision name, also the name of its published weights.
+        weights: a file with a state dict, bare or under `model`. For a torchvision name, also the name of
+            its published weights.
     """
     if ":" in source:
-        state = None if weights is None else _read_state_dict(weights)
+        state, notes = _read_checkpoint(weights)
         model = _call_factory(*source.rsplit(":", 1))
     else:
         models = _torchvision_models(source)
         published = models.get_model_weights(source)
         if weights in (*published.__members__, "DEFAULT"):
             return models.get_model(source, weights=weights), list(published[weights].meta["categories"])
-        state = None if weights is None else _read_state_dict(weights)
-        classifier = (state or {}).get("roi_heads.box_predictor.cls_score.weight")
-        num_classes = None if classifier is None else len(classifier)
-        model = models.get_model(source, weights=None, weights_backbone=None, num_classes=num_classes)
+        state, notes = _read_checkpoint(weights)
+        counts = {option: len(state[key]) for option, key in _COUNTED.items() if state and key in state}
+        model = models.get_model(source, weights=None, weights_backbone=None, **counts)
+        _restore_norm_eps(model, source, state, notes)
     if state is not None:
         try:
             model.load_state_dict(state)
         except RuntimeError as error:
             raise ValueError(f"{weights} does not fit {source}. {str(error)[:1500]}") from error
-    return model, None
+    return model, notes.get("class_names")
+
+
+def _restore_norm_eps(model: nn.Module, name: str, state: dict[str, Tensor] | None, notes: dict[str, Any]) -> None:
+    """torchvision sets eps to 0 with its first ResNet-50 detectors' COCO weights, and no state dict says so."""
+    if notes.get("frozen_norm_eps") is not None:
+        for path, layer in model.named_modules():
+            if isinstance(layer, nn.BatchNorm2d) and f"{path}.num_batches_tracked" not in (state or {}):
+                layer.eps = notes["frozen_norm_eps"]
+    elif state and name.endswith("resnet50_fpn") and "backbone.body.bn1.num_batches_tracked" not in state:
+        warnings.warn(
+            f"taking BatchNorm's eps to be 1e-5. If training started from {name}'s COCO weights it was 0, and results "
+            "will differ a little: to be exact, give a file.py:factory that builds the model as training did",
+            stacklevel=3,
+        )
 
 
 def _torchvision_models(name: str) -> Any:
@@ -69,7 +91,10 @@ def _call_factory(home: str, name: str) -> nn.Module:
     return model
 
 
-def _read_state_dict(path: str) -> dict[str, Tensor]:
+def _read_checkpoint(path: str | None) -> tuple[dict[str, Tensor] | None, dict[str, Any]]:
+    """The state dict, and whatever is stored beside it."""
+    if path is None:
+        return None, {}
     if not Path(path).is_file():
         raise FileNotFoundError(f"there is no file {path}")
     try:
@@ -78,4 +103,4 @@ def _read_state_dict(path: str) -> dict[str, Tensor]:
         raise ValueError(f"{path} is damaged, or holds more than tensors. Save the model's state_dict()") from error
     if not isinstance(state, dict):
         raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict")
-    return state
+    return (state["model"], state) if isinstance(state.get("model"), dict) else (state, {})

@@ -6,11 +6,13 @@ from ._lazy import lazy_names
 from ._native import library_path
 
 if TYPE_CHECKING:
-    from . import export, ops  # type: ignore[attr-defined]  # export/ is outside this folder until installed
+    from . import export, head, ops  # type: ignore[attr-defined]  # export/ is outside this folder until installed
     from .converters import convert
     from .head import RoIHead
 else:
-    __getattr__ = lazy_names(__name__, {"RoIHead": ".head", "convert": ".converters"}, submodules=("export", "ops"))
+    __getattr__ = lazy_names(
+        __name__, {"RoIHead": ".head", "convert": ".converters"}, submodules=("export", "head", "ops")
+    )
 
-__all__ = ["RoIHead", "convert", "export", "library_path", "ops"]
+__all__ = ["RoIHead", "convert", "export", "head", "library_path", "ops"]
 __version__ = "0.1.0"

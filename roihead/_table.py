@@ -41,13 +41,13 @@ class Dimension:
 @dataclass(frozen=True)
 class Port:
     name: str
-    role: Literal["features", "real", "index"]
+    role: Literal["features", "real", "index", "mask"]
     is_list: bool
     shape: tuple[Dimension, ...]
 
     def deployed_dtype(self, features: str) -> str:
         """The dtype in ONNX and TensorRT, and of an output everywhere."""
-        return {"features": features, "real": "float32", "index": "int32"}[self.role]
+        return {"features": features, "real": "float32", "index": "int32", "mask": "bool"}[self.role]
 
 
 @dataclass(frozen=True)

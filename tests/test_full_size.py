@@ -3,21 +3,36 @@
 Near-ties reorder rows, so each op gets torchvision's own inputs and rows are matched as sets.
 """
 
+import copy
+
 import onnx
 import pytest
 import torch
-from roihead.export import Predictor
+from roihead.export import Predictor, export_onnx
+from support import plain_cascade
 from support.commands import assert_builds, assert_succeeded, each_kind_of_plugin, roihead
 from support.compare import share_matched
-from support.onnx_models import session
+from support.models import random_targets, take_every_box
+from support.onnx_models import run_session, session
+from support.op_inputs import random_boxes
 from torchvision.models import get_model
 
-from roihead import convert, ops
+from roihead import RoIHead, convert, ops
+from roihead.head import Sampler
+from roihead.head.mask import own_class
 
 pytestmark = pytest.mark.full_size
 
 
-@pytest.fixture(scope="module", params=["fasterrcnn_resnet50_fpn"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "fasterrcnn_resnet50_fpn",
+        "maskrcnn_resnet50_fpn",
+        "maskrcnn_resnet50_fpn_v2",
+        "keypointrcnn_resnet50_fpn",
+    ],
+)
 def name(request):
     return request.param
 
@@ -26,6 +41,12 @@ def name(request):
 def image():
     torch.manual_seed(0)
     return torch.nn.functional.interpolate(torch.rand(1, 3, 40, 60), (800, 1333), mode="bilinear")[0]
+
+
+def box_features(model, image):
+    heads, boxes = model.roi_heads, [random_boxes(20, 200, 200, smallest=16)]
+    features = model.backbone.eval()(model.transform([image])[0].tensors[:, :, :256, :256])
+    return heads.box_head(heads.box_roi_pool(features, boxes, [(256, 256)]))
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +59,11 @@ def model(name, image):
             layer.momentum = 1.0
     with torch.no_grad():
         model.backbone.train()(model.transform([image])[0].tensors)
-        model.roi_heads.box_predictor.cls_score.weight *= 8
+        classifier = model.roi_heads.box_predictor.cls_score
+        if classifier.out_features > 2:  # which would otherwise score all classes under the threshold
+            classifier.weight *= (
+                1.5 / classifier.weight.norm(dim=1).mean() / box_features(model, image).square().mean().sqrt()
+            )
     return model.eval()
 
 
@@ -97,6 +122,33 @@ def test_stage_by_stage(model, stages):
     [expected] = stages[""][1]
     assert share_matched(found.boxes[0], expected["boxes"], 0.01, found.labels[0], expected["labels"]) == 1
 
+    boxes, heads = expected["boxes"], converted.roi_heads
+    for branch in {"mask", "keypoint"} & {key.removesuffix("s") for key in expected}:
+        reference = stages[f"roi_heads.{branch}_roi_pool"][1]
+        pooled = getattr(heads, f"{branch}_roi_pool")(list(features.values()), boxes, torch.zeros(len(boxes)).int())
+        torch.testing.assert_close(pooled, reference, rtol=1e-5, atol=1e-5 * reference.abs().max())
+    if "masks" in expected:
+        masks = own_class(stages["roi_heads.mask_predictor"][1], expected["labels"]).sigmoid()
+        torch.testing.assert_close(ops.paste_masks(masks, boxes, (800, 1333))[:, None], expected["masks"])
+    if "keypoints" in expected:
+        keypoints = ops.decode_keypoints(stages["roi_heads.keypoint_predictor"][1], boxes)
+        torch.testing.assert_close(keypoints[..., 2], expected["keypoints_scores"], rtol=1e-4, atol=1e-5)
+        same = (keypoints - expected["keypoints"])[..., :2].abs().amax(
+            2
+        ) < 0.01  # a flat peak may round to its neighbour
+        print(f"\n{same.float().mean():.1%} of the keypoints are on the same pixel")
+        assert same.float().mean() > 0.99
+
+
+def test_losses(model, image):
+    stock = take_every_box(copy.deepcopy(model)).train()
+    stock.rpn._post_nms_top_n["training"] = 200
+    targets = random_targets([3], (800, 1333), classes=2, keypoints=17)
+    with torch.no_grad():
+        torch.testing.assert_close(
+            torch.jit.script(convert(stock))([image], targets)[0], stock([image], targets), rtol=1e-3, atol=0
+        )
+
 
 def test_scripted_end_to_end(model, image, stages):
     with torch.no_grad():
@@ -113,7 +165,7 @@ def test_the_file_is_valid_and_has_no_control_flow(onnx_path):
 def test_onnx_end_to_end(model, onnx_path, image, stages, library):
     predictor = Predictor(onnx_path)
     predictor._runner._session = session(onnx_path, library)
-    for batch in (1, 3, 8):
+    for batch in (1, 3, 8) if len(stages[""][1][0]) == 3 else (1,):  # the other branches take seconds an image
         assert_mostly_matched(predictor([image] * batch)[-1], stages[""][1][0], f"ONNX, batch {batch}")
     other = [image[:, :640, :427]]
     with torch.no_grad():
@@ -123,3 +175,26 @@ def test_onnx_end_to_end(model, onnx_path, image, stages, library):
 @each_kind_of_plugin
 def test_builds_an_engine(onnx_path, plugins):
     assert assert_builds(onnx_path, plugins).stat().st_size > 10**8
+
+
+def test_a_three_stage_cascade(tmp_path):
+    head, size = RoIHead(256, 91, cascade=True, sampler=Sampler(2000, 1.0)).eval(), (800, 1344)
+    for stage in (head, *head.cascade):
+        stage.box_predictor.cls_score.weight.data *= 80
+        stage.box_predictor.bbox_pred.weight.data *= 300
+    features = [torch.randn(1, 256, size[0] // stride, size[1] // stride) for stride in (4, 8, 16, 32)]
+    boxes, targets = random_boxes(1000, *size, smallest=16), random_targets([9], size, classes=91)
+    rest = boxes[None], torch.tensor([1000], dtype=torch.int32), torch.tensor([size], dtype=torch.int32)
+    with torch.no_grad():
+        expected = plain_cascade.losses(head, features, [boxes], size, targets)
+        torch.testing.assert_close(torch.jit.script(head)(features, *rest, targets), expected, rtol=1e-3, atol=0)
+        [expected] = plain_cascade.detections(head, features, [boxes], size)
+        assert_mostly_matched(plain_cascade.unpadded(head(features, *rest))[0], expected, "cascade")
+    export_onnx(head, tmp_path / "m.onnx")
+    for library in (True, False):
+        outputs = dict(
+            zip(head.output_names, run_session(session(tmp_path / "m.onnx", library), [*features, *rest]), strict=True)
+        )
+        assert_mostly_matched(plain_cascade.unpadded(outputs)[0], expected, "cascade in ONNX Runtime")
+    for plugins in ("cpp", "python"):
+        assert_builds(tmp_path / "m.onnx", plugins)

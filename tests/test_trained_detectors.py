@@ -1,40 +1,45 @@
-"""A trained detector on real images, from torchvision to an engine."""
+"""The trained detectors on real images, from torchvision to an engine."""
 
 import pytest
 import torch
+from coco_folder import CocoFolder
 from roihead.export import Predictor
 from support.commands import assert_builds, assert_succeeded, each_kind_of_plugin, roihead
-from support.compare import CocoFolder, assert_same_detections, assert_same_training_step
+from support.compare import assert_same_detections, assert_same_training_step
 from support.models import take_every_box
 from support.onnx_models import session
 
 from roihead import convert
 
-NAME = "bccd_faster_rcnn"
+
+@pytest.fixture(scope="module", params=["bccd_faster_rcnn", "nuclei_mask_rcnn"])
+def name(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def data(shared):
-    return CocoFolder(shared / "data" / "bccd")
+def data(shared, name):
+    return CocoFolder(shared / "data" / name.split("_")[0], "val")
 
 
 @pytest.fixture(scope="module")
-def stock_ap(data, small_rcnn):
-    return data.average_precision(small_rcnn.trained(NAME))
+def stock_ap(data, small_rcnn, name):
+    return data.average_precision(small_rcnn.trained(name))
 
 
 @pytest.fixture(scope="module")
-def onnx_path(shared, tmp_path_factory):
+def onnx_path(shared, name, tmp_path_factory):
     path, models = tmp_path_factory.mktemp("trained") / "m.onnx", shared / "models"
-    result = roihead("export", f"{models}/small_rcnn.py:{NAME}", "--weights", models / f"{NAME}.pth", "-o", path)
+    result = roihead("export", f"{models}/small_rcnn.py:{name}", "--weights", models / f"{name}.pth", "-o", path)
     assert_succeeded(result)
     assert result.stderr == ""
     return path
 
 
-def test_scripted_ap(data, small_rcnn, stock_ap):
-    scripted = torch.jit.script(convert(small_rcnn.trained(NAME)))
-    assert stock_ap > 0.5
+def test_scripted_ap(data, small_rcnn, name, stock_ap):
+    scripted = torch.jit.script(convert(small_rcnn.trained(name)))
+    assert stock_ap["box"] > 0.5
+    assert ("mask" in stock_ap) == ("mask" in name)
     assert data.average_precision(lambda images: scripted(images)[1]) == pytest.approx(stock_ap, abs=0.002)
 
 
@@ -42,20 +47,24 @@ def test_onnx_ap(data, onnx_path, stock_ap):
     assert data.average_precision(Predictor(onnx_path)) == pytest.approx(stock_ap, abs=0.002)
 
 
-def test_losses_and_gradients(data, small_rcnn):
-    model = take_every_box(small_rcnn.trained(NAME))
+def test_losses_and_gradients(data, small_rcnn, name):
+    model = take_every_box(small_rcnn.trained(name))
     assert_same_training_step(
-        torch.jit.script(convert(model)), model, data.images[:2], [data.target(0), data.target(1)]
+        torch.jit.script(convert(model)),
+        model,
+        [data.image(0), data.image(1)],
+        [data.target(i, masks="mask" in name) for i in (0, 1)],
     )
 
 
 @pytest.mark.parametrize("library", [True, False])
-def test_one_file_runs_any_batch(data, small_rcnn, onnx_path, library):
-    model, predictor = small_rcnn.trained(NAME), Predictor(onnx_path)
+def test_one_file_runs_any_batch(data, small_rcnn, name, onnx_path, library):
+    model, predictor = small_rcnn.trained(name), Predictor(onnx_path)
     predictor._runner._session = session(onnx_path, library)
-    odd = [data.images[0][:, :200], data.images[1].transpose(1, 2), data.images[2][:, :427]]
-    blank = data.images[0].flatten(1).median(1).values[:, None, None].expand(3, 480, 640)
-    for batch in (data.images[:1], odd, data.images[:8], [blank]):
+    images = [data.image(index) for index in range(8)]
+    odd = [images[0][:, :200], images[1].transpose(1, 2), images[2][:, :427]]
+    blank = images[0].flatten(1).median(1).values[:, None, None].expand(3, 480, 640)
+    for batch in (images[:1], odd, images, [blank]):
         with torch.no_grad():
             assert_same_detections(predictor(batch), model(batch))
     assert len(predictor([blank])[0]["boxes"]) == 0

@@ -12,6 +12,8 @@ from roihead._table import DOMAIN, op_table
 
 from .detections import detections
 from .graph import OPSET, Graph, Value
+from .keypoints import keypoints
+from .masks import paste_binary_masks, paste_masks
 from .proposals import proposals
 from .roi_align import pyramid_roi_align
 from .valid_rows import valid_rows
@@ -19,7 +21,8 @@ from .valid_rows import valid_rows
 __all__ = ["OPSET", "attach_fallbacks", "strip_fallbacks"]
 
 BODIES: dict[str, Callable[..., Sequence[Value]]] = {
-    body.__name__: body for body in (detections, proposals, pyramid_roi_align, valid_rows)
+    body.__name__: body
+    for body in (detections, keypoints, paste_binary_masks, paste_masks, proposals, pyramid_roi_align, valid_rows)
 }
 _FIRST_IR_WITH_OVERLOADS = 10
 

@@ -64,7 +64,8 @@ class Value:
 class Graph:
     """Any capitalised method adds a node of that type. Python floats become float32 constants, and ints int64."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self.prefix = prefix
         self.nodes: list[onnx.NodeProto] = []
 
     def __getattr__(self, op_type: str) -> Callable[..., Value]:
@@ -73,8 +74,8 @@ class Graph:
         return lambda *inputs, **attributes: self.node(op_type, *inputs, **attributes)[0]
 
     def node(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Value]:
-        names = [(value if isinstance(value, Value) else self.constant(value)).name for value in inputs]
-        results = [Value(self, f"{op_type}_{len(self.nodes)}_{index}") for index in range(outputs)]
+        names = ["" if x is None else (x if isinstance(x, Value) else self.constant(x)).name for x in inputs]
+        results = [Value(self, f"{self.prefix}{op_type}_{len(self.nodes)}_{index}") for index in range(outputs)]
         self.nodes.append(onnx.helper.make_node(op_type, names, [result.name for result in results], **attributes))
         return results
 
@@ -96,3 +97,14 @@ class Graph:
     def where_true(self, mask: Value) -> Value:
         """The indices at which a vector is true."""
         return self.Squeeze(self.NonZero(mask), [0])
+
+    def loop(self, count: Value, body: Callable[["Graph", Value], list[Value]], types: Sequence[int]) -> list[Value]:
+        """Stacks the vectors that body(graph, i) gives for each i. It must add its nodes to that graph."""
+        step = Graph(f"{self.prefix}step_{len(self.nodes)}_")
+        index, proceed = Value(step, f"{step.prefix}index"), Value(step, f"{step.prefix}proceed")
+        describe, boolean = onnx.helper.make_tensor_value_info, onnx.TensorProto.BOOL
+        outputs = [describe(step.Identity(proceed).name, boolean, [])]
+        outputs += [describe(value.name, kind, [None]) for value, kind in zip(body(step, index), types, strict=True)]
+        inputs = [describe(index.name, INT64, []), describe(proceed.name, boolean, [])]
+        graph = onnx.helper.make_graph(step.nodes, step.prefix, inputs, outputs)
+        return self.node("Loop", self.Squeeze(count), True, outputs=len(types), body=graph)

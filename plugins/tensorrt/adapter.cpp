@@ -41,10 +41,12 @@ DType dtype_of(DataType type) {
   if (type == DataType::kFLOAT) return DType::kFloat32;
   if (type == DataType::kHALF) return DType::kFloat16;
   if (type == DataType::kBF16) return DType::kBFloat16;
+  if (type == DataType::kBOOL) return DType::kBool;
   return type == DataType::kINT32 ? DType::kInt32 : DType::kOther;
 }
 
 DataType type_for(Role role, DataType features) {
+  if (role == Role::kMask) return DataType::kBOOL;
   return role == Role::kFeatures ? features : role == Role::kReal ? DataType::kFLOAT : DataType::kINT32;
 }
 

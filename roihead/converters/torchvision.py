@@ -29,6 +29,13 @@ _REPLACED: dict[str, type] = {
     **{f"{stage}.proposal_matcher": _utils.Matcher for stage in ("rpn", "roi_heads")},
     **{f"{stage}.fg_bg_sampler": _utils.BalancedPositiveNegativeSampler for stage in ("rpn", "roi_heads")},
 }
+_REPLACED_FUNCTIONS = (
+    "fastrcnn_loss",
+    "maskrcnn_loss",
+    "keypointrcnn_loss",
+    "maskrcnn_inference",
+    "keypointrcnn_inference",
+)
 
 
 @dataclasses.dataclass
@@ -67,11 +74,9 @@ def _check_parts(model: Any) -> None:
         _require_stock(part, path or "the model", stock)
     if model.rpn.box_similarity is not box_iou:
         raise ValueError("cannot convert rpn.box_similarity: it is not torchvision's box_iou")
-    if roi_heads.fastrcnn_loss.__module__ != roi_heads.__name__:
-        raise ValueError("cannot convert roi_heads.fastrcnn_loss: torchvision's function has been replaced")
-    for branch in ("mask", "keypoint"):
-        if getattr(model.roi_heads, f"has_{branch}")():
-            raise ValueError(f"cannot convert roi_heads.{branch}_head: only box branches are supported")
+    for name in _REPLACED_FUNCTIONS:
+        if getattr(roi_heads, name).__module__ != roi_heads.__name__:
+            raise ValueError(f"cannot convert roi_heads.{name}: torchvision's function has been replaced")
 
 
 def _require_stock(part: Any, path: str, stock: type) -> None:
@@ -150,16 +155,21 @@ def _pooler(source: Any, path: str, pyramid: _Pyramid) -> ops.PyramidRoIAlign:
 
 
 def _head(source: Any, layers: dict[str, nn.Module], pyramid: _Pyramid) -> RoIHead:
-    pool = _pooler(source.box_roi_pool, "roi_heads.box_roi_pool", pyramid)
-    channels = pyramid.channels[pool.levels[0]]
-    logits, _ = probe(pool, [layers["box_head"], layers["box_predictor"]], channels)
+    parts: dict[str, Any] = {}
+    for branch in ["box", *["mask"] * source.has_mask(), *["keypoint"] * source.has_keypoint()]:
+        parts[f"{branch}_pool"] = _pooler(
+            getattr(source, f"{branch}_roi_pool"), f"roi_heads.{branch}_roi_pool", pyramid
+        )
+        parts |= {name: layers[name] for name in (f"{branch}_head", f"{branch}_predictor")}
+    levels = {level for name, pool in parts.items() if name.endswith("_pool") for level in pool.levels}
+    if len(channels := {pyramid.channels[level] for level in levels}) > 1:
+        raise ValueError(f"cannot convert roi_heads: the maps that it pools have different widths, {sorted(channels)}")
+    logits, _ = probe(parts["box_pool"], [layers["box_head"], layers["box_predictor"]], min(channels))
     return RoIHead(
-        channels,
+        min(channels),
         logits.size(1),
-        pyramid.strides[: max(pool.levels) + 1],
-        box_pool=pool,
-        box_head=layers["box_head"],
-        box_predictor=layers["box_predictor"],
+        pyramid.strides[: max(levels) + 1],
+        **parts,
         sampler=_sampler(source),
         score_thresh=source.score_thresh,
         nms_thresh=source.nms_thresh,

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from ..head import RoIHead
 from ..head.targets import pad_targets
+from ..ops import paste_masks
 from .rpn import RegionProposals
-from .transform import Transform, rescale
+from .transform import Transform, rescale, resize_target
 
 # What `forward` returns when scripted. Eager, it returns one of the two, as torchvision's detectors do.
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ class Detector(nn.Module):
 
         Args:
             images: [C, H, W] each, in 0..1, of any sizes.
-            targets: for each image, `boxes` [N, 4] in its own pixels and `labels` [N].
+            targets: for each image, `boxes` [N, 4] in its own pixels and `labels` [N] and, for those branches,
+                `masks` [N, H, W] and `keypoints` [N, K, 3].
         """
         losses: dict[str, Tensor] = {}
         detections: list[dict[str, Tensor]] = []
@@ -57,11 +59,13 @@ class Detector(nn.Module):
         """The losses in either mode. In eval mode they are validation losses, and no statistics are updated."""
         self.roi_heads.check_targets(targets, len(images))
         batch, sizes = self.transform(images)
-        resized = [_resize_target(target, _size_of(images[i]), sizes[i]) for i, target in enumerate(targets)]
-        gt = pad_targets(resized, batch.device)
+        resized = [
+            resize_target(self._used(target), i, _size_of(images[i]), sizes[i]) for i, target in enumerate(targets)
+        ]
+        gt, image_sizes = pad_targets(resized, batch.device), _as_tensor(sizes, batch.device)
         features = self._features(batch)
-        proposals, count, rpn_losses = self.rpn(batch, _as_tensor(sizes, batch.device), features, gt)
-        losses = self.roi_heads.losses(features, proposals, count, gt)
+        proposals, count, rpn_losses = self.rpn(batch, image_sizes, features, gt)
+        losses = self.roi_heads.losses(features, proposals, count, image_sizes, gt, resized)
         losses.update(rpn_losses)
         return losses
 
@@ -86,14 +90,46 @@ class Detector(nn.Module):
         batch, sizes = self.transform(images)
         found = self._detect(batch, batch, _as_tensor(sizes, batch.device))
         counts: list[int] = found["count"].long().tolist()
-        return [
-            {
-                "boxes": rescale(found["boxes"][i, :count], sizes[i], _size_of(images[i])),
-                "labels": found["labels"][i, :count].long(),
-                "scores": found["scores"][i, :count],
-            }
-            for i, count in enumerate(counts)
-        ]
+        detections: list[dict[str, Tensor]] = []
+        for i, count in enumerate(counts):
+            own = {name: value[i, :count] for name, value in _without(found, ["count", "source"]).items()}
+            detections.append(self._finish(own, sizes[i], _size_of(images[i])))
+        return detections
+
+    def _finish(self, found: dict[str, Tensor], size: tuple[int, int], original: tuple[int, int]) -> dict[str, Tensor]:
+        """One image's detections in its own pixels, and in torchvision's form."""
+        boxes = rescale(found["boxes"], size, original)
+        result = {"boxes": boxes, "labels": found["labels"].long()}
+        result.update(_without(found, ["boxes", "labels"]))
+        if "masks" in found:
+            result["masks"] = paste_masks(found["masks"], boxes, original, aligned=self.roi_heads.aligned_masks)[
+                :, None
+            ]
+        if "keypoints" in found:
+            points, scores = found["keypoints"][:, :, :2], found["keypoints"][:, :, 2]
+            result["keypoints"] = torch.cat(
+                [rescale(points, size, original), torch.ones_like(scores)[:, :, None]], dim=2
+            )
+            result["keypoints_scores"] = scores
+        return result
+
+    def _used(self, target: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Without the masks and keypoints that no branch wants, which would be resized for nothing."""
+        unused: list[str] = []
+        if self.roi_heads.mask_head is None:
+            unused.append("masks")
+        if self.roi_heads.keypoint_head is None:
+            unused.append("keypoints")
+        return _without(target, unused)
+
+
+def _without(tensors: dict[str, Tensor], names: list[str]) -> dict[str, Tensor]:
+    """A new dict, since `pop` fails in TorchScript's optimised graphs."""
+    rest: dict[str, Tensor] = {}
+    for name, value in tensors.items():
+        if name not in names:
+            rest[name] = value
+    return rest
 
 
 def _size_of(image: Tensor) -> tuple[int, int]:
@@ -102,9 +138,3 @@ def _size_of(image: Tensor) -> tuple[int, int]:
 
 def _as_tensor(sizes: list[tuple[int, int]], device: torch.device) -> Tensor:
     return torch.tensor([[size[0], size[1]] for size in sizes], dtype=torch.int32, device=device)
-
-
-def _resize_target(target: dict[str, Tensor], source: tuple[int, int], size: tuple[int, int]) -> dict[str, Tensor]:
-    resized = target.copy()
-    resized["boxes"] = rescale(target["boxes"].reshape(-1, 4), source, size)
-    return resized

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..head.box import at_least_fp32, box_offsets, regression_loss
+from ..head.box import at_least_fp32, regression_loss
+from ..head.coder import Coder, coder_of, encode
 from ..head.sampling import Sampler
 from ..head.targets import GroundTruth
 from ..ops import select_proposals
@@ -24,6 +25,8 @@ class RegionProposals(nn.Module):
         max_proposals: how many come out, in training and in inference.
         preset: gives the box coder, the least size and the loss's beta.
     """
+
+    coder: Coder
 
     def __init__(
         self,
@@ -44,8 +47,7 @@ class RegionProposals(nn.Module):
         self.max_proposals = max_proposals
         self.nms_thresh = float(nms_thresh)
         self.score_thresh = float(score_thresh)
-        self.coder_weights = preset.coder_weights
-        self.max_log_scale = preset.max_log_scale
+        self.coder = coder_of(preset)
         self.min_size = preset.min_size
         self.beta = preset.box_loss_beta
 
@@ -64,8 +66,10 @@ class RegionProposals(nn.Module):
             max_proposals=self.max_proposals[0] if self.training else self.max_proposals[1],
             score_threshold=self.score_thresh,
             iou_threshold=self.nms_thresh,
-            coder_weights=self.coder_weights,
-            max_log_scale=self.max_log_scale,
+            coder_weights=self.coder.weights,
+            coder_means=self.coder.means,
+            max_log_scale=self.coder.max_log_scale,
+            clamp_both_signs=self.coder.clamp_both_signs,
             min_size=self.min_size,
         )
         losses: dict[str, Tensor] = {}
@@ -92,8 +96,7 @@ class RegionProposals(nn.Module):
         logits = at_least_fp32(torch.cat([level.flatten(1) for level in objectness], dim=1)[image, row])
         offsets = torch.cat([level.unflatten(1, [-1, 4]).transpose(1, 2).flatten(2) for level in deltas], dim=2)
         positive = gt_index >= 0
-        weights = torch.tensor(list(self.coder_weights), device=anchors.device)
-        targets = box_offsets(anchors[row], gt.boxes[image, gt_index.clamp(min=0)]) * weights
+        targets = encode(self.coder, anchors[row], gt.boxes[image, gt_index.clamp(min=0)])
         total = max(row.size(0), 1)
         objectness_loss = functional.binary_cross_entropy_with_logits(
             logits, positive.to(logits.dtype), reduction="sum"

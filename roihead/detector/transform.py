@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._resize import resized_size
+from ..head.coder import constants
 from ..ops.padding import real_slots
 
 
@@ -61,7 +62,8 @@ class Transform(nn.Module):
         return torch.where(rows[:, None, :, None] & columns[:, None, None, :], self._normalise(images), 0.0)
 
     def _normalise(self, images: Tensor) -> Tensor:
-        return (images - _per_channel(self.image_mean, images)) / _per_channel(self.image_std, images)
+        mean, std = constants(self.image_mean, images), constants(self.image_std, images)
+        return (images - mean[:, None, None]) / std[:, None, None]
 
     def _size_for(self, image: Tensor, index: int) -> tuple[int, int]:
         channels = len(self.image_mean)
@@ -78,12 +80,31 @@ class Transform(nn.Module):
         return resized_size(image.size(1), image.size(2), self.min_size[choice], self.max_size)
 
 
-def _per_channel(values: list[float], like: Tensor) -> Tensor:
-    """[C, 1, 1]. It is filled on the device, since a copy from the host would sync, and break a CUDA graph."""
-    return torch.cat([like.new_full([1, 1, 1], value) for value in values])
-
-
 def rescale(points: Tensor, source: tuple[int, int], target: tuple[int, int]) -> Tensor:
     """Moves [..., 2 * n] coordinates, x first, from an image of one height and width to one of another."""
     ratios = [target[1] / source[1], target[0] / source[0]] * (points.size(-1) // 2)
     return points * torch.tensor(ratios, dtype=torch.float32, device=points.device)
+
+
+def resize_target(
+    target: dict[str, Tensor], image: int, source: tuple[int, int], size: tuple[int, int]
+) -> dict[str, Tensor]:
+    """A copy with its boxes, masks and keypoints on the resized image. Any other keys pass as they are."""
+    resized = target.copy()
+    if target["labels"].numel() == 0:
+        return resized
+    resized["boxes"] = rescale(target["boxes"], source, size)
+    if "keypoints" in target:
+        keypoints = target["keypoints"]
+        resized["keypoints"] = torch.cat(
+            [rescale(keypoints[..., :2], source, size), keypoints[..., 2:].float()], dim=-1
+        )
+    if "masks" in target:
+        masks = target["masks"]
+        if masks.size(-2) != source[0] or masks.size(-1) != source[1]:
+            raise ValueError(
+                f"image {image} is {source[0]} by {source[1]}, but its masks have shape {list(masks.shape)}"
+            )
+        if source[0] != size[0] or source[1] != size[1]:
+            resized["masks"] = functional.interpolate(masks.to(torch.uint8)[:, None], [size[0], size[1]])[:, 0]
+    return resized

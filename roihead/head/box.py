@@ -1,10 +1,11 @@
-"""The box branch: its default layers, its box coding and its loss."""
+"""The box branch: its default layers and its loss."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ..ops.presets import TORCHVISION, Preset
+from .coder import Coder, coder_of, encode
 from .sampling import Samples
 
 
@@ -41,13 +42,6 @@ def at_least_fp32(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
-def box_offsets(references: Tensor, boxes: Tensor) -> Tensor:
-    """[S, 4]: the (dx, dy, dw, dh) that lead from `references` to `boxes`, before the coder's weights and means."""
-    reference_size, size = references[:, 2:] - references[:, :2], boxes[:, 2:] - boxes[:, :2]
-    shift = (boxes[:, :2] + 0.5 * size) - (references[:, :2] + 0.5 * reference_size)
-    return torch.cat([shift / reference_size, torch.log(size / reference_size)], dim=1)
-
-
 def regression_loss(deltas: Tensor, targets: Tensor, positive: Tensor, beta: float) -> Tensor:
     """The smooth L1 loss summed over the positive rows. The others' targets may be anything, even NaN."""
     errors = torch.where(positive.unsqueeze(1), at_least_fp32(deltas) - targets, 0.0)
@@ -57,11 +51,12 @@ def regression_loss(deltas: Tensor, targets: Tensor, positive: Tensor, beta: flo
 class BoxLoss(nn.Module):
     """Cross entropy over all samples and smooth L1 over the foreground, both divided by the number of samples."""
 
+    coder: Coder
+
     def __init__(self, preset: Preset = TORCHVISION) -> None:
         super().__init__()
         self.background_last = preset.background_last
-        self.coder_weights = [float(weight) for weight in preset.coder_weights]
-        self.coder_means = [float(mean) for mean in preset.coder_means]
+        self.coder = coder_of(preset)
         self.beta = float(preset.box_loss_beta)
 
     def forward(self, logits: Tensor, deltas: Tensor, samples: Samples) -> dict[str, Tensor]:
@@ -73,9 +68,7 @@ class BoxLoss(nn.Module):
         if deltas.size(1) > 4:
             rows = torch.arange(deltas.size(0), device=deltas.device)
             deltas = deltas.unflatten(1, [-1, 4])[rows, torch.where(positive, labels, 0)]
-        means = torch.tensor(self.coder_means, device=deltas.device)
-        weights = torch.tensor(self.coder_weights, device=deltas.device)
-        targets = (box_offsets(samples.boxes, samples.gt_boxes) - means) * weights
+        targets = encode(self.coder, samples.boxes, samples.gt_boxes)
         return {
             "loss_classifier": (class_losses * samples.weights).sum() / total,
             "loss_box_reg": regression_loss(deltas, targets, positive, self.beta) / total,

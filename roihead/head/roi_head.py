@@ -1,28 +1,46 @@
 """The module that joins the branches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from ..ops import PyramidRoIAlign, select_detections, valid_rows
+from ..ops import Detections, PyramidRoIAlign, decode_keypoints, select_detections, valid_rows
+from ..ops.padding import into_slots
 from ..ops.presets import TORCHVISION, Preset
 from .box import BoxLayers, BoxLoss, BoxPredictor
+from .cascade import CascadeStage, best_class_deltas, scale_gradient, usual_stages
+from .coder import Coder, coder_of, decode
+from .keypoint import KeypointLayers, KeypointLoss, KeypointPredictor
+from .mask import MaskLayers, MaskLoss, MaskPredictor, crop_targets, own_class
 from .probe import probe
-from .sampling import Sampler, candidates, gather_samples
-from .targets import GroundTruth, check_shapes, check_values, pad_targets
+from .sampling import Sampler, Samples, candidates, foreground, gather_samples, matched
+from .targets import GroundTruth, check_per_object, check_shapes, check_values, pad_targets
+
+_TAKEN_NAMES = {*Detections._fields, "masks", "keypoints", "keypoints_scores", "images", "image_sizes"}
 
 
 class RoIHead(nn.Module):
     """The second stage of a detector: from features and proposals to detections or, given targets, to losses.
 
+    Each branch is a pooler, a head, a predictor and a loss. Any that you leave out is the usual one, sized to fit the
+    rest. A pooler is called with (features, boxes [K, 4], image_index [K]).
+
     Args:
         in_channels: of each feature map.
         num_classes: with the background.
         strides: of the feature maps, finest first.
-        box_pool: (features, boxes [K, 4], image_index [K]) to [K, C, H, W]. By default RoIAlign to 7 by 7.
-        box_head: from those to [K, ...]. By default two layers of 1,024.
-        box_predictor: from those to logits [K, num_classes] and deltas [K, 4 * num_classes] or [K, 4].
+        masks: whether there is a mask branch. Giving any of its parts also makes one.
+        num_keypoints: if not 0, there is a keypoint branch. Giving its predictor also makes one.
+        cascade: True adds the usual second and third box stages. Or give the stages after the first.
+        branches: your own, by the name of their output. docs/training.md describes them.
+        box_predictor: gives logits [K, num_classes], and deltas [K, 4 * num_classes] or [K, 4].
+        box_loss: from (logits, deltas, samples) to a dict of losses.
+        mask_predictor: gives logits [K, num_classes, M, M], or [K, 1, M, M].
+        mask_loss: from (logits of the true class [S, M, M], targets [S, M, M], samples) to a loss.
+        keypoint_predictor: gives heatmaps [K, num_keypoints, H, W].
+        keypoint_loss: from (heatmaps, true keypoints [S, num_keypoints, 3], samples) to a loss.
         sampler: picks the RoIs to train on.
         score_thresh: a detection's score is greater.
         nms_thresh: a detection overlaps no better one of its class by more.
@@ -31,15 +49,43 @@ class RoIHead(nn.Module):
         preset: the conventions of the library whose results to reproduce.
     """
 
+    # TorchScript compiles no code for a branch that is absent.
+    __constants__ = ("_has_instance_branches",)
+
+    coder: Coder
+
+    if TYPE_CHECKING:  # modules or None, whose exact types TorchScript must infer from each instance
+        cascade: Any
+        branches: Any
+        mask_roi_pool: Any
+        mask_head: Any
+        mask_predictor: Any
+        keypoint_roi_pool: Any
+        keypoint_head: Any
+        keypoint_predictor: Any
+
     def __init__(
         self,
         in_channels: int,
         num_classes: int,
         strides: Sequence[float] = (4, 8, 16, 32),
         *,
+        masks: bool = False,
+        num_keypoints: int = 0,
+        cascade: bool | Sequence[CascadeStage] = False,
+        branches: Mapping[str, nn.Module] | None = None,
         box_pool: nn.Module | None = None,
         box_head: nn.Module | None = None,
         box_predictor: nn.Module | None = None,
+        box_loss: Callable[[Tensor, Tensor, Samples], dict[str, Tensor]] | None = None,
+        mask_pool: nn.Module | None = None,
+        mask_head: nn.Module | None = None,
+        mask_predictor: nn.Module | None = None,
+        mask_loss: Callable[[Tensor, Tensor, Samples], Tensor] | None = None,
+        keypoint_pool: nn.Module | None = None,
+        keypoint_head: nn.Module | None = None,
+        keypoint_predictor: nn.Module | None = None,
+        keypoint_loss: Callable[[Tensor, Tensor, Samples], Tensor] | None = None,
         sampler: Sampler | None = None,
         score_thresh: float = 0.05,
         nms_thresh: float = 0.5,
@@ -50,31 +96,84 @@ class RoIHead(nn.Module):
         super().__init__()
         if num_classes < 2:
             raise ValueError(f"num_classes includes the background, so it must be at least 2, not {num_classes}")
+        if taken := _TAKEN_NAMES & set(branches or ()):
+            raise ValueError(f"a branch cannot be named {taken.pop()!r}, which is already an input or an output")
         self.in_channels = in_channels
         self.num_classes = num_classes
         self.strides = [float(stride) for stride in strides]
-        self.sampler = Sampler() if sampler is None else sampler
-
-        # The layers are direct children under torchvision's names, so that the state dicts agree even once scripted.
-        self.box_roi_pool = PyramidRoIAlign(7, strides, preset=preset) if box_pool is None else box_pool
-        if box_head is None:
-            box_head = BoxLayers(probe(self.box_roi_pool, [], in_channels).numel())
-        self.box_head = box_head
-        if box_predictor is None:
-            box_predictor = BoxPredictor(probe(self.box_roi_pool, [box_head], in_channels).numel(), num_classes)
-        self.box_predictor = box_predictor
-        self.box_loss = BoxLoss(preset)
-
+        self.sampler = sampler or Sampler()
         self.score_thresh = float(score_thresh)
         self.nms_thresh = float(nms_thresh)
         self.detections_per_img = detections_per_img
         self.nms_across_classes = nms_across_classes
         self.background_last = preset.background_last
-        self.coder_weights = _four_floats(preset.coder_weights)
-        self.coder_means = _four_floats(preset.coder_means)
-        self.max_log_scale = float(preset.max_log_scale)
-        self.clamp_both_signs = preset.clamp_both_signs
         self.min_size = float(preset.min_size)
+        self.aligned_masks = preset.aligned
+        self.binary_mask_targets = preset.binary_mask_targets
+        self.softmax_keypoint_scores = preset.softmax_keypoint_scores
+
+        def pooler(given: nn.Module | None, size: int) -> nn.Module:
+            return PyramidRoIAlign(size, strides, preset=preset) if given is None else given
+
+        def output(pool: nn.Module, *layers: nn.Module) -> Tensor:
+            result: Tensor = probe(pool, layers, in_channels)
+            return result
+
+        # The layers are direct children under torchvision's names, so that the state dicts agree even once scripted.
+        self.box_roi_pool = pool = pooler(box_pool, 7)
+        self.box_head = head = BoxLayers(output(pool).numel()) if box_head is None else box_head
+        if box_predictor is None:
+            box_predictor = BoxPredictor(output(pool, head).numel(), num_classes, class_agnostic=bool(cascade))
+        self.box_predictor = box_predictor
+        if (columns := probe(pool, [head, box_predictor], in_channels)[0].size(1)) != num_classes:
+            raise ValueError(f"box_predictor gives {columns} logits, but num_classes is {num_classes}")
+        self.coder = coder_of(preset)
+        self.box_loss = box_loss or BoxLoss(preset)
+        if isinstance(cascade, bool):
+            cascade = usual_stages(output(pool).numel(), num_classes, preset) if cascade else []
+        self.cascade = nn.ModuleList(cascade)
+
+        self.mask_roi_pool = self.mask_head = self.mask_predictor = self.mask_loss = None
+        if masks or any(part is not None for part in (mask_pool, mask_head, mask_predictor, mask_loss)):
+            self.mask_roi_pool = pool = pooler(mask_pool, 14)
+            self.mask_head = head = MaskLayers(output(pool).size(1)) if mask_head is None else mask_head
+            if mask_predictor is None:
+                mask_predictor = MaskPredictor(output(pool, head).size(1), num_classes - preset.background_last)
+            self.mask_predictor = mask_predictor
+            self.mask_loss = mask_loss or MaskLoss()
+            if (channels := output(pool, head, mask_predictor).size(1)) not in (
+                1,
+                num_classes,
+                num_classes - preset.background_last,
+            ):
+                raise ValueError(
+                    f"mask_predictor gives {channels} masks, but must give 1, or {num_classes} for the classes"
+                )
+
+        self.num_keypoints = num_keypoints
+        self.keypoint_roi_pool = self.keypoint_head = self.keypoint_predictor = self.keypoint_loss = None
+        if num_keypoints or keypoint_predictor is not None:
+            self.keypoint_roi_pool = pool = pooler(keypoint_pool, 14)
+            self.keypoint_head = head = KeypointLayers(output(pool).size(1)) if keypoint_head is None else keypoint_head
+            if keypoint_predictor is None:
+                keypoint_predictor = KeypointPredictor(output(pool, head).size(1), num_keypoints)
+            self.keypoint_predictor = keypoint_predictor
+            self.keypoint_loss = keypoint_loss or KeypointLoss()
+            self.num_keypoints = output(pool, head, keypoint_predictor).size(1)
+        elif any(part is not None for part in (keypoint_pool, keypoint_head, keypoint_loss)):
+            raise ValueError("a keypoint branch needs num_keypoints or keypoint_predictor")
+
+        self.branches = nn.ModuleDict(branches)
+        optional = (
+            ["masks"] * (self.mask_head is not None) + ["keypoints"] * (self.num_keypoints > 0) + list(self.branches)
+        )
+        self.output_names = [*Detections._fields, *optional]
+        self._has_instance_branches = bool(optional)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "box_predictor" and isinstance(getattr(value, "cls_score", None), nn.Linear):
+            self.num_classes = value.cls_score.out_features  # swapping the predictor is how fine-tuning usually starts
 
     def forward(
         self,
@@ -91,25 +190,126 @@ class RoIHead(nn.Module):
             proposals: [B, R, 4], padded.
             proposal_count: [B] integers: how many of an image's proposals are real.
             image_sizes: [B, 2] integers: each image's height and width before padding.
-            targets: for each image, `boxes` [N, 4] and `labels` [N].
+            targets: for each image, `boxes` [N, 4] and `labels` [N] and, for those branches, `masks` [N, H, W] of
+                bool or uint8 and `keypoints` [N, num_keypoints, 3] as x, y and whether each is labelled.
 
         Returns:
-            The fields of `roihead.ops.Detections` by name, or the scalar losses by name.
+            The scalar losses by name. Or the fields of `roihead.ops.Detections` by name, with `masks` [B, D, M, M] as
+            probabilities within each box, `keypoints` [B, D, num_keypoints, 3] as x, y and score, and your branches'.
         """
         if targets is None:
             return self.detect(features, proposals, proposal_count, image_sizes)
-        self.check_targets(targets, proposals.size(0))
-        return self.losses(features, proposals, proposal_count, pad_targets(targets, proposals.device))
+        if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript must skip the whole block
+            if torch.compiler.is_compiling():  # the checks read values, whose shapes change at every step
+                gt = torch.compiler.disable(self._ground_truth)(targets, proposals)
+                return self.losses(features, proposals, proposal_count, image_sizes, gt, targets)
+        return self.losses(
+            features, proposals, proposal_count, image_sizes, self._ground_truth(targets, proposals), targets
+        )
 
     def detect(
         self, features: list[Tensor], proposals: Tensor, proposal_count: Tensor, image_sizes: Tensor
     ) -> dict[str, Tensor]:
-        rows = valid_rows(proposals, proposal_count)
-        logits, deltas = self.box_predictor(self.box_head(self.box_roi_pool(features, rows.boxes, rows.image_index)))
-        position = rows.position.long()
-        found = select_detections(
+        values = self.detect_tensors(features, proposals, proposal_count, image_sizes)
+        outputs = {
+            "boxes": values[0],
+            "scores": values[1],
+            "labels": values[2],
+            "source": values[3],
+            "count": values[4],
+        }
+        if self._has_instance_branches:
+            for index, name in enumerate(self.output_names):
+                outputs[name] = values[index]
+        return outputs
+
+    @torch.jit.export
+    def detect_tensors(
+        self, features: list[Tensor], proposals: Tensor, proposal_count: Tensor, image_sizes: Tensor
+    ) -> list[Tensor]:
+        """The detections in the order of `output_names`, since ONNX cannot follow a dict that TorchScript adds to."""
+        found = self._detect_boxes(features, proposals, proposal_count, image_sizes)
+        outputs = [found.boxes, found.scores, found.labels, found.source, found.count]
+        if self._has_instance_branches:
+            rows = valid_rows(found.boxes, found.count)
+            labels = found.labels.flatten()[rows.slot.long()].long()
+            if self.mask_head is not None:
+                masks = own_class(self._mask_logits(features, rows.boxes, rows.image_index), labels).sigmoid()
+                outputs.append(into_slots(masks, rows, found.count))
+            if self.keypoint_head is not None:
+                heatmaps = self._heatmaps(features, rows.boxes, rows.image_index)
+                keypoints = decode_keypoints(heatmaps, rows.boxes, self.softmax_keypoint_scores)
+                outputs.append(into_slots(keypoints, rows, found.count))
+            for branch in self.branches.values():
+                outputs.append(into_slots(branch(features, rows.boxes, rows.image_index, labels), rows, found.count))
+        return outputs
+
+    def losses(
+        self,
+        features: list[Tensor],
+        proposals: Tensor,
+        proposal_count: Tensor,
+        image_sizes: Tensor,
+        gt: GroundTruth,
+        targets: list[dict[str, Tensor]],
+    ) -> dict[str, Tensor]:
+        boxes = candidates(proposals, proposal_count, gt)
+        image_index, row, gt_index = self.sampler(boxes, gt)
+        samples = gather_samples(boxes[image_index, row], image_index, gt_index, gt)
+        losses = self._box_losses(features, samples, image_sizes, gt)
+        if self._has_instance_branches:
+            samples = foreground(samples, gt)
+            if self.mask_loss is not None:
+                logits = own_class(self._mask_logits(features, samples.boxes, samples.image_index), samples.gt_labels)
+                size = logits.size(1), logits.size(2)
+                crops = crop_targets(targets, samples, size, self.aligned_masks, self.binary_mask_targets)
+                losses["loss_mask"] = self.mask_loss(logits, crops, samples)
+            if self.keypoint_loss is not None:
+                heatmaps = self._heatmaps(features, samples.boxes, samples.image_index)
+                keypoints = matched(targets, "keypoints", samples, gt, [self.num_keypoints, 3])
+                losses["loss_keypoint"] = self.keypoint_loss(heatmaps, keypoints.float(), samples)
+            for name, branch in self.branches.items():
+                outputs = branch(features, samples.boxes, samples.image_index, samples.gt_labels)
+                losses["loss_" + name] = branch.loss(outputs, matched(targets, name, samples, gt), samples)
+        return losses
+
+    def check_targets(self, targets: list[dict[str, Tensor]], images: int) -> None:
+        """Raises an error that names the image and the object."""
+        check_shapes(targets, images)
+        if self.mask_head is not None:
+            check_per_object(targets, "masks", [-1, -1])
+        if self.keypoint_head is not None:
+            check_per_object(targets, "keypoints", [self.num_keypoints, 3])
+        for name in self.branches.keys():  # noqa: SIM118, since TorchScript needs the call
+            check_per_object(targets, name)
+        first_label = 0 if self.background_last else 1
+        check_values(targets, first_label, first_label + self.num_classes - 2)
+
+    def _ground_truth(self, targets: list[dict[str, Tensor]], proposals: Tensor) -> GroundTruth:
+        self.check_targets(targets, proposals.size(0))
+        return pad_targets(targets, proposals.device)
+
+    def _detect_boxes(
+        self, features: list[Tensor], proposals: Tensor, count: Tensor, image_sizes: Tensor
+    ) -> Detections:
+        rows = valid_rows(proposals, count)
+        boxes, position = rows.boxes, rows.position.long()
+        logits, deltas = self.box_predictor(self.box_head(self.box_roi_pool(features, boxes, rows.image_index)))
+        coder, earlier = (
+            self.coder,
+            torch.zeros_like(logits, dtype=torch.float32),
+        )  # the sum of the stages' probabilities
+        for stage in self.cascade:
+            earlier = earlier + logits.float().softmax(1)
+            own_deltas = best_class_deltas(logits, deltas, self.background_last)
+            boxes = decode(coder, boxes, own_deltas, image_sizes[rows.image_index.long()])
+            logits, deltas = stage(self.box_roi_pool(features, boxes, rows.image_index))
+            coder, proposals = stage.coder, boxes[position]
+        if len(self.cascade) > 0:
+            logits = (earlier + logits.float().softmax(1)).log()  # whose softmax is the stages' mean
+        return select_detections(
             proposals,
-            proposal_count,
+            count,
             image_sizes,
             logits[position],
             deltas[position],
@@ -118,38 +318,39 @@ class RoIHead(nn.Module):
             self.detections_per_img,
             self.nms_across_classes,
             self.background_last,
-            self.coder_weights,
-            self.coder_means,
-            self.max_log_scale,
-            self.clamp_both_signs,
+            coder.weights,
+            coder.means,
+            coder.max_log_scale,
+            coder.clamp_both_signs,
             self.min_size,
         )
-        return {
-            "boxes": found.boxes,
-            "scores": found.scores,
-            "labels": found.labels,
-            "source": found.source,
-            "count": found.count,
-        }
 
-    def losses(
-        self, features: list[Tensor], proposals: Tensor, proposal_count: Tensor, gt: GroundTruth
+    def _box_losses(
+        self, features: list[Tensor], samples: Samples, image_sizes: Tensor, gt: GroundTruth
     ) -> dict[str, Tensor]:
-        boxes = candidates(proposals, proposal_count, gt)
-        image_index, row, gt_index = self.sampler(boxes, gt)
-        samples = gather_samples(boxes[image_index, row], image_index, gt_index, gt)
-        pooled = self.box_roi_pool(features, samples.boxes, samples.image_index)
-        logits, deltas = self.box_predictor(self.box_head(pooled))
+        logits, deltas = self.box_predictor(self.box_head(self._pool_samples(features, samples)))
         losses: dict[str, Tensor] = self.box_loss(logits, deltas, samples)
+        coder = self.coder
+        for index, stage in enumerate(self.cascade):
+            own_deltas = best_class_deltas(logits, deltas, self.background_last)
+            boxes = decode(coder, samples.boxes, own_deltas, image_sizes[samples.image_index])
+            samples = stage.rematch(boxes, samples, gt, self.sampler.samples_per_image)
+            logits, deltas = stage(self._pool_samples(features, samples))
+            coder = stage.coder
+            for name, loss in stage.box_loss(logits, deltas, samples).items():
+                losses[f"{name}_{index + 2}"] = loss * stage.loss_weight
         return losses
 
-    def check_targets(self, targets: list[dict[str, Tensor]], images: int) -> None:
-        """Raises an error that names the image and the object."""
-        check_shapes(targets, images)
-        first_label = 0 if self.background_last else 1
-        check_values(targets, first_label, first_label + self.num_classes - 2)
+    def _pool_samples(self, features: list[Tensor], samples: Samples) -> Tensor:
+        pooled: Tensor = self.box_roi_pool(features, samples.boxes, samples.image_index)
+        return scale_gradient(pooled, 1 / (1 + len(self.cascade))) if len(self.cascade) > 0 else pooled
 
+    def _mask_logits(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
+        logits: Tensor = self.mask_predictor(self.mask_head(self.mask_roi_pool(features, boxes, image_index)))
+        return logits
 
-def _four_floats(values: Sequence[float]) -> tuple[float, float, float, float]:
-    a, b, c, d = map(float, values)
-    return a, b, c, d
+    def _heatmaps(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
+        heatmaps: Tensor = self.keypoint_predictor(
+            self.keypoint_head(self.keypoint_roi_pool(features, boxes, image_index))
+        )
+        return heatmaps

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..ops import match_boxes
 from ..ops.padding import real_slots
-from .targets import GroundTruth
+from .targets import GroundTruth, require
 
 
 class Samples(NamedTuple):
@@ -69,21 +70,6 @@ class Sampler(nn.Module):
         return image, row, match[image, row].long()
 
 
-def match_boxes(boxes: Tensor, gt_boxes: Tensor, gt_count: Tensor, high: float, low: float, keep_best: bool) -> Tensor:
-    """[B, N]: each box's object, or -1 for the background, or -2 to ignore it."""
-    a, b = boxes.unsqueeze(1), gt_boxes.unsqueeze(2)
-    overlap = (torch.minimum(a[..., 2:], b[..., 2:]) - torch.maximum(a[..., :2], b[..., :2])).clamp(min=0).prod(-1)
-    iou = overlap / ((a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - overlap)
-    real = real_slots(gt_count, gt_boxes.size(1)).unsqueeze(2)
-    iou = torch.where(real, iou.nan_to_num(-1.0), -1.0)
-    best, match = iou.max(1)
-    foreground = best >= high
-    if keep_best:
-        foreground |= ((iou == iou.amax(2, keepdim=True)) & real).any(1)
-    match = torch.where(foreground, match, torch.where(best < low, -1, -2))
-    return torch.where(boxes.isfinite().all(2), match, -2)
-
-
 def candidates(proposals: Tensor, proposal_count: Tensor, gt: GroundTruth) -> Tensor:
     """[B, R + G, 4]: the proposals and then the objects' own boxes, with NaN for padding."""
     real = torch.cat([real_slots(proposal_count, proposals.size(1)), real_slots(gt.count, gt.boxes.size(1))], dim=1)
@@ -99,3 +85,27 @@ def gather_samples(boxes: Tensor, image_index: Tensor, gt_index: Tensor, gt: Gro
     return Samples(
         boxes, image_index, gt_index, gt.boxes[image_index, matched], gt.labels[image_index, matched], weights
     )
+
+
+def foreground(samples: Samples, gt: GroundTruth) -> Samples:
+    rows = (samples.gt_index >= 0).nonzero()[:, 0]
+    return gather_samples(samples.boxes[rows], samples.image_index[rows], samples.gt_index[rows], gt)
+
+
+def matched(
+    targets: list[dict[str, Tensor]], key: str, samples: Samples, gt: GroundTruth, shape: list[int] | None = None
+) -> Tensor:
+    """[S, ...]: the row of `key` for each foreground sample's object, or zeros for the row that stands in.
+
+    With no objects at all, a row has `shape`, or else the shape that the first image's empty tensor shows.
+    """
+    present: list[Tensor] = []
+    for target in targets:
+        if target["labels"].numel() > 0:
+            present.append(target[key])
+    if len(present) > 0:
+        return torch.cat(present)[(gt.count.cumsum(0) - gt.count)[samples.image_index] + samples.gt_index]
+    if shape is not None:
+        return samples.boxes.new_zeros([1] + shape)  # noqa: RUF005, since TorchScript cannot unpack
+    empty = require(targets[0], key, 0)
+    return empty.new_zeros([1] + list(empty.shape[1:]))  # noqa: RUF005

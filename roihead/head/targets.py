@@ -34,6 +34,24 @@ def check_shapes(targets: list[dict[str, Tensor]], images: int) -> None:
             raise ValueError(f"the labels of image {image} must be integers, but are floats")
 
 
+def check_per_object(targets: list[dict[str, Tensor]], key: str, shape: list[int] | None = None) -> None:
+    """An image with objects has a row of `key` for each, of `shape` if that is given. There -1 is any size."""
+    for image, target in enumerate(targets):
+        objects = target["labels"].numel()
+        if objects == 0:
+            continue
+        actual = list(require(target, key, image).shape)
+        if len(actual) == 0 or actual[0] != objects:
+            raise ValueError(f"image {image} has {objects} boxes, but '{key}' of shape {actual}")
+        if shape is not None:
+            fits = len(actual) == len(shape) + 1
+            for axis, size in enumerate(shape):
+                fits = fits and size in [-1, actual[axis + 1]]
+            if not fits:
+                wanted = ", ".join([str(size) if size >= 0 else "_" for size in shape])
+                raise ValueError(f"the '{key}' of image {image} must have shape [N, {wanted}], but have {actual}")
+
+
 def pad_targets(targets: list[dict[str, Tensor]], device: torch.device) -> GroundTruth:
     counts = [target["labels"].numel() for target in targets]
     boxes = torch.zeros(len(targets), max(max(counts), 1), 4, device=device)

@@ -6,6 +6,9 @@ H and W a map's size. Boxes are (x1, y1, x2, y2) in pixels of the image.
 
 from . import _symbolics  # noqa: F401
 from .detections import Detections, select_detections
+from .keypoints import decode_keypoints
+from .masks import mask_targets, paste_masks
+from .matching import match_boxes
 from .padding import valid_rows
 from .presets import Preset
 from .proposals import select_proposals
@@ -16,6 +19,10 @@ __all__ = [
     "MultiScaleRoIAlign",
     "Preset",
     "PyramidRoIAlign",
+    "decode_keypoints",
+    "mask_targets",
+    "match_boxes",
+    "paste_masks",
     "pyramid_roi_align",
     "select_detections",
     "select_proposals",

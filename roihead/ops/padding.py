@@ -27,7 +27,7 @@ def valid_rows(boxes: Tensor, count: Tensor) -> Rows:
     slot, so that no shape depends on data. Computed in csrc/kernels/valid_rows/.
     """
     if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript must skip the whole block
-        if torch.compiler.is_compiling() and not torch.compiler.is_exporting() and boxes.numel() > 0:
+        if torch.compiler.is_dynamo_compiling() and boxes.numel() > 0:
             return _all_rows(boxes, count)
     flat, image_index, slot, position = torch.ops.roihead.valid_rows(boxes, count)
     return Rows(flat, image_index, slot, position)
@@ -36,6 +36,12 @@ def valid_rows(boxes: Tensor, count: Tensor) -> Rows:
 def real_slots(count: Tensor, rows: int) -> Tensor:
     """[B, rows] bool: which slots lie within their image's `count` [B]."""
     return torch.arange(rows, device=count.device) < count.unsqueeze(1)
+
+
+def into_slots(values: Tensor, rows: Rows, count: Tensor) -> Tensor:
+    """From the rows' results [N, ...] to [B, R, ...], with zeros past each image's `count`."""
+    position = torch.where(real_slots(count, rows.position.size(1)), rows.position.long() + 1, 0)
+    return torch.cat([torch.zeros_like(values[:1]), values])[position]
 
 
 def _all_rows(boxes: Tensor, count: Tensor) -> Rows:

@@ -12,7 +12,7 @@ class Preset:
     """One library's conventions. The defaults are torchvision's; vary them with `dataclasses.replace`."""
 
     aligned: bool = False
-    """Whether RoIAlign corrects for the half pixel between a pixel's index and its centre."""
+    """Whether pooling, mask targets and pasting correct for the half pixel between a pixel's index and its centre."""
     sampling_ratio: int = 2
     """RoIAlign's samples per bin and axis. 0 takes about one per pixel."""
     canonical_scale: float = 224
@@ -30,6 +30,10 @@ class Preset:
     """A detection with a shorter side is dropped before NMS."""
     box_loss_beta: float = 1 / 9
     """Where the box loss turns from quadratic to linear. 0 makes it L1."""
+    binary_mask_targets: bool = False
+    """Whether mask targets are rounded to 0 or 1."""
+    softmax_keypoint_scores: bool = False
+    """Whether a keypoint's score is its share of the heatmap's softmax, rather than its logit."""
 
     def level_area(self, level: int) -> float:
         """The least area of a box that belongs on `level` or above."""

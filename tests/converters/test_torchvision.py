@@ -4,7 +4,14 @@ import pytest
 import torch
 from support.commands import assert_succeeded, python
 from support.compare import assert_same_detections, assert_same_training_step
-from support.models import random_images, random_targets, take_every_box, tiny_detector
+from support.models import (
+    random_images,
+    random_targets,
+    take_every_box,
+    tiny_detector,
+    tiny_keypoint_detector,
+    tiny_mask_detector,
+)
 from torch import nn
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -28,7 +35,9 @@ VARIANTS = {
     "fpn": dict,
     "one-map": one_map_backbone,
     "coarse-level-only": lambda: {"box_roi_pool": MultiScaleRoIAlign(["coarse"], (3, 4), 2)},
-    "our-pooler": lambda: {"box_roi_pool": None},
+    "our-pooler": None,
+    "masks": None,
+    "keypoints": None,
     "batch-norm-head": lambda: {"box_head": FastRCNNConvFCHead((8, 3, 4), [8], [32], nn.BatchNorm2d)},
     "fixed-size": lambda: {"fixed_size": (120, 70), "size_divisible": 16},
     "rpn-threshold": lambda: {"rpn_score_thresh": 0.6},
@@ -37,6 +46,8 @@ VARIANTS = {
 
 def build(variant):
     torch.manual_seed(1)
+    if variant in ("masks", "keypoints"):
+        return tiny_mask_detector() if variant == "masks" else tiny_keypoint_detector()
     if variant != "our-pooler":
         return tiny_detector(**VARIANTS[variant]())
     model = tiny_detector()
@@ -61,7 +72,10 @@ def test_detections_equal_torchvisions(variant):
 @pytest.mark.parametrize("objects", [(3, 2), (0, 4)])
 def test_scripted_losses_and_gradients_equal_torchvisions(variant, objects):
     model = take_every_box(build(variant))
-    images, targets = random_images((128, 160), (140, 170)), random_targets(objects)
+    images, targets = (
+        random_images((128, 160), (140, 170)),
+        random_targets(objects[:1]) + random_targets(objects[1:], (140, 170)),
+    )
     before = copy.deepcopy(targets)
     assert_same_training_step(torch.jit.script(roihead.convert(model)), model, images, targets)
     torch.testing.assert_close(targets, before)
@@ -133,10 +147,16 @@ def test_other_models_are_refused():
         roihead.convert(detection.ssdlite320_mobilenet_v3_large(weights_backbone=None))
 
 
-@pytest.mark.parametrize("name", [name for name in dir(detection) if name.startswith("fasterrcnn_")])
+@pytest.mark.parametrize("name", [name for name in dir(detection) if "rcnn_" in name])
 def test_every_builder(name):
     options = {"min_size": 128, "max_size": 160, "rpn_post_nms_top_n_train": 30, "rpn_post_nms_top_n_test": 30}
     model = getattr(detection, name)(weights_backbone=None, num_classes=4, **options)
+    targets = random_targets((2, 1), keypoints=17)
     # In fp32, BatchNorm over such small maps magnifies rounding past the bound.
     model, images = take_every_box(model).double(), [image.double() for image in random_images((128, 160), (128, 160))]
-    assert_same_training_step(torch.jit.script(roihead.convert(model)), model, images, random_targets())
+    assert_same_training_step(torch.jit.script(roihead.convert(model)), model, images, targets)
+
+
+def test_masks_of_another_size_are_named():
+    with pytest.raises(ValueError, match=r"image 0 is 90 by 90, but its masks have shape \[2, 128, 160\]"):
+        roihead.convert(tiny_mask_detector()).losses(random_images((90, 90)), random_targets([2]))

@@ -5,7 +5,7 @@ import importlib.util
 
 import pytest
 import torch
-from support import cases, rehearsal
+from support import cases, op_inputs, rehearsal
 from support.commands import assert_succeeded, python, require_builder, roihead
 from support.compare import share_matched
 from support.models import random_images, tiny_detector
@@ -19,9 +19,9 @@ def require(runtime, device, pytestconfig):
     how = f"Install it, or waive it: make test-gpu WAIVE={runtime}"
     if not importlib.util.find_spec(runtime):
         pytest.skip(f"{runtime} is not installed. {how}")
-    if runtime == "onnxruntime" and device.type == "cuda":
-        if "CUDAExecutionProvider" not in importlib.import_module(runtime).get_available_providers():
-            pytest.skip(f"onnxruntime-gpu is not installed. {how}")
+    needs_provider = runtime == "onnxruntime" and device.type == "cuda"
+    if needs_provider and "CUDAExecutionProvider" not in importlib.import_module(runtime).get_available_providers():
+        pytest.skip(f"onnxruntime-gpu is not installed. {how}")
 
 
 def assert_finds_what_torch_does(detect):
@@ -43,7 +43,7 @@ def test_each_case_in_the_cuda_provider(runtime, device, pytestconfig):
 
     providers = ["CUDAExecutionProvider" if device.type == "cuda" else "CPUExecutionProvider"]
     for op in deployable_ops():
-        for case in cases.CASES[op.name][1]:
+        for case in op_inputs.CASES[op.name][1]:
             given = cases.as_deployed(op.name, cases.arguments(op.name, case))
             tensors, values = cases.split(op.name, given)
             loaded = session(one_node_model(op.name, tensors, values), True, providers)

@@ -9,8 +9,8 @@ pytestmark = [pytest.mark.may_skip, pytest.mark.not_emulated]
 
 EVERY_CASE = """
 import sys, torch
-from support import cases
-for op, (_, options) in cases.CASES.items():
+from support import cases, op_inputs
+for op, (_, options) in op_inputs.CASES.items():
     for case in options:
         cases.run(op, cases.arguments(op, case), torch.device(sys.argv[1]))
 print("ran every case")

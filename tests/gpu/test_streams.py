@@ -1,8 +1,8 @@
 import pytest
 import torch
-from support import cases
+from support import cases, op_inputs
 from support.cases import arguments, as_list, each_op, run, schema_arguments
-from support.models import head_inputs, small_head
+from support.models import full_head, head_inputs
 from torch.utils._pytree import tree_leaves
 
 
@@ -61,7 +61,7 @@ def test_a_graph_replays_on_new_values(op, device):
 @pytest.mark.parametrize("script", [False, True])
 @torch.no_grad()
 def test_the_head_infers_without_a_sync(script, device):
-    head, inputs = small_head().to(device), head_inputs(device=device)
+    head, inputs = full_head().to(device), head_inputs(device=device)
     head = torch.jit.script(head) if script else head
     graph, outputs = capture(lambda: head(*inputs))
     inputs[0][0].neg_()
@@ -94,7 +94,7 @@ def test_a_whole_detector_is_one_graph(device):
 @pytest.mark.not_emulated
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_backward_repeats_bit_for_bit(dtype, device):
-    given = cases.pool_backward(boxes=2000, channels=64, dtype=dtype)
+    given = op_inputs.pool_backward(boxes=2000, channels=64, dtype=dtype)
     first = run("pyramid_roi_align_backward", given, device)
     for _ in range(5):
         assert_identical(run("pyramid_roi_align_backward", given, device), first)

@@ -2,23 +2,12 @@ import dataclasses
 
 import pytest
 import torch
-from support.models import head_inputs, random_targets, small_head
+from support.models import head_inputs, random_targets, small_head, to_device
 
 from roihead import RoIHead
 from roihead.head import BoxPredictor, Sampler
 from roihead.head.targets import pad_targets
 from roihead.ops import Preset
-
-
-@pytest.mark.not_emulated
-def test_scripted_exported_and_compiled_equal_eager(device):
-    head, inputs = small_head().to(device), head_inputs(device=device)
-    with torch.no_grad():
-        expected = head(*inputs)
-        assert expected["count"].min() > 5
-        torch.testing.assert_close(torch.jit.script(head)(*inputs), expected)
-        torch.testing.assert_close(torch.export.export(head, inputs).module()(*inputs), expected)
-        torch.testing.assert_close(torch.compile(head, fullgraph=True, backend="aot_eager")(*inputs), expected)
 
 
 def test_padding_is_never_read_and_on_a_cpu_never_computed(device, on_gpu):
@@ -59,7 +48,7 @@ def test_learns_to_find_its_objects(preset):
 def test_empty_batches_give_every_input_and_parameter_a_gradient(proposals, objects, device):
     head, (features, *rest) = small_head().to(device).train(), head_inputs(proposals, device=device)
     features = [level.requires_grad_() for level in features]
-    targets = [{name: value.to(device) for name, value in target.items()} for target in random_targets(objects)]
+    targets = to_device(random_targets(objects), device)
     losses = head(features, *rest, targets)
     grads = torch.autograd.grad(sum(losses.values()), [*features, *head.parameters()])
     assert all(grad.isfinite().all() for grad in grads)

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import cases
+from support import cases, op_inputs
 from support.cases import arguments, assert_agree, each_case, each_op, map_tensors, run, tensors_of, twin
 
 from roihead._table import op_table
@@ -18,11 +18,12 @@ def assert_identical(actual, expected):
 @each_case()
 def test_equals_its_twin_and_leaves_its_inputs_alone(op, case, device, on_gpu):
     given = arguments(op, case)
-    before = copy.deepcopy(tensors_of(op, given))
-    outputs = run(op, given, device)
+    moved = map_tensors(lambda tensor: cases.move(tensor, device), given)
+    before = copy.deepcopy(tensors_of(op, moved))
+    outputs = run(op, moved, device)
     assert_agree(outputs, twin(op, given, on_gpu))
     assert all(output.is_contiguous() for output in outputs)
-    assert_identical(tensors_of(op, given), before)
+    assert_identical(tensors_of(op, moved), before)
 
 
 @pytest.mark.parametrize("op", [op.name for op in op_table().values() if op.offers_channels_last])
@@ -36,7 +37,7 @@ def test_channels_last_changes_only_the_layout(op, device):
 @each_op()
 def test_reads_inputs_through_their_strides(op, device):
     given = arguments(op)
-    strided = map_tensors(lambda tensor: cases.laid_out(tensor, "strided"), given)
+    strided = map_tensors(lambda tensor: op_inputs.laid_out(tensor, "strided"), given)
     assert_identical(run(op, strided, device), run(op, given, device))
 
 
@@ -45,7 +46,7 @@ def test_result_depends_on_neither_threads_nor_earlier_calls(op, device):
     given, threads = arguments(op), torch.get_num_threads()
     expected = run(op, given, device)
     try:
-        for count, other in zip((1, 3), list(cases.CASES[op][1])[1:], strict=False):
+        for count, other in zip((1, 3), list(op_inputs.CASES[op][1])[1:], strict=False):
             torch.set_num_threads(count)
             run(op, arguments(op, other), device)
             assert_identical(run(op, given, device), expected)
@@ -64,7 +65,7 @@ def test_any_float_gives_outputs_of_the_usual_shapes(op, seed, device):
         if not tensor.is_floating_point():
             return tensor
         extreme = torch.randn(tensor.shape) * 10 ** (40 * torch.rand(tensor.shape) ** 2)
-        return cases.spoil(torch.where(torch.rand(tensor.shape) < 0.4, extreme, tensor))
+        return op_inputs.spoil(torch.where(torch.rand(tensor.shape) < 0.4, extreme, tensor))
 
     given = map_tensors(wild, given)
     if "sampling_ratio" in given:

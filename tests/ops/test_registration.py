@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import cases
+from support import op_inputs
 from support.cases import arguments, each_op, map_tensors, schema_arguments
 
 from roihead._table import build_info, op_table
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.not_emulated
 @each_op()
 @pytest.mark.parametrize("case", [0, 1])
 def test_opcheck(op, case, device):
-    given = arguments(op, list(cases.CASES[op][1])[case])
+    given = arguments(op, list(op_inputs.CASES[op][1])[case])
     if op_table()[op].features_index() is not None:
         given |= map_tensors(
             torch.Tensor.requires_grad_, {name: given[name] for name in given.keys() & {"features", "pooled_grad"}}
@@ -32,7 +32,7 @@ def test_opcheck(op, case, device):
 
 @pytest.mark.parametrize(("ratio", "aligned"), [(2, False), (0, True)])
 def test_gradcheck_to_second_order(ratio, aligned, device):
-    given = cases.pool(boxes=5, channels=2, size=(12, 17), strides=(2, 4), output=(2, 3), dtype=torch.float64)
+    given = op_inputs.pool(boxes=5, channels=2, size=(12, 17), strides=(2, 4), output=(2, 3), dtype=torch.float64)
     boxes, index = given["boxes"].to(device), given["image_index"].to(device)
     features = [level.to(device).requires_grad_() for level in given["features"]]
 

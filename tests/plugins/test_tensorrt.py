@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from support import cases
+from support import cases, op_inputs
 from support.cases import arguments, as_deployed, assert_agree, each_op, split, twin
 from support.plugins import FORMATS, TYPES, CppPlugin, Desc, PythonPlugin
 
@@ -72,8 +72,8 @@ def describe(tensors):
 @each_op(deployable=True)
 @pytest.mark.parametrize(("builder", "loader"), list(itertools.product([CppPlugin, PythonPlugin], repeat=2)))
 def test_build_serialise_load_and_enqueue_in_every_format(op, builder, loader):
-    make, _ = cases.CASES[op]
-    calls = [make(**options) for options in cases.CHANGING_SHAPES[op]]
+    make, _ = op_inputs.CASES[op]
+    calls = [make(**options) for options in op_inputs.CHANGING_SHAPES[op]]
     built = builder.create(op, fields_of(op, calls[0])).clone()
     inputs = describe(split(op, as_deployed(op, calls[0]))[0])
     shapes = [desc.shape for desc in inputs + built.describe_outputs(inputs)]

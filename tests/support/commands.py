@@ -33,12 +33,12 @@ def require_builder(plugins="python", runtime="tensorrt_rtx"):
         pytest.skip("roihead was built without TensorRT's headers: set TENSORRT_ROOT")
 
 
-def assert_builds(onnx_path, plugins):
+def assert_builds(onnx_path, plugins, op="pyramid_roi_align"):
     """Builds an engine with no GPU and no torch. Returns its path."""
     require_builder(plugins)
     engine = onnx_path.with_suffix(f".{plugins}.engine")
     assert_succeeded(roihead("engine", onnx_path, "--arch", 89, "--plugins", plugins, "-o", engine, without=["torch"]))
-    assert b"pyramid_roi_align" in engine.read_bytes()
+    assert op.encode() in engine.read_bytes()
     return engine
 
 

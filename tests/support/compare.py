@@ -1,9 +1,5 @@
 """Compares detections, losses and gradients with torchvision's."""
 
-import contextlib
-import io
-import json
-
 import torch
 
 
@@ -42,43 +38,3 @@ def assert_same_training_step(ours, theirs, images, targets):
                 atol=1e-3 * parameter.grad.abs().max() + 1e-6,
                 msg=lambda text, name=name: f"{name}: {text}",
             )
-
-
-class CocoFolder:
-    def __init__(self, folder):
-        from torchvision.io import decode_image
-
-        self.path = folder / "val.json"
-        stored = json.loads(self.path.read_text())
-        self.ids = [image["id"] for image in stored["images"]]
-        self.images = [decode_image(folder / "images" / image["file_name"], "RGB") / 255 for image in stored["images"]]
-        self.annotations = stored["annotations"]
-
-    def target(self, index):
-        objects = [a for a in self.annotations if a["image_id"] == self.ids[index] and min(a["bbox"][2:]) > 0]
-        boxes = torch.tensor([a["bbox"] for a in objects], dtype=torch.float32)
-        boxes[:, 2:] += boxes[:, :2]
-        return {"boxes": boxes, "labels": torch.tensor([a["category_id"] for a in objects])}
-
-    def average_precision(self, detect):
-        """COCO's box AP for `detect`, which takes a list of images and gives a list of dicts."""
-        from pycocotools.coco import COCO
-        from pycocotools.cocoeval import COCOeval
-
-        results = []
-        for image_id, image in zip(self.ids, self.images, strict=True):
-            with torch.no_grad():
-                [found] = detect([image])
-            for (x1, y1, x2, y2), label, score in zip(
-                *(found[key].tolist() for key in ("boxes", "labels", "scores")), strict=True
-            ):
-                results.append(
-                    {"image_id": image_id, "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
-                )
-        with contextlib.redirect_stdout(io.StringIO()):
-            truth = COCO(self.path)
-            evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
-            evaluation.evaluate()
-            evaluation.accumulate()
-            evaluation.summarize()
-        return evaluation.stats[0]

@@ -1,7 +1,7 @@
 """A pytest plugin that chooses where the kernels run, for the tests that take the fixture `device`.
 
-By default that is the CPU. With --cuda it is the GPU, and with --emulated the CUDA kernels in emulation, on CPU tensors.
-In those two modes the other tests are left out.
+By default that is the CPU. With --cuda it is the GPU, and with --emulated the CUDA kernels in emulation, on CPU
+tensors. In those two modes the other tests are left out.
 """
 
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-RUNTIMES = ("onnxruntime", "tensorrt", "tensorrt_rtx")
+RUNTIMES = ("onnxruntime", "tensorrt", "tensorrt_rtx", "cpp")  # the last is the C++ plugins
 ORDERS = ("forward", "backward", "shuffled")
 
 
@@ -63,8 +63,8 @@ def _fail_if_skipped(report, config):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    runtime = getattr(item, "callspec", None) and item.callspec.params.get("runtime")
-    excused = item.get_closest_marker("may_skip") or runtime in item.config.getoption("waive")
+    needs = getattr(item, "callspec", None) and {item.callspec.params.get(name) for name in ("runtime", "plugins")}
+    excused = item.get_closest_marker("may_skip") or (needs and needs.intersection(item.config.getoption("waive")))
     return report if excused else _fail_if_skipped(report, item.config)
 
 

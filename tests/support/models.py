@@ -4,9 +4,10 @@ import torch
 from torch import nn
 
 from roihead import RoIHead
-from roihead.head import BoxLayers
+from roihead.head import BoxLayers, BoxPredictor, CascadeStage, KeypointLayers, MaskLayers, MaskPredictor, Samples
+from roihead.ops import PyramidRoIAlign
 
-from .cases import random_boxes
+from .op_inputs import random_boxes
 
 
 def small_head(**options):
@@ -24,8 +25,21 @@ def head_inputs(counts=(30, 12), rows=30, size=(128, 160), device="cpu"):
     return features, proposals.to(device), torch.tensor(counts, dtype=torch.int32, device=device), sizes.to(device)
 
 
-def random_targets(counts=(3, 2), size=(128, 160), classes=4):
-    return [{"boxes": random_boxes(n, *size, smallest=20), "labels": torch.randint(1, classes, [n])} for n in counts]
+def random_targets(counts=(3, 2), size=(128, 160), classes=4, keypoints=3):
+    def target(count):
+        boxes = random_boxes(count, *size, smallest=20)
+        points = (
+            boxes[:, None, :2] + (torch.rand(count, keypoints, 2) * 1.2 - 0.1) * (boxes[:, 2:] - boxes[:, :2])[:, None]
+        )
+        return {
+            "boxes": boxes,
+            "labels": torch.randint(1, classes, [count]),
+            "masks": (torch.rand(count, *size) < torch.linspace(0, 1, size[1])).to(torch.uint8),
+            "keypoints": torch.cat([points, torch.randint(3, (count, keypoints, 1))], dim=2),
+            "size": torch.rand(count, 2),
+        }
+
+    return [target(count) for count in counts]
 
 
 def tiny_parts(num_classes=4):
@@ -64,11 +78,11 @@ def tiny_parts(num_classes=4):
     }
 
 
-def tiny_detector(**options):
+def tiny_detector(kind=None, **options):
     from torchvision.models.detection import FasterRCNN
 
     torch.manual_seed(0)
-    model = FasterRCNN(**tiny_parts() | options)
+    model = (kind or FasterRCNN)(**tiny_parts() | options)
     nn.init.normal_(model.rpn.head.cls_logits.weight, std=30.0)
     return model.eval()
 
@@ -82,3 +96,62 @@ def take_every_box(model):
 
 def random_images(*sizes):
     return [torch.rand(3, *size) for size in sizes]
+
+
+def to_device(targets, device):
+    return [{name: value.to(device) for name, value in target.items()} for target in targets]
+
+
+class SizeBranch(nn.Module):
+    """A branch of the user's own, which regresses two numbers for each object."""
+
+    def __init__(self):
+        super().__init__()
+        self.pool, self.linear = PyramidRoIAlign(2, (4, 8)), nn.Linear(32, 2)
+
+    def forward(self, features: list[torch.Tensor], boxes, image_index, labels):
+        return self.linear(self.pool(features, boxes, image_index).flatten(1))
+
+    def loss(self, outputs, targets, samples: Samples):
+        return ((outputs - targets).square().sum(1) * samples.weights).mean()
+
+
+def full_head(**options):
+    """A small head with every kind of branch."""
+    stages = [
+        CascadeStage(BoxLayers(8 * 49, 16), BoxPredictor(16, 4, class_agnostic=agnostic), iou, (20.0, 20.0, 10.0, 10.0))
+        for iou, agnostic in ((0.6, False), (0.7, True))
+    ]
+    parts = {
+        "cascade": stages,
+        "mask_pool": PyramidRoIAlign(4, (4, 8)),
+        "mask_head": MaskLayers(8, 8, 1),
+        "mask_predictor": MaskPredictor(8, 4, 8),
+        "num_keypoints": 3,
+        "keypoint_pool": PyramidRoIAlign(3, (4, 8)),
+        "keypoint_head": KeypointLayers(8, 8, 1),
+        "branches": {"size": SizeBranch()},
+    }
+    return small_head(**parts | options)
+
+
+def _instance_parts(name):
+    from torchvision.ops import MultiScaleRoIAlign
+
+    return {f"{name}_roi_pool": MultiScaleRoIAlign(["fine", "coarse"], 5, 2, canonical_scale=40, canonical_level=3)}
+
+
+def tiny_mask_detector(**options):
+    from torchvision.models.detection.mask_rcnn import MaskRCNN, MaskRCNNHeads, MaskRCNNPredictor
+
+    torch.manual_seed(0)
+    parts = {"mask_head": MaskRCNNHeads(8, [8], 1, nn.BatchNorm2d), "mask_predictor": MaskRCNNPredictor(8, 8, 4)}
+    return tiny_detector(MaskRCNN, **_instance_parts("mask") | parts | options)
+
+
+def tiny_keypoint_detector(**options):
+    from torchvision.models.detection.keypoint_rcnn import KeypointRCNN, KeypointRCNNHeads, KeypointRCNNPredictor
+
+    torch.manual_seed(0)
+    parts = {"keypoint_head": KeypointRCNNHeads(8, [8]), "keypoint_predictor": KeypointRCNNPredictor(8, 3)}
+    return tiny_detector(KeypointRCNN, **_instance_parts("keypoint") | parts | options)

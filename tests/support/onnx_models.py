@@ -15,6 +15,7 @@ ELEMENT_TYPES = {
     torch.float16: onnx.TensorProto.FLOAT16,
     torch.float32: onnx.TensorProto.FLOAT,
     torch.float64: onnx.TensorProto.DOUBLE,
+    torch.bool: onnx.TensorProto.BOOL,
     torch.int32: onnx.TensorProto.INT32,
 }
 

@@ -158,5 +158,5 @@ def engine_of(trt, session, profile):
         get_tensor_dtype=lambda name: types[values[name].type],
     )
     runtime = stand_in(trt.Runtime, deserialize_cuda_engine=lambda plan: engine)
-    with memory.patch(), mock.patch.object(trt, "Runtime", lambda logger: runtime):
+    with memory.patch(), mock.patch.object(trt, "Runtime", return_value=runtime):
         yield

@@ -26,7 +26,7 @@ std::string json_object(std::initializer_list<std::pair<const char*, std::string
 }
 
 std::string describe_port(const Port& port, const std::vector<Dimension>& rule) {
-  constexpr const char* kRoles[] = {"features", "real", "index"};
+  constexpr const char* kRoles[] = {"features", "real", "index", "mask"};
   constexpr const char* kFactors[] = {"constant", "attribute", "input"};
   auto factor = [&](const Factor& f) {
     return json_object(

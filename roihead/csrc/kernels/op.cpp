@@ -72,6 +72,11 @@ Status check_dtype(const Port& port, DType dtype, std::optional<DType>& features
                     dtype_name(dtype));
     return {};
   }
+  if (port.role == Role::kMask) {
+    ROIHEAD_REQUIRE(dtype == DType::kBool || dtype == DType::kUInt8, "%s must be bool or uint8, but is %s", port.name,
+                    dtype_name(dtype));
+    return {};
+  }
   ROIHEAD_REQUIRE(dtype >= DType::kFloat16 && dtype <= DType::kFloat64,
                   "%s must be float16, bfloat16, float32 or float64, but is %s", port.name, dtype_name(dtype));
   if (port.role == Role::kFeatures) {
@@ -148,6 +153,7 @@ const char* dtype_name(DType dtype) {
 }
 
 DType output_dtype(Role role, DType features) {
+  if (role == Role::kMask) return DType::kBool;
   return role == Role::kFeatures ? features : role == Role::kReal ? DType::kFloat32 : DType::kInt32;
 }
 

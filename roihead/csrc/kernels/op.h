@@ -16,6 +16,7 @@ enum class Role {
   kFeatures,  // any float, the same for all the op's features
   kReal,      // any float as an input from torch; otherwise float32
   kIndex,     // int32, or int64 as an input from torch
+  kMask,      // bool, or uint8 as an input
 };
 
 // Note: shapes

@@ -9,10 +9,16 @@ Op roi_align_backward_op();
 Op detections_op();
 Op proposals_op();
 Op valid_rows_op();
+Op match_boxes_op();
+Op mask_targets_op();
+Op paste_masks_op();
+Op paste_binary_masks_op();
+Op keypoints_op();
 
 const std::vector<Op>& op_table() {
   static const std::vector<Op> table = {
-      roi_align_op(), roi_align_backward_op(), detections_op(), proposals_op(), valid_rows_op(),
+      roi_align_op(),   roi_align_backward_op(), detections_op(),  proposals_op(),          valid_rows_op(),
+      match_boxes_op(), mask_targets_op(),       paste_masks_op(), paste_binary_masks_op(), keypoints_op(),
   };
   return table;
 }

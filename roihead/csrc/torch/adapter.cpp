@@ -70,8 +70,8 @@ TorchTensor allocate(Tensor& view, const TorchTensor& like) {
   const auto dtype = to<int32_t>(from(kScalarTypes[static_cast<int>(view.dtype)]));
   if (aoti_torch_empty_strided(view.rank, view.size, view.stride, dtype, device_type, like.get_device_index(),
                                &handle)) {
-    throw std::runtime_error("roihead: out of memory for " + std::to_string(view.elements()) + " elements of " +
-                             dtype_name(view.dtype));
+    throw std::runtime_error(std::string(like.is_cuda() ? "CUDA" : "CPU") + " out of memory: roihead needs " +
+                             std::to_string(view.elements()) + " elements of " + dtype_name(view.dtype));
   }
   TorchTensor tensor(handle);
   view.data = tensor.mutable_data_ptr();

@@ -117,6 +117,12 @@ ROIHEAD_INLINE V multiply_add(V a, V b, V c) {
   return a * b + c;
 }
 
+ROIHEAD_INLINE float greatest_lane(Floats vector) {
+  float greatest = vector[0];
+  for (int lane = 1; lane < kLanes<float>; ++lane) greatest = larger(greatest, vector[lane]);
+  return greatest;
+}
+
 // Whether a comparison held in any lane.
 ROIHEAD_INLINE bool any(Ints mask) {
 #if defined(__AVX512F__)

@@ -23,8 +23,7 @@ Key* score_row(const Detections& p, int row, float threshold, float* values, Key
   const int classes = p.classes();
   Floats peaks = load(values);
   for (int64_t i = kWidth; i < classes; i += kWidth) peaks = larger(peaks, load(values + i));
-  float peak = peaks[0];
-  for (int lane = 1; lane < kWidth; ++lane) peak = larger(peak, peaks[lane]);
+  const float peak = greatest_lane(peaks);
 
   Floats sums{};
   for (int64_t i = 0; i < classes; i += kWidth) {

@@ -6,7 +6,6 @@
 namespace roihead {
 namespace {
 
-constexpr double kMaxBins = 4096;
 constexpr double kMaxSamplingRatio = 256;
 
 std::vector<Attribute> attributes() {

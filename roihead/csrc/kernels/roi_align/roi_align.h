@@ -7,6 +7,8 @@
 
 namespace roihead {
 
+constexpr double kMaxBins = 4096;  // per side
+
 struct RoiAlign {
   Tensor boxes;             // [K, 4]
   Tensor image_index;       // [K]

@@ -1,0 +1,79 @@
+#include <algorithm>
+
+#include "kernels/cpu/simd.h"
+#include "kernels/match_boxes/match_boxes.h"
+
+namespace roihead::ROIHEAD_ISA {
+namespace {
+
+constexpr int kWidth = kLanes<float>;
+constexpr int64_t kRowsPerTask = 4096;
+
+// A box in each lane. Those that are not finite or do not exist are NaN, and so overlap nothing.
+struct Lanes {
+  Floats x1 = splat(NAN), y1{}, x2{}, y2{};
+
+  Lanes(const MatchBoxes& p, int64_t image, int64_t first) {
+    for (int lane = 0; lane < kWidth && first + lane < p.rows(); ++lane) {
+      const Box box = load_box(p.boxes, image, first + lane);
+      if (box.finite()) x1[lane] = box.x1, y1[lane] = box.y1, x2[lane] = box.x2, y2[lane] = box.y2;
+    }
+  }
+
+  Floats iou(const Box& object) const { return overlap(object, x1, y1, x2, y2); }
+};
+
+}  // namespace
+
+Status match_boxes(const MatchBoxes& p, Launch& launch) {
+  const int64_t parts = ceil_div(p.rows(), kRowsPerTask), most = p.most_objects();
+  Box* all_objects = launch.workspace.take<Box>(p.images() * most);
+  // Each task's highest overlaps. Those of an image's first task then become the image's.
+  Floats* all_highest = launch.workspace.take<Floats>(p.keep_best ? p.images() * parts * most : 0);
+  if (launch.workspace.sizing() || parts == 0) return {};
+  for (int64_t image = 0; image < p.images(); ++image) {
+    for (int g = 0; g < p.objects(image); ++g) all_objects[image * most + g] = load_box(p.gt_boxes, image, g);
+  }
+  auto for_each_vector = [&](int64_t task, auto body) {
+    const int64_t image = task / parts, first = task % parts * kRowsPerTask;
+    for (int64_t row = first; row < std::min(first + kRowsPerTask, p.rows()); row += kWidth) {
+      body(image, row, Lanes(p, image, row), all_objects + image * most, p.objects(image));
+    }
+  };
+
+  if (p.keep_best) {
+    launch.threads.for_each(p.images() * parts, [&](int64_t task, int) {
+      Floats* highest = all_highest + task * most;
+      std::fill_n(highest, most, Floats{});
+      for_each_vector(task, [&](int64_t, int64_t, const Lanes& boxes, const Box* objects, int count) {
+        for (int g = 0; g < count; ++g) highest[g] = larger(highest[g], boxes.iou(objects[g]));
+      });
+    });
+    for (int64_t slot = 0; slot < p.images() * most; ++slot) {
+      Floats* highest = all_highest + slot / most * parts * most + slot % most;
+      Floats lanes{};
+      for (int64_t part = 0; part < parts; ++part) lanes = larger(lanes, highest[part * most]);
+      *highest = splat(greatest_lane(lanes));
+    }
+  }
+
+  launch.threads.for_each(p.images() * parts, [&](int64_t task, int) {
+    for_each_vector(task, [&](int64_t image, int64_t row, const Lanes& boxes, const Box* objects, int count) {
+      Floats best = splat(-1.f);
+      Ints object{}, is_best{};
+      for (int g = 0; g < count; ++g) {
+        const Floats iou = boxes.iou(objects[g]);
+        object = iou > best ? splat(g) : object;
+        best = larger(best, iou);
+        if (p.keep_best) is_best |= iou == all_highest[image * parts * most + g];
+      }
+      for (int lane = 0; lane < kWidth && row + lane < p.rows(); ++lane) {
+        *p.match.at<int32_t>(image, row + lane) =
+            p.verdict(is_finite(boxes.x1[lane]), best[lane], object[lane], is_best[lane]);
+      }
+    });
+  });
+  return {};
+}
+
+}  // namespace roihead::ROIHEAD_ISA

@@ -1,0 +1,30 @@
+#include "kernels/match_boxes/match_boxes.h"
+#include "kernels/table.h"
+
+namespace roihead {
+namespace {
+
+Status parse(const Call& call, MatchBoxes& p) {
+  p = {call.inputs[0],
+       call.inputs[1],
+       call.inputs[2],
+       call.outputs[0],
+       call.get<float>("foreground_iou"),
+       call.get<float>("background_iou"),
+       call.get<bool>("keep_best")};
+  return {};
+}
+
+}  // namespace
+
+Op match_boxes_op() {
+  Op op{"match_boxes",
+        {{"boxes", Role::kReal, "B N 4"}, {"gt_boxes", Role::kReal, "B _ 4"}, {"gt_count", Role::kIndex, "B"}},
+        {{"match", Role::kIndex, "B N"}},
+        {{"foreground_iou", Attribute::kFloat}, {"background_iou", Attribute::kFloat}, {"keep_best", Attribute::kBool}},
+        launcher(parse, ROIHEAD_KERNELS(match_boxes))};
+  op.deployable = false;
+  return op;
+}
+
+}  // namespace roihead

@@ -1,0 +1,36 @@
+#include "kernels/paste_masks/paste_masks.h"
+#include "kernels/table.h"
+
+namespace roihead {
+namespace {
+
+constexpr int64_t kMaxCells = 1 << 20;
+
+Status parse(const Call& call, PasteMasks& p) {
+  p = {call.inputs[0], call.inputs[1], call.outputs[0], 0, call.get<bool>("aligned")};
+  if (p.pasted.dtype == DType::kBool) p.threshold = call.get<float>("threshold");
+  const int64_t height = p.masks.size[1], width = p.masks.size[2];
+  ROIHEAD_REQUIRE(smaller(height, width) >= 1 && larger(height, width) <= kMaxCells,
+                  "masks are %ld by %ld, outside the limits of 1 to %ld", height, width, kMaxCells);
+  return {};
+}
+
+// Only the shape of `canvas` is used, so that the image's size can change from call to call in every runtime.
+Op paste_op(const char* name, Role result, std::vector<Attribute> attributes) {
+  return {name,
+          {{"masks", Role::kReal, "K _ _"}, {"boxes", Role::kReal, "K 4"}, {"canvas", Role::kReal, "_ H W"}},
+          {{"pasted", result, "K H W"}},
+          std::move(attributes),
+          launcher(parse, ROIHEAD_KERNELS(paste_masks))};
+}
+
+}  // namespace
+
+Op paste_masks_op() { return paste_op("paste_masks", Role::kReal, {{"aligned", Attribute::kBool}}); }
+
+Op paste_binary_masks_op() {
+  return paste_op("paste_binary_masks", Role::kMask,
+                  {{"aligned", Attribute::kBool}, {"threshold", Attribute::kFloat, FLT_MIN, 1}});
+}
+
+}  // namespace roihead

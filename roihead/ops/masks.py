@@ -1,0 +1,51 @@
+"""Pasting predicted masks into an image, and cropping true masks for training.
+
+Kernels: csrc/kernels/paste_masks/ and csrc/kernels/mask_targets/. Twins: reference/masks.py.
+"""
+
+import torch
+from torch import Tensor
+
+from . import _library  # noqa: F401
+
+
+def paste_masks(
+    masks: Tensor, boxes: Tensor, image_size: tuple[int, int], threshold: float | None = None, aligned: bool = False
+) -> Tensor:
+    """Stretches each mask over its box, on an image of zeros. Computed in csrc/kernels/paste_masks/. No gradient.
+
+    Args:
+        masks: [K, M, M] probabilities.
+        boxes: [K, 4]. One that is reversed or not finite gives an empty mask.
+        image_size: height and width.
+        threshold: above 0. With it the result is bool, true where the probability is at least this, and no float
+            image is ever made.
+        aligned: True samples at the centres of the image's pixels, as detectron2 and MMDetection do. False is
+            torchvision's method, which first truncates the box to whole pixels.
+
+    Returns:
+        [K, height, width], float32 or bool.
+    """
+    canvas = boxes.new_zeros(0, image_size[0], image_size[1])  # only its shape is used
+    if threshold is None:
+        pasted: Tensor = torch.ops.roihead.paste_masks(masks, boxes, canvas, aligned)
+    else:
+        pasted = torch.ops.roihead.paste_binary_masks(masks, boxes, canvas, aligned, threshold)
+    return pasted
+
+
+def mask_targets(
+    masks: Tensor, boxes: Tensor, mask_index: Tensor, size: tuple[int, int], aligned: bool = False
+) -> Tensor:
+    """Adaptive RoIAlign of bool or uint8 masks, with no float copy. Computed in csrc/kernels/mask_targets/.
+
+    Args:
+        masks: [G, H, W]. Any value but 0 counts as 1.
+        boxes: [K, 4].
+        mask_index: [K] integers: each box's mask.
+
+    Returns:
+        [K, *size] float32 in 0..1.
+    """
+    targets: Tensor = torch.ops.roihead.mask_targets(boxes, mask_index, masks, size[0], size[1], aligned)
+    return targets

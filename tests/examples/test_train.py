@@ -1,0 +1,142 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from coco_folder import CocoFolder
+from PIL import Image, ImageDraw
+from roihead.export.sources import load_model
+from support.commands import assert_succeeded
+
+TESTS = Path(__file__).parents[1]
+MODEL = "support.models:tiny_mask_detector"
+
+
+def train(*arguments, launcher=(), **environment):
+    command = [sys.executable, *launcher, TESTS.parent / "examples" / "train.py", *arguments]
+    environment = os.environ | {"PYTHONPATH": str(TESTS)} | environment
+    return subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=3600)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Two images, of which the second has no objects. The categories' ids have gaps, and are out of order."""
+    (tmp_path / "images").mkdir()
+    image = Image.new("L", (96, 96))
+    image.save(tmp_path / "images" / "empty.png")
+    ImageDraw.Draw(image).rectangle((10, 20, 49, 69), 255)
+    image.save(tmp_path / "images" / "one.png")
+    square = {
+        "image_id": 5,
+        "category_id": 7,
+        "bbox": [10, 20, 40, 50],
+        "segmentation": [[10, 20, 50, 20, 50, 70, 10, 70]],
+    }
+    split = {
+        "images": [
+            {"id": i, "file_name": f"{name}.png", "height": 96, "width": 96} for i, name in ((5, "one"), (6, "empty"))
+        ],
+        "annotations": [square | {"id": 1}, square | {"id": 2, "bbox": [3, 3, 0, 0]}, square | {"id": 3, "iscrowd": 1}],
+        "categories": [{"id": 90, "name": "c"}, {"id": 0, "name": "a"}, {"id": 7, "name": "b"}],
+    }
+    for name in ("train", "val"):
+        (tmp_path / f"{name}.json").write_text(json.dumps(split))
+    return tmp_path
+
+
+def test_a_folder_gives_targets_and_scores_its_own_as_perfect(folder):
+    data = CocoFolder(folder, "val")
+    target = data.target(0, masks=True)
+    assert (target["boxes"].tolist(), target["labels"].tolist(), target["masks"].sum()) == (
+        [[10, 20, 50, 70]],
+        [2],
+        2000,
+    )
+    found = target | {"scores": torch.ones(1), "masks": target["masks"][:, None]}
+    scores = data.average_precision(
+        lambda images: [{name: value[: int(images[0].any())] for name, value in found.items()}]
+    )
+    assert scores == pytest.approx({"box": 0.5, "mask": 0.5}, abs=0.01)  # the box of no size cannot be found
+
+
+def test_a_resumed_run_equals_an_unbroken_one_and_export_reads_it(folder):
+    common = [folder, "--model", MODEL, "--steps", 6, "-o"]
+    whole = train(*common, folder / "whole.pth")
+    assert_succeeded(whole)
+    assert re.fullmatch(r"box AP \d\.\d+, mask AP \d\.\d+\n", whole.stdout)
+    assert_succeeded(train(*common, folder / "parts.pth", "--stop-after", 3))
+    halfway = load_model(MODEL, folder / "parts.pth")[0].state_dict()
+    assert_succeeded(train(*common, folder / "parts.pth", "--resume"))
+    (first, names), (second, _) = (load_model(MODEL, folder / name) for name in ("whole.pth", "parts.pth"))
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=1e-5)
+    assert not torch.equal(halfway["roi_heads.box_head.fc6.bias"], second.roi_heads.box_head.fc6.bias)
+    assert names == ["background", "a", "b", "c"]
+    assert "exists: pass --resume" in train(*common, folder / "whole.pth").stderr
+
+
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1",
+)
+
+ONE_RANK_WITHOUT_OBJECTS = """
+import torch, roihead
+from support.models import *
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+model = roihead.convert(tiny_mask_detector()).train()
+start = torch.nn.utils.parameters_to_vector(model.roi_heads.mask_head.parameters()).detach()
+runner = torch.nn.parallel.DistributedDataParallel(torch.jit.script(model))
+optimiser = torch.optim.SGD(model.parameters(), 1e-3)
+torch.manual_seed(rank)
+for step in range(4):
+    optimiser.zero_grad()
+    sum(runner(random_images((128, 160)), random_targets([3 * rank]))[0].values()).backward()
+    optimiser.step()
+mine = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+both = [torch.empty_like(mine) for _ in range(2)]
+torch.distributed.all_gather(both, mine)
+assert torch.equal(*both) and mine.isfinite().all()
+assert not torch.equal(start, torch.nn.utils.parameters_to_vector(model.roi_heads.mask_head.parameters()))
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_two_ranks_stay_in_step_while_one_sees_no_objects(tmp_path):
+    (tmp_path / "ranks.py").write_text(ONE_RANK_WITHOUT_OBJECTS)
+    environment = os.environ | {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, *TORCHRUN, tmp_path / "ranks.py"]
+    assert_succeeded(subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300))
+
+
+def test_the_example_runs_under_torchrun(folder):
+    result = train(
+        folder, "--model", MODEL, "--steps", 4, "-o", folder / "c.pth", launcher=TORCHRUN, GLOO_SOCKET_IFNAME="lo"
+    )
+    assert_succeeded(result)
+    assert result.stdout.count("box AP") == 1
+
+
+def test_a_missing_image_is_named_before_training(folder):
+    shutil.move(folder / "images" / "one.png", folder)
+    with pytest.raises(FileNotFoundError, match=r"one\.png, which does not exist"):
+        CocoFolder(folder, "train")
+
+
+@pytest.mark.full_size
+def test_the_nuclei_recipe_reaches_torchvisions_ap(shared, tmp_path):
+    model = "support.recipe:nuclei_from_imagenet"
+    result = train(shared / "data" / "nuclei", "--model", model, "-o", tmp_path / "c.pth", ROIHEAD_SHARED=str(shared))
+    assert_succeeded(result)
+    print(result.stdout)
+    box, mask = map(float, re.findall(r"AP ([\d.]+)", result.stdout))
+    assert (box, mask) == pytest.approx((0.558, 0.489), abs=0.02)
