@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
-from . import instances, workloads
+from . import instances, library, workloads
 from .workloads import Setup, Workload
 
 GROUPS = {
     "pool": workloads.pooling,
     "detect": workloads.detection,
     "nms": workloads.suppression,
+    "drop-ins": library.drop_ins,
+    "crop": library.crops,
     "decode": instances.decoding,
     "masks": instances.sparse_masks,
     "train": instances.training,

@@ -132,14 +132,6 @@ def _as_graph(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 
 def suppression(setup: Setup) -> Iterator[Workload]:
-    """NMS alone, through the detections op: one class, zero deltas, and no limit."""
     boxes = setup.random_boxes(5 * setup.boxes)
-    logit = torch.randperm(len(boxes), device=setup.device) / len(boxes)
-    logits, deltas = torch.stack([torch.zeros_like(logit), logit], dim=1)[None], torch.zeros_like(boxes)[None]
-    count, sizes, score, iou = (torch.tensor([x], device=setup.device) for x in (len(boxes), setup.size, 0.0, 0.7))
-
-    def ours() -> Tensor:
-        found = ops.select_detections(boxes[None], count, sizes, logits, deltas, score, iou, len(boxes))
-        return found.source[0, : int(found.count[0])].long()
-
-    yield Workload("nms", ours, lambda: nms(boxes, logit, 0.7))
+    scores = torch.randperm(len(boxes), device=setup.device).float()
+    yield Workload("nms", lambda: ops.nms(boxes, scores, 0.7), lambda: nms(boxes, scores, 0.7))

@@ -85,10 +85,11 @@ def _plugin_class(trt: Any) -> Any:
         def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Any, builder: Any) -> list[Any]:
             scalars = [array[0] if array.size else None for array in self.values]
             multiply = functools.partial(builder.operation, trt.DimensionOperation.PROD)
+            divide = functools.partial(builder.operation, trt.DimensionOperation.FLOOR_DIV)
             outputs = [trt.DimsExprs(len(port.shape)) for port in self.op.outputs]
             for port, output in zip(self.op.outputs, outputs, strict=True):
                 for axis, dimension in enumerate(port.shape):
-                    size = functools.reduce(multiply, dimension.terms(inputs, scalars, builder.constant))
+                    size = dimension.size(inputs, scalars, builder.constant, multiply, divide)
                     if dimension.bound:
                         size = builder.operation(trt.DimensionOperation.MAX, size, builder.constant(1))
                     output[axis] = size

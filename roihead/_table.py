@@ -3,15 +3,14 @@
 import ctypes
 import functools
 import json
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from ._native import find_library
 
 DOMAIN = "roihead"
-
-Size = TypeVar("Size")
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,7 @@ class Factor:
     kind: Literal["constant", "attribute", "input"]
     index: int
     axis: int
+    divides: bool
 
 
 @dataclass(frozen=True)
@@ -26,28 +26,36 @@ class Dimension:
     factors: tuple[Factor, ...]
     bound: bool
 
-    def terms(
-        self, input_shapes: Sequence[Sequence[Size]], attributes: Sequence[Any], constant: Callable[[int], Size]
-    ) -> list[Size]:
-        """The sizes to multiply, in a host's own type for a size."""
-        return [
-            input_shapes[factor.index][factor.axis]
-            if factor.kind == "input"
-            else constant(int(attributes[factor.index]) if factor.kind == "attribute" else factor.index)
-            for factor in self.factors
-        ]
+    def size(
+        self,
+        input_shapes: Sequence[Sequence[Any]],
+        attributes: Sequence[Any],
+        constant: Callable[[int], Any] = int,
+        multiply: Callable[[Any, Any], Any] = operator.mul,
+        divide: Callable[[Any, Any], Any] = operator.floordiv,
+    ) -> Any:
+        """The size, or its bound, in a host's own arithmetic."""
+        size = None
+        for index, factor in enumerate(self.factors):
+            if factor.kind == "input":
+                term = input_shapes[factor.index][factor.axis]
+            else:
+                term = constant(int(attributes[factor.index]) if factor.kind == "attribute" else factor.index)
+            size = (divide if factor.divides else multiply)(size, term) if index else term
+        return size
 
 
 @dataclass(frozen=True)
 class Port:
     name: str
-    role: Literal["features", "real", "index", "mask"]
+    role: Literal["features", "real", "index", "mask", "wide"]
     is_list: bool
     shape: tuple[Dimension, ...]
 
     def deployed_dtype(self, features: str) -> str:
         """The dtype in ONNX and TensorRT, and of an output everywhere."""
-        return {"features": features, "real": "float32", "index": "int32", "mask": "bool"}[self.role]
+        wide = "float64" if features == "float64" else "float32"
+        return {"features": features, "wide": wide, "real": "float32", "index": "int32", "mask": "bool"}[self.role]
 
 
 @dataclass(frozen=True)

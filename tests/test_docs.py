@@ -12,6 +12,7 @@ from support.commands import assert_builds
 from support.models import head_inputs, random_targets
 from support.onnx_models import run_session, session
 
+from roihead import ops
 from roihead._table import op_table
 
 ROOT = Path(__file__).parents[1]
@@ -64,6 +65,20 @@ def test_links_lead_to_files(page):
 
 
 def test_the_status_table_has_every_op():
-    assert set(re.findall(r"^\| `(\w+)` \| run", (ROOT / "docs/testing.md").read_text(), re.MULTILINE)) == set(
-        op_table()
-    )
+    listed = re.findall(r"^\| `(\w+)` \| run", (ROOT / "docs/testing.md").read_text(), re.MULTILINE)
+    assert set(listed) == {op for op in op_table() if not op.endswith("_backward")}
+
+
+def test_the_ops_page_lists_every_op_and_public_name():
+    page = (ROOT / "docs/ops.md").read_text()
+    names = [op for op in op_table() if not op.endswith("_backward")] + [
+        name for name in ops.__all__ if name != "Detections"
+    ]
+    assert [name for name in names if not re.search(rf"[`.]{name}`", page)] == []
+
+
+@pytest.mark.parametrize("source", sorted(path.name for path in ROOT.glob("roihead/ops/[a-z]*.py")))
+def test_docstrings_name_files_that_exist(source):
+    named = re.findall(r"csrc/kernels/\w+|reference/\w+\.py", (ROOT / "roihead/ops" / source).read_text())
+    assert [path for path in named if not (ROOT / "roihead" / path).exists()] == []
+    assert named or source in ("presets.py", "relation.py")

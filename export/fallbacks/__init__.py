@@ -10,19 +10,15 @@ import onnx
 
 from roihead._table import DOMAIN, op_table
 
-from .detections import detections
+from . import detections, keypoints, masks, nms, proposals, roi_align, sampling, valid_rows
 from .graph import OPSET, Graph, Value
-from .keypoints import keypoints
-from .masks import paste_binary_masks, paste_masks
-from .proposals import proposals
-from .roi_align import pyramid_roi_align
-from .valid_rows import valid_rows
 
 __all__ = ["OPSET", "attach_fallbacks", "strip_fallbacks"]
 
+# A body is the function with its op's name.
+_HOMES = (detections, keypoints, masks, nms, proposals, roi_align, sampling, valid_rows)
 BODIES: dict[str, Callable[..., Sequence[Value]]] = {
-    body.__name__: body
-    for body in (detections, keypoints, paste_binary_masks, paste_masks, proposals, pyramid_roi_align, valid_rows)
+    name: body for home in _HOMES for name, body in vars(home).items() if name in op_table() and callable(body)
 }
 _FIRST_IR_WITH_OVERLOADS = 10
 

@@ -98,13 +98,22 @@ class Graph:
         """The indices at which a vector is true."""
         return self.Squeeze(self.NonZero(mask), [0])
 
-    def loop(self, count: Value, body: Callable[["Graph", Value], list[Value]], types: Sequence[int]) -> list[Value]:
-        """Stacks the vectors that body(graph, i) gives for each i. It must add its nodes to that graph."""
+    def loop(
+        self, count: Value, body: Callable[..., list[Value]], types: Sequence[int], carried: Value | None = None
+    ) -> list[Value]:
+        """Stacks the vectors that body(graph, i) gives for each i. It must add its nodes to that graph.
+
+        With `carried`, it is body(graph, i, vector), whose first result is the next vector and in the end the loop's.
+        """
         step = Graph(f"{self.prefix}step_{len(self.nodes)}_")
-        index, proceed = Value(step, f"{step.prefix}index"), Value(step, f"{step.prefix}proceed")
+        index, proceed, state = (Value(step, step.prefix + name) for name in ("index", "proceed", "state"))
         describe, boolean = onnx.helper.make_tensor_value_info, onnx.TensorProto.BOOL
+        inputs, initial = [describe(index.name, INT64, []), describe(proceed.name, boolean, [])], []
+        if carried is not None:
+            inputs.append(describe(state.name, types[0], [None]))
+            initial.append(carried)
+        results = body(step, index, *[state] * len(initial))
         outputs = [describe(step.Identity(proceed).name, boolean, [])]
-        outputs += [describe(value.name, kind, [None]) for value, kind in zip(body(step, index), types, strict=True)]
-        inputs = [describe(index.name, INT64, []), describe(proceed.name, boolean, [])]
+        outputs += [describe(value.name, kind, [None]) for value, kind in zip(results, types, strict=True)]
         graph = onnx.helper.make_graph(step.nodes, step.prefix, inputs, outputs)
-        return self.node("Loop", self.Squeeze(count), True, outputs=len(types), body=graph)
+        return self.node("Loop", self.Squeeze(count), True, *initial, outputs=len(types), body=graph)

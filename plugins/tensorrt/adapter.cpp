@@ -242,7 +242,9 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
         term = builder.constant(factor.kind == Factor::kConstant ? factor.index
                                                                  : static_cast<int64_t>(attributes_[factor.index][0]));
       }
-      size = size ? builder.operation(DimensionOperation::kPROD, *size, *term) : term;
+      size = size ? builder.operation(factor.divides ? DimensionOperation::kFLOOR_DIV : DimensionOperation::kPROD,
+                                      *size, *term)
+                  : term;
     }
     if (dimension.bound) size = builder.operation(DimensionOperation::kMAX, *size, *builder.constant(1));
     return {};

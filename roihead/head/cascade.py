@@ -2,14 +2,13 @@
 
 import dataclasses
 
-import torch
 from torch import Tensor, nn
 
 from ..ops import match_boxes
 from ..ops.presets import TORCHVISION, Preset
 from .box import BoxLayers, BoxLoss, BoxPredictor
 from .coder import Coder, coder_of
-from .sampling import Samples, gather_samples
+from .sampling import Samples, gather_samples, into_images
 from .targets import GroundTruth
 
 
@@ -53,10 +52,8 @@ class CascadeStage(nn.Module):
     def rematch(self, boxes: Tensor, before: Samples, gt: GroundTruth, samples_per_image: int) -> Samples:
         """The samples for the refined `boxes` [S, 4] of `before`, without those that have lost their size."""
         usable = (boxes[:, 2:] > boxes[:, :2]).all(1) & (before.weights > 0)
-        image = before.image_index.contiguous()
-        row = torch.arange(image.size(0), device=image.device) - torch.searchsorted(image, image)
-        padded = boxes.new_zeros(gt.boxes.size(0), min(samples_per_image, image.size(0)), 4)
-        padded[image, row] = boxes
+        image = before.image_index
+        padded, row = into_images(boxes, before, gt.boxes.size(0), samples_per_image)
         match = match_boxes(padded, gt.boxes, gt.count, self.iou, self.iou)[image, row].long()
         kept = usable.nonzero()[:, 0]
         return gather_samples(boxes[kept], image[kept], match[kept], gt)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Detections, PyramidRoIAlign, decode_keypoints, select_detections, valid_rows
+from ..ops._regions import FirstMap, MapPooler
 from ..ops.padding import into_slots
 from ..ops.presets import TORCHVISION, Preset
 from .box import BoxLayers, BoxLoss, BoxPredictor
@@ -15,7 +16,7 @@ from .coder import Coder, coder_of, decode
 from .keypoint import KeypointLayers, KeypointLoss, KeypointPredictor
 from .mask import MaskLayers, MaskLoss, MaskPredictor, crop_targets, own_class
 from .probe import probe
-from .sampling import Sampler, Samples, candidates, foreground, gather_samples, matched
+from .sampling import Sampler, Samples, candidates, foreground, gather_samples, into_images, matched
 from .targets import GroundTruth, check_per_object, check_shapes, check_values, pad_targets
 
 _TAKEN_NAMES = {*Detections._fields, "masks", "keypoints", "keypoints_scores", "images", "image_sizes"}
@@ -25,7 +26,8 @@ class RoIHead(nn.Module):
     """The second stage of a detector: from features and proposals to detections or, given targets, to losses.
 
     Each branch is a pooler, a head, a predictor and a loss. Any that you leave out is the usual one, sized to fit the
-    rest. A pooler is called with (features, boxes [K, 4], image_index [K]).
+    rest. A pooler is called with (features, boxes [K, 4], image_index [K]). One of roihead.ops' poolers of a
+    single map, such as `RoIPool`, also serves, and gets the first.
 
     Args:
         in_channels: of each feature map.
@@ -35,6 +37,7 @@ class RoIHead(nn.Module):
         num_keypoints: if not 0, there is a keypoint branch. Giving its predictor also makes one.
         cascade: True adds the usual second and third box stages. Or give the stages after the first.
         branches: your own, by the name of their output. docs/training.md describes them.
+        relation: a `roihead.ops.Relation`, between the first stage's box head and its predictor.
         box_predictor: gives logits [K, num_classes], and deltas [K, 4 * num_classes] or [K, 4].
         box_loss: from (logits, deltas, samples) to a dict of losses.
         mask_predictor: gives logits [K, num_classes, M, M], or [K, 1, M, M].
@@ -74,6 +77,7 @@ class RoIHead(nn.Module):
         num_keypoints: int = 0,
         cascade: bool | Sequence[CascadeStage] = False,
         branches: Mapping[str, nn.Module] | None = None,
+        relation: nn.Module | None = None,
         box_pool: nn.Module | None = None,
         box_head: nn.Module | None = None,
         box_predictor: nn.Module | None = None,
@@ -113,7 +117,9 @@ class RoIHead(nn.Module):
         self.softmax_keypoint_scores = preset.softmax_keypoint_scores
 
         def pooler(given: nn.Module | None, size: int) -> nn.Module:
-            return PyramidRoIAlign(size, strides, preset=preset) if given is None else given
+            if given is None:
+                return PyramidRoIAlign(size, strides, preset=preset)
+            return FirstMap(given) if isinstance(given, MapPooler) else given
 
         def output(pool: nn.Module, *layers: nn.Module) -> Tensor:
             result: Tensor = probe(pool, layers, in_channels)
@@ -124,6 +130,7 @@ class RoIHead(nn.Module):
         self.box_head = head = BoxLayers(output(pool).numel()) if box_head is None else box_head
         if box_predictor is None:
             box_predictor = BoxPredictor(output(pool, head).numel(), num_classes, class_agnostic=bool(cascade))
+        self.relation = relation
         self.box_predictor = box_predictor
         if (columns := probe(pool, [head, box_predictor], in_channels)[0].size(1)) != num_classes:
             raise ValueError(f"box_predictor gives {columns} logits, but num_classes is {num_classes}")
@@ -294,7 +301,13 @@ class RoIHead(nn.Module):
     ) -> Detections:
         rows = valid_rows(proposals, count)
         boxes, position = rows.boxes, rows.position.long()
-        logits, deltas = self.box_predictor(self.box_head(self.box_roi_pool(features, boxes, rows.image_index)))
+        x = self.box_head(self.box_roi_pool(features, boxes, rows.image_index))
+        if self.relation is not None:
+            related = self.relation(x.flatten(1)[position], proposals, count).flatten(0, 1)
+            x = torch.cat([related, torch.zeros_like(x[:1].flatten(1))])[
+                rows.slot.long()
+            ]  # there may be no slots at all
+        logits, deltas = self.box_predictor(x)
         coder, earlier = (
             self.coder,
             torch.zeros_like(logits, dtype=torch.float32),
@@ -328,7 +341,13 @@ class RoIHead(nn.Module):
     def _box_losses(
         self, features: list[Tensor], samples: Samples, image_sizes: Tensor, gt: GroundTruth
     ) -> dict[str, Tensor]:
-        logits, deltas = self.box_predictor(self.box_head(self._pool_samples(features, samples)))
+        x = self.box_head(self._pool_samples(features, samples))
+        if self.relation is not None:
+            images, image, most = gt.boxes.size(0), samples.image_index, self.sampler.samples_per_image
+            vectors, row = into_images(x.flatten(1), samples, images, most)
+            count = (image == torch.arange(images, device=image.device)[:, None]).sum(1)
+            x = self.relation(vectors, into_images(samples.boxes, samples, images, most)[0], count)[image, row]
+        logits, deltas = self.box_predictor(x)
         losses: dict[str, Tensor] = self.box_loss(logits, deltas, samples)
         coder = self.coder
         for index, stage in enumerate(self.cascade):

@@ -87,6 +87,14 @@ def gather_samples(boxes: Tensor, image_index: Tensor, gt_index: Tensor, gt: Gro
     )
 
 
+def into_images(values: Tensor, samples: Samples, images: int, samples_per_image: int) -> tuple[Tensor, Tensor]:
+    """From the samples' `values` [S, n] to padded [B, R, n], and each sample's row there [S]."""
+    image = samples.image_index.contiguous()
+    row = torch.arange(image.size(0), device=image.device) - torch.searchsorted(image, image)
+    padded = values.new_zeros(images, min(samples_per_image, image.size(0)), values.size(1))
+    return padded.index_put([image, row], values), row
+
+
 def foreground(samples: Samples, gt: GroundTruth) -> Samples:
     rows = (samples.gt_index >= 0).nonzero()[:, 0]
     return gather_samples(samples.boxes[rows], samples.image_index[rows], samples.gt_index[rows], gt)

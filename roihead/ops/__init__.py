@@ -5,26 +5,56 @@ H and W a map's size. Boxes are (x1, y1, x2, y2) in pixels of the image.
 """
 
 from . import _symbolics  # noqa: F401
+from .affine import RoICrop, affine_crop, boxes_to_affine, invert_affine, roi_crop, similarity_matrix
 from .detections import Detections, select_detections
 from .keypoints import decode_keypoints
+from .legacy import RoIAlignAvg, RoIAlignMax
 from .masks import mask_targets, paste_masks
 from .matching import match_boxes
 from .padding import valid_rows
+from .pooling import PSRoIAlign, PSRoIPool, RoIAlign, RoIPool, ps_roi_align, ps_roi_pool, roi_align, roi_pool
 from .presets import Preset
 from .proposals import select_proposals
 from .pyramid import MultiScaleRoIAlign, PyramidRoIAlign, pyramid_roi_align
+from .relation import Relation
+from .rotated import box_iou_rotated, nms_rotated, padded_nms_rotated, roi_align_rotated
+from .suppression import batched_nms, nms, padded_nms
 
 __all__ = [
     "Detections",
     "MultiScaleRoIAlign",
+    "PSRoIAlign",
+    "PSRoIPool",
     "Preset",
     "PyramidRoIAlign",
+    "Relation",
+    "RoIAlign",
+    "RoIAlignAvg",
+    "RoIAlignMax",
+    "RoICrop",
+    "RoIPool",
+    "affine_crop",
+    "batched_nms",
+    "box_iou_rotated",
+    "boxes_to_affine",
     "decode_keypoints",
+    "invert_affine",
     "mask_targets",
     "match_boxes",
+    "nms",
+    "nms_rotated",
+    "padded_nms",
+    "padded_nms_rotated",
     "paste_masks",
+    "ps_roi_align",
+    "ps_roi_pool",
     "pyramid_roi_align",
+    "roi_align",
+    "roi_align_rotated",
+    "roi_crop",
+    "roi_pool",
     "select_detections",
     "select_proposals",
+    "similarity_matrix",
     "valid_rows",
 ]

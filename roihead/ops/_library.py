@@ -1,7 +1,6 @@
 """Loads the torch adapter, and derives each op's fake and autocast rules from its row of the op table."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +16,10 @@ LIBRARY = torch.library.Library(DOMAIN, "IMPL")
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return tensor.stride(1) == 1 and not tensor.is_contiguous()
 
 
 def no_gradients(attributes: Sequence[Any]) -> list[Any]:
@@ -35,7 +38,7 @@ def _fake_rule(op: Op) -> Callable[..., Any]:
         true_size = functools.cache(lambda: torch.library.get_ctx().new_dynamic_size(min=1))
 
         def size(dimension: Dimension) -> Any:
-            product = math.prod(dimension.terms([tensor.shape for tensor in tensors], attributes, int))
+            product = dimension.size([tensor.shape for tensor in tensors], attributes)
             if not dimension.bound:
                 return product
             return true_size() if first.device.type == "cpu" else torch.sym_max(product, 1)

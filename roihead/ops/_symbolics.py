@@ -108,15 +108,23 @@ def _symbolic(op: Op) -> Callable[..., Any]:
         }
         result = graph.op(f"{DOMAIN}::{op.name}", *inputs, outputs=len(op.outputs), **attributes)
         for port, output in zip(op.outputs, result if len(op.outputs) > 1 else [result], strict=True):
-            terms = [[None] if d.bound else d.terms(shapes, values, int) for d in port.shape]
             dtype = getattr(torch, port.deployed_dtype(_library.dtype_name(features_dtype)))
-            sizes = [factors[0] if len(factors) == 1 else None for factors in terms]
+            sizes = [None if d.bound or len(d.factors) > 1 else d.size(shapes, values) for d in port.shape]
             output.setType(torch._C.TensorType.get().with_dtype(dtype).with_sizes(sizes))
         return result
 
     return symbolic
 
 
+def _is_tensor(graph: Any, value: Any, types: Sequence[Any]) -> Any:
+    """Settles a scripted `isinstance(boxes, Tensor)`, which `dynamo=False` leaves open though it knows the type."""
+    kind = value.type().kind()
+    if list(map(str, types)) != ["Tensor"] or kind not in ("TensorType", "ListType"):
+        raise NotImplementedError(f"ONNX has no counterpart of {graph.original_node}")
+    return graph.op("Constant", value_t=torch.tensor(kind == "TensorType"))
+
+
+torch.onnx.register_custom_op_symbolic("prim::isinstance", _is_tensor, 1)
 for _op in deployable_ops():
     torch.onnx.register_custom_op_symbolic(f"{DOMAIN}::{_op.name}", _symbolic(_op), 1)
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._library import LIBRARY, no_gradients
+from ._library import LIBRARY, is_channels_last, no_gradients
+from ._regions import concatenate_boxes
 from .presets import TORCHVISION, Preset
 
 
@@ -50,15 +51,11 @@ def pyramid_roi_align(
     return pooled
 
 
-def _is_channels_last(tensor: Tensor) -> bool:
-    return tensor.stride(1) == 1 and not tensor.is_contiguous()
-
-
 def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     boxes, image_index, features, *ctx.attributes, _ = inputs
     ctx.save_for_backward(boxes, image_index)
     ctx.shapes = [level.shape for level in features]
-    ctx.channels_last = _is_channels_last(features[0])
+    ctx.channels_last = is_channels_last(features[0])
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
@@ -150,14 +147,6 @@ class PyramidRoIAlign(nn.Module):
 
     def extra_repr(self) -> str:
         return f"output_size={self.output_size}, scales={self.scales}, sampling_ratio={self.sampling_ratio}"
-
-
-def concatenate_boxes(boxes: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """From each image's [R, 4] boxes to all [K, 4] and their [K] images."""
-    indices = [
-        torch.full([rows.size(0)], image, dtype=torch.int32, device=rows.device) for image, rows in enumerate(boxes)
-    ]
-    return torch.cat(boxes), torch.cat(indices)
 
 
 def guess_octave(map_height: int, image_height: int) -> int:

@@ -8,18 +8,40 @@ from .detections import detections
 from .keypoints import keypoints
 from .masks import mask_targets, paste_binary_masks, paste_masks
 from .match_boxes import match_boxes
+from .nms import batched_nms, nms, nms_rotated
 from .proposals import proposals
 from .roi_align import pyramid_roi_align
+from .rotated import box_iou_rotated
+from .sampling import (
+    affine_crop,
+    legacy_roi_align,
+    ps_roi_align,
+    ps_roi_pool,
+    roi_align_max,
+    roi_align_rotated,
+    roi_pool,
+)
 from .valid_rows import valid_rows
 
 __all__ = [
+    "affine_crop",
+    "batched_nms",
+    "box_iou_rotated",
     "detections",
     "keypoints",
+    "legacy_roi_align",
     "mask_targets",
     "match_boxes",
+    "nms",
+    "nms_rotated",
     "paste_binary_masks",
     "paste_masks",
     "proposals",
+    "ps_roi_align",
+    "ps_roi_pool",
     "pyramid_roi_align",
+    "roi_align_max",
+    "roi_align_rotated",
+    "roi_pool",
     "valid_rows",
 ]

@@ -1,6 +1,7 @@
 """The steps that detections and proposals share."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -34,7 +35,15 @@ def decode(
     return clipped, boxes.isfinite().all(1) & (clipped[:, 2:] - clipped[:, :2] >= min_size).all(1)
 
 
-def nms(boxes: Tensor, scores: Tensor, groups: Tensor, usable: Tensor, threshold: float, limit: int) -> Tensor:
+def nms(
+    boxes: Tensor,
+    scores: Tensor,
+    groups: Tensor,
+    usable: Tensor,
+    threshold: float,
+    limit: int,
+    iou: Callable[[Tensor, Tensor], Tensor] = box_iou,
+) -> Tensor:
     """The indices of up to `limit` survivors among the usable boxes, best first, with ties to the lower index."""
     order = scores.argsort(descending=True, stable=True)
     order = order[usable[order]]
@@ -42,5 +51,5 @@ def nms(boxes: Tensor, scores: Tensor, groups: Tensor, usable: Tensor, threshold
     while len(order) > 0 and len(kept) < limit:
         best, order = int(order[0]), order[1:]
         kept.append(best)
-        order = order[~((box_iou(boxes[best, None], boxes[order])[0] > threshold) & (groups[order] == groups[best]))]
+        order = order[~((iou(boxes[best, None], boxes[order])[0] > threshold) & (groups[order] == groups[best]))]
     return torch.tensor(kept, dtype=torch.int64)

@@ -82,3 +82,33 @@ def test_wrong_ranks_and_dtypes_are_refused_by_name(op, device):
             run(op, given | map_tensors(lambda tensor: tensor[None], one), device)
         with pytest.raises(RuntimeError, match=f"roihead::{op}: {port.name} must be"):
             run(op, given | map_tensors(lambda tensor: tensor.to(torch.int16), one), device)
+
+
+@each_op()
+def test_every_op_has_an_empty_case(op):
+    """The twins' test then shows that it gives empty or zero outputs, and zero gradients."""
+    empty = [
+        case
+        for case in op_inputs.CASES[op][1]
+        if any(0 in tensor.shape for tensor in tensors_of(op, arguments(op, case)))
+    ]
+    assert empty
+
+
+@each_op()
+def test_a_dimension_past_the_limit_is_refused_by_name(op, device):
+    moved = list(cases.schema_arguments(op, arguments(op), device))
+    moved[0] = moved[0][:1].expand(2**31, *moved[0].shape[1:])
+    with pytest.raises(RuntimeError, match="the limit for a dimension is 2147483647"):
+        getattr(torch.ops.roihead, op)(*moved)
+
+
+@pytest.mark.parametrize("op", [op.name for op in op_table().values() if op.input(1).name == "image_index"])
+def test_an_image_does_not_depend_on_the_others(op, device):
+    given = arguments(op)
+    others = given["image_index"] != 0
+    changed = given | map_tensors(lambda maps: torch.cat([maps[:1], maps[1:] * 1e6]), {"features": given["features"]})
+    if "pooled_grad" in given:
+        changed["pooled_grad"] = torch.where(others[:, None, None, None], 1e6, given["pooled_grad"])
+    own = 0 if op.endswith("backward") and "theta" not in op else ~others
+    assert_identical(*([output[own] for output in run(op, call, device)] for call in (changed, given)))

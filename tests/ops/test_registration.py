@@ -19,12 +19,9 @@ pytestmark = pytest.mark.not_emulated
 @pytest.mark.parametrize("case", [0, 1])
 def test_opcheck(op, case, device):
     given = arguments(op, list(op_inputs.CASES[op][1])[case])
-    if op_table()[op].features_index() is not None:
-        given |= map_tensors(
-            torch.Tensor.requires_grad_, {name: given[name] for name in given.keys() & {"features", "pooled_grad"}}
-        )
-    if "pooled_grad" in given:
-        given |= map_tensors(torch.Tensor.detach, {"features": given["features"]})
+    if op_table()[op].deployable or op == "pyramid_roi_align_backward":
+        differentiable = given.keys() & ({"pooled_grad"} if "backward" in op else {"features", "theta"})
+        given |= map_tensors(torch.Tensor.requires_grad_, {name: given[name] for name in differentiable})
     moved = schema_arguments(op, given, device, channels_last=bool(case))
     results = torch.library.opcheck(getattr(torch.ops.roihead, op).default, moved)
     assert set(results.values()) == {"SUCCESS"}

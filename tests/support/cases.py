@@ -72,9 +72,13 @@ def run(op, given, device, channels_last=False):
 def twin(op, given, on_gpu=False):
     if op.endswith("_backward"):
         given = dict(given)
-        grad = given.pop("pooled_grad")
-        given["features"] = [level.detach().requires_grad_() for level in given["features"]]
-        return list(torch.autograd.grad(twin(op.removesuffix("_backward"), given), given["features"], grad))
+        grad, name = given.pop("pooled_grad"), "theta" if "theta_backward" in op else "features"
+        wide = torch.promote_types(grad.dtype, torch.float32)
+        given |= map_tensors(
+            lambda x: x.detach().to(wide if name == "theta" else x.dtype).requires_grad_(), {name: given[name]}
+        )
+        forward = op.removesuffix("_backward").removesuffix("_theta")
+        return list(torch.autograd.grad(twin(forward, given), as_list(given[name]), grad))
     bounded = any(dimension.bound for port in op_table()[op].outputs for dimension in port.shape)
     return as_list(getattr(reference, op)(**given, **({"all_rows": on_gpu} if bounded else {})))
 

@@ -3,9 +3,12 @@
 A case is a function that returns the op's arguments by name, in the schema's order.
 """
 
+import functools
 import math
 
 import torch
+
+from roihead._table import op_table
 
 NAN, INF = math.nan, math.inf
 
@@ -157,7 +160,9 @@ def proposals(
     halves = torch.cat([(1 + torch.arange(2 * per_cell).view(-1, 2) * 1.37 % 3) * stride for stride in levels])
     return {
         "images": torch.zeros(images, 1, *size),
-        "image_sizes": torch.tensor([[size[0] - 9 * i, size[1] - 31 * i] for i in range(images)], dtype=torch.int32),
+        "image_sizes": torch.tensor(
+            [[size[0] - 9 * i, size[1] - 31 * i] for i in range(images)], dtype=torch.int32
+        ).view(-1, 2),
         "maps": [laid_out(edit(level).to(dtype), layout) for level in maps],
         "cell_anchors": torch.cat([-halves, halves], dim=1).flatten().tolist(),
         "strides": [],
@@ -182,6 +187,7 @@ PROPOSALS = {
     "ties": {"spread": 0.0, "images": 1},
     "saturated": {"spread": 60.0, "images": 1},
     "not-finite": {"edit": spoil},
+    "no-images": {"images": 0},
     "one": {"top_per_level": 1, "max_proposals": 1, "per_cell": 1},
 }
 
@@ -289,7 +295,111 @@ KEYPOINTS = {
     "no-boxes": {"boxes": 0},
 }
 
+
+def turned(boxes, unit=1.0):
+    """Upright boxes as rotated ones, at random angles."""
+    angles = (torch.rand(len(boxes), 1) * 8 - 4) * unit
+    return torch.cat([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2], angles], dim=1)
+
+
+def sampled(
+    op,
+    *,
+    boxes=7,
+    channels=11,
+    size=(44, 60),
+    output=(3, 2),
+    dtype=torch.float32,
+    layout="contiguous",
+    backward=False,
+    **given,
+):
+    regions = some_boxes(boxes, size) * (1 if isinstance(boxes, int) else 0.4)
+    if op == "roi_align_rotated":
+        regions = turned(regions, 57 if given.get("degrees") else 1)
+    elif op == "affine_crop":
+        regions = (torch.randn(len(regions), 2, 3) + regions.sum(1)[:, None, None] * 0) * 0.7
+    bins = output[0] * output[1] if op.startswith("ps_") else 1
+    features = laid_out(torch.randn(2, channels * bins, size[0] // 2, size[1] // 2).to(dtype), layout)
+    grad = {"pooled_grad": laid_out(torch.randn(len(regions), channels, *output).to(dtype), layout)} if backward else {}
+    usual = {"output_height": output[0], "output_width": output[1], "spatial_scale": 0.5, "sampling_ratio": 2}
+    attributes = {name: (usual | given).get(name, False) for name in SAMPLING_ATTRIBUTES[op]}
+    first = "theta" if op == "affine_crop" else "boxes"
+    return {
+        first: regions,
+        "image_index": torch.randint(2, [len(regions)], dtype=torch.int32),
+        **grad,
+        "features": features,
+        **attributes,
+    }
+
+
+def theta_backward(**options):
+    """With a small incoming gradient, so that sums of hundreds of slopes come out near 1, as the tolerances assume."""
+    given = sampled("affine_crop", backward=True, **options)
+    given["pooled_grad"] /= 64
+    return given
+
+
+SAMPLING_ATTRIBUTES = {
+    op.name: [attribute.name for attribute in op.attributes]
+    for op in op_table().values()
+    if op.deployable and (op.inputs[-1].name, op.inputs[-1].is_list) == ("features", False)
+}
+FLAGS = {"aligned": True, "align_corners": True, "takes_max": True, "degrees": True, "clockwise": True}
+SAMPLING = {
+    "usual": {},
+    "channels-last-flags": {"layout": "channels_last", "channels": 37, "sampling_ratio": 0, **FLAGS},
+    "float16": {"dtype": torch.float16, "layout": "strided", "sampling_ratio": 1, "degrees": True},
+    "bfloat16": {"dtype": torch.bfloat16, "channels": 1, "output": (1, 1), "clockwise": True},
+    "float64": {"dtype": torch.float64, "channels": 19, "takes_max": True},
+    "many-bins": {"output": (9, 8), "channels": 2, "boxes": 2, "size": (12, 40)},
+    "odd-boxes": {"boxes": ODD_BOXES, "channels": 2, "sampling_ratio": 0},
+    "odd-boxes-flags": {"boxes": ODD_BOXES, "channels": 2, "sampling_ratio": 0, "output": (2, 2), **FLAGS},
+    "no-boxes": {"boxes": 0},
+}
+
+
+def nms(op, *, boxes=111, threshold=0.5, dtype=torch.float32, edit=lambda tensor: tensor, spread=1.0, degrees=False):
+    rois = random_boxes(boxes, 60, 80, smallest=15)
+    rois = turned(rois, 57 if degrees else 1) if op == "nms_rotated" else rois
+    given = {"boxes": edit(rois).to(dtype), "scores": edit(torch.randn(boxes) * spread).to(dtype)}
+    given |= {} if op == "nms" else {"groups": torch.randint(-1, 2, [boxes], dtype=torch.int32)}
+    return (
+        given
+        | {"iou_threshold": threshold}
+        | ({"degrees": degrees, "clockwise": not degrees} if op == "nms_rotated" else {})
+    )
+
+
+NMS = {
+    "usual": {},
+    "half": {"dtype": torch.float16, "degrees": True, "boxes": 19, "threshold": 0.25},
+    "many": {"boxes": 1200, "threshold": 0.05},
+    "ties": {"spread": 0.0, "boxes": 40},
+    "not-finite": {"edit": spoil, "boxes": 200, "threshold": 0.1},
+    "no-boxes": {"boxes": 0},
+}
+
+
+def box_iou_rotated(*, counts=(19, 11), degrees=False, edit=lambda tensor: tensor, dtype=torch.float32):
+    first, second = (edit(turned(random_boxes(n, 60, 80, smallest=9), 57 if degrees else 1)).to(dtype) for n in counts)
+    return {"boxes1": first, "boxes2": second, "degrees": degrees, "clockwise": not degrees}
+
+
+ROTATED_IOU = {
+    "usual": {},
+    "half": {"dtype": torch.float16, "degrees": True},
+    "not-finite": {"edit": spoil, "counts": (150, 9)},
+    "no-boxes": {"counts": (3, 0)},
+}
+
 CASES = {
+    **{op: (functools.partial(sampled, op), SAMPLING) for op in SAMPLING_ATTRIBUTES},
+    **{f"{op}_backward": (functools.partial(sampled, op, backward=True), SAMPLING) for op in SAMPLING_ATTRIBUTES},
+    "affine_crop_theta_backward": (theta_backward, SAMPLING),
+    **{op: (functools.partial(nms, op), NMS) for op in ("nms", "batched_nms", "nms_rotated")},
+    "box_iou_rotated": (box_iou_rotated, ROTATED_IOU),
     "match_boxes": (match_boxes, MATCH_BOXES),
     "mask_targets": (mask_targets, MASK_TARGETS),
     "paste_masks": (paste, PASTE),
@@ -304,6 +414,12 @@ CASES = {
 
 # For each deployable op: calls with the same attributes, of which the first has the largest shapes.
 CHANGING_SHAPES = {
+    **{
+        op: [{"boxes": 3, "channels": 3, **FLAGS}, {"boxes": 1, "channels": 3, "size": (9, 14), **FLAGS}]
+        for op in SAMPLING_ATTRIBUTES
+    },
+    **{op: [{"boxes": 30}, {"boxes": 3}, {"boxes": 0}] for op in ("nms", "batched_nms", "nms_rotated")},
+    "box_iou_rotated": [{}, {"counts": (1, 2)}],
     "pyramid_roi_align": [
         {"boxes": 5, "channels": 12, "output": (2, 3)},
         {"boxes": 2, "channels": 12, "output": (2, 3), "images": 1, "size": (31, 50)},

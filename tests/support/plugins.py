@@ -208,7 +208,7 @@ class PythonPlugin:
         return {field.name: field.data.copy() for field in self.plugin.get_fields_to_serialize()}
 
     def describe_outputs(self, inputs):
-        operations = {"PROD": operator.mul, "MAX": max}
+        operations = {"PROD": operator.mul, "MAX": max, "FLOOR_DIV": operator.floordiv}
         builder = SimpleNamespace(constant=int, operation=lambda kind, a, b: operations[kind.name](a, b))
         types = self.plugin.get_output_data_types([getattr(self.trt.DataType, desc.type) for desc in inputs])
         shapes = self.plugin.get_output_shapes([desc.shape for desc in inputs], [], builder)

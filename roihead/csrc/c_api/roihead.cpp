@@ -26,11 +26,13 @@ std::string json_object(std::initializer_list<std::pair<const char*, std::string
 }
 
 std::string describe_port(const Port& port, const std::vector<Dimension>& rule) {
-  constexpr const char* kRoles[] = {"features", "real", "index", "mask"};
+  constexpr const char* kRoles[] = {"features", "real", "index", "mask", "wide"};
   constexpr const char* kFactors[] = {"constant", "attribute", "input"};
   auto factor = [&](const Factor& f) {
-    return json_object(
-        {{"kind", json(kFactors[f.kind])}, {"index", std::to_string(f.index)}, {"axis", std::to_string(f.axis)}});
+    return json_object({{"kind", json(kFactors[f.kind])},
+                        {"index", std::to_string(f.index)},
+                        {"axis", std::to_string(f.axis)},
+                        {"divides", json(f.divides)}});
   };
   auto dimension = [&](const Dimension& d) {
     return json_object({{"factors", json_list(d.factors, factor)}, {"bound", json(d.bound)}});

@@ -91,7 +91,7 @@ Status describe_output(const Call& call, const Port& port, Tensor& output) {
   for (const Dimension& dimension : call.op.shape_rule(port)) {
     int64_t size = 1;
     for (const Factor& factor : dimension.factors) {
-      size *= evaluate(call, factor);
+      size = factor.divides ? size / evaluate(call, factor) : size * evaluate(call, factor);
       ROIHEAD_REQUIRE(size <= INT_MAX, "%s [%s] would pass the limit for a dimension, %d", port.name, port.shape,
                       INT_MAX);
     }
@@ -154,17 +154,19 @@ const char* dtype_name(DType dtype) {
 
 DType output_dtype(Role role, DType features) {
   if (role == Role::kMask) return DType::kBool;
+  if (role == Role::kWide) return features == DType::kFloat64 ? features : DType::kFloat32;
   return role == Role::kFeatures ? features : role == Role::kReal ? DType::kFloat32 : DType::kInt32;
 }
 
 std::vector<Dimension> Op::shape_rule(const Port& output) const {
   std::vector<Dimension> rule;
   for (std::string_view shape = output.shape; !shape.empty();) {
-    std::string_view product = next_word(shape);
+    std::string_view divisors = next_word(shape), product = next_word(divisors, '/');
     Dimension& dimension = rule.emplace_back();
     dimension.bound = product.front() == '<';
     product.remove_prefix(dimension.bound);
     while (!product.empty()) dimension.factors.push_back(resolve(*this, next_word(product, '*')));
+    while (!divisors.empty()) dimension.factors.emplace_back(resolve(*this, next_word(divisors, '/'))).divides = true;
   }
   return rule;
 }

@@ -17,12 +17,14 @@ enum class Role {
   kReal,      // any float as an input from torch; otherwise float32
   kIndex,     // int32, or int64 as an input from torch
   kMask,      // bool, or uint8 as an input
+  kWide,      // an output for training: float64 if the features are, and otherwise float32
 };
 
 // Note: shapes
 // A shape is a string of dimensions separated by spaces. In an input each is a number, `_` for any size, or a name,
 // which must have one size wherever it occurs. In an output each is a product of numbers, those names and integer
-// attributes, such as `B*R`. A leading `<` makes it an upper bound, of at least 1: see Op::true_size.
+// attributes, such as `B*R`, then any divisors, as in `C/n`. A leading `<` makes it an upper bound, of at least 1: see
+// Op::true_size.
 struct Port {
   const char* name;
   Role role;
@@ -53,6 +55,7 @@ struct Factor {
   Kind kind;
   int index;  // the constant itself, or which attribute or input
   int axis;
+  bool divides = false;
 };
 
 struct Dimension {

@@ -34,12 +34,13 @@ constexpr bool kWithCuda = false;
 #define ROIHEAD_IF_CUDA(kernel) nullptr
 #endif
 
-#define ROIHEAD_KERNELS(name) \
-  {baseline::name, ROIHEAD_IF_AVX(avx2::name), ROIHEAD_IF_AVX(avx512::name), ROIHEAD_IF_CUDA(cuda::name)}
+#define ROIHEAD_KERNELS(name)                                                                                         \
+  (std::array<decltype(&baseline::name), 4>{baseline::name, ROIHEAD_IF_AVX(avx2::name), ROIHEAD_IF_AVX(avx512::name), \
+                                            ROIHEAD_IF_CUDA(cuda::name)})
 
 // Joins a kernel to the function that fills its parameters from a call and checks what shapes cannot say.
-template <class Params>
-auto launcher(Status (*parse)(const Call&, Params&), std::array<Status (*)(const Params&, Launch&), 4> kernels) {
+template <class Params, class Parse>
+auto launcher(Parse parse, std::array<Status (*)(const Params&, Launch&), 4> kernels) {
   return [=](const Call& call, Launch& launch) -> Status {
     Params params{};
     Target target;

@@ -33,6 +33,15 @@ struct Tensor {
     return static_cast<Real>(*at<double>(i, j, k, l));
   }
 
+  template <class Real>
+  ROIHEAD_HD void set_real(Real value, int64_t i, int64_t j, int64_t k, int64_t l) const {
+    const auto narrow = static_cast<float>(value);
+    if (dtype == DType::kFloat32) *at<float>(i, j, k, l) = narrow;
+    if (dtype == DType::kFloat16) *at<Half>(i, j, k, l) = Half(narrow);
+    if (dtype == DType::kBFloat16) *at<BFloat16>(i, j, k, l) = BFloat16(narrow);
+    if (dtype == DType::kFloat64) *at<double>(i, j, k, l) = value;
+  }
+
   // Reads either integer dtype.
   ROIHEAD_HD int64_t integer(int64_t i = 0, int64_t j = 0) const {
     return dtype == DType::kInt32 ? *at<int32_t>(i, j) : *at<int64_t>(i, j);

@@ -65,4 +65,16 @@ __device__ __forceinline__ T warp_reduce(T value, Combine combine) {
   return value;
 }
 
+// The same over a block of whole warps, through one shared slot for each.
+template <class T, int Warps, class Combine>
+__device__ T block_reduce(T value, T (&partial)[Warps], Combine combine) {
+  value = warp_reduce(value, combine);
+  __syncthreads();  // any earlier result has been read
+  if (thread_index() % kWarp == 0) partial[thread_index() / kWarp] = value;
+  __syncthreads();
+  value = partial[0];
+  for (int warp = 1; warp < Warps; ++warp) value = combine(value, partial[warp]);
+  return value;
+}
+
 }  // namespace roihead::cuda

@@ -12,17 +12,6 @@ struct ReduceShared {
   float sums[kThreads / kWarp];
 };
 
-template <class T, class Combine>
-__device__ T block_reduce(T value, T* partial, Combine combine) {
-  value = warp_reduce(value, combine);
-  __syncthreads();  // any earlier result has been read
-  if (thread_index() % kWarp == 0) partial[thread_index() / kWarp] = value;
-  __syncthreads();
-  value = partial[0];
-  for (int warp = 1; warp < kThreads / kWarp; ++warp) value = combine(value, partial[warp]);
-  return value;
-}
-
 __global__ void __launch_bounds__(kThreads, 4) find_peaks(ROIHEAD_PARAMS Keypoints p) {
   ReduceShared& shared = shared_memory<ReduceShared>();
   const Heatmap map(p, block_index());

@@ -17,7 +17,7 @@ void add_row(float* __restrict line, const uint8_t* __restrict row, int64_t stri
 
 Status mask_targets(const RoiAlign& p, Launch& launch) {
   const Tensor& masks = p.maps[0];
-  const ScratchPool<float> pool(launch, p, 0);
+  const auto pool = scratch_pool<float>(launch, p, 0);
   float* lines = launch.workspace.take<float>(pool.workers() * masks.size[3]);
   if (launch.workspace.sizing()) return {};
   for (int64_t box = 0; box < p.box_count(); ++box) {

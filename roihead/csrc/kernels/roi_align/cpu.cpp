@@ -9,7 +9,7 @@ void pool_block(const RoiAlign& p, int box, int64_t channel, int64_t channels, c
                 const Scratch<Real>& scratch) {
   constexpr int kWidth = kLanes<Real>;
   alignas(64) Real stage[kStagedBins][N * kWidth];
-  for_each_bin_run(p, [&](int first_bin, int count) {
+  for_each_bin_run(p.pooled, [&](int first_bin, int count) {
     int bin_y = first_bin / p.bins_x(), bin_x = first_bin % p.bins_x();
     for (int i = 0; i < count; ++i) {
       Vector<Real> sums[N] = {};
@@ -26,7 +26,8 @@ void pool_block(const RoiAlign& p, int box, int64_t channel, int64_t channels, c
       for (int n = 0; n < N; ++n) store(stage[i] + n * kWidth, sums[n]);
       if (++bin_x == p.bins_x()) bin_x = 0, ++bin_y;
     }
-    copy_matrix(Matrix<Real>{stage[0], N * kWidth, 1}, pooled_bins<T>(p, box, channel, first_bin), count, channels);
+    copy_matrix(Matrix<Real>{stage[0], N * kWidth, 1}, pooled_bins<T>(p.pooled, box, channel, first_bin), count,
+                channels);
   });
 }
 
@@ -36,7 +37,7 @@ Status pool_in_place(const RoiAlign& p, Launch& launch) {
   constexpr int kWidth = kLanes<Real>;
   constexpr int64_t kBoxesPerTask = 8;
   Visit* visits = launch.workspace.take<Visit>(p.box_count());
-  const ScratchPool<Real> pool(launch, p, 0);
+  const auto pool = scratch_pool<Real>(launch, p, 0);
   if (launch.workspace.sizing()) return {};
   ROIHEAD_TRY(plan_visits<Real>(p, visits));
 
@@ -70,7 +71,7 @@ Status pool_through_window(const RoiAlign& p, Launch& launch) {
   constexpr int kBlock = N * kLanes<Real>;
   Visit* visits = launch.workspace.take<Visit>(p.box_count());
   int64_t* group_starts = launch.workspace.take<int64_t>(p.box_count() + 1);
-  const ScratchPool<Real> pool(launch, p, kBlock);
+  const auto pool = scratch_pool<Real>(launch, p, kBlock);
   if (launch.workspace.sizing()) return {};
   ROIHEAD_TRY(plan_visits<Real>(p, visits));
 
@@ -90,14 +91,9 @@ Status pool_through_window(const RoiAlign& p, Launch& launch) {
     const int64_t channels = std::min<int64_t>(kBlock, p.channels() - channel);
     const Tensor& map = p.maps[begin->map % p.levels];
     Scratch<Real> scratch = pool[worker];
-    scratch.window.reset(map, begin, end);
+    scratch.start(map, begin, end);
     for (const Visit* visit = begin; visit < end; ++visit) {
-      scratch.window.cover(locate<Real>(p, visit->box), scratch.ys, scratch.xs,
-                           [&](int y, int64_t x, int64_t count, Real* pixels) {
-                             if (channels < kBlock) std::fill_n(pixels, count * kBlock, Real{});
-                             copy_matrix(Matrix<T>{map.at<T>(image, channel, y, x), map.stride[3], map.stride[1]},
-                                         Matrix<Real>{pixels, kBlock, 1}, count, channels);
-                           });
+      scratch.cover(locate<Real>(p, visit->box), scratch.window.reader(map, map.at<T>(image, channel), channels));
       pool_block<T, N>(p, visit->box, channel, channels, scratch.window.pixels(), scratch);
     }
   });
@@ -112,7 +108,8 @@ Status roi_align(const RoiAlign& p, Launch& launch) {
     const bool channels_last =
         std::all_of(p.maps, p.maps + p.levels, [](const Tensor& map) { return map.stride[1] == 1; });
     if (channels_last && p.channels() >= kLanes<RealFor<T>>) return pool_in_place<T>(p, launch);
-    return with_window_width<RealFor<T>>(p, [&](auto vectors) { return pool_through_window<T, vectors()>(p, launch); });
+    return with_window_width<RealFor<T>>(p.channels(),
+                                         [&](auto vectors) { return pool_through_window<T, vectors()>(p, launch); });
   });
 }
 

@@ -10,9 +10,10 @@ void spread_block(const RoiAlign& p, int box, int64_t channel, int64_t channels,
   constexpr int kWidth = kLanes<Real>;
   alignas(64) Real stage[kStagedBins][N * kWidth];
   Real* const window = scratch.window.pixels();
-  for_each_bin_run(p, [&](int first_bin, int count) {
+  for_each_bin_run(p.pooled, [&](int first_bin, int count) {
     if (channels < N * kWidth) memset(stage, 0, count * sizeof stage[0]);
-    copy_matrix(pooled_bins<T>(p, box, channel, first_bin), Matrix<Real>{stage[0], N * kWidth, 1}, count, channels);
+    copy_matrix(pooled_bins<T>(p.pooled, box, channel, first_bin), Matrix<Real>{stage[0], N * kWidth, 1}, count,
+                channels);
     int bin_y = first_bin / p.bins_x(), bin_x = first_bin % p.bins_x();
     for (int i = 0; i < count; ++i) {
       Vector<Real> grads[N];
@@ -35,23 +36,11 @@ void spread_block(const RoiAlign& p, int box, int64_t channel, int64_t channels,
   });
 }
 
-// Writes a finished row of the gradient: the window's sums where a box reached, and zeros elsewhere.
-template <class T, int Block, class Real = RealFor<T>>
-void write_row(const Window<Real>& window, int y, Matrix<T> row, int64_t channels) {
-  static constexpr Real kZeros[Window<Real>::kSegment + Block] = {};
-  for (int64_t segment = 0; segment < window.segments(); ++segment) {
-    const Matrix<T> to{row.at(segment * Window<Real>::kSegment, 0), row.row_stride, row.column_stride};
-    const Matrix<const Real> from = window.holds(y, segment) ? Matrix<const Real>{window.pixels(y, segment), Block, 1}
-                                                             : Matrix<const Real>{kZeros, 1, 1};
-    copy_matrix(from, to, window.length(segment), channels);
-  }
-}
-
 template <class T, int N, class Real = RealFor<T>>
 Status spread(const RoiAlign& p, Launch& launch) {
   constexpr int kBlock = N * kLanes<Real>;
   Visit* visits = launch.workspace.take<Visit>(p.box_count());
-  const ScratchPool<Real> pool(launch, p, kBlock);
+  const auto pool = scratch_pool<Real>(launch, p, kBlock);
   if (launch.workspace.sizing()) return {};
   ROIHEAD_TRY(plan_visits<Real>(p, visits));
 
@@ -63,21 +52,19 @@ Status spread(const RoiAlign& p, Launch& launch) {
     const int64_t channels = std::min<int64_t>(kBlock, p.channels() - channel);
     const Tensor& map = p.maps[task / blocks % p.levels];
     Scratch<Real> scratch = pool[worker];
-    scratch.window.reset(map, begin, end);
+    scratch.start(map, begin, end);
 
     int written = 0;
     auto write_rows_above = [&](int64_t y) {
       for (; written < y; ++written) {
         const Matrix<T> row{map.at<T>(image, channel, written), map.stride[3], map.stride[1]};
-        write_row<T, kBlock>(scratch.window, written, row, channels);
+        scratch.window.write_row(written, row, channels);
       }
     };
     for (const Visit* visit = begin; visit < end; ++visit) {
       if (visit->rows == 0) continue;
       write_rows_above(visit->top);
-      scratch.window.cover(
-          locate<Real>(p, visit->box), scratch.ys, scratch.xs,
-          [&](int, int64_t, int64_t count, Real* pixels) { std::fill_n(pixels, count * kBlock, Real{}); });
+      scratch.cover(locate<Real>(p, visit->box), scratch.window.zeroer());
       spread_block<T, N>(p, visit->box, channel, channels, scratch);
     }
     write_rows_above(map.size[2]);
@@ -90,7 +77,7 @@ Status spread(const RoiAlign& p, Launch& launch) {
 Status roi_align_backward(const RoiAlign& p, Launch& launch) {
   return with_float_type(p.pooled.dtype, [&](auto element) {
     using T = decltype(element);
-    return with_window_width<RealFor<T>>(p, [&](auto vectors) { return spread<T, vectors()>(p, launch); });
+    return with_window_width<RealFor<T>>(p.channels(), [&](auto vectors) { return spread<T, vectors()>(p, launch); });
   });
 }
 

@@ -6,8 +6,6 @@
 namespace roihead {
 namespace {
 
-constexpr double kMaxSamplingRatio = 256;
-
 std::vector<Attribute> attributes() {
   return {{"output_height", Attribute::kInt, 1, kMaxBins},           {"output_width", Attribute::kInt, 1, kMaxBins},
           {"scales", Attribute::kFloats, FLT_MIN, FLT_MAX},          {"level_areas", Attribute::kFloats, 0, FLT_MAX},

@@ -8,6 +8,7 @@
 namespace roihead {
 
 constexpr double kMaxBins = 4096;  // per side
+constexpr double kMaxSamplingRatio = 256;
 
 struct RoiAlign {
   Tensor boxes;             // [K, 4]
@@ -30,12 +31,27 @@ struct RoiAlign {
 ROIHEAD_DECLARE_KERNEL(roi_align, RoiAlign)
 ROIHEAD_DECLARE_KERNEL(roi_align_backward, RoiAlign)
 
-// Linear interpolation between two pixels along one axis. The weights include the bin's average.
+// Linear interpolation between two pixels along one axis.
 template <class Real>
 struct alignas(16) Sample {
   int low, high;  // low is -1 for a sample off the map, which counts as zero
   Real low_weight, high_weight;
 };
+
+template <class Real>
+ROIHEAD_HD int pixel_below(Real at, int size) {
+  return at >= static_cast<Real>(size - 1) ? size - 1 : static_cast<int>(larger<Real>(at, 0));
+}
+
+// Samples beyond [-1, size] count as zero, and the rest are clamped to the edge.
+template <class Real>
+ROIHEAD_HD Sample<Real> clamped_sample(Real at, int size) {
+  if (!(at >= -1 && at <= static_cast<Real>(size))) return {-1, -1, 0, 0};
+  const int low = pixel_below(at, size);
+  const int high = smaller(low + 1, size - 1);
+  const Real fraction = high == low ? 0 : larger<Real>(at, 0) - static_cast<Real>(low);
+  return {low, high, 1 - fraction, fraction};
+}
 
 // The samples `first`, `first + 1`, ... of a bin. The index is a Real, since a huge box has more than an int holds.
 template <class Real>
@@ -74,24 +90,17 @@ struct Axis {
     return {begin, end > begin ? static_cast<int>(smaller(end - begin, longest)) : 0};
   }
 
-  ROIHEAD_HD int pixel_below(Real at) const {
-    return at >= static_cast<Real>(size - 1) ? size - 1 : static_cast<int>(larger<Real>(at, 0));
-  }
-
-  // Samples beyond [-1, size] count as zero, and the rest are clamped to the edge.
+  // The weights include the bin's average.
   ROIHEAD_HD Sample<Real> sample(int bin, Real index) const {
-    const Real at = position(bin, index);
-    if (!(at >= -1 && at <= static_cast<Real>(size))) return {-1, -1, 0, 0};
-    const int low = pixel_below(at);
-    const int high = smaller(low + 1, size - 1);
-    const Real fraction = high == low ? 0 : larger<Real>(at, 0) - static_cast<Real>(low);
+    const Sample<Real> whole = clamped_sample(position(bin, index), size);
     const Real share = 1 / samples_per_bin;
-    return {low, high, (1 - fraction) * share, fraction * share};
+    return {whole.low, whole.high, whole.low_weight * share, whole.high_weight * share};
   }
 };
 
-template <class Real>
-ROIHEAD_HD Axis<Real> make_axis(const RoiAlign& p, Real from, Real to, Real scale, int bins, int64_t size) {
+// `p` gives `aligned` and `sampling_ratio`.
+template <class Real, class Params>
+ROIHEAD_HD Axis<Real> make_axis(const Params& p, Real from, Real to, Real scale, int bins, int64_t size) {
   // Pixel i covers [i, i + 1) and its value sits at i + 0.5. Aligned sampling corrects for that half pixel; the older
   // unaligned kind does not, and makes every box at least one pixel wide.
   const Real offset = p.aligned ? Real(0.5) : 0;
@@ -106,8 +115,8 @@ ROIHEAD_HD Axis<Real> make_axis(const RoiAlign& p, Real from, Real to, Real scal
   if (!is_finite(extent) || axis.samples_per_bin < 1 || size == 0) return axis;
   const Real a = axis.position(0, 0), b = axis.position(bins - 1, axis.samples_per_bin - 1);
   if (larger(a, b) >= -1 && smaller(a, b) <= static_cast<Real>(size)) {
-    axis.first = axis.pixel_below(smaller(a, b));
-    axis.last = smaller(axis.pixel_below(larger(a, b)) + 1, axis.size - 1);
+    axis.first = pixel_below(smaller(a, b), axis.size);
+    axis.last = smaller(pixel_below(larger(a, b), axis.size) + 1, axis.size - 1);
   }
   return axis;
 }

@@ -1,0 +1,151 @@
+// Scratch memory for CPU kernels that work on vectors of channels.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/cpu/copy.h"
+#include "kernels/launch.h"
+#include "kernels/tensor.h"
+
+namespace roihead::ROIHEAD_ISA {
+
+// Note: the window
+// The kernels work on vectors of channels, which a map in NCHW does not offer, and transposing a whole pyramid takes
+// longer than pooling from it. So a worker keeps a block of channels of the rows around its current box, channels-last,
+// in a ring. The ring is filled a segment of a row at a time, only where a box reaches, and stays in cache as the boxes
+// move down the map. The backward pass sums into the same ring, and writes rows out once the boxes have passed them.
+template <class Real>
+class Window {
+ public:
+  static constexpr int kSegment = 16;  // pixels: a cache line of each float32 plane
+
+  Window(Workspace& workspace, int64_t height, int64_t width, int block) : block_(block) {
+    pixels_ = workspace.take<Real>(height * round_up(width, kSegment) * block);
+    held_rows_ = workspace.take<int>(height * ceil_div(width, kSegment));
+  }
+
+  // Empties the window, and makes it hold at least `rows` consecutive rows of this map at once.
+  void reset(const Tensor& map, int64_t rows) {
+    int64_t ring = 1;
+    while (ring < rows) ring *= 2;
+    wrap_ = ring < map.size[2] ? static_cast<int>(ring - 1) : -1;
+    width_ = map.size[3];
+    segments_ = ceil_div(width_, kSegment);
+    std::fill_n(held_rows_, std::min(ring, map.size[2]) * segments_, -1);
+  }
+
+  // A pixel's channels are at pixels() + (y & wrap()) * row_stride() + x * block().
+  Real* pixels(int y = 0, int64_t segment = 0) const { return pixels_ + slot(y, segment) * kSegment * block_; }
+  int wrap() const { return wrap_; }
+  int block() const { return block_; }
+  int64_t row_stride() const { return segments_ * kSegment * block_; }
+
+  // Calls fill(y, x, count, pixels) for the segment, unless the window holds it already.
+  template <class Fill>
+  ROIHEAD_INLINE void need(int y, int64_t segment, const Fill& fill) {
+    if (holds(y, segment)) return;
+    held_rows_[slot(y, segment)] = y;
+    fill(y, segment * kSegment, length(segment), pixels(y, segment));
+  }
+
+  // Fills for `need`: with `channels` channels of a map from `origin` on, and with zeros.
+  template <class T>
+  auto reader(const Tensor& map, const T* origin, int64_t channels) const {
+    return [=, &map, block = block_](int y, int64_t x, int64_t count, Real* pixels) {
+      if (channels < block) std::fill_n(pixels, count * block, Real{});
+      copy_matrix(Matrix<const T>{origin + y * map.stride[2] + x * map.stride[3], map.stride[3], map.stride[1]},
+                  Matrix<Real>{pixels, block, 1}, count, channels);
+    };
+  }
+  auto zeroer() const {
+    return [block = block_](int, int64_t, int64_t count, Real* pixels) { std::fill_n(pixels, count * block, Real{}); };
+  }
+
+  // Writes a finished row of a gradient, as pixels by channels: the sums where there are any, and zeros elsewhere.
+  template <class T>
+  void write_row(int y, Matrix<T> row, int64_t channels) const {
+    static constexpr Real kZeros[kSegment + 4 * kLanes<Real>] = {};
+    for (int64_t segment = 0; segment < segments_; ++segment) {
+      const auto from =
+          holds(y, segment) ? Matrix<const Real>{pixels(y, segment), block_, 1} : Matrix<const Real>{kZeros, 1, 1};
+      copy_matrix(from, Matrix<T>{row.at(segment * kSegment, 0), row.row_stride, row.column_stride}, length(segment),
+                  channels);
+    }
+  }
+
+ private:
+  int64_t slot(int y, int64_t segment) const { return (y & wrap_) * segments_ + segment; }
+  bool holds(int y, int64_t segment) const { return held_rows_[slot(y, segment)] == y; }
+  int64_t length(int64_t segment) const { return std::min<int64_t>(kSegment, width_ - segment * kSegment); }
+
+  Real* pixels_;
+  int* held_rows_;
+  int block_, wrap_ = -1;
+  int64_t width_ = 0, segments_ = 0;
+};
+
+// Calls body(vectors) with a window's width in vectors, as a constant.
+template <class Real, class Body>
+Status with_window_width(int64_t channels, Body body) {
+  if (channels <= 2 * kLanes<Real>) return body(std::integral_constant<int, 1>());
+  return body(std::integral_constant<int, 4>());
+}
+
+// What make(workspace) builds, for each worker. On huge maps it allows fewer workers rather than ask for gigabytes.
+template <class Make>
+class PerWorker {
+ public:
+  PerWorker(Launch& launch, Make make) : make_(make) {
+    constexpr int64_t kBudget = int64_t{1} << 30;
+    Workspace sizer;
+    make(sizer);
+    bytes_ = std::max<int64_t>(sizer.bytes(), 1);
+    workers_ = static_cast<int>(std::clamp<int64_t>(kBudget / bytes_, 1, launch.threads.count));
+    memory_ = launch.workspace.take<char>(workers_ * bytes_);
+  }
+
+  int workers() const { return workers_; }
+
+  auto operator[](int worker) const {
+    Workspace own(memory_ + worker * bytes_);
+    return make_(own);
+  }
+
+ private:
+  Make make_;
+  int workers_;
+  int64_t bytes_;
+  char* memory_;
+};
+
+// Bins pass between vectors of channels and the pooled tensor's own layout through a stage of this many.
+constexpr int kStagedBins = 64;
+
+// Calls body(first_bin, count) for runs of up to kStagedBins bins that are evenly spaced in `pooled`.
+template <class Body>
+ROIHEAD_INLINE void for_each_bin_run(const Tensor& pooled, Body body) {
+  const int across = static_cast<int>(pooled.size[3]), bins = static_cast<int>(pooled.size[2]) * across;
+  const int even = pooled.stride[2] == across * pooled.stride[3] ? bins : across;
+  for (int bin = 0, count; bin < bins; bin += count) {
+    count = std::min(kStagedBins, even - bin % even);
+    body(bin, count);
+  }
+}
+
+// `pooled` as a matrix of bins by channels, from the start of such a run.
+template <class T>
+Matrix<T> pooled_bins(const Tensor& pooled, int box, int64_t channel, int bin) {
+  const auto across = static_cast<int>(pooled.size[3]);
+  return {pooled.at<T>(box, channel, bin / across, bin % across), pooled.stride[3], pooled.stride[1]};
+}
+
+inline Status check_image_indices(const Tensor& image_index, int64_t images) {
+  for (int64_t box = 0; box < image_index.size[0]; ++box) {
+    const int64_t image = image_index.integer(box);
+    ROIHEAD_REQUIRE(image >= 0 && image < images, "box %ld has image index %ld, but the batch size is %ld", box, image,
+                    images);
+  }
+  return {};
+}
+
+}  // namespace roihead::ROIHEAD_ISA

@@ -1,0 +1,80 @@
+// The overlap of rotated boxes. Twin: roihead/reference/rotated.py
+//
+// Note: overlap without clipping polygons
+// In one box's own frame, that box is |x| <= w, |y| <= h. The area that a polygon shares with it is the integral of
+// clamp(y) d clamp(x) around the polygon. That is a sum over four edges, continuous in every input, so touching edges,
+// identical boxes and slivers need no special case. It runs in double, which a sliver's corners need.
+#pragma once
+
+#include "kernels/boxes.h"
+#include "kernels/launch.h"
+
+namespace roihead {
+
+// Clockwise on the image, whose y axis points down.
+inline double radians_per_unit(bool degrees, bool clockwise) {
+  return (degrees ? M_PI / 180 : 1) * (clockwise ? 1 : -1);
+}
+
+struct RotatedBox {
+  double x, y, half_width, half_height, cos, sin;
+
+  // From a row of [N, 5]: centre, width, height and angle.
+  ROIHEAD_HD static RotatedBox load(const Tensor& boxes, int64_t row, double radians_per_unit) {
+    const double angle = boxes.real<double>(row, 4) * radians_per_unit;
+    return {boxes.real<double>(row, 0),
+            boxes.real<double>(row, 1),
+            boxes.real<double>(row, 2) / 2,
+            boxes.real<double>(row, 3) / 2,
+            std::cos(angle),
+            std::sin(angle)};
+  }
+
+  ROIHEAD_HD bool finite() const { return is_finite(x + y + half_width + half_height + cos); }
+  ROIHEAD_HD double reach_x() const { return std::fabs(half_width * cos) + std::fabs(half_height * sin); }
+  ROIHEAD_HD double reach_y() const { return std::fabs(half_width * sin) + std::fabs(half_height * cos); }
+
+  // The integral along one edge, in this box's frame.
+  ROIHEAD_HD double integrate(double x0, double y0, double x1, double y1) const {
+    const double from = clamp(x0, -half_width, half_width), to = clamp(x1, -half_width, half_width), h = half_height;
+    if (from == to) return 0;
+    const double slope = (y1 - y0) / (x1 - x0), a = y0 + slope * (from - x0), b = y1 + slope * (to - x1);
+    const double low = smaller(a, b), high = larger(a, b), bottom = clamp(low, -h, h), top = clamp(high, -h, h);
+    if (bottom == top) return (to - from) * top;
+    const double outside = larger(high - h, 0.0) - larger(-h - low, 0.0);
+    return (to - from) * ((top - bottom) * (top + bottom) / 2 + h * outside) / (high - low);
+  }
+
+  // Within 0..1, and 0 for a box that has no area or is not finite.
+  ROIHEAD_HD float iou(const RotatedBox& other) const {
+    const double dx = other.x - x, dy = other.y - y;
+    if (!(std::fabs(dx) < reach_x() + other.reach_x() && std::fabs(dy) < reach_y() + other.reach_y())) return 0;
+    if (!(smaller(half_width, half_height) > 0 && smaller(other.half_width, other.half_height) > 0)) return 0;
+    const double turn_cos = other.cos * cos + other.sin * sin, turn_sin = other.sin * cos - other.cos * sin;
+    const double centre_x = dx * cos + dy * sin, centre_y = dy * cos - dx * sin;
+    // The corners are the centre plus (ax, ay), (bx, by) and their negatives, in that order.
+    double ax = other.half_width * turn_cos - other.half_height * turn_sin,
+           ay = other.half_width * turn_sin + other.half_height * turn_cos;
+    double bx = other.half_width * turn_cos + other.half_height * turn_sin,
+           by = other.half_width * turn_sin - other.half_height * turn_cos;
+    const double area = 4 * half_width * half_height, other_area = 4 * other.half_width * other.half_height;
+    double shared = 0;
+    for (int edge = 0; edge < 4; ++edge) {
+      shared += integrate(centre_x + ax, centre_y + ay, centre_x + bx, centre_y + by);
+      const double next_x = -ax, next_y = -ay;
+      ax = bx, ay = by, bx = next_x, by = next_y;
+    }
+    shared = smaller(std::fabs(shared), smaller(area, other_area));
+    return larger(0.f, static_cast<float>(shared / (area + other_area - shared)));
+  }
+};
+
+struct RotatedIou {
+  Tensor first, second;  // [N, 5] and [M, 5]
+  Tensor iou;            // out [N, M]
+  double radians_per_unit;
+};
+
+ROIHEAD_DECLARE_KERNEL(rotated_iou, RotatedIou)
+
+}  // namespace roihead

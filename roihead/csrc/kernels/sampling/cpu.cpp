@@ -1,0 +1,235 @@
+// A task takes a block of one image's channels through that image's regions, by way of a window on the whole map.
+// A position-sensitive op has a task for each bin too, since each bin has channels of its own. In the backward pass a
+// task alone owns those channels of the gradient, so it needs no atomics.
+#include <functional>
+#include <numeric>
+
+#include "kernels/cpu/window.h"
+#include "kernels/sampling/grids.h"
+
+namespace roihead::ROIHEAD_ISA {
+namespace {
+
+// Calls body(element) with the type that a tensor of this precision stores.
+template <class Real, class Body>
+void with_stored_type(const Tensor& tensor, Body body) {
+  with_float_type(tensor.dtype, [&](auto element) {
+    if constexpr (std::is_same_v<RealFor<decltype(element)>, Real>) body(element);
+  });
+}
+
+// One task's share of the tensors, with everything that depends on their dtype but not on the grid.
+template <class Real>
+struct Share {
+  Tensor features, pooled, grad;  // views of its image, channels and bins
+  int first_bin;
+  Window<Real> values, sums;
+
+  static Tensor narrowed(Tensor tensor, int64_t offset, int64_t channels, int64_t channel_step) {
+    with_stored_type<Real>(tensor, [&](auto element) { tensor.data = tensor.at<decltype(element)>() + offset; });
+    tensor.size[1] = channels;
+    tensor.stride[1] *= channel_step;
+    return tensor;
+  }
+
+  void aim(const Sampling& p, bool backward, int64_t image, int64_t channel, int bin) {
+    const int64_t channels = std::min<int64_t>(values.block(), p.channels() - channel),
+                  step = p.position_sensitive ? p.bins() : 1;
+    auto of_map = [&](const Tensor& map) {
+      return narrowed(map, image * map.stride[0] + (channel * step + bin) * map.stride[1], channels, step);
+    };
+    const int64_t* stride = p.pooled.stride;
+    pooled = narrowed(p.pooled, channel * stride[1] + bin / p.bins_x() * stride[2] + bin % p.bins_x() * stride[3],
+                      channels, 1);
+    if (p.position_sensitive) pooled.size[2] = pooled.size[3] = 1;
+    first_bin = bin;
+    if (!backward || p.takes_max) values.reset(features = of_map(p.features), p.height());
+    if (backward) sums.reset(grad = of_map(p.grad), p.height());
+  }
+
+  __attribute__((noinline)) void read(int y, int64_t x, int64_t count, Real* pixels) const {
+    with_stored_type<Real>(features, [&](auto element) {
+      values.reader(features, features.at<decltype(element)>(), features.size[1])(y, x, count, pixels);
+    });
+  }
+
+  ROIHEAD_INLINE const Real* value(int y, int x) {
+    values.need(y, x / Window<Real>::kSegment, [&](auto... segment) { read(segment...); });
+    return values.pixels() + y * values.row_stride() + int64_t{x} * values.block();
+  }
+
+  ROIHEAD_INLINE Real* sum(int y, int x) {
+    sums.need(y, x / Window<Real>::kSegment, sums.zeroer());
+    return sums.pixels() + y * sums.row_stride() + int64_t{x} * sums.block();
+  }
+
+  // Between `pooled` and a stage of bins by channels.
+  __attribute__((noinline)) void copy_bins(bool to_stage, int box, int bin, int count, Real* stage) const {
+    with_stored_type<Real>(pooled, [&](auto element) {
+      const Matrix<Real> staged{stage, values.block(), 1};
+      const auto stored = pooled_bins<decltype(element)>(pooled, box, 0, bin);
+      to_stage ? copy_matrix(stored, staged, count, pooled.size[1])
+               : copy_matrix(staged, stored, count, pooled.size[1]);
+    });
+  }
+
+  __attribute__((noinline)) void write_gradient() const {
+    with_stored_type<Real>(grad, [&](auto element) {
+      using T = decltype(element);
+      for (int y = 0; y < grad.size[2]; ++y)
+        sums.write_row(y, Matrix<T>{grad.at<T>(0, 0, y), grad.stride[3], grad.stride[1]}, grad.size[1]);
+    });
+  }
+};
+
+// One bin of one region, for N vectors of channels.
+template <class Grid, class Real, int N>
+struct Bin {
+  using V = Vector<Real>;
+  static constexpr int kWidth = kLanes<Real>;
+
+  const Grid& grid;
+  int bin_y, bin_x;
+  Share<Real>& share;
+
+  ROIHEAD_INLINE void add_sample(const Sample<Real>& y, const Sample<Real>& x, V (&sums)[N]) const {
+    for_each_tap<Grid>(y, x, [&](int row, int column, Real weight) __attribute__((always_inline)) {
+      const Real* pixel = share.value(row, column);
+      ROIHEAD_UNROLL
+      for (int n = 0; n < N; ++n) sums[n] = multiply_add(splat(weight), load(pixel + n * kWidth), sums[n]);
+    });
+  }
+
+  void mean(Real* out) const {
+    V sums[N] = {};
+    const Real part = 1 / grid.for_each(bin_y, bin_x, [&](const auto& y, const auto& x) { add_sample(y, x, sums); });
+    for (int n = 0; n < N; ++n) store(out + n * kWidth, sums[n] * part);
+  }
+
+  // Also gives the number of the first sample that has the maximum, or -1 for none.
+  void max(Real* out, decltype(V{} > V{}) (&winners)[N]) const {
+    using Numbers = decltype(V{} > V{});
+    V best[N];
+    for (int n = 0; n < N; ++n) best[n] = splat<Real>(-INFINITY), winners[n] = Numbers{} - 1;
+    Numbers number{};
+    grid.for_each(bin_y, bin_x, [&](const auto& y, const auto& x) {
+      V value[N] = {};
+      add_sample(y, x, value);
+      ROIHEAD_UNROLL
+      for (int n = 0; n < N; ++n) {
+        winners[n] = value[n] > best[n] ? number : winners[n];
+        best[n] = larger(best[n], value[n]);
+      }
+      number += 1;
+    });
+    for (int n = 0; n < N; ++n) store(out + n * kWidth, number[0] ? best[n] : V{});
+  }
+
+  void spread(Real* grads, bool takes_max) const {
+    decltype(V{} > V{}) winners[N] = {}, number{};
+    Real unused[N * kWidth];
+    if (takes_max) max(unused, winners);
+    const Real part = takes_max ? 1 : 1 / grid.for_each(bin_y, bin_x, [](const auto&, const auto&) {});
+    grid.for_each(bin_y, bin_x, [&](const auto& y, const auto& x) {
+      for_each_tap<Grid>(y, x, [&](int row, int column, Real weight) {
+        Real* pixel = share.sum(row, column);
+        ROIHEAD_UNROLL
+        for (int n = 0; n < N; ++n) {
+          const V grad = winners[n] == number ? load(grads + n * kWidth) : V{};
+          store(pixel + n * kWidth, multiply_add(splat(weight * part), grad, load(pixel + n * kWidth)));
+        }
+      });
+      number += takes_max;
+    });
+  }
+};
+
+template <class Grid, class Real, int N>
+void process_region(const Sampling& p, bool backward, int box, Share<Real>& share) {
+  alignas(64) Real stage[kStagedBins][N * kLanes<Real>];
+  const bool usable = p.usable<Real>(box);
+  if (!usable && backward) return;
+  const Grid grid(p, box);
+  for_each_bin_run(share.pooled, [&](int first, int count) {
+    if (!usable || (backward && share.pooled.size[1] < N * kLanes<Real>)) memset(stage, 0, count * sizeof stage[0]);
+    if (backward) share.copy_bins(true, box, first, count, stage[0]);
+    Bin<Grid, Real, N> bin{grid, (share.first_bin + first) / p.bins_x(), (share.first_bin + first) % p.bins_x(), share};
+    for (int i = 0; i < count && usable; ++i) {
+      decltype(Vector<Real>{} > Vector<Real>{}) winners[N];
+      backward ? bin.spread(stage[i], p.takes_max) : p.takes_max ? bin.max(stage[i], winners) : bin.mean(stage[i]);
+      if (++bin.bin_x == p.bins_x()) bin.bin_x = 0, ++bin.bin_y;
+    }
+    if (!backward) share.copy_bins(false, box, first, count, stage[0]);
+  });
+}
+
+template <class Real>
+Status run_tasks(const Sampling& p, Launch& launch, bool backward, int block,
+                 void (*process)(const Sampling&, bool, int, Share<Real>&)) {
+  int* order = launch.workspace.take<int>(p.box_count());
+  const PerWorker pool(launch, [&](Workspace& workspace) {
+    return Share<Real>{{},
+                       {},
+                       {},
+                       0,
+                       {workspace, !backward || p.takes_max ? p.height() : 0, p.width(), block},
+                       {workspace, backward ? p.height() : 0, p.width(), block}};
+  });
+  if (launch.workspace.sizing()) return {};
+  ROIHEAD_TRY(check_image_indices(p.image_index, p.images()));
+  auto image_of = [&](int box) { return p.image_index.integer(box); };
+  int* const order_end = order + p.box_count();
+  std::iota(order, order_end, 0);
+  std::sort(order, order_end, [&](int a, int b) { return std::pair(image_of(a), a) < std::pair(image_of(b), b); });
+
+  // With too few tasks for the workers, the forward pass also shares out each image's regions.
+  const int64_t blocks = ceil_div(p.channels(), block), slices = blocks * (p.position_sensitive ? p.bins() : 1);
+  const int64_t parts = backward ? 1 : ceil_div(pool.workers(), std::max<int64_t>(p.images() * slices, 1));
+  launch.threads.for_each(p.images() * slices * parts, pool.workers(), [&](int64_t task, int worker) {
+    const int64_t image = task / parts / slices, slice = task / parts % slices, part = task % parts;
+    const int* begin = std::partition_point(order, order_end, [&](int box) { return image_of(box) < image; });
+    const int64_t count =
+        std::partition_point(order, order_end, [&](int box) { return image_of(box) <= image; }) - begin;
+    if (count == 0 && !backward) return;
+    Share<Real> share = pool[worker];
+    share.aim(p, backward, image, slice % blocks * block, static_cast<int>(slice / blocks));
+    for (int64_t i = count * part / parts; i < count * (part + 1) / parts; ++i) process(p, backward, begin[i], share);
+    if (backward) share.write_gradient();
+  });
+  return {};
+}
+
+Status run(const Sampling& p, Launch& launch, bool backward) {
+  return with_grid(p, [&](auto kind) {
+    using Kind = decltype(kind);
+    using Real = typename Kind::Real;
+    return with_window_width<Real>(p.channels(), [&](auto vectors) {
+      return run_tasks<Real>(p, launch, backward, vectors * kLanes<Real>,
+                             process_region<typename Kind::type, Real, decltype(vectors)::value>);
+    });
+  });
+}
+
+template <class Real>
+void theta_gradient(const Sampling& p, int64_t box) {
+  const AffineGrid<Real> grid(p, box);
+  Real sums[6] = {};
+  for (int bin = 0, bins = p.usable<Real>(box) ? p.bins() : 0; bin < bins; ++bin)
+    grid.add_gradient(p, box, bin, 0, 1, sums);
+  std::copy_n(sums, 6, p.grad.at<Real>(box));
+}
+
+}  // namespace
+
+Status sample(const Sampling& p, Launch& launch) { return run(p, launch, false); }
+Status sample_backward(const Sampling& p, Launch& launch) { return run(p, launch, true); }
+
+Status theta_backward(const Sampling& p, Launch& launch) {
+  if (launch.workspace.sizing()) return {};
+  ROIHEAD_TRY(check_image_indices(p.image_index, p.images()));
+  const auto gradient = p.grad.dtype == DType::kFloat64 ? theta_gradient<double> : theta_gradient<float>;
+  launch.threads.for_each(p.box_count(), [&](int64_t box, int) { gradient(p, box); });
+  return {};
+}
+
+}  // namespace roihead::ROIHEAD_ISA

@@ -1,0 +1,115 @@
+#include "kernels/roi_align/roi_align.h"
+#include "kernels/rotated_iou/rotated_iou.h"
+#include "kernels/sampling/sampling.h"
+#include "kernels/table.h"
+
+namespace roihead {
+namespace {
+
+// One op of the family. Its attributes come after the output size.
+struct Member {
+  const char *name, *backward_name;
+  Port regions;
+  std::vector<Attribute> attributes;
+  Sampling::Grid grid;
+  bool takes_max, position_sensitive;
+};
+
+const std::vector<Member>& members() {
+  const Port boxes{"boxes", Role::kReal, "K 4"};
+  const Attribute scale{"spatial_scale", Attribute::kFloat, FLT_MIN, FLT_MAX};
+  const Attribute ratio{"sampling_ratio", Attribute::kInt, 0, kMaxSamplingRatio}, aligned{"aligned", Attribute::kBool};
+  static const std::vector<Member> all = {
+      {"roi_align_max", "roi_align_max_backward", boxes, {scale, ratio, aligned}, Sampling::kAligned, true, false},
+      {"ps_roi_align", "ps_roi_align_backward", boxes, {scale, ratio}, Sampling::kAligned, false, true},
+      {"roi_pool", "roi_pool_backward", boxes, {scale}, Sampling::kPixels, true, false},
+      {"ps_roi_pool", "ps_roi_pool_backward", boxes, {scale}, Sampling::kPixels, false, true},
+      {"legacy_roi_align",
+       "legacy_roi_align_backward",
+       boxes,
+       {scale, {"takes_max", Attribute::kBool}},
+       Sampling::kLegacy,
+       false,
+       false},
+      {"roi_align_rotated",
+       "roi_align_rotated_backward",
+       {"boxes", Role::kReal, "K 5"},
+       {scale, ratio, aligned, {"degrees", Attribute::kBool}, {"clockwise", Attribute::kBool}},
+       Sampling::kRotated,
+       false,
+       false},
+      {"affine_crop",
+       "affine_crop_backward",
+       {"theta", Role::kReal, "K 2 3"},
+       {{"align_corners", Attribute::kBool}},
+       Sampling::kAffine,
+       false,
+       false},
+  };
+  return all;
+}
+
+Status parse(const Member& member, const Call& call, Sampling& p) {
+  const bool backward = call.inputs.size() == 4;
+  p = {call.inputs[0],
+       call.inputs[1],
+       call.inputs.back(),
+       backward ? call.inputs[2] : call.outputs[0],
+       call.outputs[0],
+       member.grid,
+       1,
+       0,
+       0,
+       true,
+       member.takes_max,
+       member.position_sensitive};
+  for (const Attribute& attribute : member.attributes) {
+    const std::string_view name = attribute.name;
+    if (name == "spatial_scale") p.scale = call.get<double>(name);
+    if (name == "sampling_ratio") p.sampling_ratio = call.get<int>(name);
+    if (name == "aligned" || name == "align_corners") p.aligned = call.get<bool>(name);
+    if (name == "takes_max") p.takes_max = call.get<bool>(name);
+    if (name == "degrees") p.radians_per_unit = radians_per_unit(call.get<bool>(name), call.get<bool>("clockwise"));
+  }
+  const int64_t per_channel = p.position_sensitive ? p.bins() : 1;
+  ROIHEAD_REQUIRE(p.features.size[1] == p.channels() * per_channel,
+                  "features have %ld channels, but need %ld for each of the pooled tensor's", p.features.size[1],
+                  per_channel);
+  return {};
+}
+
+Op row(const Member& member, const char* name, std::vector<Port> middle, Port output,
+       std::array<Status (*)(const Sampling&, Launch&), 4> kernels) {
+  Op op{name,
+        {member.regions, {"image_index", Role::kIndex, "K"}},
+        {output},
+        {{"output_height", Attribute::kInt, 1, kMaxBins}, {"output_width", Attribute::kInt, 1, kMaxBins}},
+        launcher([&member](const Call& call, Sampling& p) { return parse(member, call, p); }, kernels)};
+  op.inputs.insert(op.inputs.end(), middle.begin(), middle.end());
+  op.inputs.push_back({"features", Role::kFeatures, "B C H W"});
+  op.attributes.insert(op.attributes.end(), member.attributes.begin(), member.attributes.end());
+  op.deployable = middle.empty();
+  op.offers_channels_last = output.role == Role::kFeatures;
+  return op;
+}
+
+}  // namespace
+
+std::vector<Op> sampling_ops() {
+  const Port pooled_grad{"pooled_grad", Role::kFeatures, "K _ output_height output_width"};
+  std::vector<Op> ops;
+  for (const Member& member : members()) {
+    const char* shape = member.position_sensitive ? "K C/output_height/output_width output_height output_width"
+                                                  : "K C output_height output_width";
+    ops.push_back(row(member, member.name, {}, {"pooled", Role::kFeatures, shape}, ROIHEAD_KERNELS(sample)));
+    ops.push_back(row(member, member.backward_name, {pooled_grad}, {"features_grad", Role::kFeatures, "B C H W"},
+                      ROIHEAD_KERNELS(sample_backward)));
+    if (member.grid == Sampling::kAffine) {
+      ops.push_back(row(member, "affine_crop_theta_backward", {pooled_grad}, {"theta_grad", Role::kWide, "K 2 3"},
+                        ROIHEAD_KERNELS(theta_backward)));
+    }
+  }
+  return ops;
+}
+
+}  // namespace roihead

@@ -1,0 +1,51 @@
+// The ops that pool from one map, by taking samples for each bin and keeping their mean or their maximum.
+// They share their kernels, and differ in the grids of grids.h. Twins: roihead/reference/sampling.py
+#pragma once
+
+#include "kernels/launch.h"
+#include "kernels/tensor.h"
+
+namespace roihead {
+
+struct Sampling {
+  enum Grid { kAligned, kPixels, kLegacy, kRotated, kAffine };
+
+  Tensor regions;      // [K, 4] boxes, [K, 5] rotated ones, or [K, 2, 3] affine matrices
+  Tensor image_index;  // [K]
+  Tensor features;     // [B, C, H, W]. The backward pass of a mean uses only its shape
+  Tensor pooled;       // [K, channels, bins_y, bins_x]: the output, or in the backward passes its gradient
+  Tensor grad;         // out, in the backward passes: the gradient of the features, or of the affine matrices
+  Grid grid;
+  double scale;
+  double radians_per_unit;  // of a rotated box's angle, clockwise on the image
+  int sampling_ratio;
+  bool aligned;  // for an affine grid, whether -1 and 1 are the centres of the corner pixels
+  bool takes_max;
+  bool position_sensitive;  // channel c of bin b comes from channel c * bins + b
+
+  ROIHEAD_HD int64_t box_count() const { return regions.size[0]; }
+  ROIHEAD_HD int64_t images() const { return features.size[0]; }
+  ROIHEAD_HD int64_t channels() const { return pooled.size[1]; }
+  ROIHEAD_HD int height() const { return static_cast<int>(features.size[2]); }
+  ROIHEAD_HD int width() const { return static_cast<int>(features.size[3]); }
+  ROIHEAD_HD int bins_y() const { return static_cast<int>(pooled.size[2]); }
+  ROIHEAD_HD int bins_x() const { return static_cast<int>(pooled.size[3]); }
+  ROIHEAD_HD int bins() const { return bins_y() * bins_x(); }
+
+  // Whether a region is finite, and has an image with pixels. Any other pools to zeros.
+  template <class Real>
+  ROIHEAD_HD bool usable(int64_t box) const {
+    bool finite = true;
+    const int columns = regions.rank == 3 ? 3 : 1;
+    for (int i = 0; i < regions.size[1] * columns; ++i)
+      finite &= is_finite(regions.real<Real>(box, i / columns, i % columns));
+    const int64_t image = image_index.integer(box);
+    return finite && image >= 0 && image < images() && height() > 0 && width() > 0;
+  }
+};
+
+ROIHEAD_DECLARE_KERNEL(sample, Sampling)
+ROIHEAD_DECLARE_KERNEL(sample_backward, Sampling)
+ROIHEAD_DECLARE_KERNEL(theta_backward, Sampling)
+
+}  // namespace roihead

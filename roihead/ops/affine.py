@@ -1,0 +1,109 @@
+"""Crops through affine matrices, as in spatial transformers, and helpers that build the matrices out of place.
+
+A matrix `theta` [K, 2, 3] takes a point (x, y) of the crop to a point of the image, both running from -1 to 1, as in
+`torch.nn.functional.affine_grid`.
+
+Kernels: csrc/kernels/sampling/. Twin: reference/sampling.py.
+"""
+
+import torch
+from torch import Tensor
+
+from ._regions import BroadcastingList2, MapPooler, pair, split_boxes
+
+
+def affine_crop(
+    input: Tensor,
+    theta: Tensor,
+    image_index: Tensor,
+    output_size: BroadcastingList2[int],
+    align_corners: bool = False,
+    channels_last: bool = False,
+) -> Tensor:
+    """`affine_grid` and bilinear `grid_sample` in one step, with no grid and no copy of an image.
+
+    Computed in csrc/kernels/sampling/. Gradients reach `input` and `theta`.
+
+    Args:
+        input: [B, C, H, W]. Outside it are zeros.
+        theta: [K, 2, 3].
+        image_index: [K] integers. For many crops of one image, pass that image once and zeros here.
+        output_size: one side, or height and width.
+        align_corners: whether -1 and 1 are the centres of the corner pixels, rather than their outer edges.
+
+    Returns:
+        [K, C, height, width].
+    """
+    size = pair(output_size)
+    crops: Tensor = torch.ops.roihead.affine_crop(
+        theta, image_index, input, size[0], size[1], align_corners, channels_last
+    )
+    return crops
+
+
+def roi_crop(
+    input: Tensor,
+    boxes: Tensor | list[Tensor],
+    output_size: BroadcastingList2[int],
+    spatial_scale: float = 1.0,
+    align_corners: bool = False,
+    channels_last: bool = False,
+) -> Tensor:
+    """`affine_crop` from boxes in torchvision's forms, which get gradients. Computed in csrc/kernels/sampling/."""
+    rois, index = split_boxes(boxes)
+    theta = boxes_to_affine(_widened(rois) * spatial_scale, (input.size(2), input.size(3)), align_corners)
+    return affine_crop(input, theta, index, output_size, align_corners, channels_last)
+
+
+class RoICrop(MapPooler):
+    """See `roi_crop`."""
+
+    def __init__(
+        self,
+        output_size: BroadcastingList2[int],
+        spatial_scale: float,
+        align_corners: bool = False,
+        channels_last: bool = False,
+    ) -> None:
+        super().__init__(output_size, spatial_scale, channels_last)
+        self.align_corners = align_corners
+
+    def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
+        return roi_crop(input, rois, self.output_size, self.spatial_scale, self.align_corners, self.channels_last)
+
+
+def boxes_to_affine(boxes: Tensor, image_size: tuple[int, int], align_corners: bool = False) -> Tensor:
+    """[K, 2, 3] for boxes [K, 4] on an image of this height and width.
+
+    The whole image is the box (0, 0, width, height), or with `align_corners` (0, 0, width - 1, height - 1).
+    """
+    x1, y1, x2, y2 = _widened(boxes).unbind(1)
+    # Tensors, so that an exported graph follows the image's size.
+    height = (torch.zeros_like(x1) + (image_size[0] - int(align_corners))).clamp(min=1)
+    width = (torch.zeros_like(x1) + (image_size[1] - int(align_corners))).clamp(min=1)
+    zero = torch.zeros_like(x1)
+    return _matrices(
+        [(x2 - x1) / width, zero, (x1 + x2) / width - 1], [zero, (y2 - y1) / height, (y1 + y2) / height - 1]
+    )
+
+
+def invert_affine(theta: Tensor) -> Tensor:
+    """The inverses of [K, 2, 3] matrices. That of a singular one is not finite, and so crops to zeros."""
+    a, b, tx, c, d, ty = _widened(theta).flatten(1).unbind(1)
+    return _matrices([d, -b, b * ty - d * tx], [-c, a, c * tx - a * ty]) / (a * d - b * c)[:, None, None]
+
+
+def similarity_matrix(parameters: Tensor) -> Tensor:
+    """From rows [K, 4] of (angle in radians, scale s, tx, ty) to [[s cos, -s sin, tx], [s sin, s cos, ty]]."""
+    angle, scale, tx, ty = _widened(parameters).unbind(1)
+    cos, sin = scale * angle.cos(), scale * angle.sin()
+    return _matrices([cos, -sin, tx], [sin, cos, ty])
+
+
+def _matrices(first_row: list[Tensor], second_row: list[Tensor]) -> Tensor:
+    return torch.stack([torch.stack(first_row, dim=1), torch.stack(second_row, dim=1)], dim=1)
+
+
+def _widened(coordinates: Tensor) -> Tensor:
+    """In at least fp32, by promotion rather than by a branch on the dtype, which ONNX could not follow."""
+    return coordinates + torch.zeros([1], dtype=torch.float32, device=coordinates.device)

@@ -1,0 +1,152 @@
+"""The op library's own functions and modules: scripted, compiled, exported, and built into engines."""
+
+import copy
+
+import onnx
+import pytest
+import torch
+from roihead.export import attach_fallbacks, export_onnx
+from roihead.export.metadata import ONNX_KEY, Metadata
+from support.commands import assert_builds, each_kind_of_plugin
+from support.models import head_inputs, random_targets, small_head
+from support.onnx_models import run_session, session
+from support.op_inputs import random_boxes
+from torch import nn
+
+from roihead import ops
+from roihead._table import deployable_ops
+from roihead.head import BoxLayers
+
+
+class FixedShapes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pools = nn.ModuleList(
+            [
+                *(ops.RoIAlign((2, 3), 0.5, 2, mode=mode) for mode in ("avg", "max")),
+                *(ops.RoIPool(2, 0.5), ops.PSRoIAlign(2, 0.5, -1), ops.PSRoIPool(2, 0.5)),
+                *(ops.RoIAlignAvg(2, 3, 0.5), ops.RoICrop(3, 0.5)),
+            ]
+        )
+
+    def forward(self, maps, rois, scores):
+        pooled = []
+        for pool in self.pools:
+            pooled.append(pool(maps, rois).flatten(1))
+        turned, index = torch.cat([rois[:, 1:], scores[:, None]], dim=1), rois[:, 0].long()
+        pooled.append(ops.roi_align_rotated(maps, [turned], 2, False, True, 0.5).flatten(1))
+        pooled.append(
+            ops.affine_crop(maps, ops.invert_affine(ops.similarity_matrix(rois[:, 1:] / 9)), index, 2).flatten(1)
+        )
+        keep, count = ops.padded_nms(rois[:, 1:], scores, 0.2)
+        by_image, _ = ops.padded_nms(rois[:, 1:], scores, 0.2, index)
+        keep_turned, _ = ops.padded_nms_rotated(turned, scores, 0.1, False, True)
+        return (
+            torch.cat(pooled, dim=1),
+            keep,
+            count,
+            by_image,
+            keep_turned,
+            ops.box_iou_rotated(turned, turned, False, True),
+        )
+
+
+class Survivors(nn.Module):
+    def forward(self, maps, rois, scores):
+        turned = torch.cat([rois[:, 1:], scores[:, None]], dim=1)
+        return (
+            ops.nms(rois[:, 1:], scores, 0.2),
+            ops.batched_nms(rois[:, 1:], scores, rois[:, 0], 0.2),
+            ops.nms_rotated(turned, scores, 0.1, False, True),
+        )
+
+
+def inputs(boxes, height, width):
+    rois = torch.cat([torch.randint(2, (boxes, 1)), random_boxes(boxes, 2 * height, 2 * width, smallest=6)], dim=1)
+    return torch.randn(2, 8, height, width), rois, torch.rand(boxes)
+
+
+def export(module, route, path):
+    names, axes = ["maps", "rois", "scores"], [{2: "height", 3: "width"}, {0: "proposals"}, {0: "proposals"}]
+    options = {"dynamic_shapes": axes} if route == "default" else {"dynamic_axes": dict(zip(names, axes, strict=True))}
+    module = torch.jit.script(module.eval()) if route == "scripted" else module.eval()
+    torch.onnx.export(
+        module,
+        inputs(9, 10, 12),
+        path,
+        input_names=names,
+        opset_version=18,
+        dynamo=route == "default",
+        verbose=False,
+        **options,
+    )
+    model = onnx.load(path)
+    attach_fallbacks(model)
+    onnx.helper.set_model_props(model, {ONNX_KEY: Metadata("head", 8, 1).to_json()})  # for the engine's profile
+    onnx.save(model, path)
+    return model
+
+
+@pytest.mark.parametrize("kind", [FixedShapes, Survivors])
+@pytest.mark.parametrize("route", ["default", "traced", "scripted"])
+def test_exports_for_other_sizes(kind, route, tmp_path):
+    model, given = export(kind(), route, tmp_path / "m.onnx"), inputs(19, 13, 7)
+    for library in (True, False):
+        loaded = session(model, library)
+        torch.testing.assert_close(
+            run_session(loaded, given[-len(loaded.get_inputs()) :]), list(kind()(*given)), rtol=1e-4, atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("kind", [FixedShapes, Survivors])
+def test_compiles_whole(kind):
+    given = inputs(9, 10, 12)
+    torch.testing.assert_close(torch.compile(kind(), fullgraph=True, backend="aot_eager")(*given), kind()(*given))
+
+
+def test_builds_into_an_engine(tmp_path):
+    nodes = {node.op_type for node in export(FixedShapes(), "default", tmp_path / "m.onnx").graph.node}
+    of_the_head = {"detections", "proposals", "valid_rows", "keypoints", "paste_masks", "paste_binary_masks"}
+    assert {op.name for op in deployable_ops()} - nodes == of_the_head
+    for plugins in ("python", "cpp"):
+        assert_builds(tmp_path / "m.onnx", plugins)
+
+
+@pytest.fixture(scope="module", params=["attention", "mean"])
+def related_head(request, tmp_path_factory):
+    torch.manual_seed(0)
+    pool = ops.RoIAlignAvg(3, 3, 0.25) if request.param == "attention" else ops.RoIPool(3, 0.25)
+    head = small_head(relation=ops.Relation(32, request.param, 4, 8, 16), box_pool=pool, box_head=BoxLayers(72, 32))
+    path = tmp_path_factory.mktemp("relation") / "head.onnx"
+    export_onnx(head if request.param == "attention" else torch.jit.script(head), path)
+    return head, path
+
+
+@pytest.mark.parametrize("shapes", [{"counts": [30, 0, 7]}, {"counts": [0], "rows": 0}])
+def test_a_head_with_relations_exports(related_head, shapes):
+    (head, path), (features, *rest) = related_head, head_inputs(**shapes)
+    loaded, feed = session(path, library=True), dict(zip(["features_0", "features_1"], features, strict=True))
+    feed |= dict(zip(["proposals", "proposal_count", "image_sizes"], rest, strict=True))
+    outputs = run_session(loaded, [feed[value.name] for value in loaded.get_inputs()])
+    with torch.no_grad():
+        torch.testing.assert_close(outputs, head.detect_tensors(features, *rest), rtol=1e-3, atol=1e-3)
+
+
+@each_kind_of_plugin
+def test_a_head_with_relations_builds(related_head, plugins):
+    assert_builds(related_head[1], plugins, op="detections")
+
+
+def test_a_head_with_relations_trains_and_keeps_images_apart(related_head):
+    head, (features, *rest), targets = related_head[0], head_inputs(), random_targets()
+    with torch.no_grad():
+        alone = head([level[1:] for level in features], *(tensor[1:] for tensor in rest))
+        torch.testing.assert_close(alone["scores"], head(features, *rest)["scores"][1:])
+    scripted = torch.jit.script(copy.deepcopy(head).train())
+    optimiser, history = torch.optim.Adam(scripted.relation.parameters(), 0.01), []
+    for _ in range(30):
+        optimiser.zero_grad()
+        history.append(sum(scripted(features, *rest, targets).values()))
+        history[-1].backward()
+        optimiser.step()
+    assert history[-1] < history[0] / 2

@@ -1,0 +1,84 @@
+"""The ops with torchvision's names, against torchvision, on seeded random calls."""
+
+import inspect
+import random
+
+import pytest
+import torch
+from support.op_inputs import laid_out, random_boxes
+
+from roihead import ops
+
+pytestmark = [pytest.mark.may_skip, pytest.mark.not_emulated]
+POOLERS = {"roi_align": "RoIAlign", "roi_pool": "RoIPool", "ps_roi_align": "PSRoIAlign", "ps_roi_pool": "PSRoIPool"}
+
+
+@pytest.fixture
+def theirs():
+    return pytest.importorskip("torchvision.ops", reason="needs torchvision")
+
+
+@pytest.mark.parametrize("name", [*POOLERS, *POOLERS.values(), "nms", "batched_nms", "MultiScaleRoIAlign"])
+def test_signatures_begin_with_torchvisions(name, theirs):
+    ours, expected = (
+        [(p.name, p.default) for p in inspect.signature(getattr(home, name)).parameters.values()]
+        for home in (ops, theirs)
+    )
+    assert ours[: len(expected)] == expected
+
+
+@pytest.mark.parametrize("name", POOLERS)
+@pytest.mark.parametrize("seed", range(12))
+def test_pooling_forward_and_backward(name, seed, theirs, device):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    size = rng.choice([(1, 1), (2, 5), (3, 3), (7, 4)])
+    dtype = [torch.float32, torch.float64, torch.float16, torch.bfloat16][seed % 4]
+    wide = torch.promote_types(dtype, torch.float32)  # torchvision would round boxes and sums in a half type
+    channels = rng.choice([1, 3, 19]) * (size[0] * size[1] if name.startswith("ps_") else 1)
+    maps = laid_out(torch.randn(2, channels, 17, 23).to(dtype), rng.choice(["contiguous", "channels_last", "strided"]))
+    boxes = [random_boxes(count, 50, 70, margin=0.3).to(wide) for count in (9, rng.choice([0, 4]))]
+    options = {"spatial_scale": rng.choice([0.25, 1 / 3])}
+    options |= {"sampling_ratio": rng.choice([-1, 1, 3])} if "align" in name else {}
+    options |= {"aligned": rng.random() < 0.5} if name == "roi_align" else {}
+    given = (
+        [rows.to(device) for rows in boxes] if seed % 3 else theirs._utils.convert_boxes_to_roi_format(boxes).to(device)
+    )
+    pool = [
+        lambda x, rois: getattr(ops, name)(x, rois, size, **options),
+        lambda x, rois: torch.jit.script(getattr(ops, name))(x, rois, size, **options),
+        torch.jit.script(getattr(ops, POOLERS[name])(size, **options)),
+    ][seed // 4]
+
+    ours_input, their_input = maps.to(device).requires_grad_(), maps.detach().to(wide).clone().requires_grad_()
+    pooled, expected = pool(ours_input, given), getattr(theirs, name)(their_input, boxes, size, **options)
+    tolerance = {"rtol": 4 * torch.finfo(dtype).eps, "atol": 300 * torch.finfo(wide).eps, "check_device": False}
+    torch.testing.assert_close(pooled, expected.to(dtype), **tolerance)
+    assert pooled.is_contiguous()
+
+    grad = torch.randn_like(expected).to(dtype)
+    if name == "ps_roi_pool":
+        # torchvision's backward pass clips bins to one more row and column than its forward pass does, so for a box at
+        # that edge it is not the gradient of its own result. test_gradcheck covers ours there.
+        grad[(torch.cat(boxes)[:, 2:] * options["spatial_scale"] > torch.tensor([20, 14])).any(1)] = 0
+    grads = (
+        torch.autograd.grad(pooled, ours_input, grad.to(device)),
+        torch.autograd.grad(expected, their_input, grad.to(wide)),
+    )
+    torch.testing.assert_close(grads[0][0], grads[1][0].to(dtype), **tolerance)
+
+
+@pytest.mark.parametrize("count", [0, 1, 19, 989, 5001])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_nms(count, dtype, theirs, device):
+    boxes, scores, idxs = (
+        random_boxes(count, 90, 130, margin=0.3).to(dtype),
+        torch.randperm(count).to(dtype),
+        torch.randint(5, [count]),
+    )
+    here = [tensor.to(device) for tensor in (boxes, scores, idxs)]
+    for wrap in (lambda function: function, torch.jit.script):
+        torch.testing.assert_close(wrap(ops.nms)(*here[:2], 0.6).cpu(), theirs.nms(boxes, scores, 0.6))
+        torch.testing.assert_close(
+            wrap(ops.batched_nms)(*here, 0.3).cpu(), theirs.batched_nms(boxes, scores, idxs, 0.3)
+        )
