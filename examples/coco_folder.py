@@ -32,15 +32,16 @@ class CocoFolder:
         try:
             self.coco.dataset = {"info": {}, **json.loads(path.read_bytes())}
             for annotation in self.coco.dataset["annotations"]:  # which hand-made files often lack, and scoring needs
+                annotation["bbox"] = [float(number) for number in annotation["bbox"]]
                 annotation.setdefault("iscrowd", 0)
                 annotation.setdefault("area", annotation["bbox"][2] * annotation["bbox"][3])
             with contextlib.redirect_stdout(io.StringIO()):
                 self.coco.createIndex()
             self.categories = categories or sorted(self.coco.dataset["categories"], key=lambda category: category["id"])
+            self.class_names = ["background", *(category["name"] for category in self.categories)]
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is not COCO JSON with images, annotations and categories: {error!r}") from error
         self.ids = list(self.coco.imgs)
-        self.class_names = ["background", *(category["name"] for category in self.categories)]
         self._labels = {category["id"]: label for label, category in enumerate(self.categories, start=1)}
         if not self.ids:
             raise ValueError(f"{path} lists no images")

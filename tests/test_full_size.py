@@ -143,6 +143,7 @@ def test_stage_by_stage(model, stages):
 def test_losses(model, image):
     stock = take_every_box(copy.deepcopy(model)).train()
     stock.rpn._post_nms_top_n["training"] = 200
+    stock.transform.min_size = (800,)  # the keypoint model would draw one of several
     targets = random_targets([3], (800, 1333), classes=2, keypoints=17)
     with torch.no_grad():
         torch.testing.assert_close(

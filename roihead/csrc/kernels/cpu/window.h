@@ -87,7 +87,7 @@ class Window {
 // Calls body(vectors) with a window's width in vectors, as a constant.
 template <class Real, class Body>
 Status with_window_width(int64_t channels, Body body) {
-  if (channels <= 2 * kLanes<Real>) return body(std::integral_constant<int, 1>());
+  if (channels <= kLanes<Real>) return body(std::integral_constant<int, 1>());
   return body(std::integral_constant<int, 4>());
 }
 

@@ -21,9 +21,17 @@ void with_stored_type(const Tensor& tensor, Body body) {
 // One task's share of the tensors, with everything that depends on their dtype but not on the grid.
 template <class Real>
 struct Share {
+  // How the features are read. Many samples reach most of the map, and a few that have channels to themselves would
+  // waste most of a segment.
+  enum Reading { kWhole, kBySegment, kByPixel };
+
   Tensor features, pooled, grad;  // views of its image, channels and bins
   int first_bin;
   Window<Real> values, sums;
+  const Real* origin = nullptr;  // of the window of values
+  int64_t row_stride = 0;
+  Reading reading = kBySegment;
+  Real lone_pixel[4 * kLanes<Real>] = {};
 
   static Tensor narrowed(Tensor tensor, int64_t offset, int64_t channels, int64_t channel_step) {
     with_stored_type<Real>(tensor, [&](auto element) { tensor.data = tensor.at<decltype(element)>() + offset; });
@@ -44,6 +52,7 @@ struct Share {
     if (p.position_sensitive) pooled.size[2] = pooled.size[3] = 1;
     first_bin = bin;
     if (!backward || p.takes_max) values.reset(features = of_map(p.features), p.height());
+    origin = values.pixels(), row_stride = values.row_stride();
     if (backward) sums.reset(grad = of_map(p.grad), p.height());
   }
 
@@ -53,9 +62,30 @@ struct Share {
     });
   }
 
+  // Makes sure that the window holds a sample's pixels.
+  ROIHEAD_INLINE void need_values(const Sample<Real>& y, const Sample<Real>& x) {
+    if (reading == kBySegment && y.low >= 0 && x.low >= 0) read_around(y, x);
+  }
+
+  __attribute__((noinline)) void read_around(Sample<Real> y, Sample<Real> x) {
+    auto fill = [&](auto... segment) { read(segment...); };
+    for (int row = y.low; row <= y.high; ++row) {
+      for (int segment = x.low / Window<Real>::kSegment; segment <= x.high / Window<Real>::kSegment; ++segment)
+        values.need(row, segment, fill);
+    }
+  }
+
+  void read_everything() {
+    const Sample<Real> rows{0, static_cast<int>(features.size[2]) - 1, 0, 0},
+        columns{0, static_cast<int>(features.size[3]) - 1, 0, 0};
+    read_around(rows, columns);
+    reading = kWhole;
+  }
+
   ROIHEAD_INLINE const Real* value(int y, int x) {
-    values.need(y, x / Window<Real>::kSegment, [&](auto... segment) { read(segment...); });
-    return values.pixels() + y * values.row_stride() + int64_t{x} * values.block();
+    if (reading != kByPixel) return origin + y * row_stride + int64_t{x} * values.block();
+    for (int c = 0; c < features.size[1]; ++c) lone_pixel[c] = features.real<Real>(0, c, y, x);
+    return lone_pixel;
   }
 
   ROIHEAD_INLINE Real* sum(int y, int x) {
@@ -93,6 +123,7 @@ struct Bin {
   Share<Real>& share;
 
   ROIHEAD_INLINE void add_sample(const Sample<Real>& y, const Sample<Real>& x, V (&sums)[N]) const {
+    share.need_values(y, x);
     for_each_tap<Grid>(y, x, [&](int row, int column, Real weight) __attribute__((always_inline)) {
       const Real* pixel = share.value(row, column);
       ROIHEAD_UNROLL
@@ -100,14 +131,14 @@ struct Bin {
     });
   }
 
-  void mean(Real* out) const {
+  __attribute__((flatten)) void mean(Real* out) const {
     V sums[N] = {};
     const Real part = 1 / grid.for_each(bin_y, bin_x, [&](const auto& y, const auto& x) { add_sample(y, x, sums); });
     for (int n = 0; n < N; ++n) store(out + n * kWidth, sums[n] * part);
   }
 
   // Also gives the number of the first sample that has the maximum, or -1 for none.
-  void max(Real* out, decltype(V{} > V{}) (&winners)[N]) const {
+  __attribute__((flatten)) void max(Real* out, decltype(V{} > V{}) (&winners)[N]) const {
     using Numbers = decltype(V{} > V{});
     V best[N];
     for (int n = 0; n < N; ++n) best[n] = splat<Real>(-INFINITY), winners[n] = Numbers{} - 1;
@@ -193,6 +224,10 @@ Status run_tasks(const Sampling& p, Launch& launch, bool backward, int block,
     if (count == 0 && !backward) return;
     Share<Real> share = pool[worker];
     share.aim(p, backward, image, slice % blocks * block, static_cast<int>(slice / blocks));
+    const int64_t samples = count / parts * share.pooled.size[2] * share.pooled.size[3],
+                  pixels = int64_t{p.height()} * p.width();
+    if ((!backward || p.takes_max) && pixels > 0 && samples > pixels / 4) share.read_everything();
+    if (p.position_sensitive && samples < pixels / 128) share.reading = Share<Real>::kByPixel;
     for (int64_t i = count * part / parts; i < count * (part + 1) / parts; ++i) process(p, backward, begin[i], share);
     if (backward) share.write_gradient();
   });
