@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "kernels/table.h"
+#include "registration.h"
 
 namespace roihead {
 namespace {
@@ -299,6 +300,21 @@ class Creator final : public IPluginCreatorV3One {
   PluginFieldCollection collection_;
 };
 
+// Registries point to the creators until the process ends, so this is never destroyed.
+struct Library {
+  std::vector<IPluginCreatorInterface*> creators;
+  SelfRegistration registration;
+
+  Library() {
+    for (const Op& op : op_table()) {
+      if (op.deployable) creators.push_back(new Creator(op));
+    }
+    registration.add(creators);
+  }
+};
+
+Library& library = *new Library;
+
 }  // namespace
 }  // namespace roihead
 
@@ -307,16 +323,9 @@ class Creator final : public IPluginCreatorV3One {
 extern "C" void setLoggerFinder(nvinfer1::ILoggerFinder* finder) { roihead::logger_finder = finder; }
 
 extern "C" nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count) {
-  static std::deque<roihead::Creator> creators;
-  static const auto pointers = [] {
-    std::vector<nvinfer1::IPluginCreatorInterface*> all;
-    for (const roihead::Op& op : roihead::op_table()) {
-      if (op.deployable) all.push_back(&creators.emplace_back(op));
-    }
-    return all;
-  }();
-  count = static_cast<int32_t>(pointers.size());
-  return pointers.data();
+  roihead::library.registration.take_back();
+  count = static_cast<int32_t>(roihead::library.creators.size());
+  return roihead::library.creators.data();
 }
 
 #pragma GCC visibility pop
