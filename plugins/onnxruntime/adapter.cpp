@@ -43,6 +43,26 @@ Values read_numbers(const Ort::ConstKernelInfo& info, const Attribute& attribute
   }
 }
 
+// ONNX Runtime reports an attribute of another type as it does an absent one, so this asks for each type.
+bool is_given(const OrtKernelInfo* info, const char* name) {
+  const OrtApi& api = Ort::GetApi();
+  float real;
+  int64_t integer;
+  size_t reals = 0, integers = 0, letters = 0;
+  const auto found = [](OrtStatus* status) { return Ort::Status(status).IsOK(); };
+  const auto has_tensor = [&] {
+    OrtValue* tensor = nullptr;
+    const bool ok = found(api.KernelInfoGetAttribute_tensor(info, name, Ort::AllocatorWithDefaultOptions(), &tensor));
+    api.ReleaseValue(tensor);
+    return ok;
+  };
+  return found(api.KernelInfoGetAttribute_float(info, name, &real)) ||
+         found(api.KernelInfoGetAttribute_int64(info, name, &integer)) ||
+         found(api.KernelInfoGetAttribute_string(info, name, nullptr, &letters)) ||
+         (found(api.KernelInfoGetAttributeArray_float(info, name, nullptr, &reals)) && reals > 0) ||
+         (found(api.KernelInfoGetAttributeArray_int64(info, name, nullptr, &integers)) && integers > 0) || has_tensor();
+}
+
 Tensor view_of(const Ort::ConstValue& value) {
   const auto info = value.GetTensorTypeAndShapeInfo();
   const std::vector<int64_t> shape = info.GetShape();
@@ -81,7 +101,17 @@ class Kernel {
     allocator_.reset(allocator);
   }
 
-  Status check() const { return op_.check_attributes(attributes_); }
+  Status check(const OrtKernelInfo* info) const {
+    for (size_t i = 0; i < attributes_.size(); ++i) {
+      const Attribute& attribute = op_.attributes[i];
+      // An empty list can be valid, so one of the wrong type would change the results in silence.
+      ROIHEAD_REQUIRE(!attribute.is_list() || !attributes_[i].empty() || !is_given(info, attribute.name),
+                      "roihead::%s: the attribute %s must be a list of %s", op_.name, attribute.name,
+                      attribute.is_float() ? "floats" : "integers");
+    }
+    const Status status = op_.check_attributes(attributes_);
+    return status.ok() ? status : failure("roihead::%s: %s", op_.name, status.message.c_str());
+  }
 
   Status compute(OrtKernelContext* raw_context) const {
     const Ort::KernelContext context(raw_context);
@@ -170,7 +200,7 @@ struct CustomOp : OrtCustomOp {
     CreateKernelV2 = [](Base base, const OrtApi*, const OrtKernelInfo* info, void** created) {
       return guarded([&]() -> Status {
         auto kernel = std::make_unique<Kernel>(self(base).op, self(base).device, info);
-        ROIHEAD_TRY(kernel->check());
+        ROIHEAD_TRY(kernel->check(info));
         *created = kernel.release();
         return {};
       });
