@@ -1,0 +1,40 @@
+# Builds each example whose runtime is found. None links to roihead: they load its library at run time.
+cmake_minimum_required(VERSION 3.22)
+project(roihead_examples LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_cxx_api.h HINTS ${ONNXRUNTIME_ROOT}
+  PATH_SUFFIXES include include/onnxruntime include/onnxruntime/core/session)
+find_library(ONNXRUNTIME_LIBRARY onnxruntime HINTS ${ONNXRUNTIME_ROOT} PATH_SUFFIXES lib)
+if(ONNXRUNTIME_INCLUDE_DIR AND ONNXRUNTIME_LIBRARY)
+  add_executable(detect_onnxruntime detect_onnxruntime.cpp)
+  target_include_directories(detect_onnxruntime SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
+  target_link_libraries(detect_onnxruntime PRIVATE ${ONNXRUNTIME_LIBRARY})
+else()
+  message(STATUS "Leaving out detect_onnxruntime: set ONNXRUNTIME_ROOT")
+endif()
+
+# find_package(Torch) works too, but with a CUDA build of torch it needs the CUDA toolkit, even to run on a CPU.
+find_path(TORCH_INCLUDE_DIR torch/script.h HINTS ${TORCH_ROOT} PATH_SUFFIXES include)
+find_library(TORCH_CPU_LIBRARY torch_cpu HINTS ${TORCH_ROOT} PATH_SUFFIXES lib)
+find_library(C10_LIBRARY c10 HINTS ${TORCH_ROOT} PATH_SUFFIXES lib)
+if(TORCH_INCLUDE_DIR AND TORCH_CPU_LIBRARY AND C10_LIBRARY)
+  add_executable(detect_libtorch detect_libtorch.cpp)
+  target_include_directories(detect_libtorch SYSTEM PRIVATE ${TORCH_INCLUDE_DIR})
+  target_link_libraries(detect_libtorch PRIVATE ${TORCH_CPU_LIBRARY} ${C10_LIBRARY} ${CMAKE_DL_LIBS})
+else()
+  message(STATUS "Leaving out detect_libtorch: set TORCH_ROOT")
+endif()
+
+find_package(CUDAToolkit QUIET)
+find_path(TENSORRT_INCLUDE_DIR NvInferRuntime.h HINTS ${TENSORRT_ROOT} PATH_SUFFIXES include)
+find_library(TENSORRT_LIBRARY NAMES nvinfer tensorrt_rtx HINTS ${TENSORRT_ROOT} PATH_SUFFIXES lib)
+if(CUDAToolkit_FOUND AND TENSORRT_INCLUDE_DIR AND TENSORRT_LIBRARY)
+  add_executable(detect_tensorrt detect_tensorrt.cpp)
+  target_include_directories(detect_tensorrt SYSTEM PRIVATE ${TENSORRT_INCLUDE_DIR})
+  target_link_libraries(detect_tensorrt PRIVATE ${TENSORRT_LIBRARY} CUDA::cudart_static)
+else()
+  message(STATUS "Leaving out detect_tensorrt: set TENSORRT_ROOT and CUDAToolkit_ROOT")
+endif()
