@@ -6,7 +6,7 @@ VENV_TOOLS := PATH="$(CURDIR)/.venv/bin:$$PATH"
 # Engines need the CUDA kernels, and TensorRT-RTX has wheels for x86-64 alone.
 comma := ,
 EXTRAS ?= cpu,dev$(if $(and $(shell command -v nvcc),$(filter x86_64,$(shell uname -m))),$(comma)rtx)
-NATIVE := $(shell find roihead/csrc plugins tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+NATIVE := $(shell find roihead/csrc plugins examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 INSTALLED := .venv/installed-werror-$(WERROR)
 
 .PHONY: install demo test test-emulated test-full test-gpu bench bench-gpu gpu-build lint format
@@ -19,7 +19,7 @@ install: $(INSTALLED)
 	.venv/bin/python -m pip install --quiet scikit-build-core cmake ninja torch torchvision
 	touch $@
 
-$(INSTALLED): .venv/tools pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter-out tests/%,$(NATIVE))
+$(INSTALLED): .venv/tools pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter-out tests/% examples/%,$(NATIVE))
 	$(VENV_TOOLS) python -m pip install --quiet --no-build-isolation --editable '.[$(EXTRAS)]' \
 	  -C build-dir=build/dev -C cmake.define.ROIHEAD_WERROR=$(WERROR)
 	touch $@
@@ -27,8 +27,9 @@ $(INSTALLED): .venv/tools pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(fi
 demo: install
 	.venv/bin/python examples/demo.py build/demo
 
+# Most tests use one core, so each core gets a process. A file's tests stay together, to share their exports.
 test: install
-	.venv/bin/python -m pytest -q
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 TORCH_FOLDER := -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
 

@@ -5,17 +5,17 @@ import math
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from .fallbacks import strip_fallbacks
 from .files import PathLike, replacing
-from .metadata import ONNX_KEY, Metadata, Resize, sidecar_path
+from .frames import keep_sizes_whole
+from .metadata import Metadata, Resize, Size, read_onnx, sidecar_path
 from .tensorrt_host import load_tensorrt, logger
-
-Size = tuple[int, int]
 
 # A bare head does not know its images, so its default profile is that of torchvision's detectors.
 _HEAD_RESIZE = Resize(800, 1333, None)
+# For the height and the width of frames: up to full HD either way round, tuned for landscape.
+_FRAME_SIZES = ((32, 1080, 1920), (32, 1920, 1920))
 
 
 def build_engine(
@@ -40,29 +40,27 @@ def build_engine(
         runtime, plugins: as for `load_tensorrt`.
         opt_batch, max_batch: the batch size to tune for, and the largest.
         min_size, opt_size, max_size: heights and widths of the padded batch. By default they cover every image
-            that the model's resize rule can give, and tune for a landscape one of full size.
+            that the model's resize rule can give, and tune for a landscape one of full size. For a file that takes
+            frames they are the frames' own, up to 1920. A size or batch that the file fixes stays as it is.
         max_proposals: for a bare head, the most per image.
     """
     with replacing(sidecar_path(engine_path)) as sidecar, replacing(engine_path) as draft:
-        try:
-            model = onnx.load(onnx_path, format="protobuf")
-        except DecodeError as error:
-            raise ValueError(f"{onnx_path} is not an ONNX file, or it is cut short") from error
-        metadata = Metadata.from_json(
-            {entry.key: entry.value for entry in model.metadata_props}.get(ONNX_KEY), onnx_path
-        )
+        model, metadata = read_onnx(onnx_path)
         if not 1 <= opt_batch <= max_batch or max_proposals < 1:
             raise ValueError("need 1 <= opt_batch <= max_batch, and max_proposals of 1 or more")
         axes = _size_ranges(metadata, min_size, opt_size, max_size)
         axes |= {"batch": (1, opt_batch, max_batch), "proposals": (1, max_proposals, max_proposals)}
         strip_fallbacks(model)
+        keep_sizes_whole(model.graph)
 
         if arch is not None and runtime == "tensorrt":
             raise ValueError("only TensorRT-RTX builds for a given architecture. TensorRT builds for the GPU at hand")
         trt = load_tensorrt(runtime if arch is None else "tensorrt_rtx", plugins)
         draft.write_bytes(_build(trt, model, axes, arch))
         builder = {"name": trt.__name__, "version": trt.__version__}
-        sidecar.write_text(dataclasses.replace(metadata, builder=builder).to_json(), encoding="utf-8")
+        used = {size.dim_param for value in model.graph.input for size in value.type.tensor_type.shape.dim}
+        profile = {name: list(sizes) for name, sizes in axes.items() if name in used}
+        sidecar.write_text(dataclasses.replace(metadata, builder=builder, profile=profile).to_json(), encoding="utf-8")
 
 
 def _size_ranges(
@@ -70,10 +68,15 @@ def _size_ranges(
 ) -> dict[str, tuple[int, ...]]:
     """The least, best and greatest size of each spatial axis, by its name in the file."""
     rule, multiple = metadata.resize or _HEAD_RESIZE, metadata.size_multiple
+    names = "height", "width"
+    usual = [(multiple, side, rule.max_size) for side in (rule.min_size, rule.max_size)]
+    if metadata.signature and "frames" in metadata.signature["inputs"]:
+        names, usual, multiple = ("frame_height", "frame_width"), list(_FRAME_SIZES), 1
+    elif rule.fixed_size:
+        usual = [(side, side, side) for side in rule.fixed_size]
     ranges: dict[str, tuple[int, ...]] = {}
-    for axis, name in enumerate(("height", "width")):
-        usual = (multiple, (rule.min_size, rule.max_size)[axis], rule.max_size)
-        low, middle, high = [rule.fixed_size[axis]] * 3 if rule.fixed_size else usual
+    for axis, name in enumerate(names):
+        low, middle, high = usual[axis]
         # A default gives way to the sizes that were asked for.
         asked = [size[axis] for size in (least, best, most) if size]
         low = least[axis] if least else min([low, *asked])
@@ -109,9 +112,13 @@ def _build(trt: Any, model: onnx.ModelProto, axes: dict[str, tuple[int, ...]], a
     profile = builder.create_optimization_profile()
     for value in model.graph.input:
         dimensions = value.type.tensor_type.shape.dim
-        ranges = [axes[size.dim_param] if size.dim_param else (size.dim_value,) * 3 for size in dimensions]
-        profile.set_shape(value.name, *zip(*ranges, strict=True))
-    config.add_optimization_profile(profile)
+        if not all(size.dim_value or size.dim_param in axes for size in dimensions):
+            raise ValueError(f"the input {value.name} has an axis that roihead did not write. Export the model again")
+        if any(size.dim_param for size in dimensions):
+            ranges = [axes[size.dim_param] if size.dim_param else (size.dim_value,) * 3 for size in dimensions]
+            profile.set_shape(value.name, *zip(*ranges, strict=True))
+    if config.add_optimization_profile(profile) < 0:
+        raise log.failure("TensorRT refused the optimisation profile")
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise log.failure("TensorRT cannot build the engine")

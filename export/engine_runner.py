@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .metadata import Metadata, sidecar_path
+from .metadata import read_sidecar
 from .tensorrt_host import load_tensorrt, logger
 
 
@@ -29,7 +29,7 @@ class _Device:
             )
         self.stream = self._call("cudaStreamCreate")
         self._buffers: dict[str, tuple[int, int]] = {}  # address and size
-        weakref.finalize(self, _release, runtime, self.stream, self._buffers)
+        weakref.finalize(self, _release, runtime, self._index, self.stream, self._buffers)
 
     def _call(self, function: str, *arguments: Any) -> Any:
         status, *results = getattr(self._runtime, function)(*arguments)
@@ -55,20 +55,23 @@ class _Device:
         self._call("cudaStreamSynchronize", self.stream)
 
 
-def _release(runtime: Any, stream: Any, buffers: dict[str, tuple[int, int]]) -> None:
+def _release(runtime: Any, index: int, stream: Any, buffers: dict[str, tuple[int, int]]) -> None:
+    _, current = runtime.cudaGetDevice()
+    runtime.cudaSetDevice(index)
     for address, _ in buffers.values():
         runtime.cudaFree(address)
     runtime.cudaStreamDestroy(stream)
+    runtime.cudaSetDevice(current)
 
 
 class EngineRunner:
+    provider = "tensorrt"
+    how_to_resize = "Build the engine again with another --min-size or --max-size"
+
     def __init__(self, path: Path) -> None:
-        sidecar = sidecar_path(path)
-        if not sidecar.is_file():
-            raise FileNotFoundError(f"{sidecar} is missing. `roihead engine` writes it, and it travels with the engine")
-        self.metadata = Metadata.from_json(sidecar.read_text(encoding="utf-8-sig"), sidecar)
+        self.metadata = read_sidecar(path)
         if self.metadata.builder is None or self.metadata.kind != "detector":
-            raise ValueError(f"{sidecar} does not describe the engine of a whole detector")
+            raise ValueError(f"{path} is not the engine of a whole detector")
         self._trt = trt = load_tensorrt(self.metadata.builder["name"])
         self._device = _Device()
         self._runtime = trt.Runtime(logger(trt))
@@ -79,39 +82,43 @@ class EngineRunner:
                 f"{trt.__name__} {trt.__version__} cannot load {path}, which {self.metadata.builder['version']} built. "
                 "An engine suits one version and kind of GPU: build it again with `roihead engine`"
             )
-        least, _, most = (tuple(shape) for shape in self._engine.get_tensor_profile_shape("images", 0))
-        self.max_batch: int = most[0]
-        self.least_input = (least[0], least[2], least[3])
-        self._max_size = most[2:]
+        names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
+        self.inputs = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+        self.outputs = [name for name in names if name not in self.inputs]
+        pictures = "frames" if "frames" in self.inputs else "images"
+        self.least, _, self.most = (tuple(shape) for shape in self._engine.get_tensor_profile_shape(pictures, 0))
         self._lock = threading.Lock()  # a context serves one call at a time
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        height, width = inputs["images"].shape[2:]
-        if height > self._max_size[0] or width > self._max_size[1]:
-            raise ValueError(
-                f"the resized batch is {height}x{width}, but the engine takes at most "
-                f"{self._max_size[0]}x{self._max_size[1]}. Build it with a larger --max-size"
-            )
-        engine, context, device = self._engine, self._context, self._device
+        context, device = self._context, self._device
         assert context is not None
+        arrays = {name: np.ascontiguousarray(inputs[name], self._dtype(name)) for name in self.inputs}
         with self._lock:
             device.select()
-            for name, array in inputs.items():
-                address = device.buffer(name, array.nbytes)
-                if not (context.set_input_shape(name, array.shape) and context.set_tensor_address(name, address)):
-                    raise logger(self._trt).failure(f"the engine does not take {name} of shape {array.shape}")
-                device.copy(address, array.ctypes.data, array.nbytes)
-            names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-            outputs = {
-                name: np.empty(tuple(context.get_tensor_shape(name)), self._trt.nptype(engine.get_tensor_dtype(name)))
-                for name in names
-                if name not in inputs
-            }
-            for name, array in outputs.items():
-                context.set_tensor_address(name, device.buffer(name, array.nbytes))
-            if not context.execute_async_v3(int(device.stream)):
-                raise logger(self._trt).failure("the engine failed")
-            for name, array in outputs.items():
-                device.copy(array.ctypes.data, device.buffer(name, array.nbytes), array.nbytes)
-            device.wait()
+            try:
+                for name, array in arrays.items():
+                    self._require(context.set_input_shape(name, array.shape), f"{name} cannot be {array.shape}")
+                    device.copy(self._bind(name, array), array.ctypes.data, array.nbytes)
+                shapes = {name: tuple(context.get_tensor_shape(name)) for name in self.outputs}
+                self._require(all(-1 not in shape for shape in shapes.values()), "an output's size depends on data")
+                outputs = {name: np.empty(shape, self._dtype(name)) for name, shape in shapes.items()}
+                addresses = {name: self._bind(name, array) for name, array in outputs.items()}
+                self._require(context.execute_async_v3(int(device.stream)), "it did not run")
+                for name, array in outputs.items():
+                    device.copy(array.ctypes.data, addresses[name], array.nbytes)
+            finally:  # copies in flight use the arrays
+                device.wait()
         return outputs
+
+    def _dtype(self, name: str) -> Any:
+        return self._trt.nptype(self._engine.get_tensor_dtype(name))
+
+    def _bind(self, name: str, array: NDArray[Any]) -> int:
+        assert self._context is not None
+        address = self._device.buffer(name, array.nbytes)
+        self._require(self._context.set_tensor_address(name, address), f"it refused the memory for {name}")
+        return address
+
+    def _require(self, succeeded: bool, cause: str) -> None:
+        if not succeeded:
+            raise logger(self._trt).failure(f"the engine failed: {cause}")

@@ -1,4 +1,4 @@
-"""Writes files so that a failure leaves no partial one, and keeps the old."""
+"""Reads the files that users name, and writes files so that a failure leaves no partial one, and keeps the old."""
 
 import contextlib
 import os
@@ -7,6 +7,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+
+
+def require_file(path: PathLike) -> Path:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"there is no file {path}")
+    return Path(path)
+
+
+def read_text(path: PathLike) -> str:
+    try:
+        return require_file(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8") from error
 
 
 @contextlib.contextmanager
@@ -24,3 +37,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
         draft = Path(folder, target.name)
         yield draft
         draft.replace(target)
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would obey or could not encode. File names and class names may hold anything."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)

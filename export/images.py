@@ -1,15 +1,12 @@
 """From a user's images to the exported graph's inputs, with NumPy alone."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from roihead._resize import resized_size
-
-from .metadata import Metadata, Resize
+from .metadata import Metadata
 
 Floats = NDArray[np.float32]
 
@@ -28,12 +25,6 @@ def as_planes(image: Any, channels: int, index: int) -> NDArray[Any]:
     )
 
 
-def target_size(planes: NDArray[Any], rule: Resize) -> tuple[int, int]:
-    if rule.fixed_size:
-        return rule.fixed_size[0], rule.fixed_size[1]
-    return resized_size(planes.shape[1], planes.shape[2], rule.min_size, rule.max_size)
-
-
 def resize(planes: NDArray[Any], size: tuple[int, int]) -> Floats:
     """Bilinear with half-pixel centres and no antialiasing, as `torch.nn.functional.interpolate`. Gives 0..1."""
     result = planes
@@ -50,12 +41,20 @@ def resize(planes: NDArray[Any], size: tuple[int, int]) -> Floats:
 def make_batch(images: Sequence[NDArray[Any]], metadata: Metadata, least: Sequence[int]) -> dict[str, NDArray[Any]]:
     """The inputs `images` and `image_sizes`, padded to at least the batch size, height and width in `least`."""
     assert metadata.resize is not None
-    sizes = [target_size(planes, metadata.resize) for planes in images]
-    multiple = metadata.size_multiple
-    height, width = (math.ceil(max(sides) / multiple) * multiple for sides in zip(*sizes, least[1:], strict=True))
+    sizes = [metadata.resize.size_for(*planes.shape[1:]) for planes in images]
+    height, width = metadata.padded([max(sides) for sides in zip(*sizes, least[1:], strict=True)])
     batch = np.zeros((max(len(images), least[0]), metadata.channels, height, width), np.float32)
     image_sizes = np.zeros((len(batch), 2), np.int32)
     for index, (planes, size) in enumerate(zip(images, sizes, strict=True)):
         batch[index, :, : size[0], : size[1]] = resize(planes, size)
         image_sizes[index] = size
     return {"images": batch, "image_sizes": image_sizes}
+
+
+def stack_frames(images: Sequence[NDArray[Any]], least: int) -> dict[str, NDArray[Any]]:
+    """The input `frames` for images of one size, with black ones added to make `least`."""
+    channels, height, width = images[0].shape
+    frames = np.zeros((max(len(images), least), height, width, channels), np.uint8)
+    for index, planes in enumerate(images):
+        frames[index] = (planes if planes.dtype == np.uint8 else np.rint(planes.clip(0, 1) * 255)).transpose(1, 2, 0)
+    return {"frames": frames}

@@ -34,12 +34,13 @@ def finish_masks(masks: NDArray[Any], boxes: NDArray[Any], size: Sequence[int], 
         return masks[:, None]
     if form != "rle":
         return _paste(masks, boxes, size, aligned, binary=form == "bool")[:, None]
+    # One at a time, so that only one is ever held at full size.
+    rows = range(len(masks))
+    return [run_lengths(_paste(masks[row, None], boxes[row, None], size, aligned, binary=True)[0]) for row in rows]
+
+
+def run_lengths(mask: NDArray[np.bool_]) -> dict[str, Any]:
+    """COCO's encoding of one [H, W] mask, ready for JSON."""
     from pycocotools.mask import encode
 
-    encoded = []
-    for row in range(len(masks)):  # one at a time, so that only one is ever held at full size
-        [pasted] = _paste(masks[row, None], boxes[row, None], size, aligned, binary=True)
-        encoded.append(
-            {"size": list(size), "counts": encode(np.asfortranarray(pasted.view(np.uint8)))["counts"].decode()}
-        )
-    return encoded
+    return {"size": list(mask.shape), "counts": encode(np.asfortranarray(mask.view(np.uint8)))["counts"].decode()}

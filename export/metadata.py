@@ -2,14 +2,20 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .files import PathLike
+from roihead._resize import resized_size
+
+from .files import PathLike, read_text, require_file
 
 FORMAT_VERSION = 1
 ONNX_KEY = "roihead"
+
+
+Size = tuple[int, int]  # height and width
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,16 @@ class Resize:
     max_size: int
     fixed_size: list[int] | None  # a height and width that overrides both
     filter: str = "bilinear"  # half-pixel centres, no antialiasing
+    canvas: list[int] | None = None  # the one padded height and width of a file, which an image shrinks further to fit
+
+    def size_for(self, height: int, width: int) -> Size:
+        return as_size(self.fixed_size) or resized_size(
+            height, width, self.min_size, self.max_size, as_size(self.canvas)
+        )
+
+
+def as_size(sides: Sequence[int] | None) -> Size | None:
+    return None if sides is None else (sides[0], sides[1])
 
 
 @dataclass(frozen=True)
@@ -31,10 +47,25 @@ class Metadata:
     strides: list[float] | None = None  # a head's
     class_names: list[str] | None = None  # by label
     paste: str | None = None  # if there are masks: "torchvision" or "aligned", as in roihead.ops.paste_masks
+    num_classes: int | None = None  # with the background
+    background: int = 0  # its label
+    score_threshold: float | None = None  # the model's own, also where the file takes them as inputs
+    iou_threshold: float | None = None
+    max_detections: int | None = None
+    precision: str = "float32"  # of the layers
     builder: dict[str, str] | None = None  # an engine's: the name and version of what built it
+    signature: dict[str, Any] | None = None  # an engine's: that of its ONNX file, as `read_onnx` gives it
+    profile: dict[str, list[int]] | None = None  # an engine's: the least, best and greatest size of each named axis
 
-    def to_json(self) -> str:
-        return json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2)
+    def padded(self, size: Sequence[int]) -> Size:
+        height, width = (-(-side // self.size_multiple) * self.size_multiple for side in size)
+        return height, width
+
+    def name_of(self, label: int) -> str:
+        return self.class_names[label] if self.class_names else f"label {label}"
+
+    def to_json(self, indent: int | None = 2) -> str:
+        return json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=indent)
 
     @classmethod
     def from_json(cls, text: str | None, source: PathLike) -> "Metadata":
@@ -54,3 +85,41 @@ class Metadata:
 
 def sidecar_path(engine: PathLike) -> Path:
     return Path(f"{engine}.json")
+
+
+def is_engine(path: Path) -> bool:
+    """Whether an exported model is an engine, and not an ONNX file. Raises if there is no such file."""
+    suffix = require_file(path).suffix.lower()
+    return suffix in (".engine", ".plan", ".trt") or (suffix != ".onnx" and sidecar_path(path).exists())
+
+
+def read_sidecar(engine: Path) -> Metadata:
+    sidecar = sidecar_path(engine)
+    if not sidecar.is_file():
+        raise FileNotFoundError(f"{sidecar} is missing. `roihead engine` writes it, and it travels with the engine")
+    metadata = Metadata.from_json(read_text(sidecar), sidecar)
+    if metadata.builder is None:
+        raise ValueError(f"{sidecar} does not describe an engine. Build it again with `roihead engine`")
+    return metadata
+
+
+def read_onnx(path: PathLike) -> tuple[Any, Metadata]:
+    """The ModelProto and its metadata, with the dtype and shape of each input and output as the `signature`."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = onnx.load(require_file(path), format="protobuf")
+    except DecodeError as error:
+        raise ValueError(f"{path} is not an ONNX file, or it is cut short. Copy or export it again") from error
+    metadata = Metadata.from_json({entry.key: entry.value for entry in model.metadata_props}.get(ONNX_KEY), path)
+
+    def describe(tensor: Any) -> dict[str, Any]:
+        shape = [size.dim_param or size.dim_value for size in tensor.shape.dim]
+        return {"dtype": onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, "shape": shape}
+
+    signature = {
+        side: {value.name: describe(value.type.tensor_type) for value in values}
+        for side, values in (("inputs", model.graph.input), ("outputs", model.graph.output))
+    }
+    return model, dataclasses.replace(metadata, signature=signature)

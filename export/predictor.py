@@ -1,5 +1,7 @@
 """Runs an exported detector on images."""
 
+import itertools
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +11,10 @@ from numpy.typing import NDArray
 
 from .engine_runner import EngineRunner
 from .files import PathLike
-from .images import as_planes, make_batch
+from .images import as_planes, make_batch, stack_frames
 from .masks import FORMS, finish_masks
-from .metadata import sidecar_path
-from .onnx_runner import OnnxRunner
-
-_ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+from .metadata import is_engine
+from .onnx_runner import PROVIDERS, OnnxRunner
 
 
 class Predictor:
@@ -24,29 +24,54 @@ class Predictor:
         masks: the form of a Mask R-CNN's masks. "float" is torchvision's, probabilities [N, 1, H, W]. "bool" is where
             those are at least a half, "rle" the same as a list of COCO's run-length dicts, and "unpasted" is the
             probabilities within each box, [N, 1, M, M].
+        provider: "cuda" or "cpu". It is an error if that one does not start. By default CUDA where it is installed.
+        score_thresh, nms_thresh: for a file that takes its thresholds as inputs. By default the model's own.
 
     Attributes:
         class_names: by label, or None if the export was given none.
+        provider: what it runs on: "cuda", "cpu" or "tensorrt". The logger `roihead` tells it too.
     """
 
-    def __init__(self, path: PathLike, *, masks: str = "float") -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        masks: str = "float",
+        provider: str | None = None,
+        score_thresh: float | None = None,
+        nms_thresh: float | None = None,
+    ) -> None:
         if masks not in FORMS:
             raise ValueError(f"masks must be one of {', '.join(FORMS)}, not {masks!r}")
+        if provider not in (None, *PROVIDERS):
+            raise ValueError(f"provider must be one of {', '.join(PROVIDERS)}, not {provider!r}")
         self._mask_form = masks
         path = Path(path)
-        if not path.is_file():
-            raise FileNotFoundError(f"there is no file {path}")
-        is_engine = path.suffix.lower() in _ENGINE_SUFFIXES or (path.suffix != ".onnx" and sidecar_path(path).exists())
-        self._runner = EngineRunner(path) if is_engine else OnnxRunner(path)
+        if is_engine(path) and provider == "cpu":
+            raise ValueError(f"{path} is an engine, which runs only on a GPU. Use the ONNX file")
+        self._runner = EngineRunner(path) if is_engine(path) else OnnxRunner(path, provider)
         self._metadata = self._runner.metadata
         if self._metadata.kind != "detector":
             raise ValueError(f"{path} holds a bare RoIHead, which takes features. Predictor needs a whole detector")
+        self._takes_frames = "frames" in self._runner.inputs
+        self._thresholds = {}
+        for name, asked in (("score_threshold", score_thresh), ("iou_threshold", nms_thresh)):
+            if asked is not None and name not in self._runner.inputs:
+                raise ValueError(f"the thresholds of {path} are built in. Export it again with --threshold-inputs")
+            if asked is not None and not 0 <= asked <= 1:
+                raise ValueError(f"a threshold must be within 0..1, not {asked}")
+            if name in self._runner.inputs:
+                self._thresholds[name] = np.array(
+                    [getattr(self._metadata, name) if asked is None else asked], "float32"
+                )
         self.class_names = self._metadata.class_names
+        self.provider = self._runner.provider
+        logging.getLogger("roihead").info("%s runs on the provider %s", path, self.provider)
 
     def __call__(self, images: Sequence[Any]) -> list[dict[str, Any]]:
         """Detects in a list of images of any sizes: CHW float in 0..1, or HWC uint8 RGB.
 
-        They run as one batch, as in torchvision, or in as few as an engine's profile allows.
+        They run as one batch, as in torchvision, or in as few as the file allows. Frames of one batch share a size.
 
         Returns:
             For each image `boxes` [N, 4] in its own pixels, `labels` [N] and `scores` [N], by falling score.
@@ -56,21 +81,36 @@ class Predictor:
         if len(getattr(images, "shape", ())) == 3:
             raise ValueError("Predictor takes a list of images. Put a single image in a list")
         planes = [as_planes(image, self._metadata.channels, index) for index, image in enumerate(images)]
-        step = self._runner.max_batch or max(len(planes), 1)
-        return [found for start in range(0, len(planes), step) for found in self._detect(planes[start : start + step])]
+        runs = itertools.groupby(planes, lambda image: self._takes_frames and image.shape)
+        step, detections = self._runner.most[0], []
+        for run in (list(run) for _, run in runs):
+            for start in range(0, len(run), step):
+                detections += self._detect(run[start : start + step])
+        return detections
 
     def _detect(self, images: list[NDArray[Any]]) -> list[dict[str, Any]]:
-        inputs = make_batch(images, self._metadata, self._runner.least_input)
-        outputs = self._runner.run(inputs)
+        least = self._runner.least
+        if self._takes_frames:
+            inputs, sizes = stack_frames(images, least[0]), np.array([image.shape[1:] for image in images])
+            self._check_size("the frame", inputs["frames"], slice(1, 3))
+        else:
+            inputs = make_batch(images, self._metadata, (least[0], *least[2:]))
+            sizes = inputs["image_sizes"]
+            self._check_size("the resized image", inputs["images"], slice(2, 4))
+        outputs = self._runner.run(inputs | self._thresholds)
         counts = outputs.pop("count")
         return [
-            self._finish(
-                {name: value[i, : counts[i]] for name, value in outputs.items()},
-                inputs["image_sizes"][i],
-                planes.shape[1:],
-            )
+            self._finish({name: value[i, : counts[i]] for name, value in outputs.items()}, sizes[i], planes.shape[1:])
             for i, planes in enumerate(images)
         ]
+
+    def _check_size(self, what: str, batch: NDArray[Any], axes: slice) -> None:
+        least, size, most = self._runner.least[axes], batch.shape[axes], self._runner.most[axes]
+        if not all(low <= side <= high for low, side, high in zip(least, size, most, strict=True)):
+            taken = " to ".join(dict.fromkeys(f"{height}x{width}" for height, width in (least, most)))
+            raise ValueError(
+                f"{what} is {size[0]}x{size[1]}, but the model takes {taken}. {self._runner.how_to_resize}"
+            )
 
     def _finish(self, found: dict[str, Any], size: NDArray[Any], original: tuple[int, ...]) -> dict[str, Any]:
         """One image's detections in its own pixels, and in torchvision's form."""

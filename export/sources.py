@@ -8,8 +8,10 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+
+from .checkpoints import Checkpoint
+from .files import require_file
 
 # A builder's options that the length of a weight gives away.
 _COUNTED = {
@@ -23,41 +25,56 @@ def load_model(source: str, weights: str | None) -> tuple[nn.Module, list[str] |
 
     Args:
         source: a torchvision name, `module:factory` or `file.py:factory`.
-        weights: a file with a state dict, bare or under `model`. For a torchvision name, also the name of
-            its published weights.
+        weights: a checkpoint. For a torchvision name, also the name of its published weights.
     """
     if ":" in source:
-        state, notes = _read_checkpoint(weights)
+        checkpoint = None if weights is None else Checkpoint.read(weights)
         model = _call_factory(*source.rsplit(":", 1))
+        if checkpoint:
+            checkpoint.strip_prefix(model.state_dict())
     else:
         models = _torchvision_models(source)
         published = models.get_model_weights(source)
         if weights in (*published.__members__, "DEFAULT"):
             return models.get_model(source, weights=weights), list(published[weights].meta["categories"])
-        state, notes = _read_checkpoint(weights)
-        counts = {option: len(state[key]) for option, key in _COUNTED.items() if state and key in state}
-        model = models.get_model(source, weights=None, weights_backbone=None, **counts)
-        _restore_norm_eps(model, source, state, notes)
-    if state is not None:
-        try:
-            model.load_state_dict(state)
-        except RuntimeError as error:
-            raise ValueError(f"{weights} does not fit {source}. {str(error)[:1500]}") from error
-    return model, notes.get("class_names")
+        checkpoint = None if weights is None else Checkpoint.read(weights)
+        model = _build_for(checkpoint, models, source)
+    if checkpoint is None:
+        return model, None
+    checkpoint.load_into(model, source)
+    return model, checkpoint.notes.get("class_names")
 
 
-def _restore_norm_eps(model: nn.Module, name: str, state: dict[str, Tensor] | None, notes: dict[str, Any]) -> None:
-    """torchvision sets eps to 0 with its first ResNet-50 detectors' COCO weights, and no state dict says so."""
-    if notes.get("frozen_norm_eps") is not None:
+def _build_for(checkpoint: Checkpoint | None, models: Any, name: str) -> nn.Module:
+    counts = {}
+    if checkpoint:
+        checkpoint.strip_prefix(_COUNTED.values())
+        counts = {option: checkpoint.state[key].numel() for option, key in _COUNTED.items() if key in checkpoint.state}
+    model: nn.Module = models.get_model(name, weights=None, weights_backbone=None, **counts)
+    if checkpoint and (eps := _frozen_norm_eps(checkpoint, name)) is not None:
         for path, layer in model.named_modules():
-            if isinstance(layer, nn.BatchNorm2d) and f"{path}.num_batches_tracked" not in (state or {}):
-                layer.eps = notes["frozen_norm_eps"]
-    elif state and name.endswith("resnet50_fpn") and "backbone.body.bn1.num_batches_tracked" not in state:
-        warnings.warn(
-            f"taking BatchNorm's eps to be 1e-5. If training started from {name}'s COCO weights it was 0, and results "
-            "will differ a little: to be exact, give a file.py:factory that builds the model as training did",
-            stacklevel=3,
-        )
+            if isinstance(layer, nn.BatchNorm2d) and f"{path}.num_batches_tracked" not in checkpoint.state:
+                layer.eps = eps
+    return model
+
+
+def _frozen_norm_eps(checkpoint: Checkpoint, name: str) -> float | None:
+    """torchvision sets eps to 0 with its first ResNet-50 detectors' COCO weights, and no state dict says so."""
+    eps: float | None = checkpoint.notes.get("frozen_norm_eps")
+    is_frozen = "backbone.body.bn1.running_var" in checkpoint.state and not any(
+        "num_batches" in k for k in checkpoint.state
+    )
+    if eps is not None or not (is_frozen and name.endswith("resnet50_fpn")):
+        return eps
+    flags = getattr(checkpoint.notes.get("args"), "state", None)  # those of torchvision's reference training script
+    if isinstance(flags, dict) and "weights" in flags:
+        return 0.0 if flags["weights"] and "LEGACY" not in str(flags["weights"]) else None
+    warnings.warn(
+        f"taking BatchNorm's eps to be 1e-5. If training started from {name}'s COCO weights it was 0, and results "
+        "will differ a little: to be exact, give a file.py:factory that builds the model as training did",
+        stacklevel=4,
+    )
+    return None
 
 
 def _torchvision_models(name: str) -> Any:
@@ -76,7 +93,7 @@ def _call_factory(home: str, name: str) -> nn.Module:
     is_file = home.endswith(".py")
     sys.path.insert(0, str(Path(home).parent.resolve() if is_file else Path.cwd()))
     if is_file:
-        loader = importlib.machinery.SourceFileLoader(f"_roihead_source_{Path(home).stem}", home)
+        loader = importlib.machinery.SourceFileLoader(f"_roihead_source_{Path(home).stem}", str(require_file(home)))
         module = sys.modules[loader.name] = types.ModuleType(loader.name)
         module.__file__ = home
         loader.exec_module(module)
@@ -89,18 +106,3 @@ def _call_factory(home: str, name: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{home}:{name} must return a model, but returned a {type(model).__name__}")
     return model
-
-
-def _read_checkpoint(path: str | None) -> tuple[dict[str, Tensor] | None, dict[str, Any]]:
-    """The state dict, and whatever is stored beside it."""
-    if path is None:
-        return None, {}
-    if not Path(path).is_file():
-        raise FileNotFoundError(f"there is no file {path}")
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged file can raise nearly anything
-        raise ValueError(f"{path} is damaged, or holds more than tensors. Save the model's state_dict()") from error
-    if not isinstance(state, dict):
-        raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict")
-    return (state["model"], state) if isinstance(state.get("model"), dict) else (state, {})

@@ -80,6 +80,7 @@ def logger(trt: Any) -> Any:
         def failure(self, what: str) -> RuntimeError:
             """An exception with the errors logged since the last one."""
             errors, self.errors = list(dict.fromkeys(self.errors)), []
-            return RuntimeError("\n  ".join([what, *errors[:5]]))
+            ours = [error for error in errors if "roihead::" in error]  # which say more than what TensorRT adds to them
+            return RuntimeError("\n  ".join([what, *(ours or errors)[:5]]))
 
     return Logger()

@@ -1,13 +1,16 @@
 """The trained detectors on real images, from torchvision to an engine."""
 
+import json
+
+import onnx
 import pytest
 import torch
 from coco_folder import CocoFolder
 from roihead.export import Predictor
-from support.commands import assert_builds, assert_succeeded, each_kind_of_plugin, roihead
+from support.commands import assert_builds, each_kind_of_plugin, run
 from support.compare import assert_same_detections, assert_same_training_step
 from support.models import take_every_box
-from support.onnx_models import session
+from support.onnx_models import session, with_fp16_rounding
 
 from roihead import convert
 
@@ -23,17 +26,27 @@ def data(shared, name):
 
 
 @pytest.fixture(scope="module")
-def stock_ap(data, small_rcnn, name):
-    return data.average_precision(small_rcnn.trained(name))
+def source(shared, name):
+    return f"{shared}/models/small_rcnn.py:{name}", "--weights", shared / "models" / f"{name}.pth"
 
 
 @pytest.fixture(scope="module")
-def onnx_path(shared, name, tmp_path_factory):
-    path, models = tmp_path_factory.mktemp("trained") / "m.onnx", shared / "models"
-    result = roihead("export", f"{models}/small_rcnn.py:{name}", "--weights", models / f"{name}.pth", "-o", path)
-    assert_succeeded(result)
-    assert result.stderr == ""
+def onnx_path(source, tmp_path_factory):
+    path = tmp_path_factory.mktemp("trained") / "m.onnx"
+    assert run("export", *source, "-o", path) == (0, f"wrote {path}\n", "")
     return path
+
+
+@pytest.fixture(scope="module")
+def verified(onnx_path, source, data):
+    status, output, errors = run("verify", onnx_path, "--model", *source, "--coco", data.listed.path, "--json")
+    assert (status, errors) == (0, "")
+    return json.loads(output)
+
+
+@pytest.fixture(scope="module")
+def stock_ap(verified):
+    return verified["ap"]["source"]
 
 
 def test_scripted_ap(data, small_rcnn, name, stock_ap):
@@ -43,8 +56,18 @@ def test_scripted_ap(data, small_rcnn, name, stock_ap):
     assert data.average_precision(lambda images: scripted(images)[1]) == pytest.approx(stock_ap, abs=0.002)
 
 
-def test_onnx_ap(data, onnx_path, stock_ap):
-    assert data.average_precision(Predictor(onnx_path)) == pytest.approx(stock_ap, abs=0.002)
+def test_onnx_ap(verified, name):
+    published = {"box": 0.558, "mask": 0.489} if "mask" in name else {"box": 0.581}
+    assert verified["ap"]["source"] == pytest.approx(published, abs=0.001)
+    assert verified["ap"]["export"] == pytest.approx(published, abs=0.001)
+    assert verified["agreeing"] > 0.995 * verified["detections"] > 1000
+
+
+def test_frames_in_half_precision(data, source, stock_ap, tmp_path):
+    assert run("export", *source, "--half", "--input", "frames", "-o", tmp_path / "m.onnx")[0] == 0
+    onnx.save(with_fp16_rounding(tmp_path / "m.onnx"), tmp_path / "rounding.onnx")
+    assert data.average_precision(Predictor(tmp_path / "rounding.onnx")) == pytest.approx(stock_ap, abs=0.002)
+    assert_builds(tmp_path / "m.onnx", "python")
 
 
 def test_losses_and_gradients(data, small_rcnn, name):

@@ -74,6 +74,15 @@ class Detector(nn.Module):
         """What gets exported: from a resized and padded [B, C, H, W] batch in 0..1 to RoIHead's padded detections."""
         return self._detect(self.transform.normalise_batch(images, image_sizes), images, image_sizes)
 
+    def _propose(self, batch: Tensor, padded_like: Tensor, image_sizes: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The head's inputs for a normalised batch: the features, the proposals and their count.
+
+        The proposals op reads only the shape of `padded_like`, so an engine need not copy the batch into its layout.
+        """
+        features = self._features(batch)
+        proposals, count, _ = self.rpn(padded_like, image_sizes, features)
+        return features, proposals, count
+
     def _features(self, batch: Tensor) -> list[Tensor]:
         features = self.backbone(batch)
         if isinstance(features, Tensor):
@@ -82,8 +91,7 @@ class Detector(nn.Module):
             return list(features.values())
 
     def _detect(self, batch: Tensor, padded_like: Tensor, image_sizes: Tensor) -> dict[str, Tensor]:
-        features = self._features(batch)
-        proposals, count, _ = self.rpn(padded_like, image_sizes, features)
+        features, proposals, count = self._propose(batch, padded_like, image_sizes)
         return self.roi_heads.detect(features, proposals, count, image_sizes)
 
     def _detect_each(self, images: list[Tensor]) -> list[dict[str, Tensor]]:

@@ -20,9 +20,13 @@ class Transform(nn.Module):
         size_multiple: a batch's height and width are padded to a multiple of this.
         fixed_size: a height and width that every image is stretched to instead.
         resize_in_training: False where the data loader has already resized.
+
+    Attributes:
+        canvas: a height and width that every batch is padded to, and that an image shrinks further to fit. Or None.
     """
 
     fixed_size: tuple[int, int] | None
+    canvas: tuple[int, int] | None
 
     def __init__(
         self,
@@ -42,6 +46,7 @@ class Transform(nn.Module):
         self.size_multiple = int(size_multiple)
         self.fixed_size = fixed_size
         self.resize_in_training = resize_in_training
+        self.canvas = None
 
     def forward(self, images: list[Tensor]) -> tuple[Tensor, list[tuple[int, int]]]:
         """Takes [C, H, W] images in 0..1. Returns the [B, C, H, W] batch, and each image's size within it."""
@@ -50,6 +55,9 @@ class Transform(nn.Module):
         sizes = [self._size_for(image, index) for index, image in enumerate(images)]
         height = -(-max([size[0] for size in sizes]) // self.size_multiple) * self.size_multiple
         width = -(-max([size[1] for size in sizes]) // self.size_multiple) * self.size_multiple
+        canvas = self.canvas
+        if canvas is not None:
+            height, width = max(height, canvas[0]), max(width, canvas[1])
         batch = images[0].new_zeros(len(images), len(self.image_mean), height, width)
         for index, (image, size) in enumerate(zip(images, sizes)):  # noqa: B905, since TorchScript has no `strict`
             resized = functional.interpolate(self._normalise(image)[None], [size[0], size[1]], mode="bilinear")
@@ -77,7 +85,7 @@ class Transform(nn.Module):
         if fixed_size is not None:
             return fixed_size
         choice = int(torch.randint(len(self.min_size), [1])) if self.training and len(self.min_size) > 1 else -1
-        return resized_size(image.size(1), image.size(2), self.min_size[choice], self.max_size)
+        return resized_size(image.size(1), image.size(2), self.min_size[choice], self.max_size, self.canvas)
 
 
 def rescale(points: Tensor, source: tuple[int, int], target: tuple[int, int]) -> Tensor:

@@ -1,14 +1,15 @@
 """The module that joins the branches."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ..ops import Detections, PyramidRoIAlign, decode_keypoints, select_detections, valid_rows
 from ..ops._regions import FirstMap, MapPooler
-from ..ops.padding import into_slots
+from ..ops.padding import into_slots, real_slots
 from ..ops.presets import TORCHVISION, Preset
 from .box import BoxLayers, BoxLoss, BoxPredictor
 from .cascade import CascadeStage, best_class_deltas, scale_gradient, usual_stages
@@ -20,6 +21,23 @@ from .sampling import Sampler, Samples, candidates, foreground, gather_samples, 
 from .targets import GroundTruth, check_per_object, check_shapes, check_values, pad_targets
 
 _TAKEN_NAMES = {*Detections._fields, "masks", "keypoints", "keypoints_scores", "images", "image_sizes"}
+
+
+class _Scored(NamedTuple):
+    """What the last box stage makes of N real proposals."""
+
+    proposals: Tensor  # [B, R, 4]: the boxes that it pooled
+    position: Tensor  # [B, R] int64: each slot's row among the N
+    vectors: Tensor  # [N, ...]
+    logits: Tensor  # [N, num_classes]
+    deltas: Tensor  # [N, 4 * n]
+    coder: Coder
+
+
+def _follow(values: Tensor, scored: _Scored, found: Detections) -> Tensor:
+    """From the proposals' `values` [N, n] to those of the detections that came from them, [B, D, n]."""
+    row = functional.pad(scored.position, [0, 1]).gather(1, found.source.long())  # there may be no slots at all
+    return torch.where(real_slots(found.count, row.size(1)).unsqueeze(2), values[row], 0.0)
 
 
 class RoIHead(nn.Module):
@@ -218,24 +236,45 @@ class RoIHead(nn.Module):
         self, features: list[Tensor], proposals: Tensor, proposal_count: Tensor, image_sizes: Tensor
     ) -> dict[str, Tensor]:
         values = self.detect_tensors(features, proposals, proposal_count, image_sizes)
-        outputs = {
-            "boxes": values[0],
-            "scores": values[1],
-            "labels": values[2],
-            "source": values[3],
-            "count": values[4],
-        }
         if self._has_instance_branches:
-            for index, name in enumerate(self.output_names):
-                outputs[name] = values[index]
-        return outputs
+            return {name: values[index] for index, name in enumerate(self.output_names)}
+        else:  # a literal, which ONNX can follow when it is scripted
+            return {
+                "boxes": values[0],
+                "scores": values[1],
+                "labels": values[2],
+                "source": values[3],
+                "count": values[4],
+            }
 
     @torch.jit.export
     def detect_tensors(
         self, features: list[Tensor], proposals: Tensor, proposal_count: Tensor, image_sizes: Tensor
     ) -> list[Tensor]:
         """The detections in the order of `output_names`, since ONNX cannot follow a dict that TorchScript adds to."""
-        found = self._detect_boxes(features, proposals, proposal_count, image_sizes)
+        return self._detect_tensors(features, proposals, proposal_count, image_sizes, None, False)
+
+    @torch.jit.export
+    def _detect_tensors(
+        self,
+        features: list[Tensor],
+        proposals: Tensor,
+        proposal_count: Tensor,
+        image_sizes: Tensor,
+        thresholds: tuple[Tensor, Tensor] | None,
+        details: bool,
+    ) -> list[Tensor]:
+        """With the export's options.
+
+        Args:
+            thresholds: a score and an IoU threshold, [1] each, in place of the head's own.
+            details: appends each detection's probability for every class [B, D, num_classes], and the last box
+                head's output for its RoI [B, D, F].
+        """
+        scored = self._score(features, proposals, proposal_count, image_sizes)
+        if thresholds is None:
+            thresholds = self._threshold(self.score_thresh, proposals), self._threshold(self.nms_thresh, proposals)
+        found = self._select(scored, proposal_count, image_sizes, thresholds)
         outputs = [found.boxes, found.scores, found.labels, found.source, found.count]
         if self._has_instance_branches:
             rows = valid_rows(found.boxes, found.count)
@@ -249,6 +288,9 @@ class RoIHead(nn.Module):
                 outputs.append(into_slots(keypoints, rows, found.count))
             for branch in self.branches.values():
                 outputs.append(into_slots(branch(features, rows.boxes, rows.image_index, labels), rows, found.count))
+        if details:
+            outputs.append(_follow(scored.logits.float().softmax(1), scored, found))
+            outputs.append(_follow(scored.vectors.flatten(1).float(), scored, found))
         return outputs
 
     def losses(
@@ -296,45 +338,48 @@ class RoIHead(nn.Module):
         self.check_targets(targets, proposals.size(0))
         return pad_targets(targets, proposals.device)
 
-    def _detect_boxes(
-        self, features: list[Tensor], proposals: Tensor, count: Tensor, image_sizes: Tensor
-    ) -> Detections:
+    def _score(self, features: list[Tensor], proposals: Tensor, count: Tensor, image_sizes: Tensor) -> _Scored:
         rows = valid_rows(proposals, count)
         boxes, position = rows.boxes, rows.position.long()
         x = self.box_head(self.box_roi_pool(features, boxes, rows.image_index))
         if self.relation is not None:
             related = self.relation(x.flatten(1)[position], proposals, count).flatten(0, 1)
-            x = torch.cat([related, torch.zeros_like(x[:1].flatten(1))])[
-                rows.slot.long()
-            ]  # there may be no slots at all
+            spare = torch.zeros_like(x[:1].flatten(1))  # there may be no slots at all
+            x = torch.cat([related, spare])[rows.slot.long()]
         logits, deltas = self.box_predictor(x)
-        coder, earlier = (
-            self.coder,
-            torch.zeros_like(logits, dtype=torch.float32),
-        )  # the sum of the stages' probabilities
-        for stage in self.cascade:
-            earlier = earlier + logits.float().softmax(1)
-            own_deltas = best_class_deltas(logits, deltas, self.background_last)
-            boxes = decode(coder, boxes, own_deltas, image_sizes[rows.image_index.long()])
-            logits, deltas = stage(self.box_roi_pool(features, boxes, rows.image_index))
-            coder, proposals = stage.coder, boxes[position]
+        coder = self.coder
         if len(self.cascade) > 0:
-            logits = (earlier + logits.float().softmax(1)).log()  # whose softmax is the stages' mean
+            total = logits.float().softmax(1)
+            for stage in self.cascade:
+                own_deltas = best_class_deltas(logits, deltas, self.background_last)
+                boxes = decode(coder, boxes, own_deltas, image_sizes[rows.image_index.long()])
+                x = stage.box_head(self.box_roi_pool(features, boxes, rows.image_index))
+                logits, deltas = stage.box_predictor(x)
+                coder, total = stage.coder, total + logits.float().softmax(1)
+            proposals, logits = boxes[position], total.log()  # whose softmax is the stages' mean
+        return _Scored(proposals, position, x, logits, deltas, coder)
+
+    def _threshold(self, value: float, like: Tensor) -> Tensor:
+        return torch.full([1], value, dtype=torch.float32, device=like.device)
+
+    def _select(
+        self, scored: _Scored, count: Tensor, image_sizes: Tensor, thresholds: tuple[Tensor, Tensor]
+    ) -> Detections:
         return select_detections(
-            proposals,
+            scored.proposals,
             count,
             image_sizes,
-            logits[position],
-            deltas[position],
-            torch.full([1], self.score_thresh, dtype=torch.float32, device=proposals.device),
-            torch.full([1], self.nms_thresh, dtype=torch.float32, device=proposals.device),
+            scored.logits[scored.position],
+            scored.deltas[scored.position],
+            thresholds[0],
+            thresholds[1],
             self.detections_per_img,
             self.nms_across_classes,
             self.background_last,
-            coder.weights,
-            coder.means,
-            coder.max_log_scale,
-            coder.clamp_both_signs,
+            scored.coder.weights,
+            scored.coder.means,
+            scored.coder.max_log_scale,
+            scored.coder.clamp_both_signs,
             self.min_size,
         )
 

@@ -1,9 +1,14 @@
+import json
+
 import pytest
 import torch
 from roihead.export import cli
+from roihead.export.class_names import parse_class_names
+from roihead.export.metadata import read_onnx
 from roihead.export.sources import load_model
-from support.commands import assert_succeeded, roihead
-from support.models import tiny_detector
+from support.commands import assert_succeeded, python, roihead, run
+from support.compare import assert_same_detections
+from support.models import random_images, tiny_detector
 
 
 def test_info_and_help_import_no_framework():
@@ -50,13 +55,94 @@ def test_a_torchvision_name_takes_its_class_count_from_the_weights(tmp_path):
         ("export support.models:tiny_detector --weights junk -o m.onnx", "junk is damaged"),
         ("export support.models:tiny_detector --weights other.pth -o m.onnx", "does not fit"),
         ("export support.models:tiny_detector -o nowhere/m.onnx", "the folder nowhere does not exist"),
+        ("export support.models:tiny_detector --weights other.pth -o other.pth", "is also an input"),
+        ("export support.models:tiny_detector --torchscript --half -o m.pt", "none of the flags for the ONNX file"),
+        ("export support.models:tiny_detector --classes a,b -o m.onnx", "2 names, but the model has 3 classes"),
+        ("export support.models:tiny_detector --classes names.txt -o m.onnx", "no file names.txt"),
+        ("detect absent.onnx .", "no file absent.onnx"),
+        ("detect junk .", "junk is not an ONNX file, or it is cut short"),
+        ("detect junk . --provider cuda", "no CUDA provider. Install"),
+        ("verify junk --model x", "give images"),
+        ("verify junk --model x --coco junk", "junk is not COCO JSON"),
+        ("bundle junk -o repository", "junk is not an ONNX file"),
         ("engine junk -o m.engine", "junk is not an ONNX file"),
     ],
 )
 def test_mistakes_get_a_message_and_leave_no_file(command, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
     (tmp_path / "junk").write_text("not a model")
     torch.save({"weight": torch.zeros(1)}, "other.pth")
     assert cli.main(command.split()) == 1
     assert message in capsys.readouterr().err
     assert sorted(file.name for file in tmp_path.iterdir()) == ["junk", "other.pth"]
+
+
+@pytest.mark.parametrize(
+    ("command", "missing", "message"),
+    [
+        ("detect {} .", ["onnxruntime"], "Install roihead's extra `cpu` or `gpu`"),
+        ("detect {} .", ["PIL"], "pip install pillow"),
+        ("engine {} -o {}.engine", ["tensorrt", "tensorrt_rtx"], "extra `gpu` or `rtx`"),
+        ("export support.models:tiny_detector -o {}.2", ["torch"], "pip install torch"),
+    ],
+)
+def test_a_missing_package_is_named(tiny_onnx, command, missing, message):
+    result = roihead(*command.replace("{}", str(tiny_onnx)).split(), without=missing)
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize("signal", ["SIGINT", "SIGTERM"])
+def test_an_interrupted_command_keeps_the_old_file(tiny_onnx, tmp_path, signal):
+    (tmp_path / "m.engine").write_text("old")
+    script = f"""
+import signal
+from roihead.export import cli, engine
+signal.signal(signal.SIGINT, signal.default_int_handler)
+engine.load_tensorrt = lambda *_: signal.raise_signal(signal.{signal})
+sys.exit(cli.main())"""
+    result = python(script, "engine", tiny_onnx, "-o", tmp_path / "m.engine")
+    assert (result.returncode, result.stderr) == (130, "")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_torchscript_with_other_limits(tmp_path):
+    flags = "--min-size 64 --max-size 100 --score-thresh 0.3 --nms-thresh 0.2 --detections 6 --classes a,b,c"
+    assert (
+        run("export", "support.models:tiny_detector", "--torchscript", *flags.split(), "-o", tmp_path / "m.pt")[0] == 0
+    )
+    extras, images = {"roihead": ""}, random_images((70, 90), (50, 130))
+    loaded = torch.jit.load(tmp_path / "m.pt", _extra_files=extras)
+    limits = {
+        "min_size": 64,
+        "max_size": 100,
+        "box_score_thresh": 0.3,
+        "box_nms_thresh": 0.2,
+        "box_detections_per_img": 6,
+    }
+    with torch.no_grad():
+        assert_same_detections(loaded(images)[1], tiny_detector(**limits)(images))
+    assert json.loads(extras["roihead"])["class_names"] == ["background", "a", "b", "c"]
+
+
+def test_the_head_alone_at_a_fixed_size(tmp_path):
+    flags = ["--head-only", "--size", "96x128", "--batch", "1", "--half"]
+    assert run("export", "support.models:tiny_detector", *flags, "-o", tmp_path / "m.onnx")[0] == 0
+    shapes = [value["shape"] for value in read_onnx(tmp_path / "m.onnx")[1].signature["inputs"].values()]
+    assert shapes == [[1, 8, 24, 32], [1, 8, 12, 16], [1, 1000, 4], [1], [1, 2]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["cat\nbig dog, brown\n", "\N{BYTE ORDER MARK}cat \r\n\r\nbig dog, brown", "background\ncat\nbig dog, brown"],
+)
+def test_class_files_as_people_save_them(tmp_path, text):
+    (tmp_path / "names").write_bytes(text.encode())
+    assert parse_class_names(str(tmp_path / "names"), 3, 0) == ["background", "cat", "big dog, brown"]
+
+
+def test_class_names_around_the_background():
+    assert parse_class_names("cat, dog", 3, 2) == ["cat", "dog", "background"]
+    with pytest.raises(ValueError, match="2 names, one of them the background"):
+        parse_class_names("__background__,dog", 3, 0)

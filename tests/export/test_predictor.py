@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from roihead.export import Predictor, images
@@ -72,3 +73,19 @@ def test_foreign_damaged_and_newer_files_are_refused(tiny_onnx, tmp_path, metada
 def test_needs_no_torch(tiny_onnx):
     script = "import numpy, roihead; assert len(roihead.export.Predictor(sys.argv[1])([numpy.ones((3, 50, 50))])) == 1"
     assert_succeeded(python(script, tiny_onnx, without=["torch", "onnx"]))
+
+
+def test_a_provider_that_was_asked_for_is_never_replaced(tiny_onnx, monkeypatch, caplog):
+    real = onnxruntime.InferenceSession
+    monkeypatch.setattr(
+        onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    )
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None, raising=False)
+    monkeypatch.setattr(
+        onnxruntime, "InferenceSession", lambda *given, providers: real(*given, providers=providers[-1:])
+    )
+    with pytest.raises(RuntimeError, match="CUDA provider did not start"):
+        Predictor(tiny_onnx, provider="cuda")
+    with pytest.warns(UserWarning, match="runs on the CPU"), caplog.at_level("INFO", "roihead"):
+        assert Predictor(tiny_onnx).provider == "cpu"
+    assert "provider cpu" in caplog.text

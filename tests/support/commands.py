@@ -1,10 +1,13 @@
-"""Runs the `roihead` command and Python in processes of their own."""
+"""Runs the `roihead` command, and Python in a process of its own."""
 
+import contextlib
 import importlib.util
+import io
 import subprocess
 import sys
 
 import pytest
+from roihead.export import cli
 
 from roihead._native import find_library
 from roihead._table import build_info
@@ -18,6 +21,14 @@ def python(script, *arguments, without=()):
 
 def roihead(*arguments, without=()):
     return python("from roihead.export.cli import main; sys.exit(main())", *arguments, without=without)
+
+
+def run(*arguments):
+    """Runs the command in this process. Returns its status, output and errors."""
+    output, errors = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
+        status = cli.main([str(argument) for argument in arguments])
+    return status, output.getvalue(), errors.getvalue()
 
 
 def assert_succeeded(result):

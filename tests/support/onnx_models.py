@@ -61,3 +61,22 @@ def one_node_model(op, tensors, values, fallbacks=False):
     if fallbacks:
         attach_fallbacks(model)
     return model
+
+
+def with_fp16_rounding(path):
+    """A CPU has no fp16 layers, and ONNX Runtime runs a chain of them in fp32. This rounds after each layer."""
+    model, nodes, make = onnx.load(path), [], onnx.helper.make_node
+    for index, node in enumerate(model.graph.node):
+        name = node.output[0]
+        if node.op_type == "Cast" or node.domain or not name.endswith(".half"):
+            nodes.append(node)
+            continue
+        for port, given in enumerate(node.input):
+            if given.endswith(".half"):
+                node.input[port] = f"{index}.{port}"
+                nodes.append(make("Cast", [given], [node.input[port]], to=onnx.TensorProto.FLOAT))
+        node.output[0] = f"{name}.exact"
+        nodes += [node, make("Cast", [node.output[0]], [name], to=onnx.TensorProto.FLOAT16)]
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return model

@@ -114,13 +114,18 @@ class HostMemory:
 
 @contextlib.contextmanager
 def engine_of(trt, session, profile):
-    """Makes every engine that `trt` loads an ONNX Runtime session, with this (min, opt, max) profile of `images`."""
+    """Makes every engine that `trt` loads an ONNX Runtime session, with this (min, opt, max) first input."""
     memory, shapes, addresses = HostMemory(), {}, {}
     values = {value.name: value for value in session.get_inputs() + session.get_outputs()}
-    types = {"tensor(float)": trt.DataType.FLOAT, "tensor(int32)": trt.DataType.INT32}
+    types = {
+        "tensor(float)": trt.DataType.FLOAT,
+        "tensor(int32)": trt.DataType.INT32,
+        "tensor(uint8)": trt.DataType.UINT8,
+    }
+    inputs = [value.name for value in session.get_inputs()]
 
     def shape_of(name):
-        return shapes.get(name) or (shapes["images"][0], *values[name].shape[1:])
+        return shapes.get(name) or (shapes[inputs[0]][0], *values[name].shape[1:])
 
     def array(name):
         dtype = trt.nptype(types[values[name].type])
@@ -128,7 +133,7 @@ def engine_of(trt, session, profile):
 
     def set_shape(name, shape):
         shapes[name] = shape
-        return name != "images" or all(
+        return name != inputs[0] or all(
             low <= size <= high for low, size, high in zip(profile[0], shape, profile[2], strict=True)
         )
 
@@ -155,6 +160,7 @@ def engine_of(trt, session, profile):
         get_tensor_profile_shape=lambda name, index: [trt.Dims(shape) for shape in profile],
         num_io_tensors=len(values),
         get_tensor_name=list(values).__getitem__,
+        get_tensor_mode=lambda name: getattr(trt.TensorIOMode, "INPUT" if name in inputs else "OUTPUT"),
         get_tensor_dtype=lambda name: types[values[name].type],
     )
     runtime = stand_in(trt.Runtime, deserialize_cuda_engine=lambda plan: engine)

@@ -1,0 +1,140 @@
+"""`roihead verify`: runs a model and its export on the same images, and reports how they differ."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from roihead.converters import convert
+from roihead.detector import Detector
+
+from .coco import CocoFile, Row, result_rows
+from .comparison import pair_up
+from .image_files import ImageSet
+from .jobs import describe
+from .limits import Limits
+from .masks import run_lengths
+from .predictor import Predictor
+
+# `share` of the detections must have a partner within the next four, and the APs must be within `ap`.
+# A GPU gets the wider ones, since it multiplies fp32 with fp16's mantissa.
+_TOLERANCES = {
+    "exact": {"share": 0.95, "box": 0.1, "score": 0.002, "mask": 0.05, "keypoint": 1.5, "ap": 0.002},
+    "reduced": {"share": 0.9, "box": 2.0, "score": 0.03, "mask": 0.1, "keypoint": 4.0, "ap": 0.005},
+}
+_MOST_SHOWN = 5
+
+
+def verify(
+    source: nn.Module, predictor: Predictor, images: ImageSet, listed: CocoFile | None, asked: Mapping[str, float]
+) -> dict[str, Any]:
+    """The report, as `--json` prints it. `asked` overrides tolerances."""
+    metadata = predictor._metadata
+    source, changes = _as_exported(source, predictor)
+    is_exact = metadata.precision == "float32" and predictor.provider == "cpu"
+    tolerances = _TOLERANCES["exact" if is_exact else "reduced"] | dict(asked)
+    categories = listed.for_model(metadata) if listed else {}
+    sides = {"export": _Timed(lambda pixels: predictor([pixels])[0]), "source": _Timed(lambda x: _run(source, x))}
+    results: dict[str, list[Row]] = {name: [] for name in sides}
+    pairs: list[dict[str, Any]] = []
+    # One side after the other, since each runtime's idle threads would slow the other's.
+    exported = {path: sides["export"](pixels) for path, pixels in images}
+    for path, pixels in images:
+        found = {"export": exported.pop(path), "source": sides["source"](pixels)}
+        for pair in pair_up(**found):
+            pairs.append({"file": str(path), "name": metadata.name_of(pair.label), **dataclasses.asdict(pair)})
+        for name in sides:
+            results[name] += result_rows(found[name], images.ids[path], categories)
+    if not pairs:
+        raise ValueError("nothing was detected, so nothing was compared. Give images with objects that the model knows")
+
+    matched = [pair for pair in pairs if not pair["only_in"]]
+    agreeing = sum(all(value <= tolerances[kind] for kind, value in pair["differences"].items()) for pair in matched)
+    failures = [f"{len(images.failed)} of the images could not be read"] * bool(images.failed)
+    if agreeing < tolerances["share"] * len(pairs):
+        failures.append(f"fewer than {tolerances['share']:.0%} of the detections agree")
+    ap = {}
+    if listed:
+        run = [image_id for path, image_id in images.ids.items() if path not in images.failed]
+        ap = {name: listed.average_precision(rows, run) for name, rows in results.items()}
+        for kind, value in ap["source"].items():
+            if abs(value - ap["export"].get(kind, 0)) > tolerances["ap"]:
+                failures.append(f"the {kind} APs differ by more than {tolerances['ap']}")
+    kinds = matched[0]["differences"] if matched else ()
+    return {
+        "passed": not failures,
+        "failures": failures,
+        "provider": predictor.provider,
+        "settings_from_export": changes,
+        "tolerances": tolerances,
+        "images": len(images.ids) - len(images.failed),
+        "detections": len(pairs),
+        "matched": len(matched),
+        "agreeing": agreeing,
+        "worst": {kind: max(matched, key=lambda pair: pair["differences"][kind]) for kind in kinds},
+        "unmatched": sorted((pair for pair in pairs if pair["only_in"]), key=lambda pair: -pair["score"])[:_MOST_SHOWN],
+        "ap": ap,
+        "latency_ms": {name: 1000 * statistics.median(side.seconds) for name, side in sides.items()},
+    }
+
+
+def as_text(report: Mapping[str, Any]) -> str:
+    def place(pair: Mapping[str, Any]) -> str:
+        return f"{pair['name']} {pair['score']:.3f} at {pair['box']} in {pair['file']}"
+
+    lines = [f"Both ran with the export's {name}, {value}" for name, value in report["settings_from_export"].items()]
+    lines.append(
+        "{images} images, {detections} detections: {matched} have a partner, and {agreeing} agree".format(**report)
+    )
+    for kind, pair in report["worst"].items():
+        unit = {"score": "", "mask": " of IoU"}.get(kind, " px")
+        amount = f"{pair['differences'][kind]:.2g}{unit} (tolerance {report['tolerances'][kind]})"
+        lines.append(f"  worst {kind}: {amount}, {place(pair)}")
+    lines += [f"  only in the {pair['only_in']}: {place(pair)}" for pair in report["unmatched"]]
+    for kind, value in report["ap"].get("source", {}).items():
+        lines.append(f"{kind} AP: source {value:.4f}, export {report['ap']['export'].get(kind, 0):.4f}")
+    source, export = report["latency_ms"]["source"], report["latency_ms"]["export"]
+    lines.append(f"Median per image: source {source:.1f} ms on cpu, export {export:.1f} ms on {report['provider']}")
+    advice = "Check that the model and the weights are those that were exported"
+    return "\n".join([*lines, "Passed" if report["passed"] else f"Failed: {'; '.join(report['failures'])}. {advice}"])
+
+
+def _as_exported(source: nn.Module, predictor: Predictor) -> tuple[nn.Module, dict[str, object]]:
+    """The source as it is, unless the export changed its limits. Then a converted one with those, and the changes."""
+    own = source if isinstance(source, Detector) else convert(source)
+    expected, actual = describe(own, None), predictor._metadata
+    if actual.num_classes not in (None, expected.num_classes):
+        raise ValueError(f"the source has {expected.num_classes} classes, but the export {actual.num_classes}")
+    if unlike := {"masks", "keypoints"} & (set(own.roi_heads.output_names) ^ set(predictor._runner.outputs)):
+        raise ValueError(f"only one of the source and the export has {unlike.pop()}")
+    changes = Limits.of(actual).changes(Limits.of(expected))
+    return (Limits(**changes).apply(own) if changes else source).to("cpu", torch.float32).eval(), changes  # type: ignore[arg-type]
+
+
+def _run(model: nn.Module, pixels: NDArray[np.uint8]) -> dict[str, Any]:
+    with torch.no_grad():
+        [found] = model([torch.tensor(pixels).permute(2, 0, 1) / 255])
+    arrays = {name: value.numpy() for name, value in found.items()}
+    return arrays | ({"masks": [run_lengths(mask[0] >= 0.5) for mask in arrays["masks"]]} if "masks" in found else {})
+
+
+class _Timed:
+    """Times each call but an extra first one, which pays for the setting up."""
+
+    def __init__(self, run: Callable[[NDArray[np.uint8]], dict[str, Any]]) -> None:
+        self.run = run
+        self.seconds: list[float] = []
+
+    def __call__(self, pixels: NDArray[np.uint8]) -> dict[str, Any]:
+        if not self.seconds:
+            self.run(pixels)
+        start = time.perf_counter()
+        found = self.run(pixels)
+        self.seconds.append(time.perf_counter() - start)
+        return found

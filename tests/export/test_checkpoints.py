@@ -1,0 +1,115 @@
+import argparse
+import collections
+import pathlib
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from roihead.export.sources import load_model
+from support.models import tiny_mask_detector
+from torchvision.models import get_model
+
+SOURCE = "support.models:tiny_mask_detector"
+
+
+class Settings(dict):
+    """As Lightning stores hyperparameters."""
+
+
+class Touches:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return pathlib.Path.touch, (self.path,)
+
+
+def prefixed(state, prefix):
+    return {prefix + key: value for key, value in state.items()}
+
+
+def older_keys(state):
+    renamed = {"conv.0.0.": "conv.", "inner_blocks.0.0.": "inner_blocks.0.", "mask_head.0.0.": "mask_head.mask_fcn1."}
+    for new, old in renamed.items():
+        assert any(new in key for key in state)
+        state = {key.replace(new, old): value for key, value in state.items()}
+    return state
+
+
+FORMS = {
+    "bare": lambda state: state,
+    "model": lambda state: {"model": state, "epoch": 3, "best": torch.tensor(0.5)},
+    "ddp": lambda state: {"state_dict": prefixed(state, "module.")},
+    "compiled": lambda state: prefixed(state, "_orig_mod.module."),
+    "compiled backbone": lambda state: {k.replace("backbone.", "backbone._orig_mod."): v for k, v in state.items()},
+    "lightning": lambda state: {
+        "state_dict": prefixed(state, "net."),
+        "hyper_parameters": Settings(root=pathlib.Path("data"), mean=np.ones(3), rate=np.float32(1), tags={"a"}),
+        "callbacks": {Settings: collections.deque([1, 2]), "counts": collections.defaultdict(list, a=[1])},
+    },
+    "older keys": older_keys,
+    "reference script": lambda state: {"model": state, "args": argparse.Namespace(lr=0.02), "epoch": 25},
+    "fp64": lambda state: {key: value.double() for key, value in state.items()},
+}
+
+
+@pytest.fixture
+def state():
+    return {key: value + 1 for key, value in tiny_mask_detector().state_dict().items()}
+
+
+@pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 4}])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_loads_whole(form, options, state, tmp_path):
+    torch.save(FORMS[form](state), tmp_path / "w.ckpt", **options)
+    torch.testing.assert_close(dict(load_model(SOURCE, str(tmp_path / "w.ckpt"))[0].state_dict()), state)
+
+
+def test_safetensors_with_tensors_of_something_else(state, tmp_path):
+    safetensors.torch.save_file(prefixed(state, "model.") | {"metric.total": torch.ones(1)}, tmp_path / "w.safetensors")
+    with pytest.warns(UserWarning, match="go unused: metric.total"):
+        torch.testing.assert_close(dict(load_model(SOURCE, str(tmp_path / "w.safetensors"))[0].state_dict()), state)
+
+
+def test_no_pickled_code_runs(state, tmp_path):
+    torch.save({"model": state, "hook": Touches(tmp_path / "touched")}, tmp_path / "w.pth")
+    load_model(SOURCE, str(tmp_path / "w.pth"))
+    assert not (tmp_path / "touched").exists()
+    torch.load(tmp_path / "w.pth", weights_only=False)
+    assert (tmp_path / "touched").exists()
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        (lambda s: s | {"rpn.head.cls_logits.bias": torch.ones(9)}, r"1 of another shape: rpn.\S+ is \[9\], not \[2\]"),
+        (lambda s: {k: v for k, v in s.items() if "fc7" not in k}, r"2 missing: \S+fc7.weight \[32, 32\]"),
+        (lambda s: s | {"extra.weight": torch.ones(2, 3)}, r"1 not in the model: extra.weight \[2, 3\]"),
+        (lambda s: prefixed(s, "model.") | prefixed(s, "ema."), "a model under each of 'model.'; 'ema.'"),
+        (lambda s: {"net": s, "epoch": 1}, "no state dict.*keys are net; epoch"),
+        (lambda s: torch.nn.ReLU(), r"pickled torch.nn.modules.activation.ReLU.*state_dict\(\)"),
+    ],
+)
+def test_a_mismatch_is_named(stored, message, state, tmp_path):
+    torch.save(stored(state), tmp_path / "w.pth")
+    with pytest.raises(ValueError, match=message):
+        load_model(SOURCE, str(tmp_path / "w.pth"))
+
+
+def test_files_that_are_no_checkpoints(state, tmp_path):
+    torch.jit.script(torch.nn.Linear(1, 1)).save(tmp_path / "scripted.pt")
+    torch.save(state, tmp_path / "whole.pt")
+    (tmp_path / "half.pt").write_bytes((tmp_path / "whole.pt").read_bytes()[:9000])
+    for name, message in (("scripted.pt", "TorchScript file"), ("half.pt", "cut short")):
+        with pytest.raises(ValueError, match=message):
+            load_model(SOURCE, str(tmp_path / name))
+
+
+def test_the_reference_scripts_flags_tell_the_norms_eps(tmp_path):
+    name = "keypointrcnn_resnet50_fpn"
+    state = get_model(name, weights_backbone=None, num_classes=3, num_keypoints=5).state_dict()
+    frozen = {key: value for key, value in prefixed(state, "module.").items() if "num_batches" not in key}
+    torch.save({"model": frozen, "args": argparse.Namespace(weights="DEFAULT")}, tmp_path / "w.pth")
+    model, _ = load_model(name, str(tmp_path / "w.pth"))
+    assert (model.backbone.body.bn1.eps, model.roi_heads.keypoint_predictor.out_channels) == (0, 5)
