@@ -1,9 +1,11 @@
 import json
 
 import pytest
+import torch
+from PIL import Image
 from roihead.export import engine
 from roihead.export.metadata import Metadata, Resize
-from support.commands import assert_builds, each_kind_of_plugin, require_builder, roihead
+from support.commands import assert_builds, each_kind_of_plugin, python, require_builder, roihead
 
 
 @each_kind_of_plugin
@@ -45,3 +47,25 @@ def test_a_failure_is_short_and_keeps_the_old_engine(tiny_onnx, tmp_path, flags,
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
     assert message in result.stderr
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_no_gpu_and_an_image_outside_the_profile_are_explained(tiny_onnx, tmp_path):
+    if torch.cuda.is_available():
+        pytest.skip("needs a machine with no GPU")
+    Image.new("RGB", (300, 100)).save(tmp_path / "wide.png")
+    command = "detect", assert_builds(tiny_onnx, "python"), tmp_path / "wide.png", "-o", tmp_path / "out"
+    result = roihead(*command)
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert "only on an NVIDIA GPU" in result.stderr
+
+    script = f"""
+import onnxruntime
+from roihead.export import cli, load_tensorrt
+from support.rehearsal import engine_of
+with engine_of(load_tensorrt("tensorrt_rtx"), onnxruntime.InferenceSession("{tiny_onnx}"), [(1, 3, 96, 96)] * 3):
+    sys.exit(cli.main())
+"""
+    result = python(script, *command)
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert "is 96x160, but the model takes 96x96. Build the engine again" in result.stderr
+    assert not (tmp_path / "out" / "results.json").exists()
