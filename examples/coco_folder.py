@@ -15,10 +15,13 @@ Target = dict[str, Tensor]
 
 
 class CocoFolder:
-    """One split. Labels number the categories from 1 in the order of their ids, and 0 is the background.
+    """One split. Labels number the categories in the order of their ids, from `first_label`.
 
     Args:
         categories: by default the split's own. Give val those of train, so that the labels agree.
+
+    Attributes:
+        first_label: 1, after the background. Set it to 0 for a model whose background comes last.
     """
 
     def __init__(self, folder: Path, split: str, categories: list[dict[str, Any]] | None = None) -> None:
@@ -26,15 +29,20 @@ class CocoFolder:
         self.listed = CocoFile(path)
         self.coco, self.ids = self.listed.index, list(self.listed.images)
         self.categories = categories or self.listed.categories
-        self.class_names = ["background", *(category["name"] for category in self.categories)]
-        self._labels = {category["id"]: label for label, category in enumerate(self.categories, start=1)}
+        self.first_label = 1
+        self._places = {category["id"]: place for place, category in enumerate(self.categories)}
         if not self.ids:
             raise ValueError(f"{path} lists no images")
-        if unknown := {annotation["category_id"] for annotation in self.coco.anns.values()} - self._labels.keys():
+        if unknown := {annotation["category_id"] for annotation in self.coco.anns.values()} - self._places.keys():
             raise ValueError(f"{path} uses a category that the training split lacks, {unknown.pop()!r}")
         for index in range(len(self)):
             if not self._path(index).is_file():
                 raise FileNotFoundError(f"{path} lists {self._path(index)}, which does not exist")
+
+    @property
+    def class_names(self) -> list[str]:
+        names = [category["name"] for category in self.categories]
+        return ["background", *names] if self.first_label else [*names, "background"]
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -52,7 +60,7 @@ class CocoFolder:
         boxes[:, 2:] += boxes[:, :2]
         target = {
             "boxes": boxes,
-            "labels": torch.tensor([self._labels[a["category_id"]] for a in objects], dtype=torch.int64),
+            "labels": torch.tensor([self._places[a["category_id"]] for a in objects]).long() + self.first_label,
         }
         for key in ["segmentation"] * masks + ["keypoints"] * keypoints:
             if lacking := [a["id"] for a in objects if not a.get(key)]:
@@ -70,7 +78,9 @@ class CocoFolder:
         found = {name: np.asarray(torch.as_tensor(value).cpu()) for name, value in found.items()}
         if "masks" in found:
             found["masks"] = [run_lengths(mask[0] > 0.5) for mask in found["masks"]]
-        rows: list[dict[str, Any]] = result_rows(found, self.ids[index], dict(enumerate(self.categories, start=1)))
+        rows: list[dict[str, Any]] = result_rows(
+            found, self.ids[index], dict(enumerate(self.categories, self.first_label))
+        )
         return rows
 
     def average_precision(

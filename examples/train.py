@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from coco_folder import CocoFolder, Target, mirrored
 from roihead.export.files import replacing
-from roihead.export.sources import load_model
+from roihead.export.sources import read_source
 from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision.ops import FrozenBatchNorm2d
@@ -51,10 +51,10 @@ class Batches(Dataset[tuple[list[Tensor], list[Target]]]):
 
 
 def build(arguments: argparse.Namespace, data: CocoFolder) -> Detector:
-    """A torchvision name gets predictors for this data's classes. A factory must have made the right ones."""
+    """A torchvision name gets predictors for this data's classes. A factory or a config must have the right ones."""
     classes = len(data.class_names)
-    model, _ = load_model(arguments.model, arguments.weights)
-    if ":" not in arguments.model:
+    model, _ = read_source(arguments.model, arguments.weights)
+    if arguments.model.isidentifier():
         fit_predictors(model.get_submodule("roi_heads"), classes, len(data.categories[0].get("keypoints", ())))
     detector = model if isinstance(model, Detector) else roihead.convert(model)
     if detector.roi_heads.num_classes != classes:
@@ -125,9 +125,7 @@ def train(model: Detector, data: CocoFolder, arguments: argparse.Namespace, devi
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument(
-        "--model", default="fasterrcnn_resnet50_fpn", help="a torchvision name, module:factory or file.py:factory"
-    )
+    parser.add_argument("--model", default="fasterrcnn_resnet50_fpn", help="any MODEL that `roihead export` takes")
     parser.add_argument("--weights", help="to start from: a file, or DEFAULT for torchvision's published ones")
     parser.add_argument("-o", "--output", type=Path, default="checkpoint.pth")
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint at --output")
@@ -164,6 +162,7 @@ def main() -> None:
     validation = CocoFolder(arguments.data, "val", data.categories)
     torch.manual_seed(arguments.seed)
     model = build(arguments, data).to(device)
+    data.first_label = validation.first_label = 0 if model.roi_heads.background_last else 1
 
     if WORLD > 1:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .fallbacks import attach_fallbacks
     from .onnx_file import export_onnx
     from .predictor import Predictor
+    from .sources import load_model
     from .tensorrt_host import load_tensorrt
 else:
     __getattr__ = lazy_names(
@@ -18,8 +19,9 @@ else:
             "attach_fallbacks": ".fallbacks",
             "build_engine": ".engine",
             "export_onnx": ".onnx_file",
+            "load_model": ".sources",
             "load_tensorrt": ".tensorrt_host",
         },
     )
 
-__all__ = ["Predictor", "attach_fallbacks", "build_engine", "export_onnx", "load_tensorrt"]
+__all__ = ["Predictor", "attach_fallbacks", "build_engine", "export_onnx", "load_model", "load_tensorrt"]

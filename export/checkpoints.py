@@ -3,7 +3,7 @@
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,19 +53,38 @@ class Checkpoint:
             warnings.warn(f"{self.path} has tensors outside {prefix!r}, which go unused: {_some(others)}", stacklevel=2)
         self.state = {key.removeprefix(prefix): value for key, value in self.state.items() if key.startswith(prefix)}
 
-    def load_into(self, model: nn.Module, name: str) -> None:
-        """Every tensor must fit. A plain dict has no version, so torchvision's layers also take their older keys."""
-        wanted = model.state_dict()
-        misfits = [key for key, value in self.state.items() if key in wanted and value.shape != wanted[key].shape]
-        fitting = {key: value for key, value in self.state.items() if key not in misfits}
+    def drop_implied(self, implied: Mapping[str, Tensor]) -> None:
+        """Takes out the tensors that only repeat a config's values, and reports any that disagree."""
+        stored = {key: self.state.pop(key).flatten().float() for key in implied if key in self.state}
+        unlike = [
+            key
+            for key, value in stored.items()
+            if value.numel() != implied[key].numel() or not torch.allclose(value, implied[key].flatten(), atol=1e-3)
+        ]
+        if unlike:
+            warnings.warn(f"{self.path} disagrees with the config, which wins, on {_some(unlike)}", stacklevel=2)
+
+    def load_into(self, model: nn.Module, name: str, stored_keys: Mapping[str, str] | None = None) -> None:
+        """Every tensor must fit. A plain dict has no version, so torchvision's layers also take their older keys.
+
+        `stored_keys` gives the checkpoint's key for each of the model's, where they differ.
+        """
+        stored_keys, wanted = stored_keys or {}, model.state_dict()
+        own_keys = {stored: own for own, stored in stored_keys.items()}
+        state = {own_keys.get(key, key): value for key, value in self.state.items()}
+        misfits = [key for key, value in state.items() if key in wanted and value.shape != wanted[key].shape]
+        fitting = {key: value for key, value in state.items() if key not in misfits}
         try:
             missing, unexpected = model.load_state_dict(fitting, strict=False)
         except RuntimeError as error:  # a misfit under an older key
             raise ValueError(f"{self.path} does not fit {name}. {str(error)[:1000]}") from error
         problems = {
-            "of another shape": [f"{k} is {list(self.state[k].shape)}, not {list(wanted[k].shape)}" for k in misfits],
-            "missing": [f"{key} {list(wanted[key].shape)}" for key in missing if key not in misfits],
-            "not in the model": [f"{k} {list(self.state[k].shape)}" if k in self.state else k for k in unexpected],
+            "of another shape": [
+                f"{stored_keys.get(key, key)} is {list(state[key].shape)}, not {list(wanted[key].shape)}"
+                for key in misfits
+            ],
+            "missing": [f"{stored_keys.get(k, k)} {list(wanted[k].shape)}" for k in missing if k not in misfits],
+            "not in the model": [f"{key} {list(state[key].shape)}" if key in state else key for key in unexpected],
         }
         if lines := [f"  {len(keys)} {kind}: {_some(keys)}" for kind, keys in problems.items() if keys]:
             raise ValueError(
@@ -77,6 +96,9 @@ def _load(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
+        if path.suffix.lower() == ".pkl" and not zipfile.is_zipfile(path):  # detectron2's model zoo
+            with path.open("rb") as file:
+                return unpickling.with_tensors(unpickling.load(file, encoding="latin1"))
         if not _is_torchscript(path):
             return torch.load(path, map_location="cpu", pickle_module=unpickling, weights_only=False)
     except Exception as error:  # a damaged file can raise nearly anything

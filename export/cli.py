@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import commands
 
-_SOURCE = "a torchvision name, module:factory or file.py:factory"
+_SOURCE = "a torchvision name, a config of detectron2 or MMDetection, module:factory or file.py:factory"
 _WEIGHTS = "a checkpoint, or DEFAULT for torchvision's published weights"
 _EXPORTED = "an ONNX file or an engine"
 # The packages whose names differ from their modules'.

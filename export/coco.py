@@ -33,7 +33,7 @@ class CocoFile:
             with contextlib.redirect_stdout(io.StringIO()):
                 self.index.createIndex()
             self.images = {row["id"]: str(row["file_name"]).replace("\\", "/") for row in stored["images"]}
-            categories = ({"id": row["id"], "name": str(row["name"])} for row in stored["categories"])
+            categories = ({"id": row["id"], "name": str(row["name"]).strip()} for row in stored["categories"])
             self.categories = sorted(categories, key=lambda category: category["id"])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not COCO JSON with images, annotations and categories: {error!r}") from error

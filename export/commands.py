@@ -35,16 +35,14 @@ def export(arguments: Namespace) -> int:
     from .jobs import describe, head_of
     from .limits import Limits
     from .onnx_file import export_onnx
-    from .sources import load_model
+    from .sources import read_source
     from .torchscript import export_torchscript
 
     _refuse_to_replace(arguments.output, arguments.weights, arguments.model.rsplit(":", 1)[0], arguments.classes)
     options = _given(arguments, *_ONNX_OPTIONS)
     if arguments.torchscript and options:
         raise ValueError("--torchscript takes none of the flags for the ONNX file")
-    if arguments.weights is None and ":" not in arguments.model:
-        note("the weights are random. Pass --weights FILE, or --weights DEFAULT for COCO's")
-    source, names = load_model(arguments.model, arguments.weights)
+    source, names = read_source(arguments.model, arguments.weights)
     limits = _given(arguments, "min_size", "max_size", "score_thresh", "nms_thresh", "detections_per_img")
     model = Limits(**limits).apply(source)
     if arguments.classes is not None:
@@ -95,7 +93,7 @@ def verify(arguments: Namespace) -> int:
     from .coco import CocoFile
     from .image_files import ImageSet, find_images
     from .predictor import Predictor
-    from .sources import load_model
+    from .sources import read_source
     from .verify import as_text, verify
 
     if not arguments.images and not arguments.coco:
@@ -104,7 +102,7 @@ def verify(arguments: Namespace) -> int:
     predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider)
     images = ImageSet(find_images(arguments.images or [arguments.coco.parent]), listed, predictor._metadata.channels)
     asked = _given(arguments, "share", "box", "score", "mask", "keypoint", "ap")
-    report = verify(load_model(arguments.model, arguments.weights)[0], predictor, images, listed, asked)
+    report = verify(read_source(arguments.model, arguments.weights)[0], predictor, images, listed, asked)
     say(json.dumps(report, indent=2) if arguments.json else as_text(report))
     return 0 if report["passed"] else 1
 

@@ -8,7 +8,7 @@ import onnx
 
 from .fallbacks import strip_fallbacks
 from .files import PathLike, replacing
-from .frames import keep_sizes_whole
+from .frames import suit_tensorrt
 from .metadata import Metadata, Resize, Size, read_onnx, sidecar_path
 from .tensorrt_host import load_tensorrt, logger
 
@@ -51,7 +51,7 @@ def build_engine(
         axes = _size_ranges(metadata, min_size, opt_size, max_size)
         axes |= {"batch": (1, opt_batch, max_batch), "proposals": (1, max_proposals, max_proposals)}
         strip_fallbacks(model)
-        keep_sizes_whole(model.graph)
+        suit_tensorrt(model.graph)
 
         if arch is not None and runtime == "tensorrt":
             raise ValueError("only TensorRT-RTX builds for a given architecture. TensorRT builds for the GPU at hand")

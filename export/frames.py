@@ -1,5 +1,7 @@
 """Wraps a detector's graph, so that it takes uint8 frames and answers in their pixels."""
 
+import warnings
+
 import onnx
 
 from .fallbacks.graph import FLOAT, INT32, Graph, Value
@@ -18,7 +20,10 @@ def take_frames(graph: onnx.GraphProto, metadata: Metadata, batch: int | None, f
     known = rule.size_for(*frame_size) if frame_size else as_size(rule.fixed_size)
     size = g.constant(known) if known else _resized_size(g, sides, rule)
     planes = g.Transpose(frames.to(FLOAT), perm=[0, 3, 1, 2])
-    resized = g.Resize(planes, None, None, g.vector(frames.size(0), metadata.channels, size), mode="linear")
+    smoothing = {"antialias": 1} if rule.filter == "pillow" else {}
+    resized = g.Resize(
+        planes, None, None, g.vector(frames.size(0), metadata.channels, size), mode="linear", **smoothing
+    )
     padding = (size + (multiple - 1)) // multiple * multiple - size
     _name(g.Pad(resized / 255.0, g.Concat([0] * 6, padding, axis=0)), "images")
     _name(g.full([frames.size(0), 2], size.to(INT32)), "image_sizes")
@@ -55,21 +60,35 @@ def _resized_size(g: Graph, sides: Value, rule: Resize) -> Value:
     """
     height, width, double = sides.narrow(0, 1), sides.narrow(1, 2), onnx.TensorProto.DOUBLE
     shorter, longer = g.Min(height, width), g.Max(height, width)
-    exact = g.Min(sides * rule.min_size // shorter, sides * rule.max_size // longer)
-    scales = (
-        g.constant([limit]).to(double) / side.to(double)
-        for limit, side in ((rule.min_size, shorter), (rule.max_size, longer))
+    half = int(rule.rounding != "down")
+    exact = g.Min(
+        (sides * (2 * rule.min_size) + shorter * half) // (shorter * 2),
+        (sides * (2 * rule.max_size) + longer * half) // (longer * 2),
     )
-    scale = g.Where(longer * rule.min_size < shorter * rule.max_size, *scales)
-    shortfall = (exact.to(double) - sides.to(double) * scale).to(FLOAT)
+    least, most = (g.constant([limit]).to(double) for limit in (rule.min_size, rule.max_size))
+    scale, within = least / shorter.to(double), longer * rule.min_size < shorter * rule.max_size
+    if rule.rounding == "detectron2":
+        first = g.Where(sides > shorter, sides.to(double) * scale, least)
+        scaled = g.Where(within, first, first * (most / (longer.to(double) * scale)))
+    else:
+        scaled = sides.to(double) * g.Where(within, scale, most / longer.to(double))
+    shortfall = (exact.to(double) - (scaled + g.constant([half / 2]).to(double))).to(FLOAT)
     size = g.Where((shortfall > 0.0) & (shortfall < 1e-9), exact - 1, exact)
     g.nodes[-1].name = _LOST_PIXEL
     return g.Min(g.Max(size, 1), rule.max_size)  # the upper bound changes nothing, but TensorRT plans memory by it
 
 
-def keep_sizes_whole(graph: onnx.GraphProto) -> None:
-    """Drops the step of `_resized_size` that does nothing in TensorRT, whose support for float shapes is patchy."""
+def suit_tensorrt(graph: onnx.GraphProto) -> None:
+    """Drops antialiasing, which TensorRT lacks, and the step of `_resized_size` that does nothing there."""
     for node in graph.node:
-        if node.name == _LOST_PIXEL:
+        if node.name == _LOST_PIXEL:  # support for float shapes is patchy
             node.op_type = "Identity"
             del node.input[:2]
+        for attribute in node.attribute:
+            if attribute.name == "antialias" and attribute.i and node.output[0].startswith("frames."):
+                attribute.i = 0
+                warnings.warn(
+                    "TensorRT cannot antialias, so this engine shrinks large frames more coarsely than detectron2 "
+                    "does. For the same detections, export without --input frames",
+                    stacklevel=3,
+                )

@@ -60,7 +60,9 @@ def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Me
     if isinstance(model, Detector):
         transform = model.transform
         fixed_size, canvas = (size and list(size) for size in (transform.fixed_size, transform.canvas))
-        resize = Resize(transform.min_size[-1], transform.max_size, fixed_size, canvas=canvas)
+        resize = Resize(
+            transform.min_size[-1], transform.max_size, fixed_size, transform.filter, canvas, transform.rounding
+        )
         metadata = Metadata("detector", len(transform.image_mean), transform.size_multiple, resize=resize)
     else:
         metadata = Metadata("head", head.in_channels, 1, strides=list(head.strides))

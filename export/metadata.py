@@ -20,17 +20,18 @@ Size = tuple[int, int]  # height and width
 
 @dataclass(frozen=True)
 class Resize:
-    """The shorter side becomes `min_size` unless the longer would pass `max_size`, and sizes round down."""
+    """The shorter side becomes `min_size` unless the longer would pass `max_size`. docs/export.md has the rest."""
 
     min_size: int
     max_size: int
     fixed_size: list[int] | None  # a height and width that overrides both
-    filter: str = "bilinear"  # half-pixel centres, no antialiasing
+    filter: str = "bilinear"  # or "pillow" or "opencv"
     canvas: list[int] | None = None  # the one padded height and width of a file, which an image shrinks further to fit
+    rounding: str = "down"  # or "nearest" or "detectron2"
 
     def size_for(self, height: int, width: int) -> Size:
         return as_size(self.fixed_size) or resized_size(
-            height, width, self.min_size, self.max_size, as_size(self.canvas)
+            height, width, self.min_size, self.max_size, as_size(self.canvas), self.rounding
         )
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.machinery
+import os
 import sys
 import types
 import warnings
@@ -10,9 +11,14 @@ from typing import Any
 
 from torch import nn
 
-from .checkpoints import Checkpoint
-from .files import require_file
+from roihead.converters import convert
+from roihead.detector import Detector
+from roihead.head import RoIHead
 
+from .checkpoints import Checkpoint
+from .files import PathLike, require_file
+
+_CHECKPOINTS = (".pth", ".pt", ".ckpt", ".pkl", ".safetensors")
 # A builder's options that the length of a weight gives away.
 _COUNTED = {
     "num_classes": "roi_heads.box_predictor.cls_score.bias",
@@ -20,13 +26,22 @@ _COUNTED = {
 }
 
 
-def load_model(source: str, weights: str | None) -> tuple[nn.Module, list[str] | None]:
-    """Returns the model, and its class names where they are known.
+def load_model(source: PathLike, weights: PathLike | None = None) -> Detector | RoIHead:
+    """The model of `roihead export SOURCE --weights WEIGHTS`, as one of ours and in eval mode.
 
     Args:
-        source: a torchvision name, `module:factory` or `file.py:factory`.
+        source: a detectron2 config, an MMDetection config or a checkpoint that holds one, a torchvision name,
+            `module:factory` or `file.py:factory`. An MMDetection config file is code, and is run.
         weights: a checkpoint. For a torchvision name, also the name of its published weights.
     """
+    model = read_source(os.fspath(source), None if weights is None else os.fspath(weights))[0]
+    return (model if isinstance(model, Detector | RoIHead) else convert(model)).eval()
+
+
+def read_source(source: str, weights: str | None) -> tuple[nn.Module, list[str] | None]:
+    """Returns the model as its source builds it, and its class names where they are known."""
+    if Path(source).suffix.lower() in (".yaml", ".yml", ".py", *_CHECKPOINTS):
+        return _from_config(Path(source), weights)
     if ":" in source:
         checkpoint = None if weights is None else Checkpoint.read(weights)
         model = _call_factory(*source.rsplit(":", 1))
@@ -37,12 +52,47 @@ def load_model(source: str, weights: str | None) -> tuple[nn.Module, list[str] |
         published = models.get_model_weights(source)
         if weights in (*published.__members__, "DEFAULT"):
             return models.get_model(source, weights=weights), list(published[weights].meta["categories"])
-        checkpoint = None if weights is None else Checkpoint.read(weights)
+        checkpoint = _read_or_warn(weights, "Pass --weights FILE, or --weights DEFAULT for COCO's")
         model = _build_for(checkpoint, models, source)
     if checkpoint is None:
         return model, None
     checkpoint.load_into(model, source)
     return model, checkpoint.notes.get("class_names")
+
+
+def _read_or_warn(weights: str | None, advice: str) -> Checkpoint | None:
+    if weights is None:
+        warnings.warn(f"the weights are random. {advice}", stacklevel=4)
+    return None if weights is None else Checkpoint.read(weights)
+
+
+def _from_config(path: Path, weights: str | None) -> tuple[nn.Module, list[str] | None]:
+    from roihead.converters import detectron2_config, mmdetection_config
+    from roihead.converters.settings import UnsupportedSetting
+
+    from .configs import config_within, read_detectron2, read_mmdetection
+
+    suffix, holder = path.suffix.lower(), None
+    if suffix in _CHECKPOINTS:
+        config = config_within(holder := Checkpoint.read(str(path)))
+    else:
+        config = read_mmdetection(path) if suffix == ".py" else read_detectron2(path)
+    try:
+        built = (detectron2_config if suffix.startswith(".y") else mmdetection_config).from_config(config)
+    except UnsupportedSetting as error:
+        raise UnsupportedSetting(f"in {path}, {error}") from None
+    checkpoint = holder if holder and weights is None else _read_or_warn(weights, "Pass --weights FILE")
+    if checkpoint:
+        keys = built.stored_keys()
+        checkpoint.strip_prefix([*keys, *keys.values()])
+        # Once it has been fine-tuned here, its checkpoints have our keys.
+        is_ours = len(checkpoint.state.keys() & keys) > len(checkpoint.state.keys() & keys.values())
+        checkpoint.drop_implied(built.implied)
+        checkpoint.load_into(built.detector, str(path), None if is_ours else keys)
+    notes, classes = checkpoint.notes if checkpoint else {}, built.detector.roi_heads.num_classes
+    return built.detector, notes.get("class_names") or mmdetection_config.class_names(
+        config, notes.get("meta"), classes
+    )
 
 
 def _build_for(checkpoint: Checkpoint | None, models: Any, name: str) -> nn.Module:
@@ -84,7 +134,9 @@ def _torchvision_models(name: str) -> Any:
         raise ModuleNotFoundError(f"the model name {name} needs torchvision. Install it with pip") from error
     known = [model for model in models.list_models(models.detection) if "rcnn" in model]
     if name not in known:
-        raise ValueError(f"{name} is not module:factory, file.py:factory, or one of torchvision's {', '.join(known)}")
+        raise ValueError(
+            f"{name} is not a config, module:factory, file.py:factory, or torchvision's {', '.join(known)}"
+        )
     return models
 
 

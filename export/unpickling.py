@@ -9,6 +9,7 @@ import pickle
 from collections import OrderedDict
 from typing import IO, Any
 
+import numpy as np
 import torch
 
 _ALLOWED = {
@@ -50,3 +51,19 @@ class Unpickler(pickle.Unpickler):
 def load(file: IO[bytes], **options: Any) -> Any:
     """With `Unpickler`, this makes the module a `pickle_module` for `torch.load`."""
     return Unpickler(file, **options).load()
+
+
+def with_tensors(value: Any) -> Any:
+    """Makes a tensor of each NumPy array of numbers in nested dicts, from what its `Inert` recorded."""
+    if not isinstance(value, Inert):
+        return {key: with_tensors(item) for key, item in value.items()} if isinstance(value, dict) else value
+    if value.name.endswith(".multiarray._reconstruct"):
+        _, shape, dtype, is_fortran, data = value.state
+    elif value.name.endswith(".numeric._frombuffer"):  # protocol 5
+        data, dtype, shape, order = value.arguments[:4]
+        is_fortran = order == "F"
+    else:
+        return value
+    data = data.arguments[0] if isinstance(data, Inert) else data  # up to protocol 2, bytes are a call on text
+    array = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, dtype.state[1] + dtype.arguments[0])
+    return torch.from_numpy(array.reshape(shape, order="F" if is_fortran else "C").astype(array.dtype.name))

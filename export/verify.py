@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from roihead.converters import convert
+from roihead.converters import convert, library_of
 from roihead.detector import Detector
 
 from .coco import CocoFile, Row, result_rows
@@ -37,7 +37,8 @@ def verify(
     """The report, as `--json` prints it. `asked` overrides tolerances."""
     metadata = predictor._metadata
     source, changes = _as_exported(source, predictor)
-    is_exact = metadata.precision == "float32" and predictor.provider == "cpu"
+    resizes_alike = not predictor._takes_frames or (metadata.resize and metadata.resize.filter == "bilinear")
+    is_exact = metadata.precision == "float32" and predictor.provider == "cpu" and resizes_alike
     tolerances = _TOLERANCES["exact" if is_exact else "reduced"] | dict(asked)
     categories = listed.for_model(metadata) if listed else {}
     sides = {"export": _Timed(lambda pixels: predictor([pixels])[0]), "source": _Timed(lambda x: _run(source, x))}
@@ -106,7 +107,7 @@ def as_text(report: Mapping[str, Any]) -> str:
 
 
 def _as_exported(source: nn.Module, predictor: Predictor) -> tuple[nn.Module, dict[str, object]]:
-    """The source as it is, unless the export changed its limits. Then a converted one with those, and the changes."""
+    """The model to compare with, and the limits that the export changed. torchvision's runs as it is, if it can."""
     own = source if isinstance(source, Detector) else convert(source)
     expected, actual = describe(own, None), predictor._metadata
     if actual.num_classes not in (None, expected.num_classes):
@@ -114,7 +115,9 @@ def _as_exported(source: nn.Module, predictor: Predictor) -> tuple[nn.Module, di
     if unlike := {"masks", "keypoints"} & (set(own.roi_heads.output_names) ^ set(predictor._runner.outputs)):
         raise ValueError(f"only one of the source and the export has {unlike.pop()}")
     changes = Limits.of(actual).changes(Limits.of(expected))
-    return (Limits(**changes).apply(own) if changes else source).to("cpu", torch.float32).eval(), changes  # type: ignore[arg-type]
+    if changes or library_of(source) != "torchvision":
+        source = Limits(**changes).apply(own)  # type: ignore[arg-type]
+    return source.to("cpu", torch.float32).eval(), changes
 
 
 def _run(model: nn.Module, pixels: NDArray[np.uint8]) -> dict[str, Any]:

@@ -2,13 +2,24 @@
 
 
 def resized_size(
-    height: int, width: int, min_size: int, max_size: int, canvas: tuple[int, int] | None = None
+    height: int, width: int, min_size: int, max_size: int, canvas: tuple[int, int] | None = None, rounding: str = "down"
 ) -> tuple[int, int]:
-    """Scales the shorter side to `min_size`, unless the longer would pass `max_size` or either `canvas`. Rounds down.
+    """Scales the shorter side to `min_size`, unless the longer would pass `max_size` or either `canvas`.
 
     The scale is a double, as in eager torchvision. Its scripted models use fp32, which is sometimes a pixel off.
+    `rounding` is "down", "nearest" or "detectron2". The last is "nearest" after scaling for each limit in turn, so
+    that a side of exactly half a pixel more than a whole number may go the other way.
     """
-    scale = min(min_size / min(height, width), max_size / max(height, width))
+    shorter, longer = min(height, width), max(height, width)
+    scale = min(min_size / shorter, max_size / longer)
+    short, long = shorter * scale, longer * scale
+    if rounding == "detectron2":
+        long = longer * (min_size / shorter)
+        shrink = min(max_size / long, 1.0)
+        short, long = min_size * shrink, long * shrink
+    sides = [short, long] if height < width else [long, short]
     if canvas is not None:
-        scale = min(scale, min(canvas[0] / height, canvas[1] / width))
-    return max(int(height * scale), 1), max(int(width * scale), 1)
+        fitting = min(canvas[0] / height, canvas[1] / width)
+        sides = [height * fitting, width * fitting] if fitting < scale else sides
+    half = 0.0 if rounding == "down" else 0.5
+    return max(int(sides[0] + half), 1), max(int(sides[1] + half), 1)

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import inspect
 import math
 from typing import Any
 
@@ -17,6 +16,8 @@ from ..head import RoIHead, Sampler
 from ..head.probe import dry_run, probe
 from ..ops.presets import TORCHVISION, Preset
 from ..ops.pyramid import guess_octave
+from .live import require_stock, take_mode
+from .settings import four
 
 # The parts that our code replaces, with the class whose behaviour it reproduces.
 _REPLACED: dict[str, type] = {
@@ -59,11 +60,7 @@ def from_torchvision(model: Any) -> Detector:
 
     if lost := sorted(model.state_dict().keys() - detector.state_dict().keys()):
         raise ValueError(f"cannot convert this model: it has weights that no R-CNN part uses, such as {lost[0]}")
-    # The copied layers keep their own modes, such as that of a frozen BatchNorm.
-    copied = {module for layer in (backbone, rpn_head, *layers.values()) for module in layer.modules()}
-    for module in set(detector.modules()) - copied:
-        module.training = model.training
-    return detector
+    return take_mode(detector, model.training, [backbone, rpn_head, *layers.values()])
 
 
 def _check_parts(model: Any) -> None:
@@ -71,23 +68,12 @@ def _check_parts(model: Any) -> None:
         part = model
         for name in filter(None, path.split(".")):
             part = getattr(part, name, None)
-        _require_stock(part, path or "the model", stock)
+        require_stock(part, path or "the model", stock)
     if model.rpn.box_similarity is not box_iou:
         raise ValueError("cannot convert rpn.box_similarity: it is not torchvision's box_iou")
     for name in _REPLACED_FUNCTIONS:
         if getattr(roi_heads, name).__module__ != roi_heads.__name__:
             raise ValueError(f"cannot convert roi_heads.{name}: torchvision's function has been replaced")
-
-
-def _require_stock(part: Any, path: str, stock: type) -> None:
-    if not isinstance(part, stock):
-        raise TypeError(f"cannot convert {path}: it is a {type(part).__name__}, not torchvision's {stock.__name__}")
-    # What only sets values is free to differ, since the values are read.
-    for name in vars(stock).keys() - {"__init__", "__repr__", "extra_repr", "generate_anchors"}:
-        if inspect.isfunction(vars(stock)[name]) and inspect.getattr_static(part, name) is not vars(stock)[name]:
-            raise ValueError(f"cannot convert {path}: {type(part).__name__} overrides {stock.__name__}.{name}")
-    if isinstance(part, nn.Module) and (part._forward_hooks or part._forward_pre_hooks):
-        raise ValueError(f"cannot convert {path}: it has forward hooks, which would not run")
 
 
 def _transform(source: Any) -> Transform:
@@ -112,8 +98,9 @@ def _pyramid(backbone: nn.Module, resizer: Transform) -> _Pyramid:
 
 
 def _coder(source: Any) -> Preset:
-    a, b, c, d = map(float, source.weights)
-    return dataclasses.replace(TORCHVISION, coder_weights=(a, b, c, d), max_log_scale=float(source.bbox_xform_clip))
+    return dataclasses.replace(
+        TORCHVISION, coder_weights=four(source.weights), max_log_scale=float(source.bbox_xform_clip)
+    )
 
 
 def _sampler(stage: Any) -> Sampler:
@@ -139,7 +126,7 @@ def _rpn(source: Any, head: nn.Module) -> RegionProposals:
 
 def _pooler(source: Any, path: str, pyramid: _Pyramid) -> ops.PyramidRoIAlign:
     if type(source) is not ops.MultiScaleRoIAlign:
-        _require_stock(source, path, MultiScaleRoIAlign)
+        require_stock(source, path, MultiScaleRoIAlign)
     levels = [level for level, name in enumerate(pyramid.names) if name in source.featmap_names]
     if not levels:
         raise ValueError(f"cannot convert {path}: none of {source.featmap_names} is among the maps {pyramid.names}")

@@ -15,7 +15,7 @@ from ..ops.presets import TORCHVISION, Preset
 
 
 class RegionProposals(nn.Module):
-    """Proposes boxes from every feature map.
+    """Proposes boxes from the feature maps.
 
     Args:
         head: from a list of maps to a list of objectness [B, A, H, W] and a list of deltas [B, 4 * A, H, W].
@@ -24,9 +24,13 @@ class RegionProposals(nn.Module):
         top_per_level: how many anchors of a level go into NMS, in training and in inference.
         max_proposals: how many come out, in training and in inference.
         preset: gives the box coder, the least size and the loss's beta.
+        strides: between each level's anchors. By default the padded size over the map's, as in torchvision.
+        levels: which of the backbone's maps the head gets. By default all.
     """
 
     coder: Coder
+    strides: list[int]
+    levels: list[int]
 
     def __init__(
         self,
@@ -38,30 +42,35 @@ class RegionProposals(nn.Module):
         nms_thresh: float,
         score_thresh: float,
         preset: Preset = TORCHVISION,
+        strides: Sequence[int] = (),
+        levels: Sequence[int] = (),
     ) -> None:
         super().__init__()
         self.head = head
         self.sampler = sampler
+        self.strides = list(strides)
+        self.levels = list(levels)
         self.cell_anchors: list[float] = torch.cat(list(cell_anchors)).double().flatten().tolist()
         self.top_per_level = top_per_level
         self.max_proposals = max_proposals
         self.nms_thresh = float(nms_thresh)
         self.score_thresh = float(score_thresh)
         self.coder = coder_of(preset)
-        self.min_size = preset.min_size
-        self.beta = preset.box_loss_beta
+        self.min_size = float(preset.min_size)
+        self.beta = float(preset.box_loss_beta)
 
     def forward(
         self, images: Tensor, image_sizes: Tensor, features: list[Tensor], gt: GroundTruth | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Returns the proposals [B, R, 4], their count [B] and, given ground truth, the losses."""
-        objectness, deltas = self.head(features)
+        objectness, deltas = self.head([features[level] for level in self.levels] if len(self.levels) else features)
         proposals, _, count = select_proposals(
             images,
             image_sizes,
             objectness,
             deltas,
             self.cell_anchors,
+            self.strides,
             top_per_level=self.top_per_level[0] if self.training else self.top_per_level[1],
             max_proposals=self.max_proposals[0] if self.training else self.max_proposals[1],
             score_threshold=self.score_thresh,
@@ -84,8 +93,10 @@ class RegionProposals(nn.Module):
         anchors: list[Tensor] = []
         for level, cell in enumerate(cells.split([logits.size(1) for logits in objectness])):
             height, width = objectness[level].size(2), objectness[level].size(3)
-            y = (torch.arange(height, device=device) * (images.size(2) // height))[:, None].expand(height, width)
-            x = (torch.arange(width, device=device) * (images.size(3) // width))[None, :].expand(height, width)
+            step_y = self.strides[level] if len(self.strides) else images.size(2) // height
+            step_x = self.strides[level] if len(self.strides) else images.size(3) // width
+            y = (torch.arange(height, device=device) * step_y)[:, None].expand(height, width)
+            x = (torch.arange(width, device=device) * step_x)[None, :].expand(height, width)
             anchors.append((cell + torch.stack([x, y, x, y], dim=2)).view(-1, 4))
         return torch.cat(anchors)
 

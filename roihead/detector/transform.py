@@ -9,6 +9,7 @@ from torch.nn import functional
 from .._resize import resized_size
 from ..head.coder import constants
 from ..ops.padding import real_slots
+from .filters import resize_bytes
 
 
 class Transform(nn.Module):
@@ -20,6 +21,8 @@ class Transform(nn.Module):
         size_multiple: a batch's height and width are padded to a multiple of this.
         fixed_size: a height and width that every image is stretched to instead.
         resize_in_training: False where the data loader has already resized.
+        rounding, filter: of the resized size and pixels, as docs/export.md defines them.
+        bgr: whether the backbone takes the channels in reverse. Images, means and stds are RGB all the same.
 
     Attributes:
         canvas: a height and width that every batch is padded to, and that an image shrinks further to fit. Or None.
@@ -37,6 +40,9 @@ class Transform(nn.Module):
         size_multiple: int = 32,
         fixed_size: tuple[int, int] | None = None,
         resize_in_training: bool = True,
+        rounding: str = "down",
+        filter: str = "bilinear",
+        bgr: bool = False,
     ) -> None:
         super().__init__()
         self.min_size = [int(size) for size in min_size]
@@ -46,6 +52,9 @@ class Transform(nn.Module):
         self.size_multiple = int(size_multiple)
         self.fixed_size = fixed_size
         self.resize_in_training = resize_in_training
+        self.rounding = rounding
+        self.filter = filter
+        self.bgr = bgr
         self.canvas = None
 
     def forward(self, images: list[Tensor]) -> tuple[Tensor, list[tuple[int, int]]]:
@@ -60,8 +69,11 @@ class Transform(nn.Module):
             height, width = max(height, canvas[0]), max(width, canvas[1])
         batch = images[0].new_zeros(len(images), len(self.image_mean), height, width)
         for index, (image, size) in enumerate(zip(images, sizes)):  # noqa: B905, since TorchScript has no `strict`
-            resized = functional.interpolate(self._normalise(image)[None], [size[0], size[1]], mode="bilinear")
-            batch[index, :, : size[0], : size[1]] = resized[0]
+            if self.filter == "bilinear":
+                resized = functional.interpolate(self._normalise(image)[None], [size[0], size[1]], mode="bilinear")[0]
+            else:
+                resized = self._normalise(resize_bytes(image, size, self.filter))
+            batch[index, :, : size[0], : size[1]] = resized
         return batch, sizes
 
     def normalise_batch(self, images: Tensor, image_sizes: Tensor) -> Tensor:
@@ -71,7 +83,8 @@ class Transform(nn.Module):
 
     def _normalise(self, images: Tensor) -> Tensor:
         mean, std = constants(self.image_mean, images), constants(self.image_std, images)
-        return (images - mean[:, None, None]) / std[:, None, None]
+        normalised = (images - mean[:, None, None]) / std[:, None, None]
+        return normalised.flip(normalised.dim() - 3) if self.bgr else normalised
 
     def _size_for(self, image: Tensor, index: int) -> tuple[int, int]:
         channels = len(self.image_mean)
@@ -85,7 +98,9 @@ class Transform(nn.Module):
         if fixed_size is not None:
             return fixed_size
         choice = int(torch.randint(len(self.min_size), [1])) if self.training and len(self.min_size) > 1 else -1
-        return resized_size(image.size(1), image.size(2), self.min_size[choice], self.max_size, self.canvas)
+        return resized_size(
+            image.size(1), image.size(2), self.min_size[choice], self.max_size, self.canvas, self.rounding
+        )
 
 
 def rescale(points: Tensor, source: tuple[int, int], target: tuple[int, int]) -> Tensor:

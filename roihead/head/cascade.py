@@ -1,6 +1,7 @@
 """The later stages of a cascade. Each refines the boxes of the one before, and trains at a stricter overlap."""
 
 import dataclasses
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -21,9 +22,14 @@ class CascadeStage(nn.Module):
         coder_weights: of this stage's deltas. Later stages make smaller corrections, so theirs are larger.
         loss_weight: scales this stage's losses.
         box_loss: as in `RoIHead`.
+        mask_layers: from the head's pooled mask features to logits, like its mask head and predictor together.
+            They train on this stage's foreground, and a detection's mask is the mean of all stages' probabilities.
     """
 
     coder: Coder
+
+    if TYPE_CHECKING:  # a module or None, whose exact type TorchScript must infer from each instance
+        mask_layers: Any
 
     def __init__(
         self,
@@ -34,12 +40,14 @@ class CascadeStage(nn.Module):
         *,
         loss_weight: float = 1.0,
         box_loss: nn.Module | None = None,
+        mask_layers: nn.Module | None = None,
         preset: Preset = TORCHVISION,
     ) -> None:
         super().__init__()
         preset = dataclasses.replace(preset, coder_weights=coder_weights)
         self.box_head = box_head
         self.box_predictor = box_predictor
+        self.mask_layers = mask_layers
         self.coder = coder_of(preset)
         self.box_loss = BoxLoss(preset) if box_loss is None else box_loss
         self.iou = float(iou)

@@ -81,6 +81,7 @@ class RoIHead(nn.Module):
         mask_roi_pool: Any
         mask_head: Any
         mask_predictor: Any
+        mask_loss: Any
         keypoint_roi_pool: Any
         keypoint_head: Any
         keypoint_predictor: Any
@@ -133,6 +134,7 @@ class RoIHead(nn.Module):
         self.aligned_masks = preset.aligned
         self.binary_mask_targets = preset.binary_mask_targets
         self.softmax_keypoint_scores = preset.softmax_keypoint_scores
+        self.average_logits = preset.average_logits
 
         def pooler(given: nn.Module | None, size: int) -> nn.Module:
             if given is None:
@@ -174,6 +176,8 @@ class RoIHead(nn.Module):
                 raise ValueError(
                     f"mask_predictor gives {channels} masks, but must give 1, or {num_classes} for the classes"
                 )
+        elif any(stage.mask_layers is not None for stage in cascade):
+            raise ValueError("a cascade stage has mask_layers, so the head needs a mask branch")
 
         self.num_keypoints = num_keypoints
         self.keypoint_roi_pool = self.keypoint_head = self.keypoint_predictor = self.keypoint_loss = None
@@ -280,7 +284,7 @@ class RoIHead(nn.Module):
             rows = valid_rows(found.boxes, found.count)
             labels = found.labels.flatten()[rows.slot.long()].long()
             if self.mask_head is not None:
-                masks = own_class(self._mask_logits(features, rows.boxes, rows.image_index), labels).sigmoid()
+                masks = self._masks(features, rows.boxes, rows.image_index, labels)
                 outputs.append(into_slots(masks, rows, found.count))
             if self.keypoint_head is not None:
                 heatmaps = self._heatmaps(features, rows.boxes, rows.image_index)
@@ -305,14 +309,17 @@ class RoIHead(nn.Module):
         boxes = candidates(proposals, proposal_count, gt)
         image_index, row, gt_index = self.sampler(boxes, gt)
         samples = gather_samples(boxes[image_index, row], image_index, gt_index, gt)
-        losses = self._box_losses(features, samples, image_sizes, gt)
+        losses, stage_samples = self._box_losses(features, samples, image_sizes, gt)
         if self._has_instance_branches:
             samples = foreground(samples, gt)
             if self.mask_loss is not None:
-                logits = own_class(self._mask_logits(features, samples.boxes, samples.image_index), samples.gt_labels)
-                size = logits.size(1), logits.size(2)
-                crops = crop_targets(targets, samples, size, self.aligned_masks, self.binary_mask_targets)
-                losses["loss_mask"] = self.mask_loss(logits, crops, samples)
+                pooled = self.mask_roi_pool(features, samples.boxes, samples.image_index)
+                losses["loss_mask"] = self._mask_loss(self.mask_predictor(self.mask_head(pooled)), samples, targets)
+                for index, stage in enumerate(self.cascade):
+                    if stage.mask_layers is not None:
+                        own = foreground(stage_samples[index], gt)
+                        logits = stage.mask_layers(self.mask_roi_pool(features, own.boxes, own.image_index))
+                        losses[f"loss_mask_{index + 2}"] = self._mask_loss(logits, own, targets) * stage.loss_weight
             if self.keypoint_loss is not None:
                 heatmaps = self._heatmaps(features, samples.boxes, samples.image_index)
                 keypoints = matched(targets, "keypoints", samples, gt, [self.num_keypoints, 3])
@@ -349,15 +356,19 @@ class RoIHead(nn.Module):
         logits, deltas = self.box_predictor(x)
         coder = self.coder
         if len(self.cascade) > 0:
-            total = logits.float().softmax(1)
+            total = self._vote(logits)
             for stage in self.cascade:
                 own_deltas = best_class_deltas(logits, deltas, self.background_last)
                 boxes = decode(coder, boxes, own_deltas, image_sizes[rows.image_index.long()])
                 x = stage.box_head(self.box_roi_pool(features, boxes, rows.image_index))
                 logits, deltas = stage.box_predictor(x)
-                coder, total = stage.coder, total + logits.float().softmax(1)
-            proposals, logits = boxes[position], total.log()  # whose softmax is the stages' mean
+                coder, total = stage.coder, total + self._vote(logits)
+            # The softmax of the logarithm of summed probabilities is their mean.
+            proposals, logits = boxes[position], total / (1 + len(self.cascade)) if self.average_logits else total.log()
         return _Scored(proposals, position, x, logits, deltas, coder)
+
+    def _vote(self, logits: Tensor) -> Tensor:
+        return logits.float() if self.average_logits else logits.float().softmax(1)
 
     def _threshold(self, value: float, like: Tensor) -> Tensor:
         return torch.full([1], value, dtype=torch.float32, device=like.device)
@@ -385,7 +396,8 @@ class RoIHead(nn.Module):
 
     def _box_losses(
         self, features: list[Tensor], samples: Samples, image_sizes: Tensor, gt: GroundTruth
-    ) -> dict[str, Tensor]:
+    ) -> tuple[dict[str, Tensor], list[Samples]]:
+        """The losses, and the samples of each stage after the first."""
         x = self.box_head(self._pool_samples(features, samples))
         if self.relation is not None:
             images, image, most = gt.boxes.size(0), samples.image_index, self.sampler.samples_per_image
@@ -395,23 +407,37 @@ class RoIHead(nn.Module):
         logits, deltas = self.box_predictor(x)
         losses: dict[str, Tensor] = self.box_loss(logits, deltas, samples)
         coder = self.coder
+        stage_samples: list[Samples] = []
         for index, stage in enumerate(self.cascade):
             own_deltas = best_class_deltas(logits, deltas, self.background_last)
             boxes = decode(coder, samples.boxes, own_deltas, image_sizes[samples.image_index])
             samples = stage.rematch(boxes, samples, gt, self.sampler.samples_per_image)
+            stage_samples.append(samples)
             logits, deltas = stage(self._pool_samples(features, samples))
             coder = stage.coder
             for name, loss in stage.box_loss(logits, deltas, samples).items():
                 losses[f"{name}_{index + 2}"] = loss * stage.loss_weight
-        return losses
+        return losses, stage_samples
 
     def _pool_samples(self, features: list[Tensor], samples: Samples) -> Tensor:
         pooled: Tensor = self.box_roi_pool(features, samples.boxes, samples.image_index)
         return scale_gradient(pooled, 1 / (1 + len(self.cascade))) if len(self.cascade) > 0 else pooled
 
-    def _mask_logits(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
-        logits: Tensor = self.mask_predictor(self.mask_head(self.mask_roi_pool(features, boxes, image_index)))
-        return logits
+    def _masks(self, features: list[Tensor], boxes: Tensor, image_index: Tensor, labels: Tensor) -> Tensor:
+        pooled = self.mask_roi_pool(features, boxes, image_index)
+        total, stages = own_class(self.mask_predictor(self.mask_head(pooled)), labels).sigmoid(), 1
+        for stage in self.cascade:
+            if stage.mask_layers is not None:
+                total, stages = total + own_class(stage.mask_layers(pooled), labels).sigmoid(), stages + 1
+        return total if stages == 1 else total / stages
+
+    def _mask_loss(self, logits: Tensor, samples: Samples, targets: list[dict[str, Tensor]]) -> Tensor:
+        logits = own_class(logits, samples.gt_labels)
+        size = logits.size(1), logits.size(2)
+        loss: Tensor = self.mask_loss(
+            logits, crop_targets(targets, samples, size, self.aligned_masks, self.binary_mask_targets), samples
+        )
+        return loss
 
     def _heatmaps(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
         heatmaps: Tensor = self.keypoint_predictor(

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
@@ -34,20 +35,54 @@ class Preset:
     """Whether mask targets are rounded to 0 or 1."""
     softmax_keypoint_scores: bool = False
     """Whether a keypoint's score is its share of the heatmap's softmax, rather than its logit."""
+    average_logits: bool = False
+    """Whether a cascade averages its stages' logits, rather than their probabilities."""
+    level_formula: Literal["torchvision", "detectron2", "mmdetection"] = "torchvision"
+    """Whose rounding decides the level of a box that is within a few ulps of a boundary."""
 
     def level_area(self, level: int) -> float:
         """The least area of a box that belongs on `level` or above."""
-        return _level_area(self.canonical_scale, self.canonical_level, level)
+        return _level_area(self.canonical_scale, self.canonical_level, level, self.level_formula)
 
 
 @functools.cache
-def _level_area(canonical_scale: float, canonical_level: int, level: int) -> float:
+def _level_area(canonical_scale: float, canonical_level: int, level: int, formula: str) -> float:
     # The kernels compare a box's area with these thresholds and take no logarithm, so they agree with each other
     # whatever their maths library. Running the formula on the floats around the boundary finds its exact place.
     nominal = torch.tensor((canonical_scale * 2.0 ** (level - canonical_level)) ** 2, dtype=torch.float32, device="cpu")
     areas = (nominal.view(torch.int32) + torch.arange(-256, 256, dtype=torch.int32, device="cpu")).view(torch.float32)
-    levels = torch.floor(canonical_level + torch.log2(areas.sqrt() / canonical_scale) + 1e-6)
+    ratios = areas.sqrt() / canonical_scale
+    levels = {
+        "torchvision": torch.floor(canonical_level + torch.log2(ratios) + 1e-6),
+        "detectron2": torch.floor(canonical_level + torch.log2(ratios + 1e-8)),
+        "mmdetection": canonical_level + torch.floor(torch.log2(ratios + 1e-6)),
+    }[formula]
     return float(areas[levels >= level][0])
 
 
+def just_above(size: float) -> float:
+    """The `min_size` that keeps sides greater than `size`. It is never a denormal, which a GPU may take for 0."""
+    given = torch.tensor(size, dtype=torch.float32, device="cpu")
+    return max(float(given.nextafter(given.new_tensor(math.inf))), 1e-30)
+
+
 TORCHVISION = Preset()
+DETECTRON2 = Preset(
+    aligned=True,
+    sampling_ratio=0,
+    background_last=True,
+    min_size=just_above(0),
+    box_loss_beta=0,
+    binary_mask_targets=True,
+    softmax_keypoint_scores=True,
+    level_formula="detectron2",
+)
+MMDETECTION = replace(
+    DETECTRON2,
+    canonical_scale=56,
+    canonical_level=2,
+    clamp_both_signs=True,
+    min_size=0,
+    average_logits=True,
+    level_formula="mmdetection",
+)

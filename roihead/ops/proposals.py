@@ -9,6 +9,8 @@ from torch import Tensor
 from . import _library  # noqa: F401
 from .presets import TORCHVISION
 
+MAX_CELL_ANCHORS = 120  # over all levels: the kernels' limit
+
 
 def select_proposals(
     images: Tensor,

@@ -10,7 +10,7 @@ import pytest
 import torch
 from coco_folder import CocoFolder
 from PIL import Image, ImageDraw
-from roihead.export.sources import load_model
+from roihead.export.sources import read_source
 from support.commands import assert_succeeded
 
 TESTS = Path(__file__).parents[1]
@@ -70,9 +70,9 @@ def test_a_resumed_run_equals_an_unbroken_one_and_export_reads_it(folder):
     assert_succeeded(whole)
     assert re.fullmatch(r"box AP \d\.\d+, mask AP \d\.\d+\n", whole.stdout)
     assert_succeeded(train(*common, folder / "parts.pth", "--stop-after", 3))
-    halfway = load_model(MODEL, folder / "parts.pth")[0].state_dict()
+    halfway = read_source(MODEL, folder / "parts.pth")[0].state_dict()
     assert_succeeded(train(*common, folder / "parts.pth", "--resume"))
-    (first, names), (second, _) = (load_model(MODEL, folder / name) for name in ("whole.pth", "parts.pth"))
+    (first, names), (second, _) = (read_source(MODEL, folder / name) for name in ("whole.pth", "parts.pth"))
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=1e-5)
     assert not torch.equal(halfway["roi_heads.box_head.fc6.bias"], second.roi_heads.box_head.fc6.bias)
     assert names == ["background", "a", "b", "c"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from roihead.export.sources import load_model
+from roihead.export.sources import read_source
 from support.models import tiny_mask_detector
 from torchvision.models import get_model
 
@@ -63,18 +63,18 @@ def state():
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_loads_whole(form, options, state, tmp_path):
     torch.save(FORMS[form](state), tmp_path / "w.ckpt", **options)
-    torch.testing.assert_close(dict(load_model(SOURCE, str(tmp_path / "w.ckpt"))[0].state_dict()), state)
+    torch.testing.assert_close(dict(read_source(SOURCE, str(tmp_path / "w.ckpt"))[0].state_dict()), state)
 
 
 def test_safetensors_with_tensors_of_something_else(state, tmp_path):
     safetensors.torch.save_file(prefixed(state, "model.") | {"metric.total": torch.ones(1)}, tmp_path / "w.safetensors")
     with pytest.warns(UserWarning, match="go unused: metric.total"):
-        torch.testing.assert_close(dict(load_model(SOURCE, str(tmp_path / "w.safetensors"))[0].state_dict()), state)
+        torch.testing.assert_close(dict(read_source(SOURCE, str(tmp_path / "w.safetensors"))[0].state_dict()), state)
 
 
 def test_no_pickled_code_runs(state, tmp_path):
     torch.save({"model": state, "hook": Touches(tmp_path / "touched")}, tmp_path / "w.pth")
-    load_model(SOURCE, str(tmp_path / "w.pth"))
+    read_source(SOURCE, str(tmp_path / "w.pth"))
     assert not (tmp_path / "touched").exists()
     torch.load(tmp_path / "w.pth", weights_only=False)
     assert (tmp_path / "touched").exists()
@@ -94,7 +94,7 @@ def test_no_pickled_code_runs(state, tmp_path):
 def test_a_mismatch_is_named(stored, message, state, tmp_path):
     torch.save(stored(state), tmp_path / "w.pth")
     with pytest.raises(ValueError, match=message):
-        load_model(SOURCE, str(tmp_path / "w.pth"))
+        read_source(SOURCE, str(tmp_path / "w.pth"))
 
 
 def test_files_that_are_no_checkpoints(state, tmp_path):
@@ -103,7 +103,7 @@ def test_files_that_are_no_checkpoints(state, tmp_path):
     (tmp_path / "half.pt").write_bytes((tmp_path / "whole.pt").read_bytes()[:9000])
     for name, message in (("scripted.pt", "TorchScript file"), ("half.pt", "cut short")):
         with pytest.raises(ValueError, match=message):
-            load_model(SOURCE, str(tmp_path / name))
+            read_source(SOURCE, str(tmp_path / name))
 
 
 def test_the_reference_scripts_flags_tell_the_norms_eps(tmp_path):
@@ -111,5 +111,5 @@ def test_the_reference_scripts_flags_tell_the_norms_eps(tmp_path):
     state = get_model(name, weights_backbone=None, num_classes=3, num_keypoints=5).state_dict()
     frozen = {key: value for key, value in prefixed(state, "module.").items() if "num_batches" not in key}
     torch.save({"model": frozen, "args": argparse.Namespace(weights="DEFAULT")}, tmp_path / "w.pth")
-    model, _ = load_model(name, str(tmp_path / "w.pth"))
+    model, _ = read_source(name, str(tmp_path / "w.pth"))
     assert (model.backbone.body.bn1.eps, model.roi_heads.keypoint_predictor.out_channels) == (0, 5)

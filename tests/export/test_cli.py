@@ -5,7 +5,7 @@ import torch
 from roihead.export import cli
 from roihead.export.class_names import parse_class_names
 from roihead.export.metadata import read_onnx
-from roihead.export.sources import load_model
+from roihead.export.sources import read_source
 from support.commands import assert_succeeded, python, roihead, run
 from support.compare import assert_same_detections
 from support.models import random_images, tiny_detector
@@ -33,7 +33,7 @@ def test_a_factory_in_a_module_or_a_file(tmp_path):
     (tmp_path / "neighbour_of_mine.py").write_text("from support.models import tiny_detector")
     (tmp_path / "mine.py").write_text("from neighbour_of_mine import tiny_detector as build")
     for source in ("support.models:tiny_detector", f"{tmp_path}/mine.py:build"):
-        torch.testing.assert_close(load_model(source, str(tmp_path / "w.pth"))[0].state_dict(), model.state_dict())
+        torch.testing.assert_close(read_source(source, str(tmp_path / "w.pth"))[0].state_dict(), model.state_dict())
 
 
 def test_a_torchvision_name_takes_its_class_count_from_the_weights(tmp_path):
@@ -41,7 +41,7 @@ def test_a_torchvision_name_takes_its_class_count_from_the_weights(tmp_path):
 
     name = "fasterrcnn_mobilenet_v3_large_320_fpn"
     torch.save(get_model(name, weights_backbone=None, num_classes=5).state_dict(), tmp_path / "w.pth")
-    assert load_model(name, str(tmp_path / "w.pth"))[0].roi_heads.box_predictor.cls_score.out_features == 5
+    assert read_source(name, str(tmp_path / "w.pth"))[0].roi_heads.box_predictor.cls_score.out_features == 5
 
 
 @pytest.mark.parametrize(

@@ -49,15 +49,17 @@ def test_frames_of_any_size_get_answers_in_their_own_pixels(frames_onnx):
     }
 
 
-def test_the_graph_loses_the_same_pixels_as_doubles_do():
-    g, rule, describe = Graph(), Resize(800, 1333, None), onnx.helper.make_tensor_value_info
+@pytest.mark.parametrize("rounding", ["down", "nearest", "detectron2"])
+def test_the_graph_loses_the_same_pixels_as_doubles_do(rounding):
+    g, rule, describe = Graph(), Resize(800, 1333, None, rounding=rounding), onnx.helper.make_tensor_value_info
     size = frames._resized_size(g, Value(g, "sides"), rule)
     graph = onnx.helper.make_graph(g.nodes, "g", [describe("sides", INT64, [2])], [describe(size.name, INT64, [2])])
     loaded = session(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)], ir_version=10), 0)
     cases = [*np.random.default_rng(0).integers(1, 4000, (2000, 2)).tolist(), [427, 640], [1, 9000]]
+    cases += [[side, side * 2] for side in range(1, 500)] + [[side, 320] for side in range(190, 500)]  # half pixels
     sizes = [tuple(loaded.run(None, {"sides": np.array(case)})[0]) for case in cases]
     assert sizes == [rule.size_for(*case) for case in cases]
-    assert any(min(size) == 799 and max(size) < 1300 for size in sizes)
+    assert any(min(size) == 799 and max(size) < 1300 for size in sizes) == (rounding == "down")
 
 
 def test_thresholds_at_run_time(frames_onnx, tiny_onnx):

@@ -44,11 +44,13 @@ def require_builder(plugins="python", runtime="tensorrt_rtx"):
         pytest.skip("roihead was built without TensorRT's headers: set TENSORRT_ROOT")
 
 
-def assert_builds(onnx_path, plugins, op="pyramid_roi_align"):
+def assert_builds(onnx_path, plugins, op="pyramid_roi_align", warning=""):
     """Builds an engine with no GPU and no torch. Returns its path."""
     require_builder(plugins)
     engine = onnx_path.with_suffix(f".{plugins}.engine")
-    assert_succeeded(roihead("engine", onnx_path, "--arch", 89, "--plugins", plugins, "-o", engine, without=["torch"]))
+    result = roihead("engine", onnx_path, "--arch", 89, "--plugins", plugins, "-o", engine, without=["torch"])
+    assert_succeeded(result)
+    assert warning in result.stderr
     assert op.encode() in engine.read_bytes()
     return engine
 

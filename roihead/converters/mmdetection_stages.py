@@ -1,0 +1,99 @@
+"""The settings of MMDetection's two stages that a config and a live model hold in the same form."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..detector import RegionProposals
+from ..head import Sampler
+from ..ops import PyramidRoIAlign
+from ..ops.presets import MMDETECTION, Preset, just_above
+from .settings import Settings, four
+from .transforms import type_of
+
+
+def coder_preset(means: Sequence[float], stds: Sequence[float], beta: float) -> Preset:
+    weights = four([1 / std for std in stds])
+    return dataclasses.replace(MMDETECTION, coder_weights=weights, coder_means=four(means), box_loss_beta=beta)
+
+
+def pyramid_pooler(extractor: Settings) -> PyramidRoIAlign:
+    layer, strides = extractor["roi_layer"], extractor.wholes("featmap_strides")
+    if strides != [strides[0] << level for level in range(len(strides))]:
+        extractor.refuse("featmap_strides", "each must be twice the one before")
+    layer.only("pool_mode", "avg")
+    preset = dataclasses.replace(
+        MMDETECTION,
+        aligned=layer.flag("aligned", True),
+        sampling_ratio=layer.whole(layer.first_of("sampling_ratio", "sample_num"), 0, -1, 64),
+        canonical_scale=extractor.real("finest_scale", 56, 1),
+        canonical_level=round(math.log2(strides[0])),
+    )
+    size = layer.first_of("output_size", "out_size")
+    is_pair = isinstance(layer.raw(size), list)
+    return PyramidRoIAlign(
+        layer.wholes(size, count=2) if is_pair else layer.whole(size, most=256), strides, preset=preset
+    )
+
+
+def _nms(section: Settings, default: float) -> float:
+    nms = section["nms"]
+    type_of(nms, ["nms"], "nms")
+    nms.skip("split_thr")
+    nms.only("offset", 0)
+    return section.real(section.first_of("nms.iou_threshold", "nms.iou_thr", "nms_thr"), default, most=1)
+
+
+def _sampler(stage: Settings, default: Sampler) -> Sampler:
+    foreground = stage.real("assigner.pos_iou_thr", default.foreground_iou)
+    return Sampler(
+        stage.whole("sampler.num", default.samples_per_image),
+        stage.real("sampler.pos_fraction", default.positive_fraction, most=1),
+        foreground,
+        stage.real("assigner.neg_iou_thr", min(default.background_iou, foreground), most=foreground),
+        stage.flag("assigner.match_low_quality", default.keep_best),
+    )
+
+
+def region_proposals(
+    layers: nn.Module, cells: Sequence[Tensor], strides: Sequence[int], preset: Preset, train: Settings, test: Settings
+) -> RegionProposals:
+    """`train` is the model's `train_cfg`, and `test` its `test_cfg.rpn`."""
+    test.only("nms_across_levels", False)
+    test.only("nms.class_agnostic", False)
+    top = test.whole("nms_pre", -1, -1)
+    most = test.whole(test.first_of("max_per_img", "max_num", "nms_post"))
+    least = test.real("min_bbox_size", -1, -1)
+    training = train["rpn_proposal"]
+    tops = training.whole("nms_pre", top, -1), top
+    return RegionProposals(
+        layers,
+        cells,
+        _sampler(train["rpn"], Sampler(256, 0.5, 0.7, 0.3, keep_best=True)),
+        (tops[0] if tops[0] > 0 else 2**31 - 1, tops[1] if tops[1] > 0 else 2**31 - 1),
+        (training.whole("max_per_img" if "max_per_img" in training else "max_num", most), most),
+        *(_nms(test, 0.7), 0.0, dataclasses.replace(preset, min_size=just_above(least) if least >= 0 else 0)),
+        *(strides, range(len(strides))),
+    )
+
+
+def stage_overlap(train: Settings, stage: int) -> float:
+    stages = train.sections("rcnn")
+    return stages[min(stage, len(stages) - 1)].real("assigner.pos_iou_thr", 0.5 + 0.1 * stage)
+
+
+def head_options(train: Settings, test: Settings, has_masks: bool) -> dict[str, Any]:
+    """Arguments of RoIHead, from the model's `train_cfg` and its `test_cfg.rcnn`."""
+    if has_masks:
+        test.only("mask_thr_binary", 0.5)
+    test.skip("mask_thr_binary")
+    return {
+        "sampler": _sampler(train.sections("rcnn")[0], Sampler()),
+        "score_thresh": test.real("score_thr", most=1),
+        "nms_thresh": _nms(test, 0.5),
+        "detections_per_img": test.whole("max_per_img"),
+        "nms_across_classes": test.flag("nms.class_agnostic", False),
+    }

@@ -1,0 +1,29 @@
+# A thin ResNet-50 in Caffe's style, on BGR images.
+VERSION: 2
+INPUT: {MIN_SIZE_TEST: 320, MAX_SIZE_TEST: 400}
+TEST: {DETECTIONS_PER_IMAGE: 20}
+SOLVER:
+  STEPS: (10, 20)
+MODEL:
+  BACKBONE: {NAME: build_resnet_fpn_backbone}
+  RESNETS:
+    STEM_OUT_CHANNELS: 8
+    RES2_OUT_CHANNELS: 16
+    WIDTH_PER_GROUP: 6
+    OUT_FEATURES: [res2, res3, res4, res5]
+  FPN:
+    IN_FEATURES: [res2, res3, res4, res5]
+    OUT_CHANNELS: 32
+  ANCHOR_GENERATOR:
+    SIZES: [[24], [50], [100], [200], [400]]
+  RPN:
+    IN_FEATURES: [p2, p3, p4, p5, p6]
+    PRE_NMS_TOPK_TEST: 40
+    POST_NMS_TOPK_TEST: 120
+  ROI_HEADS:
+    NAME: StandardROIHeads
+    IN_FEATURES: [p2, p3, p4, p5]
+    NUM_CLASSES: 3
+    SCORE_THRESH_TEST: 1e-1
+  ROI_BOX_HEAD: {NAME: FastRCNNConvFCHead, POOLER_RESOLUTION: 5, NUM_FC: 2, FC_DIM: 48}
+  ROI_MASK_HEAD: {POOLER_RESOLUTION: 6, NUM_CONV: 2, CONV_DIM: 32}

@@ -1,0 +1,2 @@
+_BASE_: ./detectron2_base.yaml
+MODEL: {MASK_ON: True}

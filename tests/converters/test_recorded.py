@@ -1,0 +1,89 @@
+"""Models built from configs, against what detectron2 and MMDetection themselves detected."""
+
+import pytest
+import torch
+from roihead.export import Predictor, load_model
+from support import recordings
+from support.commands import assert_builds, run
+from support.library_cases import (
+    NAMES,
+    assert_as_recorded,
+    config_of,
+    detector_on_bytes,
+    recording,
+    share_agreeing,
+    weights_of,
+)
+from support.models import random_targets
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def weights(name, tmp_path_factory):
+    path = tmp_path_factory.mktemp(name) / "weights.pth"
+    torch.save({"model" if name.startswith("detectron2") else "state_dict": weights_of(name)}, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def model(name, weights):
+    return load_model(config_of(name), weights)
+
+
+def test_the_model_gives_the_librarys_detections(name, model):
+    assert_as_recorded(detector_on_bytes(model), name)
+
+
+def test_on_real_images(name, model, shared):
+    assert_as_recorded(detector_on_bytes(model), name, recordings.REAL_IMAGES, shared)
+
+
+def test_so_does_its_onnx_file_which_builds_an_engine(name, weights, request):
+    if name == "mmdetection2_cascade":
+        pytest.skip("its graph is that of version 3's cascade")
+    path = weights.with_name("m.onnx")
+    assert run("export", config_of(name), "--weights", weights, "-o", path) == (0, f"wrote {path}\n", "")
+    assert_as_recorded(Predictor(path), name)
+    assert_as_recorded(Predictor(path), name, recordings.REAL_IMAGES, request.getfixturevalue("shared"))
+    assert_builds(path, "python")
+
+
+@pytest.mark.parametrize("case", ["detectron2_keypoint", "mmdetection_cascade"])
+def test_it_scripts_and_fine_tunes_and_its_checkpoint_loads(case, tmp_path):
+    torch.save(weights_of(case), tmp_path / "start.pth")
+    model = load_model(config_of(case), tmp_path / "start.pth")
+    scripted = torch.jit.script(model)
+    assert_as_recorded(detector_on_bytes(scripted), case)
+
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    images, [target] = [torch.rand(3, 128, 160)], random_targets([4], keypoints=4)
+    target["labels"] = torch.zeros(4, dtype=torch.int64)
+    optimiser, totals = torch.optim.Adam(model.parameters(), 3e-4), []
+    for _ in range(8):
+        losses, _ = scripted.train()(images, [target])
+        totals.append(sum(losses.values()))
+        optimiser.zero_grad()
+        totals[-1].backward()
+        optimiser.step()
+    assert totals[-1] < 0.8 * totals[0]
+    assert ("loss_mask_3" in losses) == ("cascade" in case)
+    assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
+    changed = [key for key, value in model.state_dict().items() if not torch.equal(value, before[key])]
+    assert "backbone.body.layer2.0.conv1.weight" in changed
+    assert not [key for key in changed if "running" in key or "body.layer1" in key or "body.conv1" in key]
+
+    torch.save(model.state_dict(), tmp_path / "tuned.pth")
+    torch.testing.assert_close(load_model(config_of(case), tmp_path / "tuned.pth").state_dict(), model.state_dict())
+
+
+def test_frames_come_close_and_an_engine_says_what_it_lacks(tmp_path):
+    case, path = "detectron2_faster", tmp_path / "m.onnx"
+    torch.save(weights_of(case), tmp_path / "w.pth")
+    assert run("export", config_of(case), "--weights", tmp_path / "w.pth", "--input", "frames", "-o", path)[0] == 0
+    [found] = Predictor(path)([recordings.pixels("blobs")])
+    assert share_agreeing(found, recording(case)["detections"]["blobs"], {"box": 2, "score": 0.03}) >= 0.8
+    assert_builds(path, "python", warning="cannot antialias")
