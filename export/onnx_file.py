@@ -71,7 +71,12 @@ def export_onnx(
         if size and input == "frames" and metadata.resize:
             padded = metadata.padded(metadata.resize.size_for(*size))
         job = make_job(own, metadata, batch, padded, threshold_inputs, outputs)
-        proto = _export_scripted(job) if scripted else _export_eager(job)
+        try:
+            proto = _export_scripted(job) if scripted else _export_eager(job)
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+            advice = "" if size else ". Some backbones, such as Swin, export only at a fixed --size and --batch"
+            raise RuntimeError(f"torch cannot export this model: {cause}{advice}") from error
         if half:
             use_half(proto)
         if input == "frames":

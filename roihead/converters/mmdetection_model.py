@@ -55,7 +55,7 @@ def _transform(preprocessor: Any, config: Any) -> Transform:
 
 
 def _coder(head: Any, path: str) -> Preset:
-    from mmdet.models import DeltaXYWHBBoxCoder
+    from mmdet.models.task_modules import DeltaXYWHBBoxCoder
 
     require_stock(coder := head.bbox_coder, f"{path}.bbox_coder", DeltaXYWHBBoxCoder)
     settings = Settings(vars(coder), (path, "bbox_coder"))
@@ -65,7 +65,8 @@ def _coder(head: Any, path: str) -> Preset:
 
 
 def _rpn(rpn: Any, train: Settings) -> RegionProposals:
-    from mmdet.models import AnchorGenerator, RPNHead
+    from mmdet.models import RPNHead
+    from mmdet.models.task_modules import AnchorGenerator
 
     methods = ["predict", "predict_by_feat", "_predict_by_feat_single", "_bbox_post_process"]
     require_stock(rpn, "rpn_head", RPNHead, methods)
