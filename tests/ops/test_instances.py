@@ -51,6 +51,16 @@ print((kilobytes("VmHWM") - before) * 1024 / pasted.nbytes)"""
 
 
 @pytest.mark.may_skip
+@pytest.mark.not_emulated
+@pytest.mark.parametrize(("count", "threshold"), [(12, None), (40, 0.5)])
+def test_a_large_paste_whose_zeros_are_never_written_equals_its_parts(count, threshold, device):
+    masks, boxes = torch.rand(count, 5, 5, device=device), random_boxes(count, 900, 1000, margin=0.2).to(device)
+    parts = [
+        ops.paste_masks(*pair, (900, 1000), threshold) for pair in zip(masks.split(1), boxes.split(1), strict=True)
+    ]
+    assert torch.equal(ops.paste_masks(masks, boxes, (900, 1000), threshold), torch.cat(parts))
+
+
 def test_keypoints_equal_torchvision(theirs, device):
     heatmaps, boxes = torch.randn(7, 4, 20, 20), random_boxes(7, 200, 300)
     points, scores = theirs.heatmaps_to_keypoints(heatmaps, boxes)

@@ -97,3 +97,12 @@ class TestAgainstTorchvision:
             area = torch.tensor(Preset(canonical_scale=scale).level_area(level))
             boxes = torch.tensor([[0, 0, 1, area.nextafter(torch.tensor(0.0))], [0, 0, 1, area]])
             assert mapper([boxes]).tolist() == [level - 1, level]
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("dtype", "channels"), [(torch.float32, 300), (torch.bfloat16, 259)])
+def test_an_output_too_large_for_the_caches_equals_its_parts(layout, dtype, channels, device):
+    image, boxes = torch.randn(1, channels, 9, 11).to(dtype, memory_format=layout), random_boxes(700, 9, 11, smallest=1)
+    parts = [pool_one_map(image.contiguous(), part, [7, 7], device) for part in boxes.split(100)]
+    assert torch.equal(pool_one_map(image, boxes, [7, 7], device), torch.cat(parts))

@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 from support.cases import arguments, map_tensors, run
+from support.op_inputs import random_boxes
 
+from roihead import ops, reference
 from roihead.ops import select_detections, select_proposals
 
 
@@ -89,3 +91,20 @@ def test_an_image_does_not_depend_on_its_neighbours(op, device):
 def test_mismatched_arguments_are_named(op, change, message, device):
     with pytest.raises(RuntimeError, match=message):
         run(op, arguments(op) | change, device)
+
+
+@pytest.mark.parametrize(
+    ("count", "threshold", "scale"),
+    [(4500, 0.7, 1), (700, 0.3, 1e-3), (700, 0.5, 1e13), (700, 0.5, 1e-17), (700, 0, 1)],
+)
+def test_nms_of_a_long_list_misses_no_overlap(count, threshold, scale, device):
+    """Long enough for the CPU's grid, and for two of a GPU's chunks. Near-twins lie across cells and octaves."""
+    boxes = random_boxes(count // 2, 300, 400, margin=0.5)
+    sides = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
+    boxes = torch.cat([boxes, boxes + sides * (1 - threshold) * (torch.rand_like(boxes) - 0.5)]) * scale
+    boxes[::50] = boxes[::50].flip(1)
+    scores, groups = torch.randperm(count).float(), torch.randint(2, [count // 2]).repeat(2)
+    expected = reference.batched_nms(boxes, scores, groups, threshold)
+    kept = ops.batched_nms(boxes.to(device), scores.to(device), groups.to(device), threshold)
+    assert kept.tolist() == expected[0][: expected[1]].tolist()
+    assert len(kept) < 0.9 * count

@@ -1,12 +1,12 @@
 #include "kernels/op.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <charconv>
 #include <climits>
 #include <optional>
 #include <stdexcept>
+
+#include "kernels/pages.h"
 
 namespace roihead {
 namespace {
@@ -130,19 +130,6 @@ Status prepare_call(Call& call) {
   return {};
 }
 
-// Faulting in a fresh output 4 KB at a time costs more than computing it, so ask for huge pages.
-// Threads that fault in the same one each clear it in vain, so they share out the first touch here.
-void fault_in(const Tensor& output, const Threads& threads) {
-  constexpr int64_t kHugePage = 2 << 20;
-  constexpr int kBytes[] = {2, 2, 4, 8, 4, 8, 1, 1};
-  const auto start = reinterpret_cast<int64_t>(output.data);
-  const int64_t first = round_up(start, kHugePage);
-  const int64_t last = (start + output.elements() * kBytes[static_cast<int>(output.dtype)]) / kHugePage * kHugePage;
-  if (last <= first || madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE)) return;
-  threads.for_each((last - first) / kHugePage,
-                   [&](int64_t page, int) { *reinterpret_cast<volatile char*>(first + page * kHugePage) = 0; });
-}
-
 Status named(const Op& op, Status status) {
   if (!status.ok()) status.message = "roihead::" + std::string(op.name) + ": " + status.message;
   return status;
@@ -201,8 +188,11 @@ Status Op::check_input_count(size_t count) const {
 Status Call::prepare() { return named(op, prepare_call(*this)); }
 
 Status Call::run(void* workspace) {
-  for (const Tensor& output : outputs) {
-    if (launch.device == Device::kCpu) fault_in(output, launch.threads);
+  if (launch.device == Device::kCpu && op.sparse_outputs) {
+    outputs_are_zero = std::all_of(outputs.begin(), outputs.end(),
+                                   [&](const Tensor& output) { return zero_lazily(output, owns_outputs); });
+  } else if (launch.device == Device::kCpu) {
+    for (const Tensor& output : outputs) fault_in(output, launch.threads);
   }
   launch.workspace = Workspace(workspace);
   return named(op, op.launcher(*this, launch));

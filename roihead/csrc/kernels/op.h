@@ -75,6 +75,8 @@ struct Op {
   bool deployable = true;
   // True where torch callers may ask for channels-last outputs.
   bool offers_channels_last = false;
+  // True where the outputs are mostly zeros, which the CPU kernel need not write if Call::outputs_are_zero.
+  bool sparse_outputs = false;
   // The size of the op's bounded dimensions, from the inputs' values. A GPU uses the bound instead, to avoid a sync.
   int64_t (*true_size)(const Call&) = nullptr;
   int version = 1;
@@ -98,6 +100,8 @@ struct Call {
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
   size_t workspace_bytes = 0;
+  bool owns_outputs = false;      // whether the adapter took them from the ordinary heap, and nothing has pinned them
+  bool outputs_are_zero = false;  // set by `run`
 
   Call(const Op& op, Device device) : op(op) { launch.device = device; }
 

@@ -139,6 +139,7 @@ void call_op(const Op& op, StableIValue* stack) {
   }
   Tensor workspace{nullptr, DType::kUInt8, 1, {static_cast<int64_t>(call.workspace_bytes)}, {1}};
   const TorchTensor workspace_owner = allocate(workspace, first);
+  call.owns_outputs = true;
   raise_if_failed(call.run(workspace.data));
 
   if (op.outputs.front().list) {

@@ -55,4 +55,25 @@ void copy_matrix(Matrix<From> from, Matrix<To> to, int64_t rows, int64_t columns
   }
 }
 
+constexpr size_t kLargestCached = 16 << 20;  // bytes of output that the next op might still find in a cache
+
+// A memcpy that bypasses the caches where it can. Its thread must call finish_copies_past_cache before it is done.
+inline void copy_past_cache(const void* from, void* to, size_t bytes) {
+#ifdef __x86_64__
+  if ((reinterpret_cast<uintptr_t>(to) | bytes) % sizeof(__m128i) == 0) {
+    for (size_t i = 0; i < bytes / sizeof(__m128i); ++i) {
+      _mm_stream_si128(static_cast<__m128i*>(to) + i, _mm_loadu_si128(static_cast<const __m128i*>(from) + i));
+    }
+    return;
+  }
+#endif
+  memcpy(to, from, bytes);
+}
+
+inline void finish_copies_past_cache() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
+
 }  // namespace roihead::ROIHEAD_ISA

@@ -1,44 +1,138 @@
-// Greedy NMS on one thread. A candidate is decoded when its turn comes, and tested against the kept boxes only.
+// Greedy NMS on one thread. A candidate is decoded when its turn comes, and tested against the kept boxes nearby.
 #pragma once
 
 #include <algorithm>
 
 #include "kernels/boxes.h"
+#include "kernels/cpu/per_worker.h"
 #include "kernels/cpu/simd.h"
-#include "kernels/launch.h"
 
 namespace roihead::ROIHEAD_ISA {
 
-// One kept box in each lane.
-struct KeptLanes {
-  Floats x1, y1, x2, y2;
-  Ints group, index;
+// Note: finding the kept boxes nearby
+// Two boxes with an IoU over t also overlap by more than t along each axis. So their sizes differ by less than a factor
+// of t, and their centres by less than (1 - t) / 2t of either's side. Kept boxes are hashed by their group, the octave
+// of their size, and their centre's cell in a grid of that octave. A candidate then looks into a few cells, and the
+// time is about linear in the count. With few boxes or a low threshold, it looks at all kept boxes.
+class KeptBoxes {
+ public:
+  KeptBoxes(Workspace& workspace, int64_t most) {
+    while (most > kFewBoxes && buckets_ * kWidth < most) buckets_ *= 2;
+    newest_ = workspace.take<int>(buckets_);
+    vectors_ = workspace.take<Lanes>(buckets_ + most / kWidth);
+  }
+
+  void reset(float threshold) {
+    threshold_ = threshold;
+    least_ratio_ = threshold - 0.001;  // with a margin for the IoU's rounding
+    halvings_ = threshold > 0.6f;      // a short reach is worth smaller cells
+    mask_ = threshold >= kLeastUsefulThreshold && threshold <= 1 ? buckets_ - 1 : 0;
+    std::fill_n(newest_, mask_ + 1, -1);
+    used_ = 0;
+  }
+
+  void add(const Candidate& candidate) {
+    const Box& box = candidate.box;
+    int64_t bucket = 0;
+    if (mask_ && is_ordinary(box)) {
+      const int octave = octave_of(size_of(box));
+      bucket =
+          hash(candidate.group, octave, cell(centre(box.x1, box.x2), octave), cell(centre(box.y1, box.y2), octave));
+    } else if (mask_ && box.x2 > box.x1 && box.y2 > box.y1) {
+      mask_ = 0;  // from here on nothing is skipped
+    }
+    int& newest = newest_[bucket];
+    if (newest < 0 || vectors_[newest].count == kWidth) {
+      vectors_[used_] = {splat(NAN), Floats{}, Floats{}, Floats{}, Ints{}, Ints{}, 0, newest};  // NaN overlaps nothing
+      newest = used_++;
+    }
+    Lanes& lanes = vectors_[newest];
+    const int lane = lanes.count++;
+    lanes.x1[lane] = box.x1, lanes.y1[lane] = box.y1, lanes.x2[lane] = box.x2, lanes.y2[lane] = box.y2;
+    lanes.group[lane] = candidate.group;
+    lanes.index[lane] = key_index(candidate.key);
+  }
+
+  template <class Confirm>
+  bool suppress(const Candidate& candidate, Confirm confirm) const {
+    auto clashes = [&](const Lanes& kept) {
+      const Ints rivals = kept.group == candidate.group;
+      if (!any(rivals)) return false;
+      const Ints over = rivals & (overlap(candidate.box, kept.x1, kept.y1, kept.x2, kept.y2) > threshold_);
+      if (!any(over)) return false;
+      for (int lane = 0; lane < kWidth; ++lane) {
+        if (over[lane] && confirm(kept.index[lane], key_index(candidate.key))) return true;
+      }
+      return false;
+    };
+    const Box& box = candidate.box;
+    if (mask_ && !(box.x2 > box.x1 && box.y2 > box.y1)) return false;
+    if (!mask_ || !is_ordinary(box)) return std::any_of(vectors_, vectors_ + used_, clashes);
+
+    const double reach = (1 - least_ratio_) / (2 * least_ratio_), size = size_of(box);
+    const double x = centre(box.x1, box.x2), dx = reach * (box.x2 - box.x1);
+    const double y = centre(box.y1, box.y2), dy = reach * (box.y2 - box.y1);
+    for (int octave = octave_of(size / least_ratio_); octave >= octave_of(size * least_ratio_); --octave) {
+      for (int64_t row = cell(y - dy, octave); row <= cell(y + dy, octave); ++row) {
+        for (int64_t column = cell(x - dx, octave); column <= cell(x + dx, octave); ++column) {
+          for (int i = newest_[hash(candidate.group, octave, column, row)]; i >= 0; i = vectors_[i].older) {
+            if (clashes(vectors_[i])) return true;
+          }
+        }
+      }
+    }
+    return false;
+  }
+
+ private:
+  static constexpr int kWidth = kLanes<float>;
+  static constexpr int64_t kFewBoxes = 512;
+  static constexpr float kLeastUsefulThreshold = 0.25f;  // below it a candidate reaches too many cells
+
+  // One kept box in each lane, and the bucket's vector before this one.
+  struct Lanes {
+    Floats x1, y1, x2, y2;
+    Ints group, index;
+    int count, older;
+  };
+
+  // Whether its IoUs are true to a float's precision, with no overflow or underflow.
+  static bool is_ordinary(const Box& box) { return box.x2 > box.x1 && box.area() > 1e-30f && box.area() < 1e30f; }
+  static double size_of(const Box& box) { return double{box.x2 - box.x1} + (box.y2 - box.y1); }
+  static double centre(float from, float to) { return 0.5 * (double{from} + to); }
+  static int octave_of(double size) { return static_cast<int>(bit_cast<uint64_t>(size) >> 52); }  // with the bias
+
+  // A side is at least an ulp of its centre, so the result fits.
+  int64_t cell(double at, int octave) const {
+    return static_cast<int64_t>(at * bit_cast<double>(static_cast<uint64_t>(2046 - octave + halvings_) << 52) + 0x1p32);
+  }
+
+  int64_t hash(int group, int octave, int64_t column, int64_t row) const {
+    uint64_t mixed = 0;
+    for (const int64_t part : {int64_t{group} * 4096 + octave, row, column})
+      mixed = (mixed + part) * 0x9e3779b97f4a7c15;
+    return static_cast<int64_t>(mixed >> 32) & mask_;
+  }
+
+  int64_t buckets_ = 1, mask_ = 0;
+  int* newest_;  // each bucket's vector that is being filled, or -1
+  Lanes* vectors_;
+  int used_ = 0, halvings_ = 0;
+  float threshold_ = 0;
+  double least_ratio_ = 0;
 };
 
-inline int64_t kept_lanes_for(int64_t limit) { return ceil_div(limit, kLanes<float>); }
-
-template <class Confirm>
-bool is_suppressed(const Candidate& candidate, const KeptLanes* kept, int64_t vectors, float threshold,
-                   Confirm confirm) {
-  for (const KeptLanes* k = kept; k < kept + vectors; ++k) {
-    const Ints rivals = k->group == candidate.group;
-    if (!any(rivals)) continue;
-    const Ints clashes = rivals & (overlap(candidate.box, k->x1, k->y1, k->x2, k->y2) > threshold);
-    if (!any(clashes)) continue;
-    for (int lane = 0; lane < kLanes<float>; ++lane) {
-      if (clashes[lane] && confirm(k->index[lane], key_index(candidate.key))) return true;
-    }
-  }
-  return false;
+inline auto kept_pool(Launch& launch, int64_t most) {
+  return PerWorker(launch, [most](Workspace& workspace) { return KeptBoxes(workspace, most); });
 }
 
 // Visits `keys` from the greatest down, reordering them, until `limit` are kept. Returns how many were.
 // decode(candidate) fills in the box and group from the key, or returns false to drop it. keep(rank, candidate)
-// receives the survivors. `kept` is scratch memory of kept_lanes_for(limit).
+// receives the survivors. `kept` must have room for them.
 template <class Decode, class Keep, class Confirm = Confirmed>
-int suppress(Key* keys, int64_t count, float threshold, int limit, KeptLanes* kept, Decode decode, Keep keep,
+int suppress(Key* keys, int64_t count, float threshold, int limit, KeptBoxes kept, Decode decode, Keep keep,
              Confirm confirm = {}) {
-  constexpr int kWidth = kLanes<float>;
+  kept.reset(threshold);
   int rank = 0;
   int64_t sorted = 0;
   for (int64_t i = 0; i < count && rank < limit; ++i) {
@@ -48,16 +142,8 @@ int suppress(Key* keys, int64_t count, float threshold, int limit, KeptLanes* ke
       std::sort(keys + i, keys + sorted, std::greater<>());
     }
     Candidate candidate{{}, keys[i], 0};
-    if (!decode(candidate) || is_suppressed(candidate, kept, kept_lanes_for(rank), threshold, confirm)) continue;
-    KeptLanes& lanes = kept[rank / kWidth];
-    const int lane = rank % kWidth;
-    if (lane == 0) lanes = {splat(NAN), Floats{}, Floats{}, Floats{}, Ints{}, Ints{}};  // unused lanes overlap nothing
-    lanes.x1[lane] = candidate.box.x1;
-    lanes.y1[lane] = candidate.box.y1;
-    lanes.x2[lane] = candidate.box.x2;
-    lanes.y2[lane] = candidate.box.y2;
-    lanes.group[lane] = candidate.group;
-    lanes.index[lane] = key_index(candidate.key);
+    if (!decode(candidate) || kept.suppress(candidate, confirm)) continue;
+    kept.add(candidate);
     keep(rank++, candidate);
   }
   return rank;

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "kernels/cpu/copy.h"
-#include "kernels/launch.h"
+#include "kernels/cpu/per_worker.h"
 #include "kernels/tensor.h"
 
 namespace roihead::ROIHEAD_ISA {
@@ -91,43 +91,16 @@ Status with_window_width(int64_t channels, Body body) {
   return body(std::integral_constant<int, 4>());
 }
 
-// What make(workspace) builds, for each worker. On huge maps it allows fewer workers rather than ask for gigabytes.
-template <class Make>
-class PerWorker {
- public:
-  PerWorker(Launch& launch, Make make) : make_(make) {
-    constexpr int64_t kBudget = int64_t{1} << 30;
-    Workspace sizer;
-    make(sizer);
-    bytes_ = std::max<int64_t>(sizer.bytes(), 1);
-    workers_ = static_cast<int>(std::clamp<int64_t>(kBudget / bytes_, 1, launch.threads.count));
-    memory_ = launch.workspace.take<char>(workers_ * bytes_);
-  }
-
-  int workers() const { return workers_; }
-
-  auto operator[](int worker) const {
-    Workspace own(memory_ + worker * bytes_);
-    return make_(own);
-  }
-
- private:
-  Make make_;
-  int workers_;
-  int64_t bytes_;
-  char* memory_;
-};
-
 // Bins pass between vectors of channels and the pooled tensor's own layout through a stage of this many.
 constexpr int kStagedBins = 64;
 
-// Calls body(first_bin, count) for runs of up to kStagedBins bins that are evenly spaced in `pooled`.
-template <class Body>
+// Calls body(first_bin, count) for runs of up to `Most` bins that are evenly spaced in `pooled`.
+template <int Most = kStagedBins, class Body>
 ROIHEAD_INLINE void for_each_bin_run(const Tensor& pooled, Body body) {
   const int across = static_cast<int>(pooled.size[3]), bins = static_cast<int>(pooled.size[2]) * across;
   const int even = pooled.stride[2] == across * pooled.stride[3] ? bins : across;
   for (int bin = 0, count; bin < bins; bin += count) {
-    count = std::min(kStagedBins, even - bin % even);
+    count = std::min(Most, even - bin % even);
     body(bin, count);
   }
 }

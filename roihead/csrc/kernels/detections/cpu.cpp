@@ -50,11 +50,10 @@ Key* score_row(const Detections& p, int row, float threshold, float* values, Key
 Status detections(const Detections& p, Launch& launch) {
   const int64_t tasks_per_image = ceil_div(p.rows(), kRowsPerTask);
   const int64_t keys_per_image = int64_t{p.rows()} * p.classes(), row_floats = round_up(p.classes(), 16);
-  const int64_t kept_per_worker = kept_lanes_for(std::min<int64_t>(p.limit(), keys_per_image));
   Key* all_keys = launch.workspace.take<Key>(p.images() * keys_per_image);
   int64_t* found = launch.workspace.take<int64_t>(p.images() * tasks_per_image);
   float* rows = launch.workspace.take<float>(launch.threads.count * row_floats);
-  KeptLanes* kept = launch.workspace.take<KeptLanes>(launch.threads.count * kept_per_worker);
+  const auto kept = kept_pool(launch, std::min<int64_t>(p.limit(), keys_per_image));
   if (launch.workspace.sizing()) return {};
 
   // Each task has room for all of its rows' candidates, at the start of which it packs those that it finds.
@@ -74,7 +73,7 @@ Status detections(const Detections& p, Launch& launch) {
     found[task] = keys - task_keys(image, part);
   });
 
-  launch.threads.for_each(p.images(), [&](int64_t image, int worker) {
+  launch.threads.for_each(p.images(), kept.workers(), [&](int64_t image, int worker) {
     Key* keys = task_keys(image, 0);
     int64_t total = 0;
     for (int64_t part = 0; part < tasks_per_image; ++part) {
@@ -83,7 +82,7 @@ Status detections(const Detections& p, Launch& launch) {
       total += count;
     }
     const int count = suppress(
-        keys, total, iou_threshold, p.limit(), kept + worker * kept_per_worker,
+        keys, total, iou_threshold, p.limit(), kept[worker],
         [&](Candidate& candidate) { return p.decode(image, candidate); },
         [&](int rank, const Candidate& candidate) { p.write(image, rank, candidate.box, candidate.key); });
     for (int rank = count; rank < p.limit(); ++rank) p.write_padding(image, rank);

@@ -6,7 +6,7 @@ namespace roihead::ROIHEAD_ISA {
 
 Status nms(const Nms& p, Launch& launch) {
   Key* keys = launch.workspace.take<Key>(p.size());
-  KeptLanes* kept = launch.workspace.take<KeptLanes>(kept_lanes_for(p.size()));
+  const KeptBoxes kept(launch.workspace, p.size());
   RotatedBox* turned = launch.workspace.take<RotatedBox>(p.rotated() ? p.size() : 0);
   if (launch.workspace.sizing()) return {};
   for (int i = 0; i < p.size(); ++i) {

@@ -26,7 +26,7 @@ void paste_rows(const PasteMasks p, int64_t box, int begin, int end, float* abov
   for (int y = begin; y < end; ++y) {
     T* __restrict row = p.pasted.at<T>(box, y);
     if (y < ys.first || y > ys.last || last < first) {
-      std::fill_n(row, p.width(), T{});
+      if (!p.is_zero) std::fill_n(row, p.width(), T{});
       continue;
     }
     int low;
@@ -38,8 +38,9 @@ void paste_rows(const PasteMasks p, int64_t box, int begin, int end, float* abov
       stretch_row(p, box, xs, low + 1, below);
       stretched = low;
     }
-    std::fill(row, row + first, T{});
     for (int64_t x = first; x <= last; ++x) row[x] = p.result<T>(p.blend(above[x], below[x], fraction));
+    if (p.is_zero) continue;
+    std::fill(row, row + first, T{});
     std::fill(row + last + 1, row + p.width(), T{});
   }
 }

@@ -7,7 +7,7 @@ namespace {
 constexpr int64_t kMaxCells = 1 << 20;
 
 Status parse(const Call& call, PasteMasks& p) {
-  p = {call.inputs[0], call.inputs[1], call.outputs[0], 0, call.get<bool>("aligned")};
+  p = {call.inputs[0], call.inputs[1], call.outputs[0], 0, call.get<bool>("aligned"), call.outputs_are_zero};
   if (p.pasted.dtype == DType::kBool) p.threshold = call.get<float>("threshold");
   const int64_t height = p.masks.size[1], width = p.masks.size[2];
   ROIHEAD_REQUIRE(smaller(height, width) >= 1 && larger(height, width) <= kMaxCells,
@@ -17,11 +17,13 @@ Status parse(const Call& call, PasteMasks& p) {
 
 // Only the shape of `canvas` is used, so that the image's size can change from call to call in every runtime.
 Op paste_op(const char* name, Role result, std::vector<Attribute> attributes) {
-  return {name,
-          {{"masks", Role::kReal, "K _ _"}, {"boxes", Role::kReal, "K 4"}, {"canvas", Role::kReal, "_ H W"}},
-          {{"pasted", result, "K H W"}},
-          std::move(attributes),
-          launcher(parse, ROIHEAD_KERNELS(paste_masks))};
+  Op op{name,
+        {{"masks", Role::kReal, "K _ _"}, {"boxes", Role::kReal, "K 4"}, {"canvas", Role::kReal, "_ H W"}},
+        {{"pasted", result, "K H W"}},
+        std::move(attributes),
+        launcher(parse, ROIHEAD_KERNELS(paste_masks))};
+  op.sparse_outputs = true;
+  return op;
 }
 
 }  // namespace

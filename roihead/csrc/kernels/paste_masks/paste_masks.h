@@ -29,6 +29,7 @@ struct PasteMasks {
   // True samples at the centres of the image's pixels, as detectron2 and MMDetection do. False is torchvision's method:
   // grow the box to take in the border, truncate it to whole pixels, and resize the mask to that.
   bool aligned;
+  bool is_zero;  // whether `pasted` holds zeros already
 
   ROIHEAD_HD int height() const { return static_cast<int>(pasted.size[1]); }
   ROIHEAD_HD int width() const { return static_cast<int>(pasted.size[2]); }

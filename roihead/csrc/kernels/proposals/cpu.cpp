@@ -70,10 +70,9 @@ Status proposals(const Proposals& p, Launch& launch) {
   for (int l = 0; l < p.level_count; ++l)
     starts[l + 1] = starts[l] + 2 * int64_t{std::min(p.top_per_level, p.levels[l].anchors)};
   const int64_t keys_per_image = starts[p.level_count];
-  const int64_t kept_per_worker = kept_lanes_for(std::min<int64_t>(p.limit(), keys_per_image));
   Key* all_keys = launch.workspace.take<Key>(p.images() * keys_per_image);
   int64_t* found = launch.workspace.take<int64_t>(p.images() * p.level_count);
-  KeptLanes* kept = launch.workspace.take<KeptLanes>(launch.threads.count * kept_per_worker);
+  const auto kept = kept_pool(launch, std::min<int64_t>(p.limit(), keys_per_image));
   if (launch.workspace.sizing()) return {};
 
   launch.threads.for_each(p.images() * p.level_count, [&](int64_t task, int) {
@@ -85,7 +84,7 @@ Status proposals(const Proposals& p, Launch& launch) {
   });
 
   // The levels go through NMS together, each as its own group, so that it can stop at the limit.
-  launch.threads.for_each(p.images(), [&](int64_t image, int worker) {
+  launch.threads.for_each(p.images(), kept.workers(), [&](int64_t image, int worker) {
     Key* keys = all_keys + image * keys_per_image;
     int64_t total = 0;
     for (int l = 0; l < p.level_count; ++l) {
@@ -94,7 +93,7 @@ Status proposals(const Proposals& p, Launch& launch) {
       total += count;
     }
     const int count = suppress(
-        keys, total, p.iou_threshold, p.limit(), kept + worker * kept_per_worker,
+        keys, total, p.iou_threshold, p.limit(), kept[worker],
         [&](Candidate& candidate) { return p.decode(image, candidate); },
         [&](int rank, const Candidate& candidate) {
           p.write(image, rank, candidate.box, p.probability(candidate.key));
