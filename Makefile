@@ -71,7 +71,7 @@ test-full: install
 	.venv/bin/python -m pytest -q -s -m full_size
 
 bench: install
-	PYTHONPATH=examples .venv/bin/python -m benchmarks
+	PYTHONPATH=examples .venv/bin/python -m benchmarks --docs docs
 
 lint: install
 	.venv/bin/ruff check .

@@ -1,83 +1,67 @@
-"""Runs ours and the peer in turn in one process, checks that they agree, and prints the medians as a table."""
+"""Runs ours and the peer in turn in one process, checks that they agree, and prints the medians as tables."""
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from . import instances, library, workloads
-from .workloads import Setup, Workload
+from . import detectors, instances, library, report, runtimes, scaling, workloads
+from .timing import compare
+from .workloads import Setup
 
-GROUPS = {
-    "pool": workloads.pooling,
-    "detect": workloads.detection,
-    "nms": workloads.suppression,
-    "drop-ins": library.drop_ins,
-    "crop": library.crops,
-    "decode": instances.decoding,
-    "masks": instances.sparse_masks,
-    "train": instances.training,
+# Each table, and its groups of workloads.
+TABLES = {
+    "Beside the peers": {
+        "pool": workloads.pooling,
+        "detect": workloads.detection,
+        "nms": workloads.suppression,
+        "decode": instances.decoding,
+        "onnx": runtimes.in_onnxruntime,
+        "whole": detectors.whole,
+        "train": detectors.training,
+    },
+    "Other cases": {"cases": workloads.pooling_cases, "real": detectors.real_proposals, "masks": runtimes.sparse_masks},
+    "The op library": {"drop-ins": library.drop_ins, "crop": library.crops},
 }
+GROUPS = [*(group for groups in TABLES.values() for group in groups), "scaling", "floors"]
 
 
-def milliseconds(call: Callable[[], Any], on_gpu: bool) -> float:
-    """One call, with its allocations. Both clocks include the time that the host takes to launch."""
-    if not on_gpu:
-        start = time.perf_counter()
-        call()
-        return (time.perf_counter() - start) * 1000
-    before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda.synchronize()
-    before.record()
-    call()
-    after.record()
-    after.synchronize()
-    return float(before.elapsed_time(after))
-
-
-def measure(workload: Workload, on_gpu: bool, repeats: int) -> str:
-    for _ in range(3):  # TorchScript specialises a graph on its first calls
-        ours = workload.ours()
-    torch.testing.assert_close(ours, workload.peer(), rtol=0, atol=workload.tolerance)
-    times = [(milliseconds(workload.ours, on_gpu), milliseconds(workload.peer, on_gpu)) for _ in range(repeats)]
-    our_time, peer_time = (statistics.median(column) for column in zip(*times, strict=True))
-    ratio = f"{peer_time / our_time:.1f}\N{MULTIPLICATION SIGN}"
-    return f"| {workload.name} | {our_time:.4g} | {workload.peer_name} | {peer_time:.4g} | {ratio} |"
-
-
-def run(setup: Setup, groups: Sequence[str], repeats: int, output: Path | None) -> None:
+def run(setup: Setup, chosen: Sequence[str], repeats: int, output: Path | None, docs: Path | None = None) -> None:
     machine = torch.cuda.get_device_name(setup.device) if setup.gpu else f"{torch.get_num_threads()} CPU threads"
-    lines = [f"{machine}, torch {torch.__version__}\n"]
-    lines += ["| Workload | roihead, ms | Peer | Peer, ms | Ratio |", "|---|--:|---|--:|--:|"]
-    print(*lines, sep="\n")
-    for group in groups:
-        for workload in GROUPS[group](setup):
-            lines.append(measure(workload, setup.gpu, repeats))
-            print(lines[-1], flush=True)
+    page = report.Page(f"{machine}, torch {torch.__version__}, medians of {repeats}.")
+    results = {}
+    for title, groups in TABLES.items():
+        todo = (workload for name, group in groups.items() if name in chosen for workload in group(setup))
+        results[title] = page.comparisons(title, (compare(workload, setup.gpu, repeats) for workload in todo))
+    if "scaling" in chosen and not setup.gpu:
+        page.table("Scaling", scaling.COLUMNS, scaling.growth(setup, repeats))
+    if "floors" in chosen:
+        page.table("Memory's floors", ["Work", "ms"], scaling.floors(setup, repeats))
     if output:
-        output.write_text("\n".join(lines) + "\n", encoding="utf-8")
+        output.write_text(page.text, encoding="utf-8")
+    if docs:
+        page.insert_into(docs / "performance.md")
+        report.chart(next(iter(results.values())), machine, docs / "speed.png")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(GROUPS), default=list(GROUPS))
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
     parser.add_argument("--cuda", action="store_true", help="run on the GPU, timed with CUDA events")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--channels", type=int, default=Setup.channels)
     parser.add_argument("--boxes", type=int, default=Setup.boxes)
-    parser.add_argument("-o", "--output", type=Path, help="also write the table here")
+    parser.add_argument("-o", "--output", type=Path, help="also write the tables here")
+    parser.add_argument("--docs", type=Path, metavar="FOLDER", help="update performance.md and its chart there")
     arguments = parser.parse_args()
     if arguments.cuda and not torch.cuda.is_available():
         parser.error("--cuda needs a GPU, and torch sees none")
     torch.set_num_threads(arguments.threads)
     device = torch.device("cuda" if arguments.cuda else "cpu")
     setup = Setup(device, channels=arguments.channels, boxes=arguments.boxes, gpu=arguments.cuda)
-    run(setup, arguments.only, arguments.repeats, arguments.output)
+    run(setup, arguments.only, arguments.repeats, arguments.output, arguments.docs)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,14 +25,16 @@ class Setup:
     size: tuple[int, int] = (800, 1344)
     channels: int = 256
     boxes: int = 1000
+    images: int = 1
+    dtype: torch.dtype = torch.float32
     gpu: bool = False  # whether to time with CUDA events, and add the workloads that only a GPU has
 
     def pyramid(self, channels_last: bool = False) -> dict[str, Tensor]:
         torch.manual_seed(0)
         layout = torch.channels_last if channels_last else torch.contiguous_format
-        shapes = [(1, self.channels, self.size[0] // stride, self.size[1] // stride) for stride in STRIDES]
+        shapes = [(self.images, self.channels, self.size[0] // stride, self.size[1] // stride) for stride in STRIDES]
         return {
-            name: torch.randn(shape).to(self.device, memory_format=layout)
+            name: torch.randn(shape).to(self.device, self.dtype, memory_format=layout)
             for name, shape in zip(NAMES, shapes, strict=True)
         }
 
@@ -53,27 +55,41 @@ class Workload:
     peer: Callable[[], Any]
     peer_name: str = "torchvision"
     tolerance: float = 1e-3
+    calls: int = 1  # that each side's time is divided by
 
 
-def pooling(setup: Setup) -> Iterator[Workload]:
-    boxes = [setup.random_boxes(setup.boxes)]
-    ours, peer = ops.MultiScaleRoIAlign(NAMES, 7, 2), MultiScaleRoIAlign(NAMES, 7, 2)
-    grad = torch.randn(setup.boxes, setup.channels, 7, 7, device=setup.device)
+def pooling(setup: Setup, case: str = "", size: int = 7, samples: int = 2) -> Iterator[Workload]:
+    boxes, sizes = list(setup.random_boxes(setup.boxes).chunk(setup.images)), [setup.size] * setup.images
+    ours, peer = ops.MultiScaleRoIAlign(NAMES, size, samples), MultiScaleRoIAlign(NAMES, size, samples)
+    grad = torch.randn(setup.boxes, setup.channels, size, size).to(setup.device, setup.dtype)
     planar = setup.pyramid()  # torchvision's faster layout: it copies any other to this one
+    tolerance = 1e-3 if setup.dtype == torch.float32 else 0.25
 
     def forward(pool: Any, maps: dict[str, Tensor]) -> Callable[[], Any]:
-        return lambda: pool(maps, boxes, [setup.size])
+        if pool is peer and setup.dtype != torch.float32:  # as under autocast: it has no kernel that keeps boxes whole
+            return lambda: pool({name: level.float() for name, level in maps.items()}, boxes, sizes).to(setup.dtype)
+        return lambda: pool(maps, boxes, sizes)
 
     def train(pool: Any, maps: dict[str, Tensor]) -> Callable[[], Any]:
         leaves = {name: level.detach().requires_grad_() for name, level in maps.items()}
         return lambda: torch.autograd.grad(forward(pool, leaves)(), list(leaves.values()), grad)
 
     for layout, maps in (("channels-last", setup.pyramid(channels_last=True)), ("NCHW", planar)):
-        yield Workload(f"pool, {layout}", forward(ours, maps), forward(peer, planar))
-        yield Workload(f"pool-train, {layout}", train(ours, maps), train(peer, planar))
+        yield Workload(f"pool, {layout}{case}", forward(ours, maps), forward(peer, planar), tolerance=tolerance)
+        if not case:
+            yield Workload(f"pool-train, {layout}", train(ours, maps), train(peer, planar))
 
 
-def _stock_head(setup: Setup) -> Any:
+def pooling_cases(setup: Setup) -> Iterator[Workload]:
+    yield from pooling(replace(setup, channels=setup.channels // 4), f", {setup.channels // 4} channels")
+    yield from pooling(setup, ", 14\N{MULTIPLICATION SIGN}14", size=14)
+    yield from pooling(setup, ", adaptive sampling", samples=0)
+    yield from pooling(replace(setup, boxes=setup.boxes // 20), f", {setup.boxes // 20} boxes")
+    yield from pooling(replace(setup, images=8, boxes=setup.boxes * 4), f", 8 images of {setup.boxes // 2} boxes")
+    yield from pooling(replace(setup, dtype=torch.bfloat16), ", bfloat16")
+
+
+def stock_head(setup: Setup) -> Any:
     torch.manual_seed(2)
     layers = MultiScaleRoIAlign(NAMES, 7, 2), TwoMLPHead(setup.channels * 49, 1024), FastRCNNPredictor(1024, CLASSES)
     torch.nn.init.normal_(layers[2].cls_score.weight, std=0.6)  # so that thousands of scores pass the threshold
@@ -81,7 +97,7 @@ def _stock_head(setup: Setup) -> Any:
 
 
 def detection(setup: Setup) -> Iterator[Workload]:
-    peer, boxes = _stock_head(setup), setup.random_boxes(setup.boxes)
+    peer, boxes = stock_head(setup), setup.random_boxes(setup.boxes)
     logits = torch.randn(setup.boxes, CLASSES, device=setup.device) * 1.15  # about 2,600 scores pass 0.05
     deltas = torch.randn(setup.boxes, 4 * CLASSES, device=setup.device)
     count, sizes, score, iou = (torch.tensor([x], device=setup.device) for x in (setup.boxes, setup.size, 0.05, 0.5))

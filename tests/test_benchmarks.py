@@ -1,19 +1,35 @@
 """The benchmarks' logic, on small sizes. Times are not judged here."""
 
-import pytest
+import shutil
+from pathlib import Path
+
 import torch
+from PIL import Image
 from support import rehearsal
 
 from benchmarks import __main__ as command
 from benchmarks.workloads import Setup
 
+DOCS = Path(__file__).parents[1] / "docs"
+SMALL = {"device": torch.device("cpu"), "size": (128, 192), "channels": 8, "boxes": 80}
 
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
-def test_every_workload_agrees_with_its_peer_and_gets_a_row(as_on_a_gpu, tmp_path):
-    setup = Setup(torch.device("cpu"), size=(128, 192), channels=8, boxes=60, gpu=as_on_a_gpu)
+
+def rows_of(path):
+    return {line.split(" | ")[0] for line in path.read_text().splitlines() if line.startswith("| ")}
+
+
+def test_every_workload_agrees_with_its_peer_and_gets_into_the_docs(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROIHEAD_SHARED", str(tmp_path))  # whose detectors the next test runs
+    shutil.copy(DOCS / "performance.md", tmp_path)
+    command.run(Setup(**SMALL), command.GROUPS, 1, tmp_path / "table.md", tmp_path)
+    assert {"| pool, NCHW", "| box head in ONNX Runtime", "| pool, NCHW, 4 boxes"} <= rows_of(tmp_path / "table.md")
+    page, before = ((folder / "performance.md").read_text() for folder in (tmp_path, DOCS))
+    assert (tmp_path / "table.md").read_text() in page
+    assert (page[:100], page[-100:]) == (before[:100], before[-100:])
+    assert Image.open(tmp_path / "speed.png").width > 500
+
+
+def test_as_on_a_gpu(tmp_path):
     with rehearsal.torch_cuda():
-        command.run(setup, list(command.GROUPS), 1, tmp_path / "table.md")
-    rows = [line.split(" | ") for line in (tmp_path / "table.md").read_text().splitlines()[4:]]
-    assert {"| pool, NCHW", "| detect"} <= {row[0] for row in rows}
-    assert any("CUDA graph" in row[0] for row in rows) == as_on_a_gpu
-    assert all(float(row[1]) > 0 and float(row[3]) > 0 for row in rows)
+        command.run(Setup(**SMALL, gpu=True), command.GROUPS, 1, tmp_path / "table.md")
+    assert "| box head, fp16, as a CUDA graph" in rows_of(tmp_path / "table.md")

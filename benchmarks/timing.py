@@ -1,0 +1,46 @@
+"""The clock."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .workloads import Workload
+
+
+class Comparison(NamedTuple):
+    name: str
+    ours: float  # milliseconds
+    peer_name: str
+    peer: float
+
+
+def _milliseconds(call: Callable[[], Any], on_gpu: bool) -> float:
+    """One call, with allocating and freeing its result. Both clocks include the time that the host takes to launch."""
+    if not on_gpu:
+        start = time.perf_counter()
+        call()
+        return (time.perf_counter() - start) * 1000
+    before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    before.record()
+    call()
+    after.record()
+    after.synchronize()
+    return float(before.elapsed_time(after))
+
+
+def medians(calls: Sequence[Callable[[], Any]], on_gpu: bool, repeats: int) -> list[float]:
+    """The calls take turns, so that a slow spell of the machine falls on all alike."""
+    rounds = [[_milliseconds(call, on_gpu) for call in calls] for _ in range(repeats)]
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
+
+
+def compare(workload: Workload, on_gpu: bool, repeats: int) -> Comparison:
+    for _ in range(2):  # TorchScript specialises a graph on its first calls
+        workload.ours()
+    torch.testing.assert_close(workload.ours(), workload.peer(), rtol=0, atol=workload.tolerance)
+    ours, peer = medians([workload.ours, workload.peer], on_gpu, repeats)
+    return Comparison(workload.name, ours / workload.calls, workload.peer_name, peer / workload.calls)
