@@ -9,7 +9,7 @@ EXTRAS ?= cpu,dev$(if $(and $(shell command -v nvcc),$(filter x86_64,$(shell una
 NATIVE := $(shell find roihead/csrc plugins examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 INSTALLED := .venv/installed-werror-$(WERROR)
 
-.PHONY: install demo test test-emulated test-full test-gpu bench bench-gpu gpu-build lint format
+.PHONY: install demo test test-emulated test-full test-aarch64 test-gpu bench bench-gpu gpu-build fuzz fuzz-build surface lint format
 
 install: $(INSTALLED)
 
@@ -42,7 +42,7 @@ test-emulated: install
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0:allocator_may_return_null=1 \
 	  .venv/bin/python -m pytest -q --capture=sys -p no:faulthandler --emulated=build/emulated/site \
-	  tests/emulation tests/ops tests/head tests/plugins tests/gpu $(TESTS)
+	  tests/emulation tests/ops tests/head tests/plugins tests/gpu tests/release $(TESTS)
 
 # The GPU targets install nothing and need no network: they use $(PYTHON) as it is, with CMake and nvcc, and build for
 # the card at hand. If that Python has an editable roihead, they test that one.
@@ -67,8 +67,41 @@ test-gpu: gpu-build
 bench-gpu: gpu-build
 	$(GPU_PYTHON) -m benchmarks $(GPU_FLAG) --repeats 51 --output $(CURDIR)/build/bench-gpu.md
 
+# libFuzzer, which needs Clang. `make -j2 fuzz` runs two at a time, and a finding's input is left in build/fuzz.
+FUZZ_SECONDS ?= 600
+FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -len_control=0 -max_len=512 -print_final_stats=1 \
+  -artifact_prefix=build/fuzz/$@- $$(mkdir -p build/fuzz/$@ && echo build/fuzz/$@)
+FAMILIES := pyramid sampling selection overlap instances
+ops_pyramid := ^pyramid
+ops_sampling := ^(roi_|ps_|legacy|affine)
+ops_selection := detections|proposals|valid_rows|match
+ops_overlap := nms|iou
+ops_instances := mask|keypoints
+
+fuzz: $(addprefix fuzz-,$(FAMILIES) fields metadata)
+
+fuzz-build: install
+	$(VENV_TOOLS) cmake -S tests/fuzz -B build/fuzz -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER=clang++
+	.venv/bin/cmake --build build/fuzz -- --quiet
+
+$(addprefix fuzz-,$(FAMILIES)): fuzz-%: fuzz-build
+	ROIHEAD_FUZZ_OPS='$(ops_$*)' build/fuzz/fuzz_ops $(FUZZ_FLAGS)
+
+fuzz-fields: fuzz-build
+	build/fuzz/fuzz_plugin_fields -close_fd_mask=2 $(FUZZ_FLAGS)
+
+fuzz-metadata: install
+	.venv/bin/python -m pip install --quiet atheris
+	.venv/bin/python tests/support/metadata_fuzz.py $(FUZZ_FLAGS)
+
+surface: install
+	PYTHONPATH=tests .venv/bin/python -m support.surface
+
 test-full: install
-	.venv/bin/python -m pytest -q -s -m full_size
+	.venv/bin/python -m pytest -q -s -m full_size --ignore=tests/install
+
+test-aarch64: install
+	$(VENV_TOOLS) python -m pytest -q -m full_size tests/install/test_aarch64.py
 
 bench: install
 	PYTHONPATH=examples .venv/bin/python -m benchmarks --docs docs

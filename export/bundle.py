@@ -15,7 +15,10 @@ from roihead import library_path
 from .files import replacing
 from .metadata import ONNX_KEY, Metadata, Size, is_engine, read_onnx, read_sidecar
 
-_TYPES = {"float32": "FP32", "float16": "FP16", "int32": "INT32", "int64": "INT64", "uint8": "UINT8", "bool": "BOOL"}
+_TYPES = {
+    name: name.replace("float", "fp").upper()
+    for name in ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
+}
 _DEFAULT_BATCH = 8
 _PLUGINS = "libroihead_tensorrt.so"
 
@@ -33,11 +36,13 @@ def bundle(model: Path, folder: Path, name: str, size: Size | None, max_batch: i
         )
     if metadata.kind != "detector":
         raise ValueError(f"{model} holds a bare RoIHead, whose features have no one size. Bundle a whole detector")
-    if metadata.signature is None:
-        raise ValueError(f"{model}.json does not list the engine's inputs. Build it again with `roihead engine`")
-    library = Path(library_path("tensorrt" if engine else "onnxruntime"))
-    inputs = metadata.signature["inputs"]
+    inputs, outputs = (metadata.signature[side] if metadata.signature else {} for side in ("inputs", "outputs"))
     pictures = "frames" if "frames" in inputs else "images"
+    if pictures not in inputs or len(inputs[pictures]["shape"]) != 4:
+        raise ValueError(f"{model} does not list a detector's inputs. Export or build it again")
+    if others := [name for name, tensor in (inputs | outputs).items() if tensor["dtype"] not in _TYPES]:
+        raise ValueError(f"Triton takes {', '.join(_TYPES)}, and {others[0]} of {model} has another type")
+    library = Path(library_path("tensorrt" if engine else "onnxruntime"))
     axes = _size_axes(metadata, inputs[pictures]["shape"], pictures, size)
     batch = _batch_limit(metadata, inputs, max_batch)
 
@@ -84,11 +89,11 @@ def _size_axes(metadata: Metadata, shape: list[Any], pictures: str, size: Size |
 
 def _batch_limit(metadata: Metadata, inputs: Mapping[str, Any], asked: int | None) -> int:
     """Triton's max_batch_size. It is 0, for no batching, unless every input has the batch axis."""
-    if any(tensor["shape"][0] != "batch" for tensor in inputs.values()):
+    if any(tensor["shape"][:1] != ["batch"] for tensor in inputs.values()):
         if asked:
             raise ValueError("a fixed batch or threshold inputs rule out dynamic batching. Leave out --max-batch")
         return 0
-    most = metadata.profile["batch"][2] if metadata.profile else None
+    most = metadata.profile["batch"][2] if metadata.profile and "batch" in metadata.profile else None
     if asked and most and asked > most:
         raise ValueError(f"the engine takes batches of up to {most}. Build it again with --max-batch {asked}")
     return asked or most or _DEFAULT_BATCH

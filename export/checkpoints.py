@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from . import unpickling
 from .files import require_file
+from .metadata import FORMAT_VERSION, OtherFormat
 
 _MOST_NAMED = 4
 
@@ -28,6 +29,8 @@ class Checkpoint:
     def read(cls, path: str) -> "Checkpoint":
         """Takes a state dict: bare, under `model` or `state_dict`, or as safetensors. It runs no pickled code."""
         stored = _load(require_file(path))
+        if isinstance(stored, dict) and (version := stored.get("roihead_format", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise OtherFormat(path, version)
         nested = [stored[key] for key in ("model", "state_dict") if isinstance(stored, dict) and key in stored]
         for candidate in (*nested, stored):
             items = candidate.items() if isinstance(candidate, dict) else ()

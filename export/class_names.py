@@ -25,10 +25,9 @@ def parse_class_names(given: str, num_classes: int, background: int) -> list[str
     if len(parts) == num_classes - 1 and not has_background:
         parts.insert(background, "background")
     if len(parts) != num_classes:
+        advice = ". Put one name on each line" * (is_file and len(parts) == 1)
         raise ValueError(
             f"--classes has {len(parts)} names{', one of them the background' * has_background}, but the model has "
-            f"{num_classes - 1} classes and the background"
-            + ". Put one name on each line"
-            * (is_file and len(parts) == 1)
+            f"{num_classes - 1} classes and the background{advice}"
         )
     return parts

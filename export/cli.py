@@ -6,8 +6,10 @@ import signal
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from . import commands
+from .files import printable
 
 _SOURCE = "a torchvision name, a config of detectron2 or MMDetection, module:factory or file.py:factory"
 _WEIGHTS = "a checkpoint, or DEFAULT for torchvision's published weights"
@@ -121,8 +123,13 @@ def _bundle_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-batch", type=_count, metavar="N", help="default: the engine's, or 8")
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # it repeats stray arguments, which may be file names from a wildcard
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="roihead", description="Deploy R-CNNs to ONNX Runtime and TensorRT.")
+    parser = _Parser(prog="roihead", description="Deploy R-CNNs to ONNX Runtime and TensorRT.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for run, add_flags, summary in (
         (commands.export, _export_flags, "write a model as one ONNX file"),

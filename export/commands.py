@@ -13,8 +13,9 @@ from .files import printable
 _ONNX_OPTIONS = ("half", "input", "size", "batch", "threshold_inputs", "outputs", "fallback")
 
 
-def say(text: str) -> None:
-    print(printable(text))
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line, line_break="\\n"))
 
 
 def note(text: object) -> None:
@@ -33,8 +34,8 @@ def _refuse_to_replace(output: Path, *inputs: str | None) -> None:
 def export(arguments: Namespace) -> int:
     from .class_names import parse_class_names
     from .jobs import describe, head_of
-    from .limits import Limits
     from .onnx_file import export_onnx
+    from .overrides import Overrides
     from .sources import read_source
     from .torchscript import export_torchscript
 
@@ -44,7 +45,7 @@ def export(arguments: Namespace) -> int:
         raise ValueError("--torchscript takes none of the flags for the ONNX file")
     source, names = read_source(arguments.model, arguments.weights)
     limits = _given(arguments, "min_size", "max_size", "score_thresh", "nms_thresh", "detections_per_img")
-    model = Limits(**limits).apply(source)
+    model = Overrides(**limits).apply(source)
     if arguments.classes is not None:
         names = parse_class_names(arguments.classes, head_of(model).num_classes, describe(model, None).background)
     if arguments.head_only:
@@ -94,7 +95,7 @@ def verify(arguments: Namespace) -> int:
     from .image_files import ImageSet, find_images
     from .predictor import Predictor
     from .sources import read_source
-    from .verify import as_text, verify
+    from .verify import as_lines, verify
 
     if not arguments.images and not arguments.coco:
         raise ValueError("give images or a folder to compare on, or --coco FILE")
@@ -103,7 +104,7 @@ def verify(arguments: Namespace) -> int:
     images = ImageSet(find_images(arguments.images or [arguments.coco.parent]), listed, predictor._metadata.channels)
     asked = _given(arguments, "share", "box", "score", "mask", "keypoint", "ap")
     report = verify(read_source(arguments.model, arguments.weights)[0], predictor, images, listed, asked)
-    say(json.dumps(report, indent=2) if arguments.json else as_text(report))
+    say(*(json.dumps(report, indent=2).splitlines() if arguments.json else as_lines(report)))
     return 0 if report["passed"] else 1
 
 
@@ -112,12 +113,12 @@ def bundle(arguments: Namespace) -> int:
 
     name = arguments.name or arguments.file.stem
     contract = bundle(arguments.file, arguments.output, name, arguments.size, arguments.max_batch)
-    say(f"wrote the model {name} to {arguments.output}. {contract}\nServe it with {arguments.output / 'serve.sh'}")
+    say(f"wrote the model {name} to {arguments.output}. {contract}", f"Serve it with {arguments.output / 'serve.sh'}")
     return 0
 
 
 def info(arguments: Namespace) -> int:
     from .info import report
 
-    say(report())
+    say(*report())
     return 0

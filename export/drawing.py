@@ -10,7 +10,9 @@ from PIL import Image, ImageDraw, ImageFont
 from pycocotools.mask import decode
 
 from .coco import Row
+from .files import printable
 
+_MOST_LETTERS = 100
 _LEAST_SIDE = 800  # a smaller image is enlarged, so that the names do not cover it
 
 
@@ -32,7 +34,10 @@ def draw(pixels: NDArray[np.uint8], rows: Sequence[Row], labels: Mapping[Any, in
         pen.rectangle((x, y, x + width, y + height), outline=colour, width=line)
         for point_x, point_y, _ in zoom * np.reshape(row.get("keypoints", []), (-1, 3)):
             pen.circle((point_x, point_y), 2 * line, fill=colour, outline="black")
-        text, corner = f"{row['category_name']} {row['score']:.2f}", (x + line, max(y - 8 * line, 0))
+        text, corner = (
+            f"{printable(row['category_name'])[:_MOST_LETTERS]} {row['score']:.2f}",
+            (x + line, max(y - 8 * line, 0)),
+        )
         pen.text(corner, text, fill=colour, font=font, stroke_width=line, stroke_fill="black")
     return picture
 

@@ -9,6 +9,7 @@ import onnx
 from .fallbacks import strip_fallbacks
 from .files import PathLike, replacing
 from .frames import suit_tensorrt
+from .limits import check_input_size
 from .metadata import Metadata, Resize, Size, read_onnx, sidecar_path
 from .tensorrt_host import load_tensorrt, logger
 
@@ -116,6 +117,7 @@ def _build(trt: Any, model: onnx.ModelProto, axes: dict[str, tuple[int, ...]], a
             raise ValueError(f"the input {value.name} has an axis that roihead did not write. Export the model again")
         if any(size.dim_param for size in dimensions):
             ranges = [axes[size.dim_param] if size.dim_param else (size.dim_value,) * 3 for size in dimensions]
+            check_input_size([most for _, _, most in ranges], "Give a smaller --max-batch or --max-size")
             profile.set_shape(value.name, *zip(*ranges, strict=True))
     if config.add_optimization_profile(profile) < 0:
         raise log.failure("TensorRT refused the optimisation profile")

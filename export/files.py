@@ -39,6 +39,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
         draft.replace(target)
 
 
-def printable(text: str) -> str:
-    """Escapes what a terminal would obey or could not encode. File names and class names may hold anything."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
+def printable(text: str, line_break: str = "\n  ") -> str:
+    """Escapes what a terminal would obey or could not encode. File names and class names may hold anything.
+
+    Later lines are indented, so that a name with a line break in it cannot pass for a message of its own.
+    """
+    escaped = (letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
+    return "".join(escaped).replace("\n", line_break)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .limits import check_input_size
 from .metadata import Metadata
 
 Floats = NDArray[np.float32]
@@ -75,13 +76,18 @@ def _resize_as_opencv(planes: NDArray[np.uint8], size: tuple[int, int]) -> NDArr
     return np.asarray(((top * top_weight >> 16) + (bottom * bottom_weight >> 16) + 2) >> 2, np.uint8)
 
 
+def _zeros(shape: tuple[int, ...], dtype: type) -> NDArray[Any]:
+    check_input_size(shape, "Pass fewer images at once, or export the model for smaller ones")
+    return np.zeros(shape, dtype)
+
+
 def make_batch(images: Sequence[NDArray[Any]], metadata: Metadata, least: Sequence[int]) -> dict[str, NDArray[Any]]:
     """The inputs `images` and `image_sizes`, padded to at least the batch size, height and width in `least`."""
     rule = metadata.resize
     assert rule is not None
     sizes = [rule.size_for(*planes.shape[1:]) for planes in images]
     height, width = metadata.padded([max(sides) for sides in zip(*sizes, least[1:], strict=True)])
-    batch = np.zeros((max(len(images), least[0]), metadata.channels, height, width), np.float32)
+    batch = _zeros((max(len(images), least[0]), metadata.channels, height, width), np.float32)
     image_sizes = np.zeros((len(batch), 2), np.int32)
     for index, (planes, size) in enumerate(zip(images, sizes, strict=True)):
         resized = resize(planes, size) if rule.filter == "bilinear" else resize_bytes(planes, size, rule.filter)
@@ -93,7 +99,7 @@ def make_batch(images: Sequence[NDArray[Any]], metadata: Metadata, least: Sequen
 def stack_frames(images: Sequence[NDArray[Any]], least: int) -> dict[str, NDArray[Any]]:
     """The input `frames` for images of one size, with black ones added to make `least`."""
     channels, height, width = images[0].shape
-    frames = np.zeros((max(len(images), least), height, width, channels), np.uint8)
+    frames = _zeros((max(len(images), least), height, width, channels), np.uint8)
     for index, planes in enumerate(images):
         frames[index] = _as_bytes(planes).transpose(1, 2, 0)
     return {"frames": frames}

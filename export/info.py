@@ -23,7 +23,7 @@ def _version(distributions: list[str], how: str) -> str:
     return next(versions, f"not installed: {how}")
 
 
-def report() -> str:
+def report() -> list[str]:
     """Imports none of the packages that it lists."""
     build = build_info()
     rows = {
@@ -39,4 +39,4 @@ def report() -> str:
             for runtime, how in HOW_TO_GET.items()
         },
     }
-    return "\n".join(f"{name:<21}{value}" for name, value in rows.items())
+    return [f"{name:<21}{value}" for name, value in rows.items()]

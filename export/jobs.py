@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from roihead.detector import Detector
 from roihead.head import RoIHead
 
+from .limits import check_input_size
 from .metadata import Metadata, Resize, Size
 
 DETAILS = ("class_scores", "roi_features")
@@ -53,16 +54,11 @@ def head_of(model: Detector | RoIHead) -> RoIHead:
 
 def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Metadata:
     head = head_of(model)
-    if class_names is not None and len(class_names) != head.num_classes:
-        raise ValueError(
-            f"got {len(class_names)} class names, but the model has {head.num_classes} classes with the background"
-        )
     if isinstance(model, Detector):
         transform = model.transform
-        fixed_size, canvas = (size and list(size) for size in (transform.fixed_size, transform.canvas))
-        resize = Resize(
-            transform.min_size[-1], transform.max_size, fixed_size, transform.filter, canvas, transform.rounding
-        )
+        fixed_size, canvas = (size and list(map(int, size)) for size in (transform.fixed_size, transform.canvas))
+        least, most = int(transform.min_size[-1]), int(transform.max_size)
+        resize = Resize(least, most, fixed_size, transform.filter, canvas, transform.rounding)
         metadata = Metadata("detector", len(transform.image_mean), transform.size_multiple, resize=resize)
     else:
         metadata = Metadata("head", head.in_channels, 1, strides=list(head.strides))
@@ -95,10 +91,13 @@ def make_job(
 
     def example(channels: int, sides: Sequence[float], suffix: str = "") -> Input:
         axes = {} if size else {2: f"height{suffix}", 3: f"width{suffix}"}
-        return torch.zeros(images, channels, *map(math.ceil, sides)), axes
+        shape = images, channels, *map(math.ceil, sides)
+        check_input_size(shape, "Export it for smaller images or batches")
+        return torch.zeros(shape), axes
 
     if rule := metadata.resize:
-        sides = size or metadata.padded(rule.fixed_size or (max(rule.min_size, 256), max(rule.max_size, 256)))
+        longer = min(rule.max_size, 4 * rule.min_size)  # a huge max_size is a way to say that there is none
+        sides = size or metadata.padded(rule.fixed_size or (max(rule.min_size, 256), max(longer, 256)))
         inputs = {"images": example(metadata.channels, sides)}
     else:
         sides = size or (int(max(head.strides) * 4), int(max(head.strides) * 5))

@@ -10,6 +10,7 @@ from typing import Any
 from roihead._resize import resized_size
 
 from .files import PathLike, read_text, require_file
+from .metadata_rules import check_fields
 
 FORMAT_VERSION = 1
 ONNX_KEY = "roihead"
@@ -28,6 +29,9 @@ class Resize:
     filter: str = "bilinear"  # or "pillow" or "opencv"
     canvas: list[int] | None = None  # the one padded height and width of a file, which an image shrinks further to fit
     rounding: str = "down"  # or "nearest" or "detectron2"
+
+    def __post_init__(self) -> None:
+        check_fields(vars(self))
 
     def size_for(self, height: int, width: int) -> Size:
         return as_size(self.fixed_size) or resized_size(
@@ -58,12 +62,22 @@ class Metadata:
     signature: dict[str, Any] | None = None  # an engine's: that of its ONNX file, as `read_onnx` gives it
     profile: dict[str, list[int]] | None = None  # an engine's: the least, best and greatest size of each named axis
 
+    def __post_init__(self) -> None:
+        check_fields(vars(self))
+        if isinstance(self.resize, Resize) != (self.kind == "detector"):
+            raise ValueError("a detector has a resize rule, and a head has none")
+        if self.class_names is not None and self.num_classes not in (None, len(self.class_names)):
+            raise ValueError(
+                f"got {len(self.class_names)} class names, but the model has {self.num_classes} classes with the "
+                "background"
+            )
+
     def padded(self, size: Sequence[int]) -> Size:
         height, width = (-(-side // self.size_multiple) * self.size_multiple for side in size)
         return height, width
 
     def name_of(self, label: int) -> str:
-        return self.class_names[label] if self.class_names else f"label {label}"
+        return self.class_names[label] if self.class_names and label < len(self.class_names) else f"label {label}"
 
     def to_json(self, indent: int | None = 2) -> str:
         return json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=indent)
@@ -79,9 +93,19 @@ class Metadata:
                 known = {field.name: stored[field.name] for field in dataclasses.fields(cls) if field.name in stored}
                 known["resize"] = stored["resize"] and Resize(**stored["resize"])
                 return cls(**known)
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"the metadata of {source} is damaged: {error!r}") from error
-        raise ValueError(f"{source} has format {version}, and this roihead reads {FORMAT_VERSION}. Upgrade roihead")
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"the metadata of {source} is damaged: {cause}") from error
+        raise OtherFormat(source, version)
+
+
+class OtherFormat(ValueError):
+    """A file that a later release wrote."""
+
+    def __init__(self, source: PathLike, version: object) -> None:
+        super().__init__(
+            f"{source} has format {version!r:.20}, and this roihead reads {FORMAT_VERSION}. Upgrade roihead"
+        )
 
 
 def sidecar_path(engine: PathLike) -> Path:
@@ -117,6 +141,8 @@ def read_onnx(path: PathLike) -> tuple[Any, Metadata]:
 
     def describe(tensor: Any) -> dict[str, Any]:
         shape = [size.dim_param or size.dim_value for size in tensor.shape.dim]
+        if tensor.elem_type not in onnx.helper.get_all_tensor_dtypes():
+            raise ValueError(f"{path} has an input or an output of no known type. Export it again")
         return {"dtype": onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, "shape": shape}
 
     signature = {

@@ -10,6 +10,7 @@ import onnx
 import torch
 from torch import nn
 
+from roihead._table import DOMAIN, Kernel, op_table
 from roihead.converters import convert
 from roihead.detector import Detector
 from roihead.head import RoIHead
@@ -19,6 +20,7 @@ from .files import PathLike, replacing
 from .frames import take_frames
 from .half import use_half
 from .jobs import Job, describe, make_job
+from .limits import check_file_size
 from .metadata import ONNX_KEY, Size
 
 
@@ -61,6 +63,7 @@ def export_onnx(
         raise ValueError(f"input must be 'images' or, for a whole detector, 'frames', not {input!r}")
     if min(*size or (1, 1), 1 if batch is None else batch) < 1:
         raise ValueError("a fixed size and batch must be at least 1")
+    check_file_size((2 if half else 4) * sum(parameter.numel() for parameter in model.parameters()))
     with replacing(path) as draft, torch.no_grad():
         own = copy.deepcopy(model) if is_head or isinstance(model, Detector) else convert(model)
         own = cast(Detector | RoIHead, own.to("cpu", torch.float32).eval())
@@ -77,6 +80,7 @@ def export_onnx(
             cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
             advice = "" if size else ". Some backbones, such as Swin, export only at a fixed --size and --batch"
             raise RuntimeError(f"torch cannot export this model: {cause}{advice}") from error
+        _check_attributes(proto.graph)
         if half:
             use_half(proto)
         if input == "frames":
@@ -94,6 +98,13 @@ def _set_canvas(detector: Detector, size: Size) -> None:
     if size[0] < stretched[0] or size[1] < stretched[1]:
         raise ValueError(f"the size {size[0]}x{size[1]} is less than the model's own, {stretched[0]}x{stretched[1]}")
     detector.transform.canvas = size[0], size[1]
+
+
+def _check_attributes(graph: onnx.GraphProto) -> None:
+    """Exporting runs no kernel, so a value past an op's limit would otherwise show only when the file is loaded."""
+    for node in (node for node in graph.node if node.domain == DOMAIN):
+        op, stored = op_table()[node.op_type], {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        Kernel(op, [stored.get(a.name, []) if a.is_list else [stored[a.name]] for a in op.attributes], on_cuda=False)
 
 
 def _export_eager(job: Job) -> onnx.ModelProto:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from roihead import library_path
 from roihead._table import DOMAIN, build_info
 
-from .metadata import ONNX_KEY, Metadata
+from .metadata import ONNX_KEY, Metadata, OtherFormat, read_onnx
 
 PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 
@@ -58,6 +58,15 @@ class OnnxRunner:
             raise RuntimeError(f"ONNX Runtime failed: {error}") from error
 
 
+def _refuse_if_newer(path: Path) -> None:
+    """A later release's file may fail to load for its ops, before its metadata is seen."""
+    try:
+        read_onnx(path)
+    except (ModuleNotFoundError, ValueError) as error:
+        if isinstance(error, OtherFormat):
+            raise
+
+
 def _open(onnxruntime: Any, path: Path, providers: list[str]) -> Any:
     options, no_library = onnxruntime.SessionOptions(), None
     options.log_severity_level = 3  # it would warn of each fp16 constant that it cannot fold on a CPU
@@ -68,6 +77,7 @@ def _open(onnxruntime: Any, path: Path, providers: list[str]) -> Any:
     try:
         session = onnxruntime.InferenceSession(path, options, providers=providers)
     except Exception as error:
+        _refuse_if_newer(path)
         if no_library and f"{DOMAIN}:" in str(error):
             raise ValueError(f"{path} has no fallback bodies, so it needs the op library. {no_library}") from error
         if "protobuf" in str(error).lower():

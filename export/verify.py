@@ -18,8 +18,8 @@ from .coco import CocoFile, Row, result_rows
 from .comparison import pair_up
 from .image_files import ImageSet
 from .jobs import describe
-from .limits import Limits
 from .masks import run_lengths
+from .overrides import Overrides
 from .predictor import Predictor
 
 # `share` of the detections must have a partner within the next four, and the APs must be within `ap`.
@@ -85,7 +85,7 @@ def verify(
     }
 
 
-def as_text(report: Mapping[str, Any]) -> str:
+def as_lines(report: Mapping[str, Any]) -> list[str]:
     def place(pair: Mapping[str, Any]) -> str:
         return f"{pair['name']} {pair['score']:.3f} at {pair['box']} in {pair['file']}"
 
@@ -103,7 +103,7 @@ def as_text(report: Mapping[str, Any]) -> str:
     source, export = report["latency_ms"]["source"], report["latency_ms"]["export"]
     lines.append(f"Median per image: source {source:.1f} ms on cpu, export {export:.1f} ms on {report['provider']}")
     advice = "Check that the model and the weights are those that were exported"
-    return "\n".join([*lines, "Passed" if report["passed"] else f"Failed: {'; '.join(report['failures'])}. {advice}"])
+    return [*lines, "Passed" if report["passed"] else f"Failed: {'; '.join(report['failures'])}. {advice}"]
 
 
 def _as_exported(source: nn.Module, predictor: Predictor) -> tuple[nn.Module, dict[str, object]]:
@@ -114,9 +114,9 @@ def _as_exported(source: nn.Module, predictor: Predictor) -> tuple[nn.Module, di
         raise ValueError(f"the source has {expected.num_classes} classes, but the export {actual.num_classes}")
     if unlike := {"masks", "keypoints"} & (set(own.roi_heads.output_names) ^ set(predictor._runner.outputs)):
         raise ValueError(f"only one of the source and the export has {unlike.pop()}")
-    changes = Limits.of(actual).changes(Limits.of(expected))
+    changes = Overrides.of(actual).changes(Overrides.of(expected))
     if changes or library_of(source) != "torchvision":
-        source = Limits(**changes).apply(own)  # type: ignore[arg-type]
+        source = Overrides(**changes).apply(own)  # type: ignore[arg-type]
     return source.to("cpu", torch.float32).eval(), changes
 
 

@@ -2,15 +2,19 @@
 
 import re
 import runpy
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from roihead.export import export_onnx
+from PIL import Image
+from roihead.export import cli, export_onnx
 from support.cases import assert_agree
-from support.commands import assert_builds
-from support.models import head_inputs, random_targets
+from support.commands import assert_builds, assert_succeeded, require_builder, roihead
+from support.models import head_inputs, random_targets, tiny_detector
 from support.onnx_models import run_session, session
+from support.stored import RELEASE
 
 from roihead import ops
 from roihead._table import op_table
@@ -18,11 +22,52 @@ from roihead._table import op_table
 ROOT = Path(__file__).parents[1]
 
 
-def run_example(heading, folder):
-    """Runs the first Python block under a heading of the training page. TorchScript needs it to be in a file."""
-    code = re.search(rf"## {heading}\n.*?```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)[1]
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+
+
+def run_example(heading, folder, page="docs/training.md"):
+    """Runs the first Python block under a heading. TorchScript needs it to be in a file."""
+    code = re.search(rf"# {heading}\n.*?```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
     (folder / "example.py").write_text(code)
     return runpy.run_path(folder / "example.py", run_name=__name__)
+
+
+def commands(page):
+    """The arguments of each `roihead` command, except a synopsis."""
+    lines = re.findall(r"^roihead ([^[\n]+)$", (ROOT / page).read_text(), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def test_the_readme_with_a_tiny_model_for_its_resnet(tmp_path, monkeypatch):
+    model = tiny_detector()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torchvision.models.detection.fasterrcnn_resnet50_fpn", lambda weights: model)
+    assert len(run_example("roihead", tmp_path, "README.md")["detections"][0]["boxes"]) > 0
+
+    torch.save(model.state_dict(), "checkpoint.pth")
+    Path("photos").mkdir()
+    Image.fromarray(torch.randint(256, (90, 120, 3), dtype=torch.uint8).numpy()).save("photos/one.png")
+    for command in commands("README.md"):
+        if "config.yaml" in command:  # converters/test_recorded.py runs that one
+            continue
+        if command[0] == "engine":
+            require_builder()
+        words = [word.replace("fasterrcnn_resnet50_fpn", "support.models:tiny_detector") for word in command]
+        assert_succeeded(roihead(*words))
+    assert {"model.engine", "detections"} <= {path.name for path in tmp_path.iterdir()}
+
+
+def test_every_command_parses():
+    parsed = [cli._parser().parse_args(command) for page in PAGES for command in commands(page)]
+    assert {arguments.run.__name__ for arguments in parsed} == {"export", "engine", "verify", "detect", "bundle"}
+
+
+def test_opening_stored_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for suffix in ("onnx", "pt"):
+        shutil.copy(RELEASE / "format_1" / f"detector.{suffix}", f"model.{suffix}")
+    assert run_example("ONNX Runtime", tmp_path, "docs/export.md")["session"].get_inputs()[0].name == "images"
+    assert "boxes" in run_example("TorchScript files", tmp_path)["model"]([torch.rand(3, 40, 50)])[1][0]
 
 
 def test_the_head_under_your_own_backbone(tmp_path):
@@ -58,7 +103,7 @@ def test_a_branch_of_your_own_scripts_trains_and_exports(tmp_path):
     assert_builds(tmp_path / "head.onnx", "python")
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))])
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_to_files(page):
     links = re.findall(r"\]\(([^)#]+)", (ROOT / page).read_text())
     assert [link for link in links if not (ROOT / page).parent.joinpath(link).exists()] == []

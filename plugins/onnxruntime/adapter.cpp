@@ -185,7 +185,7 @@ struct CustomOp : OrtCustomOp {
     GetExecutionProviderType = [](Base base) {
       return self(base).device == Device::kCuda ? "CUDAExecutionProvider" : "CPUExecutionProvider";
     };
-    GetStartVersion = [](Base base) { return self(base).op.version; };
+    GetStartVersion = GetEndVersion = [](Base base) { return self(base).op.version; };
     GetInputTypeCount = [](Base base) { return self(base).op.inputs.size(); };
     GetOutputTypeCount = [](Base base) { return self(base).op.outputs.size(); };
     GetInputType = [](Base base, size_t i) { return self(base).element_type(self(base).op.input(i)); };

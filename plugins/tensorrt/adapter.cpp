@@ -55,6 +55,7 @@ Tensor view_of(const PluginTensorDesc& desc, const Dims& dims, const void* data)
   Tensor view{const_cast<void*>(data), dtype_of(desc.type), dims.nbDims, {}, {}};
   if (view.rank < 0 || view.rank > kMaxRank) return view;
   std::copy_n(dims.d, view.rank, view.size);
+  if (view.is_too_large()) return view;  // for `prepare` to refuse
   if (desc.format == TensorFormat::kLINEAR) {
     view.make_contiguous();
   } else {

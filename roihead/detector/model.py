@@ -110,14 +110,11 @@ class Detector(nn.Module):
         result = {"boxes": boxes, "labels": found["labels"].long()}
         result.update(_without(found, ["boxes", "labels"]))
         if "masks" in found:
-            result["masks"] = paste_masks(found["masks"], boxes, original, aligned=self.roi_heads.aligned_masks)[
-                :, None
-            ]
+            pasted = paste_masks(found["masks"], boxes, original, aligned=self.roi_heads.aligned_masks)
+            result["masks"] = pasted[:, None]
         if "keypoints" in found:
-            points, scores = found["keypoints"][:, :, :2], found["keypoints"][:, :, 2]
-            result["keypoints"] = torch.cat(
-                [rescale(points, size, original), torch.ones_like(scores)[:, :, None]], dim=2
-            )
+            points, scores = rescale(found["keypoints"][:, :, :2], size, original), found["keypoints"][:, :, 2]
+            result["keypoints"] = torch.cat([points, torch.ones_like(scores)[:, :, None]], dim=2)
             result["keypoints_scores"] = scores
         return result
 

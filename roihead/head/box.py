@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from ..ops.presets import TORCHVISION, Preset
 from .coder import Coder, coder_of, encode
+from .probe import probe
 from .sampling import Samples
 
 
@@ -36,6 +37,19 @@ class BoxPredictor(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         x = x.flatten(1)
         return self.cls_score(x), self.bbox_pred(x)
+
+
+def complete_box(
+    pool: nn.Module, head: nn.Module | None, predictor: nn.Module | None, channels: int, classes: int, agnostic: bool
+) -> tuple[nn.Module, nn.Module]:
+    """The head and the predictor: those given, or else the usual ones, sized to fit."""
+    if head is None:
+        head = BoxLayers(probe(pool, [], channels).numel())
+    if predictor is None:
+        predictor = BoxPredictor(probe(pool, [head], channels).numel(), classes, agnostic)
+    if (columns := probe(pool, [head, predictor], channels)[0].size(1)) != classes:
+        raise ValueError(f"box_predictor gives {columns} logits, but num_classes is {classes}")
+    return head, predictor
 
 
 def at_least_fp32(x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from .box import at_least_fp32
 from .mask import kaiming_init
+from .probe import probe
 from .sampling import Samples
 
 
@@ -29,6 +30,17 @@ class KeypointPredictor(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.interpolate(self.kps_score_lowres(x), scale_factor=2.0, mode="bilinear")
+
+
+def complete_keypoint(
+    pool: nn.Module, head: nn.Module | None, predictor: nn.Module | None, channels: int, keypoints: int
+) -> tuple[nn.Module, nn.Module, int]:
+    """As `complete_box`, with the number of keypoints that the predictor gives."""
+    if head is None:
+        head = KeypointLayers(probe(pool, [], channels).size(1))
+    if predictor is None:
+        predictor = KeypointPredictor(probe(pool, [head], channels).size(1), keypoints)
+    return head, predictor, probe(pool, [head, predictor], channels).size(1)
 
 
 class KeypointLoss(nn.Module):

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ..ops import mask_targets
 from .box import at_least_fp32
+from .probe import probe
 from .sampling import Samples
 
 
@@ -40,6 +41,24 @@ class MaskPredictor(nn.Sequential):
         )
         super().__init__(layers)
         kaiming_init(self)
+
+
+def complete_mask(
+    pool: nn.Module,
+    head: nn.Module | None,
+    predictor: nn.Module | None,
+    channels: int,
+    classes: int,
+    background_last: bool,
+) -> tuple[nn.Module, nn.Module]:
+    """As `complete_box`. A last background needs no mask."""
+    if head is None:
+        head = MaskLayers(probe(pool, [], channels).size(1))
+    if predictor is None:
+        predictor = MaskPredictor(probe(pool, [head], channels).size(1), classes - background_last)
+    if (masks := probe(pool, [head, predictor], channels).size(1)) not in (1, classes, classes - background_last):
+        raise ValueError(f"mask_predictor gives {masks} masks, but must give 1, or {classes} for the classes")
+    return head, predictor
 
 
 def own_class(logits: Tensor, labels: Tensor) -> Tensor:

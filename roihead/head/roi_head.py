@@ -11,11 +11,11 @@ from ..ops import Detections, PyramidRoIAlign, decode_keypoints, select_detectio
 from ..ops._regions import FirstMap, MapPooler
 from ..ops.padding import into_slots, real_slots
 from ..ops.presets import TORCHVISION, Preset
-from .box import BoxLayers, BoxLoss, BoxPredictor
+from .box import BoxLoss, complete_box
 from .cascade import CascadeStage, best_class_deltas, scale_gradient, usual_stages
 from .coder import Coder, coder_of, decode
-from .keypoint import KeypointLayers, KeypointLoss, KeypointPredictor
-from .mask import MaskLayers, MaskLoss, MaskPredictor, crop_targets, own_class
+from .keypoint import KeypointLoss, complete_keypoint
+from .mask import MaskLoss, complete_mask, crop_targets, own_class
 from .probe import probe
 from .sampling import Sampler, Samples, candidates, foreground, gather_samples, into_images, matched
 from .targets import GroundTruth, check_per_object, check_shapes, check_values, pad_targets
@@ -141,54 +141,35 @@ class RoIHead(nn.Module):
                 return PyramidRoIAlign(size, strides, preset=preset)
             return FirstMap(given) if isinstance(given, MapPooler) else given
 
-        def output(pool: nn.Module, *layers: nn.Module) -> Tensor:
-            result: Tensor = probe(pool, layers, in_channels)
-            return result
-
         # The layers are direct children under torchvision's names, so that the state dicts agree even once scripted.
         self.box_roi_pool = pool = pooler(box_pool, 7)
-        self.box_head = head = BoxLayers(output(pool).numel()) if box_head is None else box_head
-        if box_predictor is None:
-            box_predictor = BoxPredictor(output(pool, head).numel(), num_classes, class_agnostic=bool(cascade))
+        self.box_head, predictor = complete_box(pool, box_head, box_predictor, in_channels, num_classes, bool(cascade))
         self.relation = relation
-        self.box_predictor = box_predictor
-        if (columns := probe(pool, [head, box_predictor], in_channels)[0].size(1)) != num_classes:
-            raise ValueError(f"box_predictor gives {columns} logits, but num_classes is {num_classes}")
+        self.box_predictor = predictor
         self.coder = coder_of(preset)
         self.box_loss = box_loss or BoxLoss(preset)
         if isinstance(cascade, bool):
-            cascade = usual_stages(output(pool).numel(), num_classes, preset) if cascade else []
+            cascade = usual_stages(probe(pool, [], in_channels).numel(), num_classes, preset) if cascade else []
         self.cascade = nn.ModuleList(cascade)
 
         self.mask_roi_pool = self.mask_head = self.mask_predictor = self.mask_loss = None
         if masks or any(part is not None for part in (mask_pool, mask_head, mask_predictor, mask_loss)):
             self.mask_roi_pool = pool = pooler(mask_pool, 14)
-            self.mask_head = head = MaskLayers(output(pool).size(1)) if mask_head is None else mask_head
-            if mask_predictor is None:
-                mask_predictor = MaskPredictor(output(pool, head).size(1), num_classes - preset.background_last)
-            self.mask_predictor = mask_predictor
+            self.mask_head, self.mask_predictor = complete_mask(
+                pool, mask_head, mask_predictor, in_channels, num_classes, preset.background_last
+            )
             self.mask_loss = mask_loss or MaskLoss()
-            if (channels := output(pool, head, mask_predictor).size(1)) not in (
-                1,
-                num_classes,
-                num_classes - preset.background_last,
-            ):
-                raise ValueError(
-                    f"mask_predictor gives {channels} masks, but must give 1, or {num_classes} for the classes"
-                )
         elif any(stage.mask_layers is not None for stage in cascade):
             raise ValueError("a cascade stage has mask_layers, so the head needs a mask branch")
 
-        self.num_keypoints = num_keypoints
+        self.num_keypoints = 0
         self.keypoint_roi_pool = self.keypoint_head = self.keypoint_predictor = self.keypoint_loss = None
         if num_keypoints or keypoint_predictor is not None:
             self.keypoint_roi_pool = pool = pooler(keypoint_pool, 14)
-            self.keypoint_head = head = KeypointLayers(output(pool).size(1)) if keypoint_head is None else keypoint_head
-            if keypoint_predictor is None:
-                keypoint_predictor = KeypointPredictor(output(pool, head).size(1), num_keypoints)
-            self.keypoint_predictor = keypoint_predictor
+            self.keypoint_head, self.keypoint_predictor, self.num_keypoints = complete_keypoint(
+                pool, keypoint_head, keypoint_predictor, in_channels, num_keypoints
+            )
             self.keypoint_loss = keypoint_loss or KeypointLoss()
-            self.num_keypoints = output(pool, head, keypoint_predictor).size(1)
         elif any(part is not None for part in (keypoint_pool, keypoint_head, keypoint_loss)):
             raise ValueError("a keypoint branch needs num_keypoints or keypoint_predictor")
 

@@ -57,8 +57,7 @@ def nms_rotated(
     boxes: Tensor, scores: Tensor, iou_threshold: float, degrees: bool, clockwise: bool, idxs: Tensor | None = None
 ) -> Tensor:
     """`nms`, or with `idxs` `batched_nms`, of rotated boxes [N, 5]. Computed in csrc/kernels/nms/."""
-    keep, count = padded_nms_rotated(boxes, scores, iou_threshold, degrees, clockwise, idxs)
-    return unpadded(keep, count)
+    return unpadded(*padded_nms_rotated(boxes, scores, iou_threshold, degrees, clockwise, idxs))
 
 
 def padded_nms_rotated(

@@ -14,14 +14,12 @@ from . import _library  # noqa: F401
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """The int64 indices of the survivors among `boxes` [N, 4], by falling score. Computed in csrc/kernels/nms/."""
-    keep, count = torch.ops.roihead.nms(boxes, scores, iou_threshold)
-    return unpadded(keep, count)
+    return unpadded(*padded_nms(boxes, scores, iou_threshold))
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """`nms` in which only boxes with equal `idxs` [N] suppress each other. Computed in csrc/kernels/nms/."""
-    keep, count = torch.ops.roihead.batched_nms(boxes, scores, idxs.long(), iou_threshold)
-    return unpadded(keep, count)
+    return unpadded(*padded_nms(boxes, scores, iou_threshold, idxs))
 
 
 def padded_nms(

@@ -40,6 +40,14 @@ def test_a_nan_box_pools_to_zeros_and_leaves_the_others(pool, device):
     torch.testing.assert_close(pool(maps, [boxes], 2), torch.cat([alone, torch.zeros_like(alone)]))
 
 
+@each_pooler
+def test_a_map_of_no_width_pools_to_zeros_and_gets_an_empty_gradient(pool, device):
+    maps = torch.ones(2, 4, 6, 0, device=device, requires_grad=True)
+    pooled = pool(maps, torch.tensor([[1.0, 0, 0, 4, 4]], device=device), 2)
+    assert not pooled.any()
+    assert torch.autograd.grad(pooled.sum(), maps)[0].shape == maps.shape
+
+
 @pytest.mark.not_emulated
 @each_pooler
 def test_offsets_pass_two_billion(pool, device):

@@ -7,24 +7,14 @@ import pytest
 import torch
 from support import cases, op_inputs
 from support.cases import arguments, as_deployed, assert_agree, each_op, split, twin
-from support.plugins import FORMATS, TYPES, CppPlugin, Desc, PythonPlugin
+from support.plugins import DTYPES, FORMATS, TYPES, CppPlugin, Desc, PythonPlugin, describe, fields_of
 
 from roihead._table import op_table
 
 pytestmark = pytest.mark.emulated_only
 
-DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "INT32": torch.int32}
-DTYPES |= {"BOOL": torch.bool, "UINT8": torch.uint8}
 FEATURE_FORMATS = {("FLOAT", "LINEAR"), ("FLOAT", "HWC"), *itertools.product(("HALF", "BF16"), ("LINEAR", "HWC8"))}
 each_kind = pytest.mark.parametrize("kind", [CppPlugin, PythonPlugin])
-
-
-def fields_of(op, given):
-    """As the ONNX parser passes them."""
-    pairs = zip(op_table()[op].attributes, split(op, given)[1], strict=True)
-    return {
-        a.name: np.array(value, np.float32 if a.is_float else np.int64).ravel() for a, value in pairs if value != []
-    }
 
 
 def accepted_formats(plugin, shapes, input_count, chosen=()):
@@ -62,11 +52,6 @@ def enqueue(plugin, op, given, formats, workspace_bytes):
     workspace = torch.full([workspace_bytes], 0xFF, dtype=torch.uint8)
     plugin.enqueue(inputs, outputs, [tensor.data_ptr() for tensor in buffers + results], workspace.data_ptr())
     assert_agree(results, twin(op, given, on_gpu=True))
-
-
-def describe(tensors):
-    names = {dtype: name for name, dtype in DTYPES.items()}
-    return [Desc(tuple(tensor.shape), names[tensor.dtype]) for tensor in tensors]
 
 
 @each_op(deployable=True)
@@ -117,4 +102,14 @@ def test_mismatched_shapes_are_refused_when_configured(kind):
     outputs = plugin.describe_outputs(inputs)
     inputs[4] = inputs[4]._replace(shape=(2, 111, 7))
     with pytest.raises(ValueError, match=r"configure failed|deltas must have"):
+        plugin.configure(inputs, outputs)
+
+
+@each_kind
+def test_shapes_whose_strides_would_overflow_are_refused(kind):
+    given = arguments("roi_pool")
+    plugin, inputs = kind.create("roi_pool", fields_of("roi_pool", given)), describe(split("roi_pool", given)[0])
+    outputs = plugin.describe_outputs(inputs)
+    inputs[-1] = inputs[-1]._replace(shape=(2**31 - 1,) * 4)
+    with pytest.raises(ValueError, match=r"configure failed|limit"):
         plugin.configure(inputs, outputs)

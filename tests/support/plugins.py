@@ -11,14 +11,19 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 
 from roihead._native import find_library
 from roihead._table import op_table
+
+from .cases import split
 
 # TensorRT's own numbers.
 TYPES = {"FLOAT": 0, "HALF": 1, "INT8": 2, "INT32": 3, "BOOL": 4, "UINT8": 5, "BF16": 7, "INT64": 8}
 FORMATS = {"LINEAR": 0, "CHW2": 1, "HWC8": 2, "CHW4": 3, "CHW32": 5, "HWC": 8, "HWC16": 11}
 FIELD_TYPES = {"float32": 1, "float64": 2, "int32": 5, "int64": 10}
+DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "INT32": torch.int32}
+DTYPES |= {"BOOL": torch.bool, "UINT8": torch.uint8}
 STREAM = 0x5712EA  # emulator::kStream
 
 
@@ -26,6 +31,19 @@ class Desc(NamedTuple):
     shape: tuple
     type: str
     format: str = "LINEAR"
+
+
+def fields_of(op, given):
+    """As the ONNX parser passes them."""
+    pairs = zip(op_table()[op].attributes, split(op, given)[1], strict=True)
+    return {
+        a.name: np.array(value, np.float32 if a.is_float else np.int64).ravel() for a, value in pairs if value != []
+    }
+
+
+def describe(tensors):
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    return [Desc(tuple(tensor.shape), names[tensor.dtype]) for tensor in tensors]
 
 
 class Dims(ctypes.Structure):

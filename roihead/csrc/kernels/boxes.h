@@ -98,9 +98,4 @@ struct Candidate {
   int group;
 };
 
-// The last word on whether two candidates clash, given their indices, for boxes whose overlap has said so already.
-struct Confirmed {
-  ROIHEAD_HD bool operator()(int, int) const { return true; }
-};
-
 }  // namespace roihead

@@ -48,6 +48,12 @@ std::string shape_text(const Tensor& tensor) {
   return text;
 }
 
+Status check_size(const Port& port, const Tensor& tensor) {
+  ROIHEAD_REQUIRE(!tensor.is_too_large(), "%s has shape [%s], and the limit is %ld elements", port.name,
+                  shape_text(tensor).c_str(), kMaxElements);
+  return {};
+}
+
 Status check_shape(const Call& call, const Port& port, const Tensor& tensor) {
   std::string_view shape = port.shape;
   const int rank = 1 + static_cast<int>(std::count(shape.begin(), shape.end(), ' '));
@@ -63,7 +69,7 @@ Status check_shape(const Call& call, const Port& port, const Tensor& tensor) {
     ROIHEAD_REQUIRE(tensor.size[axis] == expected, "%s must have shape [%s], with %ld in dimension %d, but has [%s]",
                     port.name, port.shape, expected, axis, shape_text(tensor).c_str());
   }
-  return {};
+  return check_size(port, tensor);
 }
 
 Status check_dtype(const Port& port, DType dtype, std::optional<DType>& features) {
@@ -99,7 +105,7 @@ Status describe_output(const Call& call, const Port& port, Tensor& output) {
       size = std::max<int64_t>(1, call.launch.device == Device::kCpu ? call.op.true_size(call) : size);
     output.size[output.rank++] = size;
   }
-  return {};
+  return check_size(port, output);
 }
 
 Status prepare_call(Call& call) {

@@ -10,6 +10,7 @@ enum class DType : int32_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kI
 
 constexpr int kMaxRank = 4;
 constexpr int kMaxLevels = 8;
+constexpr int64_t kMaxElements = int64_t{1} << 40;  // which leaves strides, bytes and workspaces room in 64 bits
 
 struct Tensor {
   void* data;
@@ -51,6 +52,13 @@ struct Tensor {
     int64_t count = 1;
     for (int axis = 0; axis < rank; ++axis) count *= size[axis];
     return count;
+  }
+
+  // An empty dimension counts as 1, as it does in strides.
+  bool is_too_large() const {
+    double count = 1;
+    for (int axis = 0; axis < rank; ++axis) count *= static_cast<double>(larger<int64_t>(size[axis], 1));
+    return count > static_cast<double>(kMaxElements);
   }
 
   // Sets the strides of a dense tensor in row-major order.

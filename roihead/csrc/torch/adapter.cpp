@@ -123,14 +123,13 @@ void call_op(const Op& op, StableIValue* stack) {
     }
     call.inputs.push_back(view_of(inputs[i]));
   }
+  if (call.launch.device == Device::kCpu) call.launch.threads = torch_threads();
+  raise_if_failed(call.prepare());
   std::optional<torch::stable::accelerator::DeviceGuard> guard;
   if (call.launch.device == Device::kCuda) {
     guard.emplace(first.get_device_index());
     call.launch.stream = current_cuda_stream(first.get_device_index());
-  } else {
-    call.launch.threads = torch_threads();
   }
-  raise_if_failed(call.prepare());
 
   std::vector<TorchTensor> outputs;
   for (Tensor& output : call.outputs) {

@@ -126,6 +126,11 @@ inline auto kept_pool(Launch& launch, int64_t most) {
   return PerWorker(launch, [most](Workspace& workspace) { return KeptBoxes(workspace, most); });
 }
 
+// The last word on whether two candidates clash, given their indices, for boxes whose overlap has said so already.
+struct Confirmed {
+  bool operator()(int, int) const { return true; }
+};
+
 // Visits `keys` from the greatest down, reordering them, until `limit` are kept. Returns how many were.
 // decode(candidate) fills in the box and group from the key, or returns false to drop it. keep(rank, candidate)
 // receives the survivors. `kept` must have room for them.

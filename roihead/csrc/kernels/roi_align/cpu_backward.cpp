@@ -51,6 +51,7 @@ Status spread(const RoiAlign& p, Launch& launch) {
     const int64_t image = task / blocks / p.levels, channel = task % blocks * kBlock;
     const int64_t channels = std::min<int64_t>(kBlock, p.channels() - channel);
     const Tensor& map = p.maps[task / blocks % p.levels];
+    if (map.elements() == 0) return;
     Scratch<Real> scratch = pool[worker];
     scratch.start(map, begin, end);
 

@@ -104,6 +104,7 @@ struct Share {
   }
 
   __attribute__((noinline)) void write_gradient() const {
+    if (grad.elements() == 0) return;
     with_stored_type<Real>(grad, [&](auto element) {
       using T = decltype(element);
       for (int y = 0; y < grad.size[2]; ++y)

@@ -51,18 +51,16 @@ const std::vector<Member>& members() {
 
 Status parse(const Member& member, const Call& call, Sampling& p) {
   const bool backward = call.inputs.size() == 4;
-  p = {call.inputs[0],
-       call.inputs[1],
-       call.inputs.back(),
-       backward ? call.inputs[2] : call.outputs[0],
-       call.outputs[0],
-       member.grid,
-       1,
-       0,
-       0,
-       true,
-       member.takes_max,
-       member.position_sensitive};
+  p.regions = call.inputs[0];
+  p.image_index = call.inputs[1];
+  p.features = call.inputs.back();
+  p.pooled = backward ? call.inputs[2] : call.outputs[0];
+  p.grad = call.outputs[0];
+  p.grid = member.grid;
+  p.takes_max = member.takes_max;
+  p.position_sensitive = member.position_sensitive;
+  p.scale = 1;  // like `aligned`, for the ops without such an attribute
+  p.aligned = true;
   for (const Attribute& attribute : member.attributes) {
     const std::string_view name = attribute.name;
     if (name == "spatial_scale") p.scale = call.get<double>(name);

@@ -1,0 +1,141 @@
+"""What users stored with a release still opens, whole, and gives its outputs. support/stored.py wrote these files."""
+
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import onnx
+import pytest
+import torch
+from roihead.export import Predictor, load_model
+from roihead.export.metadata import FORMAT_VERSION, Metadata, read_sidecar
+from roihead.export.sources import read_source
+from support.cases import assert_agree
+from support.commands import assert_builds, each_kind_of_plugin, run
+from support.compare import assert_same_detections
+from support.models import full_head
+from support.onnx_models import run_session, session
+from support.plugins import CppPlugin, PythonPlugin, describe
+
+from roihead import _native
+
+FOLDER = Path(__file__).parent / "format_1"
+FACTORY = "support.models:tiny_mask_detector"
+STORED = torch.load(FOLDER / "expected.pth")
+IMAGE, DETECTIONS = STORED["detector"]["image"], STORED["detector"]["detections"]
+NAMES = ["nothing", "cat", "dog", "caf\N{LATIN SMALL LETTER E WITH ACUTE}"]
+assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-3)
+
+
+def test_the_current_format_has_its_files():
+    assert FOLDER.with_name(f"format_{FORMAT_VERSION}").is_dir()
+
+
+@torch.no_grad()
+def test_a_checkpoint():
+    model = load_model(FACTORY, FOLDER / "checkpoint.pth")
+    model.roi_heads.detections_per_img = 5
+    assert_same_detections(model([IMAGE.permute(2, 0, 1) / 255]), DETECTIONS)
+    assert read_source(FACTORY, str(FOLDER / "checkpoint.pth"))[1] == NAMES
+
+
+@torch.no_grad()
+def test_a_scripted_detector():
+    extras = {"roihead": ""}
+    model = torch.jit.load(FOLDER / "detector.pt", _extra_files=extras)
+    assert_same_detections(model([IMAGE.permute(2, 0, 1) / 255])[1], DETECTIONS)
+    assert Metadata.from_json(extras["roihead"], "detector.pt").class_names == NAMES
+
+
+@pytest.mark.parametrize("name", ["head.pth", "head.pt"])
+def test_a_head_with_every_branch_detects_and_trains(name):
+    head, stored = full_head(detections_per_img=4), STORED["head"]
+    if name == "head.pt":
+        head = torch.jit.load(FOLDER / name)
+    else:
+        head.load_state_dict(torch.load(FOLDER / name))
+    assert_close(head(*stored["inputs"]), stored["outputs"])
+    losses = head(*stored["inputs"], stored["targets"])  # of every box, so that chance plays no part
+    assert_close(losses, stored["losses"])
+    sum(losses.values()).backward()
+    assert all(parameter.grad is not None for parameter in head.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:Running the file's slower")
+@pytest.mark.parametrize("library", [True, False])
+def test_an_onnx_file(library, monkeypatch):
+    if not library:
+        monkeypatch.setattr(_native, "find_library", lambda stem: None)
+    predictor = Predictor(FOLDER / "detector.onnx")
+    assert_same_detections(predictor([IMAGE.numpy()]), DETECTIONS)
+    assert predictor.class_names == NAMES
+
+
+@each_kind_of_plugin
+def test_an_onnx_file_builds_an_engine(plugins, tmp_path):
+    assert_builds(Path(shutil.copy(FOLDER / "detector.onnx", tmp_path)), plugins)
+
+
+def test_an_engines_metadata_is_read_whole(tmp_path):
+    stored = json.loads(Path(shutil.copy(FOLDER / "sidecar.json", tmp_path / "m.engine.json")).read_text())
+    read = json.loads(read_sidecar(tmp_path / "m.engine").to_json())
+    assert {key: read[key] for key in stored} == stored
+
+
+def test_metadata_with_only_the_keys_that_every_file_has():
+    rule = {"min_size": 96, "max_size": 150, "fixed_size": None, "filter": "bilinear"}
+    text = json.dumps({"format": 1, "kind": "detector", "channels": 3, "size_multiple": 32, "resize": rule})
+    assert Metadata.from_json(text, "m.onnx").resize.size_for(50, 70) == (96, 134)
+
+
+@pytest.mark.parametrize("op", STORED["ops"])
+def test_an_onnx_node(op):
+    stored = STORED["ops"][op]
+    loaded = session(stored["onnx"].numpy().tobytes(), library=True)
+    assert_agree(run_session(loaded, stored["inputs"]), stored["outputs"])
+
+
+@pytest.mark.emulated_only
+@pytest.mark.parametrize("kind", [CppPlugin, PythonPlugin])
+@pytest.mark.parametrize("op", STORED["ops"])
+def test_a_plugins_fields(op, kind):
+    stored = STORED["ops"][op]
+    plugin = kind.create(op, {name: values.numpy() for name, values in stored["fields"].items()}, at_runtime=True)
+    results = [torch.empty(output.shape, dtype=output.dtype) for output in stored["gpu_outputs"]]
+    sides = describe(stored["inputs"]), describe(results)
+    workspace = torch.empty(plugin.configure(*sides), dtype=torch.uint8)
+    plugin.enqueue(*sides, [tensor.data_ptr() for tensor in stored["inputs"] + results], workspace.data_ptr())
+    assert_agree(results, stored["gpu_outputs"])
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "detect m.onnx m.onnx",
+        "engine m.onnx",
+        "bundle m.onnx",
+        "detect m.engine m.onnx",
+        "bundle m.engine",
+        f"export {FACTORY} --weights m.pth",
+    ],
+)
+def test_a_newer_format_is_refused_by_its_version(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, newer = onnx.load(FOLDER / "detector.onnx"), FORMAT_VERSION + 1
+    model.graph.node[-1].op_type = "AnOpToCome"
+    onnx.helper.set_model_props(model, {"roihead": json.dumps({"format": newer, "kind": "a kind to come"})})
+    onnx.save(model, "m.onnx")
+    Path("m.engine").touch()
+    Path("m.engine.json").write_text(model.metadata_props[0].value)
+    torch.save({"roihead_format": newer}, "m.pth")
+    status, _, errors = run(*command.split(), "-o", "output")
+    assert status == 1
+    assert f"has format {newer}, and this roihead reads {FORMAT_VERSION}. Upgrade" in errors
+
+
+def test_onnxruntime_does_not_take_a_newer_node_for_ours():
+    model = onnx.load_from_string(STORED["ops"]["nms"]["onnx"].numpy().tobytes())
+    model.opset_import[1].version = 2
+    with pytest.raises(Exception, match=r"nms.*(version|\(2\))"):
+        session(model, library=True)

@@ -1,0 +1,110 @@
+"""Each limit of docs/limits.md: past it comes a refusal that names it, within a little memory and time."""
+
+import json
+import re
+import resource
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from roihead.export import Predictor, build_engine, export_onnx
+from roihead.export.image_files import read_image
+from roihead.export.metadata import Metadata
+from support.commands import assert_succeeded, python
+from support.models import small_head, tiny_detector
+from support.stored import RELEASE
+
+import roihead
+from roihead import ops
+
+MAP, BOXES, ONE = torch.ones(1, 1, 4, 4), torch.zeros(1, 4), torch.zeros(1, dtype=torch.int32)
+DETECTOR = RELEASE / "format_1" / "detector.onnx"
+
+
+def vast(*shape):
+    return torch.zeros(()).expand(shape)
+
+
+def detect(rows=1, classes=2, most=1):
+    thresholds = [torch.ones(1)] * 2
+    ops.select_detections(
+        vast(1, rows, 4), ONE, ONE.expand(1, 2), vast(1, rows, classes), vast(1, rows, 4), *thresholds, most
+    )
+
+
+def propose(anchors=1, side=1, levels=1):
+    maps = ([vast(1, n * anchors, side, side)] * levels for n in (1, 4))
+    ops.select_proposals(MAP, ONE.expand(1, 2), *maps, [0.0] * 4 * anchors * levels)
+
+
+def export_vast_weights(path):
+    head = small_head()
+    head.vast = torch.nn.Parameter(vast(2**29))
+    export_onnx(head, path)
+
+
+def read_vast_image(path):
+    Image.new("1", (13400, 13400)).save(path, "png")
+    read_image(path)
+
+
+# The limit as the page writes it, and a call that passes it.
+PAST = {
+    "a dimension": ("2,147,483,647", lambda _: ops.nms(vast(2**31, 4), vast(2**31), 0.5)),
+    "proposals times classes": ("2,147,483,647", lambda _: detect(rows=2**16, classes=2**15)),
+    "anchors": ("2,147,483,647", lambda _: propose(side=46341)),
+    "an input's elements": ("1,099,511,627,776", lambda _: ops.roi_pool(vast(1, 2, 2**20, 2**20), [BOXES], 1)),
+    "an output's elements": ("1,099,511,627,776", lambda _: ops.paste_masks(MAP[0], BOXES, (2**20, 2**20 + 1))),
+    "pooled levels": ("8", lambda _: ops.pyramid_roi_align([MAP] * 9, BOXES, ONE, [1, 1], [1.0] * 9, [])),
+    "proposed levels": ("8", lambda _: propose(levels=9)),
+    "bins": ("4,096", lambda _: ops.roi_align(MAP, [BOXES], 4097)),
+    "samples": ("256", lambda _: ops.roi_align(MAP, [BOXES], 1, sampling_ratio=257)),
+    "cell anchors": ("120", lambda _: propose(anchors=121)),
+    "detections": ("1,048,576", lambda _: detect(most=2**20 + 1)),
+    "exported detections": ("1,048,576", lambda path: export_onnx(small_head(detections_per_img=2**20 + 1), path)),
+    "a heatmap": ("1,024", lambda _: ops.decode_keypoints(vast(1, 1, 1, 1025), BOXES)),
+    "a mask": ("1,048,576", lambda _: ops.paste_masks(vast(1, 1, 2**20 + 1), BOXES, (1, 1))),
+    "classes": ("1,048,576", lambda _: Metadata("head", 1, 1, num_classes=2**20 + 1)),
+    "an exported batch": ("2,147,483,647", lambda path: export_onnx(tiny_detector(), path, batch=10**6)),
+    "an exported size": ("2,147,483,647", lambda path: export_onnx(tiny_detector(), path, size=(80000, 13440))),
+    "a predicted batch": ("2,147,483,647", lambda _: Predictor(DETECTOR)([np.zeros((3, 9, 9))] * 80000)),
+    "a profile": ("2,147,483,647", lambda path: build_engine(DETECTOR, path, arch=89, max_batch=10**6)),
+    "weights": ("2,147,483,647", export_vast_weights),
+    "an image file": ("178,956,970", read_vast_image),
+}
+
+
+def try_each_under_caps(folder):
+    """Returns each refusal. Running out of memory shows in its place, and running out of time ends the process."""
+    roihead.convert(tiny_detector())  # which imports the rest
+    held = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    resource.setrlimit(resource.RLIMIT_DATA, (held + 2**30, resource.RLIM_INFINITY))
+    refusals = {}
+    for name, (_, call) in PAST.items():
+        seconds = 60 if name == "exported detections" else 10  # that one shows only once torch has exported
+        used = int(sum(resource.getrusage(resource.RUSAGE_SELF)[:2]))
+        resource.setrlimit(resource.RLIMIT_CPU, (used + seconds, resource.RLIM_INFINITY))
+        with pytest.raises(Exception) as caught:  # noqa: PT011, since each message is checked
+            call(Path(folder, "file"))
+        refusals[name] = str(caught.value)
+    return refusals
+
+
+@pytest.fixture(scope="module")
+def refusals(tmp_path_factory):
+    script = "import json, runpy; print(json.dumps(runpy.run_path(sys.argv[1])['try_each_under_caps'](sys.argv[2])))"
+    result = python(script, __file__, tmp_path_factory.mktemp("limits"))
+    assert_succeeded(result)
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("name", PAST)
+def test_a_refusal_names_the_limit(name, refusals):
+    assert re.search(rf"limit.* {PAST[name][0].replace(',', ',?')}\b", refusals[name])
+
+
+def test_the_page_states_these_limits():
+    stated = re.findall(r"\| ([\d,]+) \|", (Path(__file__).parents[2] / "docs/limits.md").read_text())
+    assert set(stated) == {limit for limit, _ in PAST.values()}

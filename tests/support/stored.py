@@ -1,0 +1,81 @@
+"""Writes the files of the current format, with their outputs, into a new folder of tests/release.
+
+Run it once for each format version. The files then never change, since they stand for those that users hold.
+"""
+
+import io
+import zipfile
+from pathlib import Path
+
+import torch
+from roihead.export import export_onnx
+from roihead.export.metadata import FORMAT_VERSION, sidecar_path
+from roihead.export.torchscript import export_torchscript
+
+import roihead
+from roihead._table import deployable_ops
+
+from . import cases, op_inputs
+from .commands import assert_builds
+from .models import full_head, head_inputs, random_targets, tiny_mask_detector
+from .onnx_models import one_node_model
+from .plugins import PythonPlugin, fields_of
+
+RELEASE = Path(__file__).parents[1] / "release"
+NAMES = ["nothing", "cat", "dog", "caf\N{LATIN SMALL LETTER E WITH ACUTE}"]
+
+
+def _drop_source_paths(path):
+    """TorchScript keeps them for its error messages."""
+    with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as old, zipfile.ZipFile(path, "w") as new:
+        for entry in old.infolist():
+            if not entry.filename.endswith(".debug_pkl"):
+                new.writestr(entry, old.read(entry))
+
+
+def _detector(folder):
+    model, image = tiny_mask_detector(box_detections_per_img=5), torch.randint(256, (24, 32, 3), dtype=torch.uint8)
+    own = roihead.convert(model)
+    torch.save({"model": own.state_dict(), "class_names": NAMES, "roihead_format": 1}, folder / "checkpoint.pth")
+    export_torchscript(own, folder / "detector.pt", NAMES)
+    export_onnx(own, folder / "detector.onnx", class_names=NAMES)
+    engine = assert_builds(folder / "detector.onnx", "python")
+    sidecar_path(engine).rename(folder / "sidecar.json")
+    engine.unlink()  # a plan suits one version of TensorRT. Our part of it is the plugins' fields
+    return {"image": image, "detections": model([image.permute(2, 0, 1) / 255])}
+
+
+def _head(folder):
+    head, size = full_head(detections_per_img=4), (32, 40)
+    inputs, targets = head_inputs((6, 3), 6, size), random_targets(size=size)
+    torch.save(head.state_dict(), folder / "head.pth")
+    export_torchscript(head, folder / "head.pt", None)
+    return {"inputs": inputs, "targets": targets, "outputs": head(*inputs), "losses": head(*inputs, targets)}
+
+
+def _op(op):
+    given = op_inputs.CASES[op][0](**op_inputs.CHANGING_SHAPES[op][1])
+    given = cases.map_tensors(torch.Tensor.contiguous, cases.as_deployed(op, given, features=()))
+    tensors, values = cases.split(op, given)
+    fields = PythonPlugin.create(op, fields_of(op, given)).fields()
+    return {
+        "inputs": [tensor.clone() for tensor in tensors],
+        "onnx": torch.tensor(list(one_node_model(op, tensors, values).SerializeToString()), dtype=torch.uint8),
+        "fields": {name: torch.from_numpy(array) for name, array in fields.items()},
+        "outputs": cases.twin(op, given),
+        "gpu_outputs": cases.twin(op, given, on_gpu=True),
+    }
+
+
+@torch.no_grad()
+def write(folder):
+    folder.mkdir()
+    torch.manual_seed(0)
+    ops = {op.name: _op(op.name) for op in deployable_ops()}
+    torch.save({"detector": _detector(folder), "head": _head(folder), "ops": ops}, folder / "expected.pth")
+    for path in folder.glob("*.pt"):
+        _drop_source_paths(path)
+
+
+if __name__ == "__main__":
+    write(RELEASE / f"format_{FORMAT_VERSION}")
