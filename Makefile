@@ -109,10 +109,10 @@ bench: install
 lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/clang-format --dry-run --Werror $(NATIVE)
+	@.venv/bin/clang-format --dry-run --Werror $(NATIVE)
 	.venv/bin/mypy
 
 format: install
 	.venv/bin/ruff check --fix-only .
 	.venv/bin/ruff format .
-	.venv/bin/clang-format -i $(NATIVE)
+	@.venv/bin/clang-format -i $(NATIVE)

@@ -53,7 +53,7 @@ def _allocated(call: Call) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints at each start and stop
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         call()
-    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]  # these have each allocation
+    events = profile.profiler.kineto_results.events()  # these have each allocation
     return sum(max(event.nbytes(), 0) for event in events)
 
 

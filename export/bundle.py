@@ -36,7 +36,8 @@ def bundle(model: Path, folder: Path, name: str, size: Size | None, max_batch: i
         )
     if metadata.kind != "detector":
         raise ValueError(f"{model} holds a bare RoIHead, whose features have no one size. Bundle a whole detector")
-    inputs, outputs = (metadata.signature[side] if metadata.signature else {} for side in ("inputs", "outputs"))
+    signature = metadata.signature or {"inputs": {}, "outputs": {}}
+    inputs, outputs = signature["inputs"], signature["outputs"]
     pictures = "frames" if "frames" in inputs else "images"
     if pictures not in inputs or len(inputs[pictures]["shape"]) != 4:
         raise ValueError(f"{model} does not list a detector's inputs. Export or build it again")

@@ -74,8 +74,9 @@ def _open(onnxruntime: Any, path: Path, providers: list[str]) -> Any:
         options.register_custom_ops_library(library_path("onnxruntime"))
     except FileNotFoundError as error:
         no_library = error
+    source = path if str(path).isprintable() else path.read_bytes()  # ONNX Runtime takes only names in UTF-8
     try:
-        session = onnxruntime.InferenceSession(path, options, providers=providers)
+        session = onnxruntime.InferenceSession(source, options, providers=providers)
     except Exception as error:
         _refuse_if_newer(path)
         if no_library and f"{DOMAIN}:" in str(error):

@@ -13,7 +13,7 @@ from .masks import mask_targets, paste_masks
 from .matching import match_boxes
 from .padding import valid_rows
 from .pooling import PSRoIAlign, PSRoIPool, RoIAlign, RoIPool, ps_roi_align, ps_roi_pool, roi_align, roi_pool
-from .presets import Preset
+from .presets import DETECTRON2, MMDETECTION, Preset
 from .proposals import select_proposals
 from .pyramid import MultiScaleRoIAlign, PyramidRoIAlign, pyramid_roi_align
 from .relation import Relation
@@ -21,6 +21,8 @@ from .rotated import box_iou_rotated, nms_rotated, padded_nms_rotated, roi_align
 from .suppression import batched_nms, nms, padded_nms
 
 __all__ = [
+    "DETECTRON2",
+    "MMDETECTION",
     "Detections",
     "MultiScaleRoIAlign",
     "PSRoIAlign",

@@ -17,6 +17,9 @@ else:
 
 pair = torch.nn.modules.utils._pair
 
+# These are linear in the map. Any other op keeps its map for the backward pass, which is always right.
+_LINEAR = ("ps_roi_align", "ps_roi_pool", "roi_align_rotated", "affine_crop")
+
 
 def concatenate_boxes(boxes: list[Tensor]) -> tuple[Tensor, Tensor]:
     """From each image's [R, 4] boxes to all [K, 4] and their [K] images."""
@@ -59,9 +62,7 @@ def _register_gradients(name: str) -> None:
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         regions, image_index, features, *ctx.attributes, _ = inputs
-        takes_max = dict(zip(attribute_names, ctx.attributes, strict=True)).get(
-            "takes_max", name in ("roi_pool", "roi_align_max")
-        )
+        takes_max = dict(zip(attribute_names, ctx.attributes, strict=True)).get("takes_max", name not in _LINEAR)
         ctx.moves = name == "affine_crop" and regions.requires_grad
         ctx.shape, ctx.channels_last = features.shape, is_channels_last(features)
         # A maximum is found again rather than stored. A mean needs only the shape, so the map need not stay alive.

@@ -34,6 +34,15 @@ def model(name, weights):
     return load_model(config_of(name), weights)
 
 
+@pytest.fixture(scope="module")
+def onnx_file(name, weights):
+    if name == "mmdetection2_cascade":
+        pytest.skip("its graph is that of version 3's cascade")
+    path = weights.with_name("m.onnx")
+    assert run("export", config_of(name), "--weights", weights, "-o", path) == (0, f"wrote {path}\n", "")
+    return path
+
+
 def test_the_model_gives_the_librarys_detections(name, model):
     assert_as_recorded(detector_on_bytes(model), name)
 
@@ -42,14 +51,16 @@ def test_on_real_images(name, model, shared):
     assert_as_recorded(detector_on_bytes(model), name, recordings.REAL_IMAGES, shared)
 
 
-def test_so_does_its_onnx_file_which_builds_an_engine(name, weights, request):
-    if name == "mmdetection2_cascade":
-        pytest.skip("its graph is that of version 3's cascade")
-    path = weights.with_name("m.onnx")
-    assert run("export", config_of(name), "--weights", weights, "-o", path) == (0, f"wrote {path}\n", "")
-    assert_as_recorded(Predictor(path), name)
-    assert_as_recorded(Predictor(path), name, recordings.REAL_IMAGES, request.getfixturevalue("shared"))
-    assert_builds(path, "python")
+def test_so_does_its_onnx_file(name, onnx_file):
+    assert_as_recorded(Predictor(onnx_file), name)
+
+
+def test_its_onnx_file_on_real_images(name, onnx_file, shared):
+    assert_as_recorded(Predictor(onnx_file), name, recordings.REAL_IMAGES, shared)
+
+
+def test_it_builds_an_engine(onnx_file):
+    assert_builds(onnx_file, "python")
 
 
 @pytest.mark.parametrize("case", ["detectron2_keypoint", "mmdetection_cascade"])

@@ -43,7 +43,7 @@ masks, corners = torch.rand(100, 28, 28), torch.rand(100, 2) * 1000
 boxes = torch.cat([corners, corners + 40], dim=1)
 roihead.ops.paste_masks(masks, boxes, (8, 8), 0.5)
 before = kilobytes("VmRSS")
-pasted = roihead.ops.paste_masks(masks, boxes, (1080, 1920), 0.5)
+pasted = roihead.ops.paste_masks(masks, boxes, (1080, 1920), 0.5).logical_not_()  # which touches every page
 print((kilobytes("VmHWM") - before) * 1024 / pasted.nbytes)"""
     result = python(script)
     assert_succeeded(result)

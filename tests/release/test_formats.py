@@ -134,8 +134,9 @@ def test_a_newer_format_is_refused_by_its_version(command, tmp_path, monkeypatch
     assert f"has format {newer}, and this roihead reads {FORMAT_VERSION}. Upgrade" in errors
 
 
-def test_onnxruntime_does_not_take_a_newer_node_for_ours():
+def test_onnxruntime_names_an_op_that_it_lacks():
     model = onnx.load_from_string(STORED["ops"]["nms"]["onnx"].numpy().tobytes())
-    model.opset_import[1].version = 2
-    with pytest.raises(Exception, match=r"nms.*(version|\(2\))"):
+    [node] = (node for node in model.graph.node if node.domain == "roihead")
+    node.op_type = "an_op_to_come"
+    with pytest.raises(Exception, match=r"an_op_to_come.* is not a registered"):
         session(model, library=True)

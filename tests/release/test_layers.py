@@ -53,6 +53,7 @@ def test_a_wrong_import_would_be_found(source):
 def test_kernels_include_no_host_and_no_adapter():
     sources = [path.read_text() for path in ROOT.glob("roihead/csrc/kernels/**/*.*")]
     included = {name for source in sources for name in re.findall(r'#include [<"](.+)[>"]', source)}
-    system = {"immintrin.h", "cuda_runtime.h", "cuda_fp16.h", "cuda_bf16.h", "sanitizer/asan_interface.h", "sys/mman.h"}
+    system = {"immintrin.h", "arm_neon.h", "sanitizer/asan_interface.h", "sys/mman.h"}
+    system |= {"cuda_runtime.h", "cuda_fp16.h", "cuda_bf16.h"}
     assert "kernels/op.h" in included
     assert {name for name in included if not re.fullmatch(r"kernels/.+|[a-z_]+", name)} <= system

@@ -12,7 +12,7 @@ from PIL import Image
 from roihead.export import Predictor, build_engine, export_onnx
 from roihead.export.image_files import read_image
 from roihead.export.metadata import Metadata
-from support.commands import assert_succeeded, python
+from support.commands import assert_succeeded, python, require_builder
 from support.models import small_head, tiny_detector
 from support.stored import RELEASE
 
@@ -102,6 +102,8 @@ def refusals(tmp_path_factory):
 
 @pytest.mark.parametrize("name", PAST)
 def test_a_refusal_names_the_limit(name, refusals):
+    if name == "a profile":
+        require_builder()
     assert re.search(rf"limit.* {PAST[name][0].replace(',', ',?')}\b", refusals[name])
 
 

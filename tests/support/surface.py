@@ -37,7 +37,9 @@ def _methods(name, kind):
 def _python():
     for package in map(importlib.import_module, PACKAGES):
         for name, value in ((f"{package.__name__}.{name}", getattr(package, name)) for name in package.__all__):
-            if not inspect.ismodule(value):
+            if not callable(value):
+                yield name
+            else:
                 is_layer = inspect.isclass(value) and issubclass(value, torch.nn.Module)
                 yield from _parameters(name, value.__init__ if is_layer else value)
             if inspect.isclass(value):
@@ -60,7 +62,8 @@ def _flags():
             for flag in action.option_strings or [f"{action.metavar} at {index - 1}"]:
                 default = f", default {action.default}" * (action.default not in (None, False, argparse.SUPPRESS))
                 values = 1 if action.nargs is None else action.nargs
-                yield f"roihead {command} {flag}: {values} values{', required' * (action.required and values != '*')}{default}"
+                required = ", required" * (action.required and values != "*")
+                yield f"roihead {command} {flag}: {values} values{required}{default}"
                 yield from (f"roihead {command} {flag} {choice}" for choice in action.choices or ())
 
 
