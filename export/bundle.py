@@ -116,7 +116,10 @@ def _config(name: str, metadata: Metadata, axes: Mapping[str, int], batch: int, 
         lines.append("dynamic_batching { max_queue_delay_microseconds: 1000 }")
     if op_library:  # serve.sh puts its folder on the loader's path
         lines.append(f"model_operations {{ op_library_filename: {_quoted(op_library)} }}")
-    for_clients = dataclasses.replace(metadata, signature=None).to_json(indent=None)
+    resize = metadata.resize
+    if resize and axes.keys() == {"height", "width"}:  # so that a client shrinks an image to fit
+        resize = dataclasses.replace(resize, canvas=[axes["height"], axes["width"]])
+    for_clients = dataclasses.replace(metadata, signature=None, resize=resize).to_json(indent=None)
     lines.append(f"parameters {{ key: {_quoted(ONNX_KEY)} value {{ string_value: {_quoted(for_clients)} }} }}")
     return "\n".join(lines) + "\n"
 

@@ -16,6 +16,7 @@ from . import unpickling
 from .files import require_file
 from .metadata import FORMAT_VERSION, OtherFormat
 
+_HOLDERS = ("model", "state_dict", "model_state_dict")
 _MOST_NAMED = 4
 
 
@@ -27,11 +28,11 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: str) -> "Checkpoint":
-        """Takes a state dict: bare, under `model` or `state_dict`, or as safetensors. It runs no pickled code."""
+        """Takes a state dict: bare, under one of `_HOLDERS`, or as safetensors. It runs no pickled code."""
         stored = _load(require_file(path))
         if isinstance(stored, dict) and (version := stored.get("roihead_format", FORMAT_VERSION)) != FORMAT_VERSION:
             raise OtherFormat(path, version)
-        nested = [stored[key] for key in ("model", "state_dict") if isinstance(stored, dict) and key in stored]
+        nested = [stored[key] for key in _HOLDERS if isinstance(stored, dict) and key in stored]
         for candidate in (*nested, stored):
             items = candidate.items() if isinstance(candidate, dict) else ()
             # torch.compile puts this step into the path of each module that it wraps.
@@ -101,11 +102,15 @@ def _load(path: Path) -> Any:
             return safetensors.torch.load_file(path)
         if path.suffix.lower() == ".pkl" and not zipfile.is_zipfile(path):  # detectron2's model zoo
             with path.open("rb") as file:
-                return unpickling.with_tensors(unpickling.load(file, encoding="latin1"))
+                stored = unpickling.load(file, encoding="latin1")
+            if not isinstance(stored, int):  # which starts torch's older format
+                return unpickling.with_tensors(stored)
         if not _is_torchscript(path):
             return torch.load(path, map_location="cpu", pickle_module=unpickling, weights_only=False)
     except Exception as error:  # a damaged file can raise nearly anything
-        raise ValueError(f"{path} is damaged, cut short or not a checkpoint. Copy or save it again") from error
+        raise ValueError(
+            f"{path} is damaged, cut short or not a checkpoint. Copy it, or torch.save it, again"
+        ) from error
     raise ValueError(f"{path} is a TorchScript file, which is code. Save the model's state_dict()")
 
 

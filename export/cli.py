@@ -8,14 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from roihead import __version__
+
 from . import commands
 from .files import printable
 
 _SOURCE = "a torchvision name, a config of detectron2 or MMDetection, module:factory or file.py:factory"
 _WEIGHTS = "a checkpoint, or DEFAULT for torchvision's published weights"
 _EXPORTED = "an ONNX file or an engine"
-# The packages whose names differ from their modules'.
-_PACKAGES = {"PIL": "pillow", "google": "protobuf"}
+# Of each module that we import, the package. Another missing module may be a typo, which pip must not be sent for.
+_PACKAGES = {"PIL": "pillow", "google": "protobuf", "mmengine": "mmengine-lite", "yaml": "pyyaml"}
+_PACKAGES |= {name: name for name in ("numpy", "onnx", "onnxscript", "pycocotools", "safetensors", "torch", "tqdm")}
 
 
 def _size(text: str) -> tuple[int, int]:
@@ -53,7 +56,7 @@ def _export_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_SOURCE)
     parser.add_argument("--weights", metavar="FILE", help=_WEIGHTS)
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
-    parser.add_argument("--classes", metavar="NAMES", help="cat,dog or a file with a name on each line, or a COCO file")
+    parser.add_argument("--classes", metavar="NAMES", help="cat,dog or a file of names, or a COCO file")
     parser.add_argument("--head-only", action="store_true", help="the RoI head alone, from features and proposals")
     parser.add_argument("--torchscript", action="store_true", help="write TorchScript in place of ONNX")
     limits = parser.add_argument_group("limits", "Each defaults to the model's own.")
@@ -82,11 +85,11 @@ def _engine_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runtime", choices=["tensorrt", "tensorrt_rtx"], help="default: the first that is installed")
     parser.add_argument("--plugins", choices=["cpp", "python"], help="default: cpp, if it was built")
     profile = parser.add_argument_group("optimisation profile", "The sizes default to what the resize rule gives.")
-    profile.add_argument("--opt-batch", type=int, metavar="N", help="the batch size to tune for (default: 1)")
-    profile.add_argument("--max-batch", type=int, metavar="N", help="the largest batch (default: 4)")
+    profile.add_argument("--opt-batch", type=_count, metavar="N", help="the batch size to tune for (default: 1)")
+    profile.add_argument("--max-batch", type=_count, metavar="N", help="the largest batch (default: 4)")
     for name, meaning in (("min", "smallest"), ("opt", "usual"), ("max", "largest")):
         profile.add_argument(f"--{name}-size", type=_size, metavar="HxW", help=f"the {meaning} padded image, or frame")
-    profile.add_argument("--max-proposals", type=int, metavar="N", help="per image, for a bare head (default: 1000)")
+    profile.add_argument("--max-proposals", type=_count, metavar="N", help="per image, for a bare head (default: 1000)")
 
 
 def _run_flags(parser: argparse.ArgumentParser, images: str, coco: str) -> None:
@@ -130,6 +133,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="roihead", description="Deploy R-CNNs to ONNX Runtime and TensorRT.")
+    parser.add_argument("--version", action="version", version=f"roihead {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for run, add_flags, summary in (
         (commands.export, _export_flags, "write a model as one ONNX file"),
@@ -156,7 +160,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except ModuleNotFoundError as error:
         module = (error.name or "").split(".")[0]
-        commands.note(f"this needs {module}. Run pip install {_PACKAGES.get(module, module)}" if module else error)
+        commands.note(f"this needs {module}. Run pip install {_PACKAGES[module]}" if module in _PACKAGES else error)
     except (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
         commands.note(error)
     except KeyboardInterrupt:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import json
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -33,7 +34,7 @@ class CocoFile:
             with contextlib.redirect_stdout(io.StringIO()):
                 self.index.createIndex()
             self.images = {row["id"]: str(row["file_name"]).replace("\\", "/") for row in stored["images"]}
-            categories = ({"id": row["id"], "name": str(row["name"]).strip()} for row in stored["categories"])
+            categories = (row | {"name": str(row["name"]).strip()} for row in stored["categories"])
             self.categories = sorted(categories, key=lambda category: category["id"])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not COCO JSON with images, annotations and categories: {error!r}") from error
@@ -47,17 +48,28 @@ class CocoFile:
     def by_label(self, num_classes: int, background: int, names: Sequence[str] | None = None) -> dict[int, Row]:
         """The category of each of a model's labels: by name, or else in order, or else where the label is the id."""
         labels = [label for label in range(num_classes) if label != background]
-        named = {category["name"]: category for category in self.categories}
-        if names and len(named) == len(self.categories) and named.keys() <= set(names):
-            return {label: named[names[label]] for label in labels if names[label] in named}
+        own = {label: names[label].casefold() for label in labels} if names else {}
+        named = {category["name"].casefold(): category for category in self.categories}
+        by_name = {label: named[name] for label, name in own.items() if name in named}
+        strangers = named.keys() - {name.casefold() for name in names or ()}
+        if names and len(named) == len(self.categories) and (not strangers or len(by_name) == len(labels)):
+            return by_name
         if len(self.categories) == len(labels):
-            return dict(zip(labels, self.categories, strict=True))
-        if background == 0 and all(category["id"] in range(num_classes) for category in self.categories):
-            return {category["id"]: category for category in self.categories if category["id"] != background}
-        raise ValueError(
-            f"{self.path} has {len(self.categories)} categories, and the model {len(labels)} classes. "
-            "Export it with --classes, so that they can be matched by name"
-        )
+            found = dict(zip(labels, self.categories, strict=True))
+        elif background == 0 and all(category["id"] in range(num_classes) for category in self.categories):
+            found = {category["id"]: category for category in self.categories if category["id"] != background}
+        else:
+            raise ValueError(
+                f"{self.path} has {len(self.categories)} categories, and the model {len(labels)} classes. "
+                "Export it with --classes, so that they can be matched by name"
+            )
+        for label, category in by_name.items():
+            if label not in found or found[label]["name"].casefold() != own[label]:
+                raise ValueError(
+                    f"{self.path} and the model share only some names, and put {category['name']!r} in different "
+                    "places. Give both the same names"
+                )
+        return found
 
     def for_model(self, metadata: Metadata) -> dict[int, Row]:
         num_classes = metadata.num_classes or len(metadata.class_names or ()) or len(self.categories) + 1
@@ -68,15 +80,31 @@ class CocoFile:
         listed = defaultdict(list)
         for image_id, name in self.images.items():
             listed[PurePosixPath(name).name].append((PurePosixPath(name).parts[::-1], image_id))
-        found: dict[Any, Path] = {}
+        candidates: dict[Any, list[tuple[int, Path]]] = defaultdict(list)
         for path in paths:
             own = path.absolute().parts[::-1]
             scores = {image_id: _shared(parts, own) for parts, image_id in listed[path.name]}
-            for image_id in (best := [key for key, score in scores.items() if score == max(scores.values())]):
-                if len(best) > 1 or image_id in found:
-                    raise ValueError(f"{self.path} does not tell {path} from another image of that name")
-                found[image_id] = path
-        return {path: image_id for image_id, path in found.items()}
+            best = [image_id for image_id, score in scores.items() if score == max(scores.values())]
+            if len(best) > 1:
+                raise ValueError(f"{self.path} does not tell {path} from another image of that name")
+            for image_id in best:
+                candidates[image_id].append((scores[image_id], path))
+        found, moved = {}, []
+        for image_id, ranked in candidates.items():
+            (score, path), *others = sorted(ranked, reverse=True)
+            if others and others[0][0] == score:
+                raise ValueError(f"{self.path} does not tell {path} from another image of that name")
+            found[path] = image_id
+            if score == 1 and PurePosixPath(self.images[image_id]).parent.name:
+                moved.append(f"{path} for {self.images[image_id]}")
+        if moved:
+            warnings.warn(f"{self.path} lists images in another folder. Taking {moved[0]}, and so on", stacklevel=2)
+        return found
+
+    def note_size(self, image_id: Any, height: int, width: int) -> None:
+        """Scoring masks needs each image's size, which hand-made files often lack."""
+        self.index.imgs[image_id].setdefault("height", height)
+        self.index.imgs[image_id].setdefault("width", width)
 
     def average_precision(self, results: Sequence[Row], image_ids: Iterable[Any]) -> dict[str, float]:
         """For boxes and, where both sides have them, for masks and for COCO's 17 keypoints."""

@@ -1,5 +1,6 @@
 """What each subcommand does with its flags. Each imports only what it needs, and returns the exit status."""
 
+import contextlib
 import json
 import logging
 import sys
@@ -43,6 +44,8 @@ def export(arguments: Namespace) -> int:
     options = _given(arguments, *_ONNX_OPTIONS)
     if arguments.torchscript and options:
         raise ValueError("--torchscript takes none of the flags for the ONNX file")
+    if arguments.head_only and _given(arguments, "min_size", "max_size"):
+        raise ValueError("a head resizes nothing, so --head-only takes neither --min-size nor --max-size")
     source, names = read_source(arguments.model, arguments.weights)
     limits = _given(arguments, "min_size", "max_size", "score_thresh", "nms_thresh", "detections_per_img")
     model = Overrides(**limits).apply(source)
@@ -69,6 +72,8 @@ def engine(arguments: Namespace) -> int:
 
     _refuse_to_replace(arguments.output, arguments.model)
     options = _given(arguments, *vars(arguments).keys() - {"run", "model", "output"})
+    if arguments.opt_batch:
+        options.setdefault("max_batch", max(arguments.opt_batch, 4))
     build_engine(arguments.model, arguments.output, **options)
     say(f"wrote {arguments.output} and {sidecar_path(arguments.output)}")
     return 0
@@ -103,7 +108,8 @@ def verify(arguments: Namespace) -> int:
     predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider)
     images = ImageSet(find_images(arguments.images or [arguments.coco.parent]), listed, predictor._metadata.channels)
     asked = _given(arguments, "share", "box", "score", "mask", "keypoint", "ap")
-    report = verify(read_source(arguments.model, arguments.weights)[0], predictor, images, listed, asked)
+    with contextlib.redirect_stdout(sys.stderr):  # a factory or a download may print, and stdout is for the report
+        report = verify(read_source(arguments.model, arguments.weights)[0], predictor, images, listed, asked)
     say(*(json.dumps(report, indent=2).splitlines() if arguments.json else as_lines(report)))
     return 0 if report["passed"] else 1
 

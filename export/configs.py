@@ -4,7 +4,8 @@ import ast
 import contextlib
 import re
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from unittest import mock
 
 import yaml
 
@@ -76,21 +77,32 @@ def read_mmdetection(path: Path) -> dict[str, Any]:
             "Give a file.py:factory that instantiates it"
         )
     try:
-        values: dict[str, Any] = Config.fromfile(path, import_custom_modules=False).to_dict()
+        with mock.patch("mmengine.config.config.open", _open_past_a_bom, create=True):
+            values: dict[str, Any] = Config.fromfile(path, import_custom_modules=False).to_dict()
     except Exception as error:  # it is code, and can raise anything
         raise ValueError(
             f"cannot read {path} as an MMDetection config: {type(error).__name__}: {str(error)[:300]}\n"
             "If its _base_ files are not at hand, give the checkpoint as MODEL, to use the copy inside. For a "
             "function that builds the model, write file.py:factory"
         ) from error
+    if "model" not in values:
+        raise ValueError(
+            f"{path} sets no `model`, as a config would. For a function that builds one, write {path}:NAME"
+        )
     return values
+
+
+def _open_past_a_bom(path: str, mode: str = "r", encoding: str = "utf-8") -> IO[str]:
+    return open(path, mode, encoding="utf-8-sig" if mode == "r" else encoding)
 
 
 class _DictCalls(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
-        if ast.unparse(node.func) != "dict" or node.args:
+        if ast.unparse(node.func) != "dict":
             return node
+        if node.args:  # dict({...}), for keys that are not identifiers
+            return node if node.keywords or len(node.args) > 1 else node.args[0]
         return ast.Dict([ast.Constant(item.arg) for item in node.keywords], [item.value for item in node.keywords])
 
     def visit_Name(self, node: ast.Name) -> ast.expr:

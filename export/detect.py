@@ -10,6 +10,8 @@ from .files import replacing
 from .image_files import ImageSet, find_images
 from .predictor import Predictor
 
+_LARGEST_JPEG = 65500, 65500
+
 
 def detect(
     predictor: Predictor, given: Sequence[Path], folder: Path, listed: CocoFile | None, draw_thresh: float | None
@@ -20,14 +22,14 @@ def detect(
         raise ValueError(f"the pictures would replace the images in {pictures}. Give another folder with -o")
     images = ImageSet(find_images(given, exclude=pictures), listed, metadata.channels)
     categories = listed.for_model(metadata) if listed else {}
-    (folder if draw_thresh is None else pictures).mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     results: list[Row] = []
     taken: set[str] = set()
     with replacing(folder / "results.json") as draft:
         for path, pixels in images:
             try:
                 [found] = predictor([pixels])
-            except ValueError as error:  # its size does not suit the model
+            except (RuntimeError, ValueError) as error:  # its size does not suit the model, or the runtime
                 images.skip(path, error)
                 continue
             for label in [] if listed else found["labels"].tolist():
@@ -36,8 +38,11 @@ def detect(
             results += [row | {"file_name": str(path)} for row in rows]
             if draw_thresh is not None:
                 labels = {category["id"]: label for label, category in categories.items()}
-                with replacing(pictures / _free_name(path.stem, taken)) as picture:
-                    draw(pixels, [row for row in rows if row["score"] >= draw_thresh], labels).save(picture, quality=90)
+                picture = draw(pixels, [row for row in rows if row["score"] >= draw_thresh], labels)
+                picture.thumbnail(_LARGEST_JPEG)
+                pictures.mkdir(exist_ok=True)
+                with replacing(pictures / _free_name(path.stem, taken)) as picture_draft:
+                    picture.save(picture_draft, quality=90)
         if len(images.failed) == len(images.ids):
             raise ValueError("no image could be run, so there are no results")
         draft.write_text(json.dumps(results), encoding="utf-8")

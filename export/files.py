@@ -11,7 +11,7 @@ PathLike = str | os.PathLike[str]
 
 def require_file(path: PathLike) -> Path:
     if not Path(path).is_file():
-        raise FileNotFoundError(f"there is no file {path}")
+        raise FileNotFoundError(f"there is no file {path}{', only a folder' * Path(path).is_dir()}")
     return Path(path)
 
 
@@ -28,13 +28,16 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
     Enter it before slow work, so that a path that cannot be written is reported at once.
     """
-    target = Path(path)
+    named = Path(path)
+    target = named.resolve()  # a link stays one
     if target.is_dir():
-        raise IsADirectoryError(f"{target} is a folder. Give the name of the file to write")
+        raise IsADirectoryError(f"{named} is a folder. Give the name of the file to write")
+    if target.exists() and not target.is_file():
+        raise OSError(f"{named} is a device or a pipe. Give the name of the file to write")
     if not target.parent.is_dir():
-        raise FileNotFoundError(f"the folder {target.parent} does not exist")
+        raise FileNotFoundError(f"the folder {named.parent} does not exist")
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".roihead-") as folder:
-        draft = Path(folder, target.name)
+        draft = Path(folder, named.name)
         yield draft
         draft.replace(target)
 

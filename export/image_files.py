@@ -1,5 +1,6 @@
 """Finds and reads the images that a command is given."""
 
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -31,15 +32,26 @@ def read_image(path: Path, channels: int = 3) -> NDArray[np.uint8]:
 
 def find_images(given: Sequence[Path], exclude: Path | None = None) -> list[Path]:
     """Each file, and the images in each folder and below it, without hidden ones and those below `exclude`."""
-    found: list[Path] = []
+    found: dict[str, Path] = {}
     for path in given:
-        inside = sorted(file for file in path.rglob("*") if file.suffix.lower() in _SUFFIXES and not file.is_dir())
-        visible = [file for file in inside if not any(part.startswith(".") for part in file.relative_to(path).parts)]
-        kept = [file for file in visible if not (exclude and file.resolve().is_relative_to(exclude.resolve()))]
-        if path.is_dir() and not kept:
+        inside = sorted(_images_below(path, {exclude.resolve()} if exclude else set())) if path.is_dir() else [path]
+        if not inside:
             raise FileNotFoundError(f"the folder {path} has no images")
-        found += kept if path.is_dir() else [path]
-    return list(dict.fromkeys(found))
+        for file in inside:
+            found.setdefault(os.path.abspath(file), file)
+    return list(found.values())
+
+
+def _images_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links to folders, but enters each folder once."""
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    for path in sorted(folder.glob("[!.]*")):
+        if path.is_dir():
+            yield from _images_below(path, seen)
+        elif path.suffix.lower() in _SUFFIXES:
+            yield path
 
 
 class ImageSet:

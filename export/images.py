@@ -1,5 +1,6 @@
 """From a user's images to the exported graph's inputs, without torch."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ def as_planes(image: Any, channels: int, index: int) -> NDArray[Any]:
         if array.dtype == np.uint8 and array.shape[2] == channels:
             return array.transpose(2, 0, 1)
         if array.dtype.kind == "f" and array.shape[0] == channels:
+            if array[:, ::16, ::16].max() > 2:
+                warnings.warn("a float image has values above 2, but must be in 0..1. Divide it by 255", stacklevel=2)
             return array
     raise ValueError(
         f"image {index} is {array.dtype} {list(array.shape)}. "

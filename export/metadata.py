@@ -90,13 +90,17 @@ class Metadata:
             stored: dict[str, Any] = json.loads(text)
             version = stored["format"]
             if version == FORMAT_VERSION:
-                known = {field.name: stored[field.name] for field in dataclasses.fields(cls) if field.name in stored}
-                known["resize"] = stored["resize"] and Resize(**stored["resize"])
-                return cls(**known)
+                stored["resize"] = stored["resize"] and Resize(**_known(Resize, stored["resize"]))
+                return cls(**_known(cls, stored))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"the metadata of {source} is damaged: {cause}") from error
         raise OtherFormat(source, version)
+
+
+def _known(kind: type, stored: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the keys that a later release added."""
+    return {field.name: stored[field.name] for field in dataclasses.fields(kind) if field.name in stored}
 
 
 class OtherFormat(ValueError):

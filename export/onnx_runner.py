@@ -62,9 +62,10 @@ def _refuse_if_newer(path: Path) -> None:
     """A later release's file may fail to load for its ops, before its metadata is seen."""
     try:
         read_onnx(path)
-    except (ModuleNotFoundError, ValueError) as error:
-        if isinstance(error, OtherFormat):
-            raise
+    except OtherFormat:
+        raise
+    except (ModuleNotFoundError, ValueError):
+        pass
 
 
 def _open(onnxruntime: Any, path: Path, providers: list[str]) -> Any:

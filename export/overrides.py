@@ -1,6 +1,7 @@
 """The sizes, thresholds and detection limit that the command line may change in a model."""
 
 import dataclasses
+import warnings
 from dataclasses import dataclass
 
 from torch import nn
@@ -48,4 +49,6 @@ class Overrides:
                 raise ValueError(f"this model has no resize rule, so its {name} cannot be set")
             else:
                 setattr(own.transform, name, [value] if name == "min_size" else value)
+        if self.min_size and isinstance(own, Detector) and self.min_size > own.transform.max_size:
+            warnings.warn(f"the max_size, {own.transform.max_size}, keeps images below the min_size", stacklevel=2)
         return own

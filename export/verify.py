@@ -50,6 +50,8 @@ def verify(
         found = {"export": exported.pop(path), "source": sides["source"](pixels)}
         for pair in pair_up(**found):
             pairs.append({"file": str(path), "name": metadata.name_of(pair.label), **dataclasses.asdict(pair)})
+        if listed:
+            listed.note_size(images.ids[path], *pixels.shape[:2])
         for name in sides:
             results[name] += result_rows(found[name], images.ids[path], categories)
     if not pairs:

@@ -102,9 +102,11 @@ def _resnet(model: Settings, channels: int) -> ResNet:
 def _sampler(section: Settings, samples: int, fraction: float, overlaps: list[float], keep_best: bool) -> Sampler:
     overlaps = section.reals("IOU_THRESHOLDS", overlaps, least=0)
     return Sampler(
-        section.whole("BATCH_SIZE_PER_IMAGE", samples),
-        section.real("POSITIVE_FRACTION", fraction, most=1),
-        *(max(overlaps), min(overlaps), keep_best),
+        samples_per_image=section.whole("BATCH_SIZE_PER_IMAGE", samples),
+        positive_fraction=section.real("POSITIVE_FRACTION", fraction, most=1),
+        foreground_iou=max(overlaps),
+        background_iou=min(overlaps),
+        keep_best=keep_best,
     )
 
 
@@ -185,9 +187,13 @@ class _Builder:
             layers,
             [cell + offset * stride for cell, stride in zip(cells, strides, strict=True)],
             _sampler(rpn, 256, 0.5, [0.3, 0.7], keep_best=True),
-            (rpn.whole("PRE_NMS_TOPK_TRAIN", 12000), rpn.whole("PRE_NMS_TOPK_TEST", 6000)),
-            (rpn.whole("POST_NMS_TOPK_TRAIN", 2000), rpn.whole("POST_NMS_TOPK_TEST", 1000)),
-            *(rpn.real("NMS_THRESH", 0.7, most=1), 0.0, preset, strides, levels),
+            top_per_level=(rpn.whole("PRE_NMS_TOPK_TRAIN", 12000), rpn.whole("PRE_NMS_TOPK_TEST", 6000)),
+            max_proposals=(rpn.whole("POST_NMS_TOPK_TRAIN", 2000), rpn.whole("POST_NMS_TOPK_TEST", 1000)),
+            nms_thresh=rpn.real("NMS_THRESH", 0.7, most=1),
+            score_thresh=0.0,
+            preset=preset,
+            strides=strides,
+            levels=levels,
         )
 
     def head(self, detections: int) -> RoIHead:

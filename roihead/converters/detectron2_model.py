@@ -101,11 +101,13 @@ def _rpn(rpn: Any, maps: list[str]) -> RegionProposals:
         rpn.rpn_head,
         [cell + anchors.offset * stride for cell, stride in zip(anchors.cell_anchors, anchors.strides, strict=True)],
         _sampler(rpn, rpn.anchor_matcher),
-        (rpn.pre_nms_topk[True], rpn.pre_nms_topk[False]),
-        (rpn.post_nms_topk[True], rpn.post_nms_topk[False]),
-        *(rpn.nms_thresh, 0.0),
-        dataclasses.replace(_coder(rpn, "proposal_generator"), min_size=just_above(rpn.min_box_size)),
-        *(anchors.strides, [maps.index(name) for name in rpn.in_features]),
+        top_per_level=(rpn.pre_nms_topk[True], rpn.pre_nms_topk[False]),
+        max_proposals=(rpn.post_nms_topk[True], rpn.post_nms_topk[False]),
+        nms_thresh=rpn.nms_thresh,
+        score_thresh=0.0,
+        preset=dataclasses.replace(_coder(rpn, "proposal_generator"), min_size=just_above(rpn.min_box_size)),
+        strides=anchors.strides,
+        levels=[maps.index(name) for name in rpn.in_features],
     )
 
 
@@ -150,14 +152,18 @@ def _head(heads: Any, maps: dict[str, Any]) -> RoIHead:
         raise ValueError("cannot convert roi_heads.box_predictor.test_topk_per_image: roihead needs a limit")
     stages = [
         CascadeStage(
-            *(box_heads[stage], predictors[stage], heads.proposal_matchers[stage].thresholds[-2]),
-            presets[stage].coder_weights,
+            box_head=box_heads[stage],
+            box_predictor=predictors[stage],
+            iou=heads.proposal_matchers[stage].thresholds[-2],
+            coder_weights=presets[stage].coder_weights,
             preset=presets[stage],
         )
         for stage in range(1, len(predictors))
     ]
     return RoIHead(
-        *(maps[heads.box_in_features[0]].channels, last.num_classes + 1, [shape.stride for shape in maps.values()]),
+        in_channels=maps[heads.box_in_features[0]].channels,
+        num_classes=last.num_classes + 1,
+        strides=[shape.stride for shape in maps.values()],
         box_head=box_heads[0],
         box_predictor=predictors[0],
         cascade=stages,

@@ -36,19 +36,20 @@ def from_config(values: Mapping[str, Any]) -> Built:
     config = Settings(values)
     model = config["model"]
     type_of(model, ["FasterRCNN", "MaskRCNN", "CascadeRCNN", "TwoStageDetector"])
-    # Early releases of version 2 have these beside the model.
-    train, test = (
-        model[key] if key in model or key not in config else config[key] for key in ("train_cfg", "test_cfg")
+    # Early releases of version 2 have the first two beside the model, and version 3 may have the last there.
+    train, test, preprocessor = (
+        model[key] if key in model or key not in config else config[key]
+        for key in ("train_cfg", "test_cfg", "data_preprocessor")
     )
     model.skip("train_cfg", *_INITIAL_WEIGHTS)
     for hook in config.sections("custom_hooks"):
         if str(hook["type"].peek()).endswith("RFSearchHook"):
             hook.refuse("type", "that hook changes the convolutions, which roihead does not support")
     builder = _Builder(model)
-    transform = mmdetection_transform(config, model["data_preprocessor"])
+    transform = mmdetection_transform(config, preprocessor)
     detector = Detector(transform, builder.backbone, builder.rpn(train, test), builder.head(train, test))
-    model.check_all_read()
-    test.check_all_read()
+    for section in (model, test, preprocessor):
+        section.check_all_read()
     return Built(detector, builder.names)
 
 

@@ -124,7 +124,10 @@ def _head(head: Any, train: Settings) -> RoIHead:
     presets = [_coder(box, "roi_head.bbox_head") for box in boxes]
     stages = [
         CascadeStage(
-            *(nn.Identity(), boxes[stage], stage_overlap(train, stage), presets[stage].coder_weights),
+            box_head=nn.Identity(),
+            box_predictor=boxes[stage],
+            iou=stage_overlap(train, stage),
+            coder_weights=presets[stage].coder_weights,
             loss_weight=head.stage_loss_weights[stage],
             mask_layers=masks[stage],
             preset=presets[stage],
@@ -139,7 +142,9 @@ def _head(head: Any, train: Settings) -> RoIHead:
         options |= {"mask_pool": mask_pool, "mask_head": nn.Identity(), "mask_predictor": masks[0]}
     widest = max([pool, options.get("mask_pool", pool)], key=lambda pooler: len(pooler.scales))
     return RoIHead(
-        *(boxes[0].in_channels, boxes[0].num_classes + 1, [1 / scale for scale in widest.scales]),
+        in_channels=boxes[0].in_channels,
+        num_classes=boxes[0].num_classes + 1,
+        strides=[1 / scale for scale in widest.scales],
         box_pool=pool,
         box_head=nn.Identity(),
         box_predictor=boxes[0],

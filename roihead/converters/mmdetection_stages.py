@@ -73,10 +73,13 @@ def region_proposals(
         layers,
         cells,
         _sampler(train["rpn"], Sampler(256, 0.5, 0.7, 0.3, keep_best=True)),
-        (tops[0] if tops[0] > 0 else 2**31 - 1, tops[1] if tops[1] > 0 else 2**31 - 1),
-        (training.whole("max_per_img" if "max_per_img" in training else "max_num", most), most),
-        *(_nms(test, 0.7), 0.0, dataclasses.replace(preset, min_size=just_above(least) if least >= 0 else 0)),
-        *(strides, range(len(strides))),
+        top_per_level=(tops[0] if tops[0] > 0 else 2**31 - 1, tops[1] if tops[1] > 0 else 2**31 - 1),
+        max_proposals=(training.whole("max_per_img" if "max_per_img" in training else "max_num", most), most),
+        nms_thresh=_nms(test, 0.7),
+        score_thresh=0.0,
+        preset=dataclasses.replace(preset, min_size=just_above(least) if least >= 0 else 0),
+        strides=strides,
+        levels=range(len(strides)),
     )
 
 

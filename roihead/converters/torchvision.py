@@ -80,7 +80,11 @@ def _transform(source: Any) -> Transform:
     # torchvision gives a fixed size as width and height.
     fixed_size = None if source.fixed_size is None else (int(source.fixed_size[1]), int(source.fixed_size[0]))
     return Transform(
-        *(source.min_size, source.max_size, source.image_mean, source.image_std, source.size_divisible),
+        min_size=source.min_size,
+        max_size=source.max_size,
+        image_mean=source.image_mean,
+        image_std=source.image_std,
+        size_multiple=source.size_divisible,
         fixed_size=fixed_size,
         resize_in_training=not source._skip_resize,
     )
@@ -106,8 +110,11 @@ def _coder(source: Any) -> Preset:
 def _sampler(stage: Any) -> Sampler:
     matcher, sampler = stage.proposal_matcher, stage.fg_bg_sampler
     return Sampler(
-        *(sampler.batch_size_per_image, sampler.positive_fraction),
-        *(matcher.high_threshold, matcher.low_threshold, matcher.allow_low_quality_matches),
+        samples_per_image=sampler.batch_size_per_image,
+        positive_fraction=sampler.positive_fraction,
+        foreground_iou=matcher.high_threshold,
+        background_iou=matcher.low_threshold,
+        keep_best=matcher.allow_low_quality_matches,
     )
 
 

@@ -32,7 +32,9 @@ def detectron2_transform(
     config: Settings, mean: Sequence[float], std: Sequence[float], bgr: bool, size_multiple: int
 ) -> Transform:
     return _transform(
-        *(mean, std, bgr),
+        mean,
+        std,
+        bgr,
         min_size=[config.whole("INPUT.MIN_SIZE_TEST", 800)],
         max_size=config.whole("INPUT.MAX_SIZE_TEST", 1333, most=1 << 63),
         size_multiple=size_multiple,

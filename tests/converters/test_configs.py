@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from mmengine.config import Config
 from roihead.export import load_model
-from roihead.export.configs import read_detectron2, read_mmdetection
+from roihead.export.checkpoints import Checkpoint
+from roihead.export.configs import config_within, read_detectron2, read_mmdetection
 from roihead.export.sources import read_source
 from support.commands import run
 from support.library_cases import CONFIGS, assert_as_recorded, config_of, detector_on_bytes, weights_of
@@ -92,6 +94,25 @@ def test_the_names_of_early_mmdetection_2(tmp_path):
     model = mmdetection_config.from_config(config).detector
     assert (model.rpn.max_proposals[1], model.rpn.nms_thresh, model.roi_heads.nms_thresh) == (8, 0.6, 0.3)
     assert (model.roi_heads.mask_roi_pool.output_size, model.roi_heads.mask_roi_pool.sampling_ratio) == ([4, 4], 3)
+
+
+def test_a_preprocessor_beside_the_model_in_a_config_saved_on_windows(tmp_path):
+    for path in CONFIGS.glob("*.py"):
+        (tmp_path / path.name).write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    config = read_mmdetection(tmp_path / config_of(MM).name)
+    assert config == read_mmdetection(config_of(MM))
+    expected = mmdetection_config.from_config(config).detector.transform
+    config["data_preprocessor"] = config["model"].pop("data_preprocessor")
+    moved, image = mmdetection_config.from_config(config).detector.transform, torch.rand(3, 40, 50)
+    torch.testing.assert_close(moved([image]), expected([image]))
+    config["data_preprocessor"]["pad_value"] = 114
+    with pytest.raises(ValueError, match="pad_value"):
+        mmdetection_config.from_config(config)
+
+
+def test_a_stored_config_with_keys_that_are_no_identifiers():
+    values = {"optim_wrapper": {"custom_keys": {"backbone.layer1": {"lr_mult": 0.1}}}}
+    assert config_within(Checkpoint("m.pth", {}, {"meta": {"cfg": Config(values).pretty_text}})) == values
 
 
 def test_a_config_that_imports_its_types_and_its_base(tmp_path):

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from coco_folder import CocoFolder
 from PIL import Image, ImageDraw
 from roihead.export.sources import read_source
 from support.commands import assert_succeeded
+from train import build
 
 TESTS = Path(__file__).parents[1]
 MODEL = "support.models:tiny_mask_detector"
@@ -62,6 +64,15 @@ def test_a_folder_gives_targets_and_scores_its_own_as_perfect(folder):
         lambda images: [{name: value[: int(images[0].any())] for name, value in found.items()}]
     )
     assert scores == pytest.approx({"box": 0.5, "mask": 0.5}, abs=0.01)  # the box of no size cannot be found
+
+
+def test_a_torchvision_model_gets_the_datas_keypoint_count(folder):
+    split = json.loads((folder / "train.json").read_text())
+    split["categories"] = [row | {"keypoints": ["head", "back", "tail"]} for row in split["categories"]]
+    (folder / "train.json").write_text(json.dumps(split))
+    with pytest.warns(match="random"):
+        model = build(Namespace(model="keypointrcnn_resnet50_fpn", weights=None), CocoFolder(folder, "train"))
+    assert len(model.state_dict()["roi_heads.keypoint_predictor.kps_score_lowres.bias"]) == 3
 
 
 def test_a_resumed_run_equals_an_unbroken_one_and_export_reads_it(folder):

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from google.protobuf import text_format
 from roihead.export import export_onnx
-from roihead.export.metadata import read_sidecar, sidecar_path
+from roihead.export.metadata import Metadata, read_sidecar, sidecar_path
 from support.commands import assert_builds, run
 from support.models import tiny_mask_detector
 from support.onnx_models import session
@@ -59,6 +59,12 @@ def test_an_onnx_file(tiny_onnx, frames_onnx, tmp_path):
     assert (folder / "cells/1/model.onnx").read_bytes() == frames_onnx.read_bytes()
     assert (folder / config.model_operations.op_library_filename[0]).is_file()
     assert serve(folder) == [str(folder), f"--model-repository={folder}", "--log-verbose=1"]
+
+
+def test_clients_are_told_to_shrink_images_to_the_bundled_size(tiny_onnx, tmp_path):
+    assert run("bundle", tiny_onnx, "--size", "64x96", "-o", tmp_path)[0] == 0
+    told = read_config(tmp_path, "tiny", tiny_onnx).parameters["roihead"].string_value
+    assert Metadata.from_json(told, "config").resize.size_for(400, 400) == (64, 64)
 
 
 def test_an_input_with_no_batch_axis_turns_batching_off(tiny_onnx, tmp_path):

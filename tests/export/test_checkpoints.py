@@ -40,6 +40,7 @@ def older_keys(state):
 FORMS = {
     "bare": lambda state: state,
     "model": lambda state: {"model": state, "epoch": 3, "best": torch.tensor(0.5)},
+    "tutorial": lambda state: {"model_state_dict": state, "optimizer_state_dict": {}, "loss": torch.tensor(0.5)},
     "ddp": lambda state: {"state_dict": prefixed(state, "module.")},
     "compiled": lambda state: prefixed(state, "_orig_mod.module."),
     "compiled backbone": lambda state: {k.replace("backbone.", "backbone._orig_mod."): v for k, v in state.items()},
@@ -64,6 +65,11 @@ def state():
 def test_each_form_loads_whole(form, options, state, tmp_path):
     torch.save(FORMS[form](state), tmp_path / "w.ckpt", **options)
     torch.testing.assert_close(dict(read_source(SOURCE, str(tmp_path / "w.ckpt"))[0].state_dict()), state)
+
+
+def test_torchs_older_format_named_as_a_pickle(state, tmp_path):
+    torch.save(state, tmp_path / "w.pkl", _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(dict(read_source(SOURCE, str(tmp_path / "w.pkl"))[0].state_dict()), state)
 
 
 def test_safetensors_with_tensors_of_something_else(state, tmp_path):

@@ -1,9 +1,11 @@
 import json
+import os
 
 import pytest
 import torch
 from roihead.export import cli
 from roihead.export.class_names import parse_class_names
+from roihead.export.files import replacing
 from roihead.export.metadata import read_onnx
 from roihead.export.sources import read_source
 from support.commands import assert_succeeded, python, roihead, run
@@ -146,3 +148,52 @@ def test_class_names_around_the_background():
     assert parse_class_names("cat, dog", 3, 2) == ["cat", "dog", "background"]
     with pytest.raises(ValueError, match="2 names, one of them the background"):
         parse_class_names("__background__,dog", 3, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("list.json", '["cat", "no"]'),
+        ("data.yaml", "path: here\r\nnames:\r\n- cat\r\n- no\r\n"),
+        ("data.YML", "names:\n  1: no\n  0: cat\n"),
+        ("column.csv", "cat\r\nno\r\n\r\n"),
+    ],
+)
+def test_class_lists_in_other_formats(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="utf-8-sig")
+    assert parse_class_names(str(tmp_path / name), 3, 2) == ["cat", "no", "background"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("names.txt", "__background__\ncat\ndog", "the label 0, but the model's is 2"),
+        ("table.csv", "id,name\n1,cat\n2,dog", "several columns"),
+        ("data.yaml", "nc: 2\ntrain: a\nval: b", "no list of names"),
+        ("cut.json", '["cat", ', "cannot read"),
+    ],
+)
+def test_class_lists_that_would_shift_the_names(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=message):
+        parse_class_names(str(tmp_path / name), 3, 2)
+
+
+def test_an_output_that_is_a_link_stays_one_and_a_pipe_is_refused(tmp_path):
+    (tmp_path / "latest").symlink_to("v1")
+    with replacing(tmp_path / "latest") as draft:
+        draft.write_text("new")
+    assert ((tmp_path / "latest").is_symlink(), (tmp_path / "v1").read_text()) == (True, "new")
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="a device or a pipe"), replacing(tmp_path / "pipe"):
+        pass
+
+
+def test_a_mistyped_module_is_not_sent_to_pip(tmp_path):
+    assert run("export", "mymodle:build", "-o", tmp_path / "m.onnx") == (1, "", "roihead: No module named 'mymodle'\n")
+
+
+def test_sizes_that_would_have_no_effect(tmp_path):
+    command = "export", "support.models:tiny_detector", "--min-size", 800, "--torchscript", "-o", tmp_path / "m.pt"
+    assert "takes neither --min-size" in run(*command, "--head-only")[2]
+    assert "keeps images below the min_size" in run(*command)[2]

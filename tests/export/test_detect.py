@@ -7,7 +7,7 @@ from PIL import Image
 from roihead.export import Predictor
 from roihead.export.coco import CocoFile
 from roihead.export.drawing import draw
-from roihead.export.image_files import read_image
+from roihead.export.image_files import find_images, read_image
 from roihead.export.masks import run_lengths
 from support.commands import roihead, run
 
@@ -92,6 +92,45 @@ def test_images_of_one_name_are_told_apart_by_their_folders(tmp_path):
     assert listed.identify([Path("x/night/1.png"), Path("x/2.png")]) == {Path("x/night/1.png"): 71}
     with pytest.raises(ValueError, match="from another image of that name"):
         listed.identify([Path("dusk/1.png")])
+
+
+def test_a_name_that_two_folders_share_goes_to_the_listed_one(tmp_path):
+    listed, train, val = CocoFile(write_coco(tmp_path, ["val/1.png"], {})), Path("train/1.png"), Path("val/1.png")
+    assert listed.identify([train, val]) == {val: 70}
+    with pytest.warns(match="another folder"):
+        assert listed.identify([train]) == {train: 70}
+    with pytest.raises(ValueError, match="from another image of that name"):
+        listed.identify([train, Path("test/1.png")])
+
+
+def test_names_match_past_a_supercategory_and_case_but_order_never_overrules_them(tmp_path):
+    names = ["nothing", "cat", "dog", "owl"]
+    listed = CocoFile(write_coco(tmp_path, [], {0: "pets", 1: "Owl", 2: "cat", 3: "dog"}))
+    assert {label: row["id"] for label, row in listed.by_label(4, 0, names).items()} == {1: 2, 2: 3, 3: 1}
+    with pytest.raises(ValueError, match="put 'cat' in different places"):
+        CocoFile(write_coco(tmp_path, [], {1: "owls", 2: "cat", 3: "dog"})).by_label(4, 0, names)
+
+
+def test_linked_folders_are_searched_and_each_image_runs_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("data", "elsewhere"):
+        Path(folder).mkdir()
+    Path("elsewhere/1.png").touch()
+    Path("data/images").symlink_to("../elsewhere")
+    Path("elsewhere/loop").symlink_to("../data")
+    assert find_images([Path("data"), tmp_path / "data/images/1.png"]) == [Path("data/images/1.png")]
+
+
+def test_an_image_too_wide_for_a_jpeg_gets_a_smaller_picture(tiny_onnx, tmp_path):
+    Image.new("RGB", (66000, 500)).save(tmp_path / "wide.bmp")
+    assert run("detect", tiny_onnx, tmp_path / "wide.bmp", "-o", tmp_path)[0] == 0
+    with Image.open(tmp_path / "pictures" / "wide.jpg") as picture:
+        assert picture.width == 65500
+
+
+def test_floats_up_to_255_get_a_warning(tiny_onnx):
+    with pytest.warns(match="Divide it by 255"):
+        Predictor(tiny_onnx)([COLOURS.transpose(2, 0, 1).astype(np.float32)])
 
 
 def test_a_failed_run_keeps_the_old_results(tiny_onnx, tmp_path):

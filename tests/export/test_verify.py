@@ -7,6 +7,7 @@ from PIL import Image
 from roihead.export.comparison import pair_up
 from support.commands import run
 from support.models import tiny_detector
+from support.stored import RELEASE
 
 SOURCE = "support.models:tiny_detector"
 
@@ -72,3 +73,24 @@ def test_an_unreadable_image_fails_it(tiny_onnx, images):
     status, output, errors = run("verify", tiny_onnx, images, "--model", SOURCE)
     assert (status, errors.count("empty.png")) == (1, 1)
     assert "1 of the images could not be read" in output
+
+
+def test_json_stays_json_and_a_coco_file_needs_no_sizes(images):
+    factory = (
+        "from support.models import tiny_mask_detector\ndef build(): print('building'); return tiny_mask_detector()"
+    )
+    (images / "noisy.py").write_text(factory)
+    square = {
+        "id": 1,
+        "image_id": 1,
+        "category_id": 1,
+        "bbox": [0, 0, 9, 9],
+        "segmentation": [[0, 0, 9, 0, 9, 9, 0, 9]],
+    }
+    listed = {"images": [{"id": 1, "file_name": "0.png"}], "categories": [{"id": 1, "name": "cat"}]}
+    (images / "val.json").write_text(json.dumps(listed | {"annotations": [square]}))
+    stored = RELEASE / "format_1"
+    source = "--model", f"{images / 'noisy.py'}:build", "--weights", stored / "checkpoint.pth"
+    status, output, errors = run("verify", stored / "detector.onnx", *source, "--coco", images / "val.json", "--json")
+    assert (status, errors) == (0, "building\n")
+    assert json.loads(output)["ap"]["export"].keys() == {"box", "mask"}

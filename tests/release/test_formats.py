@@ -17,6 +17,7 @@ from support.compare import assert_same_detections
 from support.models import full_head
 from support.onnx_models import run_session, session
 from support.plugins import CppPlugin, PythonPlugin, describe
+from support.stored import NAMES
 
 from roihead import _native
 
@@ -24,7 +25,7 @@ FOLDER = Path(__file__).parent / "format_1"
 FACTORY = "support.models:tiny_mask_detector"
 STORED = torch.load(FOLDER / "expected.pth")
 IMAGE, DETECTIONS = STORED["detector"]["image"], STORED["detector"]["detections"]
-NAMES = ["nothing", "cat", "dog", "caf\N{LATIN SMALL LETTER E WITH ACUTE}"]
+
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-3)
 
 
@@ -132,6 +133,13 @@ def test_a_newer_format_is_refused_by_its_version(command, tmp_path, monkeypatch
     status, _, errors = run(*command.split(), "-o", "output")
     assert status == 1
     assert f"has format {newer}, and this roihead reads {FORMAT_VERSION}. Upgrade" in errors
+
+
+def test_keys_that_a_later_release_adds_are_ignored():
+    text = (FOLDER / "sidecar.json").read_text()
+    later = json.loads(text) | {"to_come": 1}
+    later["resize"]["to_come"] = 1
+    assert Metadata.from_json(json.dumps(later), "later") == Metadata.from_json(text, "now")
 
 
 def test_onnxruntime_names_an_op_that_it_lacks():

@@ -3,6 +3,7 @@
 import json
 import re
 import resource
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -50,23 +51,23 @@ def read_vast_image(path):
     read_image(path)
 
 
-# The limit as the page writes it, and a call that passes it.
+# In the page's order: the limit as it is written there, and a call that passes it.
 PAST = {
+    "pooled levels": ("8", lambda _: ops.pyramid_roi_align([MAP] * 9, BOXES, ONE, [1, 1], [1.0] * 9, [])),
+    "proposed levels": ("8", lambda _: propose(levels=9)),
+    "cell anchors": ("120", lambda _: propose(anchors=121)),
+    "bins": ("4,096", lambda _: ops.roi_align(MAP, [BOXES], 4097)),
+    "samples": ("256", lambda _: ops.roi_align(MAP, [BOXES], 1, sampling_ratio=257)),
+    "a heatmap": ("1,024", lambda _: ops.decode_keypoints(vast(1, 1, 1, 1025), BOXES)),
+    "a mask": ("1,048,576", lambda _: ops.paste_masks(vast(1, 1, 2**20 + 1), BOXES, (1, 1))),
+    "detections": ("1,048,576", lambda _: detect(most=2**20 + 1)),
+    "exported detections": ("1,048,576", lambda path: export_onnx(small_head(detections_per_img=2**20 + 1), path)),
+    "classes": ("1,048,576", lambda _: Metadata("head", 1, 1, num_classes=2**20 + 1)),
     "a dimension": ("2,147,483,647", lambda _: ops.nms(vast(2**31, 4), vast(2**31), 0.5)),
     "proposals times classes": ("2,147,483,647", lambda _: detect(rows=2**16, classes=2**15)),
     "anchors": ("2,147,483,647", lambda _: propose(side=46341)),
     "an input's elements": ("1,099,511,627,776", lambda _: ops.roi_pool(vast(1, 2, 2**20, 2**20), [BOXES], 1)),
     "an output's elements": ("1,099,511,627,776", lambda _: ops.paste_masks(MAP[0], BOXES, (2**20, 2**20 + 1))),
-    "pooled levels": ("8", lambda _: ops.pyramid_roi_align([MAP] * 9, BOXES, ONE, [1, 1], [1.0] * 9, [])),
-    "proposed levels": ("8", lambda _: propose(levels=9)),
-    "bins": ("4,096", lambda _: ops.roi_align(MAP, [BOXES], 4097)),
-    "samples": ("256", lambda _: ops.roi_align(MAP, [BOXES], 1, sampling_ratio=257)),
-    "cell anchors": ("120", lambda _: propose(anchors=121)),
-    "detections": ("1,048,576", lambda _: detect(most=2**20 + 1)),
-    "exported detections": ("1,048,576", lambda path: export_onnx(small_head(detections_per_img=2**20 + 1), path)),
-    "a heatmap": ("1,024", lambda _: ops.decode_keypoints(vast(1, 1, 1, 1025), BOXES)),
-    "a mask": ("1,048,576", lambda _: ops.paste_masks(vast(1, 1, 2**20 + 1), BOXES, (1, 1))),
-    "classes": ("1,048,576", lambda _: Metadata("head", 1, 1, num_classes=2**20 + 1)),
     "an exported batch": ("2,147,483,647", lambda path: export_onnx(tiny_detector(), path, batch=10**6)),
     "an exported size": ("2,147,483,647", lambda path: export_onnx(tiny_detector(), path, size=(80000, 13440))),
     "a predicted batch": ("2,147,483,647", lambda _: Predictor(DETECTOR)([np.zeros((3, 9, 9))] * 80000)),
@@ -108,5 +109,8 @@ def test_a_refusal_names_the_limit(name, refusals):
 
 
 def test_the_page_states_these_limits():
-    stated = re.findall(r"\| ([\d,]+) \|", (Path(__file__).parents[2] / "docs/limits.md").read_text())
-    assert set(stated) == {limit for limit, _ in PAST.values()}
+    page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    in_order = (limit for limit, _ in PAST.values())
+    assert [limit for limit, _ in groupby(re.findall(r"\| ([\d,]+) \|", page))] == [
+        limit for limit, _ in groupby(in_order)
+    ]

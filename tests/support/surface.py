@@ -56,6 +56,7 @@ def _ops():
 
 
 def _flags():
+    yield from (f"roihead {flag}" for action in cli._parser()._actions for flag in action.option_strings)
     [commands] = (action for action in cli._parser()._actions if isinstance(action, argparse._SubParsersAction))
     for command, parser in commands.choices.items():
         for index, action in enumerate(parser._actions):

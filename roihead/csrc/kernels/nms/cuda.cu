@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads) prepare(ROIHEAD_PARAMS Nms p, Scratc
   if (p.rotated()) scratch.turned[i] = RotatedBox::load(p.boxes, i, p.radians_per_unit);
 }
 
-// A box's place is the count of greater keys. That is one launch, and far less work than its overlaps.
+// A box's place is the count of greater keys. That takes quadratic time, but one launch and no memory.
 __global__ void __launch_bounds__(kThreads) sort_boxes(ROIHEAD_PARAMS Nms p, Scratch scratch) {
   const int64_t box = grid_thread_index() / kWarp;
   if (box >= p.size()) return;
