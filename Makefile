@@ -7,9 +7,10 @@ VENV_TOOLS := PATH="$(CURDIR)/.venv/bin:$$PATH"
 comma := ,
 EXTRAS ?= cpu,dev$(if $(and $(shell command -v nvcc),$(filter x86_64,$(shell uname -m))),$(comma)rtx)
 NATIVE := $(shell find roihead/csrc plugins examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+PARALLEL_PYTEST := OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4
 INSTALLED := .venv/installed-werror-$(WERROR)
 
-.PHONY: install demo test test-emulated test-full test-aarch64 test-gpu bench bench-gpu gpu-build fuzz fuzz-build surface lint format
+.PHONY: install demo test test-emulated test-full test-install test-gpu bench bench-gpu gpu-build fuzz fuzz-build surface lint format
 
 install: $(INSTALLED)
 
@@ -29,7 +30,7 @@ demo: install
 
 # Most tests use one core, so each core gets a process. A file's tests stay together, to share their exports.
 test: install
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(PARALLEL_PYTEST) --dist=loadfile
 
 TORCH_FOLDER := -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
 
@@ -41,7 +42,7 @@ test-emulated: install
 	.venv/bin/cmake --build build/emulated --target install -- --quiet
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0:allocator_may_return_null=1 \
-	  .venv/bin/python -m pytest -q --capture=sys -p no:faulthandler --emulated=build/emulated/site \
+	  $(PARALLEL_PYTEST) --capture=sys -p no:faulthandler --emulated=build/emulated/site \
 	  tests/emulation tests/ops tests/head tests/plugins tests/gpu tests/release $(TESTS)
 
 # The GPU targets install nothing and need no network: they use $(PYTHON) as it is, with CMake and nvcc, and build for
@@ -100,8 +101,8 @@ surface: install
 test-full: install
 	.venv/bin/python -m pytest -q -s -m full_size --ignore=tests/install
 
-test-aarch64: install
-	$(VENV_TOOLS) python -m pytest -q -m full_size tests/install/test_aarch64.py
+test-install: install
+	$(VENV_TOOLS) python -m pytest -q -m full_size tests/install $(TESTS)
 
 bench: install
 	PYTHONPATH=examples .venv/bin/python -m benchmarks --docs docs
