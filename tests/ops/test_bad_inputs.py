@@ -42,7 +42,7 @@ def test_a_nan_box_pools_to_zeros_and_leaves_the_others(pool, device):
 
 @each_pooler
 def test_a_map_of_no_width_pools_to_zeros_and_gets_an_empty_gradient(pool, device):
-    maps = torch.ones(2, 4, 6, 0, device=device, requires_grad=True)
+    maps = torch.ones(2, 4, 6, 0, device=device, requires_grad=True)  # null data, and strides that are not zero
     pooled = pool(maps, torch.tensor([[1.0, 0, 0, 4, 4]], device=device), 2)
     assert not pooled.any()
     assert torch.autograd.grad(pooled.sum(), maps)[0].shape == maps.shape

@@ -34,6 +34,7 @@ struct Share {
   Real lone_pixel[4 * kLanes<Real>] = {};
 
   static Tensor narrowed(Tensor tensor, int64_t offset, int64_t channels, int64_t channel_step) {
+    if (tensor.elements() == 0) offset = 0;  // its data may be null
     with_stored_type<Real>(tensor, [&](auto element) { tensor.data = tensor.at<decltype(element)>() + offset; });
     tensor.size[1] = channels;
     tensor.stride[1] *= channel_step;
