@@ -1,7 +1,7 @@
 # Each target first makes .venv and installs what it needs. `make WERROR=ON ...` turns compiler warnings into errors.
 PYTHON ?= python3
 WERROR ?= OFF
-unexport MAKEFLAGS  # under -j, Ninja fails on the job server of make 4.3
+unexport MAKEFLAGS  # under -j, Ninja complains of the job server of make 4.3
 VENV_TOOLS := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
 # Engines need the CUDA kernels, and TensorRT-RTX has wheels for x86-64 alone.
