@@ -10,6 +10,7 @@ import math
 
 import pytest
 import torch
+from support.cases import arguments, run
 from support.commands import assert_succeeded, python
 
 from roihead import ops
@@ -22,6 +23,13 @@ each_pooler = pytest.mark.parametrize("pool", POOLERS)
 def test_a_bad_index_is_named(pool):
     with pytest.raises(RuntimeError, match="box 0 has image index 1, but the batch size is 1"):
         pool(torch.ones(1, 4, 6, 6), torch.tensor([[1.0, 0, 0, 4, 4]]), 2)
+
+
+@pytest.mark.parametrize("op", ["roi_pool_backward", "pyramid_roi_align_backward", "affine_crop_theta_backward"])
+def test_a_gradient_must_have_the_pooled_size(op):
+    given = arguments(op)
+    with pytest.raises(RuntimeError, match="pooled_grad must have shape"):
+        run(op, given | {"pooled_grad": given["pooled_grad"][..., :0]}, torch.device("cpu"))
 
 
 @each_pooler

@@ -18,20 +18,20 @@ std::string_view next_word(std::string_view& text, char separator = ' ') {
   return word;
 }
 
-// What a word of a shape stands for. A name is the first input dimension that bears it.
+// What a word of a shape stands for. A name is an attribute, or else the first input dimension that bears it.
 Factor resolve(const Op& op, std::string_view word) {
   int number = 0;
   if (std::from_chars(word.data(), word.data() + word.size(), number).ec == std::errc()) {
     return {Factor::kConstant, number, 0};
+  }
+  for (size_t attribute = 0; attribute < op.attributes.size(); ++attribute) {
+    if (op.attributes[attribute].name == word) return {Factor::kAttribute, static_cast<int>(attribute), 0};
   }
   for (size_t input = 0; input < op.inputs.size(); ++input) {
     std::string_view shape = op.inputs[input].shape;
     for (int axis = 0; !shape.empty(); ++axis) {
       if (next_word(shape) == word) return {Factor::kInput, static_cast<int>(input), axis};
     }
-  }
-  for (size_t attribute = 0; attribute < op.attributes.size(); ++attribute) {
-    if (op.attributes[attribute].name == word) return {Factor::kAttribute, static_cast<int>(attribute), 0};
   }
   throw std::logic_error(std::string(op.name) + " has no dimension or attribute " + std::string(word));
 }

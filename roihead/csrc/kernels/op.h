@@ -22,9 +22,9 @@ enum class Role {
 
 // Note: shapes
 // A shape is a string of dimensions separated by spaces. In an input each is a number, `_` for any size, or a name,
-// which must have one size wherever it occurs. In an output each is a product of numbers, those names and integer
-// attributes, such as `B*R`, then any divisors, as in `C/n`. A leading `<` makes it an upper bound, of at least 1: see
-// Op::true_size.
+// which must have one size wherever it occurs: that of the integer attribute of that name, if there is one. In an
+// output each is a product of numbers and names, such as `B*R`, then any divisors, as in `C/n`. A leading `<` makes it
+// an upper bound, of at least 1: see Op::true_size.
 struct Port {
   const char* name;
   Role role;
