@@ -34,7 +34,8 @@ def built():
     subprocess.run(["cmake", "-S", ROOT, "-B", BUILD, "-G", "Ninja", *defines], check=True)
     subprocess.run(["cmake", "--build", BUILD], check=True)
     source, library = Path(__file__).with_name("replay.cpp"), BUILD / "libroihead.so"
-    subprocess.run([COMPILER, "-I", ROOT / "roihead/csrc", source, library, "-o", BUILD / "replay"], check=True)
+    flags = "-I", ROOT / "roihead/csrc", "-Wl,-rpath,$ORIGIN", "-o", BUILD / "replay"
+    subprocess.run([COMPILER, source, library, *flags], check=True)
     return BUILD
 
 

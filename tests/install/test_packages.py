@@ -21,7 +21,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("outside")
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     subprocess.run(["git", "clone", "--quiet", ROOT, folder / "clone"], check=True)
-    run_in(folder, "pip", "install", "build", "torchvision")
+    run_in(folder, "pip", "install", "--upgrade", "pip", "build", "torchvision")  # an old pip misreads git+file://
     run_in(folder, "python", "-m", "build", "clone", "--outdir", ".")  # the sdist, and from that the wheel
     return folder
 
