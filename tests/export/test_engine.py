@@ -37,7 +37,7 @@ def test_the_profile_follows_the_resize_rule_and_the_flags(asked, heights, width
     [
         (["--arch", "90"], "not for 90"),
         (["--arch", "8.9", "--min-size", "128", "--max-size", "64x64"], "min <= opt <= max for the height"),
-        (["--arch", "sm_89", "--max-batch", "0"], "opt_batch <= max_batch"),
+        (["--arch", "sm_89", "--opt-batch", "3", "--max-batch", "2"], "opt_batch <= max_batch"),
     ],
 )
 def test_a_failure_is_short_and_keeps_the_old_engine(tiny_onnx, tmp_path, flags, message):
