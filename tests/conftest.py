@@ -1,9 +1,12 @@
+import gc
 import importlib.util
 import os
 from pathlib import Path
 
 import pytest
 import torch
+
+gc.set_threshold(50_000)  # torch's exporter makes so many objects that the default collects for seconds on end
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from roihead.export import cli, export_onnx
 from support.cases import assert_agree
-from support.commands import assert_builds, assert_succeeded, require_builder, roihead
+from support.commands import assert_builds, require_builder, run
 from support.models import head_inputs, random_targets, tiny_detector
 from support.onnx_models import run_session, session
 from support.stored import RELEASE
@@ -53,7 +53,8 @@ def test_the_readme_with_a_tiny_model_for_its_resnet(tmp_path, monkeypatch):
         if command[0] == "engine":
             require_builder()
         words = [word.replace("fasterrcnn_resnet50_fpn", "support.models:tiny_detector") for word in command]
-        assert_succeeded(roihead(*words))
+        status, _, errors = run(*words)
+        assert status == 0, errors
     assert {"model.engine", "detections"} <= {path.name for path in tmp_path.iterdir()}
 
 

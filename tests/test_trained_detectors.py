@@ -15,7 +15,9 @@ from support.onnx_models import session, with_fp16_rounding
 from roihead import convert
 
 
-@pytest.fixture(scope="module", params=["bccd_faster_rcnn", "nuclei_mask_rcnn"])
+@pytest.fixture(
+    scope="module", params=[pytest.param("bccd_faster_rcnn", marks=pytest.mark.full_size), "nuclei_mask_rcnn"]
+)
 def name(request):
     return request.param
 
@@ -63,6 +65,7 @@ def test_onnx_ap(verified, name):
     assert verified["agreeing"] > 0.995 * verified["detections"] > 1000
 
 
+@pytest.mark.full_size
 def test_frames_in_half_precision(data, source, stock_ap, tmp_path):
     assert run("export", *source, "--half", "--input", "frames", "-o", tmp_path / "m.onnx")[0] == 0
     onnx.save(with_fp16_rounding(tmp_path / "m.onnx"), tmp_path / "rounding.onnx")

@@ -16,6 +16,14 @@ from support.library_cases import (
 )
 from support.models import random_targets
 
+# An export is slow, and these three have each library's box, mask and keypoint branches between them.
+EXPORTED_IN_CI = ("detectron2_cascade", "detectron2_keypoint", "mmdetection_cascade")
+each_export = pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in EXPORTED_IN_CI else pytest.mark.full_size) for name in NAMES],
+    indirect=True,
+)
+
 
 @pytest.fixture(scope="module", params=NAMES)
 def name(request):
@@ -36,8 +44,6 @@ def model(name, weights):
 
 @pytest.fixture(scope="module")
 def onnx_file(name, weights):
-    if name == "mmdetection2_cascade":
-        pytest.skip("its graph is that of version 3's cascade")
     path = weights.with_name("m.onnx")
     assert run("export", config_of(name), "--weights", weights, "-o", path) == (0, f"wrote {path}\n", "")
     return path
@@ -51,14 +57,17 @@ def test_on_real_images(name, model, shared):
     assert_as_recorded(detector_on_bytes(model), name, recordings.REAL_IMAGES, shared)
 
 
+@each_export
 def test_so_does_its_onnx_file(name, onnx_file):
     assert_as_recorded(Predictor(onnx_file), name)
 
 
+@each_export
 def test_its_onnx_file_on_real_images(name, onnx_file, shared):
     assert_as_recorded(Predictor(onnx_file), name, recordings.REAL_IMAGES, shared)
 
 
+@each_export
 def test_it_builds_an_engine(onnx_file):
     assert_builds(onnx_file, "python")
 

@@ -32,7 +32,7 @@ def test_the_bytes_of_pillow(source, size):
     np.testing.assert_array_equal(resized, wide.resize(size[::-1], Image.Resampling.BILINEAR))
 
 
-@pytest.mark.parametrize(("sizes", "checksum"), zip(SIZES, OPENCV, strict=True))
+@pytest.mark.parametrize(("sizes", "checksum"), list(zip(SIZES, OPENCV, strict=True)))
 def test_the_bytes_of_opencv(sizes, checksum):
     assert zlib.crc32(both_ways(*sizes, "opencv")[1].tobytes()) == checksum
 

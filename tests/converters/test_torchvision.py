@@ -147,7 +147,14 @@ def test_other_models_are_refused():
         roihead.convert(detection.ssdlite320_mobilenet_v3_large(weights_backbone=None))
 
 
-@pytest.mark.parametrize("name", [name for name in dir(detection) if "rcnn_" in name])
+BUILDERS = [name for name in dir(detection) if "rcnn_" in name]
+# Each of these is part of a builder that CI does run, or differs from one only in its sizes.
+REPEATS = ("fasterrcnn_resnet50_fpn", "fasterrcnn_resnet50_fpn_v2", "fasterrcnn_mobilenet_v3_large_320_fpn")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.full_size if name in REPEATS else ()) for name in BUILDERS]
+)
 def test_every_builder(name):
     options = {"min_size": 128, "max_size": 160, "rpn_post_nms_top_n_train": 30, "rpn_post_nms_top_n_test": 30}
     model = getattr(detection, name)(weights_backbone=None, num_classes=4, **options)
