@@ -11,7 +11,7 @@ NATIVE := $(shell find roihead/csrc plugins examples tests -name '*.h' -o -name 
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4
 INSTALLED := .venv/installed-werror-$(WERROR)
 
-.PHONY: install demo test test-emulated test-full test-install test-gpu bench bench-gpu gpu-build fuzz fuzz-build surface lint format
+.PHONY: install demo test test-emulated emulated-build test-full test-install test-gpu bench bench-gpu gpu-build fuzz fuzz-build surface lint format
 
 install: $(INSTALLED)
 
@@ -35,12 +35,16 @@ test: install
 
 TORCH_FOLDER := -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
 
-# The CUDA kernels and the adapters' CUDA branches, on the CPU and under the sanitizers. Python is not built with
-# AddressSanitizer, so its runtime is preloaded, along with the C++ library whose exceptions it intercepts.
-test-emulated: install
+# The CUDA kernels and the adapters' CUDA branches, for the CPU and under the sanitizers. Under -j, `nice` lets this
+# build take the core that pip and mypy leave idle.
+emulated-build: .venv/tools
 	$(VENV_TOOLS) cmake -S . -B build/emulated -G Ninja --log-level=WARNING -DROIHEAD_CUDA=EMULATED -DROIHEAD_WERROR=$(WERROR) \
 	  -DROIHEAD_TORCH=ON -DTORCH_ROOT="$$(.venv/bin/python $(TORCH_FOLDER))" -DCMAKE_INSTALL_PREFIX=build/emulated/site
-	.venv/bin/cmake --build build/emulated --target install -- --quiet
+	nice -n 19 .venv/bin/cmake --build build/emulated --target install -- --quiet
+
+# Python is not built with AddressSanitizer, so its runtime is preloaded, along with the C++ library whose exceptions
+# it intercepts.
+test-emulated: install emulated-build
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0:allocator_may_return_null=1 \
 	  $(PARALLEL_PYTEST) --capture=sys -p no:faulthandler --emulated=build/emulated/site \
