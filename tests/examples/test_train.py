@@ -100,7 +100,7 @@ TORCHRUN = (
 )
 
 ONE_RANK_WITHOUT_OBJECTS = """
-import torch, roihead
+import os, torch, roihead
 from support.models import *
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
@@ -119,6 +119,7 @@ torch.distributed.all_gather(both, mine)
 assert torch.equal(*both) and mine.isfinite().all()
 assert not torch.equal(start, torch.nn.utils.parameters_to_vector(model.roi_heads.mask_head.parameters()))
 torch.distributed.destroy_process_group()
+os._exit(0)  # a thread of gloo's that still holds a tensor as Python shuts down aborts the process
 """
 
 
