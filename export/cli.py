@@ -18,8 +18,9 @@ _WEIGHTS = "a checkpoint, or DEFAULT for torchvision's published weights"
 _EXPORTED = "an ONNX file or an engine"
 # Of each module that we import, the package. Another missing module may be a typo, which pip must not be sent for.
 _PACKAGES = {"PIL": "pillow", "google": "protobuf", "mmengine": "mmengine-lite", "yaml": "pyyaml"}
-_PACKAGES |= {name: name for name in ("numpy", "onnx", "onnxscript", "pycocotools", "safetensors", "tqdm")}
-_PACKAGES |= {"torch": "torch", "torchvision": "torchvision"}
+_PACKAGES |= {
+    name: name for name in ("numpy", "onnx", "onnxscript", "pycocotools", "safetensors", "torch", "torchvision", "tqdm")
+}
 
 
 def _size(text: str) -> tuple[int, int]:
