@@ -116,6 +116,7 @@ lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	@.venv/bin/clang-format --dry-run --Werror $(NATIVE)
+	mkdir -p build/typed/roihead && ln -sfn $(CURDIR)/export build/typed/roihead/export
 	.venv/bin/mypy
 
 format: install

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from roihead.export.coco import CocoFile, result_rows
-from roihead.export.image_files import read_image
-from roihead.export.masks import run_lengths
+from roihead.export.runtime.masks import run_lengths
 from torch import Tensor
+
+from roihead.data.coco import CocoFile, result_rows
+from roihead.data.images import read_image
 
 Target = dict[str, Tensor]
 

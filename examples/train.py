@@ -15,15 +15,15 @@ from typing import Any
 
 import torch
 from coco_folder import CocoFolder, Target, mirrored
-from roihead.export.files import printable, replacing
-from roihead.export.metadata import FORMAT_VERSION, OtherFormat
-from roihead.export.sources import read_source
+from roihead.export.format.metadata import FORMAT_VERSION, OtherFormat
+from roihead.export.loading.sources import read_source
 from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision.ops import FrozenBatchNorm2d
 from tqdm import tqdm
 
 import roihead
+from roihead._files import printable, replacing
 from roihead.detector import Detector
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

@@ -2,26 +2,40 @@
 
 from typing import TYPE_CHECKING
 
-from roihead._lazy import lazy_names
+from roihead._lazy import lazy_names, moved_modules
 
 if TYPE_CHECKING:
-    from .engine import build_engine
-    from .fallbacks import attach_fallbacks
-    from .onnx_file import export_onnx
-    from .predictor import Predictor
-    from .sources import load_model
-    from .tensorrt_host import load_tensorrt
+    from .graph.fallbacks import attach_fallbacks
+    from .graph.onnx_file import export_onnx
+    from .loading.sources import load_model
+    from .runtime.predictor import Predictor
+    from .trt.engine import build_engine
+    from .trt.host import load_tensorrt
 else:
     __getattr__ = lazy_names(
         __name__,
         {
-            "Predictor": ".predictor",
-            "attach_fallbacks": ".fallbacks",
-            "build_engine": ".engine",
-            "export_onnx": ".onnx_file",
-            "load_model": ".sources",
-            "load_tensorrt": ".tensorrt_host",
+            "Predictor": ".runtime.predictor",
+            "attach_fallbacks": ".graph.fallbacks",
+            "build_engine": ".trt.engine",
+            "export_onnx": ".graph.onnx_file",
+            "load_model": ".loading.sources",
+            "load_tensorrt": ".trt.host",
         },
     )
 
 __all__ = ["Predictor", "attach_fallbacks", "build_engine", "export_onnx", "load_model", "load_tensorrt"]
+
+# The first release's `roihead` script imports these, as does its training example, which people copy.
+moved_modules(
+    __name__,
+    {
+        "cli": "roihead.cli",
+        "coco": "roihead.data.coco",
+        "files": "roihead._files",
+        "image_files": "roihead.data.images",
+        "masks": "roihead.export.runtime.masks",
+        "metadata": "roihead.export.format.metadata",
+        "sources": "roihead.export.loading.sources",
+    },
+)

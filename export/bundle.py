@@ -11,9 +11,9 @@ from typing import Any
 from google.protobuf.text_encoding import CEscape
 
 from roihead import library_path
+from roihead._files import replacing
 
-from .files import replacing
-from .metadata import ONNX_KEY, Metadata, Size, is_engine, read_onnx, read_sidecar
+from .format.metadata import ONNX_KEY, Metadata, Size, is_engine, read_onnx, read_sidecar
 
 _TYPES = {
     name: name.replace("float", "fp").upper()

@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 from torch import nn
 
 from roihead.converters import convert, library_of
+from roihead.data.coco import CocoFile, Row, result_rows
+from roihead.data.comparison import pair_up
+from roihead.data.images import ImageSet
 from roihead.detector import Detector
 
-from .coco import CocoFile, Row, result_rows
-from .comparison import pair_up
-from .image_files import ImageSet
-from .jobs import describe
-from .masks import run_lengths
-from .overrides import Overrides
-from .predictor import Predictor
+from .graph.jobs import describe
+from .loading.overrides import Overrides
+from .runtime.masks import run_lengths
+from .runtime.predictor import Predictor
 
 # `share` of the detections must have a partner within the next four, and the APs must be within `ap`.
 # A GPU gets the wider ones, since it multiplies fp32 with fp16's mantissa.
@@ -35,12 +35,12 @@ def verify(
     source: nn.Module, predictor: Predictor, images: ImageSet, listed: CocoFile | None, asked: Mapping[str, float]
 ) -> dict[str, Any]:
     """The report, as `--json` prints it. `asked` overrides tolerances."""
-    metadata = predictor._metadata
+    metadata = predictor.metadata
     source, changes = _as_exported(source, predictor)
-    resizes_alike = not predictor._takes_frames or (metadata.resize and metadata.resize.filter == "bilinear")
+    resizes_alike = "frames" not in predictor.inputs or (metadata.resize and metadata.resize.filter == "bilinear")
     is_exact = metadata.precision == "float32" and predictor.provider == "cpu" and resizes_alike
     tolerances = _TOLERANCES["exact" if is_exact else "reduced"] | dict(asked)
-    categories = listed.for_model(metadata) if listed else {}
+    categories = listed.by_label(metadata.num_classes, metadata.background, metadata.class_names) if listed else {}
     sides = {"export": _Timed(lambda pixels: predictor([pixels])[0]), "source": _Timed(lambda x: _run(source, x))}
     results: dict[str, list[Row]] = {name: [] for name in sides}
     pairs: list[dict[str, Any]] = []
@@ -111,10 +111,10 @@ def as_lines(report: Mapping[str, Any]) -> list[str]:
 def _as_exported(source: nn.Module, predictor: Predictor) -> tuple[nn.Module, dict[str, object]]:
     """The model to compare with, and the limits that the export changed. torchvision's runs as it is, if it can."""
     own = source if isinstance(source, Detector) else convert(source)
-    expected, actual = describe(own, None), predictor._metadata
+    expected, actual = describe(own, None), predictor.metadata
     if actual.num_classes not in (None, expected.num_classes):
         raise ValueError(f"the source has {expected.num_classes} classes, but the export {actual.num_classes}")
-    if unlike := {"masks", "keypoints"} & (set(own.roi_heads.output_names) ^ set(predictor._runner.outputs)):
+    if unlike := {"masks", "keypoints"} & (set(own.roi_heads.output_names) ^ set(predictor.outputs)):
         raise ValueError(f"only one of the source and the export has {unlike.pop()}")
     changes = Overrides.of(actual).changes(Overrides.of(expected))
     if changes or library_of(source) != "torchvision":

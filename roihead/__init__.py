@@ -6,7 +6,7 @@ from ._lazy import lazy_names
 from ._native import library_path
 
 if TYPE_CHECKING:
-    from . import export, head, ops  # type: ignore[attr-defined]  # export/ is outside this folder until installed
+    from . import export, head, ops
     from .converters import convert
     from .head import RoIHead
 else:

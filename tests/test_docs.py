@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from roihead.export import cli, export_onnx
+from roihead.export import export_onnx
 from support.cases import assert_agree
 from support.commands import assert_builds, require_builder, run
 from support.models import head_inputs, random_targets, tiny_detector
 from support.onnx_models import run_session, session
 from support.stored import RELEASE
 
-from roihead import ops
+from roihead import cli, ops
 from roihead._table import op_table
 
 ROOT = Path(__file__).parents[1]
@@ -60,7 +60,13 @@ def test_the_readme_with_a_tiny_model_for_its_resnet(tmp_path, monkeypatch):
 
 def test_every_command_parses():
     parsed = [cli._parser().parse_args(command) for page in PAGES for command in commands(page)]
-    assert {arguments.run.__name__ for arguments in parsed} == {"export", "engine", "verify", "detect", "bundle"}
+    assert {arguments.run.__module__.removeprefix("roihead.cli.") for arguments in parsed} == {
+        "export",
+        "engine",
+        "verify",
+        "detect",
+        "bundle",
+    }
 
 
 def test_opening_stored_files(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-// Offers every deployable op in the table as a TensorRT IPluginV3. export/python_plugins.py is its Python counterpart.
+// Offers every deployable op in the table as a TensorRT IPluginV3. export/trt/python_plugins.py is the same in Python.
 // Nothing here calls CUDA before `enqueue`, so engines can be built without a GPU.
 #include <NvInferRuntime.h>
 

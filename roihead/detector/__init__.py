@@ -1,7 +1,7 @@
 """A whole two-stage detector around RoIHead: what the converters return."""
 
-from .model import Detector
+from .model import Detector, head_of
 from .rpn import RegionProposals
 from .transform import Transform
 
-__all__ = ["Detector", "RegionProposals", "Transform"]
+__all__ = ["Detector", "RegionProposals", "Transform", "head_of"]

@@ -128,6 +128,10 @@ class Detector(nn.Module):
         return _without(target, unused)
 
 
+def head_of(model: Detector | RoIHead) -> RoIHead:
+    return model.roi_heads if isinstance(model, Detector) else model
+
+
 def _without(tensors: dict[str, Tensor], names: list[str]) -> dict[str, Tensor]:
     """A new dict, since `pop` fails in TorchScript's optimised graphs."""
     rest: dict[str, Tensor] = {}

@@ -9,9 +9,9 @@ import torch
 import yaml
 from mmengine.config import Config
 from roihead.export import load_model
-from roihead.export.checkpoints import Checkpoint
-from roihead.export.configs import config_within, read_detectron2, read_mmdetection
-from roihead.export.sources import read_source
+from roihead.export.loading.checkpoints import Checkpoint
+from roihead.export.loading.configs import config_within, read_detectron2, read_mmdetection
+from roihead.export.loading.sources import read_source
 from support.commands import run
 from support.library_cases import CONFIGS, assert_as_recorded, config_of, detector_on_bytes, weights_of
 

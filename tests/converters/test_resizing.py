@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from roihead.export import images
+from roihead.export.runtime import images
 
 from roihead._resize import resized_size
 from roihead.detector.filters import resize_bytes

@@ -11,7 +11,7 @@ import pytest
 import torch
 from coco_folder import CocoFolder
 from PIL import Image, ImageDraw
-from roihead.export.sources import read_source
+from roihead.export.loading.sources import read_source
 from support.commands import assert_succeeded
 from train import build
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from roihead.export.sources import read_source
+from roihead.export.loading.sources import read_source
 from support.models import tiny_mask_detector
 from torchvision.models import get_model
 

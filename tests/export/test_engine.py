@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 from PIL import Image
-from roihead.export import engine
-from roihead.export.metadata import Metadata, Resize
+from roihead.export.format.metadata import Metadata, Resize
+from roihead.export.trt import engine
 from support.commands import assert_builds, each_kind_of_plugin, python, require_builder, roihead
 
 
@@ -60,7 +60,8 @@ def test_no_gpu_and_an_image_outside_the_profile_are_explained(tiny_onnx, tmp_pa
 
     script = f"""
 import onnxruntime
-from roihead.export import cli, load_tensorrt
+from roihead.export import load_tensorrt
+from roihead import cli
 from support.rehearsal import engine_of
 with engine_of(load_tensorrt("tensorrt_rtx"), onnxruntime.InferenceSession("{tiny_onnx}"), [(1, 3, 96, 96)] * 3):
     sys.exit(cli.main())

@@ -6,7 +6,7 @@ import pytest
 import torch
 from pycocotools import mask as rle
 from roihead.export import Predictor, export_onnx
-from roihead.export.metadata import ONNX_KEY, Metadata
+from roihead.export.format.metadata import ONNX_KEY, Metadata
 from support.commands import assert_builds, each_kind_of_plugin
 from support.compare import assert_same_detections
 from support.models import full_head, head_inputs, random_images, tiny_keypoint_detector, tiny_mask_detector

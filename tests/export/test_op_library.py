@@ -6,7 +6,7 @@ import onnx
 import pytest
 import torch
 from roihead.export import attach_fallbacks, export_onnx
-from roihead.export.metadata import ONNX_KEY, Metadata
+from roihead.export.format.metadata import ONNX_KEY, Metadata
 from support.commands import assert_builds, each_kind_of_plugin
 from support.models import head_inputs, random_targets, small_head
 from support.onnx_models import run_session, session

@@ -4,9 +4,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from roihead.export import Predictor, export_onnx, frames
-from roihead.export.fallbacks.graph import INT64, Graph, Value
-from roihead.export.metadata import Resize, read_onnx
+from roihead.export import Predictor, export_onnx
+from roihead.export.format.metadata import Resize, read_onnx
+from roihead.export.graph import frames
+from roihead.export.graph.fallbacks.graph import INT64, Graph, Value
 from support.commands import assert_builds, each_kind_of_plugin
 from support.compare import assert_same_detections, share_matched
 from support.models import full_head, head_inputs, tiny_detector, tiny_keypoint_detector, tiny_mask_detector

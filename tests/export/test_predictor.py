@@ -5,7 +5,8 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from roihead.export import Predictor, images
+from roihead.export import Predictor
+from roihead.export.runtime import images
 from support.commands import assert_succeeded, python
 from support.compare import assert_same_detections
 from support.models import random_images, tiny_detector

@@ -10,6 +10,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # Each may import those before it. The first is roihead's top-level modules.
 LAYERS = ["base", "reference", "ops", "head", "detector", "converters", "export"]
+LAYERS.insert(1, "data")
+LAYERS.append("cli")
 
 
 def layer_of(module):

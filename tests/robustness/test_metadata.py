@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from roihead.export.metadata import Metadata
+from roihead.export.format.metadata import Metadata
 from support.metadata_fuzz import ABSENT, INTACT, ODD, changed, lighten, places, use
 
 

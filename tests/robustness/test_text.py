@@ -1,4 +1,4 @@
-"""Class names and file names stay text, wherever they are written. export/test_bundle.py has Triton's config."""
+"""Class names and file names stay text, wherever they are written. cli/test_bundle.py has Triton's config."""
 
 import json
 
@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from roihead.export import cli
 from support.commands import run
 from support.stored import RELEASE
+
+from roihead import cli
 
 # A terminal's escapes, a forged line, a format field, a shell's and a path's syntax, and a byte that is not UTF-8.
 HOSTILE = '\x1b[2J\x9b\r\nroihead: forged\nPassed\n\N{RIGHT-TO-LEFT OVERRIDE}{0}%s$(x)"\\\udcff'

@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from roihead.export import cli
 
+from roihead import cli
 from roihead._native import find_library
 from roihead._table import build_info
 
@@ -20,7 +20,7 @@ def python(script, *arguments, without=()):
 
 
 def roihead(*arguments, without=()):
-    return python("from roihead.export.cli import main; sys.exit(main())", *arguments, without=without)
+    return python("from roihead.cli import main; sys.exit(main())", *arguments, without=without)
 
 
 def run(*arguments):

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from roihead.export.comparison import pair_up
-from roihead.export.masks import run_lengths
+from roihead.export.runtime.masks import run_lengths
+
+from roihead.data.comparison import pair_up
 
 from . import recordings
 

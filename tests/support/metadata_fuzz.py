@@ -8,8 +8,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from roihead.export import bundle, engine, images, limits
-from roihead.export.metadata import Metadata
+from roihead.export import bundle
+from roihead.export.format import limits
+from roihead.export.format.metadata import Metadata
+from roihead.export.runtime import images
+from roihead.export.trt import engine
 
 INTACT = json.loads((Path(__file__).parents[1] / "release/format_1/sidecar.json").read_text())
 INTACT["builder"]["name"] = "tensorrt"

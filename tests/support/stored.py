@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 from roihead.export import export_onnx
-from roihead.export.metadata import FORMAT_VERSION, sidecar_path
-from roihead.export.torchscript import export_torchscript
+from roihead.export.format.metadata import FORMAT_VERSION, sidecar_path
+from roihead.export.graph.torchscript import export_torchscript
 
 import roihead
 from roihead._table import deployable_ops

@@ -6,8 +6,8 @@ import inspect
 from pathlib import Path
 
 import torch
-from roihead.export import cli
 
+from roihead import cli
 from roihead._table import op_table
 from roihead.detector import Detector
 

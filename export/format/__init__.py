@@ -1,0 +1,1 @@
+"""What a stored file says about itself. No torch."""

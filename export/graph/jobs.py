@@ -1,0 +1,113 @@
+"""What there is to export: a detector or a bare head with flat inputs and outputs, and its metadata."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from roihead.detector import Detector, head_of
+from roihead.head import RoIHead
+
+from ..format.limits import check_input_size
+from ..format.metadata import Metadata, Resize, Size
+
+DETAILS = ("class_scores", "roi_features")
+_FIXED_PROPOSALS = 1000
+
+Input = tuple[Tensor, dict[int, str]]  # an example, and the names of its dynamic axes
+
+
+@dataclass
+class Job:
+    module: nn.Module
+    inputs: dict[str, Input]
+    outputs: list[str]
+
+
+class _Flat(nn.Module):
+    """Takes the model's inputs, then any thresholds. Returns the chosen outputs."""
+
+    def __init__(self, model: Detector | RoIHead, thresholds: bool, outputs: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.thresholds, self.outputs = model, thresholds, outputs
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        thresholds = (inputs[-2], inputs[-1]) if self.thresholds else None
+        *given, image_sizes = inputs[:-2] if self.thresholds else inputs
+        if isinstance(self.model, Detector):
+            batch = self.model.transform.normalise_batch(given[0], image_sizes)
+            features, proposals, count = self.model._propose(batch, given[0], image_sizes)
+        else:
+            *features, proposals, count = given
+        head = head_of(self.model)
+        details = not set(self.outputs) <= set(head.output_names)
+        values = head._detect_tensors(features, proposals, count, image_sizes, thresholds, details)
+        return tuple(values[[*head.output_names, *DETAILS].index(name)] for name in self.outputs)
+
+
+def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Metadata:
+    head = head_of(model)
+    if isinstance(model, Detector):
+        transform = model.transform
+        fixed_size, canvas = (size and list(map(int, size)) for size in (transform.fixed_size, transform.canvas))
+        least, most = int(transform.min_size[-1]), int(transform.max_size)
+        resize = Resize(least, most, fixed_size, transform.filter, canvas, transform.rounding)
+        metadata = Metadata("detector", len(transform.image_mean), transform.size_multiple, resize=resize)
+    else:
+        metadata = Metadata("head", head.in_channels, 1, strides=list(head.strides))
+    return dataclasses.replace(
+        metadata,
+        class_names=None if class_names is None else [str(name) for name in class_names],
+        paste=None if head.mask_head is None else "aligned" if head.aligned_masks else "torchvision",
+        num_classes=head.num_classes,
+        background=head.num_classes - 1 if head.background_last else 0,
+        score_threshold=head.score_thresh,
+        iou_threshold=head.nms_thresh,
+        max_detections=head.detections_per_img,
+    )
+
+
+def make_job(
+    model: Detector | RoIHead,
+    metadata: Metadata,
+    batch: int | None,
+    size: Size | None,
+    thresholds: bool,
+    details: Sequence[str],
+) -> Job:
+    """`batch` and the padded `size` are fixed where they are given."""
+    head = head_of(model)
+    if unknown := [name for name in details if name not in DETAILS or name in head.output_names]:
+        raise ValueError(f"cannot add the output {unknown[0]!r}. There are {' and '.join(DETAILS)}, once each")
+    # Examples have no size of 1, since torch.export would take that for a constant.
+    images = batch or 2
+
+    def example(channels: int, sides: Sequence[float], suffix: str = "") -> Input:
+        axes = {} if size else {2: f"height{suffix}", 3: f"width{suffix}"}
+        shape = images, channels, *map(math.ceil, sides)
+        check_input_size(shape, "Export it for smaller images or batches")
+        return torch.zeros(shape), axes
+
+    if rule := metadata.resize:
+        longer = min(rule.max_size, 4 * rule.min_size)  # a huge max_size is a way to say that there is none
+        sides = size or metadata.padded(rule.fixed_size or (max(rule.min_size, 256), max(longer, 256)))
+        inputs = {"images": example(metadata.channels, sides)}
+    else:
+        sides = size or (int(max(head.strides) * 4), int(max(head.strides) * 5))
+        inputs = {
+            f"features_{level}": example(head.in_channels, [side / stride for side in sides], f"_{level}")
+            for level, stride in enumerate(head.strides)
+        }
+        inputs["proposals"] = torch.zeros(images, _FIXED_PROPOSALS if size else 11, 4), {} if size else {1: "proposals"}
+        inputs["proposal_count"] = torch.full([images], 6, dtype=torch.int32), {}
+    inputs["image_sizes"] = torch.tensor([sides] * images, dtype=torch.int32), {}
+    if batch is None:
+        inputs = {name: (value, {0: "batch"} | axes) for name, (value, axes) in inputs.items()}
+    if thresholds:
+        inputs["score_threshold"] = torch.tensor([head.score_thresh]), {}
+        inputs["iou_threshold"] = torch.tensor([head.nms_thresh]), {}
+    outputs = [name for name in (*head.output_names, *dict.fromkeys(details)) if name != "source" or not rule]
+    return Job(_Flat(model, thresholds, outputs).eval(), inputs, outputs)

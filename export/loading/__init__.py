@@ -1,0 +1,1 @@
+"""From a name, a config or a checkpoint to a model."""

@@ -1,0 +1,128 @@
+"""Checkpoints as people save them."""
+
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from roihead._files import require_file
+
+from ..format.metadata import FORMAT_VERSION, OtherFormat
+from . import unpickling
+
+_HOLDERS = ("model", "state_dict", "model_state_dict")
+_MOST_NAMED = 4
+
+
+@dataclass
+class Checkpoint:
+    path: str
+    state: dict[str, Tensor]
+    notes: dict[str, Any]  # whatever is stored beside the state dict
+
+    @classmethod
+    def read(cls, path: str) -> "Checkpoint":
+        """Takes a state dict: bare, under one of `_HOLDERS`, or as safetensors. It runs no pickled code."""
+        stored = _load(require_file(path))
+        if isinstance(stored, dict) and (version := stored.get("roihead_format", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise OtherFormat(path, version)
+        nested = [stored[key] for key in _HOLDERS if isinstance(stored, dict) and key in stored]
+        for candidate in (*nested, stored):
+            items = candidate.items() if isinstance(candidate, dict) else ()
+            # torch.compile puts this step into the path of each module that it wraps.
+            state = {str(key).replace("_orig_mod.", ""): value for key, value in items if isinstance(value, Tensor)}
+            if state:
+                return cls(path, state, {} if candidate is stored else stored)
+        if isinstance(pickled := (*nested, stored)[0], unpickling.Inert):
+            raise ValueError(f"{path} holds a pickled {pickled.name}, which is code. Save the model's state_dict()")
+        keys = f" Its keys are {_some(map(str, stored))}" if isinstance(stored, dict) and stored else ""
+        raise ValueError(f"{path} has no state dict: bare, under `model` or under `state_dict`.{keys}")
+
+    def strip_prefix(self, known: Collection[str]) -> None:
+        """Removes what DDP or Lightning put in front of the model's keys, some of which are `known`."""
+        votes = Counter(key.removesuffix(end) for key in self.state for end in known if f".{key}".endswith(f".{end}"))
+        best = [prefix for prefix, count in votes.items() if count == max(votes.values())]
+        if len(best) > 1:
+            raise ValueError(
+                f"{self.path} holds a model under each of {_some(map(repr, best))}. Save the one to export"
+            )
+        prefix = best[0] if best else ""
+        if others := [key for key in self.state if not key.startswith(prefix)]:
+            warnings.warn(f"{self.path} has tensors outside {prefix!r}, which go unused: {_some(others)}", stacklevel=2)
+        self.state = {key.removeprefix(prefix): value for key, value in self.state.items() if key.startswith(prefix)}
+
+    def drop_implied(self, implied: Mapping[str, Tensor]) -> None:
+        """Takes out the tensors that only repeat a config's values, and reports any that disagree."""
+        stored = {key: self.state.pop(key).flatten().float() for key in implied if key in self.state}
+        unlike = [
+            key
+            for key, value in stored.items()
+            if value.numel() != implied[key].numel() or not torch.allclose(value, implied[key].flatten(), atol=1e-3)
+        ]
+        if unlike:
+            warnings.warn(f"{self.path} disagrees with the config, which wins, on {_some(unlike)}", stacklevel=2)
+
+    def load_into(self, model: nn.Module, name: str, stored_keys: Mapping[str, str] | None = None) -> None:
+        """Every tensor must fit. A plain dict has no version, so torchvision's layers also take their older keys.
+
+        `stored_keys` gives the checkpoint's key for each of the model's, where they differ.
+        """
+        stored_keys, wanted = stored_keys or {}, model.state_dict()
+        own_keys = {stored: own for own, stored in stored_keys.items()}
+        state = {own_keys.get(key, key): value for key, value in self.state.items()}
+        misfits = [key for key, value in state.items() if key in wanted and value.shape != wanted[key].shape]
+        fitting = {key: value for key, value in state.items() if key not in misfits}
+        try:
+            missing, unexpected = model.load_state_dict(fitting, strict=False)
+        except RuntimeError as error:  # a misfit under an older key
+            raise ValueError(f"{self.path} does not fit {name}. {str(error)[:1000]}") from error
+        problems = {
+            "of another shape": [
+                f"{stored_keys.get(key, key)} is {list(state[key].shape)}, not {list(wanted[key].shape)}"
+                for key in misfits
+            ],
+            "missing": [f"{stored_keys.get(k, k)} {list(wanted[k].shape)}" for k in missing if k not in misfits],
+            "not in the model": [f"{key} {list(state[key].shape)}" if key in state else key for key in unexpected],
+        }
+        if lines := [f"  {len(keys)} {kind}: {_some(keys)}" for kind, keys in problems.items() if keys]:
+            raise ValueError(
+                "\n".join([f"{self.path} does not fit {name}. Name the model that it was saved from", *lines])
+            )
+
+
+def _load(path: Path) -> Any:
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        if path.suffix.lower() == ".pkl" and not zipfile.is_zipfile(path):  # detectron2's model zoo
+            with path.open("rb") as file:
+                stored = unpickling.load(file, encoding="latin1")
+            if not isinstance(stored, int):  # which starts torch's older format
+                return unpickling.with_tensors(stored)
+        if not _is_torchscript(path):
+            return torch.load(path, map_location="cpu", pickle_module=unpickling, weights_only=False)
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise ValueError(
+            f"{path} is damaged, cut short or not a checkpoint. Copy it, or torch.save it, again"
+        ) from error
+    raise ValueError(f"{path} is a TorchScript file, which is code. Save the model's state_dict()")
+
+
+def _is_torchscript(path: Path) -> bool:
+    """torch.load would hand such a file to torch.jit.load, which runs it."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+
+
+def _some(names: Iterable[str]) -> str:
+    names = list(names)
+    return "; ".join(names[:_MOST_NAMED]) + "; ..." * (len(names) > _MOST_NAMED)

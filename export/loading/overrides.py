@@ -1,0 +1,53 @@
+"""The sizes, thresholds and detection limit that the command line may change in a model."""
+
+import dataclasses
+import warnings
+from dataclasses import dataclass
+
+from torch import nn
+
+from roihead.converters import convert
+from roihead.detector import Detector, head_of
+from roihead.head import RoIHead
+
+from ..format.metadata import Metadata, Size, as_size
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """None keeps the model's own."""
+
+    min_size: int | None = None
+    max_size: int | None = None
+    score_thresh: float | None = None
+    nms_thresh: float | None = None
+    detections_per_img: int | None = None
+    canvas: Size | None = None
+
+    @classmethod
+    def of(cls, metadata: Metadata) -> "Overrides":
+        """Those of an exported detector."""
+        rule = metadata.resize
+        assert rule is not None
+        thresholds = metadata.score_threshold, metadata.iou_threshold
+        return cls(rule.min_size, rule.max_size, *thresholds, metadata.max_detections, as_size(rule.canvas))
+
+    def changes(self, other: "Overrides") -> dict[str, object]:
+        """The limits set here that differ from `other`'s."""
+        return {
+            name: value for name, value in dataclasses.asdict(self).items() if value not in (None, getattr(other, name))
+        }
+
+    def apply(self, model: nn.Module) -> Detector | RoIHead:
+        """Returns the model as one of ours, with these limits. One that is ours already is changed in place."""
+        own = model if isinstance(model, Detector | RoIHead) else convert(model)
+        for name, value in self.changes(Overrides()).items():
+            if name in ("score_thresh", "nms_thresh", "detections_per_img"):
+                setattr(head_of(own), name, value)
+            elif isinstance(own, RoIHead) or (own.transform.fixed_size and name != "canvas"):
+                raise ValueError(f"this model has no resize rule, so its {name} cannot be set")
+            else:
+                setattr(own.transform, name, [value] if name == "min_size" else value)
+        if self.min_size and isinstance(own, Detector) and self.min_size > own.transform.max_size:
+            warnings.warn(f"the max_size, {own.transform.max_size}, keeps images below the min_size", stacklevel=2)
+        return own

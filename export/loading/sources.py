@@ -1,0 +1,160 @@
+"""Builds the model that the command line names, and loads its weights."""
+
+import importlib
+import importlib.machinery
+import os
+import sys
+import types
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from roihead._files import PathLike, require_file
+from roihead.converters import convert
+from roihead.detector import Detector
+from roihead.head import RoIHead
+
+from .checkpoints import Checkpoint
+
+_CHECKPOINTS = (".pth", ".pt", ".ckpt", ".pkl", ".safetensors")
+# A builder's options that the length of a weight gives away.
+_COUNTED = {
+    "num_classes": "roi_heads.box_predictor.cls_score.bias",
+    "num_keypoints": "roi_heads.keypoint_predictor.kps_score_lowres.bias",
+}
+
+
+def load_model(source: PathLike, weights: PathLike | None = None) -> Detector | RoIHead:
+    """The model of `roihead export SOURCE --weights WEIGHTS`, as one of ours and in eval mode.
+
+    Args:
+        source: a detectron2 config, an MMDetection config or a checkpoint that holds one, a torchvision name,
+            `module:factory` or `file.py:factory`. An MMDetection config file is code, and is run.
+        weights: a checkpoint. For a torchvision name, also the name of its published weights.
+    """
+    model = read_source(os.fspath(source), None if weights is None else os.fspath(weights))[0]
+    return (model if isinstance(model, Detector | RoIHead) else convert(model)).eval()
+
+
+def read_source(source: str, weights: str | None) -> tuple[nn.Module, list[str] | None]:
+    """Returns the model as its source builds it, and its class names where they are known."""
+    if Path(source).suffix.lower() in (".yaml", ".yml", ".py", *_CHECKPOINTS):
+        return _from_config(Path(source), weights)
+    if ":" in source:
+        checkpoint = None if weights is None else Checkpoint.read(weights)
+        model = _call_factory(*source.rsplit(":", 1))
+        if checkpoint:
+            checkpoint.strip_prefix(model.state_dict())
+    else:
+        models = _torchvision_models(source)
+        published = models.get_model_weights(source)
+        if weights in (*published.__members__, "DEFAULT"):
+            return models.get_model(source, weights=weights), list(published[weights].meta["categories"])
+        checkpoint = _read_or_warn(weights, "Pass --weights FILE, or --weights DEFAULT for COCO's")
+        model = _build_for(checkpoint, models, source)
+    if checkpoint is None:
+        return model, None
+    checkpoint.load_into(model, source)
+    return model, checkpoint.notes.get("class_names")
+
+
+def _read_or_warn(weights: str | None, advice: str) -> Checkpoint | None:
+    if weights is None:
+        warnings.warn(f"the weights are random. {advice}", stacklevel=4)
+    return None if weights is None else Checkpoint.read(weights)
+
+
+def _from_config(path: Path, weights: str | None) -> tuple[nn.Module, list[str] | None]:
+    from roihead.converters import detectron2_config, mmdetection_config
+    from roihead.converters.settings import UnsupportedSetting
+
+    from .configs import config_within, read_detectron2, read_mmdetection
+
+    suffix, holder = path.suffix.lower(), None
+    if suffix in _CHECKPOINTS:
+        config = config_within(holder := Checkpoint.read(str(path)))
+    else:
+        config = read_mmdetection(path) if suffix == ".py" else read_detectron2(path)
+    try:
+        built = (detectron2_config if suffix.startswith(".y") else mmdetection_config).from_config(config)
+    except UnsupportedSetting as error:
+        raise UnsupportedSetting(f"in {path}, {error}") from None
+    checkpoint = holder if holder and weights is None else _read_or_warn(weights, "Pass --weights FILE")
+    if checkpoint:
+        keys = built.stored_keys()
+        checkpoint.strip_prefix([*keys, *keys.values()])
+        # Once it has been fine-tuned here, its checkpoints have our keys.
+        is_ours = len(checkpoint.state.keys() & keys) > len(checkpoint.state.keys() & keys.values())
+        checkpoint.drop_implied(built.implied)
+        checkpoint.load_into(built.detector, str(path), None if is_ours else keys)
+    notes, classes = checkpoint.notes if checkpoint else {}, built.detector.roi_heads.num_classes
+    return built.detector, notes.get("class_names") or mmdetection_config.class_names(
+        config, notes.get("meta"), classes
+    )
+
+
+def _build_for(checkpoint: Checkpoint | None, models: Any, name: str) -> nn.Module:
+    counts = {}
+    if checkpoint:
+        checkpoint.strip_prefix(_COUNTED.values())
+        counts = {option: checkpoint.state[key].numel() for option, key in _COUNTED.items() if key in checkpoint.state}
+    model: nn.Module = models.get_model(name, weights=None, weights_backbone=None, **counts)
+    if checkpoint and (eps := _frozen_norm_eps(checkpoint, name)) is not None:
+        for path, layer in model.named_modules():
+            if isinstance(layer, nn.BatchNorm2d) and f"{path}.num_batches_tracked" not in checkpoint.state:
+                layer.eps = eps
+    return model
+
+
+def _frozen_norm_eps(checkpoint: Checkpoint, name: str) -> float | None:
+    """torchvision sets eps to 0 with its first ResNet-50 detectors' COCO weights, and no state dict says so."""
+    eps: float | None = checkpoint.notes.get("frozen_norm_eps")
+    is_frozen = "backbone.body.bn1.running_var" in checkpoint.state and not any(
+        "num_batches" in k for k in checkpoint.state
+    )
+    if eps is not None or not (is_frozen and name.endswith("resnet50_fpn")):
+        return eps
+    flags = getattr(checkpoint.notes.get("args"), "state", None)  # those of torchvision's reference training script
+    if isinstance(flags, dict) and "weights" in flags:
+        return 0.0 if flags["weights"] and "LEGACY" not in str(flags["weights"]) else None
+    warnings.warn(
+        f"taking BatchNorm's eps to be 1e-5. If training started from {name}'s COCO weights it was 0, and results "
+        "will differ a little: to be exact, give a file.py:factory that builds the model as training did",
+        stacklevel=4,
+    )
+    return None
+
+
+def _torchvision_models(name: str) -> Any:
+    try:
+        from torchvision import models
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"the model name {name} needs torchvision. Install it with pip") from error
+    known = [model for model in models.list_models(models.detection) if "rcnn" in model]
+    if name not in known:
+        raise ValueError(
+            f"{name} is not a config, module:factory, file.py:factory, or torchvision's {', '.join(known)}"
+        )
+    return models
+
+
+def _call_factory(home: str, name: str) -> nn.Module:
+    # The code may import its neighbours, as it could under `python file.py` or `python -m module`.
+    is_file = home.endswith(".py")
+    sys.path.insert(0, str(Path(home).parent.resolve() if is_file else Path.cwd()))
+    if is_file:
+        loader = importlib.machinery.SourceFileLoader(f"_roihead_source_{Path(home).stem}", str(require_file(home)))
+        module = sys.modules[loader.name] = types.ModuleType(loader.name)
+        module.__file__ = home
+        loader.exec_module(module)
+    else:
+        module = importlib.import_module(home)
+    names = vars(module)
+    if not callable(names.get(name)):
+        raise ValueError(f"{home} has no function {name}")
+    model = names[name]()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{home}:{name} must return a model, but returned a {type(model).__name__}")
+    return model

@@ -1,0 +1,1 @@
+"""Predictor, its runners and its masks. No torch."""

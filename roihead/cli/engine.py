@@ -1,0 +1,46 @@
+"""`roihead engine`."""
+
+import argparse
+import re
+from pathlib import Path
+
+from .flags import count, given, refuse_to_replace, size
+from .output import say
+
+SUMMARY = "build a TensorRT engine"
+
+
+def architecture(text: str) -> int:
+    match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)", text.lower())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a compute capability, such as 89")
+    return int(match[1] + match[2])
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file from `roihead export`")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="FILE.json is written too")
+    parser.add_argument(
+        "--arch", type=architecture, help="a compute capability to build for with TensorRT-RTX and no GPU"
+    )
+    parser.add_argument("--runtime", choices=["tensorrt", "tensorrt_rtx"], help="default: the first that is installed")
+    parser.add_argument("--plugins", choices=["cpp", "python"], help="default: cpp, if it was built")
+    profile = parser.add_argument_group("optimisation profile", "The sizes default to what the resize rule gives.")
+    profile.add_argument("--opt-batch", type=count, metavar="N", help="the batch size to tune for (default: 1)")
+    profile.add_argument("--max-batch", type=count, metavar="N", help="the largest batch (default: 4)")
+    for name, meaning in (("min", "smallest"), ("opt", "usual"), ("max", "largest")):
+        profile.add_argument(f"--{name}-size", type=size, metavar="HxW", help=f"the {meaning} padded image, or frame")
+    profile.add_argument("--max-proposals", type=count, metavar="N", help="per image, for a bare head (default: 1000)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..export.format.metadata import sidecar_path
+    from ..export.trt.engine import build_engine
+
+    refuse_to_replace(arguments.output, arguments.model)
+    options = given(arguments, *vars(arguments).keys() - {"run", "model", "output"})
+    if arguments.opt_batch:
+        options.setdefault("max_batch", max(arguments.opt_batch, 4))
+    build_engine(arguments.model, arguments.output, **options)
+    say(f"wrote {arguments.output} and {sidecar_path(arguments.output)}")
+    return 0

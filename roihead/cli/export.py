@@ -1,0 +1,71 @@
+"""`roihead export`."""
+
+import argparse
+import logging
+import warnings
+from pathlib import Path
+
+from .flags import SOURCE, WEIGHTS, add_thresholds, count, given, refuse_to_replace, size
+from .output import say
+
+SUMMARY = "write a model as one ONNX file"
+_ONNX_OPTIONS = ("half", "input", "size", "batch", "threshold_inputs", "outputs", "fallback")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=SOURCE)
+    parser.add_argument("--weights", metavar="FILE", help=WEIGHTS)
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
+    parser.add_argument("--classes", metavar="NAMES", help="cat,dog or a file of names, or a COCO file")
+    parser.add_argument("--head-only", action="store_true", help="the RoI head alone, from features and proposals")
+    parser.add_argument("--torchscript", action="store_true", help="write TorchScript in place of ONNX")
+    limits = parser.add_argument_group("limits", "Each defaults to the model's own.")
+    limits.add_argument("--min-size", type=count, metavar="N", help="the shorter side of a resized image")
+    limits.add_argument("--max-size", type=count, metavar="N", help="the limit on its longer side")
+    add_thresholds(limits)
+    limits.add_argument("--detections", dest="detections_per_img", type=count, metavar="N", help="the most per image")
+    onnx = parser.add_argument_group("the ONNX file")
+    onnx.add_argument("--half", action="store_const", const=True, help="layers and features in fp16")
+    onnx.add_argument("--input", choices=["images", "frames"], help="frames are uint8, and the graph resizes them")
+    onnx.add_argument("--size", type=size, metavar="HxW", help="fix the input's size")
+    onnx.add_argument("--batch", type=count, metavar="N", help="fix the batch size")
+    onnx.add_argument("--threshold-inputs", action="store_const", const=True, help="take both thresholds at run time")
+    onnx.add_argument(
+        "--outputs", nargs="+", action="extend", choices=["class_scores", "roi_features"], help="add these"
+    )
+    onnx.add_argument("--no-fallback", dest="fallback", action="store_const", const=False, help="need the op library")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..data.class_names import parse_class_names
+    from ..detector import head_of
+    from ..export.graph.jobs import describe
+    from ..export.graph.onnx_file import export_onnx
+    from ..export.graph.torchscript import export_torchscript
+    from ..export.loading.overrides import Overrides
+    from ..export.loading.sources import read_source
+
+    refuse_to_replace(arguments.output, arguments.weights, arguments.model.rsplit(":", 1)[0], arguments.classes)
+    options = given(arguments, *_ONNX_OPTIONS)
+    if arguments.torchscript and options:
+        raise ValueError("--torchscript takes none of the flags for the ONNX file")
+    if arguments.head_only and given(arguments, "min_size", "max_size"):
+        raise ValueError("a head resizes nothing, so --head-only takes neither --min-size nor --max-size")
+    source, names = read_source(arguments.model, arguments.weights)
+    limits = given(arguments, "min_size", "max_size", "score_thresh", "nms_thresh", "detections_per_img")
+    model = Overrides(**limits).apply(source)
+    if arguments.classes is not None:
+        names = parse_class_names(arguments.classes, head_of(model).num_classes, describe(model, None).background)
+    if arguments.head_only:
+        model = head_of(model)
+    # The exporters' notes on their own internals are nothing that a user can act on.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if arguments.torchscript:
+            export_torchscript(model, arguments.output, names)
+        else:
+            export_onnx(model, arguments.output, class_names=names, **options)
+    say(f"wrote {arguments.output}")
+    return 0

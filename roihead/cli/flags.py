@@ -1,0 +1,50 @@
+"""The flags that several commands share, and how their values are read."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any
+
+SOURCE = "a torchvision name, a config of detectron2 or MMDetection, module:factory or file.py:factory"
+WEIGHTS = "a checkpoint, or DEFAULT for torchvision's published weights"
+EXPORTED = "an ONNX file or an engine"
+
+
+def size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*0*([1-9]\d*)\s*(?:[xX\N{MULTIPLICATION SIGN},]\s*0*([1-9]\d*)\s*)?", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not HEIGHTxWIDTH, such as 800x1344")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def fraction(text: str) -> float:
+    if not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)(e-\d+)?\s*", text) or float(text) > 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1, such as 0.5")
+    return float(text)
+
+
+def add_thresholds(group: "argparse._ArgumentGroup") -> None:
+    group.add_argument("--score-thresh", type=fraction, metavar="P", help="a detection's score is greater")
+    group.add_argument("--nms-thresh", type=fraction, metavar="IOU", help="the most that two of a class overlap")
+
+
+def add_run_flags(parser: argparse.ArgumentParser, images: str, coco: str) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help=EXPORTED)
+    parser.add_argument("images", type=Path, nargs=images, metavar="IMAGE", help="files, or folders of them")
+    parser.add_argument("--coco", type=Path, metavar="JSON", help=coco)
+    parser.add_argument("--provider", choices=["cuda", "cpu"], help="default: cuda where it is installed")
+
+
+def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def refuse_to_replace(output: Path, *inputs: str | None) -> None:
+    if any(path and output.resolve() == Path(path).resolve() for path in inputs):
+        raise ValueError(f"{output} is also an input. Give another name with -o")

@@ -1,0 +1,41 @@
+"""`roihead verify`."""
+
+import argparse
+import contextlib
+import json
+import sys
+
+from .flags import SOURCE, WEIGHTS, add_run_flags, fraction, given
+from .output import say
+
+SUMMARY = "check that an export gives its source's detections"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_run_flags(parser, "*", "also compare the APs on these annotations; images default to those beside the file")
+    parser.add_argument("--model", required=True, metavar="MODEL", help=f"the source: {SOURCE}")
+    parser.add_argument("--weights", metavar="FILE", help=WEIGHTS)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    group = parser.add_argument_group("tolerances", "The defaults are wider for fp16 and on a GPU.")
+    group.add_argument("--min-share", dest="share", type=fraction, metavar="P", help="of detections that must agree")
+    for name, unit in {"box": "PIXELS", "score": "P", "mask": "1-IOU", "keypoint": "PIXELS", "ap": "AP"}.items():
+        group.add_argument(f"--{name}-tol", dest=name, type=float if unit == "PIXELS" else fraction, metavar=unit)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..data.coco import CocoFile
+    from ..data.images import ImageSet, find_images
+    from ..export.loading.sources import read_source
+    from ..export.runtime.predictor import Predictor
+    from ..export.verify import as_lines, verify
+
+    if not arguments.images and not arguments.coco:
+        raise ValueError("give images or a folder to compare on, or --coco FILE")
+    listed = arguments.coco and CocoFile(arguments.coco)
+    predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider)
+    images = ImageSet(find_images(arguments.images or [arguments.coco.parent]), listed, predictor.metadata.channels)
+    asked = given(arguments, "share", "box", "score", "mask", "keypoint", "ap")
+    with contextlib.redirect_stdout(sys.stderr):  # a factory or a download may print, and stdout is for the report
+        report = verify(read_source(arguments.model, arguments.weights)[0], predictor, images, listed, asked)
+    say(*(json.dumps(report, indent=2).splitlines() if arguments.json else as_lines(report)))
+    return 0 if report["passed"] else 1

@@ -1,0 +1,1 @@
+"""Label files, images and scoring. No torch, and nothing of the model."""

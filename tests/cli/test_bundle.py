@@ -1,0 +1,97 @@
+import dataclasses
+import json
+import os
+import subprocess
+
+import onnx
+import pytest
+from google.protobuf import text_format
+from roihead.export import export_onnx
+from roihead.export.format.metadata import Metadata, read_sidecar, sidecar_path
+from support.commands import assert_builds, run
+from support.models import tiny_mask_detector
+from support.onnx_models import session
+from tritonclient.grpc import model_config_pb2 as schema
+
+NAMES = ["nothing", 'say "hi" } name: "x', "back\\slash\n", "\N{SNOWMAN}"]
+TYPES = {"tensor(float)": schema.TYPE_FP32, "tensor(int32)": schema.TYPE_INT32, "tensor(uint8)": schema.TYPE_UINT8}
+
+
+@pytest.fixture(scope="module")
+def frames_onnx(tmp_path_factory):
+    path = tmp_path_factory.mktemp("bundle") / "cells.onnx"
+    export_onnx(tiny_mask_detector(), path, input="frames", class_names=NAMES)
+    return path
+
+
+def read_config(folder, name, onnx_path):
+    """Parses the config with Triton's own schema, and checks it against what ONNX Runtime sees in the file."""
+    config = text_format.Parse((folder / name / "config.pbtxt").read_text(), schema.ModelConfig())
+    loaded = session(onnx_path, library=True)
+    for listed, value in zip([*config.input, *config.output], loaded.get_inputs() + loaded.get_outputs(), strict=True):
+        dims = ["batch"] * bool(config.max_batch_size) + list(
+            listed.reshape.shape if listed.HasField("reshape") else listed.dims
+        )
+        assert (listed.name, listed.data_type) == (value.name, TYPES[value.type])
+        assert all(isinstance(own, str) or size == own for size, own in zip(dims, value.shape, strict=True))
+        assert listed.dims
+    assert config.name == name
+    return config
+
+
+def serve(folder):
+    """Runs serve.sh on a tritonserver that prints what it gets."""
+    (folder.parent / "tritonserver").write_text('#!/bin/sh\nprintf "%s\\n" "${LD_LIBRARY_PATH%%:*}" "$@"')
+    (folder.parent / "tritonserver").chmod(0o755)
+    environment = os.environ | {"PATH": f"{folder.parent}:{os.environ['PATH']}"}
+    return subprocess.check_output([folder / "serve.sh", "--log-verbose=1"], env=environment, text=True).splitlines()
+
+
+def test_an_onnx_file(tiny_onnx, frames_onnx, tmp_path):
+    folder = tmp_path / "my models"
+    assert "images of shape [batch, 3, 160, 160]" in run("bundle", tiny_onnx, "-o", folder)[1]
+    assert run("bundle", frames_onnx, "--size", "480x640", "--max-batch", 3, "-o", folder)[0] == 0
+    assert read_config(folder, "tiny", tiny_onnx).input[0].dims == [3, 160, 160]
+    config = read_config(folder, "cells", frames_onnx)
+    assert (config.platform, config.max_batch_size, config.input[0].dims) == ("onnxruntime_onnx", 3, [480, 640, 3])
+    assert config.HasField("dynamic_batching")
+    assert json.loads(config.parameters["roihead"].string_value)["class_names"] == NAMES
+    assert (folder / "cells/1/model.onnx").read_bytes() == frames_onnx.read_bytes()
+    assert (folder / config.model_operations.op_library_filename[0]).is_file()
+    assert serve(folder) == [str(folder), f"--model-repository={folder}", "--log-verbose=1"]
+
+
+def test_clients_are_told_to_shrink_images_to_the_bundled_size(tiny_onnx, tmp_path):
+    assert run("bundle", tiny_onnx, "--size", "64x96", "-o", tmp_path)[0] == 0
+    told = read_config(tmp_path, "tiny", tiny_onnx).parameters["roihead"].string_value
+    assert Metadata.from_json(told, "config").resize.size_for(400, 400) == (64, 64)
+
+
+def test_an_input_with_no_batch_axis_turns_batching_off(tiny_onnx, tmp_path):
+    model = onnx.load(tiny_onnx)
+    model.graph.input.append(onnx.helper.make_tensor_value_info("score_threshold", onnx.TensorProto.FLOAT, [1]))
+    onnx.save(model, tmp_path / "m.onnx")
+    assert "rule out dynamic batching" in run("bundle", tmp_path / "m.onnx", "-o", tmp_path)[1]
+    config = read_config(tmp_path, "m", tmp_path / "m.onnx")
+    assert (config.max_batch_size, config.HasField("dynamic_batching"), config.input[1].dims) == (0, False, [-1, 2])
+
+
+def test_an_engine_must_not_be_from_rtx(frames_onnx, tmp_path):
+    engine, folder = assert_builds(frames_onnx, "cpp"), tmp_path / "models"
+    assert "Triton's TensorRT cannot load that" in run("bundle", engine, "--size", 640, "-o", folder)[2]
+    relabelled = dataclasses.replace(read_sidecar(engine), builder={"name": "tensorrt", "version": "10.3"})
+    sidecar_path(engine).write_text(relabelled.to_json())
+    for flags, message in {
+        "": "Give the frames' with --size",
+        "--size 4000": "frame_height of 32 to 1920, not 4000",
+        "--size 640 --max-batch 5": "batches of up to 4",
+        "--size 640 --name ../up": "letters, digits",
+    }.items():
+        assert message in run("bundle", engine, *flags.split(), "-o", folder)[2]
+    assert not folder.exists()
+    assert run("bundle", engine, "--size", 640, "--name", "cells", "-o", folder)[0] == 0
+    config = read_config(folder, "cells", frames_onnx)
+    assert (config.platform, config.max_batch_size) == ("tensorrt_plan", 4)
+    assert (folder / "cells/1/model.plan").read_bytes() == engine.read_bytes()
+    assert f"--backend-config=tensorrt,plugins={folder}/libroihead_tensorrt.so" in serve(folder)
+    assert (folder / "libroihead_tensorrt.so").is_file()

@@ -1,0 +1,151 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from roihead.export import Predictor
+from roihead.export.runtime.masks import run_lengths
+from support.commands import roihead, run
+
+from roihead.data.coco import CocoFile
+from roihead.data.drawing import draw
+from roihead.data.images import find_images, read_image
+
+COLOURS = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8).repeat(8, 0).repeat(8, 1)
+GREYS = COLOURS[:, :, :1].repeat(3, 2)
+
+
+def save_each_kind(folder):
+    """Returns the pixels that each file stands for."""
+    image, turned = Image.fromarray(COLOURS), Image.Exif()
+    turned[0x0112] = 6  # the camera was on its side
+    folder.mkdir(exist_ok=True)
+    image.save(folder / "plain.PNG")
+    image.convert("RGBA").save(folder / "alpha.png")
+    image.quantize(256).save(folder / "palette.png", transparency=b"\x80\x40")
+    image.convert("CMYK").save(folder / "cmyk.tif")
+    image.convert("CMYK").save(folder / "print.JPG", quality=100)
+    Image.fromarray(np.rot90(COLOURS)).save(folder / "turned.jpeg", exif=turned, quality=100, subsampling=0)
+    Image.fromarray(GREYS[:, :, 0]).save(folder / "grey.bmp")
+    for name in ("deep.png", "deep.tiff", "deep.pgm"):
+        Image.fromarray(GREYS[:, :, 0].astype(np.uint16) * 257).save(folder / name)
+    return {path: GREYS if path.stem in ("grey", "deep") else COLOURS for path in sorted(folder.iterdir())}
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_kind_of_image_reads_as_the_clean_one(tmp_path):
+    for path, expected in save_each_kind(tmp_path).items():
+        lossy = path.suffix.lower() in (".jpg", ".jpeg")
+        np.testing.assert_allclose(read_image(path).astype(int), expected, atol=3 * lossy, err_msg=path.name)
+
+
+def test_a_folder_without_torch_goes_on_past_unreadable_files(tiny_onnx, tmp_path):
+    kinds, out = save_each_kind(tmp_path / "in"), tmp_path / "in" / "out"
+    (tmp_path / "in" / "cut\x1b[2J.png").write_bytes((tmp_path / "in" / "alpha.png").read_bytes()[:99])
+    for name in ("empty.jpg", "notes.txt", "._plain.PNG"):
+        (tmp_path / "in" / name).touch()
+    for _ in range(2):  # the second run must not take the first's pictures for images
+        result = roihead("detect", tiny_onnx, tmp_path / "in", "-o", out, without=["torch", "onnx"])
+        assert result.returncode == 1
+        assert len(list((out / "pictures").iterdir())) == len(kinds)
+    provider, cut, empty, summary = result.stderr.splitlines()
+    assert provider.endswith("provider cpu")
+    assert "cut\\x1b[2J.png: image file is truncated" in cut
+    assert "empty.jpg: it is not an image" in empty
+    assert summary.endswith("skipped 2 of 12 files")
+
+    rows = [row for row in json.loads((out / "results.json").read_text()) if row["file_name"].endswith("alpha.png")]
+    [found] = Predictor(tiny_onnx)([COLOURS])
+    assert [row["category_id"] for row in rows] == found["labels"].tolist() != []
+    np.testing.assert_allclose([np.add(row["bbox"][:2], row["bbox"][2:]) for row in rows], found["boxes"][:, 2:], 1e-5)
+
+
+def write_coco(folder, names, categories):
+    images = [{"id": 70 + index, "file_name": name} for index, name in enumerate(names)]
+    listed = [{"id": number, "name": name} for number, name in categories.items()]
+    (folder / "val.json").write_text(json.dumps({"images": images, "categories": listed}), encoding="utf-8-sig")
+    return folder / "val.json"
+
+
+def test_results_take_the_ids_of_a_coco_file(tiny_onnx, tmp_path):
+    save_each_kind(tmp_path / "in")
+    listed = write_coco(tmp_path, ["in\\grey.bmp"], {9: "dog", 5: "cat"})
+    assert run("detect", tiny_onnx, tmp_path / "in", "--coco", listed, "--no-pictures", "-o", tmp_path / "out")[0] == 0
+    [results] = (tmp_path / "out").iterdir()
+    ids = {(row["image_id"], row["category_id"], row["category_name"]) for row in json.loads(results.read_text())}
+    assert set() < ids <= {(70, 5, "cat"), (70, 9, "dog")}
+
+
+@pytest.mark.parametrize(
+    ("ids", "classes", "background", "expected"),
+    [([7, 3], 3, 0, {1: 3, 2: 7}), ([7, 3], 3, 2, {0: 3, 1: 7}), ([1, 4], 6, 0, {1: 1, 4: 4}), ([0, 1], 2, 0, {1: 1})],
+)
+def test_labels_without_names(tmp_path, ids, classes, background, expected):
+    listed = CocoFile(write_coco(tmp_path, [], {number: f"c{number}" for number in ids}))
+    assert {label: category["id"] for label, category in listed.by_label(classes, background).items()} == expected
+    with pytest.raises(ValueError, match="with --classes"):
+        listed.by_label(classes + 2, classes + 1)
+
+
+def test_images_of_one_name_are_told_apart_by_their_folders(tmp_path):
+    listed = CocoFile(write_coco(tmp_path, ["day/1.png", "night/1.png"], {}))
+    assert listed.identify([Path("x/night/1.png"), Path("x/2.png")]) == {Path("x/night/1.png"): 71}
+    with pytest.raises(ValueError, match="from another image of that name"):
+        listed.identify([Path("dusk/1.png")])
+
+
+def test_a_name_that_two_folders_share_goes_to_the_listed_one(tmp_path):
+    listed, train, val = CocoFile(write_coco(tmp_path, ["val/1.png"], {})), Path("train/1.png"), Path("val/1.png")
+    assert listed.identify([train, val]) == {val: 70}
+    with pytest.warns(match="another folder"):
+        assert listed.identify([train]) == {train: 70}
+    with pytest.raises(ValueError, match="from another image of that name"):
+        listed.identify([train, Path("test/1.png")])
+
+
+def test_names_match_past_a_supercategory_and_case_but_order_never_overrules_them(tmp_path):
+    names = ["nothing", "cat", "dog", "owl"]
+    listed = CocoFile(write_coco(tmp_path, [], {0: "pets", 1: "Owl", 2: "cat", 3: "dog"}))
+    assert {label: row["id"] for label, row in listed.by_label(4, 0, names).items()} == {1: 2, 2: 3, 3: 1}
+    with pytest.raises(ValueError, match="put 'cat' in different places"):
+        CocoFile(write_coco(tmp_path, [], {1: "owls", 2: "cat", 3: "dog"})).by_label(4, 0, names)
+
+
+def test_linked_folders_are_searched_and_each_image_runs_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("data", "elsewhere"):
+        Path(folder).mkdir()
+    Path("elsewhere/1.png").touch()
+    Path("data/images").symlink_to("../elsewhere")
+    Path("elsewhere/loop").symlink_to("../data")
+    assert find_images([Path("data"), tmp_path / "data/images/1.png"]) == [Path("data/images/1.png")]
+
+
+def test_an_image_too_wide_for_a_jpeg_gets_a_smaller_picture(tiny_onnx, tmp_path):
+    Image.new("RGB", (66000, 500)).save(tmp_path / "wide.bmp")
+    assert run("detect", tiny_onnx, tmp_path / "wide.bmp", "-o", tmp_path)[0] == 0
+    with Image.open(tmp_path / "pictures" / "wide.jpg") as picture:
+        assert picture.width == 65500
+
+
+def test_floats_up_to_255_get_a_warning(tiny_onnx):
+    with pytest.warns(match="Divide it by 255"):
+        Predictor(tiny_onnx)([COLOURS.transpose(2, 0, 1).astype(np.float32)])
+
+
+def test_a_failed_run_keeps_the_old_results(tiny_onnx, tmp_path):
+    (tmp_path / "results.json").write_text("old")
+    status, _, errors = run("detect", tiny_onnx, tmp_path / "absent.png", "--no-pictures", "-o", tmp_path)
+    assert (status, [file.read_text() for file in tmp_path.iterdir()]) == (1, ["old"])
+    assert "absent.png: No such file" in errors
+
+
+def test_a_picture_has_the_box_the_name_the_mask_and_the_keypoints():
+    mask = np.zeros((800, 800), bool)
+    mask[300:350, 300:350] = True
+    row = {"category_id": 4, "category_name": "cat", "score": 0.9, "bbox": [200, 200, 300, 300]}
+    row |= {"segmentation": run_lengths(mask), "keypoints": [400, 450, 1]}
+    lit = np.asarray(draw(np.zeros((800, 800, 3), np.uint8), [row], {4: 1})).any(2)
+    assert (lit[200, 350], lit[185:198, 200:250].any(), lit[320, 320], lit[450, 400]) == (True,) * 4
+    assert not lit[210:290, 210:490].any()
