@@ -6,12 +6,14 @@ VENV_TOOLS := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
 # Engines need the CUDA kernels, and TensorRT-RTX has wheels for x86-64 alone.
 comma := ,
-EXTRAS ?= cpu,dev$(if $(and $(shell command -v nvcc),$(filter x86_64,$(shell uname -m))),$(comma)rtx)
+HAS_CUDA := $(and $(shell command -v nvcc),$(filter x86_64,$(shell uname -m)))
+EXTRAS ?= cpu,dev$(if $(HAS_CUDA),$(comma)rtx)
+NULL_CUDA_IF_ABLE := $(and $(HAS_CUDA),$(findstring Free Software,$(shell $(CXX) --version)),null-cuda)
 NATIVE := $(shell find roihead/csrc plugins examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4
 INSTALLED := .venv/installed-werror-$(WERROR)
 
-.PHONY: install demo test test-emulated emulated-build test-full test-install test-gpu bench bench-gpu gpu-build fuzz fuzz-build surface lint format
+.PHONY: install demo test test-emulated emulated-build null-cuda test-full test-install test-gpu bench bench-gpu gpu-build fuzz fuzz-build surface lint format
 
 install: $(INSTALLED)
 
@@ -30,7 +32,7 @@ demo: install
 	.venv/bin/python examples/demo.py build/demo
 
 # Most tests use one core, so each core gets a process. A file's tests stay together, to share their exports.
-test: install
+test: install $(NULL_CUDA_IF_ABLE)
 	$(PARALLEL_PYTEST) --dist=loadfile
 
 TORCH_FOLDER := -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
@@ -49,6 +51,22 @@ test-emulated: install emulated-build
 	  ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0:allocator_may_return_null=1 \
 	  $(PARALLEL_PYTEST) --capture=sys -p no:faulthandler --emulated=build/emulated/site \
 	  tests/emulation tests/ops tests/head tests/plugins tests/gpu tests/release $(TESTS)
+
+# ONNX Runtime's real CUDA provider, and a CUDA runtime for it that needs no GPU. It is kept apart from .venv, whose
+# ONNX Runtime has the same module name. Every CUDA function that it names and runtime.cpp lacks returns success.
+NULL_CUDA := build/null-cuda
+CUDA_PROVIDER := $(NULL_CUDA)/site/onnxruntime/capi/libonnxruntime_providers_cuda.so
+
+null-cuda: $(NULL_CUDA)/libcuda.so.1 emulated-build
+
+$(CUDA_PROVIDER): | .venv/tools
+	.venv/bin/python -m pip install --quiet --no-deps --target $(NULL_CUDA)/site onnxruntime-gpu
+
+$(NULL_CUDA)/libcuda.so.1: tests/null_cuda/runtime.cpp $(CUDA_PROVIDER)
+	{ nm -Du $(CUDA_PROVIDER) | grep -oP ' \K(__)?cu\w+'; strings $(CUDA_PROVIDER) | grep -xP 'cudnn[A-Z]\w+'; } | sort -u | \
+	  sed 's/.*/__attribute__((weak)) int &(void) { return 0; }/' > $(NULL_CUDA)/stubs.c
+	nvcc -std=c++17 -shared -cudart=none -Xcompiler=-fPIC -Xlinker=-soname,libcuda.so.1 $< $(NULL_CUDA)/stubs.c -o $@
+	for name in libcudnn.so libcudnn.so.9; do ln -sf libcuda.so.1 $(NULL_CUDA)/$$name; done
 
 # The GPU targets install nothing and need no network: they use $(PYTHON) as it is, with CMake and nvcc, and build for
 # the card at hand. If that Python has an editable roihead, they test that one.
@@ -77,12 +95,13 @@ bench-gpu: gpu-build
 FUZZ_SECONDS ?= 600
 FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -len_control=0 -max_len=512 -print_final_stats=1 \
   -artifact_prefix=build/fuzz/$@- $$(mkdir -p build/fuzz/$@ && echo build/fuzz/$@)
-FAMILIES := pyramid sampling selection overlap instances
+FAMILIES := pyramid sampling selection overlap instances frames
 ops_pyramid := ^pyramid
 ops_sampling := ^(roi_|ps_|legacy|affine)
 ops_selection := detections|proposals|valid_rows|match
 ops_overlap := nms|iou
 ops_instances := mask|keypoints
+ops_frames := frames
 
 fuzz: $(addprefix fuzz-,$(FAMILIES) fields metadata)
 
@@ -103,7 +122,7 @@ fuzz-metadata: install
 surface: install
 	PYTHONPATH=tests .venv/bin/python -m support.surface
 
-test-full: install
+test-full: install $(NULL_CUDA_IF_ABLE)
 	.venv/bin/python -m pytest -q -s -m full_size --ignore=tests/install
 
 test-install: install

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import detectors, instances, library, report, runtimes, scaling, workloads
+from . import detectors, frames, instances, library, report, runtimes, scaling, workloads
 from .timing import compare
 from .workloads import Setup
 
@@ -18,13 +18,15 @@ TABLES = {
         "nms": workloads.suppression,
         "decode": instances.decoding,
         "onnx": runtimes.in_onnxruntime,
+        "resize": frames.resizing,
         "whole": detectors.whole,
+        "full-size": frames.full_size,
         "train": detectors.training,
     },
     "Other cases": {"cases": workloads.pooling_cases, "real": detectors.real_proposals, "masks": runtimes.sparse_masks},
     "The op library": {"drop-ins": library.drop_ins, "crop": library.crops},
 }
-GROUPS = [*(group for groups in TABLES.values() for group in groups), "scaling", "floors"]
+GROUPS = [*(group for groups in TABLES.values() for group in groups), "predictor", "scaling", "floors"]
 
 
 def run(setup: Setup, chosen: Sequence[str], repeats: int, output: Path | None, docs: Path | None = None) -> None:
@@ -34,6 +36,14 @@ def run(setup: Setup, chosen: Sequence[str], repeats: int, output: Path | None, 
     for title, groups in TABLES.items():
         todo = (workload for name, group in groups.items() if name in chosen for workload in group(setup))
         results[title] = page.comparisons(title, (compare(workload, setup.gpu, repeats) for workload in todo))
+    if "predictor" in chosen and not setup.gpu:
+        columns = ["full-size", "In the session, ms", "Outside it, ms"]
+        page.table("Predictor's share of a call", columns, frames.around_the_session(setup, repeats))
+        page.table(
+            "One mask of 40 px",
+            ["Form", "On 256², ms", "On 6000², ms"],
+            frames.encoding(repeats),
+        )
     if "scaling" in chosen and not setup.gpu:
         page.table("Scaling", scaling.COLUMNS, scaling.growth(setup, repeats))
     if "floors" in chosen:

@@ -15,7 +15,7 @@ from torch import Tensor
 import roihead
 from roihead import ops
 
-from .runtimes import runner, session, traced
+from .runtimes import predictor, runner, traced
 from .workloads import Setup, Workload
 
 
@@ -60,12 +60,11 @@ def _whole(setup: Setup, name: str, stock: Any, images: list[Tensor]) -> Iterato
         return
     with tempfile.TemporaryDirectory() as folder:
         roihead.export.export_onnx(ours, path := Path(folder, "model.onnx"))
-        predictor = roihead.export.Predictor(path, provider="cpu")
-        predictor._runner._session = session(path.read_bytes())  # with the peer's options
+        deployed, _ = predictor(path)
     peer = runner(traced(lambda image: stock([image]), images[:1], stock))
     yield Workload(
         f"{name} in ONNX Runtime",
-        _each(lambda image: predictor([image])[0]["scores"], images),
+        _each(lambda image: deployed([image])[0]["scores"], images),
         _each(lambda image: peer(image)[2], images),
         "torchvision's export",
         calls=len(images),

@@ -2,10 +2,12 @@
 
 import io
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torchvision
@@ -30,6 +32,28 @@ def session(model: bytes) -> Any:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.register_custom_ops_library(roihead.library_path("onnxruntime"))
     return onnxruntime.InferenceSession(model, options)
+
+
+class TimedSession:
+    """Keeps the time of its last run."""
+
+    def __init__(self, model: bytes) -> None:
+        self._session, self.milliseconds = session(model), 0.0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._session, name)
+
+    def run(self, *arguments: Any) -> Any:
+        start = time.perf_counter()
+        results = self._session.run(*arguments)
+        self.milliseconds = (time.perf_counter() - start) * 1000
+        return results
+
+
+def predictor(path: Path, masks: str = "float") -> tuple[Any, TimedSession]:
+    """On the CPU, in a session with the same options as the peer's."""
+    with mock.patch("onnxruntime.InferenceSession", return_value=(timed := TimedSession(path.read_bytes()))):
+        return roihead.export.Predictor(path, provider="cpu", masks=masks), timed
 
 
 def runner(model: bytes) -> Runner:

@@ -23,6 +23,8 @@ CLASSES = 91
 class Setup:
     device: torch.device
     size: tuple[int, int] = (800, 1344)
+    frame: tuple[int, int] = (1080, 1920)
+    blocks: tuple[int, ...] = (3, 4, 6, 3)  # of the full-size detector's ResNet
     channels: int = 256
     boxes: int = 1000
     images: int = 1

@@ -13,7 +13,7 @@ from torch import nn
 
 from roihead.converters import convert, library_of
 from roihead.data.coco import CocoFile, Row, result_rows
-from roihead.data.comparison import pair_up
+from roihead.data.comparison import TOLERANCES, pair_up
 from roihead.data.images import ImageSet
 from roihead.detector import Detector
 
@@ -22,12 +22,6 @@ from .loading.overrides import Overrides
 from .runtime.masks import run_lengths
 from .runtime.predictor import Predictor
 
-# `share` of the detections must have a partner within the next four, and the APs must be within `ap`.
-# A GPU gets the wider ones, since it multiplies fp32 with fp16's mantissa.
-_TOLERANCES = {
-    "exact": {"share": 0.95, "box": 0.1, "score": 0.002, "mask": 0.05, "keypoint": 1.5, "ap": 0.002},
-    "reduced": {"share": 0.9, "box": 2.0, "score": 0.03, "mask": 0.1, "keypoint": 4.0, "ap": 0.005},
-}
 _MOST_SHOWN = 5
 
 
@@ -37,19 +31,25 @@ def verify(
     """The report, as `--json` prints it. `asked` overrides tolerances."""
     metadata = predictor.metadata
     source, changes = _as_exported(source, predictor)
-    resizes_alike = "frames" not in predictor.inputs or (metadata.resize and metadata.resize.filter == "bilinear")
+    resizes_alike = (
+        "frames" not in predictor.inputs
+        or metadata.exact_frames
+        or (metadata.resize and metadata.resize.filter == "bilinear")
+    )
     is_exact = metadata.precision == "float32" and predictor.provider == "cpu" and resizes_alike
-    tolerances = _TOLERANCES["exact" if is_exact else "reduced"] | dict(asked)
+    tolerances = TOLERANCES["exact" if is_exact else "reduced"] | dict(asked)
     categories = listed.by_label(metadata.num_classes, metadata.background, metadata.class_names) if listed else {}
     sides = {"export": _Timed(lambda pixels: predictor([pixels])[0]), "source": _Timed(lambda x: _run(source, x))}
     results: dict[str, list[Row]] = {name: [] for name in sides}
     pairs: list[dict[str, Any]] = []
+    agreeing = 0
     # One side after the other, since each runtime's idle threads would slow the other's.
     exported = {path: sides["export"](pixels) for path, pixels in images}
     for path, pixels in images:
         found = {"export": exported.pop(path), "source": sides["source"](pixels)}
         for pair in pair_up(**found):
             pairs.append({"file": str(path), "name": metadata.name_of(pair.label), **dataclasses.asdict(pair)})
+            agreeing += pair.agrees(tolerances)
         if listed:
             listed.note_size(images.ids[path], *pixels.shape[:2])
         for name in sides:
@@ -58,7 +58,6 @@ def verify(
         raise ValueError("nothing was detected, so nothing was compared. Give images with objects that the model knows")
 
     matched = [pair for pair in pairs if not pair["only_in"]]
-    agreeing = sum(all(value <= tolerances[kind] for kind, value in pair["differences"].items()) for pair in matched)
     failures = [f"{len(images.failed)} of the images could not be read"] * bool(images.failed)
     if agreeing < tolerances["share"] * len(pairs):
         failures.append(f"fewer than {tolerances['share']:.0%} of the detections agree")

@@ -23,3 +23,11 @@ def resized_size(
         sides = [height * fitting, width * fitting] if fitting < scale else sides
     half = 0.0 if rounding == "down" else 0.5
     return max(int(sides[0] + half), 1), max(int(sides[1] + half), 1)
+
+
+def code_of(name: str, kind: str) -> int:
+    """The number that the op resize_frames has for a "rounding" or a "filter"."""
+    names = ["down", "nearest", "detectron2"] if kind == "rounding" else ["bilinear", "pillow", "opencv"]
+    if name not in names:
+        raise ValueError(f"{kind} must be one of {', '.join(names)}, not {name}")
+    return names.index(name)

@@ -13,17 +13,27 @@ from ._native import find_library
 DOMAIN = "roihead"
 
 
+Operations = Mapping[str, Callable[[Any, Any], Any]]
+OPERATIONS: Operations = {
+    "add": operator.add,
+    "multiply": operator.mul,
+    "divide": operator.floordiv,
+    "divide_up": lambda a, b: (a + b - 1) // b,
+    "min": min,
+    "max": max,
+}
+
+
 @dataclass(frozen=True)
-class Factor:
-    kind: Literal["constant", "attribute", "input"]
+class Step:
+    kind: str  # "constant", "attribute", "input", or one of OPERATIONS
     index: int
     axis: int
-    divides: bool
 
 
 @dataclass(frozen=True)
 class Dimension:
-    factors: tuple[Factor, ...]
+    steps: tuple[Step, ...]  # in postfix order
     bound: bool
 
     def size(
@@ -31,31 +41,31 @@ class Dimension:
         input_shapes: Sequence[Sequence[Any]],
         attributes: Sequence[Any],
         constant: Callable[[int], Any] = int,
-        multiply: Callable[[Any, Any], Any] = operator.mul,
-        divide: Callable[[Any, Any], Any] = operator.floordiv,
+        operations: Operations = OPERATIONS,
     ) -> Any:
         """The size, or its bound, in a host's own arithmetic."""
-        size = None
-        for index, factor in enumerate(self.factors):
-            if factor.kind == "input":
-                term = input_shapes[factor.index][factor.axis]
+        stack: list[Any] = []
+        for step in self.steps:
+            if step.kind in operations:
+                stack[-2:] = [operations[step.kind](*stack[-2:])]
+            elif step.kind == "input":
+                stack.append(input_shapes[step.index][step.axis])
             else:
-                term = constant(int(attributes[factor.index]) if factor.kind == "attribute" else factor.index)
-            size = (divide if factor.divides else multiply)(size, term) if index else term
-        return size
+                stack.append(constant(int(attributes[step.index]) if step.kind == "attribute" else step.index))
+        return stack[0]
 
 
 @dataclass(frozen=True)
 class Port:
     name: str
-    role: Literal["features", "real", "index", "mask", "wide"]
+    role: Literal["features", "real", "index", "mask", "wide", "pixels"]
     is_list: bool
     shape: tuple[Dimension, ...]
 
     def deployed_dtype(self, features: str) -> str:
         """The dtype in ONNX and TensorRT, and of an output everywhere."""
         wide = "float64" if features == "float64" else "float32"
-        return {"features": features, "wide": wide, "real": "float32", "index": "int32", "mask": "bool"}[self.role]
+        return {"features": features, "wide": wide, "index": "int32", "mask": "bool"}.get(self.role, "float32")
 
 
 @dataclass(frozen=True)
@@ -93,6 +103,17 @@ class Op:
         count = len(self.inputs)
         last = arguments[count - 1] if self.inputs[-1].is_list else [arguments[count - 1]]
         return [*arguments[: count - 1], *last], list(arguments[count : count + len(self.attributes)])
+
+    def node_attributes(self, values: Sequence[Any]) -> dict[str, Any]:
+        """For ONNX, where an empty list has no type and is left out. TensorRT finds a plugin by the last two."""
+        attributes: dict[str, Any] = {}
+        for attribute, value in zip(self.attributes, values, strict=True):
+            number = float if attribute.is_float else int
+            if not attribute.is_list:
+                attributes[attribute.name] = number(value)
+            elif value:
+                attributes[attribute.name] = [number(item) for item in value]
+        return attributes | {"plugin_namespace": DOMAIN, "plugin_version": str(self.version)}
 
     def features_index(self) -> int | None:
         """The input whose dtype the op's features share."""
@@ -179,7 +200,7 @@ def build_info() -> Mapping[str, Any]:
 
 def _ports(rows: Sequence[Mapping[str, Any]]) -> tuple[Port, ...]:
     def dimension(row: Mapping[str, Any]) -> Dimension:
-        return Dimension(tuple(Factor(**factor) for factor in row["factors"]), row["bound"])
+        return Dimension(tuple(Step(**step) for step in row["steps"]), row["bound"])
 
     return tuple(Port(row["name"], row["role"], row["is_list"], tuple(map(dimension, row["shape"]))) for row in rows)
 

@@ -11,7 +11,14 @@ from benchmarks import __main__ as command
 from benchmarks.workloads import Setup
 
 DOCS = Path(__file__).parents[1] / "docs"
-SMALL = {"device": torch.device("cpu"), "size": (128, 192), "channels": 8, "boxes": 80}
+SMALL = {
+    "device": torch.device("cpu"),
+    "size": (128, 192),
+    "frame": (180, 320),
+    "blocks": (1, 1, 1, 1),
+    "channels": 8,
+    "boxes": 80,
+}
 
 
 def rows_of(path):

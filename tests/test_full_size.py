@@ -13,6 +13,7 @@ from support import plain_cascade
 from support.commands import assert_builds, assert_succeeded, each_kind_of_plugin, roihead
 from support.compare import share_matched
 from support.models import random_targets, take_every_box
+from support.null_cuda import assert_stays_on_the_gpu
 from support.onnx_models import run_session, session
 from support.op_inputs import random_boxes
 from torchvision.models import get_model
@@ -176,6 +177,10 @@ def test_onnx_end_to_end(model, onnx_path, image, stages, library):
 @each_kind_of_plugin
 def test_builds_an_engine(onnx_path, plugins):
     assert assert_builds(onnx_path, plugins).stat().st_size > 10**8
+
+
+def test_stays_on_the_gpu(onnx_path):
+    assert_stays_on_the_gpu(onnx_path)
 
 
 def test_a_three_stage_cascade(tmp_path):

@@ -10,6 +10,7 @@ from roihead.export import Predictor
 from support.commands import assert_builds, each_kind_of_plugin, run
 from support.compare import assert_same_detections, assert_same_training_step
 from support.models import take_every_box
+from support.null_cuda import assert_stays_on_the_gpu
 from support.onnx_models import session, with_fp16_rounding
 
 from roihead import convert
@@ -99,3 +100,7 @@ def test_one_file_runs_any_batch(data, small_rcnn, name, onnx_path, library):
 @each_kind_of_plugin
 def test_builds_an_engine(onnx_path, plugins):
     assert assert_builds(onnx_path, plugins).stat().st_size > 10**7
+
+
+def test_stays_on_the_gpu(onnx_path):
+    assert_stays_on_the_gpu(onnx_path)

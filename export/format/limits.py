@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 MOST_CLASSES = 1 << 20
+MOST_SIDE = 1 << 24  # as in the op resize_frames
 MOST_INPUT_VALUES = 2**31 - 1
 MOST_FILE_BYTES = 2**31 - 1  # protobuf's
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from roihead._files import PathLike, read_text, require_file
-from roihead._resize import resized_size
+from roihead._resize import code_of, resized_size
 
+from .limits import MOST_SIDE
 from .rules import check_fields
 
 FORMAT_VERSION = 1
@@ -38,6 +39,14 @@ class Resize:
             height, width, self.min_size, self.max_size, as_size(self.canvas), self.rounding
         )
 
+    def op_attributes(
+        self, size: Size | None, multiple: int, least: Size = (0, 0), bgr: bool = False, white: float = 255
+    ) -> tuple[float, ...]:
+        """Those of the op resize_frames: for `size` if it is known, and otherwise for this rule."""
+        rule = (0, 0) if size else (self.min_size, min(self.max_size, MOST_SIDE))  # a huge max_size stands for none
+        rounding, filter = code_of(self.rounding, "rounding"), code_of(self.filter, "filter")
+        return *rule, rounding, *(size or (0, 0)), multiple, *least, filter, bgr, white
+
 
 def as_size(sides: Sequence[int] | None) -> Size | None:
     return None if sides is None else (sides[0], sides[1])
@@ -58,6 +67,7 @@ class Metadata:
     iou_threshold: float | None = None
     max_detections: int | None = None
     precision: str = "float32"  # of the layers
+    exact_frames: bool = False  # whether a file that takes frames resizes them by the very filter of `resize`
     builder: dict[str, str] | None = None  # an engine's: the name and version of what built it
     signature: dict[str, Any] | None = None  # an engine's: that of its ONNX file, as `read_onnx` gives it
     profile: dict[str, list[int]] | None = None  # an engine's: the least, best and greatest size of each named axis

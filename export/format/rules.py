@@ -68,6 +68,7 @@ _RULES: dict[str, Rule] = {
     "iou_threshold": _THRESHOLD,
     "max_detections": _or_null(*_COUNT),
     "precision": _choice("float32", "float16"),
+    "exact_frames": (lambda value: isinstance(value, bool), "true or false"),
     "builder": _or_null(_record(name=_choice("tensorrt", "tensorrt_rtx")[0], version=_text), "a runtime and a version"),
     "signature": _or_null(_record(inputs=_TENSORS, outputs=_TENSORS), "each tensor's dtype and shape"),
     "profile": _or_null(_named(_list(_whole(1), 3)), "three sizes for each axis"),

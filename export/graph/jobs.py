@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from roihead.detector import Detector, head_of
 from roihead.head import RoIHead
 
 from ..format.limits import check_input_size
 from ..format.metadata import Metadata, Resize, Size
+from .inference import Inference
 
-DETAILS = ("class_scores", "roi_features")
 _FIXED_PROPOSALS = 1000
 
 Input = tuple[Tensor, dict[int, str]]  # an example, and the names of its dynamic axes
@@ -22,30 +22,8 @@ Input = tuple[Tensor, dict[int, str]]  # an example, and the names of its dynami
 
 @dataclass
 class Job:
-    module: nn.Module
+    module: Inference
     inputs: dict[str, Input]
-    outputs: list[str]
-
-
-class _Flat(nn.Module):
-    """Takes the model's inputs, then any thresholds. Returns the chosen outputs."""
-
-    def __init__(self, model: Detector | RoIHead, thresholds: bool, outputs: Sequence[str]) -> None:
-        super().__init__()
-        self.model, self.thresholds, self.outputs = model, thresholds, outputs
-
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        thresholds = (inputs[-2], inputs[-1]) if self.thresholds else None
-        *given, image_sizes = inputs[:-2] if self.thresholds else inputs
-        if isinstance(self.model, Detector):
-            batch = self.model.transform.normalise_batch(given[0], image_sizes)
-            features, proposals, count = self.model._propose(batch, given[0], image_sizes)
-        else:
-            *features, proposals, count = given
-        head = head_of(self.model)
-        details = not set(self.outputs) <= set(head.output_names)
-        values = head._detect_tensors(features, proposals, count, image_sizes, thresholds, details)
-        return tuple(values[[*head.output_names, *DETAILS].index(name)] for name in self.outputs)
 
 
 def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Metadata:
@@ -80,8 +58,7 @@ def make_job(
 ) -> Job:
     """`batch` and the padded `size` are fixed where they are given."""
     head = head_of(model)
-    if unknown := [name for name in details if name not in DETAILS or name in head.output_names]:
-        raise ValueError(f"cannot add the output {unknown[0]!r}. There are {' and '.join(DETAILS)}, once each")
+    module = Inference(model, thresholds, details).eval()
     # Examples have no size of 1, since torch.export would take that for a constant.
     images = batch or 2
 
@@ -109,5 +86,4 @@ def make_job(
     if thresholds:
         inputs["score_threshold"] = torch.tensor([head.score_thresh]), {}
         inputs["iou_threshold"] = torch.tensor([head.nms_thresh]), {}
-    outputs = [name for name in (*head.output_names, *dict.fromkeys(details)) if name != "source" or not rule]
-    return Job(_Flat(model, thresholds, outputs).eval(), inputs, outputs)
+    return Job(module, inputs)

@@ -69,7 +69,9 @@ def export_onnx(
         own = cast(Detector | RoIHead, own.to("cpu", torch.float32).eval())
         if size and input == "images" and isinstance(own, Detector):
             _set_canvas(own, size)
-        metadata = dataclasses.replace(describe(own, class_names), precision="float16" if half else "float32")
+        metadata = dataclasses.replace(
+            describe(own, class_names), precision="float16" if half else "float32", exact_frames=input == "frames"
+        )
         padded = size
         if size and input == "frames" and metadata.resize:
             padded = metadata.padded(metadata.resize.size_for(*size))
@@ -122,9 +124,11 @@ def _export_eager(job: Job) -> onnx.ModelProto:
     assert program is not None
     # The exporter names values after their ops, and would not notice that an output's name is taken.
     graph = program.model.graph
-    for value in (value for node in graph.all_nodes() for value in node.outputs if value.name in job.outputs):
+    for value in (
+        value for node in graph.all_nodes() for value in node.outputs if value.name in job.module.output_names()
+    ):
         value.name = f"{value.name}.inner"
-    for value, name in zip(graph.outputs, job.outputs, strict=True):
+    for value, name in zip(graph.outputs, job.module.output_names(), strict=True):
         value.name = name
     proto: onnx.ModelProto = program.model_proto
     _name_axes(proto.graph, job)
@@ -136,14 +140,15 @@ def _export_eager(job: Job) -> onnx.ModelProto:
 def _export_scripted(job: Job) -> onnx.ModelProto:
     file = io.BytesIO()
     examples = tuple(example for example, _ in job.inputs.values())
+    traced = torch.jit.trace(job.module, examples, check_trace=False)
     torch.onnx.export(
-        torch.jit.trace(job.module, examples, check_trace=False),
+        traced,
         examples,
         file,  # type: ignore[arg-type]
         input_names=list(job.inputs),
-        output_names=job.outputs,
+        output_names=job.module.output_names(),
         dynamic_axes={name: axes for name, (_, axes) in job.inputs.items()}
-        | dict.fromkeys(job.outputs, job.inputs["image_sizes"][1]),
+        | dict.fromkeys(job.module.output_names(), job.inputs["image_sizes"][1]),
         opset_version=OPSET,
         dynamo=False,
     )

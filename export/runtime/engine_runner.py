@@ -1,123 +1,90 @@
-"""Runs an engine in TensorRT, with device memory from NVIDIA's cuda-bindings."""
+"""Runs an engine in TensorRT or TensorRT-RTX."""
 
-import threading
-import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..format.metadata import read_sidecar
 from ..trt.host import load_tensorrt, logger
+from .arrays import DeviceArray
+from .cuda import Gpu
+from .runner import Spec
 
-
-class _Device:
-    """A stream and named buffers on the GPU that was current when it was made."""
-
-    def __init__(self) -> None:
-        try:
-            from cuda.bindings import runtime
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError("engines need cuda-bindings. Install roihead's extra `gpu` or `rtx`") from error
-        self._runtime = runtime
-        status, self._index = runtime.cudaGetDevice()
-        if status:
-            raise RuntimeError(
-                f"an engine runs only on an NVIDIA GPU, and none is usable ({status.name}). Use the ONNX file"
-            )
-        self.stream = self._call("cudaStreamCreate")
-        self._buffers: dict[str, tuple[int, int]] = {}  # address and size
-        weakref.finalize(self, _release, runtime, self._index, self.stream, self._buffers)
-
-    def _call(self, function: str, *arguments: Any) -> Any:
-        status, *results = getattr(self._runtime, function)(*arguments)
-        if status:
-            raise RuntimeError(f"{function} failed: {status.name}")
-        return results[0] if results else None
-
-    def select(self) -> None:
-        self._call("cudaSetDevice", self._index)
-
-    def buffer(self, name: str, size: int) -> int:
-        """The address of at least `size` bytes. TensorRT wants one for an empty tensor too."""
-        if name in self._buffers and self._buffers[name][1] < size:
-            self._call("cudaFree", self._buffers.pop(name)[0])
-        if name not in self._buffers:
-            self._buffers[name] = int(self._call("cudaMalloc", max(size, 1))), size
-        return self._buffers[name][0]
-
-    def copy(self, to: int, source: int, size: int) -> None:
-        self._call("cudaMemcpyAsync", to, source, size, self._runtime.cudaMemcpyKind.cudaMemcpyDefault, self.stream)
-
-    def wait(self) -> None:
-        self._call("cudaStreamSynchronize", self.stream)
-
-
-def _release(runtime: Any, index: int, stream: Any, buffers: dict[str, tuple[int, int]]) -> None:
-    _, current = runtime.cudaGetDevice()
-    runtime.cudaSetDevice(index)
-    for address, _ in buffers.values():
-        runtime.cudaFree(address)
-    runtime.cudaStreamDestroy(stream)
-    runtime.cudaSetDevice(current)
+_MOST_GRAPHS = 8
 
 
 class EngineRunner:
     provider = "tensorrt"
     how_to_resize = "Build the engine again with another --min-size or --max-size"
+    graphs_may_use_host = True  # each has a context of its own, whose state never changes
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, device: int | None, cuda_graphs: bool) -> None:
         self.metadata = read_sidecar(path)
         if self.metadata.builder is None or self.metadata.kind != "detector":
             raise ValueError(f"{path} is not the engine of a whole detector")
         self._trt = trt = load_tensorrt(self.metadata.builder["name"])
-        self._device = _Device()
-        self._runtime = trt.Runtime(logger(trt))
-        self._engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
-        self._context = None if self._engine is None else self._engine.create_execution_context()
-        if self._context is None:
-            raise logger(trt).failure(
-                f"{trt.__name__} {trt.__version__} cannot load {path}, which {self.metadata.builder['version']} built. "
-                "An engine suits one version and kind of GPU: build it again with `roihead engine`"
-            )
-        names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
-        self.inputs = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+        try:
+            gpu = Gpu(device)
+        except RuntimeError as error:
+            raise RuntimeError(f"an engine runs only on an NVIDIA GPU, but {error}. Use the ONNX file") from error
+        # TensorRT-RTX captures its own graphs, once it has compiled a shape's kernels. Ours would keep the slow ones.
+        self._is_rtx = trt.__name__ == "tensorrt_rtx"
+        self._cuda_graphs = cuda_graphs
+        self.most_graphs = _MOST_GRAPHS if cuda_graphs and not self._is_rtx else 0
+        with gpu.current():
+            self._runtime = trt.Runtime(logger(trt))
+            self._engine = engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
+            if engine is None:
+                raise logger(trt).failure(
+                    f"{trt.__name__} {trt.__version__} cannot load {path}, which {self.metadata.builder['version']} "
+                    "built. An engine suits one version and kind of GPU: build it again with `roihead engine`"
+                )
+            self._scratch = None if self._is_rtx else gpu.memory(engine.device_memory_size_v2)
+            self._context = self._new_context()
+        self.gpu: Gpu | None = gpu
+        self._stream = gpu.stream
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self.inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self.outputs = [name for name in names if name not in self.inputs]
         pictures = "frames" if "frames" in self.inputs else "images"
-        self.least, _, self.most = (tuple(shape) for shape in self._engine.get_tensor_profile_shape(pictures, 0))
-        self._lock = threading.Lock()  # a context serves one call at a time
+        self.least, _, self.most = (tuple(shape) for shape in engine.get_tensor_profile_shape(pictures, 0))
 
-    def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        context, device = self._context, self._device
-        assert context is not None
-        arrays = {name: np.ascontiguousarray(inputs[name], self._dtype(name)) for name in self.inputs}
-        with self._lock:
-            device.select()
-            try:
-                for name, array in arrays.items():
-                    self._require(context.set_input_shape(name, array.shape), f"{name} cannot be {array.shape}")
-                    device.copy(self._bind(name, array), array.ctypes.data, array.nbytes)
-                shapes = {name: tuple(context.get_tensor_shape(name)) for name in self.outputs}
-                self._require(all(-1 not in shape for shape in shapes.values()), "an output's size depends on data")
-                outputs = {name: np.empty(shape, self._dtype(name)) for name, shape in shapes.items()}
-                addresses = {name: self._bind(name, array) for name, array in outputs.items()}
-                self._require(context.execute_async_v3(int(device.stream)), "it did not run")
-                for name, array in outputs.items():
-                    device.copy(array.ctypes.data, addresses[name], array.nbytes)
-            finally:  # copies in flight use the arrays
-                device.wait()
-        return outputs
+    def _new_context(self) -> Any:
+        """TensorRT's contexts run one at a time here, so they share their scratch memory."""
+        trt = self._trt
+        if self._scratch:
+            context = self._engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+            self._require(context is not None, "it has no context")
+            context.set_device_memory(int(self._scratch), self._scratch.size)
+            return context
+        self._config = self._engine.create_runtime_config()
+        if self._cuda_graphs and hasattr(trt, "CudaGraphStrategy"):  # since 1.2
+            self._config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        context = self._engine.create_execution_context(self._config)
+        self._require(context is not None, "it has no context")
+        return context
 
-    def _dtype(self, name: str) -> Any:
-        return self._trt.nptype(self._engine.get_tensor_dtype(name))
+    def output_specs(self, inputs: Mapping[str, Spec]) -> dict[str, Spec]:
+        self._set_shapes(self._context, {name: shape for name, (_, shape) in inputs.items()})
+        shapes = {name: tuple(self._context.get_tensor_shape(name)) for name in self.outputs}
+        self._require(all(-1 not in shape for shape in shapes.values()), "an output's size depends on data")
+        return {
+            name: (np.dtype(self._trt.nptype(self._engine.get_tensor_dtype(name))).name, shape)
+            for name, shape in shapes.items()
+        }
 
-    def _bind(self, name: str, array: NDArray[Any]) -> int:
-        assert self._context is not None
-        address = self._device.buffer(name, array.nbytes)
-        self._require(self._context.set_tensor_address(name, address), f"it refused the memory for {name}")
-        return address
+    def _set_shapes(self, context: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        for name, shape in shapes.items():
+            self._require(context.set_input_shape(name, shape), f"{name} cannot be {shape}")
+
+    def bind(self, tensors: Mapping[str, DeviceArray], for_graph: bool) -> Callable[[], None]:
+        context = self._new_context() if for_graph else self._context
+        self._set_shapes(context, {name: tensors[name].shape for name in self.inputs})
+        for name in (*self.inputs, *self.outputs):
+            self._require(context.set_tensor_address(name, tensors[name].address), f"it refused the memory for {name}")
+        return lambda: self._require(context.execute_async_v3(int(self._stream)), "it did not run")
 
     def _require(self, succeeded: bool, cause: str) -> None:
         if not succeeded:

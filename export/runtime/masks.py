@@ -1,46 +1,105 @@
-"""Predictor's masks: pasted by the same kernel as in torch, through the C API."""
+"""The forms of Predictor's masks. All are pasted by the same kernel as in torch, through the C API."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from roihead._table import Kernel, Tensor, op_table
+from roihead._table import Tensor
 
-FORMS = ("float", "bool", "rle", "unpasted")
+from .arrays import run_on_host, view
+
+FORMS = ("float", "bool", "rle", "polygons", "labels", "unpasted")
+PASTED = {"float": "float32", "bool": "bool"}  # the forms with a whole image for each mask, and their dtypes
 _THRESHOLD = 0.5
 
-
-def _view(array: NDArray[Any]) -> Tensor:
-    return Tensor.of(
-        array.ctypes.data, array.dtype.name, array.shape, [step // array.itemsize for step in array.strides]
-    )
+Window = tuple[
+    NDArray[np.bool_], int, int
+]  # a part of a mask's image that holds all of it, and that part's top and left
 
 
-def _paste(masks: NDArray[Any], boxes: NDArray[Any], size: Sequence[int], aligned: bool, binary: bool) -> NDArray[Any]:
-    op = op_table()["paste_binary_masks" if binary else "paste_masks"]
-    kernel = Kernel(op, [[aligned], [_THRESHOLD]] if binary else [[aligned]], on_cuda=False)
-    inputs = [_view(masks), _view(boxes), Tensor.of(0, "float32", (0, *size), (0, 0, 0))]
-    pasted = np.empty((len(masks), *size), bool if binary else np.float32)
-    workspace = np.empty(kernel.workspace_bytes(inputs), np.uint8)
-    kernel.run(inputs, [_view(pasted)], workspace.ctypes.data)
-    return pasted
+def paste_op(form: str, aligned: bool) -> tuple[str, tuple[float, ...]]:
+    """The op for one of PASTED, and its attributes."""
+    return ("paste_masks", (aligned,)) if form == "float" else ("paste_binary_masks", (aligned, _THRESHOLD))
+
+
+def canvas(size: Sequence[int]) -> Tensor:
+    return Tensor.of(0, "float32", (0, *size), (0, 0, 0))
 
 
 def finish_masks(masks: NDArray[Any], boxes: NDArray[Any], size: Sequence[int], aligned: bool, form: str) -> Any:
     """From [N, M, M] probabilities within `boxes` to one of FORMS, for an image of this height and width."""
     if form == "unpasted":
         return masks[:, None]
-    if form != "rle":
-        return _paste(masks, boxes, size, aligned, binary=form == "bool")[:, None]
-    # One at a time, so that only one is ever held at full size.
-    rows = range(len(masks))
-    return [run_lengths(_paste(masks[row, None], boxes[row, None], size, aligned, binary=True)[0]) for row in rows]
+    if form in PASTED:
+        pasted = np.empty((len(masks), *size), PASTED[form])
+        run_on_host(*paste_op(form, aligned), [view(masks), view(boxes), canvas(size)], [view(pasted)])
+        return pasted[:, None]
+    windows = (_window(mask, box, size, aligned) for mask, box in zip(masks, boxes, strict=True))
+    if form != "labels":
+        return [_encode(window, size) if form == "rle" else _polygons(window) for window in windows]
+    labels = np.zeros(size, np.int32)
+    for number, (inside, top, left) in enumerate(windows, start=1):
+        part = labels[top : top + inside.shape[0], left : left + inside.shape[1]]
+        part[inside & (part == 0)] = number
+    return labels
+
+
+def _window(mask: NDArray[Any], box: NDArray[Any], size: Sequence[int], aligned: bool) -> Window:
+    def span(start: float, end: float, cells: int, pixels: int) -> tuple[int, int]:
+        """A mask reaches one of its cells past the box, and a pixel more for rounding."""
+        margin = abs(end - start) / cells + 1
+        if not math.isfinite(margin):
+            return 0, 0
+        first = min(max(math.floor(start - margin), 0), pixels)
+        return first, min(max(math.ceil(end + margin) + 1, first), pixels) - first
+
+    x1, y1, x2, y2 = box.tolist()
+    (top, height), (left, width) = span(y1, y2, mask.shape[0], size[0]), span(x1, x2, mask.shape[1], size[1])
+    inside, corner = np.empty((height, width), bool), np.array([top, left], np.int32)
+    inputs = [view(mask, batched=True), view(box, batched=True), canvas(inside.shape), view(corner, batched=True)]
+    run_on_host("paste_mask_windows", (aligned, _THRESHOLD), inputs, [view(inside, batched=True)])
+    return inside, top, left
 
 
 def run_lengths(mask: NDArray[np.bool_]) -> dict[str, Any]:
     """COCO's encoding of one [H, W] mask, ready for JSON."""
-    from pycocotools.mask import encode
+    return _encode((mask, 0, 0), mask.shape)
 
-    return {"size": list(mask.shape), "counts": encode(np.asfortranarray(mask.view(np.uint8)))["counts"].decode()}
+
+def _encode(window: Window, size: Sequence[int]) -> dict[str, Any]:
+    from pycocotools.mask import frPyObjects
+
+    (inside, top, left), (height, width) = window, size
+    y, x = np.divmod(np.flatnonzero(np.diff(inside, axis=0, prepend=False, append=False)), max(inside.shape[1], 1))
+    # COCO counts down the columns. A run that ends one and a run that starts the next are one.
+    edges, repeats = np.unique((x + left) * height + y + top, return_counts=True)
+    counts = np.diff(edges[(repeats == 1) & (edges < height * width)], prepend=0, append=height * width)
+    encoded = frPyObjects({"size": [height, width], "counts": counts}, height, width)
+    return {"size": [height, width], "counts": encoded["counts"].decode()}
+
+
+def _polygons(window: Window) -> list[list[float]]:
+    """Each part's outline, halfway between the pixels within and without. COCO has no holes, so a slit joins each."""
+    from contourpy import contour_generator
+
+    inside, top, left = window
+    if not inside.any():
+        return []
+    tracer = contour_generator(z=np.pad(inside, 1), fill_type="OuterOffset")
+    polygons = []
+    for points, offsets in zip(*tracer.filled(0.5, 2), strict=True):
+        outline, *holes = (_corners(ring[:-1]) for ring in np.split(np.asarray(points), np.asarray(offsets)[1:-1]))
+        for hole in holes:
+            at = int(np.square(outline - hole[0]).sum(1).argmin())
+            outline = np.concatenate([outline[: at + 1], hole, hole[:1], outline[at:]])
+        polygons.append((outline + np.array([left, top]) - 0.5).ravel().tolist())
+    return polygons
+
+
+def _corners(ring: NDArray[Any]) -> NDArray[Any]:
+    before, after = ring - np.roll(ring, 1, 0), np.roll(ring, -1, 0) - ring
+    turns: NDArray[Any] = ring[before[:, 0] * after[:, 1] != before[:, 1] * after[:, 0]]
+    return turns

@@ -1,25 +1,31 @@
 """Runs an ONNX file in ONNX Runtime, with our op library."""
 
+import contextlib
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from roihead import library_path
 from roihead._table import DOMAIN, build_info
 
 from ..format.metadata import ONNX_KEY, Metadata, OtherFormat, read_onnx
+from .arrays import DeviceArray
+from .cuda import Gpu
+from .runner import Spec
 
 PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 
 
 class OnnxRunner:
     how_to_resize = "Export the model again with another --size, or with none"
+    graphs_may_use_host = False
 
-    def __init__(self, path: Path, provider: str | None) -> None:
+    def __init__(self, path: Path, provider: str | None, device: int | None, cuda_graphs: bool) -> None:
         try:
             import onnxruntime
         except ModuleNotFoundError as error:
@@ -30,10 +36,21 @@ class OnnxRunner:
             raise RuntimeError(
                 "this ONNX Runtime has no CUDA provider. Install roihead's extra `gpu` in place of `cpu`"
             )
-        wants_cuda = has_cuda and provider != "cpu"
-        if wants_cuda and hasattr(onnxruntime, "preload_dlls"):  # CUDA and cuDNN from their wheels, since 1.21
-            onnxruntime.preload_dlls()
-        self._session = _open(onnxruntime, path, list(PROVIDERS.values()) if wants_cuda else [PROVIDERS["cpu"]])
+        wants_cuda, gpu, no_gpu = has_cuda and provider != "cpu", None, None
+        providers: list[Any] = [PROVIDERS["cpu"]]
+        if wants_cuda:
+            if hasattr(onnxruntime, "preload_dlls"):  # CUDA and cuDNN from their wheels, since 1.21
+                with contextlib.redirect_stdout(sys.stderr):
+                    onnxruntime.preload_dlls()
+            try:
+                gpu = Gpu(device)
+                options = {"device_id": str(gpu.index), "user_compute_stream": str(int(gpu.stream))}
+            except (ModuleNotFoundError, RuntimeError) as error:
+                no_gpu, options = error, {"device_id": str(device or 0)}
+            providers.insert(0, (PROVIDERS["cuda"], options))
+        with gpu.current() if gpu else contextlib.nullcontext():
+            self._session = _open(onnxruntime, path, providers)
+        self._stream_owner = gpu  # set after the session, so that it goes after it
         self._session.disable_fallback()  # or a failed call would move the session to the CPU
         self.provider = "cuda" if self._session.get_providers()[0] == PROVIDERS["cuda"] else "cpu"
         if wants_cuda and self.provider != "cuda":
@@ -41,8 +58,6 @@ class OnnxRunner:
             if provider == "cuda":
                 raise RuntimeError(f"{cause}. To do without, ask for the provider cpu")
             warnings.warn(f"{cause}. The model runs on the CPU", stacklevel=3)
-        if self.provider == "cuda" and not build_info()["cuda_architectures"]:
-            warnings.warn("roihead's ops run on the CPU. Put nvcc on the PATH and install roihead again", stacklevel=3)
 
         self.metadata = Metadata.from_json(self._session.get_modelmeta().custom_metadata_map.get(ONNX_KEY), path)
         self.inputs = [value.name for value in self._session.get_inputs()]
@@ -51,11 +66,55 @@ class OnnxRunner:
         self.least = tuple(size if isinstance(size, int) else 1 for size in shape)
         self.most = tuple(size if isinstance(size, int) else sys.maxsize for size in shape)
 
+        self.gpu = None
+        if self.provider == "cuda" and not build_info()["cuda_architectures"]:
+            warnings.warn("roihead's ops run on the CPU. Put nvcc on the PATH and install roihead again", stacklevel=3)
+        elif self.provider == "cuda" and no_gpu:
+            warnings.warn(f"images are resized on the CPU, since otherwise {no_gpu}", stacklevel=3)
+        elif self.provider == "cuda" and all(map(_has_known_size, self._session.get_outputs())):
+            self.gpu = gpu
+        # Another shape frees buffers and plans that a graph uses, such as the ones that a bias is spread with.
+        self.most_graphs = int(cuda_graphs)
+        self._without_waiting = onnxruntime.RunOptions()
+        self._without_waiting.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._without_waiting.log_severity_level = 4  # a failure is raised, or else is that of a capture
+
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        try:
+        with _failures(), self._stream_owner.current() if self._stream_owner else contextlib.nullcontext():
             return dict(zip(self.outputs, self._session.run(self.outputs, inputs), strict=True))
-        except Exception as error:  # ONNX Runtime's exceptions share no narrower base
-            raise RuntimeError(f"ONNX Runtime failed: {error}") from error
+
+    def output_specs(self, inputs: Mapping[str, Spec]) -> dict[str, Spec]:
+        rows = inputs[self.inputs[0]][1][0]
+        return {value.name: (_dtype_of(value), (rows, *value.shape[1:])) for value in self._session.get_outputs()}
+
+    def bind(self, tensors: Mapping[str, DeviceArray], for_graph: bool) -> Callable[[], None]:
+        binding = self._session.io_binding()
+        for bind, names in ((binding.bind_input, self.inputs), (binding.bind_output, self.outputs)):
+            for name, tensor in ((name, tensors[name]) for name in names):
+                bind(name, "cuda", tensor.device, np.dtype(tensor.dtype).type, tensor.shape, tensor.address)
+
+        def launch() -> None:
+            with _failures():
+                self._session.run_with_iobinding(binding, self._without_waiting)
+
+        return launch
+
+
+@contextlib.contextmanager
+def _failures() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+        raise RuntimeError(f"ONNX Runtime failed: {error}") from error
+
+
+def _has_known_size(output: Any) -> bool:
+    return bool(output.shape) and all(isinstance(size, int) for size in output.shape[1:])
+
+
+def _dtype_of(value: Any) -> str:
+    name: str = value.type.removeprefix("tensor(").removesuffix(")")
+    return {"float": "float32", "double": "float64"}.get(name, name)
 
 
 def _refuse_if_newer(path: Path) -> None:
@@ -68,7 +127,7 @@ def _refuse_if_newer(path: Path) -> None:
         pass
 
 
-def _open(onnxruntime: Any, path: Path, providers: list[str]) -> Any:
+def _open(onnxruntime: Any, path: Path, providers: list[Any]) -> Any:
     options, no_library = onnxruntime.SessionOptions(), None
     options.log_severity_level = 3  # it would warn of each fp16 constant that it cannot fold on a CPU
     try:

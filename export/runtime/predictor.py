@@ -2,20 +2,26 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from roihead._files import PathLike
 
-from ..format.metadata import is_engine
+from ..format.metadata import Size, is_engine
+from .arrays import Array, gpu_of
 from .engine_runner import EngineRunner
-from .images import as_planes, make_batch, stack_frames
-from .masks import FORMS, finish_masks
+from .images import Batch, as_bytes, as_frame
+from .masks import FORMS, PASTED, finish_masks
+from .on_gpu import OnGpu
+from .on_host import OnHost
 from .onnx_runner import PROVIDERS, OnnxRunner
+
+Found = dict[str, Any]
 
 
 class Predictor:
@@ -23,10 +29,15 @@ class Predictor:
 
     Args:
         masks: the form of a Mask R-CNN's masks. "float" is torchvision's, probabilities [N, 1, H, W]. "bool" is where
-            those are at least a half, "rle" the same as a list of COCO's run-length dicts, and "unpasted" is the
-            probabilities within each box, [N, 1, M, M].
+            those are at least a half. "rle" is the same as a list of COCO's run-length dicts, and "polygons" as a list
+            of COCO's lists of outlines. "labels" is one int32 [H, W] image that numbers the detections from 1, where
+            the higher score wins. "unpasted" is the probabilities within each box, [N, 1, M, M].
         provider: "cuda" or "cpu". It is an error if that one does not start. By default CUDA where it is installed.
         score_thresh, nms_thresh: for a file that takes its thresholds as inputs. By default the model's own.
+        device: the GPU, as 1 or "cuda:1", or "cpu". By default the thread's current GPU. That stays as it was.
+        bgr: whether images have their channels in reverse, as OpenCV's do.
+        on_device: on a GPU, leaves the results' arrays there, for `torch.from_dlpack` and its like.
+        cuda_graphs: whether to replay a CUDA graph for a shape that recurs.
 
     Attributes:
         class_names: by label, or None if the export was given none.
@@ -43,36 +54,52 @@ class Predictor:
         provider: str | None = None,
         score_thresh: float | None = None,
         nms_thresh: float | None = None,
+        device: int | str | None = None,
+        bgr: bool = False,
+        on_device: bool = False,
+        cuda_graphs: bool = True,
     ) -> None:
         if masks not in FORMS:
             raise ValueError(f"masks must be one of {', '.join(FORMS)}, not {masks!r}")
         if provider not in (None, *PROVIDERS):
             raise ValueError(f"provider must be one of {', '.join(PROVIDERS)}, not {provider!r}")
-        self._mask_form = masks
+        provider, index = _place(provider, device)
+        self._mask_form, self._bgr, self._on_device = masks, bgr, on_device
         path = Path(path)
         if is_engine(path) and provider == "cpu":
             raise ValueError(f"{path} is an engine, which runs only on a GPU. Use the ONNX file")
-        self._runner = EngineRunner(path) if is_engine(path) else OnnxRunner(path, provider)
+        self._runner = (
+            EngineRunner(path, index, cuda_graphs)
+            if is_engine(path)
+            else OnnxRunner(path, provider, index, cuda_graphs)
+        )
         self.metadata = self._runner.metadata
         if self.metadata.kind != "detector":
             raise ValueError(f"{path} holds a bare RoIHead, which takes features. Predictor needs a whole detector")
         self._takes_frames = "frames" in self._runner.inputs
-        self._thresholds = {}
+        thresholds = {}
         for name, asked in (("score_threshold", score_thresh), ("iou_threshold", nms_thresh)):
             if asked is not None and name not in self._runner.inputs:
                 raise ValueError(f"the thresholds of {path} are built in. Export it again with --threshold-inputs")
             if asked is not None and not 0 <= asked <= 1:
                 raise ValueError(f"a threshold must be within 0..1, not {asked}")
             if name in self._runner.inputs:
-                self._thresholds[name] = np.array([getattr(self.metadata, name) if asked is None else asked], "float32")
+                thresholds[name] = np.array([getattr(self.metadata, name) if asked is None else asked], "float32")
+        self._steps: OnGpu | OnHost
+        if self._runner.gpu:
+            self._steps = OnGpu(self._runner, self._runner.gpu, thresholds)
+        else:
+            assert isinstance(self._runner, OnnxRunner)
+            self._steps = OnHost(self._runner, thresholds)
         self.class_names = self.metadata.class_names
         self.inputs, self.outputs = list(self._runner.inputs), list(self._runner.outputs)
         self.provider = self._runner.provider
         logging.getLogger("roihead").info("%s runs on the provider %s", path, self.provider)
 
-    def __call__(self, images: Sequence[Any]) -> list[dict[str, Any]]:
-        """Detects in a list of images of any sizes: CHW float in 0..1, or HWC uint8 RGB.
+    def __call__(self, images: Sequence[Any]) -> list[Found]:
+        """Detects in a list of images of any sizes: CHW float in 0..1, or HWC uint8 or uint16.
 
+        On a GPU, an image may be any array with DLPack that lies there.
         They run as one batch, as in torchvision, or in as few as the file allows. Frames of one batch share a size.
 
         Returns:
@@ -82,48 +109,104 @@ class Predictor:
         """
         if len(getattr(images, "shape", ())) == 3:
             raise ValueError("Predictor takes a list of images. Put a single image in a list")
-        planes = [as_planes(image, self.metadata.channels, index) for index, image in enumerate(images)]
-        runs = itertools.groupby(planes, lambda image: self._takes_frames and image.shape)
+        frames = [self._frame(image, index) for index, image in enumerate(images)]
+        runs = itertools.groupby(frames, lambda frame: self._takes_frames and frame.shape)
         step, detections = self._runner.most[0], []
         for run in (list(run) for _, run in runs):
             for start in range(0, len(run), step):
                 detections += self._detect(run[start : start + step])
         return detections
 
-    def _detect(self, images: list[NDArray[Any]]) -> list[dict[str, Any]]:
-        least = self._runner.least
-        if self._takes_frames:
-            inputs, sizes = stack_frames(images, least[0]), np.array([image.shape[1:] for image in images])
-            self._check_size("the frame", inputs["frames"], slice(1, 3))
-        else:
-            inputs = make_batch(images, self.metadata, (least[0], *least[2:]))
-            sizes = inputs["image_sizes"]
-            self._check_size("the resized image", inputs["images"], slice(2, 4))
-        outputs = self._runner.run(inputs | self._thresholds)
-        counts = outputs.pop("count")
-        return [
-            self._finish({name: value[i, : counts[i]] for name, value in outputs.items()}, sizes[i], planes.shape[1:])
-            for i, planes in enumerate(images)
-        ]
+    def stream(self, frames: Iterable[Any], batch_size: int = 4) -> Iterator[Found]:
+        """Yields each frame's detections in order, and reads the next batch while one runs.
 
-    def _check_size(self, what: str, batch: NDArray[Any], axes: slice) -> None:
-        least, size, most = self._runner.least[axes], batch.shape[axes], self._runner.most[axes]
+        Only neighbours of one size share a batch, so a frame gets what it would alone. The source may reuse a buffer in
+        the host's memory. One on the GPU is read where it lies, and must stay as it is until its result has come. An
+        error comes after the results of the frames before it.
+        """
+        if batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+        return self._stream(iter(frames), min(batch_size, self._runner.most[0]))
+
+    def _stream(self, frames: Iterator[Any], step: int) -> Iterator[Found]:
+        with ThreadPoolExecutor(1, "roihead") as worker:
+            running: Future[list[Found]] | None = None
+            for batch in self._batches(frames, step):
+                earlier, running = running, None if isinstance(batch, Exception) else worker.submit(self._detect, batch)
+                yield from earlier.result() if earlier else ()
+                if isinstance(batch, Exception):
+                    raise batch
+            yield from running.result() if running else ()
+
+    def _batches(self, frames: Iterator[Any], step: int) -> Iterator[list[Array] | Exception]:
+        """An error is the last item."""
+        batch: list[Array] = []
+        failure = None
+        try:
+            for index, image in enumerate(frames):
+                frame = self._steps.keep(self._frame(image, index))
+                if batch and frame.shape != batch[0].shape:
+                    yield batch
+                    batch = []
+                batch.append(frame)
+                if len(batch) == step:
+                    yield batch
+                    batch = []
+        except Exception as error:
+            failure = error
+        yield from filter(None, (batch, failure))
+
+    def _frame(self, image: Any, index: int) -> Array:
+        if (gpu := gpu_of(image)) is not None:
+            image = self._steps.borrow(image, gpu, index)
+        frame = as_frame(image, self.metadata.channels, index)
+        return as_bytes(frame, self._bgr, index) if self._takes_frames else frame
+
+    def _detect(self, frames: list[Array]) -> list[Found]:
+        batch = Batch.plan(frames, self.metadata, self._runner.least, self._takes_frames, self._bgr)
+        self._check_size(batch.shape)
+        outputs = self._steps.run(batch)
+        counts, originals = outputs.pop("count"), [frame.shape[:2] for frame in frames]
+        results = [
+            _in_own_pixels({name: value[row, : counts[row]] for name, value in outputs.items()}, size, original)
+            for row, (size, original) in enumerate(zip(batch.sizes, originals, strict=True))
+        ]
+        form, aligned = self._mask_form, self.metadata.paste == "aligned"
+        if "masks" in outputs and (isinstance(self._steps, OnHost) or form not in PASTED):
+            for found, original in zip(results, originals, strict=True):
+                found["masks"] = finish_masks(found["masks"], found["boxes"], original, aligned, form)
+        if isinstance(self._steps, OnGpu):
+            self._steps.deliver(results, originals, form, aligned, self._on_device)
+        return results
+
+    def _check_size(self, shape: tuple[int, ...]) -> None:
+        what, axes = ("the frame", slice(1, 3)) if self._takes_frames else ("the resized image", slice(2, 4))
+        least, size, most = self._runner.least[axes], shape[axes], self._runner.most[axes]
         if not all(low <= side <= high for low, side, high in zip(least, size, most, strict=True)):
             taken = " to ".join(dict.fromkeys(f"{height}x{width}" for height, width in (least, most)))
             raise ValueError(
                 f"{what} is {size[0]}x{size[1]}, but the model takes {taken}. {self._runner.how_to_resize}"
             )
 
-    def _finish(self, found: dict[str, Any], size: NDArray[Any], original: tuple[int, ...]) -> dict[str, Any]:
-        """One image's detections in its own pixels, and in torchvision's form."""
-        ratios = (original / size)[::-1].astype(np.float32)
-        boxes = found.pop("boxes") * np.tile(ratios, 2)
-        result = {"boxes": boxes, "labels": found.pop("labels").astype(np.int64), **found}
-        if "masks" in found:
-            aligned = self.metadata.paste == "aligned"
-            result["masks"] = finish_masks(found["masks"], boxes, original, aligned, self._mask_form)
-        if "keypoints" in found:
-            points, scores = np.split(found["keypoints"], [2], axis=2)
-            result["keypoints"] = np.concatenate([points * ratios, np.ones_like(scores)], axis=2)
-            result["keypoints_scores"] = scores[:, :, 0]
-        return result
+
+def _place(provider: str | None, device: int | str | None) -> tuple[str | None, int | None]:
+    """The provider and the GPU's index."""
+    if device is None:
+        return provider, None
+    if not (match := re.fullmatch(r"(cpu)|cuda|(?:cuda:)?([0-9]+)", str(device))):
+        raise ValueError(f"device must be a GPU's number, such as 1 or 'cuda:1', or 'cpu', not {device!r}")
+    implied = match[1] or "cuda"
+    if provider not in (None, implied):
+        raise ValueError(f"the device {device!r} contradicts the provider {provider!r}")
+    return implied, int(match[2]) if match[2] else None
+
+
+def _in_own_pixels(found: Found, size: Size, original: tuple[int, ...]) -> Found:
+    """One image's detections in its own pixels, and in torchvision's form."""
+    ratios = np.divide(original, size)[::-1].astype(np.float32)
+    result = {"boxes": found.pop("boxes") * np.tile(ratios, 2), "labels": found.pop("labels").astype(np.int64), **found}
+    if "keypoints" in found:
+        points, scores = np.split(found["keypoints"], [2], axis=2)
+        result["keypoints"] = np.concatenate([points * ratios, np.ones_like(scores)], axis=2)
+        result["keypoints_scores"] = scores[:, :, 0]
+    return result

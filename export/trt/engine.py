@@ -1,7 +1,11 @@
 """Builds a TensorRT engine from an exported ONNX file."""
 
+import contextlib
 import dataclasses
 import math
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -11,8 +15,8 @@ from roihead._files import PathLike, replacing
 from ..format.limits import check_input_size
 from ..format.metadata import Metadata, Resize, Size, read_onnx, sidecar_path
 from ..graph.fallbacks import strip_fallbacks
-from ..graph.frames import suit_tensorrt
 from .host import load_tensorrt, logger
+from .progress import monitor
 
 # A bare head does not know its images, so its default profile is that of torchvision's detectors.
 _HEAD_RESIZE = Resize(800, 1333, None)
@@ -33,6 +37,7 @@ def build_engine(
     opt_size: Size | None = None,
     max_size: Size | None = None,
     max_proposals: int = 1000,
+    timing_cache: PathLike | None = None,
 ) -> None:
     """Writes a plain TensorRT plan, and its metadata as `<engine_path>.json`.
 
@@ -45,7 +50,13 @@ def build_engine(
             that the model's resize rule can give, and tune for a landscape one of full size. For a file that takes
             frames they are the frames' own, up to 1920. A size or batch that the file fixes stays as it is.
         max_proposals: for a bare head, the most per image.
+        timing_cache: a file that keeps TensorRT's timings of its kernels, so that a later build skips them.
     """
+    cache = None if timing_cache is None else Path(timing_cache)
+    if cache and cache.resolve() in (
+        Path(path).resolve() for path in (onnx_path, engine_path, sidecar_path(engine_path))
+    ):
+        raise ValueError(f"the timing cache needs a file of its own, not {cache}")
     with replacing(sidecar_path(engine_path)) as sidecar, replacing(engine_path) as draft:
         model, metadata = read_onnx(onnx_path)
         if not 1 <= opt_batch <= max_batch or max_proposals < 1:
@@ -53,12 +64,12 @@ def build_engine(
         axes = _size_ranges(metadata, min_size, opt_size, max_size)
         axes |= {"batch": (1, opt_batch, max_batch), "proposals": (1, max_proposals, max_proposals)}
         strip_fallbacks(model)
-        suit_tensorrt(model.graph)
+        _adapt_first_frames(model.graph)
 
         if arch is not None and runtime == "tensorrt":
             raise ValueError("only TensorRT-RTX builds for a given architecture. TensorRT builds for the GPU at hand")
         trt = load_tensorrt(runtime if arch is None else "tensorrt_rtx", plugins)
-        draft.write_bytes(_build(trt, model, axes, arch))
+        draft.write_bytes(_build(trt, model, axes, arch, cache))
         builder = {"name": trt.__name__, "version": trt.__version__}
         used = {size.dim_param for value in model.graph.input for size in value.type.tensor_type.shape.dim}
         profile = {name: list(sizes) for name, sizes in axes.items() if name in used}
@@ -92,7 +103,9 @@ def _size_ranges(
     return ranges
 
 
-def _build(trt: Any, model: onnx.ModelProto, axes: dict[str, tuple[int, ...]], arch: int | None) -> bytes:
+def _build(
+    trt: Any, model: onnx.ModelProto, axes: dict[str, tuple[int, ...]], arch: int | None, cache: Path | None
+) -> bytes:
     log = logger(trt)
     try:
         builder = trt.Builder(log)
@@ -122,7 +135,46 @@ def _build(trt: Any, model: onnx.ModelProto, axes: dict[str, tuple[int, ...]], a
             profile.set_shape(value.name, *zip(*ranges, strict=True))
     if config.add_optimization_profile(profile) < 0:
         raise log.failure("TensorRT refused the optimisation profile")
-    plan = builder.build_serialized_network(network, config)
-    if plan is None:
-        raise log.failure("TensorRT cannot build the engine")
+    with _timings(trt, config, cache), monitor(trt) as progress:
+        config.progress_monitor = progress
+        plan = builder.build_serialized_network(network, config)
+        if plan is None:
+            raise log.failure("TensorRT cannot build the engine")
     return bytes(plan)
+
+
+@contextlib.contextmanager
+def _timings(trt: Any, config: Any, path: Path | None) -> Iterator[None]:
+    """Starts a build from the timing cache at `path`, and stores it again if the build succeeds."""
+    stored = path.read_bytes() if path and path.exists() else b""
+    cache = config.create_timing_cache(b"")
+    if path is None or stored[:4] not in (b"", bytes(cache.serialize())[:4]):
+        if path:  # it may be any file of the user's
+            warnings.warn(f"{path} is no timing cache, so it stays as it is and the build uses none", stacklevel=5)
+        yield
+        return
+    earlier = config.create_timing_cache(stored)
+    if earlier is not None and config.set_timing_cache(earlier, False):
+        cache = earlier
+    else:  # another GPU's or version's
+        config.set_timing_cache(cache, False)
+        logger(trt).errors.clear()
+    with replacing(path) as draft:
+        yield
+        draft.write_bytes(cache.serialize())
+
+
+def _adapt_first_frames(graph: onnx.GraphProto) -> None:
+    """A frames file of the first release resizes with standard nodes, of which TensorRT cannot take two."""
+    for node in graph.node:
+        if node.name == "frames.lost_pixel":  # it follows the rounding of doubles, which TensorRT lacks
+            node.op_type = "Identity"
+            del node.input[:2]
+        for attribute in node.attribute:
+            if attribute.name == "antialias" and attribute.i and node.output[0].startswith("frames."):
+                attribute.i = 0
+                warnings.warn(
+                    "TensorRT cannot antialias, so this engine shrinks large frames more coarsely than detectron2 "
+                    "does. For the same detections, export the model again",
+                    stacklevel=3,
+                )

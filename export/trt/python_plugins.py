@@ -15,6 +15,14 @@ from roihead._table import DOMAIN, Attribute, Kernel, Op, Tensor, deployable_ops
 _TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16", "int32": "INT32", "bool": "BOOL"}
 _DTYPES = {name: dtype for dtype, name in _TYPES.items()}
 _CHANNELS_LAST = {"float32": "HWC", "float16": "HWC8", "bfloat16": "HWC8"}
+_OPERATIONS = {
+    "add": "SUM",
+    "multiply": "PROD",
+    "divide": "FLOOR_DIV",
+    "divide_up": "CEIL_DIV",
+    "min": "MIN",
+    "max": "MAX",
+}
 
 
 def register_creators(trt: Any, registry: Any) -> list[Any]:
@@ -84,14 +92,16 @@ def _plugin_class(trt: Any) -> Any:
 
         def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Any, builder: Any) -> list[Any]:
             scalars = [array[0] if array.size else None for array in self.values]
-            multiply = functools.partial(builder.operation, trt.DimensionOperation.PROD)
-            divide = functools.partial(builder.operation, trt.DimensionOperation.FLOOR_DIV)
+            operations = {
+                kind: functools.partial(builder.operation, getattr(trt.DimensionOperation, name))
+                for kind, name in _OPERATIONS.items()
+            }
             outputs = [trt.DimsExprs(len(port.shape)) for port in self.op.outputs]
             for port, output in zip(self.op.outputs, outputs, strict=True):
                 for axis, dimension in enumerate(port.shape):
-                    size = dimension.size(inputs, scalars, builder.constant, multiply, divide)
+                    size = dimension.size(inputs, scalars, builder.constant, operations)
                     if dimension.bound:
-                        size = builder.operation(trt.DimensionOperation.MAX, size, builder.constant(1))
+                        size = operations["max"](size, builder.constant(1))
                     output[axis] = size
             return outputs
 

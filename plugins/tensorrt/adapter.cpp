@@ -14,6 +14,11 @@ namespace {
 
 using namespace nvinfer1;
 
+// In the order of Step::Kind.
+constexpr DimensionOperation kOperations[] = {DimensionOperation::kSUM,       DimensionOperation::kPROD,
+                                              DimensionOperation::kFLOOR_DIV, DimensionOperation::kCEIL_DIV,
+                                              DimensionOperation::kMIN,       DimensionOperation::kMAX};
+
 std::atomic<ILoggerFinder*> logger_finder;
 
 void log_error(const char* message) noexcept {
@@ -48,7 +53,7 @@ DType dtype_of(DataType type) {
 
 DataType type_for(Role role, DataType features) {
   if (role == Role::kMask) return DataType::kBOOL;
-  return role == Role::kFeatures ? features : role == Role::kReal ? DataType::kFLOAT : DataType::kINT32;
+  return role == Role::kFeatures ? features : role == Role::kIndex ? DataType::kINT32 : DataType::kFLOAT;
 }
 
 Tensor view_of(const PluginTensorDesc& desc, const Dims& dims, const void* data) {
@@ -144,7 +149,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
       ROIHEAD_TRY(op_.check_input_count(input_count));
       for (int32_t i = 0; i < output_count; ++i) {
         outputs[i].nbDims = 0;
-        for (const Dimension& dimension : op_.shape_rule(op_.output(i))) {
+        for (const Dimension& dimension : op_.output(i).dimensions) {
           ROIHEAD_TRY(express(dimension, inputs, builder, outputs[i].d[outputs[i].nbDims++]));
         }
       }
@@ -233,21 +238,19 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
 
   Status express(const Dimension& dimension, const DimsExprs* inputs, IExprBuilder& builder,
                  const IDimensionExpr*& size) const {
-    size = nullptr;
-    for (const Factor& factor : dimension.factors) {
-      const IDimensionExpr* term;
-      if (factor.kind == Factor::kInput) {
-        ROIHEAD_REQUIRE(factor.axis < inputs[factor.index].nbDims, "roihead::%s: %s must have shape [%s]", op_.name,
-                        op_.input(factor.index).name, op_.input(factor.index).shape);
-        term = inputs[factor.index].d[factor.axis];
-      } else {
-        term = builder.constant(factor.kind == Factor::kConstant ? factor.index
-                                                                 : static_cast<int64_t>(attributes_[factor.index][0]));
-      }
-      size = size ? builder.operation(factor.divides ? DimensionOperation::kFLOOR_DIV : DimensionOperation::kPROD,
-                                      *size, *term)
-                  : term;
+    for (const Step& step : dimension.steps) {
+      ROIHEAD_REQUIRE(step.kind != Step::kInput || step.axis < inputs[step.index].nbDims,
+                      "roihead::%s: %s must have shape [%s]", op_.name, op_.input(step.index).name,
+                      op_.input(step.index).shape);
     }
+    const auto value = [&](const Step& step) {
+      if (step.kind == Step::kInput) return inputs[step.index].d[step.axis];
+      return builder.constant(step.kind == Step::kConstant ? step.index
+                                                           : static_cast<int64_t>(attributes_[step.index][0]));
+    };
+    size = dimension.size(value, [&](Step::Kind kind, const IDimensionExpr* a, const IDimensionExpr* b) {
+      return builder.operation(kOperations[kind - Step::kAdd], *a, *b);
+    });
     if (dimension.bound) size = builder.operation(DimensionOperation::kMAX, *size, *builder.constant(1));
     return {};
   }

@@ -25,6 +25,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--runtime", choices=["tensorrt", "tensorrt_rtx"], help="default: the first that is installed")
     parser.add_argument("--plugins", choices=["cpp", "python"], help="default: cpp, if it was built")
+    parser.add_argument(
+        "--timing-cache",
+        type=Path,
+        metavar="FILE",
+        help="speeds up later builds (default: the output's name and .timing)",
+    )
     profile = parser.add_argument_group("optimisation profile", "The sizes default to what the resize rule gives.")
     profile.add_argument("--opt-batch", type=count, metavar="N", help="the batch size to tune for (default: 1)")
     profile.add_argument("--max-batch", type=count, metavar="N", help="the largest batch (default: 4)")
@@ -39,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     refuse_to_replace(arguments.output, arguments.model)
     options = given(arguments, *vars(arguments).keys() - {"run", "model", "output"})
+    options.setdefault("timing_cache", f"{arguments.output}.timing")
     if arguments.opt_batch:
         options.setdefault("max_batch", max(arguments.opt_batch, 4))
     build_engine(arguments.model, arguments.output, **options)

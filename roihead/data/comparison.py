@@ -8,6 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools.mask import area, iou
 
+# `share` of the detections must have a partner within the next four, and the APs must be within `ap`.
+# A GPU gets the wider ones, since it multiplies fp32 with fp16's mantissa.
+TOLERANCES = {
+    "exact": {"share": 0.95, "box": 0.1, "score": 0.002, "mask": 0.05, "keypoint": 1.5, "ap": 0.002},
+    "reduced": {"share": 0.9, "box": 2.0, "score": 0.03, "mask": 0.1, "keypoint": 4.0, "ap": 0.005},
+}
 _LEAST_OVERLAP = 0.5
 
 
@@ -21,6 +27,9 @@ class Pair:
     only_in: str | None  # "source" or "export", for one with no partner
     # For partners: `box` and `keypoint` in pixels, `score`, and `mask` as one minus the IoU.
     differences: dict[str, float]
+
+    def agrees(self, tolerances: Mapping[str, float]) -> bool:
+        return not self.only_in and all(value <= tolerances[kind] for kind, value in self.differences.items())
 
 
 def pair_up(source: Mapping[str, Any], export: Mapping[str, Any]) -> list[Pair]:

@@ -72,15 +72,15 @@ class Detector(nn.Module):
     @torch.jit.export
     def detect(self, images: Tensor, image_sizes: Tensor) -> dict[str, Tensor]:
         """What gets exported: from a resized and padded [B, C, H, W] batch in 0..1 to RoIHead's padded detections."""
-        return self._detect(self.transform.normalise_batch(images, image_sizes), images, image_sizes)
+        features, proposals, count = self.propose(images, image_sizes)
+        found: dict[str, Tensor] = self.roi_heads(features, proposals, count, image_sizes)
+        return found
 
-    def _propose(self, batch: Tensor, padded_like: Tensor, image_sizes: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
-        """The head's inputs for a normalised batch: the features, the proposals and their count.
-
-        The proposals op reads only the shape of `padded_like`, so an engine need not copy the batch into its layout.
-        """
-        features = self._features(batch)
-        proposals, count, _ = self.rpn(padded_like, image_sizes, features)
+    def propose(self, images: Tensor, image_sizes: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The first half of `detect`: the head's features, proposals and their count."""
+        features = self._features(self.transform.normalise_batch(images, image_sizes))
+        # The proposals op reads only the shape of `images`, so an engine need not copy the normalised batch for it.
+        proposals, count, _ = self.rpn(images, image_sizes, features)
         return features, proposals, count
 
     def _features(self, batch: Tensor) -> list[Tensor]:
@@ -90,13 +90,9 @@ class Detector(nn.Module):
         else:
             return list(features.values())
 
-    def _detect(self, batch: Tensor, padded_like: Tensor, image_sizes: Tensor) -> dict[str, Tensor]:
-        features, proposals, count = self._propose(batch, padded_like, image_sizes)
-        return self.roi_heads.detect(features, proposals, count, image_sizes)
-
     def _detect_each(self, images: list[Tensor]) -> list[dict[str, Tensor]]:
-        batch, sizes = self.transform(images)
-        found = self._detect(batch, batch, _as_tensor(sizes, batch.device))
+        batch, sizes = self.transform(images, normalise=False)
+        found = self.detect(batch, _as_tensor(sizes, batch.device))
         counts: list[int] = found["count"].long().tolist()
         detections: list[dict[str, Tensor]] = []
         for i, count in enumerate(counts):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .._filters import resize_bytes
 from .._resize import resized_size
 from ..head.coder import constants
 from ..ops.padding import real_slots
-from .filters import resize_bytes
 
 
 class Transform(nn.Module):
@@ -57,7 +57,7 @@ class Transform(nn.Module):
         self.bgr = bgr
         self.canvas = None
 
-    def forward(self, images: list[Tensor]) -> tuple[Tensor, list[tuple[int, int]]]:
+    def forward(self, images: list[Tensor], normalise: bool = True) -> tuple[Tensor, list[tuple[int, int]]]:
         """Takes [C, H, W] images in 0..1. Returns the [B, C, H, W] batch, and each image's size within it."""
         if len(images) == 0:
             raise ValueError("got no images")
@@ -70,10 +70,10 @@ class Transform(nn.Module):
         batch = images[0].new_zeros(len(images), len(self.image_mean), height, width)
         for index, (image, size) in enumerate(zip(images, sizes)):  # noqa: B905, since TorchScript has no `strict`
             if self.filter == "bilinear":
-                resized = functional.interpolate(self._normalise(image)[None], [size[0], size[1]], mode="bilinear")[0]
+                resized = functional.interpolate(image[None], [size[0], size[1]], mode="bilinear")[0]
             else:
-                resized = self._normalise(resize_bytes(image, size, self.filter))
-            batch[index, :, : size[0], : size[1]] = resized
+                resized = resize_bytes(image, size, self.filter)
+            batch[index, :, : size[0], : size[1]] = self._normalise(resized) if normalise else resized
         return batch, sizes
 
     def normalise_batch(self, images: Tensor, image_sizes: Tensor) -> Tensor:

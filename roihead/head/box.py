@@ -52,6 +52,11 @@ def complete_box(
     return head, predictor
 
 
+def at_most_last(index: Tensor, size: int) -> Tensor:
+    """`index.clamp(max=size - 1)`. Exported from TorchScript, that would copy the limit from the host to a GPU."""
+    return torch.minimum(index, torch.arange(size, device=index.device)[-1:])
+
+
 def at_least_fp32(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..ops import match_boxes
 from ..ops.presets import TORCHVISION, Preset
-from .box import BoxLayers, BoxLoss, BoxPredictor
+from .box import BoxLayers, BoxLoss, BoxPredictor, at_most_last
 from .coder import Coder, coder_of
 from .sampling import Samples, gather_samples, into_images
 from .targets import GroundTruth
@@ -71,7 +71,7 @@ def best_class_deltas(logits: Tensor, deltas: Tensor, background_last: bool) -> 
     """[K, 4], without gradient: each row's deltas for its most likely class but the background."""
     deltas = deltas.detach().float().unflatten(1, [-1, 4])
     best = logits[:, :-1].argmax(1) if background_last else logits[:, 1:].argmax(1) + 1
-    return deltas.gather(1, best.clamp(max=deltas.size(1) - 1)[:, None, None].expand(-1, 1, 4))[:, 0]
+    return deltas.gather(1, at_most_last(best, deltas.size(1))[:, None, None].expand(-1, 1, 4))[:, 0]
 
 
 def scale_gradient(x: Tensor, scale: float) -> Tensor:

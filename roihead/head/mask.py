@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..ops import mask_targets
-from .box import at_least_fp32
+from .box import at_least_fp32, at_most_last
 from .probe import probe
 from .sampling import Samples
 
@@ -63,7 +63,7 @@ def complete_mask(
 
 def own_class(logits: Tensor, labels: Tensor) -> Tensor:
     """From [N, classes, M, M] to each row's [N, M, M] for its label, in at least fp32."""
-    channel = labels.long().clamp(max=logits.size(1) - 1)[:, None, None, None]
+    channel = at_most_last(labels.long(), logits.size(1))[:, None, None, None]
     return at_least_fp32(logits.gather(1, channel.expand(-1, 1, logits.size(2), logits.size(3)))[:, 0])
 
 

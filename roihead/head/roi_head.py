@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ..ops import Detections, PyramidRoIAlign, decode_keypoints, select_detections, valid_rows
 from ..ops._regions import FirstMap, MapPooler
@@ -36,7 +35,8 @@ class _Scored(NamedTuple):
 
 def _follow(values: Tensor, scored: _Scored, found: Detections) -> Tensor:
     """From the proposals' `values` [N, n] to those of the detections that came from them, [B, D, n]."""
-    row = functional.pad(scored.position, [0, 1]).gather(1, found.source.long())  # there may be no slots at all
+    spare = torch.zeros_like(found.source[:, :1]).long()  # there may be no slots at all
+    row = torch.cat([scored.position, spare], dim=1).gather(1, found.source.long())
     return torch.where(real_slots(found.count, row.size(1)).unsqueeze(2), values[row], 0.0)
 
 
@@ -179,6 +179,8 @@ class RoIHead(nn.Module):
         )
         self.output_names = [*Detections._fields, *optional]
         self._has_instance_branches = bool(optional)
+        # For the export of a scripted head, whose class is gone.
+        self.overrides_call = type(self).forward is not RoIHead.forward or type(self).detect is not RoIHead.detect
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -232,14 +234,27 @@ class RoIHead(nn.Module):
                 "count": values[4],
             }
 
-    @torch.jit.export
+    # Not torch.jit.export, which would hide the defaults from `detect`. A scripted head has it all the same.
     def detect_tensors(
-        self, features: list[Tensor], proposals: Tensor, proposal_count: Tensor, image_sizes: Tensor
+        self,
+        features: list[Tensor],
+        proposals: Tensor,
+        proposal_count: Tensor,
+        image_sizes: Tensor,
+        thresholds: tuple[Tensor, Tensor] | None = None,
+        details: bool = False,
     ) -> list[Tensor]:
-        """The detections in the order of `output_names`, since ONNX cannot follow a dict that TorchScript adds to."""
-        return self._detect_tensors(features, proposals, proposal_count, image_sizes, None, False)
+        """The detections in the order of `output_names`, since ONNX cannot follow a dict that TorchScript adds to.
 
-    @torch.jit.export
+        Only the export passes the last two arguments, so an override that serves none of its options may lack them.
+
+        Args:
+            thresholds: a score and an IoU threshold, [1] each, in place of the head's own.
+            details: appends each detection's probability for every class [B, D, num_classes], and the last box
+                head's output for its RoI [B, D, F].
+        """
+        return self._detect_tensors(features, proposals, proposal_count, image_sizes, thresholds, details)
+
     def _detect_tensors(
         self,
         features: list[Tensor],
@@ -249,13 +264,7 @@ class RoIHead(nn.Module):
         thresholds: tuple[Tensor, Tensor] | None,
         details: bool,
     ) -> list[Tensor]:
-        """With the export's options.
-
-        Args:
-            thresholds: a score and an IoU threshold, [1] each, in place of the head's own.
-            details: appends each detection's probability for every class [B, D, num_classes], and the last box
-                head's output for its RoI [B, D, F].
-        """
+        """Apart, since an override cannot call `super()` in TorchScript."""
         scored = self._score(features, proposals, proposal_count, image_sizes)
         if thresholds is None:
             thresholds = self._threshold(self.score_thresh, proposals), self._threshold(self.nms_thresh, proposals)
@@ -263,7 +272,7 @@ class RoIHead(nn.Module):
         outputs = [found.boxes, found.scores, found.labels, found.source, found.count]
         if self._has_instance_branches:
             rows = valid_rows(found.boxes, found.count)
-            labels = found.labels.flatten()[rows.slot.long()].long()
+            labels = found.labels.flatten().index_select(0, rows.slot).long()
             if self.mask_head is not None:
                 masks = self._masks(features, rows.boxes, rows.image_index, labels)
                 outputs.append(into_slots(masks, rows, found.count))
@@ -340,7 +349,7 @@ class RoIHead(nn.Module):
             total = self._vote(logits)
             for stage in self.cascade:
                 own_deltas = best_class_deltas(logits, deltas, self.background_last)
-                boxes = decode(coder, boxes, own_deltas, image_sizes[rows.image_index.long()])
+                boxes = decode(coder, boxes, own_deltas, image_sizes.index_select(0, rows.image_index))
                 x = stage.box_head(self.box_roi_pool(features, boxes, rows.image_index))
                 logits, deltas = stage.box_predictor(x)
                 coder, total = stage.coder, total + self._vote(logits)

@@ -7,6 +7,7 @@ H and W a map's size. Boxes are (x1, y1, x2, y2) in pixels of the image.
 from . import _symbolics  # noqa: F401
 from .affine import RoICrop, affine_crop, boxes_to_affine, invert_affine, roi_crop, similarity_matrix
 from .detections import Detections, select_detections
+from .frames import resize_frames
 from .keypoints import decode_keypoints
 from .legacy import RoIAlignAvg, RoIAlignMax
 from .masks import mask_targets, paste_masks
@@ -51,6 +52,7 @@ __all__ = [
     "ps_roi_align",
     "ps_roi_pool",
     "pyramid_roi_align",
+    "resize_frames",
     "roi_align",
     "roi_align_rotated",
     "roi_crop",

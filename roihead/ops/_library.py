@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .._native import library_path
-from .._table import DOMAIN, Dimension, Op, op_table
+from .._table import DOMAIN, OPERATIONS, Dimension, Op, op_table
 
 torch.ops.load_library(library_path("torch"))
 LIBRARY = torch.library.Library(DOMAIN, "IMPL")
+_SYMBOLIC = {**OPERATIONS, "min": torch.sym_min, "max": torch.sym_max}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -38,7 +39,7 @@ def _fake_rule(op: Op) -> Callable[..., Any]:
         true_size = functools.cache(lambda: torch.library.get_ctx().new_dynamic_size(min=1))
 
         def size(dimension: Dimension) -> Any:
-            product = dimension.size([tensor.shape for tensor in tensors], attributes)
+            product = dimension.size([tensor.shape for tensor in tensors], attributes, operations=_SYMBOLIC)
             if not dimension.bound:
                 return product
             return true_size() if first.device.type == "cpu" else torch.sym_max(product, 1)

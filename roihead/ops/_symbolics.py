@@ -15,20 +15,8 @@ from .._lazy import when_imported
 from .._table import DOMAIN, Op, deployable_ops
 from . import _library
 
-# TensorProto's codes for the dtypes that inputs of these roles are cast to.
-_CASTS = {"real": 1, "index": 6}
-
-
-def _node_attributes(op: Op, values: Sequence[Any]) -> dict[str, Any]:
-    """An empty list is left out, since it has no type in ONNX. TensorRT finds a plugin by the last two."""
-    attributes: dict[str, Any] = {}
-    for attribute, value in zip(op.attributes, values, strict=True):
-        number = float if attribute.is_float else int
-        if not attribute.is_list:
-            attributes[attribute.name] = number(value)
-        elif value:
-            attributes[attribute.name] = [number(item) for item in value]
-    return attributes | {"plugin_namespace": DOMAIN, "plugin_version": str(op.version)}
+# TensorProto's codes for the dtypes that inputs of these roles are cast to. TensorRT gives a plugin no integer pixels.
+_CASTS = {"real": 1, "pixels": 1, "index": 6}
 
 
 def _plain_signature():  # type: ignore[no-untyped-def]
@@ -65,7 +53,7 @@ def _translation(op: Op) -> Callable[..., Any]:
         for index, tensor in enumerate(tensors):
             if (to := _CASTS.get(op.input(index).role, tensor.dtype)) != tensor.dtype:
                 tensors[index] = onnxscript.opset18.Cast(tensor, to=to)
-        return add_node(*tensors, **_node_attributes(op, values))
+        return add_node(*tensors, **op.node_attributes(values))
 
     return translate
 
@@ -103,13 +91,11 @@ def _symbolic(op: Op) -> Callable[..., Any]:
             for index, tensor in enumerate(tensors)
         ]
         suffixes = {attribute.name: "f" if attribute.is_float else "i" for attribute in op.attributes}
-        attributes = {
-            f"{name}_{suffixes.get(name, 's')}": value for name, value in _node_attributes(op, values).items()
-        }
+        attributes = {f"{name}_{suffixes.get(name, 's')}": value for name, value in op.node_attributes(values).items()}
         result = graph.op(f"{DOMAIN}::{op.name}", *inputs, outputs=len(op.outputs), **attributes)
         for port, output in zip(op.outputs, result if len(op.outputs) > 1 else [result], strict=True):
             dtype = getattr(torch, port.deployed_dtype(_library.dtype_name(features_dtype)))
-            sizes = [None if d.bound or len(d.factors) > 1 else d.size(shapes, values) for d in port.shape]
+            sizes = [None if d.bound or len(d.steps) > 1 else d.size(shapes, values) for d in port.shape]
             output.setType(torch._C.TensorType.get().with_dtype(dtype).with_sizes(sizes))
         return result
 

@@ -5,8 +5,9 @@ twin is autograd through the forward one.
 """
 
 from .detections import detections
+from .frames import resize_frames
 from .keypoints import keypoints
-from .masks import mask_targets, paste_binary_masks, paste_masks
+from .masks import mask_targets, paste_binary_masks, paste_mask_windows, paste_masks
 from .match_boxes import match_boxes
 from .nms import batched_nms, nms, nms_rotated
 from .proposals import proposals
@@ -35,11 +36,13 @@ __all__ = [
     "nms",
     "nms_rotated",
     "paste_binary_masks",
+    "paste_mask_windows",
     "paste_masks",
     "proposals",
     "ps_roi_align",
     "ps_roi_pool",
     "pyramid_roi_align",
+    "resize_frames",
     "roi_align_max",
     "roi_align_rotated",
     "roi_pool",

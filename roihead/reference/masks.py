@@ -26,6 +26,17 @@ def paste_binary_masks(masks: Tensor, boxes: Tensor, canvas: Tensor, aligned: bo
     return paste_masks(masks, boxes, canvas, aligned) >= threshold
 
 
+def paste_mask_windows(
+    masks: Tensor, boxes: Tensor, canvas: Tensor, corners: Tensor, aligned: bool, threshold: float
+) -> Tensor:
+    """For corners that are not negative."""
+    windows = torch.zeros(len(masks), *canvas.shape[1:], dtype=torch.bool)
+    for row, (top, left) in enumerate(corners.tolist()):
+        image = torch.zeros(0, top + canvas.size(1), left + canvas.size(2))
+        windows[row] = paste_binary_masks(masks[row, None], boxes[row, None], image, aligned, threshold)[0, top:, left:]
+    return windows
+
+
 def _sample(mask: Tensor, box: Tensor, image: Tensor) -> None:
     """Reads the mask at the centre of each of the image's pixels."""
     if (box[2:] > box[:2]).all():

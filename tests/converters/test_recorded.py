@@ -10,11 +10,10 @@ from support.library_cases import (
     assert_as_recorded,
     config_of,
     detector_on_bytes,
-    recording,
-    share_agreeing,
     weights_of,
 )
 from support.models import random_targets
+from support.null_cuda import assert_stays_on_the_gpu
 
 # An export is slow, and these three have each library's box, mask and keypoint branches between them.
 EXPORTED_IN_CI = ("detectron2_cascade", "detectron2_keypoint", "mmdetection_cascade")
@@ -72,6 +71,11 @@ def test_it_builds_an_engine(onnx_file):
     assert_builds(onnx_file, "python")
 
 
+@each_export
+def test_it_stays_on_the_gpu(onnx_file):
+    assert_stays_on_the_gpu(onnx_file)
+
+
 @pytest.mark.parametrize("case", ["detectron2_keypoint", "mmdetection_cascade"])
 def test_it_scripts_and_fine_tunes_and_its_checkpoint_loads(case, tmp_path):
     torch.save(weights_of(case), tmp_path / "start.pth")
@@ -100,10 +104,10 @@ def test_it_scripts_and_fine_tunes_and_its_checkpoint_loads(case, tmp_path):
     torch.testing.assert_close(load_model(config_of(case), tmp_path / "tuned.pth").state_dict(), model.state_dict())
 
 
-def test_frames_come_close_and_an_engine_says_what_it_lacks(tmp_path):
-    case, path = "detectron2_faster", tmp_path / "m.onnx"
+@pytest.mark.parametrize("case", ["detectron2_faster", pytest.param("mmdetection_faster", marks=pytest.mark.full_size)])
+def test_a_file_that_takes_frames_resizes_as_the_library_does(case, tmp_path):
+    path = tmp_path / "m.onnx"
     torch.save(weights_of(case), tmp_path / "w.pth")
     assert run("export", config_of(case), "--weights", tmp_path / "w.pth", "--input", "frames", "-o", path)[0] == 0
-    [found] = Predictor(path)([recordings.pixels("blobs")])
-    assert share_agreeing(found, recording(case)["detections"]["blobs"], {"box": 2, "score": 0.03}) >= 0.8
-    assert_builds(path, "python", warning="cannot antialias")
+    assert_as_recorded(Predictor(path), case)
+    assert_builds(path, "python", op="resize_frames")

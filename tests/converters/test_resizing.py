@@ -1,40 +1,45 @@
-"""detectron2's and MMDetection's ways to resize, in the model and in Predictor."""
+"""detectron2's and MMDetection's ways to resize, in the model and in the op."""
 
-import zlib
-
+import cv2
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from roihead.export.runtime import images
 
+from roihead import ops
+from roihead._filters import resize_bytes
 from roihead._resize import resized_size
-from roihead.detector.filters import resize_bytes
 
 SIZES = [((97, 61), (40, 25)), ((30, 47), (100, 157)), ((64, 80), (32, 40)), ((50, 9), (7, 31)), ((1, 5), (3, 5))]
-# The CRC-32 of what cv2.resize of OpenCV 4.10 gives for each.
-OPENCV = [2593152561, 2552805080, 4007789650, 1988000915, 3092678490]
+SIZES += [((1080, 1920), (750, 1333)), *np.random.default_rng(0).integers(1, 200, (30, 2, 2)).tolist()]
 
 
-def both_ways(source, size, filter):
-    pixels = np.random.RandomState(0).randint(0, 256, (*source, 3), np.uint8)
-    planes = pixels.transpose(2, 0, 1)
-    ours = resize_bytes(torch.tensor(planes) / 255, size, filter).numpy()
-    for given in (planes, planes / 255):
-        np.testing.assert_array_equal(images.resize_bytes(given, size, filter), ours)
-    return pixels, np.rint(ours * 255).astype(np.uint8).transpose(1, 2, 0)
+def by_pillow(pixels, size):
+    wide = Image.fromarray(pixels).resize((size[1], len(pixels)), Image.Resampling.BILINEAR)
+    return wide.resize(size[::-1], Image.Resampling.BILINEAR)
 
 
-@pytest.mark.parametrize(("source", "size"), SIZES)
-def test_the_bytes_of_pillow(source, size):
-    pixels, resized = both_ways(source, size, "pillow")
-    wide = Image.fromarray(pixels).resize((size[1], source[0]), Image.Resampling.BILINEAR)
-    np.testing.assert_array_equal(resized, wide.resize(size[::-1], Image.Resampling.BILINEAR))
+@pytest.mark.parametrize(
+    ("filter", "peer"), [("pillow", by_pillow), ("opencv", lambda x, size: cv2.resize(x, size[::-1]))]
+)
+def test_the_very_bytes_of_each_library(filter, peer):
+    for source, size in SIZES:
+        pixels = np.random.default_rng(0).integers(256, size=(*source, 3), dtype=np.uint8)
+        expected, frame = torch.tensor(np.array(peer(pixels, size))).permute(2, 0, 1) / 255, torch.from_numpy(pixels)
+        assert torch.equal(resize_bytes(frame.permute(2, 0, 1) / 255, size, filter), expected)
+        for given, white in ((frame, 255), (frame / 255, 1)):
+            [image], _, _ = ops.resize_frames(given[None], size=size, size_multiple=1, filter=filter, white=white)
+            assert torch.equal(image, expected)
 
 
-@pytest.mark.parametrize(("sizes", "checksum"), list(zip(SIZES, OPENCV, strict=True)))
-def test_the_bytes_of_opencv(sizes, checksum):
-    assert zlib.crc32(both_ways(*sizes, "opencv")[1].tobytes()) == checksum
+@pytest.mark.parametrize("rounding", ["down", "nearest", "detectron2"])
+def test_the_op_loses_the_same_pixels_as_pythons_doubles_do(rounding):
+    cases = [*np.random.default_rng(0).integers(1, 4000, (2000, 2)).tolist(), [427, 640], [1, 9000]]
+    cases += [[side, side * 2] for side in range(1, 500)] + [[side, 320] for side in range(190, 500)]  # half pixels
+    results = [ops.resize_frames(torch.zeros(1, *case, 0), size_multiple=1, rounding=rounding) for case in cases]
+    sizes = [tuple(size[0].tolist()) for _, size, _ in results]
+    assert sizes == [resized_size(*case, 800, 1333, None, rounding) for case in cases]
+    assert any(min(size) == 799 and max(size) < 1300 for size in sizes) == (rounding == "down")
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,6 @@ cudaError_t run_block(std::mt19937& random) {
 
 cudaError_t check_launch(const cudaLaunchConfig_t& config) {
   const dim3 grid = config.gridDim, block = config.blockDim;
-  if (config.stream != kStream) return refuse("work on a stream other than the host's");
   if (grid.y * grid.z != 1 || block.y * block.z != 1)
     return refuse("more than one dimension, which it does not emulate");
   if (grid.x == 0 || block.x == 0) return refuse("an empty grid or block");
@@ -190,9 +189,7 @@ cudaError_t check_launch(const cudaLaunchConfig_t& config) {
   return cudaSuccess;
 }
 
-}  // namespace
-
-cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
+cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
   const std::lock_guard<std::mutex> lock(device_mutex);
   last_error.clear();
   if (check_launch(config) != cudaSuccess) return cudaErrorEmulated;
@@ -214,6 +211,23 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>
     }
   }
   return cudaSuccess;
+}
+
+cudaError_t submit(cudaStream_t stream, const std::function<cudaError_t()>& work) {
+  if (!null_cuda_launch) return stream == kStream ? work() : refuse("work on a stream other than the host's");
+  const auto later = [work] {
+    if (work() == cudaSuccess) return;
+    fprintf(stderr, "%s\n", last_error.c_str());
+    abort();
+  };
+  return stream && !null_cuda_launch(stream, later) ? cudaSuccess
+                                                    : refuse("work on the default stream, or another GPU's");
+}
+
+}  // namespace
+
+cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
+  return submit(config.stream, [=] { return run_grid(config, thread); });
 }
 
 void barrier(Site site) { wait(State::kAtBarrier, site); }
@@ -240,7 +254,5 @@ void fill_with_junk(void* memory, size_t bytes) {
 const char* cudaGetErrorString(cudaError_t) { return emulator::last_error.c_str(); }
 
 cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
-  if (stream != emulator::kStream) return emulator::refuse("work on a stream other than the host's");
-  memset(memory, value, bytes);
-  return cudaSuccess;
+  return emulator::submit(stream, [=] { return memset(memory, value, bytes), cudaSuccess; });
 }

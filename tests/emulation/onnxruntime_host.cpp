@@ -40,6 +40,7 @@ OrtStatus* get_scratch(const OrtKernelContext* context, const OrtMemoryInfo* inf
 
 extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
                                                                                const OrtApiBase* base) {
+  if (emulator::null_cuda_launch) return RegisterRealOps(options, base);  // the real CUDA provider can start
   real = base->GetApi(kApiVersion);
   memcpy(&patched, real, offsetof(OrtApi, KernelInfoGetAllocator) + sizeof(void*));  // the last of that version in use
   patched.CustomOpDomain_Add = add_if_cuda;

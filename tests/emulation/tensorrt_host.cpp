@@ -34,6 +34,9 @@ class Calculator : public IExprBuilder, apiv::VExprBuilder {
   const IDimensionExpr* operation(DimensionOperation op, const IDimensionExpr& a, const IDimensionExpr& b) override {
     if (op == DimensionOperation::kPROD) return number(value_of(a) * value_of(b));
     if (op == DimensionOperation::kFLOOR_DIV) return number(value_of(a) / value_of(b));
+    if (op == DimensionOperation::kCEIL_DIV) return number((value_of(a) + value_of(b) - 1) / value_of(b));
+    if (op == DimensionOperation::kSUM) return number(value_of(a) + value_of(b));
+    if (op == DimensionOperation::kMIN) return number(std::min(value_of(a), value_of(b)));
     return op == DimensionOperation::kMAX ? number(std::max(value_of(a), value_of(b))) : nullptr;
   }
 

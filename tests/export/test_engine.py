@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from roihead.export.format.metadata import Metadata, Resize
 from roihead.export.trt import engine
-from support.commands import assert_builds, each_kind_of_plugin, python, require_builder, roihead
+from support.commands import assert_builds, each_kind_of_plugin, python, require_builder, roihead, run
 
 
 @each_kind_of_plugin
@@ -49,24 +49,40 @@ def test_a_failure_is_short_and_keeps_the_old_engine(tiny_onnx, tmp_path, flags,
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
-def test_no_gpu_and_an_image_outside_the_profile_are_explained(tiny_onnx, tmp_path):
+def test_no_gpu_is_explained(tiny_onnx, tmp_path):
     if torch.cuda.is_available():
         pytest.skip("needs a machine with no GPU")
     Image.new("RGB", (300, 100)).save(tmp_path / "wide.png")
-    command = "detect", assert_builds(tiny_onnx, "python"), tmp_path / "wide.png", "-o", tmp_path / "out"
-    result = roihead(*command)
+    result = roihead("detect", assert_builds(tiny_onnx, "python"), tmp_path / "wide.png", "-o", tmp_path / "out")
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
     assert "only on an NVIDIA GPU" in result.stderr
 
-    script = f"""
-import onnxruntime
-from roihead.export import load_tensorrt
+
+def test_the_timing_cache_is_read_again_and_another_file_is_left_alone(tiny_onnx, tmp_path):
+    require_builder()
+    command, cache = ("engine", tiny_onnx, "--arch", 89, "-o", tmp_path / "m.engine"), tmp_path / "m.engine.timing"
+    for _ in range(2):
+        result = roihead(*command)
+        assert (result.returncode, result.stderr) == (0, "")
+        assert cache.stat().st_size > 0
+    cache.write_text("my notes")
+    result = roihead(*command)
+    assert (result.returncode, cache.read_text()) == (0, "my notes")
+    assert "is no timing cache" in result.stderr
+    assert "needs a file of its own" in run(*command, "--timing-cache", tiny_onnx)[2]
+
+
+def test_a_build_shows_its_progress_on_a_terminal_and_stops_at_a_signal(tiny_onnx, tmp_path):
+    require_builder()
+    script = """
+import signal
 from roihead import cli
-from support.rehearsal import engine_of
-with engine_of(load_tensorrt("tensorrt_rtx"), onnxruntime.InferenceSession("{tiny_onnx}"), [(1, 3, 96, 96)] * 3):
-    sys.exit(cli.main())
-"""
-    result = python(script, *command)
-    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
-    assert "is 96x160, but the model takes 96x96. Build the engine again" in result.stderr
-    assert not (tmp_path / "out" / "results.json").exists()
+from roihead.export.trt import progress
+sys.stderr.isatty = lambda: True
+signal.signal(signal.SIGINT, signal.default_int_handler)
+progress.tqdm.update = lambda *_: signal.raise_signal(signal.SIGINT)
+sys.exit(cli.main())"""
+    result = python(script, "engine", tiny_onnx, "--arch", 89, "-o", tmp_path / "m.engine")
+    assert (result.returncode, list(tmp_path.iterdir())) == (130, [])
+    assert "step/s" in result.stderr
+    assert "Traceback" not in result.stderr

@@ -10,6 +10,7 @@ from roihead.export.format.metadata import ONNX_KEY, Metadata
 from support.commands import assert_builds, each_kind_of_plugin
 from support.compare import assert_same_detections
 from support.models import full_head, head_inputs, random_images, tiny_keypoint_detector, tiny_mask_detector
+from support.null_cuda import assert_stays_on_the_gpu
 from support.onnx_models import run_session, session
 from torch import nn
 
@@ -43,6 +44,10 @@ def test_a_head_with_every_branch_builds(exported_head, plugins):
     assert_builds(exported_head[1], plugins)
 
 
+def test_a_head_with_every_branch_stays_on_the_gpu(exported_head):
+    assert_stays_on_the_gpu(exported_head[1])
+
+
 @pytest.fixture(scope="module")
 def both_branches(tmp_path_factory):
     model, other = tiny_mask_detector(), tiny_keypoint_detector()
@@ -59,6 +64,25 @@ def test_predictor_gives_torchvisions_masks_and_keypoints(both_branches):
         assert_same_detections(Predictor(path)(images), model(images))
 
 
+def test_a_detector_stays_on_the_gpu_unless_it_gathers_int32_by_gather_nd(both_branches, tmp_path):
+    assert_stays_on_the_gpu(both_branches[1])
+    model = onnx.load(both_branches[1])
+    flat_labels = {node.output[0] for node in model.graph.node if "labels" in node.input}
+    [(at, node)] = (
+        (at, node)
+        for at, node in enumerate(model.graph.node)
+        if node.op_type == "Gather" and node.input[0] in flat_labels
+    )
+    node.op_type, index, node.input[1] = "GatherND", node.input[1], "column"
+    del node.attribute[:]
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([1]), "last"))
+    model.graph.node.insert(at, onnx.helper.make_node("Unsqueeze", ["wide", "last"], ["column"]))
+    model.graph.node.insert(at, onnx.helper.make_node("Cast", [index], ["wide"], to=onnx.TensorProto.INT64))
+    onnx.save(model, tmp_path / "m.onnx")
+    with pytest.raises(AssertionError, match=r"on the CPU: .*GatherND"):
+        assert_stays_on_the_gpu(tmp_path / "m.onnx")
+
+
 def test_the_forms_of_masks_agree(both_branches):
     path, images = both_branches[1], random_images((70, 90))
     found = {form: Predictor(path, masks=form)(images)[0] for form in ("float", "bool", "rle", "unpasted")}
@@ -68,7 +92,7 @@ def test_the_forms_of_masks_agree(both_branches):
     np.testing.assert_array_equal(rle.decode(found["rle"]["masks"]).transpose(2, 0, 1), found["bool"]["masks"][:, 0])
     small, boxes = (torch.from_numpy(found["unpasted"][name]) for name in ("masks", "boxes"))
     np.testing.assert_array_equal(ops.paste_masks(small[:, 0], boxes, (70, 90)), probabilities[:, 0])
-    with pytest.raises(ValueError, match="masks must be one of float, bool, rle, unpasted"):
+    with pytest.raises(ValueError, match="masks must be one of float, bool, rle, polygons, labels, unpasted"):
         Predictor(path, masks="png")
 
 

@@ -9,6 +9,7 @@ from roihead.export import attach_fallbacks, export_onnx
 from roihead.export.format.metadata import ONNX_KEY, Metadata
 from support.commands import assert_builds, each_kind_of_plugin
 from support.models import head_inputs, random_targets, small_head
+from support.null_cuda import assert_stays_on_the_gpu
 from support.onnx_models import run_session, session
 from support.op_inputs import random_boxes
 from torch import nn
@@ -107,6 +108,7 @@ def test_compiles_whole(kind):
 def test_builds_into_an_engine(tmp_path):
     nodes = {node.op_type for node in export(FixedShapes(), "default", tmp_path / "m.onnx").graph.node}
     of_the_head = {"detections", "proposals", "valid_rows", "keypoints", "paste_masks", "paste_binary_masks"}
+    of_the_head.add("resize_frames")
     assert {op.name for op in deployable_ops()} - nodes == of_the_head
     for plugins in ("python", "cpp"):
         assert_builds(tmp_path / "m.onnx", plugins)
@@ -135,6 +137,10 @@ def test_a_head_with_relations_exports(related_head, shapes):
 @each_kind_of_plugin
 def test_a_head_with_relations_builds(related_head, plugins):
     assert_builds(related_head[1], plugins, op="detections")
+
+
+def test_a_head_with_relations_stays_on_the_gpu(related_head):
+    assert_stays_on_the_gpu(related_head[1])
 
 
 def test_a_head_with_relations_trains_and_keeps_images_apart(related_head):

@@ -1,16 +1,14 @@
 """export_onnx's options."""
 
-import numpy as np
 import onnx
 import pytest
 import torch
 from roihead.export import Predictor, export_onnx
-from roihead.export.format.metadata import Resize, read_onnx
-from roihead.export.graph import frames
-from roihead.export.graph.fallbacks.graph import INT64, Graph, Value
+from roihead.export.format.metadata import read_onnx
 from support.commands import assert_builds, each_kind_of_plugin
 from support.compare import assert_same_detections, share_matched
 from support.models import full_head, head_inputs, tiny_detector, tiny_keypoint_detector, tiny_mask_detector
+from support.null_cuda import assert_stays_on_the_gpu
 from support.onnx_models import run_session, session
 
 from roihead import _native, convert
@@ -48,19 +46,6 @@ def test_frames_of_any_size_get_answers_in_their_own_pixels(frames_onnx):
         "dtype": "uint8",
         "shape": ["batch", "frame_height", "frame_width", 3],
     }
-
-
-@pytest.mark.parametrize("rounding", ["down", "nearest", "detectron2"])
-def test_the_graph_loses_the_same_pixels_as_doubles_do(rounding):
-    g, rule, describe = Graph(), Resize(800, 1333, None, rounding=rounding), onnx.helper.make_tensor_value_info
-    size = frames._resized_size(g, Value(g, "sides"), rule)
-    graph = onnx.helper.make_graph(g.nodes, "g", [describe("sides", INT64, [2])], [describe(size.name, INT64, [2])])
-    loaded = session(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 18)], ir_version=10), 0)
-    cases = [*np.random.default_rng(0).integers(1, 4000, (2000, 2)).tolist(), [427, 640], [1, 9000]]
-    cases += [[side, side * 2] for side in range(1, 500)] + [[side, 320] for side in range(190, 500)]  # half pixels
-    sizes = [tuple(loaded.run(None, {"sides": np.array(case)})[0]) for case in cases]
-    assert sizes == [rule.size_for(*case) for case in cases]
-    assert any(min(size) == 799 and max(size) < 1300 for size in sizes) == (rounding == "down")
 
 
 def test_thresholds_at_run_time(frames_onnx, tiny_onnx):
@@ -103,6 +88,10 @@ def test_frames_and_half_build_into_engines(frames_onnx, half_onnx, plugins):
     assert_builds(half_onnx, plugins)
 
 
+def test_frames_and_half_stay_on_the_gpu(frames_onnx, half_onnx):
+    assert_stays_on_the_gpu(frames_onnx, half_onnx)
+
+
 def test_a_fixed_size_and_batch_take_any_images_and_need_no_bodies(tmp_path, monkeypatch):
     export_onnx(tiny_detector(), tmp_path / "m.onnx", size=(96, 128), batch=2, fallback=False)
     proto, metadata = read_onnx(tmp_path / "m.onnx")
@@ -116,6 +105,7 @@ def test_a_fixed_size_and_batch_take_any_images_and_need_no_bodies(tmp_path, mon
     assert fitted.transform([torch.zeros(3, 200, 100)])[1] == [(96, 48)]
     assert_same_detections(found, run_source(fitted, pictures))
     assert_builds(tmp_path / "m.onnx", "python")
+    assert_stays_on_the_gpu(tmp_path / "m.onnx")
 
     assert not proto.functions
     monkeypatch.setattr(_native, "find_library", lambda stem: None)
@@ -129,6 +119,7 @@ def test_frames_of_a_fixed_size(tmp_path):
     assert_same_detections(predictor(pictures), run_source(tiny_detector(), pictures))
     with pytest.raises(ValueError, match=r"the frame is 50x60, but the model takes 90x160. Export"):
         predictor(random_frames((50, 60)))
+    assert_stays_on_the_gpu(tmp_path / "m.onnx")
 
 
 @pytest.mark.parametrize("script", [False, True])
@@ -145,6 +136,7 @@ def test_class_scores_and_roi_features_follow_their_detections(tmp_path, script)
     pooled = head.box_roi_pool(features, rest[0][1, source[1].long()], torch.ones(60, dtype=torch.int32))
     expected = head.box_head(pooled).detach() * (torch.arange(60) < count[1])[:, None]
     torch.testing.assert_close(vectors[1], expected, rtol=0, atol=1e-4)
+    assert_stays_on_the_gpu(tmp_path / "m.onnx")
 
 
 @pytest.mark.parametrize(

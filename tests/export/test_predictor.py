@@ -6,7 +6,6 @@ import onnxruntime
 import pytest
 import torch
 from roihead.export import Predictor
-from roihead.export.runtime import images
 from support.commands import assert_succeeded, python
 from support.compare import assert_same_detections
 from support.models import random_images, tiny_detector
@@ -30,11 +29,49 @@ def test_bytes_equal_floats_and_names_survive(tiny_onnx):
     assert predictor.class_names[3] == "caf\N{LATIN SMALL LETTER E WITH ACUTE}"
 
 
-@pytest.mark.parametrize("size", [(1, 1), (13, 200), (800, 1199)])
-def test_resizing_equals_torch(size):
-    picture = torch.rand(3, 427, 640)
-    expected = torch.nn.functional.interpolate(picture[None], size, mode="bilinear")[0]
-    np.testing.assert_allclose(images.resize(picture.numpy(), size), expected, atol=1e-4)
+def test_16_bits_and_either_order_of_channels(tiny_onnx):
+    picture = np.random.default_rng(0).integers(65536, size=(70, 90, 3), dtype=np.uint16)
+    with torch.no_grad():
+        expected = tiny_detector()([torch.from_numpy(picture / 65535).permute(2, 0, 1).float()])
+    for given in (picture, picture.astype(">u2"), torch.from_numpy(picture)):
+        assert_same_detections(Predictor(tiny_onnx)([given]), expected)
+    assert_same_detections(Predictor(tiny_onnx, bgr=True)([picture[:, :, ::-1].copy()]), expected)
+
+
+def test_a_stream_keeps_its_order_reads_little_ahead_and_fails_last(tiny_onnx):
+    sizes, read = [(40, 60)] * 7 + [(60, 40), (50, 50)] + [(40, 60)] * 4, []
+    predictor, pictures = Predictor(tiny_onnx), [picture.numpy() for picture in random_images(*sizes)]
+
+    def camera():
+        buffers = {size: np.empty((3, *size), np.float32) for size in sizes}
+        for picture in pictures:
+            read.append(picture)
+            buffers[picture.shape[1:]][...] = picture
+            yield buffers[picture.shape[1:]]
+        raise OSError("unplugged")
+
+    stream = predictor.stream(camera(), batch_size=3)
+    for index, picture in enumerate(pictures):
+        assert_same_detections([next(stream)], predictor([picture]))
+        assert min(index + 2, len(pictures)) <= len(read) <= index + 6
+    with pytest.raises(OSError, match="unplugged"):
+        next(stream)
+    assert list(predictor.stream([])) == []
+    with pytest.raises(ValueError, match="image 1 is"):
+        list(predictor.stream([pictures[0], np.zeros(3)]))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "gpu"}, "device must be"),
+        ({"device": -1}, "device must be"),
+        ({"device": 0, "provider": "cpu"}, "contradicts"),
+    ],
+)
+def test_bad_options_are_named(tiny_onnx, options, message):
+    with pytest.raises(ValueError, match=message):
+        Predictor(tiny_onnx, **options)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ namespace roihead {
 namespace {
 
 constexpr double kMostElements = 1 << 15;  // of a tensor in a call that is run. Larger ones are only prepared
-constexpr int kBytes[] = {2, 2, 4, 8, 4, 8, 1, 1};
 
 const std::vector<const Op*>& chosen_ops() {
   static const auto ops = [] {
@@ -75,7 +74,7 @@ class Attempt {
       const char junk = turn ? 0x55 : -1;
       std::vector<char> workspace(workspace_bytes, junk);
       for (RoiheadTensor& output : outputs) {
-        output.data = results[turn].emplace_back(elements(output) * kBytes[output.dtype], junk).data();
+        output.data = results[turn].emplace_back(elements(output) * kElementBytes[output.dtype], junk).data();
       }
       if (roihead_run(&call, workspace.data(), nullptr)) return;
     }
@@ -101,6 +100,7 @@ class Attempt {
     }
     const int64_t real = port.role == Role::kFeatures ? features_ : choices_.sometimes() ? choices_.up_to(3) : 2;
     tensor.dtype = port.role == Role::kIndex ? 4 + choices_.up_to(1) : port.role == Role::kMask ? 6 : real;
+    if (port.role == Role::kPixels && choices_.ConsumeBool()) tensor.dtype = 6 + 2 * choices_.up_to(1);
     if (choices_.rarely()) tensor.dtype = choices_.up_to(12) - 2;
     if (choices_.rarely()) tensor.rank = choices_.up_to(8) - 2;
     inputs_.push_back(tensor);
@@ -139,7 +139,7 @@ class Attempt {
   void fill(RoiheadTensor& tensor) {
     const int64_t span = set_strides(tensor, 3 - choices_.up_to(3), choices_.sometimes() ? 2 * choices_.up_to(1) : 1);
     const auto dtype = static_cast<DType>(tensor.dtype);
-    tensor.data = memory_.emplace_back(new char[span * kBytes[clamp(tensor.dtype, 0, 7)]]()).get();
+    tensor.data = memory_.emplace_back(new char[span * kElementBytes[clamp(tensor.dtype, 0, 8)]]()).get();
     const Tensor flat{tensor.data, dtype, 1, {span}, {1}};
     std::minstd_rand random(1 + choices_.up_to(255));
     std::vector<double> specials(choices_.up_to(4));
@@ -153,6 +153,7 @@ class Attempt {
       if (dtype == DType::kInt32) *flat.at<int32_t>(i) = static_cast<int32_t>(index);
       if (dtype == DType::kInt64) *flat.at<int64_t>(i) = index;
       if (dtype == DType::kUInt8) *flat.at<uint8_t>(i) = static_cast<uint8_t>(index);
+      if (dtype == DType::kUInt16) *flat.at<uint16_t>(i) = static_cast<uint16_t>(index);
       flat.set_real(value, i, 0, 0, 0);
     }
   }

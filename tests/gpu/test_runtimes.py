@@ -1,14 +1,14 @@
 """ONNX Runtime's CUDA provider and TensorRT's engines, against torch. Each runtime can be waived by name."""
 
-import contextlib
 import importlib.util
+import pickle
 
 import pytest
 import torch
-from support import cases, op_inputs, rehearsal
+from support import cases, deployed, null_cuda, op_inputs
 from support.commands import assert_succeeded, python, require_builder, roihead
-from support.compare import share_matched
-from support.models import random_images, tiny_detector
+from support.models import random_images, tiny_mask_detector
+from torch.utils._pytree import tree_map
 
 pytestmark = pytest.mark.not_emulated
 
@@ -24,14 +24,19 @@ def require(runtime, device, pytestconfig):
         pytest.skip(f"onnxruntime-gpu is not installed. {how}")
 
 
-def assert_finds_what_torch_does(detect):
-    """A GPU's convolutions round differently, in TF32 by default, so a few near-ties may change."""
-    for sizes in ([(96, 96)], [(50, 300), (427, 640), (131, 77)], [(40, 60)] * 4):
-        images = random_images(*sizes)
+@pytest.fixture(scope="module")
+def detector(tmp_path_factory):
+    """A Mask R-CNN's file, and one of batches of images with what torchvision finds in them."""
+    from roihead.export import export_onnx
+
+    model, folder, recorded = tiny_mask_detector(), tmp_path_factory.mktemp("detector"), []
+    export_onnx(model, folder / "m.onnx")
+    for sizes in ([(96, 96)], [(50, 300), (427, 640), (131, 77)], *[[(40, 60)] * 4] * 3):
         with torch.no_grad():
-            expected = tiny_detector()(images)
-        for ours, theirs in zip(detect(images), expected, strict=True):
-            assert share_matched(ours["boxes"], theirs["boxes"], 0.5, ours["labels"], theirs["labels"]) >= 0.8
+            found = model(images := random_images(*sizes))
+        recorded.append(tree_map(torch.Tensor.numpy, (images, found)))
+    (folder / "recorded").write_bytes(pickle.dumps(recorded))
+    return folder / "m.onnx", folder / "recorded"
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime"])
@@ -56,36 +61,39 @@ def test_a_detector_in_the_cuda_provider(runtime, device, pytestconfig, request)
     require(runtime, device, pytestconfig)
     from roihead.export import Predictor
 
-    predictor = Predictor(request.getfixturevalue("tiny_onnx"))
-    assert predictor._runner._session.get_providers()[0] == f"{device.type.upper()}ExecutionProvider"
-    assert_finds_what_torch_does(predictor)
+    path, recorded = request.getfixturevalue("detector")
+    deployed.assert_finds_what_was_recorded(Predictor(path, provider=device.type), recorded)
 
 
-def check_engine(runtime, plugins, engine, onnx_path, rehearse):
-    from roihead.export import Predictor, load_tensorrt
-    from support.onnx_models import session
+@pytest.mark.parametrize("runtime", ["onnxruntime"])
+def test_torch_tensors_come_and_go_by_dlpack(runtime, device, pytestconfig, request):
+    require(runtime, device, pytestconfig)
+    from roihead.export import Predictor
 
-    trt = load_tensorrt(runtime, plugins)
-    profile = [(1, 3, 32, 32), (1, 3, 96, 160), (4, 3, 160, 160)]
-    with (
-        rehearsal.engine_of(trt, session(onnx_path, True), profile) if rehearse == "True" else contextlib.nullcontext()
-    ):
-        predictor = Predictor(engine)
-        assert_finds_what_torch_does(predictor)
-        assert len(predictor(random_images(*[(50, 50)] * 9))) == 9  # more than the profile's batch
+    path, recorded = request.getfixturevalue("detector")
+    predictor = Predictor(path, device=str(device), on_device=True)
+
+    def detect(images):
+        found = predictor([torch.from_numpy(image).to(device) for image in images])
+        found = [{name: torch.from_dlpack(value) for name, value in each.items()} for each in found]
+        assert {value.device for each in found for value in each.values()} == {device}
+        return tree_map(lambda value: value.cpu().numpy(), found)
+
+    deployed.assert_finds_what_was_recorded(detect, recorded)
 
 
 @pytest.mark.parametrize("plugins", ["cpp", "python"])
 @pytest.mark.parametrize("runtime", ["tensorrt", "tensorrt_rtx"])
 def test_a_detector_as_an_engine(runtime, plugins, device, pytestconfig, request, tmp_path):
     require(runtime, device, pytestconfig)
-    rehearse = device.type != "cuda"
-    if rehearse and runtime == "tensorrt":
+    if device.type != "cuda" and runtime == "tensorrt":
         pytest.skip("TensorRT builds only with a GPU")
     require_builder(plugins, runtime)
-    onnx_path, engine = request.getfixturevalue("tiny_onnx"), tmp_path / "m.engine"
-    flags = ["--runtime", runtime, "--plugins", plugins, *["--arch", 89] * rehearse]
+    (onnx_path, recorded), engine = request.getfixturevalue("detector"), tmp_path / "m.engine"
+    flags = ["--runtime", runtime, "--plugins", plugins, *["--arch", 89] * (device.type != "cuda")]
     assert_succeeded(roihead("engine", onnx_path, "-o", engine, *flags))
-    # In a process of its own, since one can hold only one kind of plugin.
-    script = f"import runpy; runpy.run_path({__file__!r})['check_engine'](*sys.argv[1:])"
-    assert_succeeded(python(script, runtime, plugins, engine, onnx_path, rehearse))
+    if device.type == "cuda":  # in a process of its own, since one can hold only one kind of plugin
+        script = "from support import deployed; deployed.check_engine(*sys.argv[1:])"
+        assert_succeeded(python(script, engine, recorded, runtime, plugins))
+    elif plugins == "python":
+        null_cuda.call(deployed.rehearse_engine, onnx_path, tmp_path, recorded, runtime, plugins)

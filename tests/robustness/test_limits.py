@@ -63,6 +63,7 @@ PAST = {
     "detections": ("1,048,576", lambda _: detect(most=2**20 + 1)),
     "exported detections": ("1,048,576", lambda path: export_onnx(small_head(detections_per_img=2**20 + 1), path)),
     "classes": ("1,048,576", lambda _: Metadata("head", 1, 1, num_classes=2**20 + 1)),
+    "a frame": ("16,777,216", lambda _: ops.resize_frames(vast(1, 1, 2**24 + 1, 1))),
     "a dimension": ("2,147,483,647", lambda _: ops.nms(vast(2**31, 4), vast(2**31), 0.5)),
     "proposals times classes": ("2,147,483,647", lambda _: detect(rows=2**16, classes=2**15)),
     "anchors": ("2,147,483,647", lambda _: propose(side=46341)),

@@ -50,7 +50,7 @@ def share_agreeing(found, expected, tolerances=_TOLERANCES):
     assert found.keys() - {"keypoints_scores"} == expected.keys()
     pairs = pair_up(expected, found)
     assert len(pairs) >= 15
-    return np.mean([not p.only_in and all(value <= tolerances[k] for k, value in p.differences.items()) for p in pairs])
+    return np.mean([pair.agrees(tolerances) for pair in pairs])
 
 
 def assert_as_recorded(detect, name, images=("blobs",), shared=None):

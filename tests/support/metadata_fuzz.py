@@ -11,7 +11,7 @@ import numpy as np
 from roihead.export import bundle
 from roihead.export.format import limits
 from roihead.export.format.metadata import Metadata
-from roihead.export.runtime import images
+from roihead.export.runtime import images, on_host
 from roihead.export.trt import engine
 
 INTACT = json.loads((Path(__file__).parents[1] / "release/format_1/sidecar.json").read_text())
@@ -51,7 +51,8 @@ def use(text, folder):
         engine._size_ranges(metadata, None, None, None)
     with contextlib.suppress(ValueError):
         if metadata.kind == "detector":
-            images.make_batch([np.zeros((3, 5, 7), np.uint8)], metadata, (1, 1, 1))
+            frame = np.zeros((5, 7, 3), np.uint8)
+            on_host.make_inputs(images.Batch.plan([frame], metadata, (1, 1, 1, 1), False, False))
     (folder / "m.engine").touch()
     (folder / "m.engine.json").write_text(text)
     with contextlib.suppress(ValueError):

@@ -5,11 +5,11 @@ import onnxruntime
 import pytest
 import torch
 from roihead.export import attach_fallbacks
+from roihead.export.format.metadata import ONNX_KEY, Metadata, Resize
 
 import roihead
 from roihead._table import op_table
 from roihead.ops._library import dtype_name
-from roihead.ops._symbolics import _node_attributes
 
 ELEMENT_TYPES = {
     torch.float16: onnx.TensorProto.FLOAT16,
@@ -53,7 +53,7 @@ def one_node_model(op, tensors, values, fallbacks=False):
         for port in row.outputs
     ]
     names = [[value.name for value in side] for side in (inputs, outputs)]
-    node = onnx.helper.make_node(op, *names, domain="roihead", **_node_attributes(row, values))
+    node = onnx.helper.make_node(op, *names, domain="roihead", **row.node_attributes(values))
     opsets = [onnx.helper.make_opsetid("", 18), onnx.helper.make_opsetid("roihead", 1)]
     model = onnx.helper.make_model(
         onnx.helper.make_graph([node], op, inputs, outputs), opset_imports=opsets, ir_version=10
@@ -61,6 +61,43 @@ def one_node_model(op, tensors, values, fallbacks=False):
     if fallbacks:
         attach_fallbacks(model)
     return model
+
+
+class _OurOps(torch.nn.Module):
+    """Classifies four fixed boxes of each of two images by their colour, and takes their pixels for masks."""
+
+    def __init__(self):
+        super().__init__()
+        boxes = torch.tensor([[0.0, 0, 9, 9], [10, 2, 20, 12], [2, 11, 12, 22], [13, 13, 23, 23]]).repeat(2, 1)
+        self.rois, self.index = torch.nn.Buffer(boxes), torch.nn.Buffer(torch.arange(8, dtype=torch.int32) // 4)
+        self.real, self.deltas = torch.nn.Buffer(torch.tensor([4, 4]).int()), torch.nn.Buffer(torch.zeros(2, 4, 4))
+        self.threshold = torch.nn.Buffer(torch.tensor([0.3]))
+
+    def forward(self, images, sizes):
+        logits, masks = (
+            roihead.ops.pyramid_roi_align([images], self.rois, self.index, [n, n], [1.0], []) for n in (1, 4)
+        )
+        inputs = self.rois.view(2, 4, 4), self.real, sizes, logits.view(2, 4, 3), self.deltas
+        found = roihead.ops.select_detections(*inputs, self.threshold, self.threshold, 12)
+        return found.boxes, found.scores, found.labels, found.count, masks.view(2, 12, 4, 4)
+
+
+def write_detector_of_our_ops(path):
+    """It has a batch of two, and no standard node that computes."""
+    torch.onnx.export(
+        _OurOps().eval(),
+        (torch.zeros(2, 3, 24, 32), torch.zeros(2, 2, dtype=torch.int32)),
+        path,
+        input_names=["images", "image_sizes"],
+        output_names=["boxes", "scores", "labels", "count", "masks"],
+        dynamic_shapes=({2: "height", 3: "width"}, {}),
+        opset_version=18,
+        external_data=False,
+        verbose=False,
+    )
+    model, metadata = onnx.load(path), Metadata("detector", 3, 8, Resize(24, 40, None), paste="torchvision")
+    onnx.helper.set_model_props(model, {ONNX_KEY: metadata.to_json()})
+    onnx.save(model, path)
 
 
 def with_fp16_rounding(path):

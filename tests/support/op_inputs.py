@@ -143,6 +143,16 @@ DETECTIONS = {
     "ties": {"spread": 0.0, "max_detections": 300},
     "no-cap": {"rows": 989, "counts": (989,), "classes": 7, "score": 0.0, "iou": 0.1, "max_detections": 2000},
     "many-survivors": {"rows": 400, "counts": (400,), "score": -1.0, "iou": 0.9, "max_detections": 1200},
+    # So few survive that a GPU's last block goes on alone, past two chunks.
+    "few-survivors": {
+        "rows": 700,
+        "counts": (700,),
+        "classes": 19,
+        "score": 0.0,
+        "iou": 0.0,
+        "across_classes": True,
+        "spread": 0.5,
+    },
     "not-finite": {"edit": spoil},
     "odd-counts": {"counts": (0, -3, 500)},
     "nothing-passes": {"score": 1.0},
@@ -278,6 +288,49 @@ PASTE = {
 }
 
 
+def paste_windows(**options):
+    given = paste(**options)
+    corners = torch.randint(40, (len(given["boxes"]), 2), dtype=torch.int32)
+    return {name: given[name] for name in ("masks", "boxes", "canvas")} | {
+        "corners": corners,
+        "aligned": given["aligned"],
+        "threshold": 0.4,
+    }
+
+
+def resize_frames(*, shape=(2, 37, 53, 3), dtype=torch.uint8, view=lambda frames: frames, **attributes):
+    white = {torch.uint8: 255.0, torch.uint16: 65535.0}.get(dtype, 1.0)
+    rule = {"min_size": 24, "max_size": 40, "rounding": 0, "height": 0, "width": 0}
+    padding = {"size_multiple": 8, "least_height": 0, "least_width": 0}
+    frames = view((torch.rand(shape) * white).to(dtype))
+    return {"frames": frames, **rule, **padding, "filter": 0, "bgr": False, "white": white} | attributes
+
+
+def stretched(height, width):
+    return {"min_size": 0, "height": height, "width": width}
+
+
+def planar(frames):
+    return frames.permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1)
+
+
+RESIZE_FRAMES = {
+    f"{filter}-{name}": options | {"filter": code}
+    for code, filter in enumerate(("bilinear", "pillow", "opencv"))
+    for name, options in {
+        "usual": {},
+        "enlarged-bgr": {"min_size": 70, "max_size": 99, "rounding": 1, "bgr": True, "shape": (1, 19, 11, 3)},
+        "shrunk": {**stretched(3, 2), "least_height": 9, "least_width": 33, "shape": (1, 97, 61, 1)},
+        "uint16": {"dtype": torch.uint16, "rounding": 2, "shape": (1, 53, 19, 5), "bgr": True, "size_multiple": 1},
+        "planar-floats": {"dtype": torch.float32, "view": planar, **stretched(67, 17)},
+        "half-same-size": {"dtype": torch.float16, **stretched(5, 19), "shape": (1, 5, 19, 2)},
+        "without-alpha": {"shape": (1, 20, 30, 4), "view": lambda frames: frames[..., :3], "white": 300.0},
+        "many-channels": {"shape": (1, 9, 1, 11)},
+        "no-frames": {"shape": (0, 5, 7, 3)},
+    }.items()
+}
+
+
 def keypoints(
     *, boxes=6, kinds=3, cells=(14, 14), softmax_score=False, dtype=torch.float32, scale=1.0, layout="contiguous"
 ):
@@ -404,6 +457,8 @@ CASES = {
     "mask_targets": (mask_targets, MASK_TARGETS),
     "paste_masks": (paste, PASTE),
     "paste_binary_masks": (lambda **options: paste(**options) | {"threshold": 0.4}, PASTE),
+    "paste_mask_windows": (paste_windows, PASTE),
+    "resize_frames": (resize_frames, RESIZE_FRAMES),
     "keypoints": (keypoints, KEYPOINTS),
     "pyramid_roi_align": (pool, POOL),
     "pyramid_roi_align_backward": (pool_backward, POOL),
@@ -432,5 +487,9 @@ CHANGING_SHAPES = {
     "paste_masks": [{"aligned": True}, {"aligned": True, "boxes": 2, "size": (19, 40)}, {"aligned": True, "boxes": 0}],
     "paste_binary_masks": [{}, {"boxes": 2, "size": (19, 40)}],
     "keypoints": [{"softmax_score": True}, {"softmax_score": True, "boxes": 1, "cells": (4, 5)}],
+    "resize_frames": [
+        {"filter": 1, "rounding": 2, "bgr": True, "shape": shape}
+        for shape in [(2, 60, 60, 3), (1, 7, 60, 3), (1, 9, 5, 3)]
+    ],
     "valid_rows": [{}, {"counts": (2,), "rows": 3}, {"rows": 0}],
 }

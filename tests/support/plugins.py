@@ -227,6 +227,7 @@ class PythonPlugin:
 
     def describe_outputs(self, inputs):
         operations = {"PROD": operator.mul, "MAX": max, "FLOOR_DIV": operator.floordiv}
+        operations |= {"SUM": operator.add, "MIN": min, "CEIL_DIV": lambda a, b: -(-a // b)}
         builder = SimpleNamespace(constant=int, operation=lambda kind, a, b: operations[kind.name](a, b))
         types = self.plugin.get_output_data_types([getattr(self.trt.DataType, desc.type) for desc in inputs])
         shapes = self.plugin.get_output_shapes([desc.shape for desc in inputs], [], builder)

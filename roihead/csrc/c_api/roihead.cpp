@@ -25,22 +25,21 @@ std::string json_object(std::initializer_list<std::pair<const char*, std::string
   return "{" + list.substr(1, list.size() - 2) + "}";
 }
 
-std::string describe_port(const Port& port, const std::vector<Dimension>& rule) {
-  constexpr const char* kRoles[] = {"features", "real", "index", "mask", "wide"};
-  constexpr const char* kFactors[] = {"constant", "attribute", "input"};
-  auto factor = [&](const Factor& f) {
-    return json_object({{"kind", json(kFactors[f.kind])},
-                        {"index", std::to_string(f.index)},
-                        {"axis", std::to_string(f.axis)},
-                        {"divides", json(f.divides)}});
+std::string describe_port(const Port& port) {
+  constexpr const char* kRoles[] = {"features", "real", "index", "mask", "wide", "pixels"};
+  constexpr const char* kSteps[] = {"constant", "attribute", "input", "add", "multiply",
+                                    "divide",   "divide_up", "min",   "max"};
+  auto step = [&](const Step& s) {
+    return json_object(
+        {{"kind", json(kSteps[s.kind])}, {"index", std::to_string(s.index)}, {"axis", std::to_string(s.axis)}});
   };
   auto dimension = [&](const Dimension& d) {
-    return json_object({{"factors", json_list(d.factors, factor)}, {"bound", json(d.bound)}});
+    return json_object({{"steps", json_list(d.steps, step)}, {"bound", json(d.bound)}});
   };
   return json_object({{"name", json(port.name)},
                       {"role", json(kRoles[static_cast<int>(port.role)])},
                       {"is_list", json(port.list)},
-                      {"shape", json_list(rule, dimension)}});
+                      {"shape", json_list(port.dimensions, dimension)}});
 }
 
 std::string describe_op(const Op& op) {
@@ -48,14 +47,13 @@ std::string describe_op(const Op& op) {
   auto attribute = [&](const Attribute& a) {
     return json_object({{"name", json(a.name)}, {"kind", json(kKinds[a.kind])}});
   };
-  return json_object(
-      {{"name", json(op.name)},
-       {"version", std::to_string(op.version)},
-       {"deployable", json(op.deployable)},
-       {"offers_channels_last", json(op.offers_channels_last)},
-       {"inputs", json_list(op.inputs, [](const Port& port) { return describe_port(port, {}); })},
-       {"outputs", json_list(op.outputs, [&](const Port& port) { return describe_port(port, op.shape_rule(port)); })},
-       {"attributes", json_list(op.attributes, attribute)}});
+  return json_object({{"name", json(op.name)},
+                      {"version", std::to_string(op.version)},
+                      {"deployable", json(op.deployable)},
+                      {"offers_channels_last", json(op.offers_channels_last)},
+                      {"inputs", json_list(op.inputs, describe_port)},
+                      {"outputs", json_list(op.outputs, describe_port)},
+                      {"attributes", json_list(op.attributes, attribute)}});
 }
 
 std::string describe() {

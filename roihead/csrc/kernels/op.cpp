@@ -1,7 +1,6 @@
 #include "kernels/op.h"
 
 #include <algorithm>
-#include <charconv>
 #include <climits>
 #include <optional>
 #include <stdexcept>
@@ -11,35 +10,20 @@
 namespace roihead {
 namespace {
 
-// Removes the first word from `text`, and returns it.
-std::string_view next_word(std::string_view& text, char separator = ' ') {
-  const std::string_view word = text.substr(0, text.find(separator));
-  text.remove_prefix(std::min(text.size(), word.size() + 1));
-  return word;
-}
-
-// What a word of a shape stands for. A name is an attribute, or else the first input dimension that bears it.
-Factor resolve(const Op& op, std::string_view word) {
-  int number = 0;
-  if (std::from_chars(word.data(), word.data() + word.size(), number).ec == std::errc()) {
-    return {Factor::kConstant, number, 0};
-  }
-  for (size_t attribute = 0; attribute < op.attributes.size(); ++attribute) {
-    if (op.attributes[attribute].name == word) return {Factor::kAttribute, static_cast<int>(attribute), 0};
-  }
-  for (size_t input = 0; input < op.inputs.size(); ++input) {
-    std::string_view shape = op.inputs[input].shape;
-    for (int axis = 0; !shape.empty(); ++axis) {
-      if (next_word(shape) == word) return {Factor::kInput, static_cast<int>(input), axis};
-    }
-  }
-  throw std::logic_error(std::string(op.name) + " has no dimension or attribute " + std::string(word));
-}
-
-int64_t evaluate(const Call& call, const Factor& factor) {
-  if (factor.kind == Factor::kInput) return call.inputs[factor.index].size[factor.axis];
-  if (factor.kind == Factor::kAttribute) return static_cast<int64_t>(call.attributes[factor.index].front());
-  return factor.index;
+// Returns -1 for a size that overflows, or that divides by 0.
+int64_t evaluate(const Call& call, const Dimension& dimension) {
+  const auto value = [&](const Step& step) -> int64_t {
+    if (step.kind == Step::kInput) return call.inputs[step.index].size[step.axis];
+    return step.kind == Step::kAttribute ? static_cast<int64_t>(call.attributes[step.index].front()) : step.index;
+  };
+  return dimension.size(value, [](Step::Kind kind, int64_t a, int64_t b) -> int64_t {
+    int64_t result;
+    if (a < 0 || b < 0) return -1;
+    if (kind == Step::kAdd) return __builtin_add_overflow(a, b, &result) ? -1 : result;
+    if (kind == Step::kMultiply) return __builtin_mul_overflow(a, b, &result) ? -1 : result;
+    if (kind == Step::kMin || kind == Step::kMax) return kind == Step::kMin ? smaller(a, b) : larger(a, b);
+    return b == 0 ? -1 : a / b + (kind == Step::kDivideUp && a % b);
+  });
 }
 
 std::string shape_text(const Tensor& tensor) {
@@ -55,17 +39,15 @@ Status check_size(const Port& port, const Tensor& tensor) {
 }
 
 Status check_shape(const Call& call, const Port& port, const Tensor& tensor) {
-  std::string_view shape = port.shape;
-  const int rank = 1 + static_cast<int>(std::count(shape.begin(), shape.end(), ' '));
+  const int rank = static_cast<int>(port.dimensions.size());
   ROIHEAD_REQUIRE(tensor.rank == rank, "%s must have the %d dimensions [%s], but has %d", port.name, rank, port.shape,
                   tensor.rank);
   for (int axis = 0; axis < rank; ++axis) {
     ROIHEAD_REQUIRE(tensor.size[axis] >= 0 && tensor.size[axis] <= INT_MAX,
                     "%s has shape [%s], and the limit for a dimension is %d", port.name, shape_text(tensor).c_str(),
                     INT_MAX);
-    const std::string_view word = next_word(shape);
-    if (word == "_") continue;
-    const int64_t expected = evaluate(call, resolve(call.op, word));
+    if (port.dimensions[axis].steps.empty()) continue;
+    const int64_t expected = evaluate(call, port.dimensions[axis]);
     ROIHEAD_REQUIRE(tensor.size[axis] == expected, "%s must have shape [%s], with %ld in dimension %d, but has [%s]",
                     port.name, port.shape, expected, axis, shape_text(tensor).c_str());
   }
@@ -83,8 +65,14 @@ Status check_dtype(const Port& port, DType dtype, std::optional<DType>& features
                     dtype_name(dtype));
     return {};
   }
-  ROIHEAD_REQUIRE(dtype >= DType::kFloat16 && dtype <= DType::kFloat64,
-                  "%s must be float16, bfloat16, float32 or float64, but is %s", port.name, dtype_name(dtype));
+  const bool is_float = dtype >= DType::kFloat16 && dtype <= DType::kFloat64;
+  if (port.role == Role::kPixels) {
+    ROIHEAD_REQUIRE(is_float || dtype == DType::kUInt8 || dtype == DType::kUInt16,
+                    "%s must be uint8, uint16 or a float, but is %s", port.name, dtype_name(dtype));
+    return {};
+  }
+  ROIHEAD_REQUIRE(is_float, "%s must be float16, bfloat16, float32 or float64, but is %s", port.name,
+                  dtype_name(dtype));
   if (port.role == Role::kFeatures) {
     ROIHEAD_REQUIRE(features.value_or(dtype) == dtype, "%s must share one dtype, but found %s and %s", port.name,
                     dtype_name(*features), dtype_name(dtype));
@@ -94,13 +82,11 @@ Status check_dtype(const Port& port, DType dtype, std::optional<DType>& features
 }
 
 Status describe_output(const Call& call, const Port& port, Tensor& output) {
-  for (const Dimension& dimension : call.op.shape_rule(port)) {
-    int64_t size = 1;
-    for (const Factor& factor : dimension.factors) {
-      size = factor.divides ? size / evaluate(call, factor) : size * evaluate(call, factor);
-      ROIHEAD_REQUIRE(size <= INT_MAX, "%s [%s] would pass the limit for a dimension, %d", port.name, port.shape,
-                      INT_MAX);
-    }
+  for (const Dimension& dimension : port.dimensions) {
+    int64_t size = evaluate(call, dimension);
+    ROIHEAD_REQUIRE(size >= 0, "%s has no size, since an input is empty or vast", port.name);
+    ROIHEAD_REQUIRE(size <= INT_MAX, "%s would have %ld in dimension %d, and the limit for a dimension is %d",
+                    port.name, size, output.rank, INT_MAX);
     if (dimension.bound)
       size = std::max<int64_t>(1, call.launch.device == Device::kCpu ? call.op.true_size(call) : size);
     output.size[output.rank++] = size;
@@ -144,27 +130,15 @@ Status named(const Op& op, Status status) {
 }  // namespace
 
 const char* dtype_name(DType dtype) {
-  constexpr const char* kNames[] = {"float16", "bfloat16", "float32", "float64", "int32", "int64", "uint8", "bool"};
+  constexpr const char* kNames[] = {"float16", "bfloat16", "float32", "float64", "int32",
+                                    "int64",   "uint8",    "bool",    "uint16"};
   return dtype >= DType::kFloat16 && dtype < DType::kOther ? kNames[static_cast<int>(dtype)] : "another type";
 }
 
 DType output_dtype(Role role, DType features) {
   if (role == Role::kMask) return DType::kBool;
   if (role == Role::kWide) return features == DType::kFloat64 ? features : DType::kFloat32;
-  return role == Role::kFeatures ? features : role == Role::kReal ? DType::kFloat32 : DType::kInt32;
-}
-
-std::vector<Dimension> Op::shape_rule(const Port& output) const {
-  std::vector<Dimension> rule;
-  for (std::string_view shape = output.shape; !shape.empty();) {
-    std::string_view divisors = next_word(shape), product = next_word(divisors, '/');
-    Dimension& dimension = rule.emplace_back();
-    dimension.bound = product.front() == '<';
-    product.remove_prefix(dimension.bound);
-    while (!product.empty()) dimension.factors.push_back(resolve(*this, next_word(product, '*')));
-    while (!divisors.empty()) dimension.factors.emplace_back(resolve(*this, next_word(divisors, '/'))).divides = true;
-  }
-  return rule;
+  return role == Role::kFeatures ? features : role == Role::kIndex ? DType::kInt32 : DType::kFloat32;
 }
 
 Status Op::check_attributes(const std::vector<Values>& values) const {

@@ -18,19 +18,49 @@ enum class Role {
   kIndex,     // int32, or int64 as an input from torch
   kMask,      // bool, or uint8 as an input
   kWide,      // an output for training: float64 if the features are, and otherwise float32
+  kPixels,    // an input: any float, uint8 or uint16 from torch; otherwise float32
+};
+
+// One step of a size, in postfix order: a value to push, or an operation on the last two. Division rounds down.
+struct Step {
+  enum Kind { kConstant, kAttribute, kInput, kAdd, kMultiply, kDivide, kDivideUp, kMin, kMax };
+
+  Kind kind;
+  int index = 0;  // the constant itself, or which attribute or input
+  int axis = 0;
+};
+
+struct Dimension {
+  std::vector<Step> steps;  // none for any size
+  bool bound = false;
+
+  // The size in a host's own arithmetic, from value(step) and combine(kind, left, right).
+  template <class Value, class Combine>
+  auto size(Value value, Combine combine) const {
+    decltype(value(steps[0])) stack[kDepth] = {};
+    int depth = 0;
+    for (const Step& step : steps) {
+      depth += step.kind < Step::kAdd ? 1 : -1;
+      stack[depth - 1] = step.kind < Step::kAdd ? value(step) : combine(step.kind, stack[depth - 1], stack[depth]);
+    }
+    return stack[0];
+  }
+
+  static constexpr int kDepth = 8;
 };
 
 // Note: shapes
 // A shape is a string of dimensions separated by spaces. In an input each is a number, `_` for any size, or a name,
 // which must have one size wherever it occurs: that of the integer attribute of that name, if there is one. In an
-// output each is a product of numbers and names, such as `B*R`, then any divisors, as in `C/n`. A leading `<` makes it
-// an upper bound, of at least 1: see Op::true_size.
+// output each is an expression of numbers and names with `+`, `*`, `/`, brackets, `min(a,b)`, `max(a,b)` and
+// `round_up(a,multiple)`. A leading `<` makes it an upper bound, of at least 1: see Op::true_size.
 struct Port {
   const char* name;
   Role role;
   const char* shape;
   // Only the last input may be a list. An output that is a list is the only one, and has that input's shapes.
   bool list = false;
+  std::vector<Dimension> dimensions = {};  // `shape`, once the table has parsed it
 };
 
 // Names, kinds and meanings are a stored format.
@@ -48,21 +78,6 @@ struct Attribute {
 // An attribute's value: one number, or any count of them for a list. A list that a file leaves out is empty.
 using Values = std::vector<double>;
 
-// One factor of an output's dimension.
-struct Factor {
-  enum Kind { kConstant, kAttribute, kInput };
-
-  Kind kind;
-  int index;  // the constant itself, or which attribute or input
-  int axis;
-  bool divides = false;
-};
-
-struct Dimension {
-  std::vector<Factor> factors;
-  bool bound = false;
-};
-
 struct Call;
 
 struct Op {
@@ -71,7 +86,7 @@ struct Op {
   std::vector<Port> outputs;
   std::vector<Attribute> attributes;
   std::function<Status(const Call&, Launch&)> launcher;
-  // False for the ops that only training needs: they exist in torch alone.
+  // False for the ops that no graph needs, such as those of training: they exist in torch and the C API alone.
   bool deployable = true;
   // True where torch callers may ask for channels-last outputs.
   bool offers_channels_last = false;
@@ -85,7 +100,7 @@ struct Op {
   const Port& input(size_t index) const { return inputs[smaller(index, inputs.size() - 1)]; }
   const Port& output(size_t index) const { return outputs[smaller(index, outputs.size() - 1)]; }
 
-  std::vector<Dimension> shape_rule(const Port& output) const;
+  void parse_shapes();
   Status check_attributes(const std::vector<Values>& values) const;
   Status check_input_count(size_t count) const;
 };

@@ -15,9 +15,8 @@ struct Pages {
   char *begin, *first, *last, *end;
 
   explicit Pages(const Tensor& tensor) {
-    constexpr int kBytes[] = {2, 2, 4, 8, 4, 8, 1, 1};
     const auto from = reinterpret_cast<int64_t>(tensor.data);
-    const int64_t to = from + tensor.elements() * kBytes[static_cast<int>(tensor.dtype)];
+    const int64_t to = from + tensor.elements() * kElementBytes[static_cast<int>(tensor.dtype)];
     begin = reinterpret_cast<char*>(from), end = reinterpret_cast<char*>(to);
     first = reinterpret_cast<char*>(round_up(from, kHuge)), last = reinterpret_cast<char*>(to / kHuge * kHuge);
   }

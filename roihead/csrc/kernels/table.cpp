@@ -13,6 +13,8 @@ Op match_boxes_op();
 Op mask_targets_op();
 Op paste_masks_op();
 Op paste_binary_masks_op();
+Op paste_mask_windows_op();
+Op resize_frames_op();
 Op keypoints_op();
 Op box_iou_rotated_op();
 std::vector<Op> nms_ops();
@@ -20,11 +22,13 @@ std::vector<Op> sampling_ops();
 
 const std::vector<Op>& op_table() {
   static const std::vector<Op> table = [] {
-    std::vector<Op> rows = {roi_align_op(),          roi_align_backward_op(), detections_op(),     proposals_op(),
-                            valid_rows_op(),         match_boxes_op(),        mask_targets_op(),   paste_masks_op(),
-                            paste_binary_masks_op(), keypoints_op(),          box_iou_rotated_op()};
+    std::vector<Op> rows = {
+        roi_align_op(),       roi_align_backward_op(), detections_op(),   proposals_op(),          valid_rows_op(),
+        match_boxes_op(),     mask_targets_op(),       paste_masks_op(),  paste_binary_masks_op(), keypoints_op(),
+        box_iou_rotated_op(), paste_mask_windows_op(), resize_frames_op()};
     for (const std::vector<Op>& family : {nms_ops(), sampling_ops()})
       rows.insert(rows.end(), family.begin(), family.end());
+    for (Op& row : rows) row.parse_shapes();
     return rows;
   }();
   return table;

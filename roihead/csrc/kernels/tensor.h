@@ -6,7 +6,8 @@
 namespace roihead {
 
 // The numbers are part of the C API.
-enum class DType : int32_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64, kUInt8, kBool, kOther };
+enum class DType : int32_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64, kUInt8, kBool, kUInt16, kOther };
+constexpr int kElementBytes[] = {2, 2, 4, 8, 4, 8, 1, 1, 2};
 
 constexpr int kMaxRank = 4;
 constexpr int kMaxLevels = 8;

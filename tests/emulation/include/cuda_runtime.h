@@ -38,6 +38,10 @@ namespace emulator {
 // The only stream that takes work. The test hosts hand it out, so an adapter that drops its stream fails.
 inline const auto kStream = reinterpret_cast<cudaStream_t>(0x5712ea);
 
+// Defined where the null CUDA runtime is loaded. Work then goes to its streams.
+extern "C" __attribute__((weak, visibility("default"))) int null_cuda_launch(void* stream,
+                                                                             const std::function<void()>& work);
+
 struct Site {
   const char* file;
   int line;
@@ -69,7 +73,7 @@ cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t 
 
 template <class... Params, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params...), Arguments&&... arguments) {
-  return emulator::launch(*config, [&] { kernel(arguments...); });
+  return emulator::launch(*config, [=] { kernel(arguments...); });
 }
 
 #define EMULATED_SITE emulator::Site site = {__builtin_FILE(), __builtin_LINE()}

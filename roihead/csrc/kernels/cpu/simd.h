@@ -102,6 +102,21 @@ ROIHEAD_INLINE void store(Half* to, Floats vector) {
   memcpy(static_cast<void*>(to), &narrow, sizeof narrow);
 }
 
+// The four bytes that start at each `from[index]`.
+template <class T>
+ROIHEAD_INLINE Ints gather(const T* from, Ints index) {
+#if defined(__AVX512F__) && defined(__OPTIMIZE__)  // otherwise it is a macro that warns
+  return Ints(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, __m512i(index), from, sizeof(T)));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return Ints(_mm256_i32gather_epi32(reinterpret_cast<const int*>(from), __m256i(index), sizeof(T)));
+#else
+  Ints words{};
+  ROIHEAD_UNROLL
+  for (int lane = 0; lane < kLanes<int32_t>; ++lane) words[lane] = load_bytes<int32_t>(from + index[lane]);
+  return words;
+#endif
+}
+
 // a * b + c. The build fuses nothing on its own, so that geometry rounds alike on every target.
 template <class V>
 ROIHEAD_INLINE V multiply_add(V a, V b, V c) {

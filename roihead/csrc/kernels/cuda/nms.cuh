@@ -1,137 +1,161 @@
-// Greedy NMS up to a limit by one block, with no sync and no matrix of overlaps. The block takes the best remaining
-// keys a chunk at a time, one to a thread, sorts them, and settles them a warp at a time until it reaches the limit.
+// Greedy NMS of lists of keys up to a limit, spread over the whole GPU with no sync. The sorted boxes go a chunk at a
+// time: a warp for each box finds its overlaps, and then a block for each list settles the chunk, which takes only
+// operations on bits. So the matrix of overlaps has a fixed size.
+//
+// An op gives a rule with three methods:
+//   bool decode(list, candidate)     fills in the box and the group from the key, or returns false to drop it
+//   float threshold()                on the IoU of upright boxes
+//   bool confirm(better, worse)      has the last word on two that overlap by more
 #pragma once
 
-#include "kernels/boxes.h"
-#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/sort.cuh"
 
 namespace roihead::cuda {
 
-constexpr int kChunk = 1024;  // and the block's size
-constexpr int kDigits = 256;
+constexpr int kNmsThreads = 256;
+constexpr int kNmsWarps = kNmsThreads / kWarp;
+constexpr int kChunk = 4096;  // at most 32 boxes for each thread, which holds one word of a row in `settle`
 
-struct NmsShared {
-  Box boxes[kChunk];
-  Key keys[kChunk];
-  int groups[kChunk];
-  unsigned survivors[kChunk / kWarp];
-  int histogram[kDigits];
-  int cut_digit, cut_count, filled;
+struct Suppression {
+  Lists lists;        // to be filled
+  int top, limit;     // for each list: how many of its greatest keys take part, and how many may survive
+  Candidate* sorted;  // [lists, top]. One that `decode` dropped has a key of 0
+  Candidate* kept;    // [lists, limit]: the result, in order
+  int* kept_count;    // [lists]
+  int matrix_words;
+  // For each list, a row of bits for each box of the chunk. Its own says that no earlier chunk suppresses it, and the
+  // later ones are those that it would suppress. Without its own bit, the row's later words are never written or read.
+  unsigned* overlaps;
+
+  Suppression(Workspace& workspace, const Lists& lists, int top_keys, int limit)
+      : lists(lists),
+        top(smaller(top_keys, lists.longest)),
+        limit(limit),
+        sorted(workspace.take<Candidate>(lists.count * top)),
+        kept(workspace.take<Candidate>(lists.count * limit)),
+        kept_count(workspace.take<int>(lists.count)),
+        matrix_words(smaller(top, kChunk) * static_cast<int>(ceil_div(smaller(top, kChunk), kWarp))),
+        overlaps(workspace.take<unsigned>(lists.count * matrix_words)) {}
 };
 
-// Returns a floor such that the keys in [floor, ceiling) fit in a chunk, and fill at least half of it. More than a
-// chunk of keys must lie below the ceiling. It is a radix select that stops as soon as the count is good enough.
-__device__ inline Key find_floor(NmsShared& shared, const Key* keys, int count, Key ceiling) {
-  const int thread = thread_index();
-  Key prefix = 0;
-  int above = 0;  // keys under the ceiling that are greater than any with this prefix
-  for (int shift = 56;; shift -= 8) {
-    if (thread < kDigits) shared.histogram[thread] = 0;
-    __syncthreads();
-    for (int64_t i = thread; i < count; i += kChunk) {
-      const Key key = keys[i];
-      if (key < ceiling && ((key ^ prefix) >> shift) < kDigits) atomicAdd(&shared.histogram[key >> shift & 255], 1);
-    }
-    __syncthreads();
-    if (thread < kDigits) {  // exactly one digit overflows the chunk
-      int greater = above;
-      for (int digit = thread + 1; digit < kDigits; ++digit) greater += shared.histogram[digit];
-      if (greater <= kChunk && greater + shared.histogram[thread] > kChunk) {
-        shared.cut_digit = thread;
-        shared.cut_count = greater;
-      }
-    }
-    __syncthreads();
-    prefix |= static_cast<Key>(shared.cut_digit) << shift;
-    above = shared.cut_count;
-    if (above >= kChunk / 2) return prefix + (Key{1} << shift);  // keys are unique, so the last digit gets here
-  }
-}
+struct Chunk {
+  const Candidate* boxes;
+  Candidate* kept;
+  unsigned* overlaps;
+  int size, words;
 
-// Puts the keys in [floor, ceiling) into shared.keys, greatest first. Returns their count.
-__device__ inline int gather_sorted(NmsShared& shared, const Key* keys, int count, Key floor, Key ceiling) {
-  const int thread = thread_index();
-  shared.keys[thread] = 0;
-  if (thread == 0) shared.filled = 0;
-  __syncthreads();
-  for (int64_t i = thread; i < count; i += kChunk) {
-    const Key key = keys[i];
-    if (key >= floor && key < ceiling) shared.keys[atomicAdd(&shared.filled, 1)] = key;
+  __device__ Chunk(const Suppression& s, int64_t list, int64_t first)
+      : boxes(s.sorted + list * s.top + smaller<int64_t>(first, s.top)),
+        kept(s.kept + list * s.limit),
+        overlaps(s.overlaps + list * s.matrix_words),
+        size(static_cast<int>(clamp<int64_t>(smaller(s.lists.sizes[list], s.top) - first, 0, kChunk))),
+        words((size + kWarp - 1) / kWarp) {}
+
+  // One warp fills one row, given the `rank` survivors of earlier chunks.
+  template <class Rule>
+  __device__ void find_overlaps(const Rule& rule, int row, int rank) const {
+    const int lane = thread_index() % kWarp;
+    const float threshold = rule.threshold();
+    const auto suppresses = [&](const Candidate& better, const Candidate& worse) {
+      return worse.key && better.group == worse.group && overlap(better.box, worse.box) > threshold &&
+             rule.confirm(better, worse);
+    };
+    const Candidate mine = boxes[row];
+    bool lost = !mine.key;
+    for (int64_t i = lane; i < rank && !lost; i += kWarp) lost = suppresses(kept[i], mine);
+    const bool alive = !__ballot_sync(kAllLanes, lost);
+    for (int word = row / kWarp; word < (alive ? words : row / kWarp + 1); ++word) {
+      const int other = word * kWarp + lane;
+      const bool is_victim = alive && other > row && other < size && suppresses(mine, boxes[other]);
+      const unsigned bits = __ballot_sync(kAllLanes, is_victim || (alive && other == row));
+      if (lane == 0) overlaps[row * words + word] = bits;
+    }
   }
-  __syncthreads();
-  const int filled = shared.filled;
-  for (int run = 2; run < 2 * filled; run *= 2) {  // bitonic sort
-    for (int step = run / 2; step > 0; step /= 2) {
-      if (!(thread & step)) {
-        const Key a = shared.keys[thread], b = shared.keys[thread + step];
-        if ((a < b) == !(thread & run)) {
-          shared.keys[thread] = b;
-          shared.keys[thread + step] = a;
-        }
-      }
+
+  // A block takes 32 boxes a step. Every warp works out their survivors, and each thread adds those rows to its own
+  // word. Returns the new rank.
+  __device__ int settle(unsigned* shared, int rank, int limit) const {
+    const int thread = thread_index(), lane = thread % kWarp;
+    unsigned suppressed = 0;
+    for (int word = 0; word < words && rank < limit; ++word) {
+      const unsigned* rows = overlaps + word * kWarp * words;
+      const unsigned own_row = word * kWarp + lane < size ? rows[lane * words + word] : 0;
+      if (thread == word) shared[word] = suppressed;
       __syncthreads();
-    }
-  }
-  return filled;
-}
-
-// Runs NMS over a sorted chunk whose boxes are in shared memory, adding to the `rank` candidates in `kept`.
-__device__ inline int settle_chunk(NmsShared& shared, int size, const Candidate& mine, bool alive, float threshold,
-                                   int limit, Candidate* kept, int rank) {
-  const int warp = thread_index() / kWarp, lane = thread_index() % kWarp;
-  auto clashes = [&](int other) {
-    return shared.groups[other] == mine.group && overlap(shared.boxes[other], mine.box) > threshold;
-  };
-  unsigned victims = 0;  // the later lanes of this warp that this candidate suppresses, should it survive
-  for (int other = lane + 1; alive && other < kWarp && warp * kWarp + other < size; ++other) {
-    victims |= static_cast<unsigned>(clashes(warp * kWarp + other)) << other;
-  }
-  for (int turn = 0; turn * kWarp < size && rank < limit; ++turn) {
-    if (warp == turn) {
-      unsigned live = __ballot_sync(kAllLanes, alive);
+      unsigned live = __ballot_sync(kAllLanes, own_row >> lane & 1) & ~shared[word];
       for (int other = 0; other < kWarp; ++other) {
-        const unsigned theirs = __shfl_sync(kAllLanes, victims, other);
-        if (live >> other & 1) live &= ~theirs;
+        const unsigned victims = __shfl_sync(kAllLanes, own_row, other) & ~(1u << other);
+        if (live >> other & 1) live &= ~victims;
       }
       const int place = rank + __popc(live & ((1u << lane) - 1));
-      if (live >> lane & 1 && place < limit) kept[place] = mine;
-      if (lane == 0) shared.survivors[turn] = live;
+      if (thread < kWarp && live >> lane & 1 && place < limit) kept[place] = boxes[word * kWarp + lane];
+      rank += __popc(live);
+      const unsigned wanted = thread > word && thread < words ? live : 0;
+      ROIHEAD_UNROLL
+      for (int other = 0; other < kWarp; ++other) suppressed |= wanted >> other & 1 ? rows[other * words + thread] : 0;
     }
-    __syncthreads();
-    unsigned live = shared.survivors[turn];
-    rank += __popc(live);
-    for (; warp > turn && alive && live; live &= live - 1) alive = !clashes(turn * kWarp + __ffs(live) - 1);
+    return smaller(rank, limit);
   }
-  return smaller(rank, limit);
+};
+
+template <class Rule>
+__global__ void __launch_bounds__(kNmsThreads)
+    decode_keys(ROIHEAD_PARAMS Rule rule, ROIHEAD_PARAMS Suppression s, int blocks) {
+  const int64_t list = block_index() / blocks, first = block_index() % blocks * kNmsThreads + thread_index();
+  if (first == 0) s.kept_count[list] = 0;
+  for (int64_t i = first; i < smaller(s.lists.sizes[list], s.top); i += blocks * kNmsThreads) {
+    Candidate mine{{}, s.lists.keys[s.lists.offset(list) + i], 0};
+    if (!rule.decode(list, mine)) mine.key = 0;
+    s.sorted[list * s.top + i] = mine;
+  }
 }
 
-// Considers the `top` greatest of `count` keys, and writes up to `limit` survivors to `kept`, in order. Returns how
-// many. decode(candidate) fills in the box and group from the key, or returns false to drop it.
-// Every thread of a block of kChunk must call it, and may read `kept` afterwards.
-template <class Decode>
-__device__ int suppress(const Key* keys, int count, int top, float threshold, int limit, Candidate* kept,
-                        Decode decode) {
-  NmsShared& shared = shared_memory<NmsShared>();
-  const int thread = thread_index();
-  Key ceiling = ~Key{0};
-  int rank = 0;
-  for (int seen = 0; seen < smaller(count, top) && rank < limit;) {
-    const Key floor = count - seen > kChunk ? find_floor(shared, keys, count, ceiling) : 0;
-    const int size = smaller(gather_sorted(shared, keys, count, floor, ceiling), top - seen);
-    Candidate mine{{}, shared.keys[thread], 0};
-    bool alive = thread < size && decode(mine);
-    for (int i = 0; alive && i < rank; ++i) {
-      alive = !(kept[i].group == mine.group && overlap(kept[i].box, mine.box) > threshold);
-    }
-    shared.boxes[thread] = mine.box;
-    shared.groups[thread] = mine.group;
+template <class Rule>
+__global__ void __launch_bounds__(kNmsThreads, 1)
+    find_overlaps(ROIHEAD_PARAMS Rule rule, ROIHEAD_PARAMS Suppression s, int64_t first, int blocks) {
+  const int64_t list = block_index() / blocks;
+  const int row = static_cast<int>(block_index() % blocks) * kNmsWarps + thread_index() / kWarp;
+  const Chunk chunk(s, list, first);
+  if (row < chunk.size && s.kept_count[list] < s.limit) chunk.find_overlaps(rule, row, s.kept_count[list]);
+}
+
+struct SettleShared {
+  unsigned suppressed[kChunk / kWarp];
+};
+
+// In the last round, a block goes on alone through any chunks that its list still needs.
+template <class Rule>
+__global__ void __launch_bounds__(kNmsThreads, 1)
+    settle(ROIHEAD_PARAMS Rule rule, ROIHEAD_PARAMS Suppression s, int64_t first, bool is_last) {
+  const int64_t list = block_index();
+  int rank = s.kept_count[list];
+  for (Chunk chunk(s, list, first);;) {
+    rank = chunk.settle(shared_memory<SettleShared>().suppressed, rank, s.limit);
     __syncthreads();
-    rank = settle_chunk(shared, size, mine, alive, threshold, limit, kept, rank);
-    __syncthreads();  // every warp is done with the keys
-    ceiling = floor;
-    seen += size;
+    chunk = Chunk(s, list, first += kChunk);
+    if (!is_last || chunk.size == 0 || rank == s.limit) break;
+    for (int row = thread_index() / kWarp; row < chunk.size; row += kNmsWarps) chunk.find_overlaps(rule, row, rank);
+    __syncthreads();
   }
-  return rank;
+  if (thread_index() == 0) s.kept_count[list] = rank;
+}
+
+template <class Rule>
+Status suppress(const Launch& launch, const Rule& rule, Suppression s) {
+  ROIHEAD_TRY(sort(launch, s.lists));
+  const int decoders = blocks_for(s.top, kNmsThreads);
+  ROIHEAD_TRY(launch_kernel(launch, s.lists.count * decoders, kNmsThreads, decode_keys<Rule>, rule, s, decoders));
+  // A round for each chunk of room would be dozens of idle launches. These reach the limit unless fewer than one box in
+  // 32 survives.
+  const int64_t reach = smaller<int64_t>(s.top, larger<int64_t>(2 * kChunk, int64_t{32} * s.limit));
+  for (int64_t first = 0; first < reach; first += kChunk) {
+    const auto finders = static_cast<int>(ceil_div(smaller<int64_t>(s.top - first, kChunk), kNmsWarps));
+    ROIHEAD_TRY(
+        launch_kernel(launch, s.lists.count * finders, kNmsThreads, find_overlaps<Rule>, rule, s, first, finders));
+    ROIHEAD_TRY(launch_kernel<SettleShared>(launch, s.lists.count, kNmsThreads, settle<Rule>, rule, s, first,
+                                            first + kChunk >= reach));
+  }
+  return {};
 }
 
 }  // namespace roihead::cuda

@@ -4,16 +4,18 @@
 namespace roihead::cuda {
 namespace {
 
-constexpr int kScoreThreads = 256;
+constexpr int kThreads = 256;
 
-struct Scratch {
-  Key* keys;        // [B, R * classes]
-  int* found;       // [B]
-  Candidate* kept;  // [B, D]
+struct Rule {
+  Detections p;
+
+  __device__ bool decode(int64_t image, Candidate& candidate) const { return p.decode(image, candidate); }
+  __device__ float threshold() const { return p.iou_threshold.real(); }
+  __device__ bool confirm(const Candidate&, const Candidate&) const { return true; }
 };
 
 // A warp takes one proposal's softmax, and appends a key for each class above the threshold.
-__global__ void __launch_bounds__(kScoreThreads) score_rows(ROIHEAD_PARAMS Detections p, Scratch scratch) {
+__global__ void __launch_bounds__(kThreads) score_rows(ROIHEAD_PARAMS Detections p, ROIHEAD_PARAMS Lists lists) {
   const int64_t slot = grid_thread_index() / kWarp, image = slot / p.rows();
   const int row = static_cast<int>(slot % p.rows()), lane = thread_index() % kWarp;
   if (image >= p.images() || row >= real_rows(p.proposal_count, image, p.rows())) return;
@@ -25,42 +27,39 @@ __global__ void __launch_bounds__(kScoreThreads) score_rows(ROIHEAD_PARAMS Detec
   sum = warp_reduce(sum, [](float a, float b) { return a + b; });
 
   const float threshold = p.score_threshold.real();
-  Key* keys = scratch.keys + image * p.rows() * p.classes();
   for (int64_t label = lane; label < p.classes(); label += kWarp) {
     const float score = expf(p.logits.real(image, row, label) - peak) / sum;
     if (score > threshold && label != p.background) {
-      keys[atomicAdd(&scratch.found[image], 1)] = make_key(score, row * p.classes() + static_cast<int>(label));
+      lists.append(image, make_key(score, row * p.classes() + static_cast<int>(label)));
     }
   }
 }
 
-__global__ void __launch_bounds__(kChunk) select_detections(ROIHEAD_PARAMS Detections p, Scratch scratch) {
-  const int64_t image = block_index();
-  Candidate* kept = scratch.kept + image * p.limit();
-  const int count =
-      suppress(scratch.keys + image * p.rows() * p.classes(), scratch.found[image], INT_MAX, p.iou_threshold.real(),
-               p.limit(), kept, [&](Candidate& candidate) { return p.decode(image, candidate); });
-  for (int rank = thread_index(); rank < p.limit(); rank += kChunk) {
-    if (rank < count) {
-      p.write(image, rank, kept[rank].box, kept[rank].key);
-    } else {
-      p.write_padding(image, rank);
-    }
+__global__ void __launch_bounds__(kThreads)
+    write_kept(ROIHEAD_PARAMS Detections p, const Candidate* kept, const int* counts) {
+  const int64_t slot = grid_thread_index(), image = slot / p.limit();
+  const int rank = static_cast<int>(slot % p.limit());
+  if (image >= p.images()) return;
+  if (rank == 0) *p.count.at<int32_t>(image) = counts[image];
+  if (rank < counts[image]) {
+    p.write(image, rank, kept[slot].box, kept[slot].key);
+  } else {
+    p.write_padding(image, rank);
   }
-  if (thread_index() == 0) *p.count.at<int32_t>(image) = count;
 }
 
 }  // namespace
 
 Status detections(const Detections& p, Launch& launch) {
-  const Scratch scratch{launch.workspace.take<Key>(p.images() * p.rows() * p.classes()),
-                        launch.workspace.take<int>(p.images()),
-                        launch.workspace.take<Candidate>(p.images() * p.limit())};
+  const int room = p.rows() * p.classes();
+  const Suppression s(launch.workspace, Lists(launch.workspace, p.images(), &room, 1), room, p.limit());
   if (launch.workspace.sizing()) return {};
-  ROIHEAD_TRY(zero(launch, scratch.found, p.images()));
-  ROIHEAD_TRY(launch_kernel(launch, ceil_div(p.images() * p.rows(), kScoreThreads / kWarp), kScoreThreads, score_rows,
-                            p, scratch));
-  return launch_kernel<NmsShared>(launch, p.images(), kChunk, select_detections, p, scratch);
+  ROIHEAD_TRY(zero(launch, s.lists.sizes, p.images()));
+  ROIHEAD_TRY(
+      launch_kernel(launch, ceil_div(p.images() * p.rows(), kThreads / kWarp), kThreads, score_rows, p, s.lists));
+  ROIHEAD_TRY(suppress(launch, Rule{p}, s));
+  return launch_kernel(launch, ceil_div(p.images() * p.limit(), kThreads), kThreads, write_kept, p, s.kept,
+                       s.kept_count);
 }
 
 }  // namespace roihead::cuda

@@ -8,14 +8,15 @@ namespace roihead {
 
 // Both methods interpolate bilinearly in the mask with a border of one zero, and differ only in where a pixel falls.
 struct PasteAxis {
-  int first, last;  // the image's pixels that the mask may reach; none if last < first
+  int first, last;  // the output's pixels that the mask may reach; none if last < first
   float origin, scale, shift;
-  int cells;  // of the mask, without the border
+  int cells;   // of the mask, without the border
+  int corner;  // where the output starts in the image
 
   // `low` counts the border, so it runs from 0 to `cells`, and the pixel lies `fraction` of the way to the next.
   ROIHEAD_HD void locate(int pixel, int& low, float& fraction) const {
-    const float at =
-        clamp((static_cast<float>(pixel) - origin + 0.5f) * scale + shift, 0.f, static_cast<float>(cells + 1));
+    const float at = clamp((static_cast<float>(int64_t{corner} + pixel) - origin + 0.5f) * scale + shift, 0.f,
+                           static_cast<float>(cells + 1));
     low = smaller(static_cast<int>(at), cells);
     fraction = at - static_cast<float>(low);
   }
@@ -24,6 +25,7 @@ struct PasteAxis {
 struct PasteMasks {
   Tensor masks;     // [K, M, M]
   Tensor boxes;     // [K, 4]
+  Tensor corners;   // [K, 2]: y and x in the image of each output's first pixel. Of rank 0 for whole images
   Tensor pasted;    // out [K, H, W]: float32, or bool
   float threshold;  // for bool
   // True samples at the centres of the image's pixels, as detectron2 and MMDetection do. False is torchvision's method:
@@ -41,12 +43,13 @@ struct PasteMasks {
     const auto inner = static_cast<float>(cells), outer = static_cast<float>(cells + 2);
     const float centre = (to + from) * 0.5f, half = (to - from) * 0.5f * (outer / inner);
     const float low = truncf(centre - half), high = truncf(centre + half);
-    PasteAxis result{0, -1, low, outer / (high - low + 1), -0.5f, cells};
-    if (aligned) result = {0, -1, from, inner / (to - from), 0.5f, cells};
+    const int corner = corners.rank ? static_cast<int>(corners.integer(box, axis - 1)) : 0;
+    PasteAxis result{0, -1, low, outer / (high - low + 1), -0.5f, cells, corner};
+    if (aligned) result = {0, -1, from, inner / (to - from), 0.5f, cells, corner};
     const auto size = static_cast<double>(pasted.size[axis]);
     if (is_finite(high - low) && is_finite(result.scale) && result.scale > 0) {
-      result.first = static_cast<int>(clamp<double>(low, 0, size));
-      result.last = static_cast<int>(clamp<double>(high, -1, size - 1));
+      result.first = static_cast<int>(clamp<double>(double{low} - corner, 0, size));
+      result.last = static_cast<int>(clamp<double>(double{high} - corner, -1, size - 1));
     }
     return result;
   }

@@ -1,5 +1,5 @@
 // The whole GPU first narrows each level to little more than its top anchors, with a histogram of the logits' leading
-// bits. One block per level then runs NMS, and one per image merges the levels.
+// bits. NMS then takes each level as a list, and the levels' survivors are merged.
 #include "kernels/cuda/nms.cuh"
 #include "kernels/proposals/proposals.h"
 
@@ -11,18 +11,18 @@ constexpr int kAnchorsPerBlock = 4096;
 constexpr int kBuckets = 4096;
 constexpr int kBucketsPerThread = kBuckets / kScanThreads;
 
-// One for each level of each image.
-struct Tally {
-  int histogram[kBuckets];
-  int found, kept;
+struct Scratch {
+  Lists lists;      // one for each level of each image
+  int* histograms;  // [lists, kBuckets]
+  int scan_blocks;  // per image
 };
 
-struct Scratch {
-  Key* keys;        // [B, anchors]
-  Tally* tallies;   // [B, levels]
-  Candidate* kept;  // [B, levels, kept_per_level]
-  int kept_per_level;
-  int scan_blocks;  // per image
+struct Rule {
+  Proposals p;
+
+  __device__ bool decode(int64_t list, Candidate& candidate) const { return p.decode(list / p.level_count, candidate); }
+  __device__ float threshold() const { return p.iou_threshold; }
+  __device__ bool confirm(const Candidate&, const Candidate&) const { return true; }
 };
 
 __device__ int bucket(Key key) { return static_cast<int>(key >> 52); }
@@ -39,9 +39,7 @@ struct Slice {
     first = static_cast<int>(block * kAnchorsPerBlock);
   }
 
-  __device__ Tally& tally(const Proposals& p, const Scratch& scratch) const {
-    return scratch.tallies[image * p.level_count + level];
-  }
+  __device__ int64_t list(const Proposals& p) const { return image * p.level_count + level; }
 
   template <class Body>
   __device__ void for_each_key(const Proposals& p, Body body) const {
@@ -60,7 +58,8 @@ struct HistogramShared {
   int counts[kBuckets];
 };
 
-__global__ void __launch_bounds__(kScanThreads) count_buckets(ROIHEAD_PARAMS Proposals p, Scratch scratch) {
+__global__ void __launch_bounds__(kScanThreads)
+    count_buckets(ROIHEAD_PARAMS Proposals p, ROIHEAD_PARAMS Scratch scratch) {
   HistogramShared& shared = shared_memory<HistogramShared>();
   const Slice slice(p, scratch);
   for (int i = thread_index(); i < kBuckets; i += kScanThreads) shared.counts[i] = 0;
@@ -68,7 +67,7 @@ __global__ void __launch_bounds__(kScanThreads) count_buckets(ROIHEAD_PARAMS Pro
   slice.for_each_key(p, [&](Key key) { atomicAdd(&shared.counts[bucket(key)], 1); });
   __syncthreads();
   for (int i = thread_index(); i < kBuckets; i += kScanThreads) {
-    if (shared.counts[i]) atomicAdd(&slice.tally(p, scratch).histogram[i], shared.counts[i]);
+    if (shared.counts[i]) atomicAdd(&scratch.histograms[slice.list(p) * kBuckets + i], shared.counts[i]);
   }
 }
 
@@ -78,12 +77,12 @@ struct CutShared {
 };
 
 // Lists the keys of the fewest top buckets that hold `top_per_level` of them.
-__global__ void __launch_bounds__(kScanThreads) collect_keys(ROIHEAD_PARAMS Proposals p, Scratch scratch) {
+__global__ void __launch_bounds__(kScanThreads)
+    collect_keys(ROIHEAD_PARAMS Proposals p, ROIHEAD_PARAMS Scratch scratch) {
   CutShared& shared = shared_memory<CutShared>();
   const Slice slice(p, scratch);
-  Tally& tally = slice.tally(p, scratch);
   const int thread = thread_index();
-  const int* own = tally.histogram + thread * kBucketsPerThread;
+  const int* own = scratch.histograms + slice.list(p) * kBuckets + thread * kBucketsPerThread;
   int sum = 0;
   for (int i = 0; i < kBucketsPerThread; ++i) sum += own[i];
   shared.sums[thread] = sum;
@@ -97,53 +96,28 @@ __global__ void __launch_bounds__(kScanThreads) collect_keys(ROIHEAD_PARAMS Prop
     shared.lowest_bucket = thread * kBucketsPerThread + i;
   }
   __syncthreads();
-  Key* keys = scratch.keys + slice.image * p.anchors + p.levels[slice.level].first_anchor;
   slice.for_each_key(p, [&](Key key) {
-    if (bucket(key) >= shared.lowest_bucket) keys[atomicAdd(&tally.found, 1)] = key;
+    if (bucket(key) >= shared.lowest_bucket) scratch.lists.append(slice.list(p), key);
   });
-}
-
-__global__ void __launch_bounds__(kChunk) suppress_level(ROIHEAD_PARAMS Proposals p, Scratch scratch) {
-  const int64_t image = block_index() / p.level_count;
-  Tally& tally = scratch.tallies[block_index()];
-  const Key* keys = scratch.keys + image * p.anchors + p.levels[block_index() % p.level_count].first_anchor;
-  const int kept = suppress(keys, tally.found, p.top_per_level, p.iou_threshold, scratch.kept_per_level,
-                            scratch.kept + block_index() * scratch.kept_per_level,
-                            [&](Candidate& candidate) { return p.decode(image, candidate); });
-  if (thread_index() == 0) tally.kept = kept;
-}
-
-__device__ int count_greater(const Candidate* sorted, int count, Key key) {
-  int low = 0;
-  while (low < count) {
-    const int middle = (low + count) / 2;
-    if (sorted[middle].key > key) {
-      low = middle + 1;
-    } else {
-      count = middle;
-    }
-  }
-  return low;
 }
 
 // A survivor's rank is the number of greater ones on all levels. Thread i also pads row i if no survivor fills it.
 __global__ void __launch_bounds__(kScanThreads)
-    merge_levels(ROIHEAD_PARAMS Proposals p, Scratch scratch, int blocks_per_image) {
+    merge_levels(ROIHEAD_PARAMS Proposals p, ROIHEAD_PARAMS Suppression s, int blocks_per_image) {
   const int64_t image = block_index() / blocks_per_image;
   const int i = static_cast<int>(block_index() % blocks_per_image) * kScanThreads + thread_index();
-  const Tally* tallies = scratch.tallies + image * p.level_count;
-  const Candidate* kept = scratch.kept + image * p.level_count * scratch.kept_per_level;
+  const int* counts = s.kept_count + image * p.level_count;
+  const Candidate* kept = s.kept + image * p.level_count * s.limit;
   int total = 0;
-  for (int level = 0; level < p.level_count; ++level) total += tallies[level].kept;
+  for (int level = 0; level < p.level_count; ++level) total += counts[level];
   if (i == 0) *p.count.at<int32_t>(image) = smaller(total, p.limit());
   if (i >= total && i < p.limit()) p.write(image, i, {}, 0);
 
-  if (i >= p.level_count * scratch.kept_per_level) return;
-  if (i % scratch.kept_per_level >= tallies[i / scratch.kept_per_level].kept) return;
+  if (i >= p.level_count * s.limit || i % s.limit >= counts[i / s.limit]) return;
   const Candidate mine = kept[i];
   int rank = 0;
   for (int level = 0; level < p.level_count; ++level) {
-    rank += count_greater(kept + level * scratch.kept_per_level, tallies[level].kept, mine.key);
+    rank += count_greater(counts[level], mine.key, [&](int j) { return kept[level * s.limit + j].key; });
   }
   if (rank < p.limit()) p.write(image, rank, mine.box, p.probability(mine.key));
 }
@@ -151,21 +125,23 @@ __global__ void __launch_bounds__(kScanThreads)
 }  // namespace
 
 Status proposals(const Proposals& p, Launch& launch) {
-  const int64_t lists = p.images() * p.level_count;
-  const int kept_per_level = smaller(p.limit(), p.top_per_level);
-  Scratch scratch{launch.workspace.take<Key>(p.images() * p.anchors), launch.workspace.take<Tally>(lists),
-                  launch.workspace.take<Candidate>(lists * kept_per_level), kept_per_level, 0};
-  if (launch.workspace.sizing()) return {};
+  int rooms[kMaxLevels], scan_blocks = 0;
   for (int level = 0; level < p.level_count; ++level) {
-    scratch.scan_blocks += static_cast<int>(ceil_div(p.levels[level].anchors, kAnchorsPerBlock));
+    rooms[level] = p.levels[level].anchors;
+    scan_blocks += static_cast<int>(ceil_div(rooms[level], kAnchorsPerBlock));
   }
-  const int64_t scan_blocks = p.images() * scratch.scan_blocks;
-  const auto merge_blocks = static_cast<int>(ceil_div(larger(p.limit(), p.level_count * kept_per_level), kScanThreads));
-  ROIHEAD_TRY(zero(launch, scratch.tallies, lists));
-  ROIHEAD_TRY(launch_kernel<HistogramShared>(launch, scan_blocks, kScanThreads, count_buckets, p, scratch));
-  ROIHEAD_TRY(launch_kernel<CutShared>(launch, scan_blocks, kScanThreads, collect_keys, p, scratch));
-  ROIHEAD_TRY(launch_kernel<NmsShared>(launch, lists, kChunk, suppress_level, p, scratch));
-  return launch_kernel(launch, p.images() * merge_blocks, kScanThreads, merge_levels, p, scratch, merge_blocks);
+  const Lists lists(launch.workspace, p.images(), rooms, p.level_count);
+  const Suppression s(launch.workspace, lists, p.top_per_level, smaller(p.limit(), p.top_per_level));
+  const Scratch scratch{lists, launch.workspace.take<int>(lists.count * kBuckets), scan_blocks};
+  if (launch.workspace.sizing()) return {};
+  ROIHEAD_TRY(zero(launch, lists.sizes, lists.count));
+  ROIHEAD_TRY(zero(launch, scratch.histograms, lists.count * kBuckets));
+  ROIHEAD_TRY(
+      launch_kernel<HistogramShared>(launch, p.images() * scan_blocks, kScanThreads, count_buckets, p, scratch));
+  ROIHEAD_TRY(launch_kernel<CutShared>(launch, p.images() * scan_blocks, kScanThreads, collect_keys, p, scratch));
+  ROIHEAD_TRY(suppress(launch, Rule{p}, s));
+  const auto merge_blocks = static_cast<int>(ceil_div(larger(p.limit(), p.level_count * s.limit), kScanThreads));
+  return launch_kernel(launch, p.images() * merge_blocks, kScanThreads, merge_levels, p, s, merge_blocks);
 }
 
 }  // namespace roihead::cuda

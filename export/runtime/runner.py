@@ -1,0 +1,28 @@
+"""What Predictor needs of a runtime."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from ..format.metadata import Metadata
+from .arrays import DeviceArray
+from .cuda import Gpu
+
+Spec = tuple[str, tuple[int, ...]]  # a tensor's dtype and shape
+
+
+class Runner(Protocol):
+    metadata: Metadata
+    provider: str
+    inputs: list[str]
+    outputs: list[str]
+    least: tuple[int, ...]  # shape of the first input
+    most: tuple[int, ...]
+    how_to_resize: str
+    gpu: Gpu | None  # None for one that runs on the host's arrays
+    most_graphs: int  # how many shapes' CUDA graphs may be kept
+    graphs_may_use_host: bool  # whether the host's memory that a launch reads stays as it is
+
+    def output_specs(self, inputs: Mapping[str, Spec]) -> dict[str, Spec]: ...
+
+    def bind(self, tensors: Mapping[str, DeviceArray], for_graph: bool) -> Callable[[], None]:
+        """Returns a launch on the GPU's stream, which does not wait. Unless `for_graph`, the next call spoils it."""

@@ -1,0 +1,47 @@
+"""From frames to a network's input.
+
+Kernels: csrc/kernels/resize_frames/. Twin: reference/frames.py.
+"""
+
+import torch
+from torch import Tensor
+
+from .._resize import code_of
+from . import _library  # noqa: F401
+
+
+def resize_frames(
+    frames: Tensor,
+    min_size: int = 800,
+    max_size: int = 1333,
+    size: tuple[int, int] | None = None,
+    size_multiple: int = 32,
+    rounding: str = "down",
+    filter: str = "bilinear",
+    bgr: bool = False,
+    white: float = 255.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Resizes, scales to 0..1 and pads in one pass. Computed in csrc/kernels/resize_frames/. No gradient.
+
+    Args:
+        frames: [B, H, W, C] of uint8, uint16 or floats, with any strides.
+        min_size, max_size: the shorter side becomes `min_size`, unless the longer would pass `max_size`.
+        size: a height and width to stretch to instead.
+        rounding: of the resized size: "down" as in torchvision, "nearest" as in MMDetection, or "detectron2".
+        filter: "bilinear" works in floats, as torchvision does. "pillow" and "opencv" give the very bytes of that
+            library's bilinear resize, and first round other pixels to 8 bits, unless the size is already right.
+        bgr: whether to reverse the channels.
+        white: the pixel value that becomes 1, such as 65535 for 16 bits.
+
+    Returns:
+        [B, C, height, width] float32, padded with zeros to a multiple of `size_multiple`. Then [B, 2] int32, the height
+        and width before padding. And [B, 2] float32, the frame's height and width over those.
+    """
+    height, width = 0, 0
+    if size is not None:
+        min_size, height, width = 0, size[0], size[1]
+    images, image_sizes, ratios = torch.ops.roihead.resize_frames(
+        frames, min_size, max_size, code_of(rounding, "rounding"), height, width, size_multiple, 0, 0,
+        code_of(filter, "filter"), bgr, white,
+    )  # fmt: skip
+    return images, image_sizes, ratios

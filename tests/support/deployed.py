@@ -1,0 +1,38 @@
+"""Compares a deployed detector with what torch found, as `roihead verify` does on a GPU. It needs no torch."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+from roihead.export import Predictor, load_tensorrt
+from roihead.export.runtime.masks import run_lengths
+
+from roihead.data.comparison import TOLERANCES, pair_up
+
+
+def assert_finds_what_was_recorded(detect, recorded):
+    """`recorded` is a pickle of batches of images, each with its detections."""
+
+    def encoded(found):
+        return found | {"masks": [run_lengths(mask[0] >= 0.5) for mask in found["masks"]]}
+
+    tolerances = TOLERANCES["reduced"]
+    for images, expected in pickle.loads(Path(recorded).read_bytes()):
+        sides = zip(map(encoded, expected), map(encoded, detect(images)), strict=True)
+        pairs = [pair for source, export in sides for pair in pair_up(source, export)]
+        assert {kind for pair in pairs for kind in pair.differences} == {"box", "score", "mask"}
+        assert np.mean([pair.agrees(tolerances) for pair in pairs]) >= tolerances["share"], pairs
+
+
+def check_engine(engine, recorded, runtime, plugins):
+    load_tensorrt(runtime, plugins)
+    predictor = Predictor(engine)
+    assert_finds_what_was_recorded(predictor, recorded)
+    assert len(predictor([np.zeros((50, 50, 3), np.uint8)] * 9)) == 9  # more than the profile's batch
+
+
+def rehearse_engine(onnx_path, folder, recorded, runtime, plugins):
+    from support.stand_in_engine import engine_of
+
+    with engine_of(onnx_path, folder, runtime) as engine:
+        check_engine(engine, recorded, runtime, plugins)

@@ -1,0 +1,143 @@
+"""Runs functions under the null CUDA runtime, with ONNX Runtime's real CUDA provider and the emulated kernels.
+
+They run in a process of their own, without torch. tests/null_cuda/runtime.cpp says what is real there.
+"""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import inspect
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+BUILD = Path(__file__).parents[2] / "build"
+COUNTED = (
+    "uploads",
+    "downloads",
+    "pageable copies",
+    "allocations",
+    "frees",
+    "syncs",
+    "host calls",
+    "captures",
+    "replays",
+)
+
+
+def call(function, *arguments):
+    """Calls a module's function there, with the arguments as text."""
+    import pytest
+
+    runtime, site = BUILD / "null-cuda/libcuda.so.1", BUILD / "emulated/site"
+    if not (runtime.exists() and (site / "lib/libroihead_onnxruntime.so").exists()):
+        pytest.skip("needs `make null-cuda`, with nvcc and GCC on x86-64")
+    wheels = Path(next(iter(importlib.util.find_spec("nvidia").submodule_search_locations)))
+    script = f"""
+import sys, runpy
+sys.path[:0] = [{str(runtime.parent / "site")!r}, {str(Path(__file__).parents[1])!r}]
+sys.modules["torch"] = None
+import roihead
+roihead.__path__ = [{str(site)!r}, *roihead.__path__]
+function = runpy.run_path({function.__code__.co_filename!r})[{function.__name__!r}]
+getattr(function, "__wrapped__", function)(*sys.argv[1:])
+"""
+    environment = {
+        "LD_PRELOAD": f"{_compilers('libasan.so')} {_compilers('libstdc++.so')} {runtime}",
+        "LD_LIBRARY_PATH": os.pathsep.join(map(str, [runtime.parent, *wheels.glob("*/lib")])),
+        # The guards within a workspace would outlive it in ONNX Runtime's arena.
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:allow_user_poisoning=0",
+    }
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def there(test):
+    """Makes a test run there. Its file must not import torch, and its arguments arrive as text."""
+
+    @functools.wraps(test)
+    def start(**arguments):
+        call(test, *(arguments[name] for name in inspect.signature(test).parameters))
+
+    return start
+
+
+@functools.cache
+def _compilers(library):
+    return subprocess.check_output([os.environ.get("CXX", "g++"), f"-print-file-name={library}"], text=True).strip()
+
+
+def count(what):
+    function = ctypes.CDLL("libcuda.so.1").null_cuda_count
+    function.restype = ctypes.c_long
+    return function(what.encode())
+
+
+@contextlib.contextmanager
+def counting():
+    """Yields a dict, which afterwards has how often each of COUNTED happened, if at all."""
+    before, calls = {what: count(what) for what in COUNTED}, {}
+    yield calls
+    calls.update({what: count(what) - before[what] for what in COUNTED if count(what) != before[what]})
+
+
+def assert_stays_on_the_gpu(*onnx_paths):
+    call(check_each, *onnx_paths)
+
+
+def check_each(*paths):
+    for path in paths:
+        check_placement(path)
+
+
+def check_placement(path):
+    """No node on the CPU touches data, nothing is copied or awaited in mid-graph, and a call is one CUDA graph."""
+    import onnx
+    import onnxruntime
+    from roihead.export import Predictor
+
+    import roihead
+
+    os.environ["NULL_CUDA_IDLE"] = "1"
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    options.register_custom_ops_library(roihead.library_path("onnxruntime"))
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = f"{folder}/optimised.onnx"
+        session = onnxruntime.InferenceSession(path, options, providers=["CUDAExecutionProvider"])
+        graph = onnx.load(options.optimized_model_filepath).graph
+    makers = {name: node.op_type for node in graph.node for name in node.output}
+    copies = [f"{node.op_type} of {makers.get(node.input[0])}" for node in graph.node if "Memcpy" in node.op_type]
+    data = {value.name for value in graph.input}
+    for node in graph.node:
+        if node.op_type not in ("Shape", "Size") and data.intersection(node.input):
+            data.update(node.output)
+    touching = {node.name for node in graph.node if data.intersection(node.output)}
+    parts = session.get_provider_graph_assignment_info()
+    on_cpu = [node for part in parts if part.ep_name != "CUDAExecutionProvider" for node in part.get_nodes()]
+    assert {part.ep_name for part in parts} >= {"CUDAExecutionProvider"}
+    strays = [node.op_type for node in on_cpu if node.name in touching]
+    assert not strays, f"on the CPU: {strays}"
+    assert not copies, f"copies in mid-graph: {copies}"
+
+    options.optimized_model_filepath = ""
+    providers = [("CUDAExecutionProvider", {"enable_cuda_graph": "1"})]
+    accepted = onnxruntime.InferenceSession(path, options, providers=providers, enable_fallback=False)
+    assert accepted.get_providers()[0] == "CUDAExecutionProvider"
+
+    if session.get_inputs()[0].name not in ("images", "frames"):
+        return
+    predictor, shape = Predictor(path, masks="unpasted", provider="cuda"), session.get_inputs()[0].shape
+    fixed = shape[1:3] if "frames" in predictor.inputs and isinstance(shape[1], int) else (40, 60)
+    frame = np.zeros((*fixed, predictor.metadata.channels), np.uint8)
+    for _ in range(3):
+        with counting() as calls:
+            predictor([frame])
+    assert calls == {"uploads": 1, "replays": 1, "downloads": 1, "syncs": 1}, calls
