@@ -108,3 +108,11 @@ def test_nms_of_a_long_list_misses_no_overlap(count, threshold, scale, device):
     kept = ops.batched_nms(boxes.to(device), scores.to(device), groups.to(device), threshold)
     assert kept.tolist() == expected[0][: expected[1]].tolist()
     assert len(kept) < 0.9 * count
+
+
+def test_nms_of_a_list_that_a_gpu_merges_twice(device):
+    """By falling score, each 50 boxes are the same, so the first of each stays. Ties go by index."""
+    scores = torch.randint(5000, [17500]).float()
+    order, boxes = scores.argsort(descending=True, stable=True), torch.empty(17500, 4)
+    boxes[order] = (torch.arange(17500) // 50 * 2)[:, None] + torch.tensor([0.0, 0, 1, 1])
+    assert ops.nms(boxes.to(device), scores.to(device), 0.5).tolist() == order[::50].tolist()

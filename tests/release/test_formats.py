@@ -9,6 +9,7 @@ import onnx
 import pytest
 import torch
 from roihead.export import Predictor, load_model
+from roihead.export.graph.onnx_file import export_onnx
 from roihead.export.metadata import FORMAT_VERSION, Metadata, read_sidecar
 from roihead.export.sources import read_source
 from support.cases import assert_agree
@@ -20,10 +21,12 @@ from support.plugins import CppPlugin, PythonPlugin, describe
 from support.stored import NAMES
 
 from roihead import _native
+from roihead._table import deployable_ops
 
 FOLDER = Path(__file__).parent / "format_1"
 FACTORY = "support.models:tiny_mask_detector"
 STORED = torch.load(FOLDER / "expected.pth")
+STORED["ops"] |= {op: stored for path in sorted(FOLDER.glob("ops_*.pth")) for op, stored in torch.load(path).items()}
 IMAGE, DETECTIONS = STORED["detector"]["image"], STORED["detector"]["detections"]
 
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-3)
@@ -148,3 +151,23 @@ def test_onnxruntime_names_an_op_that_it_lacks():
     node.op_type = "an_op_to_come"
     with pytest.raises(Exception, match=r"an_op_to_come.* is not a registered"):
         session(model, library=True)
+
+
+def test_every_op_has_its_stored_node_and_fields():
+    """`python -m support.stored NAME` writes those of new ops."""
+    assert set(STORED["ops"]) == {op.name for op in deployable_ops()}
+
+
+def test_a_file_that_resizes_frames_with_standard_nodes(tmp_path):
+    assert_same_detections(Predictor(FOLDER / "frames.onnx")([IMAGE.numpy()]), DETECTIONS)
+    assert_builds(Path(shutil.copy(FOLDER / "frames.onnx", tmp_path)), "python")
+
+
+def test_a_scripted_head_exports_with_options(tmp_path):
+    head, (features, *rest) = torch.jit.load(FOLDER / "head.pt"), STORED["head"]["inputs"]
+    export_onnx(head, tmp_path / "m.onnx", threshold_inputs=True, outputs=["class_scores"])
+    loaded = session(tmp_path / "m.onnx", library=True)
+    outputs = run_session(loaded, [*features, *rest, *torch.tensor([[head.score_thresh], [head.nms_thresh]])])
+    found = dict(zip((value.name for value in loaded.get_outputs()), outputs, strict=True))
+    assert_close(found.pop("class_scores").gather(2, found["labels"][..., None].long())[0, 0, 0], found["scores"][0, 0])
+    assert_close(found, STORED["head"]["outputs"])

@@ -1,9 +1,11 @@
 """Writes the files of the current format, with their outputs, into a new folder of tests/release.
 
 Run it once for each format version. The files then never change, since they stand for those that users hold.
+With a name as its argument, it adds a file of that name for the ops that have none yet.
 """
 
 import io
+import sys
 import zipfile
 from pathlib import Path
 
@@ -77,5 +79,15 @@ def write(folder):
         _drop_source_paths(path)
 
 
+def add_new_ops(folder, name):
+    torch.manual_seed(0)
+    stored = {*torch.load(folder / "expected.pth")["ops"], *(op for p in folder.glob("ops_*") for op in torch.load(p))}
+    with open(folder / f"ops_{name}.pth", "xb") as file:
+        torch.save({op.name: _op(op.name) for op in deployable_ops() if op.name not in stored}, file)
+
+
 if __name__ == "__main__":
-    write(RELEASE / f"format_{FORMAT_VERSION}")
+    if len(sys.argv) > 1:
+        add_new_ops(RELEASE / f"format_{FORMAT_VERSION}", sys.argv[1])
+    else:
+        write(RELEASE / f"format_{FORMAT_VERSION}")
