@@ -117,13 +117,16 @@ def host_view(address: int, dtype: str, shape: Sequence[int], owner: object) -> 
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
+_name_of = functools.cache(str)  # NumPy takes longer to name a dtype than a small kernel takes to run
+
+
 def view(array: Array, batched: bool = False) -> Tensor:
     """With `batched`, as a batch of one."""
     if isinstance(array, DeviceArray):
         address, strides = array.address, array.strides
     else:
         address, strides = array.ctypes.data, tuple(step // array.itemsize for step in array.strides)
-    return Tensor.of(address, str(array.dtype), (1,) * batched + array.shape, (0,) * batched + strides)
+    return Tensor.of(address, _name_of(array.dtype), (1,) * batched + array.shape, (0,) * batched + strides)
 
 
 @functools.lru_cache(maxsize=64)

@@ -15,9 +15,8 @@ FORMS = ("float", "bool", "rle", "polygons", "labels", "unpasted")
 PASTED = {"float": "float32", "bool": "bool"}  # the forms with a whole image for each mask, and their dtypes
 _THRESHOLD = 0.5
 
-Window = tuple[
-    NDArray[np.bool_], int, int
-]  # a part of a mask's image that holds all of it, and that part's top and left
+# A part of a mask's image that holds all of it, and that part's top and left.
+Window = tuple[NDArray[np.bool_], int, int]
 
 
 def paste_op(form: str, aligned: bool) -> tuple[str, tuple[float, ...]]:
@@ -73,10 +72,17 @@ def _encode(window: Window, size: Sequence[int]) -> dict[str, Any]:
     from pycocotools.mask import frPyObjects
 
     (inside, top, left), (height, width) = window, size
-    y, x = np.divmod(np.flatnonzero(np.diff(inside, axis=0, prepend=False, append=False)), max(inside.shape[1], 1))
     # COCO counts down the columns. A run that ends one and a run that starts the next are one.
-    edges, repeats = np.unique((x + left) * height + y + top, return_counts=True)
-    counts = np.diff(edges[(repeats == 1) & (edges < height * width)], prepend=0, append=height * width)
+    rows = inside.shape[0] + 1
+    columns = np.zeros(inside.shape[1] * rows + 1, bool)  # with a gap before and after each
+    columns[1:].reshape(-1, rows)[:, :-1] = inside.T
+    x, y = np.divmod((columns[1:] != columns[:-1]).nonzero()[0], rows)
+    edges = (x + left) * height + (y + top)
+    if rows > height:
+        edges, repeats = np.unique(edges, return_counts=True)
+        edges = edges[repeats == 1]
+    edges = np.concatenate([[0], edges[edges < height * width], [height * width]])
+    counts = (edges[1:] - edges[:-1]).tolist()
     encoded = frPyObjects({"size": [height, width], "counts": counts}, height, width)
     return {"size": [height, width], "counts": encoded["counts"].decode()}
 

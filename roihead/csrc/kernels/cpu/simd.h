@@ -117,6 +117,21 @@ ROIHEAD_INLINE Ints gather(const T* from, Ints index) {
 #endif
 }
 
+// The same, and faster, where all those bytes lie within the first two vectors of `from`. It reads both whole.
+template <class T>
+ROIHEAD_INLINE Ints gather_near(const T* from, Ints index) {
+#if defined(__AVX2__) && !defined(__clang__)
+  const auto low = load_bytes<Words>(from), high = load_bytes<Words>(from + kLanes<T>);
+  if constexpr (sizeof(T) == 4) return Ints(__builtin_shuffle(low, high, index));
+  const Ints word = index >> 2;
+  const auto shift = Words(index << 3 & 24);
+  return Ints(__builtin_shuffle(low, high, word) >> shift | __builtin_shuffle(low, high, word + 1)
+                                                                << 8 << (24 - shift));
+#else
+  return gather(from, index);
+#endif
+}
+
 // a * b + c. The build fuses nothing on its own, so that geometry rounds alike on every target.
 template <class V>
 ROIHEAD_INLINE V multiply_add(V a, V b, V c) {

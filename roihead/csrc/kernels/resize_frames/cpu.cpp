@@ -73,8 +73,12 @@ void resize_channels(const ResizeAxis xs, const T* from, int step, Value* to, in
   for (int x = 0; x < xs.size; x += kWide) {
     const Ints first = load(xs.first + x);
     Vector<Value> sums[Count] = {};
+    const int start = xs.first[x];
+    const int64_t reach = int64_t{xs.first[x + kWide - 1] - start + xs.taps - 1} * step * int{sizeof(T)} + 4;
     for (int tap = 0; tap < xs.taps; ++tap) {
-      const Ints words = gather(from, smaller(first + tap, splat(xs.source - 1)) * step);
+      const Ints index = (smaller(first + tap, splat(xs.source - 1)) - start) * step;
+      const Ints words =
+          reach <= 2 * kVectorBytes ? gather_near(from + start * step, index) : gather(from + start * step, index);
       const Vector<Value> weight = load(xs.weight<Value>(tap, x));
       ROIHEAD_UNROLL
       for (int c = 0; c < Count; ++c) {
@@ -166,7 +170,7 @@ Status resize_frames(const ResizeFrames& given, Launch& launch) {
   p.ys.take(launch.workspace, p.ys.size);
   p.xs.take(launch.workspace, p.xs.size);
   const PerWorker scratch(launch, [&](Workspace& own) {
-    return Scratch{own.take<float>(int64_t{p.xs.source} * larger(p.channels(), kWidestPixel) + 1),
+    return Scratch{own.take<float>(int64_t{p.xs.source} * larger(p.channels(), kWidestPixel) + 2 * kWide),
                    own.take<float>((kRing + 1) * round_up(p.xs.size, kWide) * p.channels())};
   });
   if (launch.workspace.sizing()) return {};
@@ -174,7 +178,7 @@ Status resize_frames(const ResizeFrames& given, Launch& launch) {
   if (p.images.elements() == 0) return {};
   for (int y = 0; y < p.ys.size; ++y) p.ys.plan(p.filter, y, false);
   for (int x = 0; x < p.xs.size; ++x) p.xs.plan(p.filter, x, true);
-  std::fill_n(p.xs.first + p.xs.size, ResizeAxis::kSlack, 0);
+  std::fill_n(p.xs.first + p.xs.size, ResizeAxis::kSlack, p.xs.first[p.xs.size - 1]);
   memset(p.xs.weight<int32_t>(p.xs.taps, 0), 0, ResizeAxis::kSlack * sizeof(int32_t));
 
   auto band = with_filter(p.filter, [](auto filter) { return resize_band<decltype(filter)::value, uint8_t>; });
