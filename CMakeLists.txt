@@ -85,12 +85,14 @@ else()
   set(destination lib)
 endif()
 
+find_package(Threads REQUIRED)
+
 # Each library holds all the kernels, so deploying one is copying one file. It exports only its entry points, and is
 # never unloaded, since its host keeps pointers into it.
 function(roihead_add_library name source entry_points)
   add_library(${name} SHARED ${source} ${kernel_objects})
   file(CONFIGURE OUTPUT ${name}.map CONTENT "{ ${entry_points} local: *; };\n")
-  target_link_libraries(${name} PRIVATE roihead_options ${cuda_runtime} ${CMAKE_DL_LIBS})
+  target_link_libraries(${name} PRIVATE roihead_options ${cuda_runtime} ${CMAKE_DL_LIBS} Threads::Threads)
   target_link_options(${name} PRIVATE
     "LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/${name}.map,--no-undefined,-z,nodelete")
   install(TARGETS ${name} LIBRARY DESTINATION ${destination})

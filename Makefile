@@ -13,7 +13,7 @@ NATIVE := $(shell find roihead/csrc plugins examples tests -name '*.h' -o -name 
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4
 INSTALLED := .venv/installed-werror-$(WERROR)
 
-.PHONY: install demo test test-emulated emulated-build null-cuda test-full test-install test-gpu bench bench-gpu gpu-build fuzz fuzz-build surface lint format
+.PHONY: install demo test test-emulated emulated-build null-cuda test-full test-install test-versions wheel test-gpu bench bench-gpu gpu-build fuzz fuzz-build surface lint format
 
 install: $(INSTALLED)
 
@@ -126,7 +126,30 @@ test-full: install $(NULL_CUDA_IF_ABLE)
 	.venv/bin/python -m pytest -q -s -m full_size --ignore=tests/install
 
 test-install: install
-	$(VENV_TOOLS) python -m pytest -q -m full_size tests/install $(TESTS)
+	$(VENV_TOOLS) python -m pytest -q -m full_size tests/install --ignore=tests/install/test_versions.py $(TESTS)
+
+test-versions: install
+	.venv/bin/python -m pytest -q -s -m full_size tests/install/test_versions.py $(TESTS)
+
+# conda-forge's GCC builds against glibc 2.28, and its C++ library is linked in. It needs nvcc and TensorRT's headers.
+CONDA ?= micromamba
+MACHINE := $(shell uname -m)
+TOOLCHAIN := $(CURDIR)/build/wheel/toolchain
+WHEEL_CXX := $(TOOLCHAIN)/bin/$(MACHINE)-conda-linux-gnu-g++
+CONDA_PLATFORM := linux-$(subst x86_64,64,$(MACHINE))
+
+$(WHEEL_CXX):
+	$(CONDA) create --yes --quiet --prefix $(TOOLCHAIN) --override-channels --channel conda-forge \
+	  gxx_impl_$(CONDA_PLATFORM)=13 sysroot_$(CONDA_PLATFORM)=2.28
+
+wheel: .venv/tools $(WHEEL_CXX)
+	.venv/bin/python -m pip install --quiet auditwheel patchelf
+	rm -rf build/wheel/plain dist/roihead-*.whl
+	$(VENV_TOOLS) CXX=$(WHEEL_CXX) CUDAHOSTCXX=$(WHEEL_CXX) LDFLAGS=-static-libstdc++ python -m pip wheel --quiet \
+	  --no-build-isolation --no-deps --wheel-dir build/wheel/plain -C build-dir=build/wheel/cmake \
+	  $(foreach part,CUDA TORCH ONNXRUNTIME TENSORRT,-C cmake.define.ROIHEAD_$(part)=ON) .
+	$(VENV_TOOLS) auditwheel repair --only-plat --plat manylinux_2_28_$(MACHINE) --wheel-dir dist \
+	  --exclude libtorch_cpu.so --exclude libtensorrt_rtx.so.1 build/wheel/plain/*.whl
 
 bench: install
 	PYTHONPATH=examples .venv/bin/python -m benchmarks --docs docs

@@ -53,7 +53,7 @@ class TimedSession:
 def predictor(path: Path, masks: str = "float") -> tuple[Any, TimedSession]:
     """On the CPU, in a session with the same options as the peer's."""
     with mock.patch("onnxruntime.InferenceSession", return_value=(timed := TimedSession(path.read_bytes()))):
-        return roihead.export.Predictor(path, provider="cpu", masks=masks), timed
+        return roihead.export.Predictor(path, provider="cpu", masks=masks, threads=torch.get_num_threads()), timed
 
 
 def runner(model: bytes) -> Runner:

@@ -10,7 +10,7 @@ from roihead.export.runtime.masks import run_lengths
 from torch import Tensor
 
 from roihead.data.coco import CocoFile, result_rows
-from roihead.data.images import read_image
+from roihead.data.images import find_images, read_image
 
 Target = dict[str, Tensor]
 
@@ -23,6 +23,7 @@ class CocoFolder:
 
     Attributes:
         first_label: 1, after the background. Set it to 0 for a model whose background comes last.
+        as_detectron2: set it for a detectron2 model, whose keypoints are COCO's plus half a pixel.
     """
 
     def __init__(self, folder: Path, split: str, categories: list[dict[str, Any]] | None = None) -> None:
@@ -30,12 +31,20 @@ class CocoFolder:
         self.listed = CocoFile(path)
         self.coco, self.ids = self.listed.index, list(self.listed.images)
         self.categories = categories or self.listed.categories
-        self.first_label = 1
+        self.first_label, self.as_detectron2 = 1, False
         self._places = {category["id"]: place for place, category in enumerate(self.categories)}
         if not self.ids:
             raise ValueError(f"{path} lists no images")
-        if unknown := {annotation["category_id"] for annotation in self.coco.anns.values()} - self._places.keys():
+        if (
+            unknown := {annotation["category_id"] for annotation in self.coco.dataset["annotations"]}
+            - self._places.keys()
+        ):
             raise ValueError(f"{path} uses a category that the training split lacks, {unknown.pop()!r}")
+        self._found: dict[Any, Path] = {}
+        if not all(self._path(index).is_file() for index in range(len(self))):  # perhaps in another case
+            self._found = {
+                number: file for file, number in self.listed.identify(find_images([folder / "images"])).items()
+            }
         for index in range(len(self)):
             if not self._path(index).is_file():
                 raise FileNotFoundError(f"{path} lists {self._path(index)}, which does not exist")
@@ -49,7 +58,9 @@ class CocoFolder:
         return len(self.ids)
 
     def _path(self, index: int) -> Path:
-        return self.folder / "images" / str(self.listed.images[self.ids[index]])
+        named = self.folder / "images" / str(self.listed.images[self.ids[index]])
+        found = self._found.get(self.ids[index], named)
+        return found if str(found).casefold() == str(named).casefold() else named
 
     def image(self, index: int) -> Tensor:
         return torch.tensor(read_image(self._path(index))).permute(2, 0, 1).contiguous() / 255
@@ -72,6 +83,7 @@ class CocoFolder:
             target["keypoints"] = torch.tensor([a["keypoints"] for a in objects], dtype=torch.float32).view(
                 len(objects), -1, 3
             )
+            target["keypoints"][:, :, :2] += 0.5 * self.as_detectron2
         return target
 
     def results(self, index: int, found: dict[str, Any]) -> list[dict[str, Any]]:
@@ -80,7 +92,7 @@ class CocoFolder:
         if "masks" in found:
             found["masks"] = [run_lengths(mask[0] > 0.5) for mask in found["masks"]]
         rows: list[dict[str, Any]] = result_rows(
-            found, self.ids[index], dict(enumerate(self.categories, self.first_label))
+            found, self.ids[index], dict(enumerate(self.categories, self.first_label)), self.as_detectron2
         )
         return rows
 

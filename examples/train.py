@@ -166,6 +166,7 @@ def main() -> None:
     torch.manual_seed(arguments.seed)
     model = build(arguments, data).to(device)
     data.first_label = validation.first_label = 0 if model.roi_heads.background_last else 1
+    data.as_detectron2 = validation.as_detectron2 = model.transform.rounding == "detectron2"
 
     if WORLD > 1:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")

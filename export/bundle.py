@@ -60,7 +60,7 @@ def bundle(model: Path, folder: Path, name: str, size: Size | None, max_batch: i
         script = draft("serve.sh")
         script.write_text(_serve_script(engine or (folder / _PLUGINS).exists()), encoding="ascii")
         script.chmod(0o755)
-    shape = [axes.get(side, side) for side in inputs[pictures]["shape"]]
+    shape = [axes.get(str(side), side) for side in inputs[pictures]["shape"]]
     batching = (
         f"Triton batches up to {batch}" if batch else "A fixed batch or threshold inputs rule out dynamic batching"
     )
@@ -104,14 +104,12 @@ def _config(name: str, metadata: Metadata, axes: Mapping[str, int], batch: int, 
     assert metadata.signature is not None
     platform = "onnxruntime_onnx" if op_library else "tensorrt_plan"
     lines = [f"name: {_quoted(name)}", f'platform: "{platform}"', f"max_batch_size: {batch}"]
-    for side, tensors in metadata.signature.items():
+    for side, tensors in (("input", metadata.signature["inputs"]), ("output", metadata.signature["outputs"])):
         for tensor_name, tensor in tensors.items():
             dims = [axes.get(size, -1) if isinstance(size, str) else size for size in tensor["shape"][bool(batch) :]]
             # Triton wants a dimension beside the batch, which `count` lacks.
             shape = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
-            lines.append(
-                f"{side[:-1]} {{ name: {_quoted(tensor_name)} data_type: TYPE_{_TYPES[tensor['dtype']]} {shape} }}"
-            )
+            lines.append(f"{side} {{ name: {_quoted(tensor_name)} data_type: TYPE_{_TYPES[tensor['dtype']]} {shape} }}")
     if batch:
         lines.append("dynamic_batching { max_queue_delay_microseconds: 1000 }")
     if op_library:  # serve.sh puts its folder on the loader's path
@@ -133,7 +131,7 @@ def _serve_script(plugins: bool) -> str:
     return (
         "#!/bin/sh\n"
         "# Serves this repository where tritonserver is installed, as in NVIDIA's container. Flags pass through.\n"
-        'here=$(cd "$(dirname "$0")" && pwd)\n'
+        'here=$(dirname -- "$(readlink -f -- "$0")")\n'
         'export LD_LIBRARY_PATH="$here${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"\n'
         f'exec tritonserver --model-repository="$here"{flag} "$@"\n'
     )

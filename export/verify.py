@@ -1,28 +1,31 @@
 """`roihead verify`: runs a model and its export on the same images, and reports how they differ."""
 
+import contextlib
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 
 from roihead.converters import convert, library_of
 from roihead.data.coco import CocoFile, Row, result_rows
 from roihead.data.comparison import TOLERANCES, pair_up
 from roihead.data.images import ImageSet
+from roihead.data.pixels import WHITE, Pixels
 from roihead.detector import Detector
 
+from .format.metadata import Metadata
 from .graph.jobs import describe
 from .loading.overrides import Overrides
-from .runtime.masks import run_lengths
+from .runtime.masks import finish_masks, run_lengths
 from .runtime.predictor import Predictor
 
 _MOST_SHOWN = 5
+_MOST_PASTED = 1 << 26  # values of an image's masks. Past it, the source's are pasted as Predictor's are
 
 
 def verify(
@@ -39,7 +42,10 @@ def verify(
     is_exact = metadata.precision == "float32" and predictor.provider == "cpu" and resizes_alike
     tolerances = TOLERANCES["exact" if is_exact else "reduced"] | dict(asked)
     categories = listed.by_label(metadata.num_classes, metadata.background, metadata.class_names) if listed else {}
-    sides = {"export": _Timed(lambda pixels: predictor([pixels])[0]), "source": _Timed(lambda x: _run(source, x))}
+    sides = {
+        "export": _Timed(lambda pixels: predictor([pixels])[0]),
+        "source": _Timed(lambda x: _run(source, x, metadata)),
+    }
     results: dict[str, list[Row]] = {name: [] for name in sides}
     pairs: list[dict[str, Any]] = []
     agreeing = 0
@@ -53,7 +59,7 @@ def verify(
         if listed:
             listed.note_size(images.ids[path], *pixels.shape[:2])
         for name in sides:
-            results[name] += result_rows(found[name], images.ids[path], categories)
+            results[name] += result_rows(found[name], images.ids[path], categories, metadata.is_detectron2)
     if not pairs:
         raise ValueError("nothing was detected, so nothing was compared. Give images with objects that the model knows")
 
@@ -121,21 +127,50 @@ def _as_exported(source: nn.Module, predictor: Predictor) -> tuple[nn.Module, di
     return source.to("cpu", torch.float32).eval(), changes
 
 
-def _run(model: nn.Module, pixels: NDArray[np.uint8]) -> dict[str, Any]:
-    with torch.no_grad():
-        [found] = model([torch.tensor(pixels).permute(2, 0, 1) / 255])
+def _run(model: nn.Module, pixels: Pixels, metadata: Metadata) -> dict[str, Any]:
+    size = pixels.shape[:2]
+    is_large = size[0] * size[1] * (metadata.max_detections or 100) > _MOST_PASTED
+    image = torch.from_numpy(pixels.astype("float32")).div_(WHITE[pixels.dtype.name]).permute(2, 0, 1)
+    with torch.no_grad(), _sparing(model) if is_large else contextlib.nullcontext():
+        [found] = model([image])
     arrays = {name: value.numpy() for name, value in found.items()}
-    return arrays | ({"masks": [run_lengths(mask[0] >= 0.5) for mask in arrays["masks"]]} if "masks" in found else {})
+    if "masks" in arrays and is_large:
+        arrays["masks"] = finish_masks(arrays["masks"][:, 0], arrays["boxes"], size, metadata.paste == "aligned", "rle")
+    elif "masks" in arrays:
+        arrays["masks"] = [run_lengths(mask[0] >= 0.5) for mask in arrays["masks"]]
+    return arrays
+
+
+@contextlib.contextmanager
+def _sparing(model: Any) -> Iterator[None]:
+    """Within this the model pastes no masks, and torchvision's makes no copies of the image to normalise it."""
+
+    def unpasted(masks: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return masks
+
+    def in_place(image: torch.Tensor) -> torch.Tensor:
+        mean, std = (
+            image.new_tensor(x)[:, None, None] for x in (model.transform.image_mean, model.transform.image_std)
+        )
+        return image.sub_(mean).div_(std)
+
+    with contextlib.ExitStack() as stack:
+        if isinstance(model, Detector):
+            stack.enter_context(mock.patch("roihead.detector.model.paste_masks", unpasted))
+        else:
+            stack.enter_context(mock.patch("torchvision.models.detection.transform.paste_masks_in_image", unpasted))
+            stack.enter_context(mock.patch.object(model.transform, "normalize", in_place))
+        yield
 
 
 class _Timed:
     """Times each call but an extra first one, which pays for the setting up."""
 
-    def __init__(self, run: Callable[[NDArray[np.uint8]], dict[str, Any]]) -> None:
+    def __init__(self, run: Callable[[Pixels], dict[str, Any]]) -> None:
         self.run = run
         self.seconds: list[float] = []
 
-    def __call__(self, pixels: NDArray[np.uint8]) -> dict[str, Any]:
+    def __call__(self, pixels: Pixels) -> dict[str, Any]:
         if not self.seconds:
             self.run(pixels)
         start = time.perf_counter()

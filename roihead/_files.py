@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+_DRAFTS = ".roihead-"
 
 
 def require_file(path: PathLike) -> Path:
@@ -36,10 +37,21 @@ def replacing(path: PathLike) -> Iterator[Path]:
         raise OSError(f"{named} is a device or a pipe. Give the name of the file to write")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"the folder {named.parent} does not exist")
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".roihead-") as folder:
+    with naming(named), tempfile.TemporaryDirectory(dir=target.parent, prefix=_DRAFTS) as folder:
         draft = Path(folder, named.name)
         yield draft
         draft.replace(target)
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Makes the system's errors name `path`, where they would name a draft or, as for a full disk, nothing."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (error.filename is None or _DRAFTS in str(error.filename)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
 
 
 def printable(text: str, line_break: str = "\n  ") -> str:

@@ -17,7 +17,11 @@ def resize_bytes(image: Tensor, size: tuple[int, int], filter: str) -> Tensor:
     """Resizes [C, H, W] floats in 0..1 by the filter "pillow" or "opencv". No gradient."""
     if image.size(1) == size[0] and image.size(2) == size[1]:
         return image
-    pixels = (image.detach().float().clamp(0, 1) * 255).round().int()
+    return torch.cat([_resize_plane(plane, size, filter) for plane in image.split(1)])  # in turn, to save memory
+
+
+def _resize_plane(image: Tensor, size: tuple[int, int], filter: str) -> Tensor:
+    pixels = image.detach().float().clamp(0, 1).mul_(255).round_().int()
     if filter == "pillow":
         pixels = _pillow_rows(_pillow_rows(pixels.transpose(1, 2), size[1]).transpose(1, 2), size[0])
     else:

@@ -150,15 +150,17 @@ class _Call(ctypes.Structure):
         ("outputs", ctypes.POINTER(Tensor)),
         ("output_count", ctypes.c_size_t),
         ("on_cuda", ctypes.c_int32),
+        ("threads", ctypes.c_int32),
     )
 
 
 class Kernel:
     """An op with its attributes, each as a sequence of numbers. Its methods raise ValueError on a bad call."""
 
-    def __init__(self, op: Op, attributes: Sequence[Sequence[float]], on_cuda: bool) -> None:
+    def __init__(self, op: Op, attributes: Sequence[Sequence[float]], on_cuda: bool, threads: int = 1) -> None:
         self.op = op
         self.on_cuda = on_cuda
+        self.threads = threads
         arrays = [_Attribute((ctypes.c_double * len(values))(*values), len(values)) for values in attributes]
         self._attributes = (_Attribute * len(arrays))(*arrays)
         self._call("roihead_check_attributes", [], [])
@@ -176,6 +178,7 @@ class Kernel:
             *(self.op.name.encode(), self._attributes, len(self._attributes)),
             *((Tensor * len(inputs))(*inputs), len(inputs), (Tensor * len(outputs))(*outputs), len(outputs)),
             self.on_cuda,
+            self.threads,
         )
         if error := getattr(_library(), function)(ctypes.byref(call), *arguments):
             raise ValueError(error.decode())

@@ -5,13 +5,15 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, TypedDict
+
+import msgspec
+from msgspec import Meta
 
 from roihead._files import PathLike, read_text, require_file
 from roihead._resize import code_of, resized_size
 
-from .limits import MOST_SIDE
-from .rules import check_fields
+from .limits import MOST_CLASSES, MOST_SIDE
 
 FORMAT_VERSION = 1
 ONNX_KEY = "roihead"
@@ -19,20 +21,36 @@ ONNX_KEY = "roihead"
 
 Size = tuple[int, int]  # height and width
 
+# People edit the metadata, and its numbers size allocations. So `Metadata.from_json` holds it to these types.
+Count = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+Sides = Annotated[list[Count], Meta(min_length=2, max_length=2)]
+
+
+class Builder(TypedDict):
+    name: Literal["tensorrt", "tensorrt_rtx"]
+    version: str
+
+
+class Port(TypedDict):
+    dtype: str
+    shape: list[str | Annotated[int, Meta(ge=-1, le=2**63 - 1)]]
+
+
+class Signature(TypedDict):
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+
 
 @dataclass(frozen=True)
 class Resize:
     """The shorter side becomes `min_size` unless the longer would pass `max_size`. docs/export.md has the rest."""
 
-    min_size: int
-    max_size: int
-    fixed_size: list[int] | None  # a height and width that overrides both
-    filter: str = "bilinear"  # or "pillow" or "opencv"
-    canvas: list[int] | None = None  # the one padded height and width of a file, which an image shrinks further to fit
-    rounding: str = "down"  # or "nearest" or "detectron2"
-
-    def __post_init__(self) -> None:
-        check_fields(vars(self))
+    min_size: Count
+    max_size: Count
+    fixed_size: Sides | None  # a height and width that overrides both
+    filter: Literal["bilinear", "pillow", "opencv"] = "bilinear"
+    canvas: Sides | None = None  # the one padded height and width of a file, which an image shrinks further to fit
+    rounding: Literal["down", "nearest", "detectron2"] = "down"
 
     def size_for(self, height: int, width: int) -> Size:
         return as_size(self.fixed_size) or resized_size(
@@ -54,26 +72,28 @@ def as_size(sides: Sequence[int] | None) -> Size | None:
 
 @dataclass(frozen=True)
 class Metadata:
-    kind: str  # "detector" or "head"
-    channels: int  # of the images, or for a head of the features
-    size_multiple: int
+    kind: Literal["detector", "head"]
+    channels: Count  # of the images, or for a head of the features
+    size_multiple: Count
     resize: Resize | None = None  # a detector's
-    strides: list[float] | None = None  # a head's
+    strides: list[Annotated[float, Meta(ge=2**-31, le=2**31)]] | None = None  # a head's
     class_names: list[str] | None = None  # by label
-    paste: str | None = None  # if there are masks: "torchvision" or "aligned", as in roihead.ops.paste_masks
-    num_classes: int | None = None  # with the background
-    background: int = 0  # its label
+    paste: Literal["torchvision", "aligned"] | None = None  # if there are masks, as in roihead.ops.paste_masks
+    num_classes: Annotated[int, Meta(ge=2)] | None = None  # with the background
+    background: Annotated[int, Meta(ge=0, le=MOST_CLASSES)] = 0  # its label
     score_threshold: float | None = None  # the model's own, also where the file takes them as inputs
     iou_threshold: float | None = None
-    max_detections: int | None = None
-    precision: str = "float32"  # of the layers
+    max_detections: Count | None = None
+    precision: Literal["float32", "float16"] = "float32"  # of the layers
     exact_frames: bool = False  # whether a file that takes frames resizes them by the very filter of `resize`
-    builder: dict[str, str] | None = None  # an engine's: the name and version of what built it
-    signature: dict[str, Any] | None = None  # an engine's: that of its ONNX file, as `read_onnx` gives it
-    profile: dict[str, list[int]] | None = None  # an engine's: the least, best and greatest size of each named axis
+    builder: Builder | None = None  # an engine's
+    signature: Signature | None = None  # an engine's: that of its ONNX file, as `read_onnx` gives it
+    # An engine's: the least, best and greatest size of each named axis.
+    profile: dict[str, Annotated[list[Count], Meta(min_length=3, max_length=3)]] | None = None
 
     def __post_init__(self) -> None:
-        check_fields(vars(self))
+        if (self.num_classes or 0) > MOST_CLASSES:
+            raise ValueError(f"{self.num_classes:,} classes pass the limit of {MOST_CLASSES:,}")
         if isinstance(self.resize, Resize) != (self.kind == "detector"):
             raise ValueError("a detector has a resize rule, and a head has none")
         if self.class_names is not None and self.num_classes not in (None, len(self.class_names)):
@@ -81,6 +101,10 @@ class Metadata:
                 f"got {len(self.class_names)} class names, but the model has {self.num_classes} classes with the "
                 "background"
             )
+
+    @property
+    def is_detectron2(self) -> bool:
+        return self.resize is not None and self.resize.rounding == "detectron2"
 
     def padded(self, size: Sequence[int]) -> Size:
         height, width = (-(-side // self.size_multiple) * self.size_multiple for side in size)
@@ -100,17 +124,11 @@ class Metadata:
             stored: dict[str, Any] = json.loads(text)
             version = stored["format"]
             if version == FORMAT_VERSION:
-                stored["resize"] = stored["resize"] and Resize(**_known(Resize, stored["resize"]))
-                return cls(**_known(cls, stored))
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+                return msgspec.convert(stored, cls)  # which leaves out the keys that a later release added
+        except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"the metadata of {source} is damaged: {cause}") from error
         raise OtherFormat(source, version)
-
-
-def _known(kind: type, stored: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out the keys that a later release added."""
-    return {field.name: stored[field.name] for field in dataclasses.fields(kind) if field.name in stored}
 
 
 class OtherFormat(ValueError):
@@ -153,14 +171,14 @@ def read_onnx(path: PathLike) -> tuple[Any, Metadata]:
         raise ValueError(f"{path} is not an ONNX file, or it is cut short. Copy or export it again") from error
     metadata = Metadata.from_json({entry.key: entry.value for entry in model.metadata_props}.get(ONNX_KEY), path)
 
-    def describe(tensor: Any) -> dict[str, Any]:
-        shape = [size.dim_param or size.dim_value for size in tensor.shape.dim]
-        if tensor.elem_type not in onnx.helper.get_all_tensor_dtypes():
-            raise ValueError(f"{path} has an input or an output of no known type. Export it again")
-        return {"dtype": onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, "shape": shape}
+    def describe(values: Any) -> dict[str, Port]:
+        ports: dict[str, Port] = {}
+        for name, tensor in ((value.name, value.type.tensor_type) for value in values):
+            if tensor.elem_type not in onnx.helper.get_all_tensor_dtypes():
+                raise ValueError(f"{path} has an input or an output of no known type. Export it again")
+            shape = [size.dim_param or size.dim_value for size in tensor.shape.dim]
+            ports[name] = {"dtype": onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, "shape": shape}
+        return ports
 
-    signature = {
-        side: {value.name: describe(value.type.tensor_type) for value in values}
-        for side, values in (("inputs", model.graph.input), ("outputs", model.graph.output))
-    }
+    signature: Signature = {"inputs": describe(model.graph.input), "outputs": describe(model.graph.output)}
     return model, dataclasses.replace(metadata, signature=signature)

@@ -32,11 +32,11 @@ def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Me
         transform = model.transform
         fixed_size, canvas = (size and list(map(int, size)) for size in (transform.fixed_size, transform.canvas))
         least, most = int(transform.min_size[-1]), int(transform.max_size)
-        resize = Resize(least, most, fixed_size, transform.filter, canvas, transform.rounding)
+        resize = Resize(least, most, fixed_size, transform.filter, canvas, transform.rounding)  # type: ignore[arg-type]
         metadata = Metadata("detector", len(transform.image_mean), transform.size_multiple, resize=resize)
     else:
         metadata = Metadata("head", head.in_channels, 1, strides=list(head.strides))
-    return dataclasses.replace(
+    described = dataclasses.replace(
         metadata,
         class_names=None if class_names is None else [str(name) for name in class_names],
         paste=None if head.mask_head is None else "aligned" if head.aligned_masks else "torchvision",
@@ -46,6 +46,7 @@ def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Me
         iou_threshold=head.nms_thresh,
         max_detections=head.detections_per_img,
     )
+    return Metadata.from_json(described.to_json(), "this model")  # so that no file is written that would be refused
 
 
 def make_job(

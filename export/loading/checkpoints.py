@@ -4,7 +4,7 @@ import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,22 +26,27 @@ class Checkpoint:
     path: str
     state: dict[str, Tensor]
     notes: dict[str, Any]  # whatever is stored beside the state dict
+    modules: dict[str, dict[str, Any]] = field(
+        default_factory=dict
+    )  # a whole model's attributes, by their keys' prefix
 
     @classmethod
     def read(cls, path: str) -> "Checkpoint":
-        """Takes a state dict: bare, under one of `_HOLDERS`, or as safetensors. It runs no pickled code."""
+        """Takes a state dict or a whole model, bare or under one of `_HOLDERS`. It runs no pickled code."""
         stored = _load(require_file(path))
         if isinstance(stored, dict) and (version := stored.get("roihead_format", FORMAT_VERSION)) != FORMAT_VERSION:
             raise OtherFormat(path, version)
         nested = [stored[key] for key in _HOLDERS if isinstance(stored, dict) and key in stored]
         for candidate in (*nested, stored):
-            items = candidate.items() if isinstance(candidate, dict) else ()
+            modules = {key.replace("_orig_mod.", ""): own for key, own in unpickling.modules_of(candidate)}
+            tensors = unpickling.state_dict_of(candidate) if modules else candidate
+            items = tensors.items() if isinstance(tensors, dict) else ()
             # torch.compile puts this step into the path of each module that it wraps.
             state = {str(key).replace("_orig_mod.", ""): value for key, value in items if isinstance(value, Tensor)}
             if state:
-                return cls(path, state, {} if candidate is stored else stored)
+                return cls(path, state, {} if candidate is stored else stored, modules)
         if isinstance(pickled := (*nested, stored)[0], unpickling.Inert):
-            raise ValueError(f"{path} holds a pickled {pickled.name}, which is code. Save the model's state_dict()")
+            raise ValueError(f"{path} holds a pickled {pickled.name}, with no tensors. Save the model's state_dict()")
         keys = f" Its keys are {_some(map(str, stored))}" if isinstance(stored, dict) and stored else ""
         raise ValueError(f"{path} has no state dict: bare, under `model` or under `state_dict`.{keys}")
 
@@ -57,6 +62,7 @@ class Checkpoint:
         if others := [key for key in self.state if not key.startswith(prefix)]:
             warnings.warn(f"{self.path} has tensors outside {prefix!r}, which go unused: {_some(others)}", stacklevel=2)
         self.state = {key.removeprefix(prefix): value for key, value in self.state.items() if key.startswith(prefix)}
+        self.modules = {key.removeprefix(prefix): own for key, own in self.modules.items() if key.startswith(prefix)}
 
     def drop_implied(self, implied: Mapping[str, Tensor]) -> None:
         """Takes out the tensors that only repeat a config's values, and reports any that disagree."""
@@ -95,6 +101,32 @@ class Checkpoint:
             raise ValueError(
                 "\n".join([f"{self.path} does not fit {name}. Name the model that it was saved from", *lines])
             )
+        self._compare_settings(model, name)
+
+    def _compare_settings(self, model: nn.Module, name: str) -> None:
+        """A whole model also tells its sizes, anchors and thresholds, which no tensor's shape gives away."""
+        unlike = [
+            f"{path}.{key} is {stored}, not {value}"
+            for path, module in model.named_modules()
+            for key, stored in self.modules.get(f"{path}.", {}).items()
+            if key not in ("training", "scales") and _is_plain(stored) and _is_plain(value := vars(module).get(key))
+            if _as_lists(stored) != _as_lists(value)
+        ]
+        if unlike:
+            warnings.warn(
+                f"only the tensors of {self.path} are used, and its model differs from {name}: {_some(unlike)}. "
+                "To keep those, give a file.py:factory that builds the model as training did",
+                stacklevel=2,
+            )
+
+
+def _is_plain(value: Any) -> bool:
+    items = value.values() if type(value) is dict else value if isinstance(value, list | tuple) else None
+    return isinstance(value, int | float | str) if items is None else all(map(_is_plain, items))
+
+
+def _as_lists(value: Any) -> Any:
+    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _load(path: Path) -> Any:
@@ -107,7 +139,7 @@ def _load(path: Path) -> Any:
             if not isinstance(stored, int):  # which starts torch's older format
                 return unpickling.with_tensors(stored)
         if not _is_torchscript(path):
-            return torch.load(path, map_location="cpu", pickle_module=unpickling, weights_only=False)
+            return unpickling.load_torch_file(path)
     except Exception as error:  # a damaged file can raise nearly anything
         raise ValueError(
             f"{path} is damaged, cut short or not a checkpoint. Copy it, or torch.save it, again"

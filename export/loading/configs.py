@@ -1,20 +1,15 @@
-"""Reads the config files of detectron2 and MMDetection into plain dicts, without either library."""
+"""Reads the configs that are data: detectron2's YAML files, and the copy in an MMDetection checkpoint."""
 
 import ast
 import contextlib
-import re
 from pathlib import Path
-from typing import IO, Any
-from unittest import mock
+from typing import Any
 
 import yaml
 
 from roihead._files import read_text
 
 from .checkpoints import Checkpoint
-
-# An MMDetection config has relative imports only within `with read_base():`.
-_IMPORTS_OF_DETECTRON2 = re.compile(r"^(from|import) (detectron2|omegaconf|fvcore|\.)", re.MULTILINE)
 
 
 class _Loader(yaml.SafeLoader):
@@ -66,35 +61,6 @@ def _evaluated(value: Any) -> Any:
 def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     nested = [key for key, value in own.items() if isinstance(value, dict) and isinstance(base.get(key), dict)]
     return base | own | {key: _merged(base[key], own[key]) for key in nested}
-
-
-def read_mmdetection(path: Path) -> dict[str, Any]:
-    """Runs the Python file and its `_base_`, as MMDetection does. Its `custom_imports` are not imported."""
-    from mmengine.config import Config
-
-    if _IMPORTS_OF_DETECTRON2.search(read_text(path)):
-        raise ValueError(
-            f"in {path}, model is a LazyConfig's, which needs detectron2 itself. "
-            "Give a file.py:factory that instantiates it"
-        )
-    try:
-        with mock.patch("mmengine.config.config.open", _open_past_a_bom, create=True):
-            values: dict[str, Any] = Config.fromfile(path, import_custom_modules=False).to_dict()
-    except Exception as error:  # it is code, and can raise anything
-        raise ValueError(
-            f"cannot read {path} as an MMDetection config: {type(error).__name__}: {str(error)[:300]}\n"
-            "If its _base_ files are not at hand, give the checkpoint as MODEL, to use the copy inside. For a "
-            "function that builds the model, write file.py:factory"
-        ) from error
-    if "model" not in values:
-        raise ValueError(
-            f"{path} sets no `model`, as a config would. For a function that builds one, write {path}:NAME"
-        )
-    return values
-
-
-def _open_past_a_bom(path: str, mode: str = "r", encoding: str = "utf-8") -> IO[str]:
-    return open(path, mode, encoding="utf-8-sig" if mode == "r" else encoding)
 
 
 class _DictCalls(ast.NodeTransformer):

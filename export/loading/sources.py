@@ -1,11 +1,13 @@
 """Builds the model that the command line names, and loads its weights."""
 
+import contextlib
 import importlib
 import importlib.machinery
 import os
 import sys
 import types
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +46,8 @@ def read_source(source: str, weights: str | None) -> tuple[nn.Module, list[str] 
         return _from_config(Path(source), weights)
     if ":" in source:
         checkpoint = None if weights is None else Checkpoint.read(weights)
-        model = _call_factory(*source.rsplit(":", 1))
+        with neighbours_of(source):
+            model = _call_factory(*source.rsplit(":", 1))
         if checkpoint:
             checkpoint.strip_prefix(model.state_dict())
     else:
@@ -70,7 +73,8 @@ def _from_config(path: Path, weights: str | None) -> tuple[nn.Module, list[str] 
     from roihead.converters import detectron2_config, mmdetection_config
     from roihead.converters.settings import UnsupportedSetting
 
-    from .configs import config_within, read_detectron2, read_mmdetection
+    from .configs import config_within, read_detectron2
+    from .python_configs import read_mmdetection
 
     suffix, holder = path.suffix.lower(), None
     if suffix in _CHECKPOINTS:
@@ -110,7 +114,9 @@ def _build_for(checkpoint: Checkpoint | None, models: Any, name: str) -> nn.Modu
 
 def _frozen_norm_eps(checkpoint: Checkpoint, name: str) -> float | None:
     """torchvision sets eps to 0 with its first ResNet-50 detectors' COCO weights, and no state dict says so."""
-    eps: float | None = checkpoint.notes.get("frozen_norm_eps")
+    eps: float | None = checkpoint.modules.get("backbone.body.bn1.", {}).get(
+        "eps", checkpoint.notes.get("frozen_norm_eps")
+    )
     is_frozen = "backbone.body.bn1.running_var" in checkpoint.state and not any(
         "num_batches" in k for k in checkpoint.state
     )
@@ -140,11 +146,20 @@ def _torchvision_models(name: str) -> Any:
     return models
 
 
+@contextlib.contextmanager
+def neighbours_of(source: str) -> Iterator[None]:
+    """Within this a factory's code may import its neighbours, as under `python file.py` or `python -m module`."""
+    before, home = sys.path[:], source.rpartition(":")[0]
+    if home:
+        sys.path.insert(0, str(Path(home).parent.resolve() if home.endswith(".py") else Path.cwd()))
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+
+
 def _call_factory(home: str, name: str) -> nn.Module:
-    # The code may import its neighbours, as it could under `python file.py` or `python -m module`.
-    is_file = home.endswith(".py")
-    sys.path.insert(0, str(Path(home).parent.resolve() if is_file else Path.cwd()))
-    if is_file:
+    if home.endswith(".py"):
         loader = importlib.machinery.SourceFileLoader(f"_roihead_source_{Path(home).stem}", str(require_file(home)))
         module = sys.modules[loader.name] = types.ModuleType(loader.name)
         module.__file__ = home

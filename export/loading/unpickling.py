@@ -1,12 +1,18 @@
-"""Reads pickles without running their code.
+"""Reads checkpoints without running their code.
 
-Checkpoints hold more than tensors: argument namespaces, configs, loggers, NumPy arrays. torch's `weights_only` refuses
-such a file whole. Here nothing that a pickle names is imported or called. Each name becomes an `Inert` that only
-records what it is given, except for the few that make tensors.
+They hold more than tensors: argument namespaces, configs, loggers, NumPy arrays, whole modules. Each such name becomes
+an `Inert`, which only records what it is given. torch's `weights_only` loader does the reading where it can. Our own
+unpickler takes the rest: plain pickles, torch's older format, later protocols, and subclasses of list and dict.
 """
 
+import contextlib
 import pickle
+import sys
+import warnings
+import zipfile
 from collections import OrderedDict
+from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -23,6 +29,7 @@ class Inert(dict[Any, Any]):
     """Stands for an object or a call. It is a dict, since the object may have been one."""
 
     name = ""
+    dump_patches = False  # which torch reads of a module's class, in its older format
     arguments: tuple[Any, ...] = ()
     state: Any = None
 
@@ -42,10 +49,45 @@ class Inert(dict[Any, Any]):
         """The object was a list."""
 
 
+def _inert(name: str) -> type:
+    return type("Inert", (Inert,), {"name": name})
+
+
+def load_torch_file(path: Path) -> Any:
+    if zipfile.is_zipfile(path):
+        with contextlib.suppress(pickle.UnpicklingError), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            with torch.serialization.safe_globals([(_inert(name), name) for name in names]):
+                return torch.load(path, map_location="cpu", weights_only=True)
+    return torch.load(path, map_location="cpu", pickle_module=sys.modules[__name__], weights_only=False)
+
+
+def modules_of(module: Any, prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+    """If it stands for a torch module: the attributes of it and of each within, with the prefix of their keys."""
+    if isinstance(module, Inert) and isinstance(module.state, dict) and "_modules" in module.state:
+        yield prefix, module.state
+        for name, child in module.state["_modules"].items():
+            yield from modules_of(child, f"{prefix}{name}.")
+
+
+def state_dict_of(module: Any) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    for prefix, own in modules_of(module):
+        passing = own.get("_non_persistent_buffers_set", ())
+        passing = passing.arguments[0] if isinstance(passing, Inert) else passing
+        state |= {
+            prefix + name: value
+            for name, value in (own["_parameters"] | own["_buffers"]).items()
+            if name not in passing
+        }
+    return state
+
+
 class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module}.{name}"
-        return _ALLOWED.get(path) or type("Inert", (Inert,), {"name": path})
+        return _ALLOWED.get(path) or _inert(path)
 
 
 def load(file: IO[bytes], **options: Any) -> Any:

@@ -130,11 +130,13 @@ def view(array: Array, batched: bool = False) -> Tensor:
 
 
 @functools.lru_cache(maxsize=64)
-def kernel(op: str, attributes: tuple[float, ...], on_cuda: bool) -> Kernel:
-    return Kernel(op_table()[op], [[value] for value in attributes], on_cuda)
+def kernel(op: str, attributes: tuple[float, ...], on_cuda: bool, threads: int = 1) -> Kernel:
+    return Kernel(op_table()[op], [[value] for value in attributes], on_cuda, threads)
 
 
-def run_on_host(op: str, attributes: tuple[float, ...], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    chosen = kernel(op, attributes, False)
+def run_on_host(
+    op: str, attributes: tuple[float, ...], inputs: Sequence[Tensor], outputs: Sequence[Tensor], threads: int = 1
+) -> None:
+    chosen = kernel(op, attributes, False, threads)
     workspace = np.empty(chosen.workspace_bytes(inputs), np.uint8)
     chosen.run(inputs, outputs, workspace.ctypes.data)

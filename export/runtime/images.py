@@ -2,34 +2,46 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from roihead.data.pixels import WHITE, warn_if_dark
+
 from ..format.limits import check_input_size
 from ..format.metadata import Metadata, Size
 from .arrays import Array, DeviceArray, dense_strides
 
-_WHITE = {"uint8": 255, "uint16": 65535}
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def as_frame(image: Any, channels: int, index: int) -> Array:
-    """An [H, W, C] view of a CHW float image, or of an HWC one of 8 or 16 bits."""
+    """An [H, W, C] view of a CHW float image, or of an HWC one of 8 or 16 bits. A grey one serves each channel."""
     array: Array = image if isinstance(image, DeviceArray) else _on_host(image)
-    if len(array.shape) == 3 and all(array.shape):
-        if str(array.dtype) in _WHITE and array.shape[2] == channels:
-            return array
-        if str(array.dtype) in _FLOATS and array.shape[0] == channels:
-            if isinstance(array, np.ndarray) and array[:, ::16, ::16].max() > 2:
-                warnings.warn("a float image has values above 2, but must be in 0..1. Divide it by 255", stacklevel=2)
-            return array.transpose(1, 2, 0)
+    is_float = str(array.dtype) in _FLOATS
+    if len(array.shape) in (2, 3) and all(array.shape) and (is_float or str(array.dtype) in WHITE):
+        frame = array.transpose(1, 2, 0) if is_float and len(array.shape) == 3 else array
+        if frame.shape[2:] in ((), (1,), (channels,)):
+            if isinstance(frame, np.ndarray):
+                warn_if_dark(frame, f"image {index}")
+                if is_float and frame[::16, ::16].max() > 2:
+                    warnings.warn(
+                        "a float image has values above 2, but must be in 0..1. Divide it by 255", stacklevel=2
+                    )
+            return frame if frame.shape[2:] == (channels,) else _repeated(frame, channels)
     raise ValueError(
         f"image {index} is {array.dtype} {list(array.shape)}. "
-        f"It must be float [{channels}, H, W] in 0..1, or uint16 or uint8 [H, W, {channels}]"
+        f"It must be float [{channels}, H, W] in 0..1, or uint16 or uint8 [H, W, {channels}], or grey"
     )
+
+
+def _repeated(grey: Array, channels: int) -> Array:
+    shape, strides = (*grey.shape[:2], channels), (*grey.strides[:2], 0)
+    if isinstance(grey, DeviceArray):
+        return replace(grey, shape=shape, strides=strides)
+    return np.lib.stride_tricks.as_strided(grey, shape, strides, writeable=False)
 
 
 def _on_host(image: Any) -> NDArray[Any]:
@@ -50,7 +62,7 @@ def as_bytes(frame: Array, bgr: bool, index: int) -> Array:
             )
         return frame
     if frame.dtype != np.uint8:
-        frame = np.rint((frame / _WHITE.get(frame.dtype.name, 1)).clip(0, 1) * 255).astype(np.uint8)
+        frame = np.rint((frame / WHITE.get(frame.dtype.name, 1)).clip(0, 1) * 255).astype(np.uint8)
     # A plane at a time, which NumPy does several times as fast as a reversed copy.
     return (
         np.stack([frame[:, :, c] for c in reversed(range(frame.shape[2]))], 2) if bgr else np.ascontiguousarray(frame)
@@ -80,7 +92,7 @@ class Batch:
             sizes = [rule.size_for(*size) for size in sizes]
             padded = metadata.padded([max(sides) for sides in zip(*sizes, least[2:], strict=True)])
             shape = rows, metadata.channels, *padded
-            whites = (_WHITE.get(str(frame.dtype), 1) for frame in frames)
+            whites = (WHITE.get(str(frame.dtype), 1) for frame in frames)
             resizes = [
                 rule.op_attributes(size, 1, padded, bgr, white) for size, white in zip(sizes, whites, strict=True)
             ]

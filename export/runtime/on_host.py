@@ -1,5 +1,6 @@
 """Predictor's steps around a session that takes NumPy arrays."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +11,13 @@ from .arrays import Array, run_on_host, view
 from .images import Batch
 from .onnx_runner import OnnxRunner
 
+_MOST_THREADS = 4  # for the resize. More would take longer to start than they save
+
 
 class OnHost:
-    def __init__(self, runner: OnnxRunner, thresholds: Mapping[str, NDArray[Any]]) -> None:
+    def __init__(self, runner: OnnxRunner, thresholds: Mapping[str, NDArray[Any]], threads: int | None) -> None:
         self._runner, self._thresholds = runner, thresholds
+        self._threads = min(threads or len(os.sched_getaffinity(0)), _MOST_THREADS)
 
     def borrow(self, array: Any, gpu: int, index: int) -> Array:
         raise ValueError(f"image {index} is on GPU {gpu}, but this Predictor takes images in the host's memory")
@@ -22,10 +26,10 @@ class OnHost:
         return np.array(frame)
 
     def run(self, batch: Batch) -> dict[str, NDArray[Any]]:
-        return self._runner.run({**make_inputs(batch), **self._thresholds})
+        return self._runner.run({**make_inputs(batch, self._threads), **self._thresholds})
 
 
-def make_inputs(batch: Batch) -> dict[str, NDArray[Any]]:
+def make_inputs(batch: Batch, threads: int = 1) -> dict[str, NDArray[Any]]:
     inputs = {name: np.empty(shape, dtype) for name, (dtype, shape) in batch.inputs().items()}
     for array in inputs.values():
         array[len(batch.frames) :] = 0
@@ -33,7 +37,7 @@ def make_inputs(batch: Batch) -> dict[str, NDArray[Any]]:
         if batch.resizes:
             outputs = inputs["images"][row], inputs["image_sizes"][row], np.empty(2, np.float32)
             views = [view(array, batched=True) for array in (frame, *outputs)]
-            run_on_host("resize_frames", batch.resizes[row], views[:1], views[1:])
+            run_on_host("resize_frames", batch.resizes[row], views[:1], views[1:], threads)
         else:
             inputs["frames"][row] = frame
     return inputs

@@ -1,6 +1,7 @@
 """Runs an ONNX file in ONNX Runtime, with our op library."""
 
 import contextlib
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -25,8 +26,13 @@ class OnnxRunner:
     how_to_resize = "Export the model again with another --size, or with none"
     graphs_may_use_host = False
 
-    def __init__(self, path: Path, provider: str | None, device: int | None, cuda_graphs: bool) -> None:
+    def __init__(
+        self, path: Path, provider: str | None, device: int | None, cuda_graphs: bool, threads: int | None
+    ) -> None:
         try:
+            # Its telemetry has a thread, for which a forked child would wait without end as it exits.
+            if "onnxruntime" not in sys.modules:
+                os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
             import onnxruntime
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError("ONNX files need ONNX Runtime. Install roihead's extra `cpu` or `gpu`") from error
@@ -49,7 +55,7 @@ class OnnxRunner:
                 no_gpu, options = error, {"device_id": str(device or 0)}
             providers.insert(0, (PROVIDERS["cuda"], options))
         with gpu.current() if gpu else contextlib.nullcontext():
-            self._session = _open(onnxruntime, path, providers)
+            self._session = _open(onnxruntime, path, providers, threads)
         self._stream_owner = gpu  # set after the session, so that it goes after it
         self._session.disable_fallback()  # or a failed call would move the session to the CPU
         self.provider = "cuda" if self._session.get_providers()[0] == PROVIDERS["cuda"] else "cpu"
@@ -127,14 +133,28 @@ def _refuse_if_newer(path: Path) -> None:
         pass
 
 
-def _open(onnxruntime: Any, path: Path, providers: list[Any]) -> Any:
+def _without_overloads(path: Path) -> bytes | None:
+    """A file of the first release tells its fallback bodies apart in a way that ONNX Runtime ignores before 1.27."""
+    from ..graph.fallbacks import attach_fallbacks
+
+    model = read_onnx(path)[0]
+    if not any(function.overload for function in model.functions):
+        return None
+    attach_fallbacks(model)
+    return bytes(model.SerializeToString())
+
+
+def _open(onnxruntime: Any, path: Path, providers: list[Any], threads: int | None) -> Any:
     options, no_library = onnxruntime.SessionOptions(), None
     options.log_severity_level = 3  # it would warn of each fp16 constant that it cannot fold on a CPU
+    options.intra_op_num_threads = threads or 0
     try:
         options.register_custom_ops_library(library_path("onnxruntime"))
     except FileNotFoundError as error:
         no_library = error
     source = path if str(path).isprintable() else path.read_bytes()  # ONNX Runtime takes only names in UTF-8
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 27) and no_library:
+        source = _without_overloads(path) or source
     try:
         session = onnxruntime.InferenceSession(source, options, providers=providers)
     except Exception as error:

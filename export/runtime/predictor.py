@@ -1,8 +1,11 @@
 """Runs an exported detector on images."""
 
+import ctypes
 import itertools
 import logging
+import os
 import re
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -23,6 +26,17 @@ from .onnx_runner import PROVIDERS, OnnxRunner
 
 Found = dict[str, Any]
 
+_RUNNERS: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def _keep_forever() -> None:
+    """A forked child lacks its parent's threads, so closing a session would wait for them without end."""
+    for runner in _RUNNERS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(runner))
+
+
+os.register_at_fork(after_in_child=_keep_forever)
+
 
 class Predictor:
     """Runs an ONNX file in ONNX Runtime, or an engine in TensorRT. It needs no torch, and threads may share it.
@@ -38,6 +52,8 @@ class Predictor:
         bgr: whether images have their channels in reverse, as OpenCV's do.
         on_device: on a GPU, leaves the results' arrays there, for `torch.from_dlpack` and its like.
         cuda_graphs: whether to replay a CUDA graph for a shape that recurs.
+        batch_size: the most images of a call that run at once, which bounds its memory.
+        threads: how many a call may use on the CPU. By default one for each core.
 
     Attributes:
         class_names: by label, or None if the export was given none.
@@ -58,7 +74,14 @@ class Predictor:
         bgr: bool = False,
         on_device: bool = False,
         cuda_graphs: bool = True,
+        batch_size: int = 16,
+        threads: int | None = None,
     ) -> None:
+        options = {name: value for name, value in locals().items() if name != "self"}
+        self._options: dict[str, Any] = options | {"path": Path(path).absolute()}
+        self._process = os.getpid()
+        if min(batch_size, 1 if threads is None else threads) < 1:
+            raise ValueError("batch_size and threads must be at least 1")
         if masks not in FORMS:
             raise ValueError(f"masks must be one of {', '.join(FORMS)}, not {masks!r}")
         if provider not in (None, *PROVIDERS):
@@ -71,7 +94,7 @@ class Predictor:
         self._runner = (
             EngineRunner(path, index, cuda_graphs)
             if is_engine(path)
-            else OnnxRunner(path, provider, index, cuda_graphs)
+            else OnnxRunner(path, provider, index, cuda_graphs, threads)
         )
         self.metadata = self._runner.metadata
         if self.metadata.kind != "detector":
@@ -90,17 +113,32 @@ class Predictor:
             self._steps = OnGpu(self._runner, self._runner.gpu, thresholds)
         else:
             assert isinstance(self._runner, OnnxRunner)
-            self._steps = OnHost(self._runner, thresholds)
+            self._steps = OnHost(self._runner, thresholds, threads)
         self.class_names = self.metadata.class_names
         self.inputs, self.outputs = list(self._runner.inputs), list(self._runner.outputs)
         self.provider = self._runner.provider
+        _RUNNERS.add(self._steps)
         logging.getLogger("roihead").info("%s runs on the provider %s", path, self.provider)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the path and the options, and opens the file again."""
+        return self._options
+
+    def __setstate__(self, options: dict[str, Any]) -> None:
+        Predictor.__init__(self, **options)
+
+    def _follow_fork(self) -> None:
+        if self._process != os.getpid():
+            if self.provider != "cpu":
+                raise RuntimeError("CUDA does not work after a fork. Start the processes with the method 'spawn'")
+            self.__setstate__(self._options)
+
     def __call__(self, images: Sequence[Any]) -> list[Found]:
-        """Detects in a list of images of any sizes: CHW float in 0..1, or HWC uint8 or uint16.
+        """Detects in a list of images of any sizes: CHW float in 0..1, or HWC uint8 or uint16, or grey.
 
         On a GPU, an image may be any array with DLPack that lies there.
-        They run as one batch, as in torchvision, or in as few as the file allows. Frames of one batch share a size.
+        They run as one batch, as in torchvision, up to `batch_size` and what the file allows. Frames of one batch
+        share a size.
 
         Returns:
             For each image `boxes` [N, 4] in its own pixels, `labels` [N] and `scores` [N], by falling score.
@@ -109,12 +147,13 @@ class Predictor:
         """
         if len(getattr(images, "shape", ())) == 3:
             raise ValueError("Predictor takes a list of images. Put a single image in a list")
-        frames = [self._frame(image, index) for index, image in enumerate(images)]
+        self._follow_fork()
+        frames = (self._frame(image, index) for index, image in enumerate(images))
         runs = itertools.groupby(frames, lambda frame: self._takes_frames and frame.shape)
-        step, detections = self._runner.most[0], []
-        for run in (list(run) for _, run in runs):
-            for start in range(0, len(run), step):
-                detections += self._detect(run[start : start + step])
+        step, detections = min(max(self._options["batch_size"], self._runner.least[0]), self._runner.most[0]), []
+        for _, run in runs:
+            while batch := list(itertools.islice(run, step)):
+                detections += self._detect(batch)
         return detections
 
     def stream(self, frames: Iterable[Any], batch_size: int = 4) -> Iterator[Found]:
@@ -126,6 +165,7 @@ class Predictor:
         """
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+        self._follow_fork()
         return self._stream(iter(frames), min(batch_size, self._runner.most[0]))
 
     def _stream(self, frames: Iterator[Any], step: int) -> Iterator[Found]:

@@ -13,7 +13,7 @@ import onnx
 from roihead._files import PathLike, replacing
 
 from ..format.limits import check_input_size
-from ..format.metadata import Metadata, Resize, Size, read_onnx, sidecar_path
+from ..format.metadata import Builder, Metadata, Resize, Size, read_onnx, sidecar_path
 from ..graph.fallbacks import strip_fallbacks
 from .host import load_tensorrt, logger
 from .progress import monitor
@@ -70,7 +70,7 @@ def build_engine(
             raise ValueError("only TensorRT-RTX builds for a given architecture. TensorRT builds for the GPU at hand")
         trt = load_tensorrt(runtime if arch is None else "tensorrt_rtx", plugins)
         draft.write_bytes(_build(trt, model, axes, arch, cache))
-        builder = {"name": trt.__name__, "version": trt.__version__}
+        builder: Builder = {"name": trt.__name__, "version": trt.__version__}
         used = {size.dim_param for value in model.graph.input for size in value.type.tensor_type.shape.dim}
         profile = {name: list(sizes) for name, sizes in axes.items() if name in used}
         sidecar.write_text(dataclasses.replace(metadata, builder=builder, profile=profile).to_json(), encoding="utf-8")
@@ -165,7 +165,11 @@ def _timings(trt: Any, config: Any, path: Path | None) -> Iterator[None]:
 
 
 def _adapt_first_frames(graph: onnx.GraphProto) -> None:
-    """A frames file of the first release resizes with standard nodes, of which TensorRT cannot take two."""
+    """A frames file of the first release resizes with standard nodes, of which TensorRT cannot take some."""
+    if shapes := [node for node in graph.node if node.op_type == "Shape" and node.input[0] == "frames"]:
+        for node in shapes:  # only a Cast may read uint8
+            node.input[0] = "frames.floats"
+        graph.node.insert(0, onnx.helper.make_node("Cast", ["frames"], ["frames.floats"], to=onnx.TensorProto.FLOAT))
     for node in graph.node:
         if node.name == "frames.lost_pixel":  # it follows the rounding of doubles, which TensorRT lacks
             node.op_type = "Identity"

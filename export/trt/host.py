@@ -30,6 +30,8 @@ def load_tensorrt(runtime: str | None = None, plugins: str | None = None) -> Any
     if runtime not in (None, *RUNTIMES) or plugins not in (None, "cpp", "python"):
         raise ValueError(f"runtime must be one of {RUNTIMES}, and plugins 'cpp' or 'python'")
     trt = _import(RUNTIMES if runtime is None else [runtime])
+    if trt.__name__ == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < (10, 3):
+        raise RuntimeError(f"roihead needs TensorRT 10.3 or later, and this is {trt.__version__}")
     if not build_info()["cuda_architectures"]:
         raise RuntimeError("TensorRT needs roihead's CUDA kernels. Put nvcc on the PATH and install roihead again")
     with _lock:

@@ -23,8 +23,9 @@ std::atomic<ILoggerFinder*> logger_finder;
 
 void log_error(const char* message) noexcept {
   ILoggerFinder* finder = logger_finder;
-  if (ILogger* logger = finder ? finder->findLogger() : nullptr) {
-    logger->log(ILogger::Severity::kERROR, message);
+  const Release release = Release::of_object(finder);
+  if (void* logger = release.is_known() ? release.find_logger(finder) : nullptr) {
+    release.log_error(logger, message);
   } else {
     fprintf(stderr, "%s\n", message);
   }

@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/table.h"
+#include "release.h"
 
 namespace roihead {
 
@@ -24,15 +24,18 @@ class SelfRegistration {
   // Registers with each TensorRT in the process.
   void add(const std::vector<Creator*>& creators) {
     for (void* library : open_runtimes()) {
-      const auto get_version = reinterpret_cast<int32_t (*)()>(dlsym(library, "getInferLibVersion"));
       const auto get_registry = reinterpret_cast<void* (*)()>(dlsym(library, "getPluginRegistry"));
-      if (!get_version || !get_registry) continue;
-      const Registry registry{get_registry(), get_version()};
+      const Registry registry{get_registry ? get_registry() : nullptr, Release::of_library(library)};
       if (!registry.object) continue;
       // cmake/TensorRT.cmake says why its parser needs this.
-      if (registry.is_rtx()) dlopen((own_folder() + "/libroihead_rtx_alias.so").c_str(), RTLD_LAZY);
+      if (registry.release.is_rtx()) dlopen((own_folder() + "/libroihead_rtx_alias.so").c_str(), RTLD_LAZY);
+      if (!registry.release.is_known()) {
+        fprintf(stderr, "roihead: this build does not know %s, so there only loadLibrary registers its plugins\n",
+                registry.release.name().c_str());
+        continue;
+      }
       for (Creator* creator : creators) {
-        if (registry.add(*creator)) registered_.emplace_back(registry, creator);
+        if (registry.release.register_creator(registry.object, creator)) registered_.emplace_back(registry, creator);
       }
     }
     dlerror();  // so that the host does not find an error of ours
@@ -42,28 +45,13 @@ class SelfRegistration {
     std::unique_lock lock(mutex_);
     const auto registered = std::exchange(registered_, {});
     lock.unlock();  // the caller may hold one registry's lock, and we take the others'
-    for (const auto& [registry, creator] : registered) registry.remove(*creator);
+    for (const auto& [registry, creator] : registered) registry.release.deregister_creator(registry.object, creator);
   }
 
  private:
-  // An IPluginRegistry of any release. TensorRT 11 and TensorRT-RTX 1.5 dropped four of its virtual methods, so a call
-  // through the headers of this build would reach another method in the releases on the other side of that change.
   struct Registry {
     void* object;
-    int32_t version;  // 100300 for TensorRT 10.3, and 10500 for TensorRT-RTX 1.5
-
-    bool is_rtx() const { return version < 100000; }
-
-    // `slot` counts as in TensorRT 11's header, where the destructor takes two.
-    template <class... Arguments>
-    bool call(int slot, Arguments... arguments) const {
-      using Method = bool (*)(void*, Arguments...);
-      const int dropped = version < (is_rtx() ? 10500 : 110000) ? 4 : 0;
-      return (*static_cast<Method**>(object))[slot + dropped](object, arguments...);
-    }
-
-    bool add(Creator& creator) const { return call(8, &creator, kDomain); }  // registerCreator
-    bool remove(Creator& creator) const { return call(11, &creator); }       // deregisterCreator
+    Release release;
   };
 
   struct Runtime {
@@ -71,12 +59,10 @@ class SelfRegistration {
     const char* wheel_folder;
   };
 
-  // A later major version may move the methods again, so it gets the plugins only through loadLibrary.
-  static constexpr Runtime kRuntimes[] = {{"libnvinfer.so.11", "tensorrt_libs"},
-                                          {"libnvinfer.so.10", "tensorrt_libs"},
-                                          {"libtensorrt_rtx.so.1", "tensorrt_rtx_libs"},
-                                          {"libnvinfer_lean.so.11", "tensorrt_lean_libs"},
-                                          {"libnvinfer_lean.so.10", "tensorrt_lean_libs"}};
+  static constexpr Runtime kRuntimes[] = {
+      {"libnvinfer.so.12", "tensorrt_libs"},           {"libnvinfer.so.11", "tensorrt_libs"},
+      {"libnvinfer.so.10", "tensorrt_libs"},           {"libtensorrt_rtx.so.1", "tensorrt_rtx_libs"},
+      {"libnvinfer_lean.so.11", "tensorrt_lean_libs"}, {"libnvinfer_lean.so.10", "tensorrt_lean_libs"}};
 
   static std::string own_folder() {
     Dl_info info;

@@ -16,10 +16,9 @@ from . import bundle, detect, engine, export, info, verify
 from .output import note
 
 # Of each module that we import, the package. Another missing module may be a typo, which pip must not be sent for.
-_PACKAGES = {"PIL": "pillow", "google": "protobuf", "mmengine": "mmengine-lite", "yaml": "pyyaml"}
-_PACKAGES |= {
-    name: name for name in ("numpy", "onnx", "onnxscript", "pycocotools", "safetensors", "torch", "torchvision", "tqdm")
-}
+_PACKAGES = {"PIL": "pillow", "google": "protobuf", "font_roboto": "font-roboto", "yaml": "pyyaml"}
+_PACKAGES |= {name: name for name in ("contourpy", "imagecodecs", "msgspec", "numpy", "onnx", "onnxscript")}
+_PACKAGES |= {name: name for name in ("pycocotools", "safetensors", "tifffile", "torch", "torchvision", "tqdm")}
 
 
 class _Parser(argparse.ArgumentParser):

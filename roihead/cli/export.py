@@ -37,6 +37,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ..export.loading.sources import neighbours_of
+
+    with neighbours_of(arguments.model):
+        return _export(arguments)
+
+
+def _export(arguments: argparse.Namespace) -> int:
     from ..data.class_names import parse_class_names
     from ..detector import head_of
     from ..export.graph.jobs import describe

@@ -25,17 +25,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ..data.coco import CocoFile
     from ..data.images import ImageSet, find_images
-    from ..export.loading.sources import read_source
+    from ..export.loading.sources import neighbours_of, read_source
     from ..export.runtime.predictor import Predictor
     from ..export.verify import as_lines, verify
 
     if not arguments.images and not arguments.coco:
         raise ValueError("give images or a folder to compare on, or --coco FILE")
     listed = arguments.coco and CocoFile(arguments.coco)
-    predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider)
-    images = ImageSet(find_images(arguments.images or [arguments.coco.parent]), listed, predictor.metadata.channels)
     asked = given(arguments, "share", "box", "score", "mask", "keypoint", "ap")
-    with contextlib.redirect_stdout(sys.stderr):  # a factory or a download may print, and stdout is for the report
+    # A runtime, a factory or a download may print, and stdout is for the report.
+    with contextlib.redirect_stdout(sys.stderr), neighbours_of(arguments.model):
+        predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider)
+        images = ImageSet(find_images(arguments.images or [arguments.coco.parent]), listed, predictor.metadata.channels)
         report = verify(read_source(arguments.model, arguments.weights)[0], predictor, images, listed, asked)
     say(*(json.dumps(report, indent=2).splitlines() if arguments.json else as_lines(report)))
     return 0 if report["passed"] else 1

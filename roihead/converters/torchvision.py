@@ -53,7 +53,7 @@ def from_torchvision(model: Any) -> Detector:
     # One copy of them all keeps any parameters that they share shared.
     layers = {name: child for name, child in model.roi_heads.named_children() if not name.endswith("_roi_pool")}
     backbone, rpn_head, layers = copy.deepcopy((model.backbone, model.rpn.head, layers))
-    resizer = _transform(model.transform)
+    resizer = _transform(model.transform, backbone)
     detector = Detector(
         resizer, backbone, _rpn(model.rpn, rpn_head), _head(model.roi_heads, layers, _pyramid(backbone, resizer))
     )
@@ -76,14 +76,21 @@ def _check_parts(model: Any) -> None:
             raise ValueError(f"cannot convert roi_heads.{name}: torchvision's function has been replaced")
 
 
-def _transform(source: Any) -> Transform:
+def _transform(source: Any, backbone: nn.Module) -> Transform:
+    # One mean or one std serves every channel. If both are one, the backbone's first convolution tells their count.
+    mean, std = (
+        torch.as_tensor(x, dtype=torch.float64).flatten().tolist() for x in (source.image_mean, source.image_std)
+    )
+    channels = max(len(mean), len(std))
+    if channels == 1:
+        channels = next((layer.in_channels for layer in backbone.modules() if isinstance(layer, nn.Conv2d)), 3)
     # torchvision gives a fixed size as width and height.
     fixed_size = None if source.fixed_size is None else (int(source.fixed_size[1]), int(source.fixed_size[0]))
     return Transform(
         min_size=source.min_size,
         max_size=source.max_size,
-        image_mean=source.image_mean,
-        image_std=source.image_std,
+        image_mean=mean * channels if len(mean) == 1 else mean,
+        image_std=std * channels if len(std) == 1 else std,
         size_multiple=source.size_divisible,
         fixed_size=fixed_size,
         resize_in_training=not source._skip_resize,

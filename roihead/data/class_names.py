@@ -1,5 +1,7 @@
 """Class names as a user gives them."""
 
+import csv
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ _SUFFIXES = (".txt", ".names", ".json", ".csv", ".yaml", ".yml")
 def parse_class_names(given: str, num_classes: int, background: int) -> list[str]:
     """The names by label, from a list with commas, a file of names or a COCO file. The background's may be left out."""
     is_file = given.lower().endswith(_SUFFIXES) or ("," not in given and Path(given).is_file())
-    stored = _read(Path(given)) if is_file else given.split(",")
+    stored = _read(Path(given)) if is_file else _cells(given, ",")
     if isinstance(stored, CocoFile):
         found = {label: category["name"] for label, category in stored.by_label(num_classes, background).items()}
         return [found.get(label, "background" if label == background else "unused") for label in range(num_classes)]
@@ -36,10 +38,31 @@ def parse_class_names(given: str, num_classes: int, background: int) -> list[str
     return names
 
 
+def _rows(text: str, separator: str) -> list[list[str]]:
+    try:
+        rows = list(csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True))
+    except csv.Error as error:
+        raise ValueError(f"cannot read the class names: {error}") from error
+    return [cells for row in rows if (cells := [cell for cell in row if cell.strip()])]
+
+
+def _cells(text: str, separator: str) -> list[str]:
+    return [cell for row in _rows(text, separator) for cell in row]
+
+
+def _one_list(text: str, path: Path) -> list[str]:
+    """A spreadsheet's one column or one row."""
+    unquoted = "".join(text.split('"')[::2])
+    separator = max(",;\t", key=unquoted.count)
+    if len(rows := _rows(text, separator)) > 1 and max(map(len, rows)) > 1:
+        raise ValueError(f"{path} has several columns. Put one name on each line, with no heading")
+    return _cells(text, separator)
+
+
 def _read(path: Path) -> list[str] | CocoFile:
     text, suffix = read_text(path), path.suffix.lower()
-    if suffix == ".csv" and any(separator in text for separator in ",;\t"):
-        raise ValueError(f"{path} has several columns. Put one name on each line, with no heading")
+    if suffix == ".csv":
+        return _one_list(text, path)
     if suffix not in (".json", ".yaml", ".yml"):
         return text.splitlines()
     try:

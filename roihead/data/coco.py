@@ -3,13 +3,18 @@
 import contextlib
 import copy
 import io
+import itertools
 import json
+import re
+import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
+from pycocotools import mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -19,30 +24,44 @@ Row = dict[str, Any]
 
 
 class CocoFile:
-    """An annotation file. `images` gives each image's file name by its id, and `categories` are sorted by id."""
+    """An annotation file. `images` gives each image's file name by its id, and `categories` are sorted by id.
+
+    The ids of images and categories stay as the file lists them. Where one is referred to, 7 and "7" are the same.
+    """
 
     def __init__(self, path: PathLike) -> None:
         self.path, self.index = path, COCO()
         text = read_text(path)
         try:
-            stored = self.index.dataset = {"info": {}, "annotations": [], **json.loads(text)}
-            for annotation in stored["annotations"]:  # which hand-made files often lack, and scoring needs
-                _, _, width, height = annotation["bbox"] = [float(number) for number in annotation["bbox"]]
-                annotation.setdefault("iscrowd", 0)
-                annotation.setdefault("area", width * height)
-            with contextlib.redirect_stdout(io.StringIO()):
-                self.index.createIndex()
+            stored = self.index.dataset = {"info": {}, **json.loads(text)}
+            annotations = stored["annotations"] = [dict(row) for row in stored.get("annotations") or []]
             self.images = {row["id"]: str(row["file_name"]).replace("\\", "/") for row in stored["images"]}
-            categories = (row | {"name": str(row["name"]).strip()} for row in stored["categories"])
-            self.categories = sorted(categories, key=lambda category: category["id"])
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            categories = [row | {"name": str(row["name"]).strip()} for row in stored["categories"]]
+            self.categories = sorted(categories, key=lambda row: _order(row["id"]))
+            listed = {
+                "image": {_key(row["id"]): row["id"] for row in stored["images"]},
+                "category": {_key(row["id"]): row["id"] for row in categories},
+            }
+            for row, side in itertools.product(stored["images"], ("height", "width")):
+                if size := row.pop(side, None):
+                    row[side] = round(float(size))
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             raise ValueError(f"{path} is not COCO JSON with images, annotations and categories: {error!r}") from error
-        if len(self.index.anns) < len(stored["annotations"]) or len(self.images) < len(stored["images"]):
-            raise ValueError(f"{path} gives one id to two images or to two annotations")
-        for annotation in stored["annotations"]:
-            for kind, known in (("category", self.index.cats), ("image", self.images)):
-                if (wanted := annotation[f"{kind}_id"]) not in known:
-                    raise ValueError(f"annotation {annotation['id']} of {path} has an unlisted {kind}, {wanted!r}")
+        if len(listed["image"]) < len(stored["images"]) or len(listed["category"]) < len(categories):
+            raise ValueError(f"{path} gives one id to two images or to two categories")
+        for place, row in enumerate(annotations, start=1):
+            name = f"annotation {row.setdefault('id', place)} of {path}"
+            for kind, ids in listed.items():
+                if _key(wanted := row.get(f"{kind}_id")) not in ids:
+                    raise ValueError(f"{name} has an unlisted {kind}, {wanted!r}")
+                row[f"{kind}_id"] = ids[_key(wanted)]
+            try:
+                _complete(row)
+            except (ValueError, KeyError, TypeError, OverflowError) as error:
+                raise ValueError(f"{name} cannot be read: {error}") from error
+        if len({(_key(row["id"]), row["image_id"]) for row in annotations}) < len(annotations):
+            raise ValueError(f"{path} gives one id to two annotations of an image")
+        _index(self.index)
 
     def by_label(self, num_classes: int | None, background: int, names: Sequence[str] | None = None) -> dict[int, Row]:
         """The category of each of a model's labels: by name, or else in order, or else where the label is the id."""
@@ -56,8 +75,8 @@ class CocoFile:
             return by_name
         if len(self.categories) == len(labels):
             found = dict(zip(labels, self.categories, strict=True))
-        elif background == 0 and all(category["id"] in range(num_classes) for category in self.categories):
-            found = {category["id"]: category for category in self.categories if category["id"] != background}
+        elif background == 0 and all(_key(category["id"]) in range(num_classes) for category in self.categories):
+            found = {int(_key(row["id"])): row for row in self.categories if _key(row["id"]) != background}
         else:
             raise ValueError(
                 f"{self.path} has {len(self.categories)} categories, and the model {len(labels)} classes. "
@@ -72,14 +91,20 @@ class CocoFile:
         return found
 
     def identify(self, paths: Iterable[Path]) -> dict[Path, Any]:
-        """The id of each listed image among `paths`: that of the file name whose folders match the furthest."""
+        """The id of each listed image among `paths`: that of the file name whose folders match the furthest.
+
+        Case decides only between names that are otherwise the same.
+        """
         listed = defaultdict(list)
         for image_id, name in self.images.items():
-            listed[PurePosixPath(name).name].append((PurePosixPath(name).parts[::-1], image_id))
-        candidates: dict[Any, list[tuple[int, Path]]] = defaultdict(list)
+            listed[_folded(PurePosixPath(name).name)].append((PurePosixPath(name).parts[::-1], image_id))
+        candidates: dict[Any, list[tuple[tuple[int, int], Path]]] = defaultdict(list)
         for path in paths:
             own = path.absolute().parts[::-1]
-            scores = {image_id: _shared(parts, own) for parts, image_id in listed[path.name]}
+            scores = {
+                image_id: (_shared([*map(_folded, parts)], [*map(_folded, own)]), _shared(parts, own))
+                for parts, image_id in listed[_folded(path.name)]
+            }
             best = [image_id for image_id, score in scores.items() if score == max(scores.values())]
             if len(best) > 1:
                 raise ValueError(f"{self.path} does not tell {path} from another image of that name")
@@ -91,7 +116,7 @@ class CocoFile:
             if others and others[0][0] == score:
                 raise ValueError(f"{self.path} does not tell {path} from another image of that name")
             found[path] = image_id
-            if score == 1 and PurePosixPath(self.images[image_id]).parent.name:
+            if score[0] == 1 and PurePosixPath(self.images[image_id]).parent.name:
                 moved.append(f"{path} for {self.images[image_id]}")
         if moved:
             warnings.warn(f"{self.path} lists images in another folder. Taking {moved[0]}, and so on", stacklevel=2)
@@ -104,22 +129,37 @@ class CocoFile:
 
     def average_precision(self, results: Sequence[Row], image_ids: Iterable[Any]) -> dict[str, float]:
         """For boxes and, where both sides have them, for masks and for COCO's 17 keypoints."""
-        annotations, image_ids = list(self.index.anns.values()), list(image_ids)
+        annotations, image_ids = self.index.dataset["annotations"], list(image_ids)
         if not any(self.index.imgToAnns.get(image_id) for image_id in image_ids):
             raise ValueError(f"{self.path} has no annotations for these images, so there is no AP")
-        if not results:
+        if not (results := [row for row in results if row["category_id"] in self.index.cats]):
             return {"box": 0.0}
         kinds = {"box": ("bbox", "bbox")}
         if "segmentation" in results[0] and all(row.get("segmentation") for row in annotations):
             kinds["mask"] = "segm", "segmentation"
         if all(len(row.get("keypoints", ())) == 17 * 3 for row in (results[0], *annotations)):
             kinds["keypoint"] = "keypoints", "keypoints"  # the only kind whose tolerances COCO defines
-        scores = {}
+        # pycocotools needs ids that are numbers, and takes a match with the annotation 0 for none.
+        numbers = {image_id: number for number, image_id in enumerate(sorted(self.images, key=_order))}
+        labels = {category["id"]: number for number, category in enumerate(self.categories)}
+
+        def numbered(row: Row) -> Row:
+            return row | {"image_id": numbers[row["image_id"]], "category_id": labels[row["category_id"]]}
+
+        truth, scores = COCO(), {}
+        truth.dataset = {
+            "info": {},
+            "images": [self.index.imgs[image_id] | {"id": number} for image_id, number in numbers.items()],
+            "categories": [{"id": number} for number in labels.values()],
+            "annotations": [numbered(row) | {"id": number} for number, row in enumerate(annotations, start=1)],
+        }
+        _index(truth)
         for name, (kind, key) in kinds.items():
-            rows = [{field: row[field] for field in ("image_id", "category_id", "score", key)} for row in results]
+            fields = "image_id", "category_id", "score", key
+            rows = [numbered({field: row[field] for field in fields}) for row in results]
             with contextlib.redirect_stdout(io.StringIO()):
-                evaluation = COCOeval(self.index, self.index.loadRes(copy.deepcopy(rows)), kind)
-                evaluation.params.imgIds = image_ids
+                evaluation = COCOeval(truth, truth.loadRes(copy.deepcopy(rows)), kind)
+                evaluation.params.imgIds = [numbers[image_id] for image_id in image_ids]
                 evaluation.evaluate()
                 evaluation.accumulate()
                 evaluation.summarize()
@@ -127,12 +167,69 @@ class CocoFile:
         return scores
 
 
+def _index(coco: COCO) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        coco.createIndex()
+
+
+def _key(identifier: Any) -> float | str:
+    """The same for an id as a number and as text."""
+    text = str(identifier).strip()
+    return int(match[1]) if (match := re.fullmatch(r"(-?[0-9]{1,100})(\.0*)?", text)) else text
+
+
+def _order(identifier: Any) -> tuple[bool, float | str]:
+    return isinstance(_key(identifier), str), _key(identifier)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _complete(row: Row) -> None:
+    """Gives an annotation, in place, the numbers that scoring needs. Files often lack them, or have them as text."""
+    row["iscrowd"] = int(
+        float({"": 0, "false": 0, "true": 1}.get(crowd := str(row.get("iscrowd") or "").lower(), crowd)) != 0
+    )
+    if row.get("keypoints"):
+        row["keypoints"] = [float(number) for number in row["keypoints"]]
+        row["num_keypoints"] = sum(flag > 0 for flag in row["keypoints"][2::3])
+    shape = row.get("segmentation")
+    if shape and isinstance(shape, list):
+        outlines = shape if isinstance(shape[0], list) else [shape]
+        shape = row["segmentation"] = [[float(number) for number in outline] for outline in outlines if outline]
+    box, area = row.get("bbox"), float(row.get("area") or 0)
+    if not (box and area):
+        own_box, own_area = _measure(shape) if shape else (None, 0)
+        box, area = box or own_box, area or own_area
+    if not box:
+        raise ValueError("it has no bbox, and no segmentation to take one from")
+    _, _, width, height = row["bbox"] = [float(number) for number in box]
+    row["area"] = area or width * height
+
+
+def _measure(shape: Any) -> tuple[list[float], float]:
+    """The box and the area of outlines, or of run lengths."""
+    if isinstance(shape, dict):
+        encoded = mask.frPyObjects(shape, *shape["size"]) if isinstance(shape["counts"], list) else shape
+        return mask.toBbox(encoded).tolist(), float(mask.area(encoded))
+    outlines = [np.reshape(outline, (-1, 2)) for outline in shape]
+    points = np.concatenate(outlines)
+    area = sum(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2 for x, y in map(np.transpose, outlines))
+    return [*points.min(0), *np.ptp(points, axis=0)], float(area)
+
+
 def _shared(first: Sequence[str], second: Sequence[str]) -> int:
     return next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
 
 
-def result_rows(found: Mapping[str, Any], image_id: Any, categories: Mapping[int, Row]) -> list[Row]:
-    """One image's detections, with any masks run-length encoded. Those whose label has no category are left out."""
+def result_rows(
+    found: Mapping[str, Any], image_id: Any, categories: Mapping[int, Row], as_detectron2: bool = False
+) -> list[Row]:
+    """One image's detections, with any masks run-length encoded. Those whose label has no category are left out.
+
+    detectron2 trains on COCO's keypoints plus half a pixel. So it takes that off again, and it writes their scores.
+    """
     rows = []
     for index, (x1, y1, x2, y2) in enumerate(found["boxes"].tolist()):
         if category := categories.get(int(found["labels"][index])):
@@ -141,6 +238,9 @@ def result_rows(found: Mapping[str, Any], image_id: Any, categories: Mapping[int
             if "masks" in found:
                 row["segmentation"] = found["masks"][index]
             if "keypoints" in found:
-                row["keypoints"] = found["keypoints"][index].flatten().tolist()
+                points = found["keypoints"][index]
+                if as_detectron2:
+                    points = np.column_stack([points[:, :2] - 0.5, found["keypoints_scores"][index]])
+                row["keypoints"] = points.flatten().tolist()
             rows.append(row)
     return rows

@@ -1,24 +1,27 @@
 """Pictures of detections."""
 
 import colorsys
+import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from font_roboto import Roboto
 from PIL import Image, ImageDraw, ImageFont
 from pycocotools.mask import decode
 
 from .._files import printable
 from .coco import Row
+from .pixels import Pixels, to_bytes
 
 _MOST_LETTERS = 100
 _LEAST_SIDE = 800  # a smaller image is enlarged, so that the names do not cover it
 
 
-def draw(pixels: NDArray[np.uint8], rows: Sequence[Row], labels: Mapping[Any, int]) -> Image.Image:
+def draw(pixels: Pixels, rows: Sequence[Row], labels: Mapping[Any, int], font_file: Path | None = None) -> Image.Image:
     """Boxes, names, masks and keypoints of COCO result rows. `labels` numbers the category ids, to colour them."""
-    canvas = np.array(np.broadcast_to(pixels[:, :, :3], (*pixels.shape[:2], 3)))
+    canvas = np.array(np.broadcast_to(to_bytes(pixels[:, :, :3]), (*pixels.shape[:2], 3)))
     colours = [_colour(labels[row["category_id"]]) for row in rows]
     for row, colour in zip(rows, colours, strict=True):
         if "segmentation" in row:
@@ -28,18 +31,28 @@ def draw(pixels: NDArray[np.uint8], rows: Sequence[Row], labels: Mapping[Any, in
     zoom = -(-_LEAST_SIDE // max(pixels.shape[:2]))
     picture = Image.fromarray(canvas).resize((zoom * pixels.shape[1], zoom * pixels.shape[0]))
     line = max(picture.size) // 600 + 1
-    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(6 * line + 1)
+    pen, font = ImageDraw.Draw(picture), load_font(font_file, 6 * line + 1)
+    blank = bytes(font.getmask("\uffff"))  # which no font has
     for row, colour in reversed(list(zip(rows, colours, strict=True))):  # the best ends up on top
         x, y, width, height = (zoom * number for number in row["bbox"])
         pen.rectangle((x, y, x + width, y + height), outline=colour, width=line)
         for point_x, point_y, _ in zoom * np.reshape(row.get("keypoints", []), (-1, 3)):
             pen.circle((point_x, point_y), 2 * line, fill=colour, outline="black")
-        text, corner = (
-            f"{printable(row['category_name'])[:_MOST_LETTERS]} {row['score']:.2f}",
-            (x + line, max(y - 8 * line, 0)),
-        )
-        pen.text(corner, text, fill=colour, font=font, stroke_width=line, stroke_fill="black")
+        name, corner = printable(row["category_name"])[:_MOST_LETTERS], (x + line, max(y - 8 * line, 0))
+        if any(bytes(font.getmask(letter)) == blank for letter in set("".join(name.split()))):
+            warnings.warn(
+                f"the font lacks letters of the name {name}. Give one that has them with --font", stacklevel=1
+            )
+        pen.text(corner, f"{name} {row['score']:.2f}", fill=colour, font=font, stroke_width=line, stroke_fill="black")
     return picture
+
+
+def load_font(path: Path | None, size: int = 10) -> ImageFont.FreeTypeFont:
+    """The default has Latin, Greek and Cyrillic letters."""
+    try:
+        return ImageFont.truetype(path or Roboto, size)
+    except OSError as error:
+        raise ValueError(f"{path} is not a TrueType or OpenType font") from error
 
 
 def _colour(label: int) -> tuple[int, int, int]:

@@ -3,31 +3,25 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import UnidentifiedImageError
 from tqdm import tqdm
 
 from .._files import printable
 from .coco import CocoFile
+from .pixels import Pixels, read_pixels, to_bytes
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic", ".heif"}
 _SUFFIXES |= {".jp2", ".ppm", ".pgm", ".pnm", ".tga"}
 
 
 def read_image(path: Path, channels: int = 3) -> NDArray[np.uint8]:
-    """[H, W, channels], upright. Transparency is dropped, and 16 bits are scaled to 8."""
-    with Image.open(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-    if image.mode == "F":
-        raise ValueError("its pixels are floats, of no known range. Save it with 8 or 16 bits")
-    if image.mode.startswith("I"):  # `convert` would clip these to white
-        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-    return np.ascontiguousarray(np.asarray(image.convert("LA" if channels == 1 else "RGBA"))[:, :, :channels])
+    return to_bytes(read_pixels(path, channels))
 
 
 def find_images(given: Sequence[Path], exclude: Path | None = None) -> list[Path]:
@@ -71,18 +65,22 @@ class ImageSet:
         self.channels = channels
         self.failed: set[Path] = set()
 
-    def __iter__(self) -> Iterator[tuple[Path, NDArray[np.uint8]]]:
-        for path in tqdm(
-            [path for path in self.ids if path not in self.failed], unit="image", disable=None, leave=False
-        ):
+    def __iter__(self) -> Iterator[tuple[Path, Pixels]]:
+        return self.read(path for path in self.ids if path not in self.failed)
+
+    def read(self, paths: Iterable[Path]) -> Iterator[tuple[Path, Pixels]]:
+        for path in tqdm(list(paths), unit="image", disable=None, leave=False):
             try:
-                pixels = read_image(path, self.channels)
+                pixels = read_pixels(path, self.channels)
             except Exception as error:  # a damaged file can raise nearly anything
                 self.skip(path, error)
             else:
                 yield path, pixels
 
     def skip(self, path: Path, error: Exception) -> None:
-        cause = "it is not an image of a kind that Pillow reads" if isinstance(error, UnidentifiedImageError) else error
-        tqdm.write(printable(f"roihead: skipped {path}: {getattr(cause, 'strerror', None) or cause}"), file=sys.stderr)
+        self.report(f"skipped {path}", error)
         self.failed.add(path)
+
+    def report(self, what: str, error: Exception) -> None:
+        cause = "it is not an image of a kind that Pillow reads" if isinstance(error, UnidentifiedImageError) else error
+        tqdm.write(printable(f"roihead: {what}: {getattr(cause, 'strerror', None) or cause}"), file=sys.stderr)

@@ -106,7 +106,9 @@ class Detector(nn.Module):
         result = {"boxes": boxes, "labels": found["labels"].long()}
         result.update(_without(found, ["boxes", "labels"]))
         if "masks" in found:
-            pasted = paste_masks(found["masks"], boxes, original, aligned=self.roi_heads.aligned_masks)
+            pasted = paste_masks(
+                found["masks"].detach(), boxes.detach(), original, aligned=self.roi_heads.aligned_masks
+            )
             result["masks"] = pasted[:, None]
         if "keypoints" in found:
             points, scores = rescale(found["keypoints"][:, :, :2], size, original), found["keypoints"][:, :, 2]

@@ -278,7 +278,7 @@ class RoIHead(nn.Module):
                 outputs.append(into_slots(masks, rows, found.count))
             if self.keypoint_head is not None:
                 heatmaps = self._heatmaps(features, rows.boxes, rows.image_index)
-                keypoints = decode_keypoints(heatmaps, rows.boxes, self.softmax_keypoint_scores)
+                keypoints = decode_keypoints(heatmaps.detach(), rows.boxes, self.softmax_keypoint_scores)
                 outputs.append(into_slots(keypoints, rows, found.count))
             for branch in self.branches.values():
                 outputs.append(into_slots(branch(features, rows.boxes, rows.image_index, labels), rows, found.count))

@@ -12,6 +12,7 @@ from .._table import DOMAIN, OPERATIONS, Dimension, Op, op_table
 
 torch.ops.load_library(library_path("torch"))
 LIBRARY = torch.library.Library(DOMAIN, "IMPL")
+_COULD_BE_IN_A_LOSS = ("box_iou_rotated", "keypoints", "paste_masks", "resize_frames")
 _SYMBOLIC = {**OPERATIONS, "min": torch.sym_min, "max": torch.sym_max}
 
 
@@ -75,9 +76,15 @@ def _autocast_rule(op: Op, key: str) -> Callable[..., Any]:
     return rule
 
 
+def _refuse(name: str, *_: Any) -> None:
+    raise NotImplementedError(f"roihead's {name} has no gradient. To use its result as a constant, detach its inputs")
+
+
 def _register(op: Op) -> None:
     torch.library.register_fake(f"{DOMAIN}::{op.name}", _fake_rule(op), lib=LIBRARY)
-    if op.features_index() is None:  # such an op selects or decodes, and has no gradient
+    if op.name in _COULD_BE_IN_A_LOSS:
+        torch.library.register_autograd(f"{DOMAIN}::{op.name}", functools.partial(_refuse, op.name), lib=LIBRARY)
+    elif op.features_index() is None:  # such an op selects or makes targets, so its results are constants
         LIBRARY.impl(op.name, torch.library.fallthrough_kernel, "Autograd")
     elif op.inputs[-1].is_list:
         for key in ("AutocastCPU", "AutocastCUDA"):

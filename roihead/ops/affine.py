@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ._regions import BroadcastingList2, MapPooler, pair, split_boxes
 
+torch.fx.wrap("roi_crop")  # whose branches it could not follow
+
 
 def affine_crop(
     input: Tensor,

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ._regions import MapPooler, split_boxes
 
+torch.fx.wrap("split_boxes")  # whose branches it could not follow
+
 
 class RoIAlignAvg(MapPooler):
     """From a map [B, C, H, W] and boxes [K, 5] to [K, C, height, width]. Computed in csrc/kernels/sampling/."""

@@ -13,6 +13,12 @@ from torch import Tensor
 from ._regions import BroadcastingList2, MapPooler, pair, split_boxes
 from .pyramid import pyramid_roi_align
 
+# torch.fx records a call of these, whose branches it could not follow.
+torch.fx.wrap("roi_align")
+torch.fx.wrap("roi_pool")
+torch.fx.wrap("ps_roi_align")
+torch.fx.wrap("ps_roi_pool")
+
 
 def roi_align(
     input: Tensor,

@@ -159,6 +159,30 @@ def guess_octave(map_height: int, image_height: int) -> int:
     return octave
 
 
+def _infer_levels(
+    x: dict[str, Tensor], names: list[str], image_shapes: list[tuple[int, int]], areas: dict[int, float]
+) -> tuple[list[Tensor], list[float], list[float]]:
+    """The named maps, their scales, and the areas between their levels. `areas` has those by octave."""
+    features: list[Tensor] = []
+    for name, level in x.items():
+        if name in names:
+            features.append(level)
+    if len(features) == 0:
+        raise ValueError(f"none of the maps {list(x.keys())} is in featmap_names {names}")
+    if len(image_shapes) == 0:
+        raise ValueError("image_shapes must hold the size of at least one image")
+    height = max([shape[0] for shape in image_shapes])
+    octaves = [guess_octave(level.size(2), height) for level in features]
+    steps = min(octaves[-1] - octaves[0], len(features))
+    return features, [0.5**octave for octave in octaves], [areas[octaves[0] + 1 + step] for step in range(steps)]
+
+
+# torch.fx records a call of these, whose branches it could not follow.
+torch.fx.wrap("_infer_levels")
+torch.fx.wrap("concatenate_boxes")
+torch.fx.wrap("pyramid_roi_align")
+
+
 class MultiScaleRoIAlign(nn.Module):
     """torchvision's `MultiScaleRoIAlign`, with its signature and results. Computed in csrc/kernels/roi_align/.
 
@@ -202,33 +226,16 @@ class MultiScaleRoIAlign(nn.Module):
     def forward(self, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]) -> Tensor:
         """Takes [B, C, H, W] maps by name, and each image's [R, 4] boxes and size. Returns [K, C, height, width]."""
         rois, image_index = concatenate_boxes(boxes)
-        features: list[Tensor] = []
         if self._fixed is not None:
+            features: list[Tensor] = []
             for name in self._names:
                 features.append(x[name])
             pooled: Tensor = self._fixed(features, rois, image_index)
             return pooled
-
-        for name, level in x.items():
-            if name in self.featmap_names:
-                features.append(level)
-        if len(features) == 0:
-            raise ValueError(f"none of the maps {list(x.keys())} is in featmap_names {self.featmap_names}")
-        if len(image_shapes) == 0:
-            raise ValueError("image_shapes must hold the size of at least one image")
-        height = max([shape[0] for shape in image_shapes])
-        octaves = [guess_octave(level.size(2), height) for level in features]
-        steps = min(octaves[-1] - octaves[0], len(features))
+        maps, scales, areas = _infer_levels(x, self.featmap_names, image_shapes, self._areas)
+        size = [self.output_size[0], self.output_size[1]]
         return pyramid_roi_align(
-            features,
-            rois,
-            image_index,
-            [self.output_size[0], self.output_size[1]],
-            [0.5**octave for octave in octaves],
-            [self._areas[octaves[0] + 1 + step] for step in range(steps)],
-            self.sampling_ratio,
-            False,
-            self.channels_last,
+            maps, rois, image_index, size, scales, areas, self.sampling_ratio, False, self.channels_last
         )
 
     def extra_repr(self) -> str:

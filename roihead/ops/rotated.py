@@ -48,7 +48,10 @@ def roi_align_rotated(
 
 
 def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, degrees: bool, clockwise: bool) -> Tensor:
-    """float32 [N, M] within 0..1, for boxes [N, 5] and [M, 5]. Computed in csrc/kernels/rotated_iou/. No gradient."""
+    """float32 [N, M] within 0..1, for boxes [N, 5] and [M, 5]. Computed in csrc/kernels/rotated_iou/.
+
+    It has no gradient, and a backward pass through it is an error.
+    """
     iou: Tensor = torch.ops.roihead.box_iou_rotated(boxes1, boxes2, degrees, clockwise)
     return iou
 

@@ -11,15 +11,21 @@ from torch import Tensor
 
 from . import _library  # noqa: F401
 
+# torch.fx records a call of these, whose branches it could not follow.
+torch.fx.wrap("padded_nms")
+torch.fx.wrap("unpadded")
+
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """The int64 indices of the survivors among `boxes` [N, 4], by falling score. Computed in csrc/kernels/nms/."""
-    return unpadded(*padded_nms(boxes, scores, iou_threshold))
+    keep, count = padded_nms(boxes, scores, iou_threshold)
+    return unpadded(keep, count)
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """`nms` in which only boxes with equal `idxs` [N] suppress each other. Computed in csrc/kernels/nms/."""
-    return unpadded(*padded_nms(boxes, scores, iou_threshold, idxs))
+    keep, count = padded_nms(boxes, scores, iou_threshold, idxs)
+    return unpadded(keep, count)
 
 
 def padded_nms(
@@ -30,6 +36,8 @@ def padded_nms(
     Returns:
         The int32 indices [N], which are zero past the count, and the int32 count [1].
     """
+    if boxes.dim() == 1 and boxes.size(0) == 0:  # torch.tensor([])
+        boxes = boxes.reshape(0, 4)
     if idxs is None:
         keep, count = torch.ops.roihead.nms(boxes, scores, iou_threshold)
     else:

@@ -95,3 +95,14 @@ def test_an_engine_must_not_be_from_rtx(frames_onnx, tmp_path):
     assert (folder / "cells/1/model.plan").read_bytes() == engine.read_bytes()
     assert f"--backend-config=tensorrt,plugins={folder}/libroihead_tensorrt.so" in serve(folder)
     assert (folder / "libroihead_tensorrt.so").is_file()
+
+
+def test_serve_finds_its_folder_through_a_link_and_past_cdpath(tiny_onnx, tmp_path, monkeypatch):
+    assert run("bundle", tiny_onnx, "-o", tmp_path / "models")[0] == 0
+    expected = serve(tmp_path / "models")
+    (tmp_path / "elsewhere/models").mkdir(parents=True)
+    (tmp_path / "elsewhere/serve.sh").symlink_to("../models/serve.sh")
+    assert serve(tmp_path / "elsewhere") == expected
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CDPATH", str(tmp_path / "elsewhere"))
+    assert serve((tmp_path / "models").relative_to(tmp_path)) == expected

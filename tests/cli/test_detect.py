@@ -149,3 +149,13 @@ def test_a_picture_has_the_box_the_name_the_mask_and_the_keypoints():
     lit = np.asarray(draw(np.zeros((800, 800, 3), np.uint8), [row], {4: 1})).any(2)
     assert (lit[200, 350], lit[185:198, 200:250].any(), lit[320, 320], lit[450, 400]) == (True,) * 4
     assert not lit[210:290, 210:490].any()
+
+
+def test_names_are_drawn_in_their_own_letters():
+    def picture(name):
+        row = {"category_id": 4, "category_name": name, "score": 0.9, "bbox": [200, 200, 300, 300]}
+        return draw(np.zeros((800, 800, 3), np.uint8), [row], {4: 1}).tobytes()
+
+    assert len({picture(name) for name in ("Größe", "Grüße", "кошка", "мышка", "γάτα", "λύκο")}) == 6
+    with pytest.warns(match="lacks letters of the name 猫. Give one that has them with --font"):
+        picture("猫")

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -95,3 +96,12 @@ def test_json_stays_json_and_a_coco_file_needs_no_sizes(images):
     status, output, errors = run("verify", stored / "detector.onnx", *source, "--coco", images / "val.json", "--json")
     assert (status, errors) == (0, "building\n")
     assert json.loads(output)["ap"]["export"].keys() == {"box", "mask"}
+
+
+def test_what_the_cuda_provider_prints_stays_out_of_the_json(tiny_onnx, images, monkeypatch):
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr("onnxruntime.preload_dlls", lambda: print("Failed to load libcudnn"), raising=False)
+    start = onnxruntime.InferenceSession
+    monkeypatch.setattr("onnxruntime.InferenceSession", lambda *given, providers: print("EP Error") or start(*given))
+    _, output, errors = run("verify", tiny_onnx, images, "--model", SOURCE, "--json")
+    assert (json.loads(output)["passed"], "libcudnn" in errors, "EP Error" in errors) == (True, True, True)

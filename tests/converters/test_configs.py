@@ -10,7 +10,8 @@ import yaml
 from mmengine.config import Config
 from roihead.export import load_model
 from roihead.export.loading.checkpoints import Checkpoint
-from roihead.export.loading.configs import config_within, read_detectron2, read_mmdetection
+from roihead.export.loading.configs import config_within, read_detectron2
+from roihead.export.loading.python_configs import read_mmdetection
 from roihead.export.loading.sources import read_source
 from support.commands import run
 from support.library_cases import CONFIGS, assert_as_recorded, config_of, detector_on_bytes, weights_of
@@ -176,7 +177,7 @@ class Trap:
         ("lost.py", "give the checkpoint as MODEL"),
         ("code.pth", "more than data, so it is not run"),
         ("w.pth", "holds no MMDetection config"),
-        (f"{CONFIGS}/{D2}.yaml --weights code.pkl", "which is code"),
+        (f"{CONFIGS}/{D2}.yaml --weights code.pkl", "with no tensors"),
         (f"{CONFIGS}/{D2}.yaml --weights w.pth", "1 not in the model: sem_seg_head.bias [2]"),
         (f"{CONFIGS}/{D2}.yaml --weights w.pth", "1 missing: backbone.bottom_up.res3.0.shortcut.norm.bias [32]"),
     ],

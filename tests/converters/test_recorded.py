@@ -1,10 +1,19 @@
 """Models built from configs, against what detectron2 and MMDetection themselves detected."""
 
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
 import pytest
 import torch
+from PIL import Image
 from roihead.export import Predictor, load_model
 from support import recordings
-from support.commands import assert_builds, run
+from support.commands import assert_builds, assert_succeeded, require_builder, run
 from support.library_cases import (
     NAMES,
     assert_as_recorded,
@@ -14,6 +23,8 @@ from support.library_cases import (
 )
 from support.models import random_targets
 from support.null_cuda import assert_stays_on_the_gpu
+
+from roihead import library_path
 
 # An export is slow, and these three have each library's box, mask and keypoint branches between them.
 EXPORTED_IN_CI = ("detectron2_cascade", "detectron2_keypoint", "mmdetection_cascade")
@@ -111,3 +122,26 @@ def test_a_file_that_takes_frames_resizes_as_the_library_does(case, tmp_path):
     assert run("export", config_of(case), "--weights", tmp_path / "w.pth", "--input", "frames", "-o", path)[0] == 0
     assert_as_recorded(Predictor(path), case)
     assert_builds(path, "python", op="resize_frames")
+    assert [node.op_type for node in onnx.load(path).graph.node if "frames" in node.input] == ["Cast"]
+
+    require_builder("cpp")
+    documented = re.search(
+        r"^polygraphy convert .*?\n\n", (Path(__file__).parents[2] / "docs/cpp.md").read_text(), re.M | re.S
+    )
+    command = documented[0].strip().replace("model.onnx", "m.onnx") + " --compute-capabilities 8.9"
+    variables = {"plugins": library_path("tensorrt"), "POLYGRAPHY_USE_TENSORRT_RTX": "1"}
+    variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    assert_succeeded(subprocess.run(command, shell=True, cwd=tmp_path, env=os.environ | variables, capture_output=True))
+    assert b"resize_frames" in (tmp_path / "model.engine").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["detectron2_keypoint"], indirect=True)
+def test_detect_writes_keypoints_as_detectron2_does(onnx_file, tmp_path):
+    frame = torch.randint(256, (60, 80, 3), dtype=torch.uint8).numpy()
+    Image.fromarray(frame).save(tmp_path / "a.png")
+    assert run("detect", onnx_file, tmp_path / "a.png", "-o", tmp_path)[0] == 0
+    written, [found] = (
+        json.loads((tmp_path / "results.json").read_text())[0]["keypoints"],
+        Predictor(onnx_file)([frame]),
+    )
+    assert written[:3] == [*(found["keypoints"][0, 0, :2] - 0.5), found["keypoints_scores"][0, 0]]

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from roihead.export import Predictor, export_onnx
 from support.commands import assert_succeeded, python
 from support.compare import assert_same_detections, assert_same_training_step
 from support.models import (
@@ -171,3 +172,13 @@ def test_every_builder(name):
 def test_masks_of_another_size_are_named():
     with pytest.raises(ValueError, match=r"image 0 is 90 by 90, but its masks have shape \[2, 128, 160\]"):
         roihead.convert(tiny_mask_detector()).losses(random_images((90, 90)), random_targets([2]))
+
+
+@pytest.mark.parametrize("statistics", [{"image_mean": [0.45]}, {"image_mean": [0.45], "image_std": [0.2]}])
+@torch.no_grad()
+def test_one_mean_serves_every_channel(statistics, tmp_path):
+    stock, images = tiny_detector(**statistics), random_images((50, 70))
+    assert_same_detections(roihead.convert(stock)(images), stock(images))
+    if len(statistics) == 2:
+        export_onnx(stock, tmp_path / "m.onnx")
+        assert_same_detections(Predictor(tmp_path / "m.onnx")(images), stock(images))

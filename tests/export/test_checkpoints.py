@@ -1,6 +1,7 @@
 import argparse
 import collections
 import pathlib
+import sys
 
 import numpy as np
 import pytest
@@ -94,7 +95,7 @@ def test_no_pickled_code_runs(state, tmp_path):
         (lambda s: s | {"extra.weight": torch.ones(2, 3)}, r"1 not in the model: extra.weight \[2, 3\]"),
         (lambda s: prefixed(s, "model.") | prefixed(s, "ema."), "a model under each of 'model.'; 'ema.'"),
         (lambda s: {"net": s, "epoch": 1}, "no state dict.*keys are net; epoch"),
-        (lambda s: torch.nn.ReLU(), r"pickled torch.nn.modules.activation.ReLU.*state_dict\(\)"),
+        (lambda s: torch.nn.ReLU(), "pickled torch.nn.modules.activation.ReLU, with no tensors"),
     ],
 )
 def test_a_mismatch_is_named(stored, message, state, tmp_path):
@@ -119,3 +120,41 @@ def test_the_reference_scripts_flags_tell_the_norms_eps(tmp_path):
     torch.save({"model": frozen, "args": argparse.Namespace(weights="DEFAULT")}, tmp_path / "w.pth")
     model, _ = read_source(name, str(tmp_path / "w.pth"))
     assert (model.backbone.body.bn1.eps, model.roi_heads.keypoint_predictor.out_channels) == (0, 5)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 4}])
+def test_a_whole_model_gives_its_tensors_and_runs_nothing(options, state, tmp_path):
+    model = tiny_mask_detector()
+    model.load_state_dict(state)
+    model([torch.rand(3, 40, 40)])
+    model.hook, model.rpn.scratch = Touches(tmp_path / "touched"), torch.nn.Buffer(torch.ones(1), persistent=False)
+    for stored in (model, {"model": torch.nn.DataParallel(model), "epoch": 3}):
+        torch.save(stored, tmp_path / "w.pth", **options)
+        torch.testing.assert_close(dict(read_source(SOURCE, str(tmp_path / "w.pth"))[0].state_dict()), state)
+    assert not (tmp_path / "touched").exists()
+
+
+def test_a_whole_models_other_settings_are_named(tmp_path):
+    torch.save(tiny_mask_detector(min_size=64), tmp_path / "w.pth")
+    with pytest.warns(match=r"transform.min_size is \(64,\), not \(96,\)"):
+        read_source(SOURCE, str(tmp_path / "w.pth"))
+
+
+@pytest.mark.parametrize("form", ["bare", "reference script", "whole"])
+def test_torchs_own_safe_loader_reads_the_usual_files(form, state, tmp_path, monkeypatch):
+    monkeypatch.delattr("roihead.export.loading.unpickling.Unpickler")
+    torch.save(tiny_mask_detector() if form == "whole" else FORMS[form](state), tmp_path / "w.pth")
+    before = set(torch.serialization.get_safe_globals())
+    read_source(SOURCE, str(tmp_path / "w.pth"))
+    assert set(torch.serialization.get_safe_globals()) == before
+
+
+def test_a_factory_imports_its_neighbours_and_leaves_the_path_as_it_was(tmp_path):
+    (tmp_path / "beside_the_factory.py").write_text("from torch.nn import ReLU")
+    (tmp_path / "model.py").write_text("def build():\n    from beside_the_factory import ReLU\n    return ReLU()")
+    before = sys.path[:]
+    read_source(f"{tmp_path}/model.py:build", None)
+    with pytest.raises(ValueError, match="no function"):
+        read_source(f"{tmp_path}/model.py:absent", None)
+    assert sys.path == before

@@ -1,10 +1,15 @@
 import json
+from pathlib import Path
+from types import SimpleNamespace
 
+import onnx
 import pytest
 import torch
 from PIL import Image
+from roihead.export import load_tensorrt
 from roihead.export.format.metadata import Metadata, Resize
 from roihead.export.trt import engine
+from roihead.export.trt.engine import _adapt_first_frames
 from support.commands import assert_builds, each_kind_of_plugin, python, require_builder, roihead, run
 
 
@@ -56,6 +61,21 @@ def test_no_gpu_is_explained(tiny_onnx, tmp_path):
     result = roihead("detect", assert_builds(tiny_onnx, "python"), tmp_path / "wide.png", "-o", tmp_path / "out")
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
     assert "only on an NVIDIA GPU" in result.stderr
+
+
+def test_only_a_cast_reads_the_frames_of_a_file_of_the_first_release():
+    model = onnx.load(Path(__file__).parents[1] / "release/format_1/frames.onnx")
+    _adapt_first_frames(model.graph)
+    onnx.checker.check_model(model)
+    assert {node.op_type for node in model.graph.node if "frames" in node.input} == {"Cast"}
+
+
+def test_a_tensorrt_that_is_too_old_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(
+        "roihead.export.trt.host._import", lambda _: SimpleNamespace(__name__="tensorrt", __version__="10.2.0")
+    )
+    with pytest.raises(RuntimeError, match=r"10\.3 or later, and this is 10\.2"):
+        load_tensorrt()
 
 
 def test_the_timing_cache_is_read_again_and_another_file_is_left_alone(tiny_onnx, tmp_path):

@@ -55,8 +55,15 @@ class Attempt {
     if (!is_small && op_.true_size) return;  // preparing would read the data
     for (size_t i = 0; is_small && i < inputs_.size(); ++i) fill(inputs_[i]);
     std::vector<RoiheadTensor> outputs(op_.outputs.front().list ? list_length_ : op_.outputs.size());
-    const RoiheadCall call{op_.name,       attributes_.data(), attributes_.size(), inputs_.data(),
-                           inputs_.size(), outputs.data(),     outputs.size(),     0};
+    const RoiheadCall call{op_.name,
+                           attributes_.data(),
+                           attributes_.size(),
+                           inputs_.data(),
+                           inputs_.size(),
+                           outputs.data(),
+                           outputs.size(),
+                           0,
+                           1};
     size_t workspace_bytes;
     if (roihead_prepare(&call, &workspace_bytes) || !is_small || workspace_bytes > 1 << 24) return;
     const double samples = sizes_.count("sampling_ratio") ? larger<double>(sizes_["sampling_ratio"], 4) : 4;

@@ -35,8 +35,15 @@ int main(int, char** arguments) {
   }
 
   std::vector<RoiheadTensor> described(outputs.size());
-  RoiheadCall call{arguments[1],  attributes.data(), attributes.size(), inputs.data(),
-                   inputs.size(), described.data(),  described.size(),  0};
+  RoiheadCall call{arguments[1],
+                   attributes.data(),
+                   attributes.size(),
+                   inputs.data(),
+                   inputs.size(),
+                   described.data(),
+                   described.size(),
+                   0,
+                   1};
   size_t workspace_bytes = 0;
   if (failed(roihead_prepare(&call, &workspace_bytes))) return 1;
   std::vector<char> workspace(workspace_bytes);

@@ -82,3 +82,43 @@ def test_nms(count, dtype, theirs, device):
         torch.testing.assert_close(
             wrap(ops.batched_nms)(*here, 0.3).cpu(), theirs.batched_nms(boxes, scores, idxs, 0.3)
         )
+
+
+def test_nms_of_bare_empty_tensors(theirs, device):
+    nothing = torch.tensor([], device=device)
+    for function in (ops.batched_nms, torch.jit.script(ops.batched_nms)):
+        torch.testing.assert_close(function(nothing, nothing, nothing, 0.5), theirs.batched_nms(*[nothing] * 3, 0.5))
+
+
+def test_torch_fx_traces_the_modules_and_nms():
+    maps, boxes = torch.rand(1, 8, 12, 12), random_boxes(5, 24, 24)
+    modules = [ops.RoIAlign(2, 0.5, 2), ops.RoIPool(2, 0.5), ops.PSRoIAlign(2, 0.5, 2), ops.PSRoIPool(2, 0.5)]
+    modules += [ops.RoIAlignAvg(2, 2, 0.5), ops.RoIAlignMax(2, 2, 0.5), ops.RoICrop(2, 0.5)]
+    calls = [(module, (maps, rois)) for module in modules for rois in ([boxes], torch.nn.functional.pad(boxes, (1, 0)))]
+    calls += [(ops.MultiScaleRoIAlign(["a"], 2, 2, strides=s), ({"a": maps}, [boxes], [(24, 24)])) for s in (None, [2])]
+    calls += [(ops.PyramidRoIAlign(2, [2]), ([maps], boxes, torch.zeros(5).int()))]
+    calls += [(lambda boxes, scores: ops.nms(boxes, scores, 0.1), (boxes, torch.rand(5)))]
+    for module, inputs in calls:
+        torch.testing.assert_close(torch.fx.symbolic_trace(module)(*inputs), module(*inputs))
+
+
+def test_quantized_tensors_are_refused():
+    maps = torch.quantize_per_tensor(torch.rand(1, 1, 4, 4), 0.1, 0, torch.quint8)
+    with pytest.raises(NotImplementedError, match="QuantizedCPU"):
+        ops.roi_align(maps, [torch.ones(1, 4)], 2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "call"),
+    [
+        ((2, 5), lambda x: ops.box_iou_rotated(x, x.detach(), True, True)),
+        ((1, 4, 4), lambda x: ops.paste_masks(x, torch.ones(1, 4), (5, 5))),
+        ((1, 2, 4, 4), lambda x: ops.decode_keypoints(x, torch.ones(1, 4))),
+        ((1, 4, 4, 3), lambda x: ops.resize_frames(x, 8, 8)[0]),
+    ],
+)
+def test_a_loss_on_an_op_with_no_gradient_is_an_error(shape, call):
+    given = torch.rand(shape, requires_grad=True)
+    loss = call(given).sum() + given.sum()
+    with pytest.raises(NotImplementedError, match="has no gradient"):
+        loss.backward()

@@ -1,6 +1,9 @@
 """Detections and proposals, on cases small enough to work by hand."""
 
+import functools
 import math
+import time
+import timeit
 
 import pytest
 import torch
@@ -95,7 +98,15 @@ def test_mismatched_arguments_are_named(op, change, message, device):
 
 @pytest.mark.parametrize(
     ("count", "threshold", "scale"),
-    [(4500, 0.7, 1), (700, 0.3, 1e-3), (700, 0.5, 1e13), (700, 0.5, 1e-17), (700, 0, 1)],
+    [
+        (4500, 0.7, 1),
+        (700, 0.3, 1e-3),
+        (700, 0.5, 1e13),
+        (700, 0.5, 1e-17),
+        (700, 0, 1),
+        (1500, 0.2, 1),
+        (700, 0.1, 1e9),
+    ],
 )
 def test_nms_of_a_long_list_misses_no_overlap(count, threshold, scale, device):
     """Long enough for the CPU's grid, and for two of a GPU's chunks. Near-twins lie across cells and octaves."""
@@ -116,3 +127,30 @@ def test_nms_of_a_list_that_a_gpu_merges_twice(device):
     order, boxes = scores.argsort(descending=True, stable=True), torch.empty(17500, 4)
     boxes[order] = (torch.arange(17500) // 50 * 2)[:, None] + torch.tensor([0.0, 0, 1, 1])
     assert ops.nms(boxes.to(device), scores.to(device), 0.5).tolist() == order[::50].tolist()
+
+
+def sparse_rotated(count):
+    """Of 4 to 120 px, and equally dense at any count."""
+    sides = torch.empty(count, 1).uniform_(2, 6).exp2() * torch.empty(count, 2).uniform_(1, 2)
+    return torch.cat([torch.rand(count, 2) * 50 * count**0.5, sides, torch.rand(count, 1) * 360], 1), torch.rand(count)
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("threshold", [0, 0.3])
+def test_rotated_nms_of_a_long_list_misses_no_overlap(threshold, device):
+    boxes, scores = sparse_rotated(3000)
+    boxes[::500, 2] = 2000
+    clashes, expected = ops.box_iou_rotated(boxes, boxes, True, True) > threshold, []
+    for index in scores.argsort(descending=True, stable=True).tolist():
+        expected += [index] * (not clashes[index, expected].any())
+    assert ops.nms_rotated(boxes.to(device), scores.to(device), threshold, True, True).tolist() == expected
+    assert len(expected) < 2950
+
+
+@pytest.mark.not_emulated
+def test_rotated_nms_on_a_cpu_is_near_linear():
+    def seconds(count):
+        call = functools.partial(ops.nms_rotated, *sparse_rotated(count), 0.3, True, True)
+        return min(timeit.repeat(call, number=1, repeat=3, timer=time.thread_time))
+
+    assert seconds(100_000) < 35 * seconds(10_000)  # all pairs would take 100 times as long

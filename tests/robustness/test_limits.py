@@ -71,7 +71,10 @@ PAST = {
     "an output's elements": ("1,099,511,627,776", lambda _: ops.paste_masks(MAP[0], BOXES, (2**20, 2**20 + 1))),
     "an exported batch": ("2,147,483,647", lambda path: export_onnx(tiny_detector(), path, batch=10**6)),
     "an exported size": ("2,147,483,647", lambda path: export_onnx(tiny_detector(), path, size=(80000, 13440))),
-    "a predicted batch": ("2,147,483,647", lambda _: Predictor(DETECTOR)([np.zeros((3, 9, 9))] * 80000)),
+    "a predicted batch": (
+        "2,147,483,647",
+        lambda _: Predictor(DETECTOR, batch_size=80000)([np.zeros((3, 9, 9))] * 80000),
+    ),
     "a profile": ("2,147,483,647", lambda path: build_engine(DETECTOR, path, arch=89, max_batch=10**6)),
     "weights": ("2,147,483,647", export_vast_weights),
     "an image file": ("178,956,970", read_vast_image),

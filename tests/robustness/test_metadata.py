@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from roihead.export.format.metadata import Metadata
@@ -15,17 +16,17 @@ def test_any_odd_value_in_any_place_is_taken_or_refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        (("size_multiple",), 0, "size_multiple must be a whole number of 1 or more, not 0"),
-        (("resize", "min_size"), "800", "min_size must be a whole number of 1 or more, not '800'"),
-        (("resize", "filter"), "cubic", "filter must be one of bilinear, pillow, opencv"),
+        (("size_multiple",), 0, "Expected `int` >= 1 - at `$.size_multiple`"),
+        (("resize", "min_size"), "800", "Expected `int`, got `str` - at `$.resize.min_size`"),
+        (("resize", "filter"), "cubic", "Invalid enum value 'cubic' - at `$.resize.filter`"),
         (("resize",), None, "a detector has a resize rule"),
-        (("class_names",), "cat,dog", "class_names must be a list of names"),
+        (("class_names",), "cat,dog", "Expected `array | null`, got `str` - at `$.class_names`"),
         (("class_names",), ["cat"], "got 1 class names, but the model has 4"),
         (("format",), ABSENT, "it has no 'format'"),
     ],
 )
 def test_a_refusal_names_the_field(place, value, message):
-    with pytest.raises(ValueError, match=f"m.onnx is damaged: {message}"):
+    with pytest.raises(ValueError, match=re.escape(f"m.onnx is damaged: {message}")):
         Metadata.from_json(json.dumps(changed(INTACT, place, value)), "m.onnx")
 
 

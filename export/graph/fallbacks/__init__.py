@@ -1,7 +1,10 @@
 """Standard-ONNX bodies for roihead's nodes, so that a file also runs where the op library is not loaded.
 
-A body is a function of a `Graph`, the node's inputs and its attributes by name. Each node gets a body of its own,
-with its attributes as constants. A runtime that has the kernel prefers that.
+A body is a function of a `Graph`, the node's inputs and its attributes by name, which become constants. A runtime that
+has the kernel prefers that.
+
+Where nodes of one op need different bodies, the op's function holds them all, and each node's attribute `body` picks
+one. Runtimes fold that choice away. ONNX's own way is `overload`, which ONNX Runtime ignores before 1.27.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -29,9 +32,16 @@ def attach_fallbacks(model: onnx.ModelProto) -> None:
     if opset < OPSET:
         raise ValueError(f"the fallback bodies need opset {OPSET} or later, but the model has {opset}")
     strip_fallbacks(model)
-    for index, node in enumerate(_our_nodes(model.graph)):
-        node.overload = str(index)
-        model.functions.append(_function(node, opset))
+    nodes = list(_our_nodes(model.graph))
+    _even_out([node for node in nodes if node.op_type == "pyramid_roi_align"])
+    groups: dict[str, dict[int, list[onnx.NodeProto]]] = {}
+    for node in nodes:
+        groups.setdefault(node.op_type, {}).setdefault(len(node.input), []).append(node)
+    for by_count in groups.values():
+        for count, group in by_count.items():
+            for node in group if len(by_count) > 1 else ():  # a function has one count of inputs
+                node.overload = str(count)
+            model.functions.append(_function(group, opset))
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_OVERLOADS)
 
 
@@ -42,6 +52,8 @@ def strip_fallbacks(model: onnx.ModelProto) -> None:
     model.functions.extend(others)
     for node in _our_nodes(model.graph):
         node.ClearField("overload")
+        for attribute in [attribute for attribute in node.attribute if attribute.name == "body"]:
+            node.attribute.remove(attribute)
 
 
 def _our_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -53,21 +65,54 @@ def _our_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
                 yield from _our_nodes(attribute.g)
 
 
-def _function(node: onnx.NodeProto, opset: int) -> onnx.FunctionProto:
-    op = op_table()[node.op_type]
-    stored = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-    graph = Graph()
-    inputs = [Value(graph, f"input_{index}") for index in range(len(node.input))]
-    last = len(op.inputs) - 1
-    arguments = [*inputs[:last], inputs[last:] if op.inputs[last].is_list else inputs[last]]
-    results = BODIES[op.name](graph, *arguments, **{a.name: stored.get(a.name, []) for a in op.attributes})
+def _even_out(poolers: list[onnx.NodeProto]) -> None:
+    """Gives them equally many maps, by repeating the last one at levels that no box reaches."""
+    most = max((len(node.input) for node in poolers), default=0)
+    for node in poolers:
+        lists = {attribute.name: attribute.floats for attribute in node.attribute}
+        while len(node.input) < most and len(lists.get("level_areas", ())) < len(lists["scales"]):
+            node.input.append(node.input[-1])
+            lists["scales"].append(lists["scales"][-1])
+
+
+def _function(nodes: list[onnx.NodeProto], opset: int) -> onnx.FunctionProto:
+    """For nodes of one op, with as many inputs each. It gives them the attribute `body`, if they need it."""
+    keys = [frozenset(attribute.SerializeToString() for attribute in node.attribute) for node in nodes]
+    kinds = dict(zip(keys, nodes, strict=True))
+    unlike, graph = list(kinds.values()), Graph()
+
+    def choose(g: Graph, first: int, end: int) -> Sequence[Value]:
+        if end - first == 1:
+            return _body(g, unlike[first])
+        middle, branches = (first + end) // 2, {}
+        for name, span in (("then_branch", (first, middle)), ("else_branch", (middle, end))):
+            inner = Graph(f"body_{span[0]}_{span[1]}_")
+            outputs = [onnx.ValueInfoProto(name=value.name) for value in choose(inner, *span)]
+            branches[name] = onnx.helper.make_graph(inner.nodes, inner.prefix, [], outputs)
+        return g.node("If", g.Less(chosen, middle), outputs=len(outputs), **branches)
+
+    if len(unlike) > 1:
+        chosen = graph.Constant()
+        graph.nodes[-1].attribute.add(name="value_int", ref_attr_name="body", type=onnx.AttributeProto.INT)
+    results = choose(graph, 0, len(unlike))
+    for node, key in zip(nodes, keys, strict=True):
+        node.attribute.extend([onnx.helper.make_attribute("body", list(kinds).index(key))] * (len(unlike) > 1))
     return onnx.helper.make_function(
         DOMAIN,
-        op.name,
-        [value.name for value in inputs],
+        nodes[0].op_type,
+        [f"input_{index}" for index in range(len(nodes[0].input))],
         [value.name for value in results],
         graph.nodes,
         [onnx.helper.make_opsetid("", opset)],
-        attributes=list(stored),
-        overload=node.overload,
+        attributes=sorted({attribute.name for node in nodes for attribute in node.attribute}),
+        overload=nodes[0].overload or None,
     )
+
+
+def _body(g: Graph, node: onnx.NodeProto) -> Sequence[Value]:
+    op = op_table()[node.op_type]
+    stored = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+    inputs = [Value(g, f"input_{index}") for index in range(len(node.input))]
+    last = len(op.inputs) - 1
+    arguments = [*inputs[:last], inputs[last:] if op.inputs[last].is_list else inputs[last]]
+    return BODIES[op.name](g, *arguments, **{a.name: stored.get(a.name, []) for a in op.attributes})

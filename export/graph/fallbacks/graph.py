@@ -76,7 +76,9 @@ class Graph:
     def node(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Value]:
         names = ["" if x is None else (x if isinstance(x, Value) else self.constant(x)).name for x in inputs]
         results = [Value(self, f"{self.prefix}{op_type}_{len(self.nodes)}_{index}") for index in range(outputs)]
-        self.nodes.append(onnx.helper.make_node(op_type, names, [result.name for result in results], **attributes))
+        self.nodes.append(
+            onnx.helper.make_node(op_type, names, [result.name for result in results], results[0].name, **attributes)
+        )
         return results
 
     def constant(self, value: Any) -> Value:

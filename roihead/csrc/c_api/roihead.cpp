@@ -1,6 +1,7 @@
 #include "c_api/roihead.h"
 
 #include <algorithm>
+#include <future>
 #include <stdexcept>
 
 #include "kernels/table.h"
@@ -74,6 +75,12 @@ Tensor view_of(const RoiheadTensor& tensor) {
   return view;
 }
 
+void on_new_threads(void*, int workers, Threads::Worker worker, void* argument) {
+  std::vector<std::future<void>> others;  // each waits for its thread as it goes
+  for (int i = 1; i < workers; ++i) others.push_back(std::async(std::launch::async, worker, argument, i));
+  worker(argument, 0);
+}
+
 // Runs body(call), and turns its status or exception into the C API's result.
 template <class Body>
 const char* with_call(const RoiheadCall& given, Body body) {
@@ -83,6 +90,7 @@ const char* with_call(const RoiheadCall& given, Body body) {
                                  [&](const Op& row) { return std::string_view(row.name) == given.op; });
     if (op == op_table().end()) throw std::invalid_argument(std::string("roihead has no op ") + given.op);
     Call call(*op, given.on_cuda ? Device::kCuda : Device::kCpu);
+    call.launch.threads = {std::max(given.threads, 1), nullptr, on_new_threads};
     for (const RoiheadAttribute* a = given.attributes; a < given.attributes + given.attribute_count; ++a) {
       call.attributes.emplace_back(a->values, a->values + a->count);
     }

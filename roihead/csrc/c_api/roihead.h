@@ -32,6 +32,7 @@ typedef struct {
   RoiheadTensor* outputs;
   size_t output_count;
   int32_t on_cuda;
+  int32_t threads;  // the most that a CPU kernel may use. Those past the first are started for the call
 } RoiheadCall;
 
 /* The table and the build, as JSON. */

@@ -13,7 +13,8 @@ namespace roihead::ROIHEAD_ISA {
 // Two boxes with an IoU over t also overlap by more than t along each axis. So their sizes differ by less than a factor
 // of t, and their centres by less than (1 - t) / 2t of either's side. Kept boxes are hashed by their group, the octave
 // of their size, and their centre's cell in a grid of that octave. A candidate then looks into a few cells, and the
-// time is about linear in the count. With few boxes or a low threshold, it looks at all kept boxes.
+// time is about linear in the count. A low threshold bounds nothing, so there a candidate looks wherever a box of any
+// octave could touch it. With few boxes, it looks at all of them.
 class KeptBoxes {
  public:
   KeptBoxes(Workspace& workspace, int64_t most) {
@@ -24,9 +25,10 @@ class KeptBoxes {
 
   void reset(float threshold) {
     threshold_ = threshold;
-    least_ratio_ = threshold - 0.001;  // with a margin for the IoU's rounding
-    halvings_ = threshold > 0.6f;      // a short reach is worth smaller cells
-    mask_ = threshold >= kLeastUsefulThreshold && threshold <= 1 ? buckets_ - 1 : 0;
+    least_ratio_ = threshold - 0.001;                      // with a margin for the IoU's rounding
+    halvings_ = threshold > 0.6f ? 1 : is_low() ? -1 : 0;  // a short reach is worth smaller cells
+    lowest_ = 2047, highest_ = 0;
+    mask_ = threshold >= 0 && threshold <= 1 ? buckets_ - 1 : 0;
     std::fill_n(newest_, mask_ + 1, -1);
     used_ = 0;
   }
@@ -36,6 +38,7 @@ class KeptBoxes {
     int64_t bucket = 0;
     if (mask_ && is_ordinary(box)) {
       const int octave = octave_of(size_of(box));
+      lowest_ = smaller(lowest_, octave), highest_ = larger(highest_, octave);
       bucket =
           hash(candidate.group, octave, cell(centre(box.x1, box.x2), octave), cell(centre(box.y1, box.y2), octave));
     } else if (mask_ && box.x2 > box.x1 && box.y2 > box.y1) {
@@ -69,10 +72,20 @@ class KeptBoxes {
     if (mask_ && !(box.x2 > box.x1 && box.y2 > box.y1)) return false;
     if (!mask_ || !is_ordinary(box)) return std::any_of(vectors_, vectors_ + used_, clashes);
 
-    const double reach = (1 - least_ratio_) / (2 * least_ratio_), size = size_of(box);
-    const double x = centre(box.x1, box.x2), dx = reach * (box.x2 - box.x1);
-    const double y = centre(box.y1, box.y2), dy = reach * (box.y2 - box.y1);
-    for (int octave = octave_of(size / least_ratio_); octave >= octave_of(size * least_ratio_); --octave) {
+    const double x = centre(box.x1, box.x2), width = box.x2 - box.x1;
+    const double y = centre(box.y1, box.y2), height = box.y2 - box.y1;
+    int top = highest_, bottom = lowest_;
+    double reach = 0.501;  // of the sum of both boxes' sides, with a margin for rounding
+    if (!is_low()) {
+      top = smaller(top, octave_of(size_of(box) / least_ratio_));
+      bottom = larger(bottom, octave_of(size_of(box) * least_ratio_));
+      reach = (1 - least_ratio_) / (2 * least_ratio_);
+    }
+    for (int octave = top; octave >= bottom; --octave) {
+      const double other = is_low() ? bit_cast<double>(static_cast<uint64_t>(octave + 1) << 52) : 0;  // its most
+      const double dx = reach * (width + other), dy = reach * (height + other);
+      // Past that many cells, looking at every box is quicker.
+      if (is_low() && 8 * dx * dy > used_ * other * other) return std::any_of(vectors_, vectors_ + used_, clashes);
       for (int64_t row = cell(y - dy, octave); row <= cell(y + dy, octave); ++row) {
         for (int64_t column = cell(x - dx, octave); column <= cell(x + dx, octave); ++column) {
           for (int i = newest_[hash(candidate.group, octave, column, row)]; i >= 0; i = vectors_[i].older) {
@@ -87,7 +100,6 @@ class KeptBoxes {
  private:
   static constexpr int kWidth = kLanes<float>;
   static constexpr int64_t kFewBoxes = 512;
-  static constexpr float kLeastUsefulThreshold = 0.25f;  // below it a candidate reaches too many cells
 
   // One kept box in each lane, and the bucket's vector before this one.
   struct Lanes {
@@ -95,6 +107,8 @@ class KeptBoxes {
     Ints group, index;
     int count, older;
   };
+
+  bool is_low() const { return threshold_ < 0.25f; }
 
   // Whether its IoUs are true to a float's precision, with no overflow or underflow.
   static bool is_ordinary(const Box& box) { return box.x2 > box.x1 && box.area() > 1e-30f && box.area() < 1e30f; }
@@ -118,6 +132,7 @@ class KeptBoxes {
   int* newest_;  // each bucket's vector that is being filled, or -1
   Lanes* vectors_;
   int used_ = 0, halvings_ = 0;
+  int lowest_ = 0, highest_ = 0;  // octaves of the kept boxes
   float threshold_ = 0;
   double least_ratio_ = 0;
 };

@@ -58,12 +58,14 @@ struct RotatedBox {
     double bx = other.half_width * turn_cos + other.half_height * turn_sin,
            by = other.half_width * turn_sin - other.half_height * turn_cos;
     const double area = 4 * half_width * half_height, other_area = 4 * other.half_width * other.half_height;
-    double shared = 0;
+    double shared = 0, rounding = 0;
     for (int edge = 0; edge < 4; ++edge) {
-      shared += integrate(centre_x + ax, centre_y + ay, centre_x + bx, centre_y + by);
+      const double part = integrate(centre_x + ax, centre_y + ay, centre_x + bx, centre_y + by);
+      shared += part, rounding += 1e-15 * std::fabs(part);
       const double next_x = -ax, next_y = -ay;
       ax = bx, ay = by, bx = next_x, by = next_y;
     }
+    if (std::fabs(shared) <= rounding) return 0;  // the parts cancel for boxes that are apart
     shared = smaller(std::fabs(shared), smaller(area, other_area));
     return larger(0.f, static_cast<float>(shared / (area + other_area - shared)));
   }

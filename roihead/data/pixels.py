@@ -1,0 +1,140 @@
+"""Decodes an image file into the pixels that a model takes."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
+
+Pixels = NDArray[Any]  # [H, W, C] of uint8 or uint16
+WHITE = {"uint8": 255, "uint16": 65535}
+
+_DARK = 1 << 14  # 16-bit data that stays below this has probably 14 bits or fewer
+_LUMA = np.array([19595, 38470, 7471], np.uint32)  # Pillow's, over 65536
+_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# TIFF's orientations from 1: whether to swap the axes, and then the step along each.
+_TURNS = [(swap, *steps) for swap in (False, True) for steps in ((1, 1), (1, -1), (-1, -1), (-1, 1))]
+
+
+def read_pixels(path: Path, channels: int = 3) -> Pixels:
+    """Upright, without transparency, and with 16 bits if the file has more than 8."""
+    with open(path, "rb") as file:
+        start = file.read(26)
+    if start[:4] in _TIFF:
+        pixels = _read_tiff(path)
+    elif start[4:8] == b"ftyp" and b"avi" not in start:
+        pixels = _read_heif(path)
+    else:
+        pixels = _read_by_pillow(path, is_deep_png=start[:4] == b"\x89PNG" and start[24:25] == b"\x10")
+    if pixels.shape[2] < 3:
+        return np.repeat(pixels[:, :, :1], channels, 2)
+    if channels == 1:
+        grey: Pixels = (pixels[:, :, :3] @ _LUMA + 0x8000 >> 16).astype(pixels.dtype)[:, :, None]
+        return grey
+    return np.ascontiguousarray(pixels[:, :, :channels])
+
+
+def to_bytes(pixels: Pixels) -> NDArray[np.uint8]:
+    return pixels if pixels.dtype == np.uint8 else (np.arange(128, 65664) // 257).astype(np.uint8)[pixels]
+
+
+def warn_if_dark(pixels: Pixels, name: object) -> None:
+    if pixels.dtype == np.uint16 and pixels[::16, ::16].max() < _DARK and 0 < (most := int(pixels.max())) < _DARK:
+        warnings.warn(
+            f"{name} has 16 bits, where white is 65535, but only values of {pixels.min()} to {most}, so it is dark. "
+            f"If it is {most.bit_length()}-bit data, multiply it by {65535 // (2 ** most.bit_length() - 1)}",
+            stacklevel=2,
+        )
+
+
+def _read_by_pillow(path: Path, is_deep_png: bool = False) -> Pixels:
+    with Image.open(path) as stored:
+        if stored.format not in ("MPO", "TIFF", "PSD"):  # whose other frames are previews or layers
+            _require_one(getattr(stored, "n_frames", 1))
+        if is_deep_png:  # of whose colours Pillow keeps only 8 bits
+            from imagecodecs import png_decode
+
+            samples = np.atleast_3d(png_decode(path.read_bytes()))
+            return _in_range(_upright(samples, stored.getexif().get(ExifTags.Base.Orientation)), path)
+        image = ImageOps.exif_transpose(stored)
+    if image.mode[0] in "IF":  # `convert` would clip these to white
+        return _in_range(np.asarray(image)[:, :, None], path)
+    return np.asarray(image.convert("RGBA"))
+
+
+def _read_heif(path: Path) -> Pixels:
+    try:
+        import pillow_heif
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError("HEIC needs pillow-heif. Install roihead's extra `heic`") from error
+    stored = pillow_heif.open_heif(path, convert_hdr_to_8bit=False)
+    _require_one(len(stored))
+    _require_small(*stored.size)
+    return np.atleast_3d(np.array(stored))
+
+
+def _read_tiff(path: Path) -> Pixels:
+    from tifffile import PHOTOMETRIC, TiffFile
+
+    with TiffFile(path) as file:
+        pages = [page for page in (page.aspage() for page in file.pages) if not (page.is_reduced or page.is_mask)]
+        page = pages[0] if pages else file.pages.first
+        _require_one(max(len(pages), (file.imagej_metadata or {}).get("images", 1)) * page.imagedepth)
+        _require_small(page.imagewidth, page.imagelength * -(-page.samplesperpixel // 4))
+        kind, bits = page.photometric, np.max(page.bitspersample)
+        if bits < 8 or kind not in (
+            PHOTOMETRIC.MINISBLACK,
+            PHOTOMETRIC.MINISWHITE,
+            PHOTOMETRIC.RGB,
+            PHOTOMETRIC.SEPARATED,
+        ):
+            return _read_by_pillow(path)  # palettes, faxes and other colour spaces
+        planes = page.asarray(squeeze=False)[:, 0]  # [planes, H, W, samples], of which one is 1
+        samples = _upright(np.moveaxis(planes, 0, 2).reshape(*planes.shape[1:3], -1), page.tags.valueof(274))
+    if samples.shape[2] > (5 if kind == PHOTOMETRIC.SEPARATED else 4):
+        raise ValueError(f"it has {samples.shape[2]} bands. Save the ones to use as grey or RGB")
+    pixels = _in_range(samples, path, int(bits))
+    if kind == PHOTOMETRIC.SEPARATED:
+        inks = np.ascontiguousarray(to_bytes(pixels[:, :, :4]))
+        return np.asarray(Image.frombytes("CMYK", inks.shape[1::-1], inks.tobytes()).convert("RGBA"))
+    return ~pixels if kind == PHOTOMETRIC.MINISWHITE else pixels
+
+
+def _upright(samples: NDArray[Any], orientation: int | None) -> NDArray[Any]:
+    swap, down, across = _TURNS[orientation - 1 if orientation and orientation <= 8 else 0]
+    return (samples.swapaxes(0, 1) if swap else samples)[::down, ::across]
+
+
+def _in_range(samples: NDArray[Any], path: Path, bits: int = 16) -> Pixels:
+    """Floats are white at 1. Integers are so at the most that `bits` hold, up to 16 bits."""
+    colours = samples[:, :, : 1 if samples.shape[2] < 3 else 3]
+    if samples.dtype.name in WHITE and bits in (8, 16):
+        warn_if_dark(colours, path)
+        return samples.astype(samples.dtype.name, copy=False)
+    finite = colours[np.isfinite(colours)]
+    least, most = float(finite.min(initial=0)), float(finite.max(initial=0))
+    usual = 1 if samples.dtype.kind == "f" else 2 ** min(bits, 16) - 1
+    white = next((white for white in (usual, 255, 65535) if most <= max(white, 2)), None)
+    if white is None:
+        raise ValueError(f"its values reach {most:g}, so white is unknown. Save it with 8 or 16 bits, or in 0..1")
+    if white != usual or least < -0.01 * white or most > 1.01 * white:
+        warnings.warn(
+            f"{path} has values of {least:g} to {most:g}. Taking 0 for black and {white} for white", stacklevel=2
+        )
+    pixels: Pixels = np.rint(np.nan_to_num(samples / np.float32(white)).clip(0, 1) * 65535).astype(np.uint16)
+    if white == usual == 65535:
+        warn_if_dark(pixels[:, :, : colours.shape[2]], path)
+    return pixels
+
+
+def _require_one(pages: int) -> None:
+    if pages > 1:
+        raise ValueError(f"it has {pages} pages or frames. Save each as a file of its own")
+
+
+def _require_small(width: int, height: int) -> None:
+    """Pillow's limit, for the formats that it does not read."""
+    if Image.MAX_IMAGE_PIXELS and width * height > 2 * Image.MAX_IMAGE_PIXELS:
+        raise ValueError(f"its {width * height:,} pixels pass the limit of {2 * Image.MAX_IMAGE_PIXELS:,}")

@@ -1,0 +1,131 @@
+"""Work that is interrupted, large or spread over processes."""
+
+import json
+import pickle
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from roihead.export import Predictor
+from support.commands import assert_succeeded, python, run
+
+FIRST_FORMAT = Path(__file__).parents[1] / "release/format_1"
+FRAMES = list(np.random.default_rng(0).integers(256, size=(6, 30, 40, 3), dtype=np.uint8))
+
+
+@pytest.fixture
+def command(tiny_onnx, tmp_path):
+    (tmp_path / "in").mkdir()
+    for index, frame in enumerate(FRAMES):
+        Image.fromarray(frame).save(tmp_path / f"in/{index}.png")
+    assert run("detect", tiny_onnx, tmp_path / "in", "-o", tmp_path / "whole")[0] == 0
+    return "detect", tiny_onnx, tmp_path / "in", "-o", tmp_path / "out"
+
+
+def files_in(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_detect_resumes_after_a_signal(sent, command, tmp_path):
+    script = f"""
+import signal
+from roihead import cli
+from roihead.data import images
+signal.signal(signal.SIGINT, signal.default_int_handler)
+read = images.read_pixels
+images.read_pixels = lambda path, *rest: signal.raise_signal({int(sent)}) if path.stem == "4" else read(path, *rest)
+sys.exit(cli.main())
+"""
+    result = python(script, *command)
+    assert result.returncode == (-9 if sent == signal.SIGKILL else 130)
+    assert sent == signal.SIGKILL or "again with --resume" in result.stderr
+    with open(tmp_path / "out/unfinished.jsonl", "a") as journal:
+        journal.write('{"file": ["cut sho')
+    assert "other flags. Leave out --resume" in run(*command, "--resume", "--draw-thresh", 0.1)[2]
+    (tmp_path / "in/1.png").touch()  # which might have changed
+    status, output, _ = run(*command, "--resume")
+    assert (status, "6 images, 3 of them from the earlier run" in output) == (0, True)
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "whole")
+
+
+def test_a_picture_that_cannot_be_written_costs_only_itself(command, tmp_path):
+    (tmp_path / "out/pictures/2.jpg").mkdir(parents=True)
+    status, _, errors = run(*command)
+    assert (status, f"cannot write {tmp_path}/out/pictures/2.jpg" in errors) == (1, True)
+    assert (tmp_path / "out/results.json").read_text() == (tmp_path / "whole/results.json").read_text()
+    (tmp_path / "out/pictures/2.jpg").rmdir()
+    assert "5 of them" in run(*command, "--resume")[1]
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "whole")
+
+
+def test_a_full_disk_names_the_file(command):
+    script = """
+import resource, signal
+from roihead import cli
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
+sys.exit(cli.main())
+"""
+    assert (
+        "File too large: '" + str(command[-1] / "unfinished.jsonl") in python(script, *command, "--no-pictures").stderr
+    )
+    assert "of them from the earlier run" in run(*command, "--no-pictures", "--resume")[1]
+
+
+def test_a_long_list_runs_in_batches(tiny_onnx, monkeypatch):
+    predictor, sizes, detect = Predictor(tiny_onnx), [], Predictor._detect
+    monkeypatch.setattr(Predictor, "_detect", lambda self, frames: sizes.append(len(frames)) or detect(self, frames))
+    found = predictor(FRAMES * 6)
+    Predictor(tiny_onnx, batch_size=4)(FRAMES)
+    assert sizes == [16, 16, 4, 4, 2]
+    np.testing.assert_allclose(found[-1]["boxes"], predictor(FRAMES[-1:])[0]["boxes"], atol=1e-3)
+
+
+def test_a_pickle_holds_the_path_and_the_options(monkeypatch):
+    monkeypatch.chdir(FIRST_FORMAT)
+    predictor = Predictor("detector.onnx", masks="rle", bgr=True, threads=1)
+    monkeypatch.chdir("/")
+    stored = pickle.dumps(predictor)
+    assert len(stored) < 1000
+    np.testing.assert_equal(pickle.loads(stored)(FRAMES), predictor(FRAMES))
+
+
+def test_threads_and_forked_children(tiny_onnx):
+    script = """
+import os, signal, numpy as np
+from roihead.export import Predictor
+frames, count = [np.eye(40, dtype=np.uint8) * 255], lambda: len(os.listdir("/proc/self/task"))
+expected, before = Predictor(sys.argv[1], threads=1)(frames), count()
+predictor = Predictor(sys.argv[1], threads=4)
+assert count() == before + 3
+for uses_it in (False, True):
+    if not os.fork():
+        signal.alarm(20)
+        if uses_it:
+            np.testing.assert_allclose(predictor(frames)[0]["boxes"], expected[0]["boxes"], atol=1e-3)
+        sys.exit()
+    assert os.wait()[1] == 0
+"""
+    assert_succeeded(python(script, tiny_onnx, without=["torch"]))
+
+
+@pytest.mark.parametrize(
+    "limits", [[], pytest.param(["--detections", 100, "--score-thresh", 0], marks=pytest.mark.full_size)]
+)
+def test_verify_with_masks_on_24_megapixels_stays_under_1500_mb(limits, tmp_path):
+    source = "support.models:tiny_mask_detector"
+    assert run("export", source, *limits, "-o", tmp_path / "m.onnx")[0] == 0  # with limits, ours is the source
+    Image.fromarray(FRAMES[0]).resize((6000, 4000)).save(tmp_path / "photo.jpg")
+    script = """
+from roihead import cli
+assert cli.main() == 0
+print(next(line for line in open("/proc/self/status") if "VmHWM" in line), file=sys.stderr)
+"""
+    result = python(script, "verify", tmp_path / "m.onnx", tmp_path / "photo.jpg", "--model", source, "--json")
+    assert_succeeded(result)
+    assert json.loads(result.stdout)["worst"].keys() >= {"mask"}
+    print(peak := int(result.stderr.split()[-2]) * 1024)
+    assert peak < 1.5e9

@@ -1,0 +1,142 @@
+"""Annotation files as tools and people write them give the clean file's result."""
+
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pycocotools import mask
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from roihead.data.class_names import parse_class_names
+from roihead.data.coco import CocoFile, result_rows
+
+
+def outline(x, y, width, height):
+    return [[x, y, x + width, y, x + width, y + height, x, y + height]]
+
+
+def encoded(box):
+    return mask.merge(mask.frPyObjects(outline(*box), 99, 99))
+
+
+RANDOM = np.random.default_rng(0)
+BOXES = RANDOM.integers(10, 45, (44, 4))
+FOUND, SCORES = BOXES + RANDOM.integers(-3, 4, BOXES.shape), RANDOM.random(len(BOXES))
+CLEAN = {
+    "info": {},
+    "images": [{"id": i, "file_name": f"{i}.jpg", "height": 99, "width": 99} for i in range(1, 13)],
+    "categories": [{"id": i, "name": f"class {i}"} for i in range(1, 12)],
+    "annotations": [
+        {"id": i + 1, "image_id": i % 12 + 1, "category_id": i % 11 + 1, "iscrowd": int(i == 9), "bbox": box}
+        | {"area": box[2] * box[3], "segmentation": outline(*box)}
+        for i, box in enumerate(BOXES.tolist())
+    ],
+}
+
+
+def each(section, **changes):
+    def change(stored):
+        for row in stored[section]:
+            for key, function in changes.items():
+                row.update({key: function(row[key])}) if function else row.pop(key)
+
+    return change
+
+
+def as_runs(stored):
+    for row in stored["annotations"]:
+        row["segmentation"] = {"size": [99, 99], "counts": encoded(row.pop("bbox"))["counts"].decode()}
+
+
+CHANGES = {
+    "clean": [],
+    "category ids as text": [each("categories", id=str), each("annotations", category_id=str)],
+    "references as text": [each("annotations", category_id=str, image_id=str)],
+    "image ids as names": [each("images", id="a{}".format), each("annotations", image_id="a{}".format)],
+    "mixed image ids": [each("images", id=lambda i: i if i % 2 else str(i))],
+    "iscrowd as text": [each("annotations", iscrowd=str)],
+    "iscrowd as words": [each("annotations", iscrowd=lambda flag: str(bool(flag)))],
+    "ids from 0": [each("annotations", id=lambda i: i - 1)],
+    "ids as text": [each("annotations", id="object-{}".format)],
+    "ids that restart": [each("annotations", id=lambda i: (i - 1) // 12)],
+    "no ids": [each("annotations", id=None)],
+    "null areas": [each("annotations", area=lambda _: None)],
+    "numbers as text": [each("annotations", area=str, bbox=lambda box: [*map(str, box)]), each("images", height=str)],
+    "no boxes": [each("annotations", bbox=None)],
+    "empty boxes": [each("annotations", bbox=lambda _: [])],
+    "runs and no boxes": [as_runs],
+    "another case": [each("images", file_name=str.upper)],
+}
+
+
+def written(folder, *changes):
+    stored = copy.deepcopy(CLEAN)
+    for change in changes:
+        change(stored)
+    (folder / "val.json").write_text(json.dumps(stored))
+    return folder / "val.json"
+
+
+def results(image_ids, categories):
+    return [
+        {"image_id": image_ids[i % 12], "category_id": categories[i % 11 + 1]["id"], "score": SCORES[i]}
+        | {"bbox": box, "segmentation": encoded(box)}
+        for i, box in enumerate(FOUND.tolist())
+    ]
+
+
+@pytest.fixture(scope="module")
+def by_pycocotools(tmp_path_factory):
+    truth, scores = COCO(written(tmp_path_factory.mktemp("clean"))), {}
+    for name, kind in {"box": "bbox", "mask": "segm"}.items():
+        evaluation = COCOeval(truth, truth.loadRes(results(range(1, 13), truth.cats)), kind)
+        evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
+        scores[name] = evaluation.stats[0]
+    assert 0.2 < scores["box"] < 0.8
+    return scores
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_clean_files_names_and_aps(name, by_pycocotools, tmp_path):
+    listed = CocoFile(written(tmp_path, *CHANGES[name]))
+    categories, ids = listed.by_label(12, 0), list(listed.identify(Path(f"{i}.jpg") for i in range(1, 13)).values())
+    assert [categories[label]["name"] for label in range(1, 12)] == [f"class {i}" for i in range(1, 12)]
+    assert listed.average_precision(results(ids, categories), ids) == pytest.approx(by_pycocotools)
+
+
+def test_what_cannot_be_mended_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"annotation 1 of .* no bbox, and no segmentation"):
+        CocoFile(written(tmp_path, each("annotations", bbox=None, segmentation=None)))
+    with pytest.raises(ValueError, match=r"annotation 1 of .*'perhaps'"):
+        CocoFile(written(tmp_path, each("annotations", iscrowd=lambda _: "perhaps")))
+
+
+def test_case_tells_apart_names_that_are_otherwise_the_same(tmp_path):
+    listed = CocoFile(written(tmp_path, lambda stored: stored["images"][1].update(file_name="1.JPG")))
+    assert listed.identify([Path("1.JPG"), Path("1.jpg")]) == {Path("1.JPG"): 2, Path("1.jpg"): 1}
+
+
+def test_detectron2s_keypoints_lose_half_a_pixel_and_keep_their_scores():
+    found = {"boxes": np.ones((1, 4)), "labels": [0], "scores": [1], "keypoints": np.array([[[4.5, 7.5, 1]]])}
+    found["keypoints_scores"], categories = np.array([[0.25]]), {0: {"id": 1, "name": "person"}}
+    assert [result_rows(found, 1, categories, flag)[0]["keypoints"] for flag in (True, False)] == [
+        [4, 7, 0.25],
+        [4.5, 7.5, 1],
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"cat, black"\r\n"5"" nail"\r\nGröße\r\n',
+        '\ufeff"cat, black","5"" nail", "Größe"',
+        '"cat, black";"5"" nail";Größe;;\n',
+        '"cat, black",\n"5"" nail",\nGröße,\n,\n',
+    ],
+)
+def test_class_names_in_a_quoted_csv(text, tmp_path):
+    (tmp_path / "names.csv").write_text(text, encoding="utf-8")
+    assert parse_class_names(str(tmp_path / "names.csv"), 4, 0) == ["background", "cat, black", '5" nail', "Größe"]
