@@ -13,6 +13,7 @@ from roihead._native import find_library
 from roihead._table import build_info
 
 RUNTIMES = ("tensorrt", "tensorrt_rtx")
+_OLDEST = {"tensorrt": (10, 3), "tensorrt_rtx": (1, 6)}  # before that, TensorRT-RTX parses no plugin
 _EXTRAS = {"tensorrt": "gpu", "tensorrt_rtx": "rtx"}
 
 _lock = threading.Lock()
@@ -30,8 +31,10 @@ def load_tensorrt(runtime: str | None = None, plugins: str | None = None) -> Any
     if runtime not in (None, *RUNTIMES) or plugins not in (None, "cpp", "python"):
         raise ValueError(f"runtime must be one of {RUNTIMES}, and plugins 'cpp' or 'python'")
     trt = _import(RUNTIMES if runtime is None else [runtime])
-    if trt.__name__ == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < (10, 3):
-        raise RuntimeError(f"roihead needs TensorRT 10.3 or later, and this is {trt.__version__}")
+    if tuple(map(int, trt.__version__.split(".")[:2])) < (least := _OLDEST[trt.__name__]):
+        raise RuntimeError(
+            f"roihead needs {trt.__name__} {least[0]}.{least[1]} or later, and this is {trt.__version__}"
+        )
     if not build_info()["cuda_architectures"]:
         raise RuntimeError("TensorRT needs roihead's CUDA kernels. Put nvcc on the PATH and install roihead again")
     with _lock:

@@ -38,29 +38,33 @@ sys.path.insert(0, sys.argv[1])
 import ctypes, importlib, roihead
 trt, path, messages = importlib.import_module(sys.argv[2]), roihead.library_path("tensorrt"), []
 
+registry = trt.get_plugin_registry()
+ctypes.CDLL(path)
+assert registry.get_creator("nms", "1", "roihead"), "it did not register itself"
+assert registry.load_library(path)
+
 class Logger(trt.ILogger):
     def log(self, severity, message):
         messages.append((severity, message))
 
-logger, registry = Logger(), trt.get_plugin_registry()
-ctypes.CDLL(path)
-assert registry.get_creator("nms", "1", "roihead"), "it did not register itself"
-try:
-    host = trt.Builder(logger) if sys.argv[2] == "tensorrt_rtx" else trt.Runtime(logger)
-except TypeError:  # with no GPU it fails, but only after it has taken the logger
-    pass
-assert registry.load_library(path)
-creator = registry.get_creator("nms", "1", "roihead")
-creator.create_plugin("", trt.PluginFieldCollection([]), trt.TensorRTPhase.BUILD)
-assert [severity for severity, text in messages if "roihead::nms" in text] == [trt.ILogger.Severity.ERROR], messages
+logger = Logger()
+if sys.argv[2] == "tensorrt_rtx":
+    builder = trt.Builder(logger)
+else:  # It keeps a logger only while it has a runtime, which needs a GPU. So its getLogger is made to return this one.
+    getter = ctypes.cast(ctypes.CDLL(f"libnvinfer_lean.so.{trt.__version__[:2]}").getLogger, ctypes.c_void_p).value
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(getter & -4096), 8192, 7)
+    address = ctypes.string_at(id(logger) + object.__basicsize__, 8)  # where pybind11 keeps the C++ object's
+    ctypes.memmove(getter, bytes.fromhex("48b8") + address + bytes.fromhex("c3"), 11)  # mov rax, address; ret
+registry.get_creator("nms", "1", "roihead").create_plugin("", trt.PluginFieldCollection([]), trt.TensorRTPhase.BUILD)
+assert [severity for severity, text in messages if "iou_threshold" in text] == [trt.ILogger.Severity.ERROR], messages
 print(trt.__version__)
 """
 
 
-@pytest.mark.parametrize("version", ["==10.3.0", "<11", "==11.0.*", "<12"])
+@pytest.mark.parametrize("version", ["==10.15.*", "<11", "==11.0.*", "<12"])
 def test_the_plugins_load_and_log_in_tensorrt(version):
+    """PyPI has no lean runtime before 10.15."""
     require_builder("cpp")
-    assert oldest("gpu")["tensorrt"] == "tensorrt==10.3"
     folder = folder_with(f"tensorrt-lean-cu12-libs{version}", f"tensorrt-lean-cu12-bindings{version}")
     result = python(
         "import sys; sys.path.insert(0, sys.argv[1]); import tensorrt_lean_libs\n" + LOGGING,
@@ -71,16 +75,26 @@ def test_the_plugins_load_and_log_in_tensorrt(version):
     print("\n TensorRT's lean runtime", result.stdout.split()[-1], "| registers both ways, and logs")
 
 
-@pytest.mark.parametrize("version", ["==1.4.*", "==1.5.*", "<1.8"])
+@pytest.mark.parametrize("version", ["==1.6.*", "<1.8"])
 def test_the_plugins_load_log_and_build_in_tensorrt_rtx(version):
     require_builder("cpp")
-    assert oldest("rtx")["tensorrt-rtx-cu13"] == "tensorrt-rtx-cu13==1.4"
+    assert oldest("rtx")["tensorrt-rtx-cu13"] == "tensorrt-rtx-cu13==1.6"
     folder = folder_with(f"tensorrt-rtx-cu13{version}")
     assert_succeeded(result := python(LOGGING, folder, "tensorrt_rtx"))
     outcome = pytest_with(
         folder, "plugins/test_loading.py", "release/test_formats.py", "-k", "library or engine or frames"
     )
     print("\n TensorRT-RTX", result.stdout.split()[-1], "| registers both ways, logs and builds |", outcome)
+
+
+@pytest.mark.parametrize("version", ["1.4", "1.5"])
+def test_a_tensorrt_rtx_whose_parser_takes_no_plugins_is_refused_and_safe(version):
+    require_builder("cpp")
+    folder = folder_with(f"tensorrt-rtx-cu13=={version}.*")
+    assert_succeeded(python(LOGGING, folder, "tensorrt_rtx"))
+    script = "sys.path.insert(0, sys.argv[1]); from roihead.export import load_tensorrt; load_tensorrt('tensorrt_rtx')"
+    assert f"1.6 or later, and this is {version}" in python(script, folder).stderr
+    print("\n TensorRT-RTX", version, "| registers both ways and logs, and is refused by name")
 
 
 @pytest.mark.parametrize("age", ["oldest", "newest"])
