@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,7 +16,7 @@ from roihead.converters import convert, library_of
 from roihead.data.coco import CocoFile, Row, result_rows
 from roihead.data.comparison import TOLERANCES, pair_up
 from roihead.data.images import ImageSet
-from roihead.data.pixels import WHITE, Pixels
+from roihead.data.pixels import WHITE, Pixels, to_bytes
 from roihead.detector import Detector
 
 from .format.metadata import Metadata
@@ -42,9 +43,10 @@ def verify(
     is_exact = metadata.precision == "float32" and predictor.provider == "cpu" and resizes_alike
     tolerances = TOLERANCES["exact" if is_exact else "reduced"] | dict(asked)
     categories = listed.by_label(metadata.num_classes, metadata.background, metadata.class_names) if listed else {}
+    seen = to_bytes if "frames" in predictor.inputs else np.asarray  # such a file takes only 8 bits
     sides = {
         "export": _Timed(lambda pixels: predictor([pixels])[0]),
-        "source": _Timed(lambda x: _run(source, x, metadata)),
+        "source": _Timed(lambda x: _run(source, seen(x), metadata)),
     }
     results: dict[str, list[Row]] = {name: [] for name in sides}
     pairs: list[dict[str, Any]] = []

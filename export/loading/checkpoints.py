@@ -3,11 +3,12 @@
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from . import unpickling
 
 _HOLDERS = ("model", "state_dict", "model_state_dict")
 _MOST_NAMED = 4
+_NO_SETTINGS = ("training", "scales", "map_levels", "cell_anchors")  # which a call changes
 
 
 @dataclass
@@ -26,9 +28,8 @@ class Checkpoint:
     path: str
     state: dict[str, Tensor]
     notes: dict[str, Any]  # whatever is stored beside the state dict
-    modules: dict[str, dict[str, Any]] = field(
-        default_factory=dict
-    )  # a whole model's attributes, by their keys' prefix
+    # A whole model's attributes, by the prefix of their keys.
+    modules: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: str) -> "Checkpoint":
@@ -37,7 +38,8 @@ class Checkpoint:
         if isinstance(stored, dict) and (version := stored.get("roihead_format", FORMAT_VERSION)) != FORMAT_VERSION:
             raise OtherFormat(path, version)
         nested = [stored[key] for key in _HOLDERS if isinstance(stored, dict) and key in stored]
-        for candidate in (*nested, stored):
+        # A state dict comes first, since a whole model beside it may be there for its architecture alone.
+        for candidate in (*sorted(nested, key=lambda held: any(unpickling.modules_of(held))), stored):
             modules = {key.replace("_orig_mod.", ""): own for key, own in unpickling.modules_of(candidate)}
             tensors = unpickling.state_dict_of(candidate) if modules else candidate
             items = tensors.items() if isinstance(tensors, dict) else ()
@@ -106,11 +108,9 @@ class Checkpoint:
     def _compare_settings(self, model: nn.Module, name: str) -> None:
         """A whole model also tells its sizes, anchors and thresholds, which no tensor's shape gives away."""
         unlike = [
-            f"{path}.{key} is {stored}, not {value}"
+            line
             for path, module in model.named_modules()
-            for key, stored in self.modules.get(f"{path}.", {}).items()
-            if key not in ("training", "scales") and _is_plain(stored) and _is_plain(value := vars(module).get(key))
-            if _as_lists(stored) != _as_lists(value)
+            for line in _differences(self.modules.get(f"{path}.", {}), module, path)
         ]
         if unlike:
             warnings.warn(
@@ -120,13 +120,25 @@ class Checkpoint:
             )
 
 
-def _is_plain(value: Any) -> bool:
-    items = value.values() if type(value) is dict else value if isinstance(value, list | tuple) else None
-    return isinstance(value, int | float | str) if items is None else all(map(_is_plain, items))
+def _differences(stored: dict[str, Any], live: object, path: str) -> Iterator[str]:
+    for key, value in vars(live).items():
+        if key in stored and key not in _NO_SETTINGS and not key.startswith("_"):
+            if isinstance(state := getattr(stored[key], "state", None), dict) and hasattr(value, "__dict__"):
+                yield from _differences(state, value, f"{path}.{key}")  # such as a box coder
+            elif (theirs := _plain(unpickling.with_tensors(stored[key]))) != (ours := _plain(value)):
+                yield f"{path}.{key} is {theirs}, not {ours}"
 
 
-def _as_lists(value: Any) -> Any:
-    return [_as_lists(item) for item in value] if isinstance(value, list | tuple) else value
+def _plain(value: Any) -> Any:
+    """Numbers, text and their lists and dicts. Any other objects count as equal."""
+    value = value.tolist() if isinstance(value, Tensor | np.ndarray) else value
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return round(value, 6)
+    return value if isinstance(value, int | str | None) else "an object"
 
 
 def _load(path: Path) -> Any:

@@ -65,6 +65,12 @@ class _Section(dict[Any, Any]):
             else:
                 self[key] = value
 
+    def copy(self) -> "_Section":
+        return _Section(self)
+
+    def to_dict(self) -> Any:
+        return _nested(self, dict)
+
     def merge(self, other: dict[Any, Any]) -> None:
         """The same, except that a dict with `_delete_` replaces the one that was there."""
         if other.get("_delete_"):
@@ -79,7 +85,7 @@ class _Section(dict[Any, Any]):
 
 
 class _Imported:
-    """Stands for what a config imports from beyond the standard library. In the result it is its dotted name."""
+    """Stands for what a config without `_base_` imports from another package. It becomes its dotted name."""
 
     def __init__(self, name: str) -> None:
         self.__name__ = name
@@ -112,7 +118,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> _Section:
         if twice := base.keys() & values.keys():
             raise ValueError(f"two bases of {path} set {', '.join(sorted(twice))}")
         base.update(values)
-    base.merge(_run(own, path, base, children) if is_python else own)
+    base.merge(_run(own, path, base, children, is_lazy=not names) if is_python else own)
     return base
 
 
@@ -153,7 +159,7 @@ def _installed(package: str) -> Path:
     return Path(spec.submodule_search_locations[0])
 
 
-def _run(code: ast.Module, path: Path, base: _Section, children: tuple[Path, ...]) -> dict[str, Any]:
+def _run(code: ast.Module, path: Path, base: _Section, children: tuple[Path, ...], is_lazy: bool) -> dict[str, Any]:
     blocks = (line for line in code.body if isinstance(line, ast.With) and "read_base" in ast.unparse(line.items[0]))
     bases = {(line.level, line.module) for block in blocks for line in block.body if isinstance(line, ast.ImportFrom)}
 
@@ -162,11 +168,9 @@ def _run(code: ast.Module, path: Path, base: _Section, children: tuple[Path, ...
         if (level, name) in bases:
             folder = path.parent.joinpath(*[".."] * (level - 1), first) if level else _installed(first)
             return types.SimpleNamespace(**_read(Path(f"{folder.joinpath(*rest)}.py"), children))
-        return (
-            __import__(name, fromlist=wanted)
-            if first in sys.stdlib_module_names
-            else _Imported(name if wanted else first)
-        )
+        if is_lazy and first not in sys.stdlib_module_names:
+            return _Imported(name if wanted else first)
+        return __import__(name, fromlist=wanted)
 
     names = {"__builtins__": vars(builtins) | {"__import__": load}, "__file__": str(path), "__copy__": copy.deepcopy}
     exec(compile(code, path, "exec"), values := names | {"_base_": base})

@@ -22,6 +22,7 @@ _ALLOWED = {
     "collections.OrderedDict": OrderedDict,
     "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
     "torch._utils._rebuild_parameter": torch._utils._rebuild_parameter,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
 }
 
 
@@ -55,20 +56,28 @@ def _inert(name: str) -> type:
 
 def load_torch_file(path: Path) -> Any:
     if zipfile.is_zipfile(path):
-        with contextlib.suppress(pickle.UnpicklingError), warnings.catch_warnings():
+        with contextlib.suppress(Exception), warnings.catch_warnings():  # it refuses in many ways
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
             with torch.serialization.safe_globals([(_inert(name), name) for name in names]):
                 return torch.load(path, map_location="cpu", weights_only=True)
-    return torch.load(path, map_location="cpu", pickle_module=sys.modules[__name__], weights_only=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch.serialization.SourceChangeWarning)  # of a stand-in, in the older format
+        return torch.load(path, map_location="cpu", pickle_module=sys.modules[__name__], weights_only=False)
 
 
 def modules_of(module: Any, prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
     """If it stands for a torch module: the attributes of it and of each within, with the prefix of their keys."""
-    if isinstance(module, Inert) and isinstance(module.state, dict) and "_modules" in module.state:
-        yield prefix, module.state
-        for name, child in module.state["_modules"].items():
-            yield from modules_of(child, f"{prefix}{name}.")
+    if not isinstance(module, Inert):
+        return
+    first = next(iter(module.arguments), None)  # torch.fx pickles its attributes so, and torch.compile its module
+    own = next((held for held in (module.state, first) if isinstance(held, dict) and "_modules" in held), None)
+    if own is None:
+        yield from modules_of(first, prefix)
+        return
+    yield prefix, own
+    for name, child in own["_modules"].items():
+        yield from modules_of(child, f"{prefix}{name}.")
 
 
 def state_dict_of(module: Any) -> dict[str, Any]:

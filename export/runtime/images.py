@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from roihead.data.pixels import WHITE, warn_if_dark
+from roihead.data.pixels import WHITE, dark_range
 
 from ..format.limits import check_input_size
 from ..format.metadata import Metadata, Size
 from .arrays import Array, DeviceArray, dense_strides
 
+_DARK = "an array has 16 bits, where white is 65535, but its values stay below 16384. Scale 12-bit data by 16"
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -23,9 +24,11 @@ def as_frame(image: Any, channels: int, index: int) -> Array:
     is_float = str(array.dtype) in _FLOATS
     if len(array.shape) in (2, 3) and all(array.shape) and (is_float or str(array.dtype) in WHITE):
         frame = array.transpose(1, 2, 0) if is_float and len(array.shape) == 3 else array
-        if frame.shape[2:] in ((), (1,), (channels,)):
+        # With two axes and that width, it is one row of a colour image.
+        if frame.shape[2:] in ((1,), (channels,)) or (len(frame.shape) == 2 and frame.shape[1] != channels):
             if isinstance(frame, np.ndarray):
-                warn_if_dark(frame, f"image {index}")
+                if dark_range(frame):
+                    warnings.warn(_DARK, stacklevel=2)
                 if is_float and frame[::16, ::16].max() > 2:
                     warnings.warn(
                         "a float image has values above 2, but must be in 0..1. Divide it by 255", stacklevel=2
@@ -46,6 +49,8 @@ def _repeated(grey: Array, channels: int) -> Array:
 
 def _on_host(image: Any) -> NDArray[Any]:
     """In a form that kernels read."""
+    if getattr(image, "mode", None) == "P":  # Pillow's, whose array would be of indices into its palette
+        image = image.convert("RGB")
     array = (
         np.from_dlpack(image) if hasattr(image, "__dlpack__") and not hasattr(image, "__array__") else np.asarray(image)
     )

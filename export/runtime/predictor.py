@@ -26,6 +26,7 @@ from .onnx_runner import PROVIDERS, OnnxRunner
 
 Found = dict[str, Any]
 
+_OF_THIS_PROCESS = ("_runner", "_steps", "_process", "_takes_frames", "metadata", "inputs", "outputs", "provider")
 _RUNNERS: weakref.WeakSet[object] = weakref.WeakSet()
 
 
@@ -121,17 +122,23 @@ class Predictor:
         logging.getLogger("roihead").info("%s runs on the provider %s", path, self.provider)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the path and the options, and opens the file again."""
-        return self._options
+        """A pickle holds no runtime. It has the path and the options, and opens the file again."""
+        return {name: value for name, value in vars(self).items() if name not in _OF_THIS_PROCESS}
 
-    def __setstate__(self, options: dict[str, Any]) -> None:
-        Predictor.__init__(self, **options)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Predictor.__init__(self, **state["_options"])
+        vars(self).update(state)
+
+    def __copy__(self) -> "Predictor":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def _follow_fork(self) -> None:
         if self._process != os.getpid():
             if self.provider != "cpu":
                 raise RuntimeError("CUDA does not work after a fork. Start the processes with the method 'spawn'")
-            self.__setstate__(self._options)
+            self.__setstate__(self.__getstate__())
 
     def __call__(self, images: Sequence[Any]) -> list[Found]:
         """Detects in a list of images of any sizes: CHW float in 0..1, or HWC uint8 or uint16, or grey.

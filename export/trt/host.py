@@ -13,7 +13,7 @@ from roihead._native import find_library
 from roihead._table import build_info
 
 RUNTIMES = ("tensorrt", "tensorrt_rtx")
-_OLDEST = {"tensorrt": (10, 3), "tensorrt_rtx": (1, 6)}  # before that, TensorRT-RTX parses no plugin
+_OLDEST = {"tensorrt": (10, 3), "tensorrt_rtx": (1, 7)}  # before that, TensorRT-RTX parses no plugin
 _EXTRAS = {"tensorrt": "gpu", "tensorrt_rtx": "rtx"}
 
 _lock = threading.Lock()

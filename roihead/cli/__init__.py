@@ -44,6 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(message)
+            warnings.filterwarnings("ignore", "an array has 16 bits")  # which has been said of its file
             status: int = arguments.run(arguments)
         return status
     except ModuleNotFoundError as error:

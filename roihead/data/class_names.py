@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ _SUFFIXES = (".txt", ".names", ".json", ".csv", ".yaml", ".yml")
 def parse_class_names(given: str, num_classes: int, background: int) -> list[str]:
     """The names by label, from a list with commas, a file of names or a COCO file. The background's may be left out."""
     is_file = given.lower().endswith(_SUFFIXES) or ("," not in given and Path(given).is_file())
-    stored = _read(Path(given)) if is_file else _cells(given, ",")
+    stored = _read(Path(given)) if is_file else given.split(",")
     if isinstance(stored, CocoFile):
         found = {label: category["name"] for label, category in stored.by_label(num_classes, background).items()}
         return [found.get(label, "background" if label == background else "unused") for label in range(num_classes)]
@@ -38,25 +39,18 @@ def parse_class_names(given: str, num_classes: int, background: int) -> list[str
     return names
 
 
-def _rows(text: str, separator: str) -> list[list[str]]:
-    try:
-        rows = list(csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True))
-    except csv.Error as error:
-        raise ValueError(f"cannot read the class names: {error}") from error
-    return [cells for row in rows if (cells := [cell for cell in row if cell.strip()])]
-
-
-def _cells(text: str, separator: str) -> list[str]:
-    return [cell for row in _rows(text, separator) for cell in row]
-
-
 def _one_list(text: str, path: Path) -> list[str]:
     """A spreadsheet's one column or one row."""
-    unquoted = "".join(text.split('"')[::2])
-    separator = max(",;\t", key=unquoted.count)
-    if len(rows := _rows(text, separator)) > 1 and max(map(len, rows)) > 1:
+    separator = max(",;\t", key="".join(text.split('"')[::2]).count)
+    lines = io.StringIO(re.sub(r"\Asep=.\s", "", text), newline=None)  # Excel's hint
+    try:
+        table = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    except csv.Error as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+    rows = [cells for row in table if (cells := [cell for cell in row if cell.strip()])]
+    if len(rows) > 1 and max(map(len, rows)) > 1:
         raise ValueError(f"{path} has several columns. Put one name on each line, with no heading")
-    return _cells(text, separator)
+    return [cell for row in rows for cell in row]
 
 
 def _read(path: Path) -> list[str] | CocoFile:

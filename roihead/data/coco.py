@@ -36,21 +36,24 @@ class CocoFile:
             stored = self.index.dataset = {"info": {}, **json.loads(text)}
             annotations = stored["annotations"] = [dict(row) for row in stored.get("annotations") or []]
             self.images = {row["id"]: str(row["file_name"]).replace("\\", "/") for row in stored["images"]}
-            categories = [row | {"name": str(row["name"]).strip()} for row in stored["categories"]]
+            named = (row | {"name": str(row["name"]).strip()} for row in stored["categories"])
+            categories = list({(row["id"], row["name"]): row for row in named}.values())
             self.categories = sorted(categories, key=lambda row: _order(row["id"]))
             listed = {
                 "image": {_key(row["id"]): row["id"] for row in stored["images"]},
                 "category": {_key(row["id"]): row["id"] for row in categories},
             }
             for row, side in itertools.product(stored["images"], ("height", "width")):
-                if size := row.pop(side, None):
-                    row[side] = round(float(size))
+                if size := _number(row.pop(side, None)):
+                    row[side] = round(size)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             raise ValueError(f"{path} is not COCO JSON with images, annotations and categories: {error!r}") from error
         if len(listed["image"]) < len(stored["images"]) or len(listed["category"]) < len(categories):
             raise ValueError(f"{path} gives one id to two images or to two categories")
+        has_ids = len({_key(row.get("id")) for row in annotations} - {"None"}) == len(annotations)
         for place, row in enumerate(annotations, start=1):
-            name = f"annotation {row.setdefault('id', place)} of {path}"
+            name = f"annotation {place if row.get('id') is None else row['id']} of {path}"
+            row["id"] = row["id"] if has_ids else place
             for kind, ids in listed.items():
                 if _key(wanted := row.get(f"{kind}_id")) not in ids:
                     raise ValueError(f"{name} has an unlisted {kind}, {wanted!r}")
@@ -59,8 +62,6 @@ class CocoFile:
                 _complete(row)
             except (ValueError, KeyError, TypeError, OverflowError) as error:
                 raise ValueError(f"{name} cannot be read: {error}") from error
-        if len({(_key(row["id"]), row["image_id"]) for row in annotations}) < len(annotations):
-            raise ValueError(f"{path} gives one id to two annotations of an image")
         _index(self.index)
 
     def by_label(self, num_classes: int | None, background: int, names: Sequence[str] | None = None) -> dict[int, Row]:
@@ -186,26 +187,41 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def _number(value: Any) -> float:
+    """0 for what tools write where a number is missing."""
+    text = str(value).strip().lower()
+    number = float({"true": 1, **dict.fromkeys(("false", "none", "", "n/a", "unknown"), 0)}.get(text, text))
+    return number if number > 0 else 0
+
+
+def _flat(numbers: Any) -> list[float]:
+    """Also from a list of points."""
+    flat: list[float] = np.array(numbers, float).ravel().tolist()
+    return flat
+
+
 def _complete(row: Row) -> None:
     """Gives an annotation, in place, the numbers that scoring needs. Files often lack them, or have them as text."""
-    row["iscrowd"] = int(
-        float({"": 0, "false": 0, "true": 1}.get(crowd := str(row.get("iscrowd") or "").lower(), crowd)) != 0
-    )
-    if row.get("keypoints"):
-        row["keypoints"] = [float(number) for number in row["keypoints"]]
-        row["num_keypoints"] = sum(flag > 0 for flag in row["keypoints"][2::3])
-    shape = row.get("segmentation")
+    row["iscrowd"] = int(_number(row.get("iscrowd")) > 0)
+    shape, outlined = row.get("segmentation"), None
     if shape and isinstance(shape, list):
-        outlines = shape if isinstance(shape[0], list) else [shape]
-        shape = row["segmentation"] = [[float(number) for number in outline] for outline in outlines if outline]
-    box, area = row.get("bbox"), float(row.get("area") or 0)
+        outlines = shape if isinstance(shape[0], list | None) and len(shape[0] or ()) != 2 else [shape]
+        shape = row["segmentation"] = [_flat(outline) for outline in outlines if outline]
+    if row.get("keypoints"):
+        row["keypoints"] = _flat(row["keypoints"])
+        points = np.reshape(row["keypoints"], (-1, 3))
+        row["num_keypoints"], outlined = int(np.sum(points[:, 2] > 0)), [points[points[:, 2] > 0, :2]]
+    box, area = row.get("bbox"), _number(row.get("area"))
     if not (box and area):
-        own_box, own_area = _measure(shape) if shape else (None, 0)
-        box, area = box or own_box, area or own_area
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # a box can do without
+            own_box, own_area = _measure(shape or outlined)
+            box, area = box or own_box, area or own_area * bool(shape)
     if not box:
         raise ValueError("it has no bbox, and no segmentation to take one from")
-    _, _, width, height = row["bbox"] = [float(number) for number in box]
-    row["area"] = area or width * height
+    _, _, width, height = row["bbox"] = _flat(box)
+    if not np.isfinite(row["bbox"]).all():
+        raise ValueError(f"its bbox is {box}")
+    row["area"] = area or max(width * height, 0)
 
 
 def _measure(shape: Any) -> tuple[list[float], float]:

@@ -14,6 +14,7 @@ WHITE = {"uint8": 255, "uint16": 65535}
 _DARK = 1 << 14  # 16-bit data that stays below this has probably 14 bits or fewer
 _LUMA = np.array([19595, 38470, 7471], np.uint32)  # Pillow's, over 65536
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_KINDS = ("MINISBLACK", "MINISWHITE", "PALETTE", "RGB", "SEPARATED")
 # TIFF's orientations from 1: whether to swap the axes, and then the step along each.
 _TURNS = [(swap, *steps) for swap in (False, True) for steps in ((1, 1), (1, -1), (-1, -1), (-1, 1))]
 
@@ -40,11 +41,21 @@ def to_bytes(pixels: Pixels) -> NDArray[np.uint8]:
     return pixels if pixels.dtype == np.uint8 else (np.arange(128, 65664) // 257).astype(np.uint8)[pixels]
 
 
-def warn_if_dark(pixels: Pixels, name: object) -> None:
-    if pixels.dtype == np.uint16 and pixels[::16, ::16].max() < _DARK and 0 < (most := int(pixels.max())) < _DARK:
+def dark_range(pixels: Pixels) -> tuple[int, int] | None:
+    """The least and the most of 16-bit values that seem to have 14 bits or fewer. A few hot pixels do not count."""
+    if pixels.dtype != np.uint16 or np.mean(pixels[::16, ::16] >= _DARK) > 0.01:
+        return None
+    dark = pixels < _DARK
+    most = int(pixels.max(where=dark, initial=0))
+    return (int(pixels.min()), most) if most and dark.size - np.count_nonzero(dark) <= 1e-3 * dark.size else None
+
+
+def _warn_if_dark(pixels: Pixels, path: Path) -> None:
+    if found := dark_range(pixels):
+        bits = found[1].bit_length()
         warnings.warn(
-            f"{name} has 16 bits, where white is 65535, but only values of {pixels.min()} to {most}, so it is dark. "
-            f"If it is {most.bit_length()}-bit data, multiply it by {65535 // (2 ** most.bit_length() - 1)}",
+            f"{path} has 16 bits, where white is 65535, but only values of {found[0]} to {found[1]}, so it is dark. "
+            f"If it is {bits}-bit data, multiply it by {65535 // (2**bits - 1)}",
             stacklevel=2,
         )
 
@@ -61,7 +72,10 @@ def _read_by_pillow(path: Path, is_deep_png: bool = False) -> Pixels:
         image = ImageOps.exif_transpose(stored)
     if image.mode[0] in "IF":  # `convert` would clip these to white
         return _in_range(np.asarray(image)[:, :, None], path)
-    return np.asarray(image.convert("RGBA"))
+    pixels = np.asarray(image.convert("RGBA"))
+    if stored.format in ("PPM", "JPEG2000") and 0 < (most := pixels[:, :, :3].max()) <= 16:  # of 16 bits Pillow keeps 8
+        warnings.warn(f"{path} is nearly black, with values of 0 to {most} of 255. Is it 12-bit data?", stacklevel=2)
+    return pixels
 
 
 def _read_heif(path: Path) -> Pixels:
@@ -81,25 +95,36 @@ def _read_tiff(path: Path) -> Pixels:
     with TiffFile(path) as file:
         pages = [page for page in (page.aspage() for page in file.pages) if not (page.is_reduced or page.is_mask)]
         page = pages[0] if pages else file.pages.first
+        pages = [other for other in pages if not _is_preview(other, page)]
         _require_one(max(len(pages), (file.imagej_metadata or {}).get("images", 1)) * page.imagedepth)
         _require_small(page.imagewidth, page.imagelength * -(-page.samplesperpixel // 4))
         kind, bits = page.photometric, np.max(page.bitspersample)
-        if bits < 8 or kind not in (
-            PHOTOMETRIC.MINISBLACK,
-            PHOTOMETRIC.MINISWHITE,
-            PHOTOMETRIC.RGB,
-            PHOTOMETRIC.SEPARATED,
-        ):
-            return _read_by_pillow(path)  # palettes, faxes and other colour spaces
+        if bits < 8 or getattr(kind, "name", None) not in _KINDS:
+            return _read_by_pillow(path)  # faxes and other colour spaces
         planes = page.asarray(squeeze=False)[:, 0]  # [planes, H, W, samples], of which one is 1
         samples = _upright(np.moveaxis(planes, 0, 2).reshape(*planes.shape[1:3], -1), page.tags.valueof(274))
+        if kind == PHOTOMETRIC.PALETTE:
+            return np.asarray((np.asarray(page.colormap).T >> 8).astype(np.uint8)[samples[:, :, 0]])
+    if kind == PHOTOMETRIC.RGB and any(page.extrasamples):
+        samples = samples[:, :, :4]  # after an alpha channel come masks, and not bands
     if samples.shape[2] > (5 if kind == PHOTOMETRIC.SEPARATED else 4):
         raise ValueError(f"it has {samples.shape[2]} bands. Save the ones to use as grey or RGB")
     pixels = _in_range(samples, path, int(bits))
+    if page.extrasamples == (1,):  # the colours have been multiplied by the alpha
+        white = WHITE[pixels.dtype.name]
+        pixels = (
+            np.rint(pixels * (np.float32(white) / np.maximum(pixels[:, :, -1:], 1))).clip(0, white).astype(pixels.dtype)
+        )
     if kind == PHOTOMETRIC.SEPARATED:
         inks = np.ascontiguousarray(to_bytes(pixels[:, :, :4]))
         return np.asarray(Image.frombytes("CMYK", inks.shape[1::-1], inks.tobytes()).convert("RGBA"))
     return ~pixels if kind == PHOTOMETRIC.MINISWHITE else pixels
+
+
+def _is_preview(page: Any, main: Any) -> bool:
+    """Not every program marks one."""
+    across, down = page.imagewidth / main.imagewidth, page.imagelength / main.imagelength
+    return bool(across < 0.51 and abs(across - down) < 0.05 * across)
 
 
 def _upright(samples: NDArray[Any], orientation: int | None) -> NDArray[Any]:
@@ -111,7 +136,7 @@ def _in_range(samples: NDArray[Any], path: Path, bits: int = 16) -> Pixels:
     """Floats are white at 1. Integers are so at the most that `bits` hold, up to 16 bits."""
     colours = samples[:, :, : 1 if samples.shape[2] < 3 else 3]
     if samples.dtype.name in WHITE and bits in (8, 16):
-        warn_if_dark(colours, path)
+        _warn_if_dark(colours, path)
         return samples.astype(samples.dtype.name, copy=False)
     finite = colours[np.isfinite(colours)]
     least, most = float(finite.min(initial=0)), float(finite.max(initial=0))
@@ -119,13 +144,13 @@ def _in_range(samples: NDArray[Any], path: Path, bits: int = 16) -> Pixels:
     white = next((white for white in (usual, 255, 65535) if most <= max(white, 2)), None)
     if white is None:
         raise ValueError(f"its values reach {most:g}, so white is unknown. Save it with 8 or 16 bits, or in 0..1")
-    if white != usual or least < -0.01 * white or most > 1.01 * white:
+    if white != usual or least < -0.01 * white or most > 1.01 * white or 0 < most < white / 64:
         warnings.warn(
             f"{path} has values of {least:g} to {most:g}. Taking 0 for black and {white} for white", stacklevel=2
         )
     pixels: Pixels = np.rint(np.nan_to_num(samples / np.float32(white)).clip(0, 1) * 65535).astype(np.uint16)
     if white == usual == 65535:
-        warn_if_dark(pixels[:, :, : colours.shape[2]], path)
+        _warn_if_dark(pixels[:, :, : colours.shape[2]], path)
     return pixels
 
 

@@ -36,8 +36,8 @@ def padded_nms(
     Returns:
         The int32 indices [N], which are zero past the count, and the int32 count [1].
     """
-    if boxes.dim() == 1 and boxes.size(0) == 0:  # torch.tensor([])
-        boxes = boxes.reshape(0, 4)
+    if boxes.dim() == 1 and boxes.size(0) == 0:  # as torch.tensor([]) is
+        boxes = boxes.reshape(0, 4).float()
     if idxs is None:
         keep, count = torch.ops.roihead.nms(boxes, scores, iou_threshold)
     else:

@@ -28,8 +28,9 @@ def save_each_kind(folder):
     image.convert("CMYK").save(folder / "print.JPG", quality=100)
     Image.fromarray(np.rot90(COLOURS)).save(folder / "turned.jpeg", exif=turned, quality=100, subsampling=0)
     Image.fromarray(GREYS[:, :, 0]).save(folder / "grey.bmp")
-    for name in ("deep.png", "deep.tiff", "deep.pgm"):
+    for name in ("deep.png", "deep.tiff"):
         Image.fromarray(GREYS[:, :, 0].astype(np.uint16) * 257).save(folder / name)
+    (folder / "deep.pgm").write_bytes(b"P5 64 48 65535 " + GREYS[:, :, :2].tobytes())
     return {path: GREYS if path.stem in ("grey", "deep") else COLOURS for path in sorted(folder.iterdir())}
 
 

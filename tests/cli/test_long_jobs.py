@@ -1,5 +1,6 @@
 """Work that is interrupted, large or spread over processes."""
 
+import copy
 import json
 import pickle
 import signal
@@ -88,8 +89,10 @@ def test_a_pickle_holds_the_path_and_the_options(monkeypatch):
     monkeypatch.chdir(FIRST_FORMAT)
     predictor = Predictor("detector.onnx", masks="rle", bgr=True, threads=1)
     monkeypatch.chdir("/")
+    predictor.class_names = ["renamed"]
     stored = pickle.dumps(predictor)
     assert len(stored) < 1000
+    assert pickle.loads(stored).class_names == copy.copy(predictor).class_names == ["renamed"]
     np.testing.assert_equal(pickle.loads(stored)(FRAMES), predictor(FRAMES))
 
 

@@ -1,5 +1,6 @@
 import json
 
+import imagecodecs
 import numpy as np
 import onnxruntime
 import pytest
@@ -105,3 +106,9 @@ def test_what_the_cuda_provider_prints_stays_out_of_the_json(tiny_onnx, images, 
     monkeypatch.setattr("onnxruntime.InferenceSession", lambda *given, providers: print("EP Error") or start(*given))
     _, output, errors = run("verify", tiny_onnx, images, "--model", SOURCE, "--json")
     assert (json.loads(output)["passed"], "libcudnn" in errors, "EP Error" in errors) == (True, True, True)
+
+
+def test_a_file_that_takes_frames_passes_on_16_bits(tmp_path):
+    imagecodecs.imwrite(tmp_path / "a.png", np.random.default_rng(0).integers(65536, size=(60, 80, 3), dtype=np.uint16))
+    source = "--model", "support.models:tiny_mask_detector", "--weights", RELEASE / "format_1/checkpoint.pth"
+    assert run("verify", RELEASE / "format_1/frames.onnx", tmp_path, *source, "--score-tol", "1e-5")[0] == 0

@@ -15,6 +15,8 @@ CHILDREN = {
     "merge": "_base_ = './base.py'\nmodel = dict(neck=dict(b=dict(d=3)), loss=dict(_delete_=True, y=2), new=dict(z=1))",
     "variables": "_base_ = ['base.py', 'data.json']\nmodel = dict(neck={{_base_.model.neck.b}}, s={{ _base_.sizes }})",
     "in place": "_base_ = 'base.py'\nfor h in _base_.model.head:\n    h.n = 5\n_base_.model.neck.update(b=dict(e=1))",
+    "code": "_base_ = 'base.py'\nimport numpy as np\nneck = _base_.model.neck.copy()\nneck.a = np.ones(2).tolist()\n"
+    "loss = _base_.model.loss.to_dict()",
     "placeholders": "model = dict(a='{{fileDirname}}/{{fileBasenameNoExtension}}', b='{{$UNSET_NAME:7}}')",
     "imports": "from mmengine.config import read_base\nimport torch.nn as nn\nfrom mmdet.models import FPN\n"
     "with read_base():\n    from .base import *\nmodel.neck.b.type = FPN\nmodel.update(neck=dict(a=nn.ReLU))\n"

@@ -62,6 +62,12 @@ CHANGES = {
     "ids from 0": [each("annotations", id=lambda i: i - 1)],
     "ids as text": [each("annotations", id="object-{}".format)],
     "ids that restart": [each("annotations", id=lambda i: (i - 1) // 12)],
+    "ids that are all 0": [each("annotations", id=lambda _: 0)],
+    "null ids": [each("annotations", id=lambda _: None)],
+    "areas of -1": [each("annotations", area=lambda _: -1)],
+    "iscrowd as pandas writes it": [each("annotations", iscrowd=lambda flag: flag or float("nan"))],
+    "outlines as points": [each("annotations", segmentation=lambda shape: np.reshape(shape, (1, -1, 2)).tolist())],
+    "a category twice": [lambda stored: stored["categories"].append(stored["categories"][0])],
     "no ids": [each("annotations", id=None)],
     "null areas": [each("annotations", area=lambda _: None)],
     "numbers as text": [each("annotations", area=str, bbox=lambda box: [*map(str, box)]), each("images", height=str)],
@@ -110,6 +116,8 @@ def test_the_clean_files_names_and_aps(name, by_pycocotools, tmp_path):
 def test_what_cannot_be_mended_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"annotation 1 of .* no bbox, and no segmentation"):
         CocoFile(written(tmp_path, each("annotations", bbox=None, segmentation=None)))
+    with pytest.raises(ValueError, match=r"annotation 1 of .* its bbox is .*nan"):
+        CocoFile(written(tmp_path, each("annotations", bbox=lambda _: [float("nan")] * 4)))
     with pytest.raises(ValueError, match=r"annotation 1 of .*'perhaps'"):
         CocoFile(written(tmp_path, each("annotations", iscrowd=lambda _: "perhaps")))
 
@@ -134,6 +142,7 @@ def test_detectron2s_keypoints_lose_half_a_pixel_and_keep_their_scores():
         '"cat, black"\r\n"5"" nail"\r\nGröße\r\n',
         '\ufeff"cat, black","5"" nail", "Größe"',
         '"cat, black";"5"" nail";Größe;;\n',
+        'sep=;\r\n"cat, black"\n"5"" nail"\nGröße',
         '"cat, black",\n"5"" nail",\nGröße,\n,\n',
     ],
 )

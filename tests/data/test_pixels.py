@@ -60,6 +60,7 @@ def test_tiffs_with_a_palette_one_bit_jpeg_or_a_preview(tmp_path):
     np.testing.assert_allclose(read_image(path).astype(int), COLOURS, atol=3)
     tifffile.imwrite(path, COLOURS)
     tifffile.imwrite(path, COLOURS[::2, ::2], append=True, subfiletype=1)
+    tifffile.imwrite(path, COLOURS[::4, ::4], append=True)
     np.testing.assert_array_equal(read_image(path), COLOURS)
 
 
@@ -115,11 +116,33 @@ def test_colour_for_a_grey_model_is_pillows_grey(tmp_path):
 
 
 def test_an_array_gives_what_its_file_does(tiny_onnx, tmp_path):
-    predictor, deep = Predictor(tiny_onnx), COLOURS * np.uint16(251)
+    predictor, deep = Predictor(tiny_onnx), COLOURS.astype(np.uint16) * 251
     for array in (deep, deep[:, :, 0], COLOURS[:, :, 0], COLOURS[:, :, :1]):
         tifffile.imwrite(tmp_path / "a.tif", array.squeeze())
         np.testing.assert_equal(predictor([array]), predictor([read_pixels(tmp_path / "a.tif")]))
     floats = np.float32(GREYS.transpose(2, 0, 1) / 255)
     np.testing.assert_equal(predictor([floats[:1], floats[0]]), predictor([floats, floats]))
-    with pytest.warns(match="image 0 has 16 bits"):
+    with pytest.warns(match="an array has 16 bits"):
         predictor([deep >> 4])
+    np.testing.assert_equal(predictor([Image.fromarray(COLOURS).quantize(99)]), predictor([COLOURS]))
+    with pytest.raises(ValueError, match=r"image 0 is uint8 \[64, 3\]"):
+        list(predictor.stream(COLOURS))
+
+
+def test_tiffs_with_premultiplied_alpha_or_further_masks(tmp_path):
+    alpha = np.full_like(GREYS[:, :, :1], 128)
+    tifffile.imwrite(tmp_path / "a.tif", np.dstack([COLOURS // 2, alpha]), extrasamples=["assocalpha"])
+    np.testing.assert_allclose(read_image(tmp_path / "a.tif").astype(int), COLOURS, atol=2)
+    extras = {"photometric": "rgb", "extrasamples": ["unassalpha", "unspecified"]}
+    tifffile.imwrite(tmp_path / "a.tif", np.dstack([COLOURS, alpha, alpha]), **extras)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif"), COLOURS)
+
+
+def test_a_hot_pixel_or_pillows_8_bits_do_not_hide_a_dark_image(tmp_path):
+    dark = COLOURS.astype(np.uint16) * 16
+    (tmp_path / "a.ppm").write_bytes(b"P6 64 48 65535 " + dark.astype(">u2").tobytes())
+    dark[1, 1] = 65535
+    tifffile.imwrite(tmp_path / "a.tif", dark)
+    for name in ("a.ppm", "a.tif"):
+        with pytest.warns(match="12-bit data"):
+            read_image(tmp_path / name)

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from roihead.export.loading.sources import read_source
 from support.models import tiny_mask_detector
+from torchvision import tv_tensors
 from torchvision.models import get_model
 
 SOURCE = "support.models:tiny_mask_detector"
@@ -51,6 +52,8 @@ FORMS = {
         "callbacks": {Settings: collections.deque([1, 2]), "counts": collections.defaultdict(list, a=[1])},
     },
     "older keys": older_keys,
+    "beside its architecture": lambda state: {"model": tiny_mask_detector(), "state_dict": state},
+    "beside a subclass of Tensor": lambda state: {"model": state, "sample": tv_tensors.Image(torch.ones(1, 2, 2))},
     "reference script": lambda state: {"model": state, "args": argparse.Namespace(lr=0.02), "epoch": 25},
     "fp64": lambda state: {key: value.double() for key, value in state.items()},
 }
@@ -135,10 +138,27 @@ def test_a_whole_model_gives_its_tensors_and_runs_nothing(options, state, tmp_pa
     assert not (tmp_path / "touched").exists()
 
 
-def test_a_whole_models_other_settings_are_named(tmp_path):
-    torch.save(tiny_mask_detector(min_size=64), tmp_path / "w.pth")
-    with pytest.warns(match=r"transform.min_size is \(64,\), not \(96,\)"):
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"min_size": 64}, r"transform.min_size is \[64\], not \[96\]"),
+        ({"fixed_size": (64, 64)}, "transform.fixed_size is .*, not None"),
+        ({"bbox_reg_weights": (1.0,) * 4}, "roi_heads.box_coder.weights"),
+        ({"image_mean": np.zeros(3)}, "transform.image_mean"),
+    ],
+)
+def test_a_whole_models_other_settings_are_named(setting, message, tmp_path):
+    torch.save(tiny_mask_detector(**setting), tmp_path / "w.pth")
+    with pytest.warns(match=message):
         read_source(SOURCE, str(tmp_path / "w.pth"))
+
+
+def test_a_whole_model_that_was_compiled_or_traced(state, tmp_path):
+    model = tiny_mask_detector()
+    model.load_state_dict(state)
+    model.roi_heads.box_head = torch.fx.symbolic_trace(model.roi_heads.box_head)
+    torch.save(torch.compile(model), tmp_path / "w.pth")
+    torch.testing.assert_close(dict(read_source(SOURCE, str(tmp_path / "w.pth"))[0].state_dict()), state)
 
 
 @pytest.mark.parametrize("form", ["bare", "reference script", "whole"])

@@ -78,7 +78,7 @@ def test_bad_options_are_named(tiny_onnx, options, message):
     ("given", "message"),
     [
         ([np.zeros((3, 9, 9)), np.zeros((9, 9, 3))], r"image 1 is float64 \[9, 9, 3\]"),
-        ([np.zeros((9, 9), np.uint8)], r"uint8 \[H, W, 3\]"),
+        ([np.zeros((9, 9, 2), np.uint8)], r"uint8 \[H, W, 3\]"),
         ([np.zeros((3, 0, 9))], "image 0"),
         (np.zeros((3, 9, 9)), "Put a single image in a list"),
     ],

@@ -75,10 +75,10 @@ def test_the_plugins_load_and_log_in_tensorrt(version):
     print("\n TensorRT's lean runtime", result.stdout.split()[-1], "| registers both ways, and logs")
 
 
-@pytest.mark.parametrize("version", ["==1.6.*", "<1.8"])
+@pytest.mark.parametrize("version", ["==1.7.*"])
 def test_the_plugins_load_log_and_build_in_tensorrt_rtx(version):
     require_builder("cpp")
-    assert oldest("rtx")["tensorrt-rtx-cu13"] == "tensorrt-rtx-cu13==1.6"
+    assert oldest("rtx")["tensorrt-rtx-cu13"] == "tensorrt-rtx-cu13==1.7"
     folder = folder_with(f"tensorrt-rtx-cu13{version}")
     assert_succeeded(result := python(LOGGING, folder, "tensorrt_rtx"))
     outcome = pytest_with(
@@ -87,13 +87,13 @@ def test_the_plugins_load_log_and_build_in_tensorrt_rtx(version):
     print("\n TensorRT-RTX", result.stdout.split()[-1], "| registers both ways, logs and builds |", outcome)
 
 
-@pytest.mark.parametrize("version", ["1.4", "1.5"])
+@pytest.mark.parametrize("version", ["1.4", "1.5", "1.6"])
 def test_a_tensorrt_rtx_whose_parser_takes_no_plugins_is_refused_and_safe(version):
     require_builder("cpp")
     folder = folder_with(f"tensorrt-rtx-cu13=={version}.*")
     assert_succeeded(python(LOGGING, folder, "tensorrt_rtx"))
     script = "sys.path.insert(0, sys.argv[1]); from roihead.export import load_tensorrt; load_tensorrt('tensorrt_rtx')"
-    assert f"1.6 or later, and this is {version}" in python(script, folder).stderr
+    assert f"1.7 or later, and this is {version}" in python(script, folder).stderr
     print("\n TensorRT-RTX", version, "| registers both ways and logs, and is refused by name")
 
 

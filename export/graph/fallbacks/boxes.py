@@ -33,7 +33,7 @@ def decode(
     finite = boxes.is_finite()
     limits = image_sizes.take([1, 0, 1, 0], axis=1).to(FLOAT).unsqueeze(1)
     boxes = g.Min(g.Max(g.Where(finite, boxes, 0.0), 0.0), limits)
-    return boxes, finite.all() & (boxes.narrow(2, 4) - boxes.narrow(0, 2) >= min_size).all()
+    return boxes, finite.all(2) & (boxes.narrow(2, 4) - boxes.narrow(0, 2) >= min_size).all(2)
 
 
 def survives_nms(g: Graph, boxes: Value, scores: Value, usable: Value, threshold: Any, limit: int) -> Value:
@@ -57,7 +57,14 @@ class Best:
         self.index = g.Where(self.real, index, scores.size(1))
         self.count = g.ReduceSum(self.real.to(INT32), [1], keepdims=0)
 
-    def take(self, values: Value) -> Value:
-        """From [B, N, ...] to [B, limit, ...], with zeros past the count."""
+    def take(self, values: Value, are_boxes: bool = False) -> Value:
+        """From [B, N] or [B, N, 4] to `limit` rows, with zeros past the count."""
         padded = self.g.Pad(values, [0, 1], self.g.CastLike(0, values), [1])
-        return self.g.GatherND(padded, self.index.unsqueeze(2), batch_dims=1)
+        return (
+            take_boxes(self.g, padded, self.index) if are_boxes else self.g.GatherElements(padded, self.index, axis=1)
+        )
+
+
+def take_boxes(g: Graph, boxes: Value, index: Value) -> Value:
+    """Rows [B, K] of [B, N, 4]. In older releases of ONNX Runtime, GatherND would divide by an empty batch."""
+    return g.GatherElements(boxes, g.Expand(index.unsqueeze(2), [1, 1, 4]), axis=1)

@@ -48,4 +48,10 @@ def detections(
 
     best = Best(g, scores, kept, max_detections)
     index = g.Where(best.real, best.index, 0)
-    return [best.take(boxes), best.take(scores), (index % classes).to(INT32), (index // classes).to(INT32), best.count]
+    return [
+        best.take(boxes, True),
+        best.take(scores),
+        (index % classes).to(INT32),
+        (index // classes).to(INT32),
+        best.count,
+    ]

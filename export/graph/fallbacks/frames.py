@@ -34,7 +34,7 @@ def resize_frames(
         for axis in (3, 2):
             along = _pillow if filter == _PILLOW else _opencv
             pixels = along(g, pixels, axis, size.narrow(axis - 2, axis - 1))
-        resized = g.Where(g.Equal(size, sides).all(), resized, pixels.to(FLOAT) / 255.0)
+        resized = g.Where(g.Equal(size, sides).all(0), resized, pixels.to(FLOAT) / 255.0)
     padded = (g.Max(exact, [max(least_height, 1), max(least_width, 1)]) + (size_multiple - 1)) // size_multiple
     padding = g.Concat([0] * 6, padded * size_multiple - size, axis=0)
     each = (g.full([frames.size(0), 2], pair) for pair in (size.to(INT32), sides.to(FLOAT) / size.to(FLOAT)))

@@ -54,7 +54,8 @@ class Value:
     def take(self, index: Any, axis: int = 0) -> "Value":
         return self.graph.Gather(self, index, axis=axis)
 
-    def all(self, axis: int = -1) -> "Value":
+    def all(self, axis: int = 1) -> "Value":
+        """Older releases of ONNX Runtime ignore a negative axis of an empty tensor."""
         return self.graph.ReduceMin(self.to(INT32), [axis], keepdims=0).to(onnx.TensorProto.BOOL)
 
     def is_finite(self) -> "Value":

@@ -70,7 +70,7 @@ def box_iou_rotated(g: Graph, boxes1: Value, boxes2: Value, *, degrees: int, clo
 
     units = double([1, 1, 0.5, 0.5, (math.pi / 180 if degrees else 1) * (1 if clockwise else -1)])
     pair = boxes1.unsqueeze(1), boxes2.unsqueeze(0)
-    usable = [box.is_finite().all() & (box.narrow(2, 4) > 0.0).all() for box in pair]
+    usable = [box.is_finite().all(2) & (box.narrow(2, 4) > 0.0).all(2) for box in pair]
     (x, y, w, h, angle), (x2, y2, w2, h2, angle2) = (
         [(box.to(onnx.TensorProto.DOUBLE) * units).narrow(i, i + 1) for i in range(5)] for box in pair
     )

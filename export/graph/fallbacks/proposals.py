@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .boxes import Best, decode, survives_nms
+from .boxes import Best, decode, survives_nms, take_boxes
 from .graph import FLOAT, Graph, Value
 
 
@@ -40,7 +40,7 @@ def proposals(
         anchors = shifts + cells.take(first_cell + index % per_cell)
         first_cell += per_cell
         deltas = g.Transpose(deltas, perm=[0, 2, 3, 1]).reshape(batch, total, 4)
-        boxes, usable = decode(g, anchors, g.GatherND(deltas, index.unsqueeze(2), batch_dims=1), image_sizes, **decoder)
+        boxes, usable = decode(g, anchors, take_boxes(g, deltas, index), image_sizes, **decoder)
         usable &= (logits > -np.inf) & (g.Sigmoid(logits) >= score_threshold)
         # The anchors are in order already. Ranks keep that order where probabilities would round to ties.
         ranks = (top - g.arange(top)).to(FLOAT)
@@ -48,4 +48,4 @@ def proposals(
 
     boxes, logits, kept = (g.Concat(*parts, axis=1) for parts in zip(*found, strict=True))
     best = Best(g, logits, kept, max_proposals)
-    return [best.take(boxes), best.take(g.Sigmoid(logits)), best.count]
+    return [best.take(boxes, True), best.take(g.Sigmoid(logits)), best.count]
