@@ -52,7 +52,7 @@ class Best:
         self.limit = limit
         # With `limit` losers appended, there are always enough for TopK.
         padded = g.Pad(g.Where(kept, scores, -np.inf), [0, limit], -np.inf, [1])
-        top, index = g.node("TopK", padded, [limit], outputs=2)
+        top, index = top_k(g, padded, [limit])
         self.real = top > -np.inf
         self.index = g.Where(self.real, index, scores.size(1))
         self.count = g.ReduceSum(self.real.to(INT32), [1], keepdims=0)
@@ -65,6 +65,11 @@ class Best:
         )
 
 
+def top_k(g: Graph, rows: Value, k: Any) -> list[Value]:
+    """With a spare row meanwhile, since older releases of ONNX Runtime crash on none."""
+    return [value.narrow(0, -1, 0) for value in g.node("TopK", g.Pad(rows, [0, 1], None, [0]), k, outputs=2)]
+
+
 def take_boxes(g: Graph, boxes: Value, index: Value) -> Value:
-    """Rows [B, K] of [B, N, 4]. In older releases of ONNX Runtime, GatherND would divide by an empty batch."""
+    """Rows [B, K] of [B, N, 4]."""
     return g.GatherElements(boxes, g.Expand(index.unsqueeze(2), [1, 1, 4]), axis=1)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .boxes import Best, decode, survives_nms, take_boxes
+from .boxes import Best, decode, survives_nms, take_boxes, top_k
 from .graph import FLOAT, Graph, Value
 
 
@@ -32,7 +32,7 @@ def proposals(
         logits = g.Transpose(objectness, perm=[0, 2, 3, 1]).reshape(batch, total)
         logits = g.Where(g.IsNaN(logits), -np.inf, g.Clip(logits, -largest, largest))
         top = g.Min(total, top_per_level)
-        logits, index = g.node("TopK", logits, top, outputs=2)
+        logits, index = top_k(g, logits, top)
 
         y = index // (per_cell * width) * (strides[level] if strides else images.size(2) // height)
         x = index // per_cell % width * (strides[level] if strides else images.size(3) // width)
