@@ -118,7 +118,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> _Section:
         if twice := base.keys() & values.keys():
             raise ValueError(f"two bases of {path} set {', '.join(sorted(twice))}")
         base.update(values)
-    base.merge(_run(own, path, base, children, is_lazy=not names) if is_python else own)
+    own = _run(own, path, base, children, is_lazy=not names) if is_python else own
+    base.merge(_nested(own, _Section))  # a copy, since it may hold the very sections that it replaces
     return base
 
 

@@ -12,6 +12,7 @@ from support.versions import declared, folder_with
 CONFIGS = Path(__file__).parent / "configs"
 BASE = "model = dict(neck=dict(a=1, b=dict(c=2)), head=[dict(n=1), dict(n=2)], loss=dict(x=1))\nsizes = [(1, 2)]"
 CHILDREN = {
+    "wrapped": "_base_ = 'base.py'\ninner = _base_.model\nmodel = dict(_delete_=True, type='Teacher', student=inner)",
     "merge": "_base_ = './base.py'\nmodel = dict(neck=dict(b=dict(d=3)), loss=dict(_delete_=True, y=2), new=dict(z=1))",
     "variables": "_base_ = ['base.py', 'data.json']\nmodel = dict(neck={{_base_.model.neck.b}}, s={{ _base_.sizes }})",
     "in place": "_base_ = 'base.py'\nfor h in _base_.model.head:\n    h.n = 5\n_base_.model.neck.update(b=dict(e=1))",
