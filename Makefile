@@ -98,7 +98,7 @@ FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -len_control=0 -max_len
 FAMILIES := pyramid sampling selection overlap instances frames
 ops_pyramid := ^pyramid
 ops_sampling := ^(roi_|ps_|legacy|affine)
-ops_selection := detections|proposals|valid_rows|match
+ops_selection := detections|proposals|valid_rows|match|_boxes
 ops_overlap := nms|iou
 ops_instances := mask|keypoints
 ops_frames := frames

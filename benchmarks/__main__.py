@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import detectors, frames, instances, library, report, runtimes, scaling, workloads
+from . import detectors, frames, instances, library, report, runtimes, scaling, training, workloads
 from .timing import compare
 from .workloads import Setup
 
@@ -16,17 +16,19 @@ TABLES = {
         "pool": workloads.pooling,
         "detect": workloads.detection,
         "nms": workloads.suppression,
+        "soft-nms": workloads.soft_suppression,
         "decode": instances.decoding,
         "onnx": runtimes.in_onnxruntime,
         "resize": frames.resizing,
         "whole": detectors.whole,
         "full-size": frames.full_size,
         "train": detectors.training,
+        "step": training.head_step,
     },
     "Other cases": {"cases": workloads.pooling_cases, "real": detectors.real_proposals, "masks": runtimes.sparse_masks},
-    "The op library": {"drop-ins": library.drop_ins, "crop": library.crops},
+    "The op library": {"drop-ins": library.drop_ins, "crop": library.crops, "targets": training.targets},
 }
-GROUPS = [*(group for groups in TABLES.values() for group in groups), "predictor", "scaling", "floors"]
+GROUPS = [*(group for groups in TABLES.values() for group in groups), "predictor", "op-counts", "scaling", "floors"]
 
 
 def run(setup: Setup, chosen: Sequence[str], repeats: int, output: Path | None, docs: Path | None = None) -> None:
@@ -44,6 +46,9 @@ def run(setup: Setup, chosen: Sequence[str], repeats: int, output: Path | None, 
             ["Form", "On 256², ms", "On 6000², ms"],
             frames.encoding(repeats),
         )
+    if "op-counts" in chosen and not setup.gpu:
+        columns = ["Images", "On padded targets", "On lists", "torchvision"]
+        page.table("Ops in one head step", columns, training.op_counts(setup))
     if "scaling" in chosen and not setup.gpu:
         page.table("Scaling", scaling.COLUMNS, scaling.growth(setup, repeats))
     if "floors" in chosen:

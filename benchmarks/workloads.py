@@ -1,7 +1,9 @@
 """The standard workloads. Each gives our call and the peer's, which must agree."""
 
 import copy
+import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +15,8 @@ from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.ops import MultiScaleRoIAlign, nms
 
 from roihead import RoIHead, ops
+
+from . import mmcv_peer
 
 STRIDES = (4, 8, 16, 32)
 NAMES = ["0", "1", "2", "3"]
@@ -126,7 +130,7 @@ def detection(setup: Setup) -> Iterator[Workload]:
     peer.box_head, peer.box_predictor = half_head.box_head, half_head.box_predictor
     yield Workload(
         "box head, fp16, as a CUDA graph",
-        _as_graph(lambda: half_head(maps, boxes[None], count, sizes)["scores"][0]),
+        as_graph(lambda: half_head(maps, boxes[None], count, sizes)["scores"][0]),
         torch.autocast(setup.device.type, torch.float16)(
             lambda: peer(planar, [boxes], [setup.size])[0][0]["scores"].float()
         ),
@@ -134,7 +138,7 @@ def detection(setup: Setup) -> Iterator[Workload]:
     )
 
 
-def _as_graph(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def as_graph(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     for _ in range(3):
         call()
     torch.cuda.synchronize()
@@ -153,3 +157,26 @@ def suppression(setup: Setup) -> Iterator[Workload]:
     boxes = setup.random_boxes(5 * setup.boxes)
     scores = torch.randperm(len(boxes), device=setup.device).float()
     yield Workload("nms", lambda: ops.nms(boxes, scores, 0.7), lambda: nms(boxes, scores, 0.7))
+
+
+def soft_suppression(setup: Setup) -> Iterator[Workload]:
+    """mmcv is handed the candidates, which ours must first find. Its soft-NMS runs on a CPU alone."""
+    if not mmcv_peer.PYTHON:
+        print("No soft-NMS peer: set MMCV_PYTHON to a Python that has mmcv", file=sys.stderr)
+        return
+    boxes = setup.random_boxes(setup.boxes)
+    count, sizes, least, iou = (torch.tensor([x], device=setup.device) for x in (setup.boxes, setup.size, 0.05, 0.5))
+    many = (torch.randn(setup.boxes, CLASSES, device=setup.device) * 1.15).softmax(1)
+    for scores, case in ((many, ""), (torch.rand(setup.boxes, 1, device=setup.device), ", one class")):
+        rows, labels = (scores > 0.05).nonzero().unbind(1)
+        for method in ("linear", "gaussian"):
+            given = boxes[None, :, None], scores[None], count, sizes, least, iou
+            ours = functools.partial(ops.multiclass_nms, *given, method=method)
+            settings = {"type": "soft_nms", "iou_threshold": 0.5, "method": method, "min_score": 0.05, "max_num": 100}
+            with mmcv_peer.in_mmcv("batched_nms", boxes[rows], scores[rows, labels], labels, settings) as peer:
+                yield Workload(
+                    f"soft-NMS, {method}{case}",
+                    lambda ours=ours: ours().scores[0],  # type: ignore[misc]
+                    lambda peer=peer: peer()[0][:100, 4].to(setup.device),  # type: ignore[misc]
+                    "mmcv",
+                )

@@ -109,8 +109,11 @@ def train(model: Detector, data: CocoFolder, arguments: argparse.Namespace, devi
     for step, (images, targets) in enumerate(progress, start=todo.start + 1):
         torch.manual_seed(hash((arguments.seed, step, RANK)))
         targets = [{key: value.to(device) for key, value in target.items()} for target in targets]
+        images = [image.to(device) for image in images]
+        if arguments.max_objects:
+            images, targets = ([part] for part in model.pad(images, targets, arguments.max_objects))
         with torch.autocast(device.type, getattr(torch, arguments.amp or "bfloat16"), enabled=bool(arguments.amp)):
-            result = runner([image.to(device) for image in images], targets)
+            result = runner(images, targets)
         loss = torch.stack(list((result if arguments.eager else result[0]).values())).sum()
         optimiser.zero_grad()
         scaler.scale(loss).backward()
@@ -139,6 +142,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, default=6e-4, help="the peak of a one-cycle schedule, for AdamW")
     parser.add_argument("--weight-decay", type=float, default=0.05)
     parser.add_argument("--amp", choices=["float16", "bfloat16"], help="train under autocast")
+    parser.add_argument("--max-objects", type=int, metavar="N", help="train on targets padded to N objects")
     parser.add_argument("--eager", action="store_true", help="do not train under torch.jit.script")
     parser.add_argument("--workers", type=int, default=0, help="processes that load images")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")

@@ -8,11 +8,14 @@ from ._native import library_path
 if TYPE_CHECKING:
     from . import export, head, ops
     from .converters import convert
+    from .detector.build import build_detector
     from .head import RoIHead
 else:
     __getattr__ = lazy_names(
-        __name__, {"RoIHead": ".head", "convert": ".converters"}, submodules=("export", "head", "ops")
+        __name__,
+        {"RoIHead": ".head", "build_detector": ".detector.build", "convert": ".converters"},
+        submodules=("export", "head", "ops"),
     )
 
-__all__ = ["RoIHead", "convert", "export", "head", "library_path", "ops"]
+__all__ = ["RoIHead", "build_detector", "convert", "export", "head", "library_path", "ops"]
 __version__ = "0.1.0"

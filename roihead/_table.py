@@ -67,11 +67,23 @@ class Port:
         wide = "float64" if features == "float64" else "float32"
         return {"features": features, "wide": wide, "index": "int32", "mask": "bool"}.get(self.role, "float32")
 
+    @property
+    def onnx_cast(self) -> int | None:
+        """TensorProto's code for the dtype that an input is cast to. TensorRT gives a plugin no integer pixels."""
+        return {"real": 1, "pixels": 1, "index": 6}.get(self.role)
+
 
 @dataclass(frozen=True)
 class Attribute:
     name: str
     kind: Literal["bool", "int", "float", "ints", "floats"]
+    default: float | None
+
+    def value_in(self, stored: Mapping[str, Any]) -> Any:
+        """Its number or list among a node's or a plugin's attributes. An empty list stands for one that is missing."""
+        if self.name in stored or self.default is None:
+            return stored.get(self.name, [])
+        return float(self.default) if self.is_float else int(self.default)
 
     @property
     def is_list(self) -> bool:
@@ -80,6 +92,13 @@ class Attribute:
     @property
     def is_float(self) -> bool:
         return self.kind in ("float", "floats")
+
+
+@dataclass(frozen=True)
+class Backward:
+    input: str
+    op: str
+    linear: bool
 
 
 @dataclass(frozen=True)
@@ -93,16 +112,22 @@ class Op:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     attributes: tuple[Attribute, ...]
+    backward: tuple[Backward, ...]
+    constant_outputs: bool
 
     def input(self, index: int) -> Port:
         """The port of a call's input, counting each tensor of a list."""
         return self.inputs[min(index, len(self.inputs) - 1)]
 
     def split(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """Splits a torch op's arguments into its tensors, with a list's spread out, and its attributes."""
+        """Splits a torch op's arguments into its tensors, with a list's spread out, and its attributes.
+
+        torch leaves out the last arguments where they have their defaults.
+        """
         count = len(self.inputs)
         last = arguments[count - 1] if self.inputs[-1].is_list else [arguments[count - 1]]
-        return [*arguments[: count - 1], *last], list(arguments[count : count + len(self.attributes)])
+        given = dict(zip((attribute.name for attribute in self.attributes), arguments[count:], strict=False))
+        return [*arguments[: count - 1], *last], [attribute.value_in(given) for attribute in self.attributes]
 
     def node_attributes(self, values: Sequence[Any]) -> dict[str, Any]:
         """For ONNX, where an empty list has no type and is left out. TensorRT finds a plugin by the last two."""
@@ -215,6 +240,8 @@ def op_table() -> Mapping[str, Op]:
             *(row["name"], row["version"], row["deployable"], row["offers_channels_last"]),
             *(_ports(row["inputs"]), _ports(row["outputs"])),
             tuple(Attribute(**attribute) for attribute in row["attributes"]),
+            tuple(Backward(**backward) for backward in row["backward"]),
+            row["constant_outputs"],
         )
         for row in build_info()["ops"]
     }

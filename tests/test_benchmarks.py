@@ -39,4 +39,4 @@ def test_every_workload_agrees_with_its_peer_and_gets_into_the_docs(tmp_path, mo
 def test_as_on_a_gpu(tmp_path):
     with rehearsal.torch_cuda():
         command.run(Setup(**SMALL, gpu=True), command.GROUPS, 1, tmp_path / "table.md")
-    assert "| box head, fp16, as a CUDA graph" in rows_of(tmp_path / "table.md")
+    assert {f"| {name}, fp16, as a CUDA graph" for name in ("box head", "head step")} <= rows_of(tmp_path / "table.md")

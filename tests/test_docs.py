@@ -78,7 +78,7 @@ def test_opening_stored_files(tmp_path, monkeypatch):
 
 
 def test_the_head_under_your_own_backbone(tmp_path):
-    assert set(run_example("Under your own backbone", tmp_path)["losses"]) == {
+    assert set(run_example("The head alone", tmp_path)["losses"]) == {
         "loss_classifier",
         "loss_box_reg",
         "loss_mask",
@@ -86,7 +86,7 @@ def test_the_head_under_your_own_backbone(tmp_path):
 
 
 def test_a_branch_of_your_own_scripts_trains_and_exports(tmp_path):
-    head = run_example("A branch of your own", tmp_path)["head"]
+    head = run_example("The short form", tmp_path, "docs/changing.md")["head"]
     features, *rest = head_inputs()
     inputs = [level.repeat(1, 8, 1, 1) for level in features], *rest
     targets = [target | {"colour": torch.full_like(target["labels"], 2)} for target in random_targets(classes=3)]
@@ -108,6 +108,17 @@ def test_a_branch_of_your_own_scripts_trains_and_exports(tmp_path):
     assert outputs["colour"].shape == (2, 100, 5)
     assert_agree([outputs["colour"].sum(1)], [expected["colour"].detach().sum(1)])  # near-ties may reorder the rows
     assert_builds(tmp_path / "head.onnx", "python")
+
+
+def test_changing_the_head_and_padding_its_targets(tmp_path):
+    assert "loss_objectness" in run_example("Padded targets", tmp_path)["losses"]
+    model = run_example("Any backbone", tmp_path, "docs/changing.md")["model"]
+    assert model.roi_heads.strides == [4, 8, 16, 32]
+    head, (features, *rest) = run_example("A branch", tmp_path, "docs/changing.md")["head"], head_inputs()
+    inputs = [level.repeat(1, 8, 1, 1) for level in features], *rest
+    targets = [target | {"tip": target["boxes"][:, :2]} for target in random_targets(classes=3)]
+    assert torch.jit.script(head)(*inputs, targets)["loss_tip"] > 0
+    assert head(*inputs)["tip"].shape == (2, 100, 2)
 
 
 @pytest.mark.parametrize("page", PAGES)

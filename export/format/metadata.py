@@ -17,6 +17,7 @@ from .limits import MOST_CLASSES, MOST_SIDE
 
 FORMAT_VERSION = 1
 ONNX_KEY = "roihead"
+BUILT_IN_KINDS = {"boxes": "boxes", "keypoints": "points", "masks": "masks"}
 
 
 Size = tuple[int, int]  # height and width
@@ -84,6 +85,8 @@ class Metadata:
     score_threshold: float | None = None  # the model's own, also where the file takes them as inputs
     iou_threshold: float | None = None
     max_detections: Count | None = None
+    # The outputs of own branches that hold coordinates or masks, with their kinds as in roihead.head.Branch.
+    output_kinds: dict[str, Literal["points", "boxes", "masks"]] | None = None
     precision: Literal["float32", "float16"] = "float32"  # of the layers
     exact_frames: bool = False  # whether a file that takes frames resizes them by the very filter of `resize`
     builder: Builder | None = None  # an engine's
@@ -105,6 +108,11 @@ class Metadata:
     @property
     def is_detectron2(self) -> bool:
         return self.resize is not None and self.resize.rounding == "detectron2"
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """Those of the built-in outputs too."""
+        return {**(self.output_kinds or {}), **BUILT_IN_KINDS}
 
     def padded(self, size: Sequence[int]) -> Size:
         height, width = (-(-side // self.size_multiple) * self.size_multiple for side in size)

@@ -7,9 +7,6 @@ from roihead._table import DOMAIN, op_table
 from ..format.metadata import Metadata, Size, as_size
 from .fallbacks.graph import FLOAT, Graph, Value
 
-# Of each output with coordinates: which of the ratios y, x and 1 scales each number, and the axes before that.
-_SCALED = {"boxes": ([1, 0, 1, 0], [1]), "keypoints": ([1, 0, 2], [1, 2])}
-
 
 def take_frames(graph: onnx.GraphProto, metadata: Metadata, batch: int | None, frame_size: Size | None) -> None:
     """Replaces the inputs `images` and `image_sizes` by `frames`, in place."""
@@ -26,11 +23,14 @@ def take_frames(graph: onnx.GraphProto, metadata: Metadata, batch: int | None, f
     # From here on the nodes follow the detector's own.
     first = len(g.nodes)
     ratios = g.Pad(Value(g, "frames.ratios"), [0, 0, 0, 1], 1.0)
-    for name in [output.name for output in graph.output if output.name in _SCALED]:
+    for output in graph.output:
+        if (kind := metadata.kinds.get(name := output.name)) not in ("boxes", "points"):
+            continue
         for names in (side for node in graph.node for side in (node.input, node.output)):
             names[:] = [f"{name}.resized" if other == name else other for other in names]
-        index, axes = _SCALED[name]
-        _name(Value(g, f"{name}.resized") * ratios.take(index, 1).unsqueeze(*axes), name)
+        _, *axes, last = output.type.tensor_type.shape.dim
+        index = [1, 0, 1, 0] if kind == "boxes" else [1, 0] + [2] * (last.dim_value - 2)  # of the ratios y, x and 1
+        _name(Value(g, f"{name}.resized") * ratios.take(index, 1).unsqueeze(*range(1, len(axes) + 1)), name)
 
     shape = [batch or "batch", *(frame_size or ("frame_height", "frame_width")), metadata.channels]
     inputs = [onnx.helper.make_tensor_value_info("frames", onnx.TensorProto.UINT8, shape), *graph.input[2:]]

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from roihead.detector import Detector, head_of
 from roihead.head import RoIHead
 
 from ..format.limits import check_input_size
-from ..format.metadata import Metadata, Resize, Size
+from ..format.metadata import BUILT_IN_KINDS, Metadata, Resize, Size
 from .inference import Inference
 
 _FIXED_PROPOSALS = 1000
@@ -36,10 +37,14 @@ def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Me
         metadata = Metadata("detector", len(transform.image_mean), transform.size_multiple, resize=resize)
     else:
         metadata = Metadata("head", head.in_channels, 1, strides=list(head.strides))
+    kinds = getattr(head, "output_kinds", {})  # which a head that an earlier release scripted lacks
+    own: Any = {name: kind for name, kind in kinds.items() if name not in BUILT_IN_KINDS}
+    has_masks = head.mask_head is not None or "masks" in own.values()
     described = dataclasses.replace(
         metadata,
         class_names=None if class_names is None else [str(name) for name in class_names],
-        paste=None if head.mask_head is None else "aligned" if head.aligned_masks else "torchvision",
+        output_kinds=own or None,
+        paste=None if not has_masks else "aligned" if head.aligned_masks else "torchvision",
         num_classes=head.num_classes,
         background=head.num_classes - 1 if head.background_last else 0,
         score_threshold=head.score_thresh,
@@ -79,7 +84,8 @@ def make_job(
             f"features_{level}": example(head.in_channels, [side / stride for side in sides], f"_{level}")
             for level, stride in enumerate(head.strides)
         }
-        inputs["proposals"] = torch.zeros(images, _FIXED_PROPOSALS if size else 11, 4), {} if size else {1: "proposals"}
+        rows, width = _FIXED_PROPOSALS if size else 11, getattr(head.coder, "box_width", 4)
+        inputs["proposals"] = torch.zeros(images, rows, width), {} if size else {1: "proposals"}
         inputs["proposal_count"] = torch.full([images], 6, dtype=torch.int32), {}
     inputs["image_sizes"] = torch.tensor([sides] * images, dtype=torch.int32), {}
     if batch is None:

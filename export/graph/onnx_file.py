@@ -22,6 +22,7 @@ from .fallbacks import OPSET, attach_fallbacks
 from .frames import take_frames
 from .half import use_half
 from .jobs import Job, describe, make_job
+from .script_dicts import without_dicts
 
 
 def export_onnx(
@@ -106,7 +107,7 @@ def _check_attributes(graph: onnx.GraphProto) -> None:
     """Exporting runs no kernel, so a value past an op's limit would otherwise show only when the file is loaded."""
     for node in (node for node in graph.node if node.domain == DOMAIN):
         op, stored = op_table()[node.op_type], {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-        Kernel(op, [stored.get(a.name, []) if a.is_list else [stored[a.name]] for a in op.attributes], on_cuda=False)
+        Kernel(op, [a.value_in(stored) if a.is_list else [a.value_in(stored)] for a in op.attributes], on_cuda=False)
 
 
 def _export_eager(job: Job) -> onnx.ModelProto:
@@ -141,6 +142,8 @@ def _export_scripted(job: Job) -> onnx.ModelProto:
     file = io.BytesIO()
     examples = tuple(example for example, _ in job.inputs.values())
     traced = torch.jit.trace(job.module, examples, check_trace=False)
+    if any(hasattr(part, "is_long_form") for part in job.module.modules()):
+        traced = without_dicts(traced)
     torch.onnx.export(
         traced,
         examples,

@@ -214,14 +214,18 @@ class Predictor:
         self._check_size(batch.shape)
         outputs = self._steps.run(batch)
         counts, originals = outputs.pop("count"), [frame.shape[:2] for frame in frames]
-        results = [
-            _in_own_pixels({name: value[row, : counts[row]] for name, value in outputs.items()}, size, original)
-            for row, (size, original) in enumerate(zip(batch.sizes, originals, strict=True))
-        ]
-        form, aligned = self._mask_form, self.metadata.paste == "aligned"
-        if "masks" in outputs and (isinstance(self._steps, OnHost) or form not in PASTED):
-            for found, original in zip(results, originals, strict=True):
-                found["masks"] = finish_masks(found["masks"], found["boxes"], original, aligned, form)
+        kinds = {name: kind for name, kind in self.metadata.kinds.items() if name in outputs}
+        form, aligned, results = self._mask_form, self.metadata.paste == "aligned", []
+        gpu_pastes = isinstance(self._steps, OnGpu) and form in PASTED
+        for row, (size, original) in enumerate(zip(batch.sizes, originals, strict=True)):
+            found = _in_own_pixels(
+                {name: value[row, : counts[row]] for name, value in outputs.items()}, kinds, size, original
+            )
+            for name in (
+                name for name, kind in kinds.items() if kind == "masks" and not (gpu_pastes and name == "masks")
+            ):
+                found[name] = finish_masks(found[name], found["boxes"], original, aligned, form)
+            results.append(found)
         if isinstance(self._steps, OnGpu):
             self._steps.deliver(results, originals, form, aligned, self._on_device)
         return results
@@ -248,12 +252,15 @@ def _place(provider: str | None, device: int | str | None) -> tuple[str | None, 
     return implied, int(match[2]) if match[2] else None
 
 
-def _in_own_pixels(found: Found, size: Size, original: tuple[int, ...]) -> Found:
+def _in_own_pixels(found: Found, kinds: dict[str, str], size: Size, original: tuple[int, ...]) -> Found:
     """One image's detections in its own pixels, and in torchvision's form."""
-    ratios = np.divide(original, size)[::-1].astype(np.float32)
-    result = {"boxes": found.pop("boxes") * np.tile(ratios, 2), "labels": found.pop("labels").astype(np.int64), **found}
+    y, x = np.divide(original, size)
+    result = {"boxes": found.pop("boxes"), "labels": found.pop("labels").astype(np.int64), **found}
+    for name in (name for name, kind in kinds.items() if kind != "masks"):
+        ratios = [x, y, x, y] if kinds[name] == "boxes" else [x, y] + [1] * (result[name].shape[-1] - 2)
+        result[name] = result[name] * np.array(ratios, np.float32)
     if "keypoints" in found:
-        points, scores = np.split(found["keypoints"], [2], axis=2)
-        result["keypoints"] = np.concatenate([points * ratios, np.ones_like(scores)], axis=2)
+        points, scores = np.split(result["keypoints"], [2], axis=2)
+        result["keypoints"] = np.concatenate([points, np.ones_like(scores)], axis=2)
         result["keypoints_scores"] = scores[:, :, 0]
     return result

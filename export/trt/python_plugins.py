@@ -55,7 +55,7 @@ def _field(trt: Any, attribute: Attribute, values: Any) -> Any:
 
 
 def _array(attribute: Attribute, values: Any) -> Any:
-    return np.array(values, np.float32 if attribute.is_float else np.int64)
+    return np.array(values, np.float32 if attribute.is_float else np.int64, ndmin=1)
 
 
 @functools.cache
@@ -164,6 +164,6 @@ def _creator_class(trt: Any) -> Any:
                 allowed = ["float32"] if attribute.is_float else ["int32", "int64"]
                 if attribute.name in given and given[attribute.name].dtype.name not in allowed:
                     raise ValueError(f"the field {attribute.name} must be {' or '.join(allowed)}")
-            return _plugin_class(trt)(self.op, [_array(a, given.get(a.name, [])) for a in self.op.attributes])
+            return _plugin_class(trt)(self.op, [_array(a, a.value_in(given)) for a in self.op.attributes])
 
     return Creator

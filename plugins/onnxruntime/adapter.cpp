@@ -41,7 +41,7 @@ Values read_numbers(const Ort::ConstKernelInfo& info, const Attribute& attribute
                                              : std::vector<T>{info.GetAttribute<T>(attribute.name)};
     return Values(numbers.begin(), numbers.end());
   } catch (const Ort::Exception&) {
-    return {};  // absent, which Op::check_attributes allows for a list
+    return {};  // absent, which a list or a number with a default may be
   }
 }
 
@@ -103,15 +103,17 @@ class Kernel {
     allocator_.reset(allocator);
   }
 
-  Status check(const OrtKernelInfo* info) const {
+  Status check(const OrtKernelInfo* info) {
     for (size_t i = 0; i < attributes_.size(); ++i) {
       const Attribute& attribute = op_.attributes[i];
-      // An empty list can be valid, so one of the wrong type would change the results in silence.
-      ROIHEAD_REQUIRE(!attribute.is_list() || !attributes_[i].empty() || !is_given(info, attribute.name),
-                      "roihead::%s: the attribute %s must be a list of %s", op_.name, attribute.name,
-                      attribute.is_float() ? "floats" : "integers");
+      // Where it may be absent, one of the wrong type would change the results in silence.
+      if (!attribute.is_list() && !attribute.default_value) continue;
+      ROIHEAD_REQUIRE(!attributes_[i].empty() || !is_given(info, attribute.name),
+                      "roihead::%s: the attribute %s must be %s %s%s", op_.name, attribute.name,
+                      attribute.is_list() ? "a list of" : "one", attribute.is_float() ? "float" : "integer",
+                      attribute.is_list() ? "s" : "");
     }
-    const Status status = op_.check_attributes(attributes_);
+    const Status status = op_.complete_attributes(attributes_);
     return status.ok() ? status : failure("roihead::%s: %s", op_.name, status.message.c_str());
   }
 

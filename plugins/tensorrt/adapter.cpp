@@ -286,7 +286,7 @@ class Creator final : public IPluginCreatorV3One {
             ROIHEAD_TRY(read_field(field, op_.attributes[i], values[i]));
         }
       }
-      ROIHEAD_TRY(op_.check_attributes(values));
+      ROIHEAD_TRY(op_.complete_attributes(values));
       plugin = new Plugin(op_, values, 0);
       return {};
     });

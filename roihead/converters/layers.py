@@ -22,6 +22,8 @@ DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 
 class FixedBatchNorm(nn.BatchNorm2d):
     """Uses its stored statistics in training too. Unlike a BatchNorm left in eval mode, it stays so once scripted."""
 
+    is_fixed = True  # so that a head with such layers trains on padding
+
     def forward(self, input: Tensor) -> Tensor:
         return functional.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
 

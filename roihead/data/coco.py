@@ -22,6 +22,10 @@ from .._files import PathLike, read_text
 
 Row = dict[str, Any]
 
+_BUILT_IN = ("boxes", "labels", "scores", "masks", "keypoints", "keypoints_scores")
+# Those of a result, and those by which pycocotools tells what kind of result it has.
+_COCO_KEYS = ("image_id", "file_name", "category_id", "category_name", "bbox", "score", "segmentation", "caption")
+
 
 class CocoFile:
     """An annotation file. `images` gives each image's file name by its id, and `categories` are sorted by id.
@@ -244,6 +248,7 @@ def result_rows(
 ) -> list[Row]:
     """One image's detections, with any masks run-length encoded. Those whose label has no category are left out.
 
+    Any other output goes under its own name, with "branch_" before it where COCO has a use for that.
     detectron2 trains on COCO's keypoints plus half a pixel. So it takes that off again, and it writes their scores.
     """
     rows = []
@@ -258,5 +263,15 @@ def result_rows(
                 if as_detectron2:
                     points = np.column_stack([points[:, :2] - 0.5, found["keypoints_scores"][index]])
                 row["keypoints"] = points.flatten().tolist()
+            for name in (name for name in found if name not in _BUILT_IN):
+                value = found[name][index]
+                is_taken = name in _COCO_KEYS
+                row[f"branch_{name}" if is_taken else name] = value if isinstance(value, dict) else _as_json(value)
             rows.append(row)
     return rows
+
+
+def _as_json(values: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    values = np.asarray(values)
+    return np.where(np.isfinite(values), values.astype(object), np.array(None)).tolist()

@@ -1,4 +1,4 @@
-"""A whole two-stage detector around RoIHead: what the converters return."""
+"""A whole two-stage detector around RoIHead: what `build_detector` and the converters return."""
 
 from .model import Detector, head_of
 from .rpn import RegionProposals

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ..head import RoIHead
-from ..head.targets import pad_targets
+from ..head.stage import add_losses
+from ..head.targets import ignored_regions, is_padded, pad_targets
 from ..ops import paste_masks
 from .rpn import RegionProposals
 from .transform import Transform, rescale, resize_target
@@ -39,7 +40,8 @@ class Detector(nn.Module):
         Args:
             images: [C, H, W] each, in 0..1, of any sizes.
             targets: for each image, `boxes` [N, 4] in its own pixels and `labels` [N] and, for those branches,
-                `masks` [N, H, W] and `keypoints` [N, K, 3].
+                `masks` [N, H, W] and `keypoints` [N, K, 3]. Or both arguments are what `pad` makes of them, which a
+                script takes in lists of one.
         """
         losses: dict[str, Tensor] = {}
         detections: list[dict[str, Tensor]] = []
@@ -57,17 +59,62 @@ class Detector(nn.Module):
     @torch.jit.export
     def losses(self, images: list[Tensor], targets: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         """The losses in either mode. In eval mode they are validation losses, and no statistics are updated."""
-        self.roi_heads.check_targets(targets, len(images))
-        batch, sizes = self.transform(images)
-        resized = [
-            resize_target(self._used(target), i, _size_of(images[i]), sizes[i]) for i, target in enumerate(targets)
-        ]
-        gt, image_sizes = pad_targets(resized, batch.device), _as_tensor(sizes, batch.device)
+        if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript must skip the whole block
+            if isinstance(targets, dict):
+                images, targets = [images], [targets]
+        padded = is_padded(targets)
+        if padded:
+            if len(images) != 1 or images[0].dim() != 4 or "image_sizes" not in targets[0]:
+                raise ValueError("padded targets need their 'image_sizes', and the images as one [B, C, H, W] batch")
+            self.roi_heads.check_targets(targets, images[0].size(0))
+            image_sizes = targets[0]["image_sizes"]
+            batch = self.transform.normalise_batch(images[0], image_sizes)
+        else:
+            batch, image_sizes, targets = self._resize(images, targets, True)
+        gt, regions = pad_targets(targets, batch.device), ignored_regions(targets, batch.device)
         features = self._features(batch)
-        proposals, count, rpn_losses = self.rpn(batch, image_sizes, features, gt)
-        losses = self.roi_heads.losses(features, proposals, count, image_sizes, gt, resized)
-        losses.update(rpn_losses)
+        proposals, count, rpn_losses = self.rpn(batch, image_sizes, features, gt, regions, padded)
+        losses: dict[str, Tensor] = self.roi_heads(features, proposals, count, image_sizes, targets)
+        add_losses(losses, rpn_losses, "the RPN")
         return losses
+
+    def pad(
+        self,
+        images: list[Tensor],
+        targets: list[dict[str, Tensor]],
+        max_objects: int = 100,
+        size: tuple[int, int] | None = None,
+        max_ignored: int = 0,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Checks, resizes and pads a batch to fixed shapes, on which a training step needs no sync.
+
+        Args:
+            max_objects, max_ignored: the slots of an image, for objects and for `ignore_boxes`. More is an error.
+            size: the batch's height and width. By default the least that holds its images.
+
+        Returns:
+            The images as `detect` takes them, and the targets of `RoIHead.pad` with their `image_sizes`.
+        """
+        batch, image_sizes, targets = self._resize(images, targets, False)
+        least, multiple = batch.shape[2:], self.transform.size_multiple
+        height, width = size or least
+        if height < least[0] or width < least[1] or height % multiple or width % multiple:
+            raise ValueError(
+                f"the size {height}x{width} must be a multiple of {multiple} each way, and hold the resized images, "
+                f"which need {least[0]}x{least[1]}"
+            )
+        batch = nn.functional.pad(batch, (0, width - least[1], 0, height - least[0]))
+        padded = self.roi_heads.pad(targets, max_objects, (height, width), max_ignored)
+        return batch, padded | {"image_sizes": image_sizes}
+
+    def _resize(
+        self, images: list[Tensor], targets: list[dict[str, Tensor]], normalise: bool
+    ) -> tuple[Tensor, Tensor, list[dict[str, Tensor]]]:
+        self.roi_heads.check_targets(targets, len(images))
+        batch, sizes = self.transform(images, normalise)
+        kinds = self.roi_heads.target_kinds()
+        resized = [resize_target(target, kinds, i, _size_of(images[i]), sizes[i]) for i, target in enumerate(targets)]
+        return batch, _as_tensor(sizes, batch.device), resized
 
     @torch.jit.export
     def detect(self, images: Tensor, image_sizes: Tensor) -> dict[str, Tensor]:
@@ -102,28 +149,19 @@ class Detector(nn.Module):
 
     def _finish(self, found: dict[str, Tensor], size: tuple[int, int], original: tuple[int, int]) -> dict[str, Tensor]:
         """One image's detections in its own pixels, and in torchvision's form."""
-        boxes = rescale(found["boxes"], size, original)
-        result = {"boxes": boxes, "labels": found["labels"].long()}
-        result.update(_without(found, ["boxes", "labels"]))
-        if "masks" in found:
-            pasted = paste_masks(
-                found["masks"].detach(), boxes.detach(), original, aligned=self.roi_heads.aligned_masks
-            )
-            result["masks"] = pasted[:, None]
-        if "keypoints" in found:
-            points, scores = rescale(found["keypoints"][:, :, :2], size, original), found["keypoints"][:, :, 2]
+        result = {"boxes": rescale(found["boxes"], "boxes", size, original), "labels": found["labels"].long()}
+        boxes, kinds = result["boxes"].detach(), self.roi_heads.output_kinds.copy()
+        kinds.update({"masks": "masks", "keypoints": "points"})  # which an override may add
+        for name, values in _without(found, ["boxes", "labels"]).items():
+            kind = kinds.get(name, "values")
+            if kind == "masks":
+                values = paste_masks(values.detach(), boxes, original, aligned=self.roi_heads.aligned_masks)[:, None]
+            result[name] = rescale(values, kind, size, original) if kind in ["boxes", "points"] else values
+        if "keypoints" in result:  # torchvision has their scores apart
+            points, scores = result["keypoints"][:, :, :2], result["keypoints"][:, :, 2]
             result["keypoints"] = torch.cat([points, torch.ones_like(scores)[:, :, None]], dim=2)
             result["keypoints_scores"] = scores
         return result
-
-    def _used(self, target: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Without the masks and keypoints that no branch wants, which would be resized for nothing."""
-        unused: list[str] = []
-        if self.roi_heads.mask_head is None:
-            unused.append("masks")
-        if self.roi_heads.keypoint_head is None:
-            unused.append("keypoints")
-        return _without(target, unused)
 
 
 def head_of(model: Detector | RoIHead) -> RoIHead:

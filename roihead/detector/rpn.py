@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..head.box import at_least_fp32, regression_loss
-from ..head.coder import Coder, coder_of, encode
-from ..head.sampling import Sampler
-from ..head.targets import GroundTruth
+from ..head import BoxCoder, GroundTruth, Sampler
+from ..head.box import at_least_fp32
+from ..head.coder import constants
 from ..ops import select_proposals
 from ..ops.presets import TORCHVISION, Preset
 
@@ -28,7 +27,6 @@ class RegionProposals(nn.Module):
         levels: which of the backbone's maps the head gets. By default all.
     """
 
-    coder: Coder
     strides: list[int]
     levels: list[int]
 
@@ -55,14 +53,23 @@ class RegionProposals(nn.Module):
         self.max_proposals = max_proposals
         self.nms_thresh = float(nms_thresh)
         self.score_thresh = float(score_thresh)
-        self.coder = coder_of(preset)
+        self.coder = BoxCoder(preset)
         self.min_size = float(preset.min_size)
         self.beta = float(preset.box_loss_beta)
 
     def forward(
-        self, images: Tensor, image_sizes: Tensor, features: list[Tensor], gt: GroundTruth | None = None
+        self,
+        images: Tensor,
+        image_sizes: Tensor,
+        features: list[Tensor],
+        gt: GroundTruth | None = None,
+        regions: Tensor | None = None,
+        padded: bool = False,
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """Returns the proposals [B, R, 4], their count [B] and, given ground truth, the losses."""
+        """Returns the proposals [B, R, 4], their count [B] and, given ground truth, the losses.
+
+        No background is drawn from `regions` [B, M, 4]. With `padded` the losses need no sync.
+        """
         objectness, deltas = self.head([features[level] for level in self.levels] if len(self.levels) else features)
         proposals, _, count = select_proposals(
             images,
@@ -83,13 +90,15 @@ class RegionProposals(nn.Module):
         )
         losses: dict[str, Tensor] = {}
         if gt is not None:
-            losses = self._losses(self._anchors(images, objectness), objectness, deltas, gt)
+            anchors = self._anchors(images, objectness)
+            image, row, match = self._sample(anchors.expand(gt.boxes.size(0), -1, -1), gt, regions, padded)
+            losses = self._losses(anchors[row], objectness, deltas, gt, (image, row, match))
         return proposals, count, losses
 
     def _anchors(self, images: Tensor, objectness: list[Tensor]) -> Tensor:
         """[N, 4], by level, cell anchor, row and column: the order of the maps' own elements."""
         device = images.device
-        cells = torch.tensor(self.cell_anchors, dtype=torch.float32, device=device).view(-1, 1, 1, 4)
+        cells = constants(self.cell_anchors, torch.empty(0, dtype=torch.float32, device=device)).view(-1, 1, 1, 4)
         anchors: list[Tensor] = []
         for level, cell in enumerate(cells.split([logits.size(1) for logits in objectness])):
             height, width = objectness[level].size(2), objectness[level].size(3)
@@ -100,19 +109,35 @@ class RegionProposals(nn.Module):
             anchors.append((cell + torch.stack([x, y, x, y], dim=2)).view(-1, 4))
         return torch.cat(anchors)
 
+    def _sample(
+        self, anchors: Tensor, gt: GroundTruth, regions: Tensor | None, padded: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if regions is not None:
+            if hasattr(self.sampler, "outside"):
+                anchors = self.sampler.outside(regions, anchors, gt)
+            else:
+                raise ValueError("ignore_boxes need a sampler that is a roihead.head.Sampler")
+        if hasattr(self.sampler, "is_stock"):
+            image, row, match = self.sampler(anchors, gt, None, padded)
+        else:
+            image, row, match = self.sampler(anchors, gt)
+        return image, row, match
+
     def _losses(
-        self, anchors: Tensor, objectness: list[Tensor], deltas: list[Tensor], gt: GroundTruth
+        self,
+        anchors: Tensor,
+        objectness: list[Tensor],
+        deltas: list[Tensor],
+        gt: GroundTruth,
+        drawn: tuple[Tensor, Tensor, Tensor],
     ) -> dict[str, Tensor]:
-        image, row, gt_index = self.sampler(anchors.expand(gt.boxes.size(0), -1, -1), gt)
+        image, row, match = drawn
+        real, positive = match >= -1, match >= 0
         logits = at_least_fp32(torch.cat([level.flatten(1) for level in objectness], dim=1)[image, row])
         offsets = torch.cat([level.unflatten(1, [-1, 4]).transpose(1, 2).flatten(2) for level in deltas], dim=2)
-        positive = gt_index >= 0
-        targets = encode(self.coder, anchors[row], gt.boxes[image, gt_index.clamp(min=0)])
-        total = max(row.size(0), 1)
-        objectness_loss = functional.binary_cross_entropy_with_logits(
-            logits, positive.to(logits.dtype), reduction="sum"
-        )
-        return {
-            "loss_objectness": objectness_loss / total,
-            "loss_rpn_box_reg": regression_loss(offsets[image, :, row], targets, positive, self.beta) / total,
-        }
+        wanted = self.coder.encode(anchors, gt.boxes[image, match.clamp(min=0)])
+        errors = torch.where(positive[:, None], at_least_fp32(offsets[image, :, row]) - wanted, 0.0)
+        box_loss = functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum", beta=self.beta)
+        losses = functional.binary_cross_entropy_with_logits(logits, positive.to(logits.dtype), reduction="none")
+        total = real.sum().clamp(min=1)
+        return {"loss_objectness": (losses * real).sum() / total, "loss_rpn_box_reg": box_loss / total}

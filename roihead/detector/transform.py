@@ -103,31 +103,32 @@ class Transform(nn.Module):
         )
 
 
-def rescale(points: Tensor, source: tuple[int, int], target: tuple[int, int]) -> Tensor:
-    """Moves [..., 2 * n] coordinates, x first, from an image of one height and width to one of another."""
-    ratios = [target[1] / source[1], target[0] / source[0]] * (points.size(-1) // 2)
-    return points * torch.tensor(ratios, dtype=torch.float32, device=points.device)
+def rescale(values: Tensor, kind: str, source: tuple[int, int], target: tuple[int, int]) -> Tensor:
+    """Moves "boxes" or "points" from an image of one height and width to one of another."""
+    x, y = target[1] / source[1], target[0] / source[0]
+    ratios = [x, y, x, y] if kind == "boxes" else [x, y] + [1.0] * (values.size(-1) - 2)
+    return values * torch.tensor(ratios, dtype=torch.float32, device=values.device)
 
 
 def resize_target(
-    target: dict[str, Tensor], image: int, source: tuple[int, int], size: tuple[int, int]
+    target: dict[str, Tensor], kinds: dict[str, str], image: int, source: tuple[int, int], size: tuple[int, int]
 ) -> dict[str, Tensor]:
-    """A copy with its boxes, masks and keypoints on the resized image. Any other keys pass as they are."""
+    """A copy with its boxes and the keys in `kinds` on the resized image. Any other keys pass as they are."""
     resized = target.copy()
+    if "ignore_boxes" in target and target["ignore_boxes"].numel() > 0:
+        resized["ignore_boxes"] = rescale(target["ignore_boxes"], "boxes", source, size)
     if target["labels"].numel() == 0:
         return resized
-    resized["boxes"] = rescale(target["boxes"], source, size)
-    if "keypoints" in target:
-        keypoints = target["keypoints"]
-        resized["keypoints"] = torch.cat(
-            [rescale(keypoints[..., :2], source, size), keypoints[..., 2:].float()], dim=-1
-        )
-    if "masks" in target:
-        masks = target["masks"]
-        if masks.size(-2) != source[0] or masks.size(-1) != source[1]:
-            raise ValueError(
-                f"image {image} is {source[0]} by {source[1]}, but its masks have shape {list(masks.shape)}"
-            )
-        if source[0] != size[0] or source[1] != size[1]:
-            resized["masks"] = functional.interpolate(masks.to(torch.uint8)[:, None], [size[0], size[1]])[:, 0]
+    resized["boxes"] = rescale(target["boxes"], "boxes", source, size)
+    for key, kind in kinds.items():
+        values = target[key]
+        if kind == "masks":
+            if values.size(-2) != source[0] or values.size(-1) != source[1]:
+                raise ValueError(
+                    f"image {image} is {source[0]} by {source[1]}, but its {key} have shape {list(values.shape)}"
+                )
+            if source[0] != size[0] or source[1] != size[1]:
+                resized[key] = functional.interpolate(values.to(torch.uint8)[:, None], [size[0], size[1]])[:, 0]
+        elif kind != "values":
+            resized[key] = rescale(values, kind, source, size)
     return resized

@@ -1,29 +1,54 @@
-"""Between boxes and a regressor's deltas, in plain torch. The detections op decodes in the same way."""
-
-from typing import NamedTuple
+"""Between boxes and a regressor's deltas."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..ops.presets import Preset
-
-
-class Coder(NamedTuple):
-    """The fields of `Preset` of the same meaning. A module must annotate one, or TorchScript sees a plain tuple."""
-
-    weights: tuple[float, float, float, float]
-    means: tuple[float, float, float, float]
-    max_log_scale: float
-    clamp_both_signs: bool
+from ..ops import encode_boxes
+from ..ops.presets import TORCHVISION, Preset
 
 
-def coder_of(preset: Preset) -> Coder:
-    (a, b, c, d), (e, f, g, h) = map(float, preset.coder_weights), map(float, preset.coder_means)
-    return Coder((a, b, c, d), (e, f, g, h), float(preset.max_log_scale), preset.clamp_both_signs)
+class BoxCoder(nn.Module):
+    """Faster R-CNN's shifts and log scales, with the preset's weights, means and limits. Subclass it for others.
 
+    Attributes:
+        width: how many deltas the predictor gives for one box.
+        box_width: how many numbers a box has, in proposals, targets and detections. With other than 4, also override
+            `clip` and `has_size`, and give the head your own poolers, matcher and suppression.
+    """
 
-def _row(values: tuple[float, float, float, float], like: Tensor) -> Tensor:
-    return constants([values[0], values[1], values[2], values[3]], like)
+    def __init__(self, preset: Preset = TORCHVISION, *, width: int = 4, box_width: int = 4) -> None:
+        super().__init__()
+        (a, b, c, d), (e, f, g, h) = map(float, preset.coder_weights), map(float, preset.coder_means)
+        self.weights, self.means = (a, b, c, d), (e, f, g, h)
+        self.max_log_scale = float(preset.max_log_scale)
+        self.clamp_both_signs = preset.clamp_both_signs
+        self.width, self.box_width = width, box_width
+        if type(self) is BoxCoder:
+            self.is_stock = True  # see "Note: markers" in stage.py
+
+    def encode(self, references: Tensor, boxes: Tensor) -> Tensor:
+        """[K, width]: the deltas that lead from `references` to `boxes`, both [K, box_width]."""
+        return encode_boxes(references, boxes, self.weights, self.means)
+
+    def decode(self, references: Tensor, deltas: Tensor) -> Tensor:
+        """[K, box_width]: the boxes that `deltas` [K, width] lead to from `references`."""
+        offsets = deltas / _four(self.weights, deltas) + _four(self.means, deltas)
+        size = references[:, 2:] - references[:, :2]
+        centre = offsets[:, :2] * size + (references[:, :2] + 0.5 * size)
+        log_scale = offsets[:, 2:].clamp(max=self.max_log_scale)
+        if self.clamp_both_signs:
+            log_scale = log_scale.clamp(min=-self.max_log_scale)
+        half = 0.5 * log_scale.exp() * size
+        return torch.cat([centre - half, centre + half], dim=1)
+
+    def clip(self, boxes: Tensor, image_sizes: Tensor) -> Tensor:
+        """Each of `boxes` within its row of `image_sizes` [K, 2], for a cascade's next stage."""
+        height, width = image_sizes[:, :1].float(), image_sizes[:, 1:].float()
+        return torch.minimum(boxes.clamp(min=0.0), torch.cat([width, height, width, height], dim=1))
+
+    def has_size(self, boxes: Tensor) -> Tensor:
+        """[K] bool: which of `boxes` can be trained on."""
+        return (boxes[:, 2:4] > boxes[:, :2]).all(1)
 
 
 def constants(values: list[float], like: Tensor) -> Tensor:
@@ -31,23 +56,7 @@ def constants(values: list[float], like: Tensor) -> Tensor:
     return torch.cat([like.new_full([1], value) for value in values])
 
 
-def encode(coder: Coder, references: Tensor, boxes: Tensor) -> Tensor:
-    """[K, 4]: the deltas that lead from `references` to `boxes`."""
-    reference_size, size = references[:, 2:] - references[:, :2], boxes[:, 2:] - boxes[:, :2]
-    shift = (boxes[:, :2] + 0.5 * size) - (references[:, :2] + 0.5 * reference_size)
-    offsets = torch.cat([shift / reference_size, torch.log(size / reference_size)], dim=1)
-    return (offsets - _row(coder.means, offsets)) * _row(coder.weights, offsets)
-
-
-def decode(coder: Coder, references: Tensor, deltas: Tensor, image_sizes: Tensor) -> Tensor:
-    """[K, 4]: the boxes that `deltas` lead to, each clipped to its row of `image_sizes` [K, 2]."""
-    offsets = deltas / _row(coder.weights, deltas) + _row(coder.means, deltas)
-    size = references[:, 2:] - references[:, :2]
-    centre = offsets[:, :2] * size + (references[:, :2] + 0.5 * size)
-    log_scale = offsets[:, 2:].clamp(max=coder.max_log_scale)
-    if coder.clamp_both_signs:
-        log_scale = log_scale.clamp(min=-coder.max_log_scale)
-    half = 0.5 * log_scale.exp() * size
-    height, width = image_sizes[:, :1].float(), image_sizes[:, 1:].float()
-    boxes = torch.cat([centre - half, centre + half], dim=1)
-    return torch.minimum(boxes.clamp(min=0.0), torch.cat([width, height, width, height], dim=1))
+def _four(values: tuple[float, float, float, float], like: Tensor) -> Tensor:
+    """`constants` without a loop, which ONNX would keep from a script."""
+    one = like.new_ones([1])
+    return torch.cat([one * values[0], one * values[1], one * values[2], one * values[3]])

@@ -1,13 +1,18 @@
-"""The keypoint branch: its default layers and its loss."""
+"""The keypoint branch: its default layers, its loss, and the part of `RoIHead` that runs them."""
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..ops import decode_keypoints
 from .box import at_least_fp32
-from .mask import kaiming_init
+from .branch import RoIs
+from .mask import LossOfRows, kaiming_init
 from .probe import probe
-from .sampling import Samples
+from .samples import Samples, matched
+from .targets import GroundTruth
 
 
 class KeypointLayers(nn.Sequential):
@@ -32,17 +37,6 @@ class KeypointPredictor(nn.Module):
         return functional.interpolate(self.kps_score_lowres(x), scale_factor=2.0, mode="bilinear")
 
 
-def complete_keypoint(
-    pool: nn.Module, head: nn.Module | None, predictor: nn.Module | None, channels: int, keypoints: int
-) -> tuple[nn.Module, nn.Module, int]:
-    """As `complete_box`, with the number of keypoints that the predictor gives."""
-    if head is None:
-        head = KeypointLayers(probe(pool, [], channels).size(1))
-    if predictor is None:
-        predictor = KeypointPredictor(probe(pool, [head], channels).size(1), keypoints)
-    return head, predictor, probe(pool, [head, predictor], channels).size(1)
-
-
 class KeypointLoss(nn.Module):
     """The mean cross entropy of heatmaps [S, K, H, W], over the keypoints [S, K, 3] labelled within their box."""
 
@@ -59,3 +53,49 @@ def _cell(position: Tensor, low: Tensor, high: Tensor, cells: int) -> Tensor:
     """A position's cell along one side of its box, or -1 outside. The far edge belongs to the last cell."""
     cell = torch.where(position == high, cells - 1.0, ((position - low) * (cells / (high - low))).floor())
     return torch.where((cell >= 0) & (cell < cells), cell, -1.0).long()
+
+
+class KeypointBranch(nn.Module):
+    """Its target and its output are "keypoints". Its layers are the head's own children, as in torchvision."""
+
+    if TYPE_CHECKING:  # modules or None, whose exact types TorchScript must infer from each instance
+        keypoint_roi_pool: Any
+        keypoint_head: Any
+        keypoint_predictor: Any
+        keypoint_loss: Any
+        in_channels: int
+        num_keypoints: int
+        softmax_keypoint_scores: bool
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "keypoint_predictor" and isinstance(getattr(value, "kps_score_lowres", None), nn.ConvTranspose2d):
+            self.num_keypoints = value.kps_score_lowres.out_channels
+
+    def _add_keypoints(
+        self, pool: nn.Module, head: nn.Module | None, predictor: nn.Module | None, loss: LossOfRows | None, count: int
+    ) -> None:
+        """Those that are not given are the usual ones, sized to fit."""
+        if head is None:
+            head = KeypointLayers(probe(pool, [], self.in_channels).size(1))
+        if predictor is None:
+            predictor = KeypointPredictor(probe(pool, [head], self.in_channels).size(1), count)
+        self.keypoint_roi_pool, self.keypoint_head, self.keypoint_predictor = pool, head, predictor
+        self.num_keypoints = probe(pool, [head, predictor], self.in_channels).size(1)
+        self.keypoint_loss = loss or KeypointLoss()
+
+    def _heatmaps(self, features: list[Tensor], rois: RoIs) -> Tensor:
+        pooled = self.keypoint_roi_pool(features, rois.boxes, rois.image_index)
+        heatmaps: Tensor = self.keypoint_predictor(self.keypoint_head(pooled))
+        return heatmaps
+
+    def _keypoints(self, heatmaps: Tensor, rois: RoIs) -> Tensor:
+        """[N, num_keypoints, 3]: x, y and score."""
+        return decode_keypoints(heatmaps.detach(), rois.boxes, self.softmax_keypoint_scores)
+
+    def _keypoint_loss(
+        self, heatmaps: Tensor, samples: Samples, gt: GroundTruth, targets: list[dict[str, Tensor]]
+    ) -> Tensor:
+        keypoints = matched(targets, "keypoints", samples, gt, [self.num_keypoints, 3])
+        loss: Tensor = self.keypoint_loss(heatmaps, keypoints.float(), samples)
+        return loss

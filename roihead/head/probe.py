@@ -16,10 +16,10 @@ def dry_run(module: nn.Module, *inputs: Any) -> Any:
         return copy.deepcopy(module).to("cpu", torch.float32).eval()(*inputs)
 
 
-def probe(pool: nn.Module, layers: Sequence[nn.Module], channels: int) -> Any:
+def probe(pool: nn.Module, layers: Sequence[nn.Module], channels: int, box_width: int = 4) -> Any:
     """What `layers` make of one pooled box."""
     maps = [torch.zeros(1, channels, 1, 1, dtype=torch.float32, device="cpu")] * _MOST_MAPS
-    x = dry_run(pool, maps, maps[0].new_zeros(1, 4), maps[0].new_zeros(1, dtype=torch.int32))
+    x = dry_run(pool, maps, maps[0].new_zeros(1, box_width), maps[0].new_zeros(1, dtype=torch.int32))
     for layer in layers:
         x = dry_run(layer, x)
     return x

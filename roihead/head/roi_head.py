@@ -1,46 +1,39 @@
-"""The module that joins the branches."""
+"""The head: it runs its box stages, and then its branches."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..ops import Detections, PyramidRoIAlign, decode_keypoints, select_detections, valid_rows
+from ..ops import Detections, PyramidRoIAlign
 from ..ops._regions import FirstMap, MapPooler
-from ..ops.padding import into_slots, real_slots
 from ..ops.presets import TORCHVISION, Preset
-from .box import BoxLoss, complete_box
-from .cascade import CascadeStage, best_class_deltas, scale_gradient, usual_stages
-from .coder import Coder, coder_of, decode
-from .keypoint import KeypointLoss, complete_keypoint
-from .mask import MaskLoss, complete_mask, crop_targets, own_class
+from .box_stages import BoxStages
+from .branches import Branches
+from .cascade import CascadeStage
+from .classifier import Classifier
+from .coder import BoxCoder
+from .mask import LossOfRows
+from .padded import check_padded, stack_targets, uses_batch_statistics
 from .probe import probe
-from .sampling import Sampler, Samples, candidates, foreground, gather_samples, into_images, matched
-from .targets import GroundTruth, check_per_object, check_shapes, check_values, pad_targets
-
-_TAKEN_NAMES = {*Detections._fields, "masks", "keypoints", "keypoints_scores", "images", "image_sizes"}
-
-
-class _Scored(NamedTuple):
-    """What the last box stage makes of N real proposals."""
-
-    proposals: Tensor  # [B, R, 4]: the boxes that it pooled
-    position: Tensor  # [B, R] int64: each slot's row among the N
-    vectors: Tensor  # [N, ...]
-    logits: Tensor  # [N, num_classes]
-    deltas: Tensor  # [N, 4 * n]
-    coder: Coder
-
-
-def _follow(values: Tensor, scored: _Scored, found: Detections) -> Tensor:
-    """From the proposals' `values` [N, n] to those of the detections that came from them, [B, D, n]."""
-    spare = torch.zeros_like(found.source[:, :1]).long()  # there may be no slots at all
-    row = torch.cat([scored.position, spare], dim=1).gather(1, found.source.long())
-    return torch.where(real_slots(found.count, row.size(1)).unsqueeze(2), values[row], 0.0)
+from .samples import foreground, foreground_rows
+from .sampling import Sampler
+from .stage import LossOfBoxes
+from .targets import (
+    GroundTruth,
+    all_boxes,
+    check_kind,
+    check_per_object,
+    check_shapes,
+    check_values,
+    ignored_regions,
+    is_padded,
+    pad_targets,
+)
 
 
-class RoIHead(nn.Module):
+class RoIHead(BoxStages, Branches):
     """The second stage of a detector: from features and proposals to detections or, given targets, to losses.
 
     Each branch is a pooler, a head, a predictor and a loss. Any that you leave out is the usual one, sized to fit the
@@ -54,7 +47,7 @@ class RoIHead(nn.Module):
         masks: whether there is a mask branch. Giving any of its parts also makes one.
         num_keypoints: if not 0, there is a keypoint branch. Giving its predictor also makes one.
         cascade: True adds the usual second and third box stages. Or give the stages after the first.
-        branches: your own, by the name of their output. docs/training.md describes them.
+        branches: your own, which run in this order after masks and keypoints. docs/changing.md describes them.
         relation: a `roihead.ops.Relation`, between the first stage's box head and its predictor.
         box_predictor: gives logits [K, num_classes], and deltas [K, 4 * num_classes] or [K, 4].
         box_loss: from (logits, deltas, samples) to a dict of losses.
@@ -68,23 +61,14 @@ class RoIHead(nn.Module):
         detections_per_img: D.
         nms_across_classes: whether detections of different classes suppress each other too.
         preset: the conventions of the library whose results to reproduce.
+        coder: between boxes and deltas.
+        classifier: its loss, and the activation that goes with it.
+        regression_loss: the loss of a box, such as `IoULoss`.
+        suppression: in place of hard NMS.
     """
 
-    # TorchScript compiles no code for a branch that is absent.
-    __constants__ = ("_has_instance_branches",)
-
-    coder: Coder
-
-    if TYPE_CHECKING:  # modules or None, whose exact types TorchScript must infer from each instance
-        cascade: Any
-        branches: Any
-        mask_roi_pool: Any
-        mask_head: Any
-        mask_predictor: Any
-        mask_loss: Any
-        keypoint_roi_pool: Any
-        keypoint_head: Any
-        keypoint_predictor: Any
+    # TorchScript compiles no code for what these rule out.
+    __constants__ = ("_has_instance_branches", "_shares_outputs", "_rescores")
 
     def __init__(
         self,
@@ -100,27 +84,29 @@ class RoIHead(nn.Module):
         box_pool: nn.Module | None = None,
         box_head: nn.Module | None = None,
         box_predictor: nn.Module | None = None,
-        box_loss: Callable[[Tensor, Tensor, Samples], dict[str, Tensor]] | None = None,
+        box_loss: LossOfBoxes | None = None,
         mask_pool: nn.Module | None = None,
         mask_head: nn.Module | None = None,
         mask_predictor: nn.Module | None = None,
-        mask_loss: Callable[[Tensor, Tensor, Samples], Tensor] | None = None,
+        mask_loss: LossOfRows | None = None,
         keypoint_pool: nn.Module | None = None,
         keypoint_head: nn.Module | None = None,
         keypoint_predictor: nn.Module | None = None,
-        keypoint_loss: Callable[[Tensor, Tensor, Samples], Tensor] | None = None,
+        keypoint_loss: LossOfRows | None = None,
         sampler: Sampler | None = None,
         score_thresh: float = 0.05,
         nms_thresh: float = 0.5,
         detections_per_img: int = 100,
         nms_across_classes: bool = False,
         preset: Preset = TORCHVISION,
+        coder: BoxCoder | None = None,
+        classifier: Classifier | None = None,
+        regression_loss: nn.Module | None = None,
+        suppression: nn.Module | None = None,
     ) -> None:
         super().__init__()
         if num_classes < 2:
             raise ValueError(f"num_classes includes the background, so it must be at least 2, not {num_classes}")
-        if taken := _TAKEN_NAMES & set(branches or ()):
-            raise ValueError(f"a branch cannot be named {taken.pop()!r}, which is already an input or an output")
         self.in_channels = in_channels
         self.num_classes = num_classes
         self.strides = [float(stride) for stride in strides]
@@ -129,7 +115,6 @@ class RoIHead(nn.Module):
         self.nms_thresh = float(nms_thresh)
         self.detections_per_img = detections_per_img
         self.nms_across_classes = nms_across_classes
-        self.background_last = preset.background_last
         self.min_size = float(preset.min_size)
         self.aligned_masks = preset.aligned
         self.binary_mask_targets = preset.binary_mask_targets
@@ -142,50 +127,39 @@ class RoIHead(nn.Module):
             return FirstMap(given) if isinstance(given, MapPooler) else given
 
         # The layers are direct children under torchvision's names, so that the state dicts agree even once scripted.
-        self.box_roi_pool = pool = pooler(box_pool, 7)
-        self.box_head, predictor = complete_box(pool, box_head, box_predictor, in_channels, num_classes, bool(cascade))
-        self.relation = relation
-        self.box_predictor = predictor
-        self.coder = coder_of(preset)
-        self.box_loss = box_loss or BoxLoss(preset)
-        if isinstance(cascade, bool):
-            cascade = usual_stages(probe(pool, [], in_channels).numel(), num_classes, preset) if cascade else []
-        self.cascade = nn.ModuleList(cascade)
+        self._set_rules(preset, coder, classifier, regression_loss, box_loss)
+        self._add_stages(pooler(box_pool, 7), box_head, relation, box_predictor, cascade, suppression, preset)
 
         self.mask_roi_pool = self.mask_head = self.mask_predictor = self.mask_loss = None
         if masks or any(part is not None for part in (mask_pool, mask_head, mask_predictor, mask_loss)):
-            self.mask_roi_pool = pool = pooler(mask_pool, 14)
-            self.mask_head, self.mask_predictor = complete_mask(
-                pool, mask_head, mask_predictor, in_channels, num_classes, preset.background_last
-            )
-            self.mask_loss = mask_loss or MaskLoss()
-        elif any(stage.mask_layers is not None for stage in cascade):
+            self._add_masks(pooler(mask_pool, 14), mask_head, mask_predictor, mask_loss)
+        elif any(stage.mask_layers is not None for stage in self.cascade):
             raise ValueError("a cascade stage has mask_layers, so the head needs a mask branch")
 
         self.num_keypoints = 0
         self.keypoint_roi_pool = self.keypoint_head = self.keypoint_predictor = self.keypoint_loss = None
         if num_keypoints or keypoint_predictor is not None:
-            self.keypoint_roi_pool = pool = pooler(keypoint_pool, 14)
-            self.keypoint_head, self.keypoint_predictor, self.num_keypoints = complete_keypoint(
-                pool, keypoint_head, keypoint_predictor, in_channels, num_keypoints
-            )
-            self.keypoint_loss = keypoint_loss or KeypointLoss()
+            pool = pooler(keypoint_pool, 14)
+            self._add_keypoints(pool, keypoint_head, keypoint_predictor, keypoint_loss, num_keypoints)
         elif any(part is not None for part in (keypoint_pool, keypoint_head, keypoint_loss)):
             raise ValueError("a keypoint branch needs num_keypoints or keypoint_predictor")
 
-        self.branches = nn.ModuleDict(branches)
-        optional = (
-            ["masks"] * (self.mask_head is not None) + ["keypoints"] * (self.num_keypoints > 0) + list(self.branches)
-        )
-        self.output_names = [*Detections._fields, *optional]
-        self._has_instance_branches = bool(optional)
+        outputs = self._built_in_kinds() | self._add_branches(branches or {}, self._built_in_kinds())
+        self.output_names = [*Detections._fields, *outputs]
+        self.output_kinds = {"boxes": "boxes"} | {name: kind for name, kind in outputs.items() if kind != "values"}
+        self._branch_places = tuple(range(len(outputs)))
+        self._has_instance_branches = bool(outputs or branches)
+        self._has_batch_norm = False  # for a script
         # For the export of a scripted head, whose class is gone.
         self.overrides_call = type(self).forward is not RoIHead.forward or type(self).detect is not RoIHead.detect
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "box_predictor" and isinstance(getattr(value, "cls_score", None), nn.Linear):
-            self.num_classes = value.cls_score.out_features  # swapping the predictor is how fine-tuning usually starts
+    def __prepare_scriptable__(self) -> "RoIHead":
+        """Settles what a script cannot look up as it runs."""
+        self._has_batch_norm = uses_batch_statistics(self, in_any_mode=True)
+        if self.mask_head is not None:
+            logits = probe(self.mask_roi_pool, [self.mask_head, self.mask_predictor], self.in_channels)
+            self._check_mask_count(logits, self.num_classes)
+        return self
 
     def forward(
         self,
@@ -204,6 +178,8 @@ class RoIHead(nn.Module):
             image_sizes: [B, 2] integers: each image's height and width before padding.
             targets: for each image, `boxes` [N, 4] and `labels` [N] and, for those branches, `masks` [N, H, W] of
                 bool or uint8 and `keypoints` [N, num_keypoints, 3] as x, y and whether each is labelled.
+                `ignore_boxes` [M, 4] are regions, such as crowds, from which no background is drawn.
+                Or what `pad` makes of them, which a script takes in a list of one.
 
         Returns:
             The scalar losses by name. Or the fields of `roihead.ops.Detections` by name, with `masks` [B, D, M, M] as
@@ -211,13 +187,13 @@ class RoIHead(nn.Module):
         """
         if targets is None:
             return self.detect(features, proposals, proposal_count, image_sizes)
-        if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript must skip the whole block
-            if torch.compiler.is_compiling():  # the checks read values, whose shapes change at every step
-                gt = torch.compiler.disable(self._ground_truth)(targets, proposals)
+        if not torch.jit.is_scripting():
+            targets = [targets] if isinstance(targets, dict) else targets
+            if torch.compiler.is_compiling() and not is_padded(targets):  # whose checks read values
+                gt = torch.compiler.disable(self._ground_truth)(features, image_sizes, targets)
                 return self.losses(features, proposals, proposal_count, image_sizes, gt, targets)
-        return self.losses(
-            features, proposals, proposal_count, image_sizes, self._ground_truth(targets, proposals), targets
-        )
+        gt = self._ground_truth(features, image_sizes, targets)
+        return self.losses(features, proposals, proposal_count, image_sizes, gt, targets)
 
     def detect(
         self, features: list[Tensor], proposals: Tensor, proposal_count: Tensor, image_sizes: Tensor
@@ -266,25 +242,18 @@ class RoIHead(nn.Module):
     ) -> list[Tensor]:
         """Apart, since an override cannot call `super()` in TorchScript."""
         scored = self._score(features, proposals, proposal_count, image_sizes)
-        if thresholds is None:
-            thresholds = self._threshold(self.score_thresh, proposals), self._threshold(self.nms_thresh, proposals)
         found = self._select(scored, proposal_count, image_sizes, thresholds)
-        outputs = [found.boxes, found.scores, found.labels, found.source, found.count]
+        more: list[Tensor] = []
         if self._has_instance_branches:
-            rows = valid_rows(found.boxes, found.count)
-            labels = found.labels.flatten().index_select(0, rows.slot).long()
-            if self.mask_head is not None:
-                masks = self._masks(features, rows.boxes, rows.image_index, labels)
-                outputs.append(into_slots(masks, rows, found.count))
-            if self.keypoint_head is not None:
-                heatmaps = self._heatmaps(features, rows.boxes, rows.image_index)
-                keypoints = decode_keypoints(heatmaps.detach(), rows.boxes, self.softmax_keypoint_scores)
-                outputs.append(into_slots(keypoints, rows, found.count))
-            for branch in self.branches.values():
-                outputs.append(into_slots(branch(features, rows.boxes, rows.image_index, labels), rows, found.count))
+            rows = self._valid_rows(found.boxes, found.count)
+            found, more = self._run_branches(features, found, rows, scored.logits.size(1))
+        outputs = [found.boxes, found.scores, found.labels, found.source, found.count]
+        for place in self._branch_places:
+            outputs.append(more[place])
         if details:
-            outputs.append(_follow(scored.logits.float().softmax(1), scored, found))
-            outputs.append(_follow(scored.vectors.flatten(1).float(), scored, found))
+            class_scores, vectors = self._details(scored, found)
+            outputs.append(class_scores)
+            outputs.append(vectors)
         return outputs
 
     def losses(
@@ -296,141 +265,64 @@ class RoIHead(nn.Module):
         gt: GroundTruth,
         targets: list[dict[str, Tensor]],
     ) -> dict[str, Tensor]:
-        boxes = candidates(proposals, proposal_count, gt)
-        image_index, row, gt_index = self.sampler(boxes, gt)
-        samples = gather_samples(boxes[image_index, row], image_index, gt_index, gt)
-        losses, stage_samples = self._box_losses(features, samples, image_sizes, gt)
+        padded, images = is_padded(targets) and self._can_pad(), proposals.size(0)
+        regions = ignored_regions(targets, proposals.device)
+        samples = self._sample(features, proposals, proposal_count, gt, regions, padded)
+        trained = self._train_stages(features, samples, image_sizes, gt, padded)
         if self._has_instance_branches:
-            samples = foreground(samples, gt)
-            if self.mask_loss is not None:
-                pooled = self.mask_roi_pool(features, samples.boxes, samples.image_index)
-                losses["loss_mask"] = self._mask_loss(self.mask_predictor(self.mask_head(pooled)), samples, targets)
-                for index, stage in enumerate(self.cascade):
-                    if stage.mask_layers is not None:
-                        own = foreground(stage_samples[index], gt)
-                        logits = stage.mask_layers(self.mask_roi_pool(features, own.boxes, own.image_index))
-                        losses[f"loss_mask_{index + 2}"] = self._mask_loss(logits, own, targets) * stage.loss_weight
-            if self.keypoint_loss is not None:
-                heatmaps = self._heatmaps(features, samples.boxes, samples.image_index)
-                keypoints = matched(targets, "keypoints", samples, gt, [self.num_keypoints, 3])
-                losses["loss_keypoint"] = self.keypoint_loss(heatmaps, keypoints.float(), samples)
-            for name, branch in self.branches.items():
-                outputs = branch(features, samples.boxes, samples.image_index, samples.gt_labels)
-                losses["loss_" + name] = branch.loss(outputs, matched(targets, name, samples, gt), samples)
-        return losses
+            rows = foreground_rows(samples, images, self._most_foreground() if padded else None)
+            objects = foreground(samples, rows, gt)
+            scores = self._own_scores(trained.logits, rows, objects) if self._shares_outputs else objects.weights
+            self._train_branches(features, objects, scores, trained, gt, targets)
+        return trained.losses
 
     def check_targets(self, targets: list[dict[str, Tensor]], images: int) -> None:
-        """Raises an error that names the image and the object."""
-        check_shapes(targets, images)
-        if self.mask_head is not None:
-            check_per_object(targets, "masks", [-1, -1])
+        """Raises an error that names the image and the object. Of padded targets it checks only the shapes."""
+        width = self.coder.box_width
+        if is_padded(targets):
+            check_padded(targets[0], self.target_kinds(), images, width)
+            return
+        check_shapes(targets, images, width)
         if self.keypoint_head is not None:
             check_per_object(targets, "keypoints", [self.num_keypoints, 3])
-        for name in self.branches.keys():  # noqa: SIM118, since TorchScript needs the call
-            check_per_object(targets, name)
-        first_label = 0 if self.background_last else 1
-        check_values(targets, first_label, first_label + self.num_classes - 2)
+        for key, kind in self.target_kinds().items():
+            check_kind(targets, key, kind)
+        boxes, first_label = all_boxes(targets, width), 0 if self.background_last else 1
+        check_values(targets, boxes, self.coder.has_size(boxes), first_label, first_label + self.num_classes - 2)
 
-    def _ground_truth(self, targets: list[dict[str, Tensor]], proposals: Tensor) -> GroundTruth:
-        self.check_targets(targets, proposals.size(0))
-        return pad_targets(targets, proposals.device)
+    def pad(
+        self,
+        targets: list[dict[str, Tensor]],
+        max_objects: int = 100,
+        size: tuple[int, int] | None = None,
+        max_ignored: int = 0,
+    ) -> dict[str, Tensor]:
+        """Checks the targets, and pads them to fixed shapes, on which a training step needs no sync.
 
-    def _score(self, features: list[Tensor], proposals: Tensor, count: Tensor, image_sizes: Tensor) -> _Scored:
-        rows = valid_rows(proposals, count)
-        boxes, position = rows.boxes, rows.position.long()
-        x = self.box_head(self.box_roi_pool(features, boxes, rows.image_index))
-        if self.relation is not None:
-            related = self.relation(x.flatten(1)[position], proposals, count).flatten(0, 1)
-            spare = torch.zeros_like(x[:1].flatten(1))  # there may be no slots at all
-            x = torch.cat([related, spare])[rows.slot.long()]
-        logits, deltas = self.box_predictor(x)
-        coder = self.coder
-        if len(self.cascade) > 0:
-            total = self._vote(logits)
-            for stage in self.cascade:
-                own_deltas = best_class_deltas(logits, deltas, self.background_last)
-                boxes = decode(coder, boxes, own_deltas, image_sizes.index_select(0, rows.image_index))
-                x = stage.box_head(self.box_roi_pool(features, boxes, rows.image_index))
-                logits, deltas = stage.box_predictor(x)
-                coder, total = stage.coder, total + self._vote(logits)
-            # The softmax of the logarithm of summed probabilities is their mean.
-            proposals, logits = boxes[position], total / (1 + len(self.cascade)) if self.average_logits else total.log()
-        return _Scored(proposals, position, x, logits, deltas, coder)
+        Args:
+            max_objects, max_ignored: the slots of an image, for objects and for `ignore_boxes`. More is an error.
+            size: the height and width of the masks. By default the greatest.
 
-    def _vote(self, logits: Tensor) -> Tensor:
-        return logits.float() if self.average_logits else logits.float().softmax(1)
+        Returns:
+            `count` [B], and each key that the head needs as [B, max_objects, ...].
+        """
+        self.check_targets(targets, len(targets))
+        shapes: dict[str, Any] = {"boxes": [self.coder.box_width], "labels": []}
+        shapes |= {"keypoints": [self.num_keypoints, 3]} if self.num_keypoints else {}
+        return stack_targets(targets, self.target_kinds(), shapes, max_objects, max_ignored, size)
 
-    def _threshold(self, value: float, like: Tensor) -> Tensor:
-        return torch.full([1], value, dtype=torch.float32, device=like.device)
+    def _ground_truth(
+        self, features: list[Tensor], image_sizes: Tensor, targets: list[dict[str, Tensor]]
+    ) -> GroundTruth:
+        self.check_targets(targets, image_sizes.size(0))
+        self._check_maps(features, None if is_padded(targets) else image_sizes)
+        return pad_targets(targets, features[0].device, self.coder.box_width)
 
-    def _select(
-        self, scored: _Scored, count: Tensor, image_sizes: Tensor, thresholds: tuple[Tensor, Tensor]
-    ) -> Detections:
-        return select_detections(
-            scored.proposals,
-            count,
-            image_sizes,
-            scored.logits[scored.position],
-            scored.deltas[scored.position],
-            thresholds[0],
-            thresholds[1],
-            self.detections_per_img,
-            self.nms_across_classes,
-            self.background_last,
-            scored.coder.weights,
-            scored.coder.means,
-            scored.coder.max_log_scale,
-            scored.coder.clamp_both_signs,
-            self.min_size,
-        )
-
-    def _box_losses(
-        self, features: list[Tensor], samples: Samples, image_sizes: Tensor, gt: GroundTruth
-    ) -> tuple[dict[str, Tensor], list[Samples]]:
-        """The losses, and the samples of each stage after the first."""
-        x = self.box_head(self._pool_samples(features, samples))
-        if self.relation is not None:
-            images, image, most = gt.boxes.size(0), samples.image_index, self.sampler.samples_per_image
-            vectors, row = into_images(x.flatten(1), samples, images, most)
-            count = (image == torch.arange(images, device=image.device)[:, None]).sum(1)
-            x = self.relation(vectors, into_images(samples.boxes, samples, images, most)[0], count)[image, row]
-        logits, deltas = self.box_predictor(x)
-        losses: dict[str, Tensor] = self.box_loss(logits, deltas, samples)
-        coder = self.coder
-        stage_samples: list[Samples] = []
-        for index, stage in enumerate(self.cascade):
-            own_deltas = best_class_deltas(logits, deltas, self.background_last)
-            boxes = decode(coder, samples.boxes, own_deltas, image_sizes[samples.image_index])
-            samples = stage.rematch(boxes, samples, gt, self.sampler.samples_per_image)
-            stage_samples.append(samples)
-            logits, deltas = stage(self._pool_samples(features, samples))
-            coder = stage.coder
-            for name, loss in stage.box_loss(logits, deltas, samples).items():
-                losses[f"{name}_{index + 2}"] = loss * stage.loss_weight
-        return losses, stage_samples
-
-    def _pool_samples(self, features: list[Tensor], samples: Samples) -> Tensor:
-        pooled: Tensor = self.box_roi_pool(features, samples.boxes, samples.image_index)
-        return scale_gradient(pooled, 1 / (1 + len(self.cascade))) if len(self.cascade) > 0 else pooled
-
-    def _masks(self, features: list[Tensor], boxes: Tensor, image_index: Tensor, labels: Tensor) -> Tensor:
-        pooled = self.mask_roi_pool(features, boxes, image_index)
-        total, stages = own_class(self.mask_predictor(self.mask_head(pooled)), labels).sigmoid(), 1
-        for stage in self.cascade:
-            if stage.mask_layers is not None:
-                total, stages = total + own_class(stage.mask_layers(pooled), labels).sigmoid(), stages + 1
-        return total if stages == 1 else total / stages
-
-    def _mask_loss(self, logits: Tensor, samples: Samples, targets: list[dict[str, Tensor]]) -> Tensor:
-        logits = own_class(logits, samples.gt_labels)
-        size = logits.size(1), logits.size(2)
-        loss: Tensor = self.mask_loss(
-            logits, crop_targets(targets, samples, size, self.aligned_masks, self.binary_mask_targets), samples
-        )
-        return loss
-
-    def _heatmaps(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
-        heatmaps: Tensor = self.keypoint_predictor(
-            self.keypoint_head(self.keypoint_roi_pool(features, boxes, image_index))
-        )
-        return heatmaps
+    def _can_pad(self) -> bool:
+        """Whether its layers may see padding. If not, they get only the real rows, at the cost of syncs."""
+        if not hasattr(self.sampler, "is_stock"):
+            return False
+        elif torch.jit.is_scripting():
+            return not (self._has_batch_norm and self.training)
+        else:
+            return not uses_batch_statistics(self)

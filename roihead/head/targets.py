@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class GroundTruth(NamedTuple):
+    """A batch's objects, padded."""
+
     boxes: Tensor  # [B, G, 4], with G at least 1
     labels: Tensor  # [B, G] int64
     count: Tensor  # type: ignore[assignment]  # [B]
@@ -18,16 +20,20 @@ def require(target: dict[str, Tensor], key: str, image: int) -> Tensor:
     return target[key]
 
 
-def check_shapes(targets: list[dict[str, Tensor]], images: int) -> None:
+def check_shapes(targets: list[dict[str, Tensor]], images: int, width: int) -> None:
     """What can be checked without reading a value."""
     if len(targets) != images:
         raise ValueError(f"got {images} images but {len(targets)} targets")
     for image, target in enumerate(targets):
         boxes, labels = require(target, "boxes", image), require(target, "labels", image)
+        if "ignore_boxes" in target and target["ignore_boxes"].numel() > 0:
+            shape = list(target["ignore_boxes"].shape)
+            if shape[1:] != [4]:
+                raise ValueError(f"the ignore_boxes of image {image} must have shape [M, 4], but have {shape}")
         if boxes.numel() == 0 and labels.numel() == 0:  # whatever their shapes and dtypes: torch.tensor([]) will do
             continue
-        if boxes.dim() != 2 or boxes.size(1) != 4:
-            raise ValueError(f"the boxes of image {image} must have shape [N, 4], but have {list(boxes.shape)}")
+        if boxes.dim() != 2 or boxes.size(1) != width:
+            raise ValueError(f"the boxes of image {image} must have shape [N, {width}], but have {list(boxes.shape)}")
         if labels.dim() != 1 or labels.size(0) != boxes.size(0):
             raise ValueError(f"image {image} has {boxes.size(0)} boxes, but labels of shape {list(labels.shape)}")
         if labels.is_floating_point():
@@ -52,9 +58,36 @@ def check_per_object(targets: list[dict[str, Tensor]], key: str, shape: list[int
                 raise ValueError(f"the '{key}' of image {image} must have shape [N, {wanted}], but have {actual}")
 
 
-def pad_targets(targets: list[dict[str, Tensor]], device: torch.device) -> GroundTruth:
+def check_kind(targets: list[dict[str, Tensor]], key: str, kind: str) -> None:
+    """`kind` is one of branch.KINDS."""
+    check_per_object(targets, key, [-1, -1] if kind == "masks" else None)
+    first: list[int] = []
+    for image, target in enumerate(targets):
+        if target["labels"].numel() == 0 or kind == "masks":
+            continue
+        shape = list(target[key].shape)
+        if kind != "values" and (len(shape) < 2 or (shape[-1] != 4 if kind == "boxes" else shape[-1] < 2)):
+            ending = "4" if kind == "boxes" else "2 or more"
+            raise ValueError(f"the '{key}' of image {image} are {kind}, so their shape {shape} must end in {ending}")
+        if len(first) > 0 and shape[1:] != first[1:]:
+            raise ValueError(
+                f"the '{key}' of image {image} have shape {shape}, and those of an earlier one {first}. If they are "
+                "masks, say so in the `targets` of a roihead.head.Branch"
+            )
+        first = shape
+
+
+def is_padded(targets: list[dict[str, Tensor]]) -> bool:
+    """Whether they are one dict for the whole batch, as `RoIHead.pad` makes it."""
+    return len(targets) == 1 and "count" in targets[0] and "boxes" in targets[0] and targets[0]["boxes"].dim() == 3
+
+
+def pad_targets(targets: list[dict[str, Tensor]], device: torch.device, width: int = 4) -> GroundTruth:
+    if is_padded(targets):
+        padded = targets[0]
+        return GroundTruth(padded["boxes"].detach().float(), require(padded, "labels", 0).long(), padded["count"])
     counts = [target["labels"].numel() for target in targets]
-    boxes = torch.zeros(len(targets), max(max(counts), 1), 4, device=device)
+    boxes = torch.zeros(len(targets), max(max(counts), 1), width, device=device)
     labels = torch.zeros(boxes.shape[:2], dtype=torch.int64, device=device)
     for image, target in enumerate(targets):
         if counts[image] > 0:
@@ -63,11 +96,30 @@ def pad_targets(targets: list[dict[str, Tensor]], device: torch.device) -> Groun
     return GroundTruth(boxes, labels, torch.tensor(counts, device=device))
 
 
-def check_values(targets: list[dict[str, Tensor]], first_label: int, last_label: int) -> None:
-    """Costs one sync for the whole batch, unless something is wrong."""
-    boxes = torch.cat([target["boxes"].reshape(-1, 4).float() for target in targets])
+def ignored_regions(targets: list[dict[str, Tensor]], device: torch.device) -> Tensor | None:
+    """[B, M, 4], padded with boxes of no size. None if there are none."""
+    if is_padded(targets):
+        return targets[0].get("ignore_boxes")
+    counts = [target["ignore_boxes"].numel() // 4 if "ignore_boxes" in target else 0 for target in targets]
+    if max(counts) == 0:
+        return None
+    regions = torch.zeros(len(targets), max(counts), 4, device=device)
+    for image, target in enumerate(targets):
+        if counts[image] > 0:
+            regions[image, : counts[image]] = target["ignore_boxes"].detach()
+    return regions
+
+
+def all_boxes(targets: list[dict[str, Tensor]], width: int) -> Tensor:
+    return torch.cat([target["boxes"].reshape(-1, width).float() for target in targets])
+
+
+def check_values(
+    targets: list[dict[str, Tensor]], boxes: Tensor, has_size: Tensor, first_label: int, last_label: int
+) -> None:
+    """`boxes` are `all_boxes`. It costs one sync for the whole batch, unless something is wrong."""
     labels = torch.cat([target["labels"].reshape(-1).long() for target in targets])
-    bad_box = ~(boxes.isfinite().all(1) & (boxes[:, 2:] > boxes[:, :2]).all(1))
+    bad_box = ~(boxes.isfinite().all(1) & has_size)
     bad = bad_box | (labels < first_label) | (labels > last_label)
     if not bool(bad.any()):
         return

@@ -6,12 +6,11 @@ H and W a map's size. Boxes are (x1, y1, x2, y2) in pixels of the image.
 
 from . import _symbolics  # noqa: F401
 from .affine import RoICrop, affine_crop, boxes_to_affine, invert_affine, roi_crop, similarity_matrix
-from .detections import Detections, select_detections
+from .detections import Detections, multiclass_nms, select_detections
 from .frames import resize_frames
 from .keypoints import decode_keypoints
 from .legacy import RoIAlignAvg, RoIAlignMax
 from .masks import mask_targets, paste_masks
-from .matching import match_boxes
 from .padding import valid_rows
 from .pooling import PSRoIAlign, PSRoIPool, RoIAlign, RoIPool, ps_roi_align, ps_roi_pool, roi_align, roi_pool
 from .presets import DETECTRON2, MMDETECTION, Preset
@@ -20,6 +19,7 @@ from .pyramid import MultiScaleRoIAlign, PyramidRoIAlign, pyramid_roi_align
 from .relation import Relation
 from .rotated import box_iou_rotated, nms_rotated, padded_nms_rotated, roi_align_rotated
 from .suppression import batched_nms, nms, padded_nms
+from .targets import encode_boxes, match_boxes, match_regions, sample_boxes
 
 __all__ = [
     "DETECTRON2",
@@ -41,9 +41,12 @@ __all__ = [
     "box_iou_rotated",
     "boxes_to_affine",
     "decode_keypoints",
+    "encode_boxes",
     "invert_affine",
     "mask_targets",
     "match_boxes",
+    "match_regions",
+    "multiclass_nms",
     "nms",
     "nms_rotated",
     "padded_nms",
@@ -57,6 +60,7 @@ __all__ = [
     "roi_align_rotated",
     "roi_crop",
     "roi_pool",
+    "sample_boxes",
     "select_detections",
     "select_proposals",
     "similarity_matrix",

@@ -1,7 +1,7 @@
-"""Loads the torch adapter, and derives each op's fake and autocast rules from its row of the op table."""
+"""Loads the torch adapter, and derives each op's fake, autograd and autocast rules from its row of the op table."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,24 +9,15 @@ from torch import Tensor
 
 from .._native import library_path
 from .._table import DOMAIN, OPERATIONS, Dimension, Op, op_table
+from ._gradients import register_gradients
 
 torch.ops.load_library(library_path("torch"))
 LIBRARY = torch.library.Library(DOMAIN, "IMPL")
-_COULD_BE_IN_A_LOSS = ("box_iou_rotated", "keypoints", "paste_masks", "resize_frames")
 _SYMBOLIC = {**OPERATIONS, "min": torch.sym_min, "max": torch.sym_max}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def is_channels_last(tensor: Tensor) -> bool:
-    return tensor.stride(1) == 1 and not tensor.is_contiguous()
-
-
-def no_gradients(attributes: Sequence[Any]) -> list[Any]:
-    """What a backward rule returns for these arguments. torch takes an empty list for one of tensors."""
-    return [[] if value == [] else None for value in attributes]
 
 
 def _fake_rule(op: Op) -> Callable[..., Any]:
@@ -76,17 +67,10 @@ def _autocast_rule(op: Op, key: str) -> Callable[..., Any]:
     return rule
 
 
-def _refuse(name: str, *_: Any) -> None:
-    raise NotImplementedError(f"roihead's {name} has no gradient. To use its result as a constant, detach its inputs")
-
-
 def _register(op: Op) -> None:
     torch.library.register_fake(f"{DOMAIN}::{op.name}", _fake_rule(op), lib=LIBRARY)
-    if op.name in _COULD_BE_IN_A_LOSS:
-        torch.library.register_autograd(f"{DOMAIN}::{op.name}", functools.partial(_refuse, op.name), lib=LIBRARY)
-    elif op.features_index() is None:  # such an op selects or makes targets, so its results are constants
-        LIBRARY.impl(op.name, torch.library.fallthrough_kernel, "Autograd")
-    elif op.inputs[-1].is_list:
+    register_gradients(op, LIBRARY)
+    if op.inputs[-1].is_list and op.inputs[-1].role == "features":
         for key in ("AutocastCPU", "AutocastCUDA"):
             LIBRARY.impl(op.name, _autocast_rule(op, key), key)
 

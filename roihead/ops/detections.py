@@ -1,6 +1,6 @@
 """From a box branch's outputs to detections.
 
-Kernels: csrc/kernels/detections/. Twin: reference/detections.py.
+Kernels: csrc/kernels/detections/ and multiclass_nms/. Twins: reference/detections.py and multiclass_nms.py.
 """
 
 from typing import NamedTuple
@@ -73,3 +73,52 @@ def select_detections(
         min_size,
     )
     return Detections(boxes, scores, labels, source, count)
+
+
+def multiclass_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    count: Tensor,
+    image_sizes: Tensor,
+    score_thresholds: Tensor,
+    iou_threshold: Tensor,
+    max_detections: int = 100,
+    background: int = -1,
+    across_classes: bool = False,
+    method: str = "hard",
+    sigma: float = 0.5,
+    min_score: float = 1.0,
+    min_size: float = 0.0,
+) -> Detections:
+    """Clipping, hard or soft NMS and top-k, of any boxes and scores. Computed in csrc/kernels/multiclass_nms/.
+
+    The arguments that are not listed are those of `select_detections`.
+
+    Args:
+        boxes: [B, R, classes, 4], or [B, R, 1, 4] for one box whatever the class. A last background needs none.
+        scores: [B, R, classes].
+        score_thresholds: [classes], or [1] for all. A candidate's score is greater.
+        background: a column of `scores` that takes no part, or -1.
+        method: what a kept box does to its rivals. "hard" drops those that it overlaps by more than `iou_threshold`,
+            and "linear" multiplies their scores by 1 - IoU. "gaussian" multiplies all by exp(-IoU ** 2 / `sigma`).
+        min_score: a rival is dropped once its score has sunk to its threshold or, where that is lower, to this.
+    """
+    code = 0 if method == "hard" else 1 if method == "linear" else 2
+    if code == 2 and method != "gaussian":
+        raise ValueError(f"method must be 'hard', 'linear' or 'gaussian', not '{method}'")
+    kept, kept_scores, labels, source, kept_count = torch.ops.roihead.multiclass_nms(
+        boxes,
+        scores,
+        count,
+        image_sizes,
+        score_thresholds,
+        iou_threshold,
+        max_detections,
+        background,
+        across_classes,
+        code,
+        sigma,
+        min_score,
+        min_size,
+    )
+    return Detections(kept, kept_scores, labels, source, kept_count)

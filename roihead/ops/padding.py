@@ -33,6 +33,14 @@ def valid_rows(boxes: Tensor, count: Tensor) -> Rows:
     return Rows(flat, image_index, slot, position)
 
 
+def valid_rows_of_any_width(boxes: Tensor, count: Tensor) -> Rows:
+    """`valid_rows` for `boxes` [B, R, n]."""
+    rows = valid_rows(boxes[:, :, :1].expand(-1, -1, 4), count)
+    real = torch.where(real_slots(count, boxes.size(1)).unsqueeze(2), boxes.detach().float(), 0.0).flatten(0, 1)
+    spare = real.new_zeros(1, boxes.size(2))  # there may be no slots at all
+    return Rows(torch.cat([real, spare]).index_select(0, rows.slot), rows.image_index, rows.slot, rows.position)
+
+
 def real_slots(count: Tensor, rows: int) -> Tensor:
     """[B, rows] bool: which slots lie within their image's `count` [B]."""
     return torch.arange(rows, device=count.device) < count.unsqueeze(1)

@@ -5,12 +5,10 @@ Kernels: csrc/kernels/roi_align/. Twin: reference/roi_align.py.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ._library import LIBRARY, is_channels_last, no_gradients
 from ._regions import concatenate_boxes
 from .presets import TORCHVISION, Preset
 
@@ -49,38 +47,6 @@ def pyramid_roi_align(
         boxes, image_index, features, height, width, scales, level_areas, max(sampling_ratio, 0), aligned, channels_last
     )
     return pooled
-
-
-def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    boxes, image_index, features, *ctx.attributes, _ = inputs
-    ctx.save_for_backward(boxes, image_index)
-    ctx.shapes = [level.shape for level in features]
-    ctx.channels_last = is_channels_last(features[0])
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    # The kernel needs only the features' shapes. Stand-ins of one element spare keeping the maps alive.
-    stand_ins = [grad.new_empty(()).expand(shape) for shape in ctx.shapes]
-    grads = torch.ops.roihead.pyramid_roi_align_backward(
-        *ctx.saved_tensors, grad, stand_ins, *ctx.attributes, ctx.channels_last
-    )
-    return None, None, grads, *no_gradients(ctx.attributes), None
-
-
-def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    boxes, image_index, _, _, *ctx.attributes, _ = inputs
-    ctx.save_for_backward(boxes, image_index)
-
-
-def _double_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    pooled = torch.ops.roihead.pyramid_roi_align(*ctx.saved_tensors, grads, *ctx.attributes, False)
-    return None, None, pooled, [None] * len(grads), *no_gradients(ctx.attributes), None
-
-
-torch.library.register_autograd("roihead::pyramid_roi_align", _backward, setup_context=_save_forward, lib=LIBRARY)
-torch.library.register_autograd(
-    "roihead::pyramid_roi_align_backward", _double_backward, setup_context=_save_backward, lib=LIBRARY
-)
 
 
 def _pair(size: int | Sequence[int]) -> list[int]:

@@ -8,7 +8,7 @@ from .detections import detections
 from .frames import resize_frames
 from .keypoints import keypoints
 from .masks import mask_targets, paste_binary_masks, paste_mask_windows, paste_masks
-from .match_boxes import match_boxes
+from .multiclass_nms import multiclass_nms
 from .nms import batched_nms, nms, nms_rotated
 from .proposals import proposals
 from .roi_align import pyramid_roi_align
@@ -22,6 +22,7 @@ from .sampling import (
     roi_align_rotated,
     roi_pool,
 )
+from .targets import encode_boxes, match_boxes, match_regions, sample_boxes
 from .valid_rows import valid_rows
 
 __all__ = [
@@ -29,10 +30,13 @@ __all__ = [
     "batched_nms",
     "box_iou_rotated",
     "detections",
+    "encode_boxes",
     "keypoints",
     "legacy_roi_align",
     "mask_targets",
     "match_boxes",
+    "match_regions",
+    "multiclass_nms",
     "nms",
     "nms_rotated",
     "paste_binary_masks",
@@ -46,5 +50,6 @@ __all__ = [
     "roi_align_max",
     "roi_align_rotated",
     "roi_pool",
+    "sample_boxes",
     "valid_rows",
 ]

@@ -30,7 +30,10 @@ def decode(
     size = references[:, 2:] - references[:, :2]
     centre = offsets[:, :2] * size + (references[:, :2] + 0.5 * size)
     half = 0.5 * offsets[:, 2:].clamp(-max_log_scale if clamp_both_signs else -math.inf, max_log_scale).exp() * size
-    boxes = torch.cat([centre - half, centre + half], dim=1)
+    return clip(torch.cat([centre - half, centre + half], dim=1), image_size, min_size)
+
+
+def clip(boxes: Tensor, image_size: Tensor, min_size: float) -> tuple[Tensor, Tensor]:
     clipped = torch.minimum(boxes.clamp(min=0), image_size.flip(0).repeat(2))
     return clipped, boxes.isfinite().all(1) & (clipped[:, 2:] - clipped[:, :2] >= min_size).all(1)
 

@@ -145,9 +145,10 @@ def test_a_missing_image_is_named_before_training(folder):
 
 
 @pytest.mark.full_size
-def test_the_nuclei_recipe_reaches_torchvisions_ap(shared, tmp_path):
-    model = "support.recipe:nuclei_from_imagenet"
-    result = train(shared / "data" / "nuclei", "--model", model, "-o", tmp_path / "c.pth", ROIHEAD_SHARED=str(shared))
+@pytest.mark.parametrize("padding", [(), ("--max-objects", 400)])
+def test_the_nuclei_recipe_reaches_torchvisions_ap(padding, shared, tmp_path):
+    flags = "--model", "support.recipe:nuclei_from_imagenet", "-o", tmp_path / "c.pth", *padding
+    result = train(shared / "data" / "nuclei", *flags, ROIHEAD_SHARED=str(shared))
     assert_succeeded(result)
     print(result.stdout)
     box, mask = map(float, re.findall(r"AP ([\d.]+)", result.stdout))

@@ -5,19 +5,11 @@ import copy
 import pytest
 import torch
 from support.compare import assert_same_detections
-from support.models import full_head, head_inputs, random_targets, to_device
+from support.models import full_head, head_inputs, random_targets, step, to_device
 
 from roihead import RoIHead
 from roihead.head import BoxPredictor, MaskPredictor, Sampler
 from roihead.ops import Preset, PyramidRoIAlign
-
-
-def step(head, inputs, targets, seed=0):
-    """The losses, and the gradients of the features and the parameters."""
-    torch.manual_seed(seed)
-    features = [level.detach().requires_grad_() for level in inputs[0]]
-    losses = head(features, *inputs[1:], targets)
-    return losses, torch.autograd.grad(sum(losses.values()), [*features, *head.parameters()], materialize_grads=False)
 
 
 @pytest.mark.not_emulated

@@ -9,6 +9,7 @@ import torch
 from support import op_inputs
 from support.cases import arguments, each_op, map_tensors, schema_arguments
 
+from roihead import ops
 from roihead._table import build_info, op_table
 from roihead.ops import pyramid_roi_align
 
@@ -38,6 +39,24 @@ def test_gradcheck_to_second_order(ratio, aligned, device):
 
     assert torch.autograd.gradcheck(pool, features)
     assert torch.autograd.gradgradcheck(pool, features)
+
+
+@pytest.mark.parametrize("name", ["ps_roi_align", "ps_roi_pool"])
+def test_other_linear_poolers_have_a_second_derivative(name, device):
+    rois = torch.tensor([[0, 0.3, 1.2, 4.4, 3.9]], device=device)
+    maps = torch.randn(1, 4, 5, 6, dtype=torch.float64, device=device, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: getattr(ops, name)(x, rois, 2), [maps])
+
+
+def test_the_ops_work_in_a_torch_without_the_old_exporter():
+    script = """
+import torch, torch.onnx
+del torch.onnx.register_custom_op_symbolic
+from roihead import ops
+assert ops.nms(torch.tensor([[0.0, 0, 9, 9]] * 2), torch.tensor([1.0, 2]), 0.5).tolist() == [1]
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_autocast_keeps_half_features_and_promotes_mixed_levels(device):

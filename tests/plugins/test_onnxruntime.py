@@ -3,8 +3,11 @@
 import onnx
 import pytest
 import torch
+from roihead.export import attach_fallbacks
 from support.cases import arguments, as_deployed, assert_agree, each_case, split, twin
 from support.onnx_models import one_node_model, run_session, session
+
+from roihead import ops
 
 
 @each_case(deployable=True)
@@ -38,4 +41,22 @@ def test_a_node_without_an_attribute_is_refused_at_load():
     attributes = model.graph.node[0].attribute
     attributes.remove(next(attribute for attribute in attributes if attribute.name == "min_size"))
     with pytest.raises(Exception, match="the attribute min_size must be given"):
+        session(model, library=True)
+
+
+@pytest.mark.parametrize("library", [True, False])
+def test_a_node_may_leave_out_the_attributes_that_have_defaults(library):
+    given = as_deployed("multiclass_nms", arguments("multiclass_nms"))
+    tensors, values = split("multiclass_nms", given)
+    model = one_node_model("multiclass_nms", tensors, values)
+    del model.graph.node[0].attribute[:]
+    attach_fallbacks(model)
+    assert_agree(run_session(session(model, library), tensors), list(ops.multiclass_nms(*tensors)))
+
+
+def test_an_attribute_of_the_wrong_type_does_not_get_its_default():
+    model = one_node_model("multiclass_nms", *split("multiclass_nms", arguments("multiclass_nms")))
+    del model.graph.node[0].attribute[:]
+    model.graph.node[0].attribute.append(onnx.helper.make_attribute("sigma", 2))
+    with pytest.raises(Exception, match="sigma"):
         session(model, library=True)

@@ -113,3 +113,9 @@ def test_shapes_whose_strides_would_overflow_are_refused(kind):
     inputs[-1] = inputs[-1]._replace(shape=(2**31 - 1,) * 4)
     with pytest.raises(ValueError, match=r"configure failed|limit"):
         plugin.configure(inputs, outputs)
+
+
+@each_kind
+def test_a_field_that_is_left_out_gets_its_default(kind):
+    inputs = describe(split("multiclass_nms", arguments("multiclass_nms"))[0])
+    assert kind.create("multiclass_nms", {}).describe_outputs(inputs)[0].shape[1:] == (100, 4)

@@ -12,6 +12,9 @@ from roihead.ops._library import dtype_name
 
 from .op_inputs import CASES
 
+# For each backward op: its forward op, and the input whose gradient it gives.
+FORWARDS = {own.op: (op.name, own.input) for op in op_table().values() for own in op.backward}
+
 
 def arguments(op, case=None):
     """The arguments of one of an op's cases, by default its first."""
@@ -70,14 +73,13 @@ def run(op, given, device, channels_last=False):
 
 
 def twin(op, given, on_gpu=False):
-    if op.endswith("_backward"):
-        given = dict(given)
-        grad, name = given.pop("pooled_grad"), "theta" if "theta_backward" in op else "features"
+    if op in FORWARDS:
+        given, (forward, name) = dict(given), FORWARDS[op]
+        grad = given.pop("pooled_grad")
         wide = torch.promote_types(grad.dtype, torch.float32)
         given |= map_tensors(
             lambda x: x.detach().to(wide if name == "theta" else x.dtype).requires_grad_(), {name: given[name]}
         )
-        forward = op.removesuffix("_backward").removesuffix("_theta")
         return list(torch.autograd.grad(twin(forward, given), as_list(given[name]), grad))
     bounded = any(dimension.bound for port in op_table()[op].outputs for dimension in port.shape)
     return as_list(getattr(reference, op)(**given, **({"all_rows": on_gpu} if bounded else {})))

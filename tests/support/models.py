@@ -116,6 +116,64 @@ class SizeBranch(nn.Module):
         return ((outputs - targets).square().sum(1) * samples.weights).mean()
 
 
+def step(head, inputs, targets, seed=0):
+    """The losses, and the gradients of the features and the parameters."""
+    torch.manual_seed(seed)
+    features = [level.detach().requires_grad_() for level in inputs[0]]
+    losses = head(features, *inputs[1:], targets)
+    return losses, torch.autograd.grad(sum(losses.values()), [*features, *head.parameters()], materialize_grads=False)
+
+
+class TinyBody(nn.Module):
+    """Maps at the strides 2, 4 and 8, as a list. Its subclasses have other containers."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv2d(width, 6, 3, 2, 1) for width in (3, 6, 6))
+
+    def maps(self, x):
+        a = self.layers[0](x).relu()
+        b = self.layers[1](a).relu()
+        return [a, b, self.layers[2](b)]
+
+    def forward(self, x):
+        return self.maps(x)
+
+
+class TupleBody(TinyBody):
+    def forward(self, x):
+        _, b, c = self.maps(x)
+        return c, b
+
+
+class DictBody(TinyBody):
+    def forward(self, x):
+        _, b, c = self.maps(x)
+        return {"fine": b, "coarse": c}
+
+
+class OneMapBody(TinyBody):
+    def forward(self, x):
+        return self.maps(x)[2]
+
+
+def built_detector(body=TinyBody, **options):
+    """A Mask R-CNN from `build_detector` that runs in milliseconds."""
+    from roihead import build_detector
+
+    torch.manual_seed(0)
+    parts = {
+        "box_head": BoxLayers(8 * 49, 16),
+        "mask_head": MaskLayers(8, 8, 1),
+        "mask_predictor": MaskPredictor(8, 4, 8),
+    }
+    sizes = {"min_size": 64, "max_size": 100, "proposals": (40, 30), "detections_per_img": 10}
+    model = build_detector(body(), 4, width=8, **parts | sizes | options)
+    for layer in (model.rpn.head.cls_logits, model.roi_heads.box_predictor.cls_score):
+        nn.init.normal_(layer.weight, std=5.0)
+    return model
+
+
 def full_head(**options):
     """A small head with every kind of branch."""
     stages = [

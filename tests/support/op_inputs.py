@@ -160,6 +160,45 @@ DETECTIONS = {
 }
 
 
+def multiclass_nms(
+    *, counts=(60, 25), rows=60, classes=5, columns=None, score=(0.3,), iou=0.3, dtype=torch.float32,
+    edit=lambda tensor: tensor, **attributes,
+):  # fmt: skip
+    shape = len(counts), rows, columns or classes
+    given = detections(counts=counts, rows=0, iou=iou)
+    return {
+        "class_boxes": edit(random_boxes(math.prod(shape), 200, 300, smallest=40).view(*shape, 4)).to(dtype),
+        "class_scores": edit(torch.rand(len(counts), rows, classes)).to(dtype),
+        "row_count": given["proposal_count"],
+        "image_sizes": given["image_sizes"].view(-1, 2),
+        "score_thresholds": torch.tensor(score),
+        "iou_threshold": given["iou_threshold"],
+        "max_detections": 30,
+        "background": -1,
+        "across_classes": False,
+        "method": 0,
+        "sigma": 0.5,
+        "min_score": 1.0,
+        "min_size": 0.0,
+    } | attributes
+
+
+MULTICLASS_NMS = {
+    f"{method}-{name}": options | {"method": code}
+    for code, method in ((2, "gaussian"), (1, "linear"), (0, "hard"))
+    for name, options in {
+        "usual": {},
+        "thresholds": {"score": (0.9, 0.1, 2.0, 0.6, 0.0), "background": 4, "columns": 4, "min_size": 30.0},
+        "to-the-end": {"classes": 2, "max_detections": 130, "min_score": 0.01, "sigma": 0.1, "background": 0},
+        "across-half": {"across_classes": True, "columns": 1, "dtype": torch.float16, "classes": 19},
+        "many-classes": {"classes": 91, "score": (0.99,), "counts": (60,)},
+        "ties": {"edit": lambda tensor: tensor.round(), "counts": (-3, 500)},
+        "not-finite": {"edit": spoil, "score": (-1.0,)},
+        "no-rows": {"rows": 0},
+    }.items()
+}
+
+
 def proposals(
     *, images=2, size=(96, 130), levels=(4, 8, 16), per_cell=3, dtype=torch.float32, layout="contiguous",
     edit=lambda tensor: tensor, spread=2.0, **attributes,
@@ -239,6 +278,55 @@ MATCH_BOXES = {
     "not-finite": {"edit": spoil, "keep_best": True, "counts": (60, -2)},
     "no-objects": {"counts": (0,), "keep_best": True},
     "no-rows": {"rows": 0, "keep_best": True},
+}
+
+
+def match_regions(*, share=0.5, **options):
+    boxes, regions, count, *_ = match_boxes(**options).values()
+    return {"boxes": boxes, "regions": regions, "region_count": count, "share": share}
+
+
+MATCH_REGIONS = {
+    "usual": {},
+    "any-share": {"share": 0.0, "dtype": torch.float16},
+    "not-finite": {"edit": spoil, "counts": (60, -2)},
+    "no-regions": {"counts": (0,)},
+}
+
+
+def sample_boxes(*, rows=111, samples=32, most_foreground=8, objects=1, edit=lambda tensor: tensor, dtype=torch.int32):
+    match = torch.randint(-2, objects, (2, rows), dtype=dtype)
+    return {
+        "match": match,
+        "priority": edit(torch.rand(2, rows)),
+        "samples": samples,
+        "most_foreground": most_foreground,
+    }
+
+
+SAMPLE_BOXES = {
+    "usual": {},
+    "padding": {"samples": 100, "objects": 9, "dtype": torch.int64, "edit": torch.Tensor.half},
+    "rpn": {"rows": 9876, "samples": 256, "most_foreground": 128},
+    "rising": {"rows": 989, "edit": lambda tensor: tensor.sort().values, "most_foreground": 0},
+    "ties": {"edit": torch.Tensor.round, "most_foreground": 40},
+    "everything": {"samples": 10**7, "most_foreground": 10**6, "edit": spoil, "rows": 400},
+    "no-foreground": {"objects": 0},
+    "no-rows": {"rows": 0},
+}
+
+
+def encode_boxes(*, boxes=19, dtype=torch.float32, means=(0.0,) * 4):
+    references = some_boxes(boxes, (90, 131)).to(dtype)
+    given = {"references": references, "boxes": random_boxes(len(references), 90, 131)}
+    return given | {"coder_weights": [10.0, 9.0, 5.0, 4.0], "coder_means": list(means)}
+
+
+ENCODE_BOXES = {
+    "usual": {},
+    "half": {"dtype": torch.float16, "boxes": 989, "means": (0.1, -0.2, 0.05, 0.3)},
+    "odd-boxes": {"boxes": ODD_BOXES},
+    "no-boxes": {"boxes": 0},
 }
 
 
@@ -454,6 +542,10 @@ CASES = {
     **{op: (functools.partial(nms, op), NMS) for op in ("nms", "batched_nms", "nms_rotated")},
     "box_iou_rotated": (box_iou_rotated, ROTATED_IOU),
     "match_boxes": (match_boxes, MATCH_BOXES),
+    "match_regions": (match_regions, MATCH_REGIONS),
+    "sample_boxes": (sample_boxes, SAMPLE_BOXES),
+    "encode_boxes": (encode_boxes, ENCODE_BOXES),
+    "multiclass_nms": (multiclass_nms, MULTICLASS_NMS),
     "mask_targets": (mask_targets, MASK_TARGETS),
     "paste_masks": (paste, PASTE),
     "paste_binary_masks": (lambda **options: paste(**options) | {"threshold": 0.4}, PASTE),
@@ -482,6 +574,10 @@ CHANGING_SHAPES = {
     ],
     "detections": [
         OTHER_DECODER | {"rows": rows, "counts": counts} for rows, counts in [(40, (40, 9)), (7, (5,)), (0, (0,))]
+    ],
+    "multiclass_nms": [
+        {"method": 2, "background": 0, "rows": rows, "counts": counts}
+        for rows, counts in [(40, (40, 9)), (7, (5,)), (0, (0,))]
     ],
     "proposals": [{"strides": [4, 8, 16]}, {"strides": [4, 8, 16], "images": 1, "size": (30, 33)}],
     "paste_masks": [{"aligned": True}, {"aligned": True, "boxes": 2, "size": (19, 40)}, {"aligned": True, "boxes": 0}],

@@ -13,13 +13,13 @@ import onnx
 
 from roihead._table import DOMAIN, op_table
 
-from . import detections, frames, keypoints, masks, nms, proposals, roi_align, sampling, valid_rows
+from . import detections, frames, keypoints, masks, multiclass_nms, nms, proposals, roi_align, sampling, valid_rows
 from .graph import OPSET, Graph, Value
 
 __all__ = ["OPSET", "attach_fallbacks", "strip_fallbacks"]
 
 # A body is the function with its op's name.
-_HOMES = (detections, frames, keypoints, masks, nms, proposals, roi_align, sampling, valid_rows)
+_HOMES = (detections, frames, keypoints, masks, multiclass_nms, nms, proposals, roi_align, sampling, valid_rows)
 BODIES: dict[str, Callable[..., Sequence[Value]]] = {
     name: body for home in _HOMES for name, body in vars(home).items() if name in op_table() and callable(body)
 }
@@ -115,4 +115,4 @@ def _body(g: Graph, node: onnx.NodeProto) -> Sequence[Value]:
     inputs = [Value(g, f"input_{index}") for index in range(len(node.input))]
     last = len(op.inputs) - 1
     arguments = [*inputs[:last], inputs[last:] if op.inputs[last].is_list else inputs[last]]
-    return BODIES[op.name](g, *arguments, **{a.name: stored.get(a.name, []) for a in op.attributes})
+    return BODIES[op.name](g, *arguments, **{a.name: a.value_in(stored) for a in op.attributes})

@@ -29,7 +29,10 @@ def decode(
     if clamp_both_signs:
         log_scale = g.Where(log_scale < -max_log_scale, -max_log_scale, log_scale)
     half = g.Exp(log_scale) * size * 0.5
-    boxes = g.Concat(centre - half, centre + half, axis=-1)
+    return clip(g, g.Concat(centre - half, centre + half, axis=-1), image_sizes, min_size)
+
+
+def clip(g: Graph, boxes: Value, image_sizes: Value, min_size: float) -> tuple[Value, Value]:
     finite = boxes.is_finite()
     limits = image_sizes.take([1, 0, 1, 0], axis=1).to(FLOAT).unsqueeze(1)
     boxes = g.Min(g.Max(g.Where(finite, boxes, 0.0), 0.0), limits)

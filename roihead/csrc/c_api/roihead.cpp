@@ -46,7 +46,12 @@ std::string describe_port(const Port& port) {
 std::string describe_op(const Op& op) {
   constexpr const char* kKinds[] = {"bool", "int", "float", "ints", "floats"};
   auto attribute = [&](const Attribute& a) {
-    return json_object({{"name", json(a.name)}, {"kind", json(kKinds[a.kind])}});
+    return json_object({{"name", json(a.name)},
+                        {"kind", json(kKinds[a.kind])},
+                        {"default", a.default_value ? number_text(*a.default_value) : "null"}});
+  };
+  auto backward = [](const Backward& b) {
+    return json_object({{"input", json(b.input)}, {"op", json(b.op)}, {"linear", json(b.linear)}});
   };
   return json_object({{"name", json(op.name)},
                       {"version", std::to_string(op.version)},
@@ -54,7 +59,9 @@ std::string describe_op(const Op& op) {
                       {"offers_channels_last", json(op.offers_channels_last)},
                       {"inputs", json_list(op.inputs, describe_port)},
                       {"outputs", json_list(op.outputs, describe_port)},
-                      {"attributes", json_list(op.attributes, attribute)}});
+                      {"attributes", json_list(op.attributes, attribute)},
+                      {"backward", json_list(op.backward, backward)},
+                      {"constant_outputs", json(op.constant_outputs)}});
 }
 
 std::string describe() {
@@ -114,7 +121,7 @@ const char* roihead_describe() {
 }
 
 const char* roihead_check_attributes(const RoiheadCall* given) {
-  return roihead::with_call(*given, [](Call& call) { return call.op.check_attributes(call.attributes); });
+  return roihead::with_call(*given, [](Call& call) { return call.op.complete_attributes(call.attributes); });
 }
 
 const char* roihead_prepare(const RoiheadCall* given, size_t* workspace_bytes) {

@@ -30,18 +30,32 @@ ROIHEAD_HD int real_rows(const Tensor& count, int64_t image, int64_t rows) {
   return static_cast<int>(clamp<int64_t>(count.integer(image), 0, rows));
 }
 
-// Intersection over union. `V` is float, or a vector of floats to test one box against many.
-// Two boxes of no area give NaN, which is greater than no threshold.
+// The area that two boxes share. `V` is float, or a vector of floats to test one box against many.
 template <class V>
-ROIHEAD_HD V overlap(const Box& a, V x1, V y1, V x2, V y2) {
+ROIHEAD_HD V shared_area(const Box& a, V x1, V y1, V x2, V y2) {
   const V zero{};
   const V width = larger(smaller(x2, a.x2 - zero) - larger(x1, a.x1 - zero), zero);
   const V height = larger(smaller(y2, a.y2 - zero) - larger(y1, a.y1 - zero), zero);
-  const V intersection = width * height;
+  return width * height;
+}
+
+// Intersection over union. Two boxes of no area give NaN, which is greater than no threshold.
+template <class V>
+ROIHEAD_HD V overlap(const Box& a, V x1, V y1, V x2, V y2) {
+  const V intersection = shared_area(a, x1, y1, x2, y2);
   return intersection / (a.area() + (x2 - x1) * (y2 - y1) - intersection);
 }
 
 ROIHEAD_HD float overlap(const Box& a, const Box& b) { return overlap(a, b.x1, b.y1, b.x2, b.y2); }
+
+// Clips a box to its image. False if it is not finite, or too small once clipped.
+ROIHEAD_HD bool clip(Box& box, const Tensor& image_sizes, int64_t image, float min_size) {
+  if (!box.finite()) return false;
+  const float height = static_cast<float>(image_sizes.integer(image, 0));
+  const float width = static_cast<float>(image_sizes.integer(image, 1));
+  box = {clamp(box.x1, 0.f, width), clamp(box.y1, 0.f, height), clamp(box.x2, 0.f, width), clamp(box.y2, 0.f, height)};
+  return box.x2 - box.x1 >= min_size && box.y2 - box.y1 >= min_size;
+}
 
 // Turns a reference box and a regressor's (dx, dy, dw, dh) into a box on the image.
 struct BoxDecoder {
@@ -49,19 +63,13 @@ struct BoxDecoder {
   float min_log_scale, max_log_scale;
   float min_size;
 
-  // False if the box is not finite, or too small once clipped.
   ROIHEAD_HD bool decode(const Box& reference, const float (&deltas)[4], const Tensor& image_sizes, int64_t image,
                          Box& box) const {
     decode_axis(reference.x1, reference.x2, deltas[0] / weights[0] + means[0], deltas[2] / weights[2] + means[2],
                 box.x1, box.x2);
     decode_axis(reference.y1, reference.y2, deltas[1] / weights[1] + means[1], deltas[3] / weights[3] + means[3],
                 box.y1, box.y2);
-    if (!box.finite()) return false;
-    const float height = static_cast<float>(image_sizes.integer(image, 0));
-    const float width = static_cast<float>(image_sizes.integer(image, 1));
-    box = {clamp(box.x1, 0.f, width), clamp(box.y1, 0.f, height), clamp(box.x2, 0.f, width),
-           clamp(box.y2, 0.f, height)};
-    return box.x2 - box.x1 >= min_size && box.y2 - box.y1 >= min_size;
+    return clip(box, image_sizes, image, min_size);
   }
 
   ROIHEAD_HD void decode_axis(float from, float to, float shift, float log_scale, float& low, float& high) const {

@@ -96,7 +96,7 @@ Status describe_output(const Call& call, const Port& port, Tensor& output) {
 
 Status prepare_call(Call& call) {
   const Op& op = call.op;
-  ROIHEAD_TRY(op.check_attributes(call.attributes));
+  ROIHEAD_TRY(op.complete_attributes(call.attributes));
   ROIHEAD_TRY(op.check_input_count(call.inputs.size()));
   std::optional<DType> features;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
@@ -141,11 +141,12 @@ DType output_dtype(Role role, DType features) {
   return role == Role::kFeatures ? features : role == Role::kIndex ? DType::kInt32 : DType::kFloat32;
 }
 
-Status Op::check_attributes(const std::vector<Values>& values) const {
+Status Op::complete_attributes(std::vector<Values>& values) const {
   ROIHEAD_REQUIRE(values.size() == attributes.size(), "expected %zu attributes, but got %zu", attributes.size(),
                   values.size());
   for (size_t i = 0; i < values.size(); ++i) {
     const Attribute& attribute = attributes[i];
+    if (values[i].empty() && attribute.default_value) values[i] = {*attribute.default_value};
     ROIHEAD_REQUIRE(attribute.is_list() || values[i].size() == 1, "the attribute %s must be given, as one %s",
                     attribute.name, attribute.is_float() ? "float" : "integer");
     for (const double value : values[i]) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -70,6 +71,8 @@ struct Attribute {
   const char* name;
   Kind kind;
   double min = 0, max = 1;
+  // For a call, a node or a plugin that leaves it out. Without one, a number must be given.
+  std::optional<double> default_value = {};
 
   bool is_list() const { return kind == kInts || kind == kFloats; }
   bool is_float() const { return kind == kFloat || kind == kFloats; }
@@ -77,6 +80,15 @@ struct Attribute {
 
 // An attribute's value: one number, or any count of them for a list. A list that a file leaves out is empty.
 using Values = std::vector<double>;
+
+// The op that gives one input's gradient. It takes the same arguments, with the output's gradient before the last
+// input.
+struct Backward {
+  const char* input;
+  const char* op;
+  // True where the output is linear in that input, which must be the last. Only its shape is then kept and read.
+  bool linear;
+};
 
 struct Call;
 
@@ -88,6 +100,10 @@ struct Op {
   std::function<Status(const Call&, Launch&)> launcher;
   // False for the ops that no graph needs, such as those of training: they exist in torch and the C API alone.
   bool deployable = true;
+  // With none, asking for a gradient is an error.
+  std::vector<Backward> backward = {};
+  // True where the op selects or makes targets, so that its outputs are constants to autograd.
+  bool constant_outputs = false;
   // True where torch callers may ask for channels-last outputs.
   bool offers_channels_last = false;
   // True where the outputs are mostly zeros, which the CPU kernel need not write if Call::outputs_are_zero.
@@ -101,7 +117,8 @@ struct Op {
   const Port& output(size_t index) const { return outputs[smaller(index, outputs.size() - 1)]; }
 
   void parse_shapes();
-  Status check_attributes(const std::vector<Values>& values) const;
+  // Fills in the defaults, and checks the counts and the limits.
+  Status complete_attributes(std::vector<Values>& values) const;
   Status check_input_count(size_t count) const;
 };
 

@@ -9,7 +9,11 @@ Op roi_align_backward_op();
 Op detections_op();
 Op proposals_op();
 Op valid_rows_op();
+Op multiclass_nms_op();
 Op match_boxes_op();
+Op match_regions_op();
+Op sample_boxes_op();
+Op encode_boxes_op();
 Op mask_targets_op();
 Op paste_masks_op();
 Op paste_binary_masks_op();
@@ -23,9 +27,10 @@ std::vector<Op> sampling_ops();
 const std::vector<Op>& op_table() {
   static const std::vector<Op> table = [] {
     std::vector<Op> rows = {
-        roi_align_op(),       roi_align_backward_op(), detections_op(),   proposals_op(),          valid_rows_op(),
-        match_boxes_op(),     mask_targets_op(),       paste_masks_op(),  paste_binary_masks_op(), keypoints_op(),
-        box_iou_rotated_op(), paste_mask_windows_op(), resize_frames_op()};
+        roi_align_op(),       roi_align_backward_op(), detections_op(),    proposals_op(),          valid_rows_op(),
+        match_boxes_op(),     mask_targets_op(),       paste_masks_op(),   paste_binary_masks_op(), keypoints_op(),
+        box_iou_rotated_op(), paste_mask_windows_op(), resize_frames_op(), multiclass_nms_op(),     match_regions_op(),
+        sample_boxes_op(),    encode_boxes_op()};
     for (const std::vector<Op>& family : {nms_ops(), sampling_ops()})
       rows.insert(rows.end(), family.begin(), family.end());
     for (Op& row : rows) row.parse_shapes();

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cfloat>
+#include <charconv>
 
 #include "kernels/op.h"
 
@@ -48,6 +49,19 @@ auto launcher(Parse parse, std::array<Status (*)(const Params&, Launch&), 4> ker
     ROIHEAD_TRY(choose_target(launch.device, target));
     return kernels[static_cast<int>(target)](params, launch);
   };
+}
+
+// The row of an op that makes a training step's targets.
+inline Op for_targets(Op op) {
+  op.deployable = false;
+  op.constant_outputs = true;
+  return op;
+}
+
+// A number as JSON and torch's schemas read it.
+inline std::string number_text(double value) {
+  char text[32];
+  return {text, std::to_chars(text, text + sizeof text, value).ptr};
 }
 
 // The most rows that an attribute may ask of an output, per image.

@@ -33,8 +33,12 @@ std::string schema(const Op& op) {
   std::string arguments, results;
   auto append = [](std::string& text, const std::string& item) { text += (text.empty() ? "" : ", ") + item; };
   for (const Port& port : op.inputs) append(arguments, std::string(port.list ? "Tensor[] " : "Tensor ") + port.name);
-  for (const Attribute& attribute : op.attributes)
+  for (const Attribute& attribute : op.attributes) {
     append(arguments, std::string(kKinds[attribute.kind]) + attribute.name);
+    if (const auto& value = attribute.default_value) {
+      arguments += "=" + (attribute.kind != Attribute::kBool ? number_text(*value) : *value ? "True" : "False");
+    }
+  }
   if (op.offers_channels_last) append(arguments, "bool channels_last");
   for (const Port& port : op.outputs) append(results, port.list ? "Tensor[]" : "Tensor");
   return op.name + ("(" + arguments + ") -> ") + (op.outputs.size() > 1 ? "(" + results + ")" : results);

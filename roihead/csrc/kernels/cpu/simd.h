@@ -178,6 +178,17 @@ ROIHEAD_INLINE Floats exp_of_negative(Floats x) {
   return x < -87.f ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
 }
 
+// ln x, within a few ulp. It gives NaN unless x is a positive normal float.
+ROIHEAD_INLINE Floats logarithm(Floats x) {
+  const Ints octaves = Ints(Words(x) - 0x3f3504f3u) >> 23;  // which leave a rest between sqrt(1/2) and sqrt(2)
+  const auto rest = Floats(Words(x) - (Words(octaves) << 23));
+  const Floats ratio = (rest - 1.f) / (rest + 1.f);  // ln rest = 2 artanh ratio
+  Floats series = splat(2.f / 9);
+  for (const float term : {2.f / 7, 2.f / 5, 2.f / 3, 2.f}) series = multiply_add(series, ratio * ratio, splat(term));
+  const Floats result = multiply_add(__builtin_convertvector(octaves, Floats), splat(0.693147181f), series * ratio);
+  return (x >= 0x1p-126f) & (x < INFINITY) ? result : splat(NAN);
+}
+
 // Trades the odd blocks of `Step` lanes in `a` for the even ones in `b`.
 template <int Step, class V, int... Lane>
 ROIHEAD_INLINE void trade_blocks(V& a, V& b, std::integer_sequence<int, Lane...>) {

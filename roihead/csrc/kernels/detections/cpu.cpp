@@ -53,7 +53,7 @@ Status detections(const Detections& p, Launch& launch) {
   Key* all_keys = launch.workspace.take<Key>(p.images() * keys_per_image);
   int64_t* found = launch.workspace.take<int64_t>(p.images() * tasks_per_image);
   float* rows = launch.workspace.take<float>(launch.threads.count * row_floats);
-  const auto kept = kept_pool(launch, std::min<int64_t>(p.limit(), keys_per_image));
+  const auto kept = kept_pool(launch, std::min<int64_t>(p.out.limit(), keys_per_image));
   if (launch.workspace.sizing()) return {};
 
   // Each task has room for all of its rows' candidates, at the start of which it packs those that it finds.
@@ -82,11 +82,10 @@ Status detections(const Detections& p, Launch& launch) {
       total += count;
     }
     const int count = suppress(
-        keys, total, iou_threshold, p.limit(), kept[worker],
+        keys, total, iou_threshold, p.out.limit(), kept[worker],
         [&](Candidate& candidate) { return p.decode(image, candidate); },
-        [&](int rank, const Candidate& candidate) { p.write(image, rank, candidate.box, candidate.key); });
-    for (int rank = count; rank < p.limit(); ++rank) p.write_padding(image, rank);
-    *p.count.at<int32_t>(image) = count;
+        [&](int rank, const Candidate& candidate) { p.out.write(image, rank, candidate.box, candidate.key); });
+    p.out.finish(image, count);
   });
   return {};
 }

@@ -1,18 +1,9 @@
-#include "kernels/cuda/nms.cuh"
-#include "kernels/detections/detections.h"
+#include "kernels/detections/hard_nms.cuh"
 
 namespace roihead::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-
-struct Rule {
-  Detections p;
-
-  __device__ bool decode(int64_t image, Candidate& candidate) const { return p.decode(image, candidate); }
-  __device__ float threshold() const { return p.iou_threshold.real(); }
-  __device__ bool confirm(const Candidate&, const Candidate&) const { return true; }
-};
 
 // A warp takes one proposal's softmax, and appends a key for each class above the threshold.
 __global__ void __launch_bounds__(kThreads) score_rows(ROIHEAD_PARAMS Detections p, ROIHEAD_PARAMS Lists lists) {
@@ -35,31 +26,16 @@ __global__ void __launch_bounds__(kThreads) score_rows(ROIHEAD_PARAMS Detections
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
-    write_kept(ROIHEAD_PARAMS Detections p, const Candidate* kept, const int* counts) {
-  const int64_t slot = grid_thread_index(), image = slot / p.limit();
-  const int rank = static_cast<int>(slot % p.limit());
-  if (image >= p.images()) return;
-  if (rank == 0) *p.count.at<int32_t>(image) = counts[image];
-  if (rank < counts[image]) {
-    p.write(image, rank, kept[slot].box, kept[slot].key);
-  } else {
-    p.write_padding(image, rank);
-  }
-}
-
 }  // namespace
 
 Status detections(const Detections& p, Launch& launch) {
   const int room = p.rows() * p.classes();
-  const Suppression s(launch.workspace, Lists(launch.workspace, p.images(), &room, 1), room, p.limit());
+  const Suppression s(launch.workspace, Lists(launch.workspace, p.images(), &room, 1), room, p.out.limit());
   if (launch.workspace.sizing()) return {};
   ROIHEAD_TRY(zero(launch, s.lists.sizes, p.images()));
   ROIHEAD_TRY(
       launch_kernel(launch, ceil_div(p.images() * p.rows(), kThreads / kWarp), kThreads, score_rows, p, s.lists));
-  ROIHEAD_TRY(suppress(launch, Rule{p}, s));
-  return launch_kernel(launch, ceil_div(p.images() * p.limit(), kThreads), kThreads, write_kept, p, s.kept,
-                       s.kept_count);
+  return suppress_and_write(launch, p, s);
 }
 
 }  // namespace roihead::cuda

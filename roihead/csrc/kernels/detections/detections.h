@@ -6,7 +6,32 @@
 
 namespace roihead {
 
-// A candidate is a proposal and a class. Its key's index is row * classes + class.
+// The padded outputs. A key's index is row * classes + class.
+struct DetectionSlots {
+  Tensor boxes;   // [B, D, 4]
+  Tensor scores;  // [B, D]
+  Tensor labels;  // [B, D]
+  Tensor source;  // [B, D]
+  Tensor count;   // [B]
+  int classes;
+
+  ROIHEAD_HD int limit() const { return static_cast<int>(boxes.size[1]); }
+
+  ROIHEAD_HD void write(int64_t image, int rank, const Box& box, Key key) const {
+    store_box(boxes.at<float>(image, rank), box);
+    *scores.at<float>(image, rank) = key_score(key);
+    *labels.at<int32_t>(image, rank) = key_index(key) % classes;
+    *source.at<int32_t>(image, rank) = key_index(key) / classes;
+  }
+
+  // Writes the count, and zeroes every `step`th of the slots past it, from the one at `offset` on.
+  ROIHEAD_HD void finish(int64_t image, int found, int offset = 0, int step = 1) const {
+    if (offset == 0) *count.at<int32_t>(image) = found;
+    for (int rank = found + offset; rank < limit(); rank += step) write(image, rank, {}, make_key(0, 0));
+  }
+};
+
+// A candidate is a proposal and a class.
 struct Detections {
   Tensor proposals;        // [B, R, 4]
   Tensor proposal_count;   // [B]
@@ -15,11 +40,7 @@ struct Detections {
   Tensor deltas;           // [B, R, 4 per class], or [B, R, 4] for all classes
   Tensor score_threshold;  // [1]
   Tensor iou_threshold;    // [1]
-  Tensor boxes;            // out [B, D, 4]
-  Tensor scores;           // out [B, D]
-  Tensor labels;           // out [B, D]
-  Tensor source;           // out [B, D]
-  Tensor count;            // out [B]
+  DetectionSlots out;
   BoxDecoder decoder;
   int background;
   bool across_classes;
@@ -27,7 +48,6 @@ struct Detections {
   ROIHEAD_HD int64_t images() const { return logits.size[0]; }
   ROIHEAD_HD int rows() const { return static_cast<int>(logits.size[1]); }
   ROIHEAD_HD int classes() const { return static_cast<int>(logits.size[2]); }
-  ROIHEAD_HD int limit() const { return static_cast<int>(boxes.size[1]); }
 
   ROIHEAD_HD bool decode(int64_t image, Candidate& candidate) const {
     const int row = key_index(candidate.key) / classes(), label = key_index(candidate.key) % classes();
@@ -38,15 +58,6 @@ struct Detections {
     candidate.group = across_classes ? 0 : label;
     return decoder.decode(load_box(proposals, image, row), delta, image_sizes, image, candidate.box);
   }
-
-  ROIHEAD_HD void write(int64_t image, int rank, const Box& box, Key key) const {
-    store_box(boxes.at<float>(image, rank), box);
-    *scores.at<float>(image, rank) = key_score(key);
-    *labels.at<int32_t>(image, rank) = key_index(key) % classes();
-    *source.at<int32_t>(image, rank) = key_index(key) / classes();
-  }
-
-  ROIHEAD_HD void write_padding(int64_t image, int rank) const { write(image, rank, {}, make_key(0, 0)); }
 };
 
 ROIHEAD_DECLARE_KERNEL(detections, Detections)

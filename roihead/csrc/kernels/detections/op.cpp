@@ -1,48 +1,42 @@
-#include <climits>
-
 #include "kernels/decoder_attributes.h"
-#include "kernels/detections/detections.h"
+#include "kernels/detections/slot_ports.h"
 
 namespace roihead {
 namespace {
 
 Status parse(const Call& call, Detections& p) {
-  const std::vector<Tensor>&in = call.inputs, &out = call.outputs;
-  p = {in[0], in[1], in[2], in[3], in[4], in[5], in[6], out[0], out[1], out[2], out[3], out[4], {}, 0, false};
+  const std::vector<Tensor>& in = call.inputs;
+  p = {in[0], in[1], in[2], in[3], in[4], in[5], in[6], {}, {}, 0, false};
+  ROIHEAD_TRY(parse_slots(call, p.logits, p.out));
   const bool background_last = call.get<bool>("background_last");
   p.background = background_last ? p.classes() - 1 : 0;
   p.across_classes = call.get<bool>("across_classes");
 
   const int64_t classes = p.classes(), columns = p.deltas.size[2];
-  ROIHEAD_REQUIRE(classes >= 1, "logits must have a column for the background, but have none");
   ROIHEAD_REQUIRE(columns == 4 || columns == 4 * classes || (background_last && columns == 4 * (classes - 1)),
                   "deltas must have 4 columns, or 4 for each of the %ld classes in logits, but have %ld", classes,
                   columns);
-  ROIHEAD_REQUIRE(p.rows() * classes <= INT_MAX, "%d proposals times %ld classes passes the limit of %d", p.rows(),
-                  classes, INT_MAX);
   return parse_decoder(call, p.decoder);
 }
 
 }  // namespace
 
 Op detections_op() {
-  return {"detections",
-          {{"proposals", Role::kReal, "B R 4"},
-           {"proposal_count", Role::kIndex, "B"},
-           {"image_sizes", Role::kIndex, "B 2"},
-           {"logits", Role::kReal, "B R _"},
-           {"deltas", Role::kReal, "B R _"},
-           {"score_threshold", Role::kReal, "1"},
-           {"iou_threshold", Role::kReal, "1"}},
-          {{"boxes", Role::kReal, "B max_detections 4"},
-           {"scores", Role::kReal, "B max_detections"},
-           {"labels", Role::kIndex, "B max_detections"},
-           {"source", Role::kIndex, "B max_detections"},
-           {"count", Role::kIndex, "B"}},
-          with_decoder_attributes({{"max_detections", Attribute::kInt, 1, kMaxKept},
-                                   {"background_last", Attribute::kBool},
-                                   {"across_classes", Attribute::kBool}}),
-          launcher(parse, ROIHEAD_KERNELS(detections))};
+  Op op{"detections",
+        {{"proposals", Role::kReal, "B R 4"},
+         {"proposal_count", Role::kIndex, "B"},
+         {"image_sizes", Role::kIndex, "B 2"},
+         {"logits", Role::kReal, "B R _"},
+         {"deltas", Role::kReal, "B R _"},
+         {"score_threshold", Role::kReal, "1"},
+         {"iou_threshold", Role::kReal, "1"}},
+        slot_ports(),
+        with_decoder_attributes({{"max_detections", Attribute::kInt, 1, kMaxKept},
+                                 {"background_last", Attribute::kBool},
+                                 {"across_classes", Attribute::kBool}}),
+        launcher(parse, ROIHEAD_KERNELS(detections))};
+  op.constant_outputs = true;
+  return op;
 }
 
 }  // namespace roihead

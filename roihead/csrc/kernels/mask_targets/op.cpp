@@ -21,15 +21,14 @@ Status parse(const Call& call, RoiAlign& p) {
 }  // namespace
 
 Op mask_targets_op() {
-  Op op{"mask_targets",
-        {{"boxes", Role::kReal, "K 4"}, {"mask_index", Role::kIndex, "K"}, {"masks", Role::kMask, "_ _ _"}},
-        {{"targets", Role::kReal, "K output_height output_width"}},
-        {{"output_height", Attribute::kInt, 1, kMaxBins},
-         {"output_width", Attribute::kInt, 1, kMaxBins},
-         {"aligned", Attribute::kBool}},
-        launcher(parse, ROIHEAD_KERNELS(mask_targets))};
-  op.deployable = false;
-  return op;
+  return for_targets(
+      {"mask_targets",
+       {{"boxes", Role::kReal, "K 4"}, {"mask_index", Role::kIndex, "K"}, {"masks", Role::kMask, "_ _ _"}},
+       {{"targets", Role::kReal, "K output_height output_width"}},
+       {{"output_height", Attribute::kInt, 1, kMaxBins},
+        {"output_width", Attribute::kInt, 1, kMaxBins},
+        {"aligned", Attribute::kBool}},
+       launcher(parse, ROIHEAD_KERNELS(mask_targets))});
 }
 
 }  // namespace roihead

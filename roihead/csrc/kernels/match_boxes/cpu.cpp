@@ -20,7 +20,7 @@ struct Lanes {
     }
   }
 
-  Floats iou(const Box& object) const { return overlap(object, x1, y1, x2, y2); }
+  Floats iou(const MatchBoxes& p, const Box& object) const { return p.iou(object, x1, y1, x2, y2); }
 };
 
 }  // namespace
@@ -46,7 +46,7 @@ Status match_boxes(const MatchBoxes& p, Launch& launch) {
       Floats* highest = all_highest + task * most;
       std::fill_n(highest, most, Floats{});
       for_each_vector(task, [&](int64_t, int64_t, const Lanes& boxes, const Box* objects, int count) {
-        for (int g = 0; g < count; ++g) highest[g] = larger(highest[g], boxes.iou(objects[g]));
+        for (int g = 0; g < count; ++g) highest[g] = larger(highest[g], boxes.iou(p, objects[g]));
       });
     });
     for (int64_t slot = 0; slot < p.images() * most; ++slot) {
@@ -62,7 +62,7 @@ Status match_boxes(const MatchBoxes& p, Launch& launch) {
       Floats best = splat(-1.f);
       Ints object{}, is_best{};
       for (int g = 0; g < count; ++g) {
-        const Floats iou = boxes.iou(objects[g]);
+        const Floats iou = boxes.iou(p, objects[g]);
         object = iou > best ? splat(g) : object;
         best = larger(best, iou);
         if (p.keep_best) is_best |= iou == all_highest[image * parts * most + g];

@@ -19,7 +19,7 @@ struct OwnBox {
         usable(row < p.rows() && box.finite()) {}
 
   __device__ float iou(const MatchBoxes& p, int object) const {
-    return overlap(load_box(p.gt_boxes, image, object), box);
+    return p.iou(load_box(p.gt_boxes, image, object), box.x1, box.y1, box.x2, box.y2);
   }
 };
 

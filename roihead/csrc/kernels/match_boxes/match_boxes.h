@@ -16,6 +16,12 @@ struct MatchBoxes {
   Tensor match;     // out [B, N]
   float foreground_iou, background_iou;
   bool keep_best;  // a box that ties an object's highest overlap is foreground, which takes a pass to find those first
+  bool by_share;   // the overlap is the share of the box that the object covers, rather than their IoU
+
+  template <class V>
+  ROIHEAD_HD V iou(const Box& object, V x1, V y1, V x2, V y2) const {
+    return by_share ? shared_area(object, x1, y1, x2, y2) / ((x2 - x1) * (y2 - y1)) : overlap(object, x1, y1, x2, y2);
+  }
 
   ROIHEAD_HD int64_t images() const { return boxes.size[0]; }
   ROIHEAD_HD int64_t rows() const { return boxes.size[1]; }

@@ -17,11 +17,13 @@ Status parse(const Call& call, Nms& p) {
 }
 
 Op row(const char* name, std::vector<Port> inputs, std::vector<Attribute> attributes) {
-  return {name,
-          std::move(inputs),
-          {{"keep", Role::kIndex, "N"}, {"count", Role::kIndex, "1"}},
-          std::move(attributes),
-          launcher(parse, ROIHEAD_KERNELS(nms))};
+  Op op{name,
+        std::move(inputs),
+        {{"keep", Role::kIndex, "N"}, {"count", Role::kIndex, "1"}},
+        std::move(attributes),
+        launcher(parse, ROIHEAD_KERNELS(nms))};
+  op.constant_outputs = true;
+  return op;
 }
 
 }  // namespace

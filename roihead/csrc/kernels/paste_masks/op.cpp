@@ -29,6 +29,7 @@ Op paste_op(const char* name, Role result, std::vector<Attribute> attributes) {
         std::move(attributes),
         launcher(parse, ROIHEAD_KERNELS(paste_masks))};
   op.sparse_outputs = true;
+  op.constant_outputs = result == Role::kMask;
   return op;
 }
 

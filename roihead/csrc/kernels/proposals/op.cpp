@@ -64,20 +64,22 @@ Status parse(const Call& call, Proposals& p) {
 
 // Only the shape of `images` is used: with no `strides`, a level's stride is the padded size over its own.
 Op proposals_op() {
-  return {"proposals",
-          {{"images", Role::kReal, "B _ _ _"},
-           {"image_sizes", Role::kIndex, "B 2"},
-           {"maps", Role::kReal, "B _ _ _", true}},
-          {{"boxes", Role::kReal, "B max_proposals 4"},
-           {"scores", Role::kReal, "B max_proposals"},
-           {"count", Role::kIndex, "B"}},
-          with_decoder_attributes({{"cell_anchors", Attribute::kFloats, -FLT_MAX, FLT_MAX},
-                                   {"strides", Attribute::kInts, 1, INT_MAX},
-                                   {"top_per_level", Attribute::kInt, 1, INT_MAX},
-                                   {"max_proposals", Attribute::kInt, 1, kMaxKept},
-                                   {"score_threshold", Attribute::kFloat, -FLT_MAX, FLT_MAX},
-                                   {"iou_threshold", Attribute::kFloat, -FLT_MAX, FLT_MAX}}),
-          launcher(parse, ROIHEAD_KERNELS(proposals))};
+  Op op{"proposals",
+        {{"images", Role::kReal, "B _ _ _"},
+         {"image_sizes", Role::kIndex, "B 2"},
+         {"maps", Role::kReal, "B _ _ _", true}},
+        {{"boxes", Role::kReal, "B max_proposals 4"},
+         {"scores", Role::kReal, "B max_proposals"},
+         {"count", Role::kIndex, "B"}},
+        with_decoder_attributes({{"cell_anchors", Attribute::kFloats, -FLT_MAX, FLT_MAX},
+                                 {"strides", Attribute::kInts, 1, INT_MAX},
+                                 {"top_per_level", Attribute::kInt, 1, INT_MAX},
+                                 {"max_proposals", Attribute::kInt, 1, kMaxKept},
+                                 {"score_threshold", Attribute::kFloat, -FLT_MAX, FLT_MAX},
+                                 {"iou_threshold", Attribute::kFloat, -FLT_MAX, FLT_MAX}}),
+        launcher(parse, ROIHEAD_KERNELS(proposals))};
+  op.constant_outputs = true;
+  return op;
 }
 
 }  // namespace roihead

@@ -49,6 +49,7 @@ Op roi_align_op() {
         {{"pooled", Role::kFeatures, "K C output_height output_width"}},
         attributes(),
         launcher(parse_forward, ROIHEAD_KERNELS(roi_align))};
+  op.backward = {{"features", "pyramid_roi_align_backward", true}};
   op.offers_channels_last = true;
   return op;
 }

@@ -6,6 +6,8 @@
 namespace roihead {
 namespace {
 
+constexpr const char* kThetaBackward = "affine_crop_theta_backward";
+
 // One op of the family. Its attributes come after the output size.
 struct Member {
   const char *name, *backward_name;
@@ -100,10 +102,13 @@ std::vector<Op> sampling_ops() {
     const char* shape = member.position_sensitive ? "K C/output_height/output_width output_height output_width"
                                                   : "K C output_height output_width";
     ops.push_back(row(member, member.name, {}, {"pooled", Role::kFeatures, shape}, ROIHEAD_KERNELS(sample)));
+    // A maximum is found again rather than stored. Whether a legacy op takes one is up to its attribute.
+    ops.back().backward = {{"features", member.backward_name, !member.takes_max && member.grid != Sampling::kLegacy}};
+    if (member.grid == Sampling::kAffine) ops.back().backward.push_back({"theta", kThetaBackward, false});
     ops.push_back(row(member, member.backward_name, {pooled_grad}, {"features_grad", Role::kFeatures, "B C H W"},
                       ROIHEAD_KERNELS(sample_backward)));
     if (member.grid == Sampling::kAffine) {
-      ops.push_back(row(member, "affine_crop_theta_backward", {pooled_grad}, {"theta_grad", Role::kWide, "K 2 3"},
+      ops.push_back(row(member, kThetaBackward, {pooled_grad}, {"theta_grad", Role::kWide, "K 2 3"},
                         ROIHEAD_KERNELS(theta_backward)));
     }
   }

@@ -27,6 +27,7 @@ Op valid_rows_op() {
          {"position", Role::kIndex, "B R"}},
         {},
         launcher(parse, ROIHEAD_KERNELS(valid_rows))};
+  op.constant_outputs = true;
   op.true_size = count_real_rows;
   return op;
 }

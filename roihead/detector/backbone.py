@@ -1,0 +1,59 @@
+"""Any module that gives feature maps, or a timm model, under a feature pyramid."""
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
+
+from ..head.probe import dry_run
+from ..ops.pyramid import guess_octave
+
+
+def timm_backbone(name: str, pretrained: bool, channels: int) -> nn.Module:
+    try:
+        import timm
+    except ImportError as error:
+        raise ImportError(f"the backbone {name!r} needs timm: pip install 'roihead[timm]'") from error
+    return timm.create_model(name.removeprefix("timm:"), pretrained, features_only=True, in_chans=channels)
+
+
+class Pyramid(nn.Module):
+    """An FPN on a body's maps, with the state-dict keys of torchvision's. It adds one coarser map, for the RPN.
+
+    Of maps with one stride it takes the last, and it leaves out strides below 4 unless there are no others.
+
+    Args:
+        body: from [B, C, H, W] images to a map, or to a list, a tuple or a dict of them.
+        shape: of an image that it accepts, as C, H and W.
+
+    Attributes:
+        strides: of the maps that it takes.
+    """
+
+    def __init__(self, body: nn.Module, shape: tuple[int, int, int], width: int) -> None:
+        super().__init__()
+        self.body = body
+        self.channels_last = getattr(body, "output_fmt", None) == "NHWC"  # as timm says of Swin
+        maps = dry_run(body, torch.zeros(1, *shape, dtype=torch.float32, device="cpu"))
+        maps = [maps] if isinstance(maps, Tensor) else list(maps.values() if isinstance(maps, dict) else maps)
+        if not maps or not all(isinstance(level, Tensor) and level.dim() == 4 for level in maps):
+            shapes = [list(getattr(level, "shape", ())) for level in maps]
+            raise ValueError(f"the backbone must give [B, C, H, W] maps, but gives {shapes}. Leave out its classifier")
+        maps = [level.permute(0, 3, 1, 2) if self.channels_last else level for level in maps]
+        by_stride = {2.0 ** guess_octave(level.size(2), shape[1]): index for index, level in enumerate(maps)}
+        self.strides = sorted([stride for stride in by_stride if stride >= 4] or by_stride)
+        self.levels = tuple(by_stride[stride] for stride in self.strides)
+        self.fpn = FeaturePyramidNetwork([maps[level].size(1) for level in self.levels], width, LastLevelMaxPool())
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        given = self.body(images)
+        if isinstance(given, Tensor):
+            maps = [given]
+        elif isinstance(given, (list, tuple)):
+            maps = list(given)
+        else:
+            maps = list(given.values())
+        taken: dict[str, Tensor] = {}
+        for index, level in enumerate(self.levels):
+            taken[str(index)] = maps[level].permute(0, 3, 1, 2) if self.channels_last else maps[level]
+        pyramid: dict[str, Tensor] = self.fpn(taken)
+        return pyramid

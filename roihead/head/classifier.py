@@ -1,0 +1,140 @@
+"""Classifiers: each pairs a loss with the activation that goes with it."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Classifier(nn.Module):
+    """Softmax and cross entropy. Subclass it for another pair, and override `scores` and `loss`.
+
+    Logits are [K, num_classes], and `background` is the background's column.
+
+    Args:
+        class_weights: by label, with the background's. A sample's loss is scaled by that of its label.
+    """
+
+    initial_logit = 0.0  # the bias of a predictor that the head makes
+
+    if TYPE_CHECKING:  # a tensor or None
+        class_weights: Any
+
+    def __init__(self, class_weights: Sequence[float] | None = None) -> None:
+        super().__init__()
+        weights = None if class_weights is None else torch.tensor([float(weight) for weight in class_weights])
+        if weights is not None and not (weights.isfinite() & (weights >= 0)).all():
+            raise ValueError(f"class_weights must be finite and not negative, but are {class_weights}")
+        self.register_buffer("class_weights", weights, persistent=False)
+        if type(self) is Classifier:
+            self.is_stock = True  # see "Note: markers" in stage.py
+
+    def scores(self, logits: Tensor, background: int) -> Tensor:
+        """[K, num_classes], for inference."""
+        return logits.softmax(1)
+
+    def loss(self, logits: Tensor, labels: Tensor, real: Tensor, background: int) -> Tensor:
+        """[K]: each row's loss for its label. Only rows that are `real` [K] may enter any statistics."""
+        return functional.cross_entropy(logits, labels, reduction="none")
+
+    def weighted_loss(self, logits: Tensor, labels: Tensor, real: Tensor, background: int) -> Tensor:
+        losses = self.loss(logits, labels, real, background)
+        if self.class_weights is not None:
+            if self.class_weights.size(0) != logits.size(1):
+                raise ValueError(
+                    f"got {self.class_weights.size(0)} class_weights, but {logits.size(1)} classes with the background"
+                )
+            losses = losses * self.class_weights[labels]
+        return losses
+
+
+class SigmoidClassifier(Classifier):
+    """A sigmoid and a binary cross entropy for each class. The background's logit is not used."""
+
+    initial_logit = -math.log(99)  # a score of 0.01, or else the many absent classes swamp the first steps
+
+    def scores(self, logits: Tensor, background: int) -> Tensor:
+        is_background = _is_column(logits, background)
+        scores = torch.where(is_background, 0.0, logits.sigmoid())
+        return torch.where(is_background, 1 - scores.max(1, keepdim=True)[0], scores)
+
+    def loss(self, logits: Tensor, labels: Tensor, real: Tensor, background: int) -> Tensor:
+        is_label = torch.arange(logits.size(1), device=logits.device) == labels[:, None]
+        losses = self._binary_loss(torch.where(is_label, logits, -logits), is_label)
+        return torch.where(_is_column(logits, background), 0.0, losses).sum(1)
+
+    def _binary_loss(self, margins: Tensor, is_label: Tensor) -> Tensor:
+        """`margins` are the logits of the right answers."""
+        return -functional.logsigmoid(margins)
+
+
+class FocalClassifier(SigmoidClassifier):
+    """The focal loss (Lin et al., 2017), which scales each binary loss by its error to the power `gamma`.
+
+    Args:
+        alpha: the weight of a sample's own class. The others have 1 - `alpha`.
+    """
+
+    def __init__(self, alpha: float = 0.25, gamma: float = 2.0, class_weights: Sequence[float] | None = None) -> None:
+        super().__init__(class_weights)
+        if not 0 <= alpha <= 1 or not gamma >= 0:
+            raise ValueError(f"alpha must be within 0..1 and gamma at least 0, not {alpha} and {gamma}")
+        self.alpha, self.gamma = float(alpha), float(gamma)
+
+    def _binary_loss(self, margins: Tensor, is_label: Tensor) -> Tensor:
+        losses = -functional.logsigmoid(margins) * (self.gamma * functional.logsigmoid(-margins)).exp()
+        return torch.where(is_label, self.alpha * losses, (1 - self.alpha) * losses)
+
+
+class SeesawClassifier(Classifier):
+    """The Seesaw loss for rare classes (Wang et al., 2021). It counts each class's samples in the buffer `seen`.
+
+    The background's logit says whether there is an object, and a softmax over the others says which class it is.
+
+    Args:
+        num_classes: with the background.
+        mitigation: the power p, by which a sample spares the classes that are rarer than its own.
+        compensation: the power q, by which it presses harder on those that outscore its own.
+    """
+
+    seen: Tensor
+
+    def __init__(
+        self,
+        num_classes: int,
+        mitigation: float = 0.8,
+        compensation: float = 2.0,
+        class_weights: Sequence[float] | None = None,
+    ) -> None:
+        super().__init__(class_weights)
+        self.mitigation, self.compensation = float(mitigation), float(compensation)
+        self.register_buffer("seen", torch.zeros(num_classes, dtype=torch.int64))
+
+    def scores(self, logits: Tensor, background: int) -> Tensor:
+        is_background, nothing = _is_column(logits, background), logits[:, background : background + 1]
+        classes = logits.masked_fill(is_background, -math.inf).softmax(1)
+        return torch.where(is_background, nothing.sigmoid(), classes * (-nothing).sigmoid())
+
+    def loss(self, logits: Tensor, labels: Tensor, real: Tensor, background: int) -> Tensor:
+        if self.seen.size(0) != logits.size(1):
+            raise ValueError(f"the Seesaw classifier has {self.seen.size(0)} classes, but got {logits.size(1)} logits")
+        if self.training:
+            self.seen.index_add_(0, labels, real.long())
+        is_object, own = labels != background, labels[:, None]
+        classes = logits.masked_fill(_is_column(logits, background), -1e30)
+        seen = self.seen.clamp(min=1).to(logits.dtype).log()
+        rarity = (seen - seen[own]).clamp(max=0)
+        log_scores = classes.detach().log_softmax(1)
+        lead = (log_scores - log_scores.gather(1, own).clamp(min=math.log(0.01))).clamp(min=0)
+        which = functional.cross_entropy(
+            classes + self.mitigation * rarity + self.compensation * lead, labels, reduction="none"
+        )
+        nothing = logits[:, background]
+        return torch.where(is_object, which - functional.logsigmoid(-nothing), -functional.logsigmoid(nothing))
+
+
+def _is_column(logits: Tensor, column: int) -> Tensor:
+    return torch.arange(logits.size(1), device=logits.device) == column

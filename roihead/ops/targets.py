@@ -1,0 +1,77 @@
+"""A training step's targets for a whole batch: matching, sampling and encoding boxes.
+
+Kernels: csrc/kernels/match_boxes/, sample_boxes/ and encode_boxes/. Twins: reference/targets.py.
+"""
+
+import torch
+from torch import Tensor
+
+from . import _library  # noqa: F401
+from .presets import TORCHVISION
+
+
+def match_boxes(
+    boxes: Tensor,
+    gt_boxes: Tensor,
+    gt_count: Tensor,
+    foreground_iou: float,
+    background_iou: float,
+    keep_best: bool = False,
+) -> Tensor:
+    """Matches a whole batch, with no matrix of overlaps. Computed in csrc/kernels/match_boxes/.
+
+    Args:
+        boxes: [B, N, 4].
+        gt_boxes: [B, G, 4], padded.
+        gt_count: [B] integers.
+        foreground_iou: a box with at least this overlap gets the first object that it overlaps most.
+        background_iou: a box with less is background.
+        keep_best: whether a box that ties an object's highest overlap is foreground, however low that is.
+
+    Returns:
+        [B, N] int32: the object, or -1 for the background, or -2 for a box that is in between or not finite.
+    """
+    match: Tensor = torch.ops.roihead.match_boxes(boxes, gt_boxes, gt_count, foreground_iou, background_iou, keep_best)
+    return match
+
+
+def match_regions(boxes: Tensor, regions: Tensor, region_count: Tensor, share: float = 0.5) -> Tensor:
+    """Finds the boxes that lie in a region, such as a crowd. Computed in csrc/kernels/match_boxes/.
+
+    The arguments and the result are those of `match_boxes`. A box gets the region that covers most of it, if that is
+    more than `share` of the box's own area.
+    """
+    match: Tensor = torch.ops.roihead.match_regions(boxes, regions, region_count, share)
+    return match
+
+
+def sample_boxes(
+    match: Tensor, priority: Tensor, samples: int = 512, most_foreground: int = 128
+) -> tuple[Tensor, Tensor]:
+    """Fills each image's slots with foreground, then background, then padding. Computed in csrc/kernels/sample_boxes/.
+
+    Args:
+        match: [B, N], from `match_boxes`.
+        priority: [B, N]. Each kind goes by falling priority, and then by rising row. Random numbers draw at random.
+        samples: the slots of an image, S, unless N is less.
+        most_foreground: how many of them foreground may take.
+
+    Returns:
+        Each slot's row and that row's match: two [B, S] int32. Padding has the row 0 and the match -2.
+    """
+    rows, matched = torch.ops.roihead.sample_boxes(match, priority, samples, most_foreground)
+    return rows, matched
+
+
+def encode_boxes(
+    references: Tensor,
+    boxes: Tensor,
+    coder_weights: tuple[float, float, float, float] = TORCHVISION.coder_weights,
+    coder_means: tuple[float, float, float, float] = TORCHVISION.coder_means,
+) -> Tensor:
+    """The deltas that lead from `references` to `boxes`, all [K, 4]. Computed in csrc/kernels/encode_boxes/.
+
+    A row gets zeros where its deltas would not be finite, as for a box of no size. There is no gradient.
+    """
+    deltas: Tensor = torch.ops.roihead.encode_boxes(references, boxes, list(coder_weights), list(coder_means))
+    return deltas
