@@ -27,7 +27,7 @@ def targets(setup: Setup) -> Iterator[Workload]:
     match = functools.partial(ops.match_boxes, anchors[None], objects[None], count, 0.7, 0.3, True)
     yield Workload("`match_boxes`", lambda: match()[0].long(), lambda: matcher(box_iou(objects, anchors)))
 
-    def in_a_region() -> Tensor:
+    def in_a_region() -> Any:
         sides = torch.minimum(anchors[:, None, 2:], objects[:, 2:]) - torch.maximum(
             anchors[:, None, :2], objects[:, :2]
         )
@@ -75,7 +75,7 @@ def _steps(setup: Setup) -> dict[str, Callable[[], Tensor]]:
         torch.autograd.grad(total, [*maps.values(), *head.parameters()])
         return total.detach().log()
 
-    calls = {
+    calls: dict[str, Callable[[], Any]] = {
         "padded": functools.partial(ours, head.pad(lists, OBJECTS)),
         "lists": functools.partial(ours, lists),
         "peer": lambda: peer(maps, [proposals] * setup.images, [setup.size] * setup.images, lists)[1],

@@ -172,7 +172,7 @@ def soft_suppression(setup: Setup) -> Iterator[Workload]:
         for method in ("linear", "gaussian"):
             given = boxes[None, :, None], scores[None], count, sizes, least, iou
             ours = functools.partial(ops.multiclass_nms, *given, method=method)
-            settings = {"type": "soft_nms", "iou_threshold": 0.5, "method": method, "min_score": 0.05, "max_num": 100}
+            settings = {"type": "soft_nms", "iou_threshold": 0.5, "method": method, "min_score": 0.05}
             with mmcv_peer.in_mmcv("batched_nms", boxes[rows], scores[rows, labels], labels, settings) as peer:
                 yield Workload(
                     f"soft-NMS, {method}{case}",

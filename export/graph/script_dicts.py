@@ -24,9 +24,8 @@ def without_dicts(module: Any) -> Any:
 
 def _follow(container: Any, contents: dict[Any, Any]) -> bool:
     """Removes a dict or a list, if all its uses are such reads and writes."""
-    users = sorted(
-        (use.user for use in container.output().uses()), key=cmp_to_key(lambda a, b: -1 if a.isBefore(b) else 1)
-    )
+    users: list[Any] = [use.user for use in container.output().uses()]
+    users.sort(key=cmp_to_key(_earlier_first))
     reads = []
     for node in users:
         kind, second = node.kind(), [*node.inputs(), None][1]
@@ -45,3 +44,7 @@ def _follow(container: Any, contents: dict[Any, Any]) -> bool:
     for node in (*reversed(users), container):
         node.destroy()
     return True
+
+
+def _earlier_first(a: Any, b: Any) -> int:
+    return -1 if a.isBefore(b) else 1
