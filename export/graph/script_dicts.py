@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-_USES = ("aten::__getitem__", "aten::_set_item", "aten::append")
+_USES = ("aten::__getitem__", "aten::_set_item", "aten::append", "prim::ListUnpack")
 
 
 def without_dicts(module: Any) -> Any:
@@ -26,12 +26,14 @@ def _follow(container: Any, contents: dict[Any, Any]) -> bool:
     """Removes a dict or a list, if all its uses are such reads and writes."""
     users: list[Any] = [use.user for use in container.output().uses()]
     users.sort(key=cmp_to_key(_earlier_first))
-    reads = []
+    reads: list[tuple[Any, Any]] = []
     for node in users:
-        kind, second = node.kind(), [*node.inputs(), None][1]
-        if kind not in _USES or second is None or node.owningBlock() != container.owningBlock():
+        kind, second = node.kind(), [*node.inputs(), node][1]
+        if kind not in _USES or node.owningBlock() != container.owningBlock():
             return False
-        if kind == "aten::append":
+        if kind == "prim::ListUnpack":
+            reads += zip(node.outputs(), contents.values(), strict=True)
+        elif kind == "aten::append":
             contents[len(contents)] = second
         elif kind == "aten::_set_item":
             contents[second.toIValue()] = node.inputsAt(2)

@@ -203,15 +203,15 @@ class BoxStages(Stage):
 
     def _train_stages(
         self, features: list[Tensor], samples: Samples, image_sizes: Tensor, gt: GroundTruth, padded: bool
-    ) -> Trained:
+    ) -> tuple[dict[str, Tensor], Trained]:
         most = samples.boxes.size(0)
         if hasattr(self.sampler, "is_stock"):
             most = self.sampler.samples_per_image
         logits, deltas = self._predict(features, samples, gt.boxes.size(0), most)
-        trained = Trained(self.box_loss(logits, deltas, samples), [samples], logits, padded)
+        losses, every, first = self.box_loss(logits, deltas, samples), [samples], logits
         if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript must skip the whole block
             if not padded and not torch.compiler.is_compiling():
-                self._check_activation(logits, trained.losses)
+                self._check_activation(logits, losses)
         if hasattr(self.cascade, "0"):
             refined = self._refine(samples.boxes, logits, deltas, image_sizes[samples.image_index])
             for index, stage in enumerate(self.cascade):
@@ -219,14 +219,14 @@ class BoxStages(Stage):
                     samples = stage.rematch(refined, samples, gt, most, padded)
                 else:
                     samples = stage.rematch(refined, samples, gt, most)
-                trained.samples.append(samples)
+                every.append(samples)
                 logits, deltas = stage(self._pool_samples(features, samples))
-                _check_classes(logits.size(1), trained.logits.size(1), index)
+                _check_classes(logits.size(1), first.size(1), index)
                 for name, loss in stage.box_loss(logits, deltas, samples).items():
-                    add_losses(trained.losses, {f"{name}_{index + 2}": loss * stage.loss_weight}, "a cascade stage")
+                    add_losses(losses, {f"{name}_{index + 2}": loss * stage.loss_weight}, "a cascade stage")
                 if index + 1 < len(self.cascade):
                     refined = stage._refine(samples.boxes, logits, deltas, image_sizes[samples.image_index])
-        return trained
+        return losses, Trained(every, first, padded)
 
     def _most_foreground(self) -> int:
         """How many of an image's samples can be."""

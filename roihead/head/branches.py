@@ -18,7 +18,7 @@ from .targets import GroundTruth
 
 class Branches(MaskBranch, KeypointBranch, OwnBranches):
     if TYPE_CHECKING:
-        _branch_places: tuple[int, ...]  # a range over their outputs that TorchScript unrolls
+        _branch_places: tuple[int, ...]  # their outputs' indices, as a tuple that TorchScript unrolls
 
     def _built_in_kinds(self) -> dict[str, str]:
         """Each has one target and one output, of the same name."""
@@ -36,36 +36,43 @@ class Branches(MaskBranch, KeypointBranch, OwnBranches):
         return kinds
 
     def _run_branches(
-        self, features: list[Tensor], found: Detections, rows: Rows, classes: int
-    ) -> tuple[Detections, list[Tensor]]:
-        """The detections, which a branch may have rescored, and the branches' padded outputs."""
+        self, features: list[Tensor], found: Detections, rows: Rows, classes: int, outputs: list[Tensor]
+    ) -> Tensor:
+        """Appends their padded outputs to `outputs`. Returns each row's score, which a branch may have changed."""
         labels, scores = found.labels.flatten().index_select(0, rows.slot), found.scores.flatten()
         rois = RoIs(rows.boxes, rows.image_index, labels.long(), scores.index_select(0, rows.slot))
-        values: list[Tensor] = []
         earlier: dict[str, Tensor] = {}
         if self.mask_head is not None:
             masks = self._masks(features, rois, classes)
-            values.append(masks)
+            outputs.append(into_slots(masks, rows, found.count))
             if self._shares_outputs:
                 earlier["masks"] = masks
         if self.keypoint_head is not None:
             keypoints = self._keypoints(self._heatmaps(features, rois), rois)
-            values.append(keypoints)
+            outputs.append(into_slots(keypoints, rows, found.count))
             if self._shares_outputs:
                 earlier["keypoints"] = keypoints
-        scores = self._own_outputs(features, rois, earlier, values)
-        if self._rescores:
-            found, rows = _reranked(found, rows, scores)
-        outputs: list[Tensor] = []
+        return self._own_outputs(features, rois, earlier, outputs, rows, found.count)
+
+    def _reranked(self, outputs: list[Tensor], scores: Tensor, count: Tensor) -> list[Tensor]:
+        """By their new `scores` [B, D], of which NaN counts as the lowest."""
+        ranks = torch.where(
+            real_slots(count, scores.size(1)), torch.where(scores > -3e38, scores, -3e38), -float("inf")
+        )
+        order = ranks.sort(dim=1, descending=True)[1]
+        rows = order + torch.arange(order.size(0), device=order.device).unsqueeze(1) * order.size(1)
+        boxes, labels, source = outputs[0].flatten(0, 1)[rows], outputs[2].gather(1, order), outputs[3].gather(1, order)
+        ranked = [boxes, scores.gather(1, order), labels, source, count]
         for place in self._branch_places:
-            outputs.append(into_slots(values[place], rows, found.count))
-        return found, outputs
+            ranked.append(outputs[place].flatten(0, 1)[rows])
+        return ranked
 
     def _train_branches(
         self,
         features: list[Tensor],
         samples: Samples,
         scores: Tensor,
+        losses: dict[str, Tensor],
         trained: Trained,
         gt: GroundTruth,
         targets: list[dict[str, Tensor]],
@@ -75,28 +82,14 @@ class Branches(MaskBranch, KeypointBranch, OwnBranches):
         earlier: dict[str, Tensor] = {}
         if self.mask_head is not None:
             loss, logits = self._train_masks(features, samples, targets, trained.logits.size(1))
-            add_losses(trained.losses, {"loss_mask": loss}, "the mask branch")
-            self._train_stage_masks(features, trained, gt, targets)
+            add_losses(losses, {"loss_mask": loss}, "the mask branch")
+            self._train_stage_masks(features, losses, trained, gt, targets)
             if self._shares_outputs:
                 earlier["masks"] = logits.sigmoid()
         if self.keypoint_head is not None:
             heatmaps = self._heatmaps(features, rois)
             loss = self._keypoint_loss(heatmaps, samples, gt, targets)
-            add_losses(trained.losses, {"loss_keypoint": loss}, "the keypoint branch")
+            add_losses(losses, {"loss_keypoint": loss}, "the keypoint branch")
             if self._shares_outputs:
                 earlier["keypoints"] = self._keypoints(heatmaps, rois)
-        self._own_losses(features, rois, earlier, samples, gt, targets, trained.losses)
-
-
-def _reranked(found: Detections, rows: Rows, scores: Tensor) -> tuple[Detections, Rows]:
-    """By the rows' new `scores` [N], of which NaN counts as the lowest."""
-    real = real_slots(found.count, found.scores.size(1))
-    scores = into_slots(scores, rows, found.count)
-    ranks = torch.where(real, torch.where(scores > -3e38, scores, -3e38), -float("inf"))
-    order = ranks.sort(dim=1, descending=True)[1]
-    boxes = found.boxes.gather(1, order.unsqueeze(2).expand_as(found.boxes))
-    labels, source = found.labels.gather(1, order), found.source.gather(1, order)
-    return (
-        Detections(boxes, scores.gather(1, order), labels, source, found.count),
-        Rows(rows.boxes, rows.image_index, rows.slot, rows.position.gather(1, order)),
-    )
+        self._own_losses(features, rois, earlier, samples, gt, targets, losses)

@@ -122,6 +122,7 @@ class MaskBranch(nn.Module):
     def _train_stage_masks(
         self,
         features: list[Tensor],
+        losses: dict[str, Tensor],
         trained: Trained,
         gt: GroundTruth,
         targets: list[dict[str, Tensor]],
@@ -133,7 +134,7 @@ class MaskBranch(nn.Module):
                 own = foreground(every, foreground_rows(every, 1, every.boxes.size(0) if trained.padded else None), gt)
                 logits = stage.mask_layers(self.mask_roi_pool(features, own.boxes, own.image_index))
                 loss = self._mask_loss(logits, own, targets, trained.logits.size(1))[0] * stage.loss_weight
-                add_losses(trained.losses, {f"loss_mask_{index + 2}": loss}, "a cascade stage")
+                add_losses(losses, {f"loss_mask_{index + 2}": loss}, "a cascade stage")
 
     def _mask_loss(
         self, logits: Tensor, samples: Samples, targets: list[dict[str, Tensor]], classes: int

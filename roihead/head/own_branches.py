@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from ..ops import Detections
+from ..ops.padding import Rows, into_slots
 from .branch import Branch, RoIs
 from .samples import Samples, matched, matched_masks
 from .stage import add_losses
@@ -53,9 +54,15 @@ class OwnBranches(nn.Module):
         return kinds
 
     def _own_outputs(
-        self, features: list[Tensor], rois: RoIs, earlier: dict[str, Tensor], values: list[Tensor]
+        self,
+        features: list[Tensor],
+        rois: RoIs,
+        earlier: dict[str, Tensor],
+        values: list[Tensor],
+        rows: Rows,
+        count: Tensor,
     ) -> Tensor:
-        """Appends their outputs to `values`, and returns the scores."""
+        """Appends their padded outputs to `values`, and returns the scores."""
         for name, branch in self.branches.items():
             if hasattr(branch, "is_long_form"):
                 outputs = branch(features, rois, earlier)
@@ -64,10 +71,10 @@ class OwnBranches(nn.Module):
                     if key == "scores":
                         rois = RoIs(rois.boxes, rois.image_index, rois.labels, outputs[key].detach().float())
                     else:
-                        values.append(outputs[key])
+                        values.append(into_slots(outputs[key], rows, count))
             else:
                 value = branch(features, rois.boxes, rois.image_index, rois.labels)
-                values.append(value)
+                values.append(into_slots(value, rows, count))
                 if self._shares_outputs:
                     earlier[name] = value
         return rois.scores

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..ops import Detections, PyramidRoIAlign
 from ..ops._regions import FirstMap, MapPooler
+from ..ops.padding import into_slots
 from ..ops.presets import TORCHVISION, Preset
 from .box_stages import BoxStages
 from .branches import Branches
@@ -147,7 +148,7 @@ class RoIHead(BoxStages, Branches):
         outputs = self._built_in_kinds() | self._add_branches(branches or {}, self._built_in_kinds())
         self.output_names = [*Detections._fields, *outputs]
         self.output_kinds = {"boxes": "boxes"} | {name: kind for name, kind in outputs.items() if kind != "values"}
-        self._branch_places = tuple(range(len(outputs)))
+        self._branch_places = tuple(range(len(Detections._fields), len(self.output_names)))
         self._has_instance_branches = bool(outputs or branches)
         self._has_batch_norm = False  # for a script
         # For the export of a scripted head, whose class is gone.
@@ -243,13 +244,13 @@ class RoIHead(BoxStages, Branches):
         """Apart, since an override cannot call `super()` in TorchScript."""
         scored = self._score(features, proposals, proposal_count, image_sizes)
         found = self._select(scored, proposal_count, image_sizes, thresholds)
-        more: list[Tensor] = []
+        outputs = [found.boxes, found.scores, found.labels, found.source, found.count]
         if self._has_instance_branches:
             rows = self._valid_rows(found.boxes, found.count)
-            found, more = self._run_branches(features, found, rows, scored.logits.size(1))
-        outputs = [found.boxes, found.scores, found.labels, found.source, found.count]
-        for place in self._branch_places:
-            outputs.append(more[place])
+            scores = self._run_branches(features, found, rows, scored.logits.size(1), outputs)
+            if self._rescores:
+                outputs = self._reranked(outputs, into_slots(scores, rows, found.count), found.count)
+                found = Detections(outputs[0], outputs[1], outputs[2], outputs[3], found.count)
         if details:
             class_scores, vectors = self._details(scored, found)
             outputs.append(class_scores)
@@ -268,13 +269,13 @@ class RoIHead(BoxStages, Branches):
         padded, images = is_padded(targets) and self._can_pad(), proposals.size(0)
         regions = ignored_regions(targets, proposals.device)
         samples = self._sample(features, proposals, proposal_count, gt, regions, padded)
-        trained = self._train_stages(features, samples, image_sizes, gt, padded)
+        losses, trained = self._train_stages(features, samples, image_sizes, gt, padded)
         if self._has_instance_branches:
             rows = foreground_rows(samples, images, self._most_foreground() if padded else None)
             objects = foreground(samples, rows, gt)
             scores = self._own_scores(trained.logits, rows, objects) if self._shares_outputs else objects.weights
-            self._train_branches(features, objects, scores, trained, gt, targets)
-        return trained.losses
+            self._train_branches(features, objects, scores, losses, trained, gt, targets)
+        return losses
 
     def check_targets(self, targets: list[dict[str, Tensor]], images: int) -> None:
         """Raises an error that names the image and the object. Of padded targets it checks only the shapes."""

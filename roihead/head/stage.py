@@ -33,9 +33,8 @@ class Scored(NamedTuple):
 
 
 class Trained(NamedTuple):
-    """What the stages make of a training step."""
+    """What the stages make of a training step. Change nothing within it, since TorchScript would not notice."""
 
-    losses: dict[str, Tensor]
     samples: list[Samples]  # each stage's
     logits: Tensor  # the first stage's
     padded: bool  # whether the step keeps fixed shapes

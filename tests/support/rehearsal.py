@@ -27,6 +27,7 @@ class Graph(TorchDispatchMode):
         self.calls.append((op, args, kwargs or {}, result := op(*args, **kwargs or {})))
         return result
 
+    @torch.no_grad()
     def replay(self):
         for op, args, kwargs, result in self.calls:
             for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
