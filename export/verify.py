@@ -46,7 +46,7 @@ def verify(
     seen = to_bytes if "frames" in predictor.inputs else np.asarray  # such a file takes only 8 bits
     sides = {
         "export": _Timed(lambda pixels: predictor([pixels])[0]),
-        "source": _Timed(lambda x: _run(source, seen(x), metadata)),
+        "source": _Timed(lambda x: run_in_torch(source, seen(x), metadata)),
     }
     results: dict[str, list[Row]] = {name: [] for name in sides}
     pairs: list[dict[str, Any]] = []
@@ -129,17 +129,19 @@ def _as_exported(source: nn.Module, predictor: Predictor) -> tuple[nn.Module, di
     return source.to("cpu", torch.float32).eval(), changes
 
 
-def _run(model: nn.Module, pixels: Pixels, metadata: Metadata) -> dict[str, Any]:
+def run_in_torch(model: nn.Module, pixels: Pixels, metadata: Metadata, device: Any = "cpu") -> dict[str, Any]:
+    """The detections as `Predictor` gives them, with any masks run-length encoded."""
     size = pixels.shape[:2]
     is_large = size[0] * size[1] * (metadata.max_detections or 100) > _MOST_PASTED
     image = torch.from_numpy(pixels.astype("float32")).div_(WHITE[pixels.dtype.name]).permute(2, 0, 1)
     with torch.no_grad(), _sparing(model) if is_large else contextlib.nullcontext():
-        [found] = model([image])
-    arrays = {name: value.numpy() for name, value in found.items()}
-    if "masks" in arrays and is_large:
-        arrays["masks"] = finish_masks(arrays["masks"][:, 0], arrays["boxes"], size, metadata.paste == "aligned", "rle")
-    elif "masks" in arrays:
-        arrays["masks"] = [run_lengths(mask[0] >= 0.5) for mask in arrays["masks"]]
+        [found] = model([image.to(device)])
+    arrays = {name: value.cpu().numpy() for name, value in found.items()}
+    for name in (name for name, kind in metadata.kinds.items() if kind == "masks" and name in arrays):
+        if is_large:
+            arrays[name] = finish_masks(arrays[name][:, 0], arrays["boxes"], size, metadata.paste == "aligned", "rle")
+        else:
+            arrays[name] = [run_lengths(mask[0] >= 0.5) for mask in arrays[name]]
     return arrays
 
 

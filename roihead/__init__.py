@@ -9,13 +9,21 @@ if TYPE_CHECKING:
     from . import export, head, ops
     from .converters import convert
     from .detector.build import build_detector
+    from .export.runtime.evaluate import evaluate
     from .head import RoIHead
+    from .training import train
 else:
     __getattr__ = lazy_names(
         __name__,
-        {"RoIHead": ".head", "build_detector": ".detector.build", "convert": ".converters"},
+        {
+            "RoIHead": ".head",
+            "build_detector": ".detector.build",
+            "convert": ".converters",
+            "evaluate": ".export.runtime.evaluate",
+            "train": ".training",
+        },
         submodules=("export", "head", "ops"),
     )
 
-__all__ = ["RoIHead", "build_detector", "convert", "export", "head", "library_path", "ops"]
+__all__ = ["RoIHead", "build_detector", "convert", "evaluate", "export", "head", "library_path", "ops", "train"]
 __version__ = "0.1.0"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
-_DRAFTS = ".roihead-"
+DRAFTS = ".roihead-"
 
 
 def require_file(path: PathLike) -> Path:
@@ -37,7 +37,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
         raise OSError(f"{named} is a device or a pipe. Give the name of the file to write")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"the folder {named.parent} does not exist")
-    with naming(named), tempfile.TemporaryDirectory(dir=target.parent, prefix=_DRAFTS) as folder:
+    with naming(named), tempfile.TemporaryDirectory(dir=target.parent, prefix=DRAFTS) as folder:
         draft = Path(folder, named.name)
         yield draft
         draft.replace(target)
@@ -49,7 +49,7 @@ def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno and (error.filename is None or _DRAFTS in str(error.filename)):
+        if error.errno and (error.filename is None or DRAFTS in str(error.filename)):
             raise OSError(error.errno, error.strerror, str(path)) from error
         raise
 

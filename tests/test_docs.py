@@ -48,7 +48,7 @@ def test_the_readme_with_a_tiny_model_for_its_resnet(tmp_path, monkeypatch):
     Path("photos").mkdir()
     Image.fromarray(torch.randint(256, (90, 120, 3), dtype=torch.uint8).numpy()).save("photos/one.png")
     for command in commands("README.md"):
-        if "config.yaml" in command:  # converters/test_recorded.py runs that one
+        if "config.yaml" in command or command[0] in ("train", "eval"):  # tests/converters and training run those
             continue
         if command[0] == "engine":
             require_builder()
@@ -66,6 +66,8 @@ def test_every_command_parses():
         "verify",
         "detect",
         "bundle",
+        "train",
+        "eval",
     }
 
 

@@ -1,9 +1,12 @@
 """Writes a detector or a bare RoIHead as one ONNX file."""
 
+import contextlib
 import copy
 import dataclasses
 import io
-from collections.abc import Sequence
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Literal, cast
 
 import onnx
@@ -92,6 +95,18 @@ def export_onnx(
             attach_fallbacks(proto)
         onnx.helper.set_model_props(proto, {ONNX_KEY: metadata.to_json()})
         draft.write_bytes(proto.SerializeToString())
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hides torch's notes on its exporters and on TorchScript, which are nothing that a user can act on."""
+    logger = logging.getLogger("torch.onnx")
+    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.simplefilter("ignore", DeprecationWarning)
+        yield
 
 
 def _set_canvas(detector: Detector, size: Size) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.machinery
+import json
 import os
 import sys
 import types
@@ -19,8 +20,9 @@ from roihead.detector import Detector
 from roihead.head import RoIHead
 
 from .checkpoints import Checkpoint
+from .plans import TIMM, Plan, fit, from_timm
 
-_CHECKPOINTS = (".pth", ".pt", ".ckpt", ".pkl", ".safetensors")
+CHECKPOINTS = (".pth", ".pt", ".ckpt", ".pkl", ".safetensors")
 # A builder's options that the length of a weight gives away.
 _COUNTED = {
     "num_classes": "roi_heads.box_predictor.cls_score.bias",
@@ -32,8 +34,9 @@ def load_model(source: PathLike, weights: PathLike | None = None) -> Detector | 
     """The model of `roihead export SOURCE --weights WEIGHTS`, as one of ours and in eval mode.
 
     Args:
-        source: a detectron2 config, an MMDetection config or a checkpoint that holds one, a torchvision name,
-            `module:factory` or `file.py:factory`. An MMDetection config file is code, and is run.
+        source: a checkpoint of `roihead train`, a detectron2 config, an MMDetection config or a checkpoint that
+            holds one, a torchvision name, `module:factory` or `file.py:factory`.
+            An MMDetection config file is code, and is run.
         weights: a checkpoint. For a torchvision name, also the name of its published weights.
     """
     model = read_source(os.fspath(source), None if weights is None else os.fspath(weights))[0]
@@ -42,20 +45,25 @@ def load_model(source: PathLike, weights: PathLike | None = None) -> Detector | 
 
 def read_source(source: str, weights: str | None) -> tuple[nn.Module, list[str] | None]:
     """Returns the model as its source builds it, and its class names where they are known."""
-    if Path(source).suffix.lower() in (".yaml", ".yml", ".py", *_CHECKPOINTS):
-        return _from_config(Path(source), weights)
-    if ":" in source:
-        checkpoint = None if weights is None else Checkpoint.read(weights)
-        with neighbours_of(source):
-            model = _call_factory(*source.rsplit(":", 1))
-        if checkpoint:
-            checkpoint.strip_prefix(model.state_dict())
-    else:
+    holder = Checkpoint.read(source) if Path(source).suffix.lower() in CHECKPOINTS else None
+    if not is_config(source) and ":" not in source:
         models = _torchvision_models(source)
         published = models.get_model_weights(source)
         if weights in (*published.__members__, "DEFAULT"):
             return models.get_model(source, weights=weights), list(published[weights].meta["categories"])
-        checkpoint = _read_or_warn(weights, "Pass --weights FILE, or --weights DEFAULT for COCO's")
+    checkpoint = holder if weights is None else Checkpoint.read(weights)
+    if checkpoint and (plan := Plan.of(checkpoint)):
+        return _from_plan(plan, source, checkpoint)
+    if is_config(source):
+        return _from_config(Path(source), read_config(Path(source), holder), checkpoint)
+    if source.startswith(TIMM):
+        raise ValueError(f"{source} is only a backbone. Train it with `roihead train`, and give that run's checkpoint")
+    if ":" in source:
+        model = _call_factory(source)
+        if checkpoint:
+            checkpoint.strip_prefix(model.state_dict())
+    else:
+        _warn_if_random(checkpoint, "Pass --weights FILE, or --weights DEFAULT for COCO's")
         model = _build_for(checkpoint, models, source)
     if checkpoint is None:
         return model, None
@@ -63,29 +71,61 @@ def read_source(source: str, weights: str | None) -> tuple[nn.Module, list[str] 
     return model, checkpoint.notes.get("class_names")
 
 
-def _read_or_warn(weights: str | None, advice: str) -> Checkpoint | None:
-    if weights is None:
-        warnings.warn(f"the weights are random. {advice}", stacklevel=4)
-    return None if weights is None else Checkpoint.read(weights)
+def is_config(source: str) -> bool:
+    """Or a checkpoint, which may hold one."""
+    return Path(source).suffix.lower() in (".yaml", ".yml", ".py", *CHECKPOINTS)
 
 
-def _from_config(path: Path, weights: str | None) -> tuple[nn.Module, list[str] | None]:
-    from roihead.converters import detectron2_config, mmdetection_config
-    from roihead.converters.settings import UnsupportedSetting
-
+def read_config(path: Path, holder: Checkpoint | None = None) -> dict[str, Any]:
     from .configs import config_within, read_detectron2
     from .python_configs import read_mmdetection
 
-    suffix, holder = path.suffix.lower(), None
-    if suffix in _CHECKPOINTS:
-        config = config_within(holder := Checkpoint.read(str(path)))
+    if path.suffix.lower() in CHECKPOINTS:
+        return config_within(holder or Checkpoint.read(str(path)))
+    return read_mmdetection(path) if path.suffix.lower() == ".py" else read_detectron2(path)
+
+
+def _warn_if_random(checkpoint: Checkpoint | None, advice: str) -> None:
+    if checkpoint is None:
+        warnings.warn(f"the weights are random. {advice}", stacklevel=4)
+
+
+def _from_plan(plan: Plan, source: str, checkpoint: Checkpoint) -> tuple[Detector, list[str]]:
+    """A factory is code, so only the caller may name one."""
+    if ":" in source and not is_config(source) and not source.startswith(TIMM):
+        built = _call_factory(source)
+    elif plan.config is not None:
+        built = _build_config(Path(plan.source), json.loads(plan.config)).detector
+    elif plan.source.startswith(TIMM):
+        built = from_timm(plan, None)
+    elif ":" not in plan.source:
+        built = _build_for(checkpoint, _torchvision_models(plan.source), plan.source)
     else:
-        config = read_mmdetection(path) if suffix == ".py" else read_detectron2(path)
+        raise ValueError(
+            f"{checkpoint.path} is from the factory {plan.source}, and a checkpoint runs no code. Give the factory as "
+            f"MODEL, and --weights {checkpoint.path}"
+        )
+    checkpoint.load_into(model := fit(built, plan), plan.source)
+    return model, plan.names_by_label(model)
+
+
+def _build_config(path: Path, config: dict[str, Any]) -> Any:
+    from roihead.converters import detectron2_config, mmdetection_config
+    from roihead.converters.settings import UnsupportedSetting
+
     try:
-        built = (detectron2_config if suffix.startswith(".y") else mmdetection_config).from_config(config)
+        return (detectron2_config if path.suffix.lower().startswith(".y") else mmdetection_config).from_config(config)
     except UnsupportedSetting as error:
         raise UnsupportedSetting(f"in {path}, {error}") from None
-    checkpoint = holder if holder and weights is None else _read_or_warn(weights, "Pass --weights FILE")
+
+
+def _from_config(
+    path: Path, config: dict[str, Any], checkpoint: Checkpoint | None
+) -> tuple[nn.Module, list[str] | None]:
+    from roihead.converters import mmdetection_config
+
+    built = _build_config(path, config)
+    _warn_if_random(checkpoint, "Pass --weights FILE")
     if checkpoint:
         keys = built.stored_keys()
         checkpoint.strip_prefix([*keys, *keys.values()])
@@ -150,7 +190,7 @@ def _torchvision_models(name: str) -> Any:
 def neighbours_of(source: str) -> Iterator[None]:
     """Within this a factory's code may import its neighbours, as under `python file.py` or `python -m module`."""
     before, home = sys.path[:], source.rpartition(":")[0]
-    if home:
+    if home and not source.startswith(TIMM):
         sys.path.insert(0, str(Path(home).parent.resolve() if home.endswith(".py") else Path.cwd()))
     try:
         yield
@@ -158,18 +198,20 @@ def neighbours_of(source: str) -> Iterator[None]:
         sys.path[:] = before
 
 
-def _call_factory(home: str, name: str) -> nn.Module:
-    if home.endswith(".py"):
-        loader = importlib.machinery.SourceFileLoader(f"_roihead_source_{Path(home).stem}", str(require_file(home)))
-        module = sys.modules[loader.name] = types.ModuleType(loader.name)
-        module.__file__ = home
-        loader.exec_module(module)
-    else:
-        module = importlib.import_module(home)
-    names = vars(module)
-    if not callable(names.get(name)):
-        raise ValueError(f"{home} has no function {name}")
-    model = names[name]()
+def _call_factory(source: str) -> nn.Module:
+    home, name = source.rsplit(":", 1)
+    with neighbours_of(source):
+        if home.endswith(".py"):
+            path = str(require_file(home))
+            loader = importlib.machinery.SourceFileLoader(f"_roihead_source_{Path(home).stem}", path)
+            module = sys.modules[loader.name] = types.ModuleType(loader.name)
+            module.__file__ = home
+            loader.exec_module(module)
+        else:
+            module = importlib.import_module(home)
+        if not callable(vars(module).get(name)):
+            raise ValueError(f"{home} has no function {name}")
+        model = vars(module)[name]()
     if not isinstance(model, nn.Module):
         raise TypeError(f"{home}:{name} must return a model, but returned a {type(model).__name__}")
     return model

@@ -12,12 +12,14 @@ from typing import NoReturn
 
 from .. import __version__
 from .._files import printable
-from . import bundle, detect, engine, export, info, verify
+from . import bundle, detect, engine, eval, export, info, train, verify
 from .output import note
 
 # Of each module that we import, the package. Another missing module may be a typo, which pip must not be sent for.
 _PACKAGES = {"PIL": "pillow", "google": "protobuf", "font_roboto": "font-roboto", "yaml": "pyyaml"}
-_PACKAGES |= {name: name for name in ("contourpy", "imagecodecs", "msgspec", "numpy", "onnx", "onnxscript")}
+_PACKAGES |= {
+    name: name for name in ("contourpy", "imagecodecs", "matplotlib", "msgspec", "numpy", "onnx", "onnxscript")
+}
 _PACKAGES |= {name: name for name in ("pycocotools", "safetensors", "tifffile", "torch", "torchvision", "tqdm")}
 
 
@@ -27,10 +29,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="roihead", description="Deploy R-CNNs to ONNX Runtime and TensorRT.")
+    parser = _Parser(prog="roihead", description="Train R-CNNs, and deploy them to ONNX Runtime and TensorRT.")
     parser.add_argument("--version", action="version", version=f"roihead {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (export, engine, verify, detect, bundle, info):
+    for command in (train, eval, export, engine, verify, detect, bundle, info):
         name = command.__name__.rpartition(".")[2]
         subparser = subparsers.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
         subparser.set_defaults(run=command.run)

@@ -1,8 +1,6 @@
 """`roihead export`."""
 
 import argparse
-import logging
-import warnings
 from pathlib import Path
 
 from .flags import SOURCE, WEIGHTS, add_thresholds, count, given, refuse_to_replace, size
@@ -47,7 +45,7 @@ def _export(arguments: argparse.Namespace) -> int:
     from ..data.class_names import parse_class_names
     from ..detector import head_of
     from ..export.graph.jobs import describe
-    from ..export.graph.onnx_file import export_onnx
+    from ..export.graph.onnx_file import export_onnx, quietly
     from ..export.graph.torchscript import export_torchscript
     from ..export.loading.overrides import Overrides
     from ..export.loading.sources import read_source
@@ -65,11 +63,7 @@ def _export(arguments: argparse.Namespace) -> int:
         names = parse_class_names(arguments.classes, head_of(model).num_classes, describe(model, None).background)
     if arguments.head_only:
         model = head_of(model)
-    # The exporters' notes on their own internals are nothing that a user can act on.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
-        warnings.simplefilter("ignore", DeprecationWarning)
+    with quietly():
         if arguments.torchscript:
             export_torchscript(model, arguments.output, names)
         else:

@@ -5,8 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-SOURCE = "a torchvision name, a config of detectron2 or MMDetection, module:factory or file.py:factory"
+SOURCE = (
+    "a run's checkpoint, a torchvision name, a config of detectron2 or MMDetection, module:factory or file.py:factory"
+)
 WEIGHTS = "a checkpoint, or DEFAULT for torchvision's published weights"
+DATA = "a folder of labelled images, a COCO file or a data.yaml"
 EXPORTED = "an ONNX file or an engine"
 
 
@@ -38,6 +41,10 @@ def add_run_flags(parser: argparse.ArgumentParser, images: str, coco: str) -> No
     parser.add_argument("file", type=Path, metavar="FILE", help=EXPORTED)
     parser.add_argument("images", type=Path, nargs=images, metavar="IMAGE", help="files, or folders of them")
     parser.add_argument("--coco", type=Path, metavar="JSON", help=coco)
+    add_provider(parser)
+
+
+def add_provider(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--provider", choices=["cuda", "cpu"], help="default: cuda where it is installed")
 
 

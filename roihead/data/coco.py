@@ -1,30 +1,32 @@
-"""COCO's formats: an annotation file, result rows, and their AP by pycocotools."""
+"""COCO's formats: an annotation file and result rows."""
 
 import contextlib
-import copy
 import io
 import itertools
 import json
+import math
 import re
 import unicodedata
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 from pycocotools import mask
 from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from .._files import PathLike, read_text
+from .objects import KINDS, Object, Size, kinds_of
+from .scoring import Scores, match
 
 Row = dict[str, Any]
 
 _BUILT_IN = ("boxes", "labels", "scores", "masks", "keypoints", "keypoints_scores")
 # Those of a result, and those by which pycocotools tells what kind of result it has.
 _COCO_KEYS = ("image_id", "file_name", "category_id", "category_name", "bbox", "score", "segmentation", "caption")
+_WORDS = {"true": 1, **dict.fromkeys(("false", "none", "", "n/a", "unknown"), 0)}
 
 
 class CocoFile:
@@ -66,34 +68,12 @@ class CocoFile:
                 _complete(row)
             except (ValueError, KeyError, TypeError, OverflowError) as error:
                 raise ValueError(f"{name} cannot be read: {error}") from error
-        _index(self.index)
+        with contextlib.redirect_stdout(io.StringIO()):
+            self.index.createIndex()
+        self._names = {category["id"]: category["name"] for category in self.categories}
 
     def by_label(self, num_classes: int | None, background: int, names: Sequence[str] | None = None) -> dict[int, Row]:
-        """The category of each of a model's labels: by name, or else in order, or else where the label is the id."""
-        num_classes = num_classes or len(names or ()) or len(self.categories) + 1
-        labels = [label for label in range(num_classes) if label != background]
-        own = {label: names[label].casefold() for label in labels} if names else {}
-        named = {category["name"].casefold(): category for category in self.categories}
-        by_name = {label: named[name] for label, name in own.items() if name in named}
-        strangers = named.keys() - {name.casefold() for name in names or ()}
-        if names and len(named) == len(self.categories) and (not strangers or len(by_name) == len(labels)):
-            return by_name
-        if len(self.categories) == len(labels):
-            found = dict(zip(labels, self.categories, strict=True))
-        elif background == 0 and all(_key(category["id"]) in range(num_classes) for category in self.categories):
-            found = {int(_key(row["id"])): row for row in self.categories if _key(row["id"]) != background}
-        else:
-            raise ValueError(
-                f"{self.path} has {len(self.categories)} categories, and the model {len(labels)} classes. "
-                "Export it with --classes, so that they can be matched by name"
-            )
-        for label, category in by_name.items():
-            if label not in found or found[label]["name"].casefold() != own[label]:
-                raise ValueError(
-                    f"{self.path} and the model share only some names, and put {category['name']!r} in different "
-                    "places. Give both the same names"
-                )
-        return found
+        return by_label(self.categories, self.path, num_classes, background, names)
 
     def identify(self, paths: Iterable[Path]) -> dict[Path, Any]:
         """The id of each listed image among `paths`: that of the file name whose folders match the furthest.
@@ -132,55 +112,74 @@ class CocoFile:
         self.index.imgs[image_id].setdefault("height", height)
         self.index.imgs[image_id].setdefault("width", width)
 
+    def size_of(self, image_id: Any) -> Size:
+        """0 for a side that the file does not state."""
+        return self.index.imgs[image_id].get("height", 0), self.index.imgs[image_id].get("width", 0)
+
+    def objects(self, image_id: Any, size: Size) -> Iterator[Object]:
+        for row in self.index.imgToAnns.get(image_id, ()):
+            (x, y, width, height), shape = row["bbox"], row.get("segmentation") or None
+            if isinstance(shape, list):
+                shape = [outline for outline in shape if len(outline) >= 6] or None
+            elif shape and min(size) and not (isinstance(shape, dict) and tuple(shape.get("size", ())) == size):
+                raise ValueError(f"the mask of annotation {row['id']} of {self.path} does not have its image's size")
+            name, box = self._names[row["category_id"]], (x, y, x + width, y + height)
+            yield Object(name, box, shape, row.get("keypoints") or None, bool(row["iscrowd"]), row["area"])
+
     def average_precision(self, results: Sequence[Row], image_ids: Iterable[Any]) -> dict[str, float]:
-        """For boxes and, where both sides have them, for masks and for COCO's 17 keypoints."""
-        annotations, image_ids = self.index.dataset["annotations"], list(image_ids)
-        if not any(self.index.imgToAnns.get(image_id) for image_id in image_ids):
+        """For boxes and, where both sides have them, for masks and keypoints."""
+        rows = defaultdict(list)
+        for row in (row for row in results if row["category_id"] in self._names):
+            rows[row["image_id"]].append(row | {"category_name": self._names[row["category_id"]]})
+        objects = {i: list(self.objects(i, self.size_of(i))) for i in sorted(image_ids, key=_order)}
+        if not any(objects.values()):
             raise ValueError(f"{self.path} has no annotations for these images, so there is no AP")
-        if not (results := [row for row in results if row["category_id"] in self.index.cats]):
-            return {"box": 0.0}
-        kinds = {"box": ("bbox", "bbox")}
-        if "segmentation" in results[0] and all(row.get("segmentation") for row in annotations):
-            kinds["mask"] = "segm", "segmentation"
-        if all(len(row.get("keypoints", ())) == 17 * 3 for row in (results[0], *annotations)):
-            kinds["keypoint"] = "keypoints", "keypoints"  # the only kind whose tolerances COCO defines
-        # pycocotools needs ids that are numbers, and takes a match with the annotation 0 for none.
-        numbers = {image_id: number for number, image_id in enumerate(sorted(self.images, key=_order))}
-        labels = {category["id"]: number for number, category in enumerate(self.categories)}
-
-        def numbered(row: Row) -> Row:
-            return row | {"image_id": numbers[row["image_id"]], "category_id": labels[row["category_id"]]}
-
-        truth, scores = COCO(), {}
-        truth.dataset = {
-            "info": {},
-            "images": [self.index.imgs[image_id] | {"id": number} for image_id, number in numbers.items()],
-            "categories": [{"id": number} for number in labels.values()],
-            "annotations": [numbered(row) | {"id": number} for number, row in enumerate(annotations, start=1)],
-        }
-        _index(truth)
-        for name, (kind, key) in kinds.items():
-            fields = "image_id", "category_id", "score", key
-            rows = [numbered({field: row[field] for field in fields}) for row in results]
-            with contextlib.redirect_stdout(io.StringIO()):
-                evaluation = COCOeval(truth, truth.loadRes(copy.deepcopy(rows)), kind)
-                evaluation.params.imgIds = [numbers[image_id] for image_id in image_ids]
-                evaluation.evaluate()
-                evaluation.accumulate()
-                evaluation.summarize()
-            scores[name] = float(evaluation.stats[0])
-        return scores
+        given = {"bbox", *(key.replace("segmentation", "segm") for row in results[:1] for key in row)}
+        kinds = [kind for kind in kinds_of(itertools.chain(*objects.values())) if kind in given]
+        scores = Scores([match(own, rows[i], self.size_of(i), kinds) for i, own in objects.items()])
+        return {KINDS[kind]: value for kind, value in scores.ap().items()}
 
 
-def _index(coco: COCO) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
-        coco.createIndex()
+def by_label(
+    categories: Sequence[Row],
+    path: PathLike,
+    num_classes: int | None,
+    background: int,
+    names: Sequence[str] | None = None,
+) -> dict[int, Row]:
+    """The category of each of a model's labels: by name, or else in order, or else where the label is the id."""
+    num_classes = num_classes or len(names or ()) or len(categories) + 1
+    labels = [label for label in range(num_classes) if label != background]
+    own = {label: names[label].casefold() for label in labels} if names else {}
+    named = {category["name"].casefold(): category for category in categories}
+    by_name = {label: named[name] for label, name in own.items() if name in named}
+    strangers = named.keys() - {name.casefold() for name in names or ()}
+    if names and len(named) == len(categories) and (not strangers or len(by_name) == len(labels)):
+        return by_name
+    if len(categories) == len(labels):
+        found = dict(zip(labels, categories, strict=True))
+    elif background == 0 and all(_key(category["id"]) in range(num_classes) for category in categories):
+        found = {int(_key(row["id"])): row for row in categories if _key(row["id"]) != background}
+    else:
+        raise ValueError(
+            f"{path} has {len(categories)} categories, and the model {len(labels)} classes. "
+            "Export it with --classes, so that they can be matched by name"
+        )
+    for label, category in by_name.items():
+        if label not in found or found[label]["name"].casefold() != own[label]:
+            raise ValueError(
+                f"{path} and the model share only some names, and put {category['name']!r} in different "
+                "places. Give both the same names"
+            )
+    return found
 
 
 def _key(identifier: Any) -> float | str:
     """The same for an id as a number and as text."""
+    if type(identifier) is int:
+        return identifier
     text = str(identifier).strip()
-    return int(match[1]) if (match := re.fullmatch(r"(-?[0-9]{1,100})(\.0*)?", text)) else text
+    return int(whole[1]) if (whole := re.fullmatch(r"(-?[0-9]{1,100})(\.0*)?", text)) else text
 
 
 def _order(identifier: Any) -> tuple[bool, float | str]:
@@ -193,15 +192,15 @@ def _folded(name: str) -> str:
 
 def _number(value: Any) -> float:
     """0 for what tools write where a number is missing."""
-    text = str(value).strip().lower()
-    number = float({"true": 1, **dict.fromkeys(("false", "none", "", "n/a", "unknown"), 0)}.get(text, text))
+    number = value if type(value) in (int, float) else float(_WORDS.get(text := str(value).strip().lower(), text))
     return number if number > 0 else 0
 
 
 def _flat(numbers: Any) -> list[float]:
     """Also from a list of points."""
-    flat: list[float] = np.array(numbers, float).ravel().tolist()
-    return flat
+    if not isinstance(numbers, list):
+        raise TypeError(f"{numbers!r} is not a list")
+    return list(map(float, itertools.chain(*numbers) if numbers and isinstance(numbers[0], list) else numbers))
 
 
 def _complete(row: Row) -> None:
@@ -223,7 +222,7 @@ def _complete(row: Row) -> None:
     if not box:
         raise ValueError("it has no bbox, and no segmentation to take one from")
     _, _, width, height = row["bbox"] = _flat(box)
-    if not np.isfinite(row["bbox"]).all():
+    if not math.isfinite(sum(row["bbox"])):
         raise ValueError(f"its bbox is {box}")
     row["area"] = area or max(width * height, 0)
 

@@ -43,7 +43,8 @@ def draw(pixels: Pixels, rows: Sequence[Row], labels: Mapping[Any, int], font_fi
             warnings.warn(
                 f"the font lacks letters of the name {name}. Give one that has them with --font", stacklevel=1
             )
-        pen.text(corner, f"{name} {row['score']:.2f}", fill=colour, font=font, stroke_width=line, stroke_fill="black")
+        text = f"{name} {row['score']:.2f}" if "score" in row else name
+        pen.text(corner, text, fill=colour, font=font, stroke_width=line, stroke_fill="black")
     return picture
 
 

@@ -16,8 +16,8 @@ from .._files import printable
 from .coco import CocoFile
 from .pixels import Pixels, read_pixels, to_bytes
 
-_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic", ".heif"}
-_SUFFIXES |= {".jp2", ".ppm", ".pgm", ".pnm", ".tga"}
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic", ".heif"}
+SUFFIXES |= {".jp2", ".ppm", ".pgm", ".pnm", ".tga"}
 
 
 def read_image(path: Path, channels: int = 3) -> NDArray[np.uint8]:
@@ -44,7 +44,7 @@ def _images_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
     for path in sorted(folder.glob("[!.]*")):
         if path.is_dir():
             yield from _images_below(path, seen)
-        elif path.suffix.lower() in _SUFFIXES:
+        elif path.suffix.lower() in SUFFIXES:
             yield path
 
 

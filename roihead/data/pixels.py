@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 Pixels = NDArray[Any]  # [H, W, C] of uint8 or uint16
 WHITE = {"uint8": 255, "uint16": 65535}
@@ -35,6 +35,19 @@ def read_pixels(path: Path, channels: int = 3) -> Pixels:
         grey: Pixels = (pixels[:, :, :3] @ _LUMA + 0x8000 >> 16).astype(pixels.dtype)[:, :, None]
         return grey
     return np.ascontiguousarray(pixels[:, :, :channels])
+
+
+def read_size(path: str) -> tuple[tuple[int, int], bool]:
+    """The height and width that `read_pixels` gives, from the header, and whether EXIF has swapped them."""
+    try:
+        with Image.open(path) as stored:
+            exif = Image.Exif()
+            exif.load(stored.info.get("exif", b""))  # `getexif` would decode a whole PNG
+            is_turned = exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return (stored.size if is_turned else (stored.height, stored.width)), is_turned
+    except UnidentifiedImageError:  # HEIC, or a TIFF that Pillow does not read
+        height, width, _ = read_pixels(Path(path)).shape
+        return (height, width), False
 
 
 def to_bytes(pixels: Pixels) -> NDArray[np.uint8]:

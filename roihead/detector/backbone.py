@@ -4,16 +4,21 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
 
+from .._files import require_file
 from ..head.probe import dry_run
 from ..ops.pyramid import guess_octave
 
 
-def timm_backbone(name: str, pretrained: bool, channels: int) -> nn.Module:
+def timm_backbone(name: str, pretrained: bool, channels: int, file: str | None = None) -> nn.Module:
+    """`file` has its weights, in place of those that timm would download."""
     try:
         import timm
     except ImportError as error:
         raise ImportError(f"the backbone {name!r} needs timm: pip install 'roihead[timm]'") from error
-    return timm.create_model(name.removeprefix("timm:"), pretrained, features_only=True, in_chans=channels)
+    overlay = {"file": str(require_file(file))} if file else None
+    return timm.create_model(
+        name.removeprefix("timm:"), pretrained, pretrained_cfg_overlay=overlay, features_only=True, in_chans=channels
+    )
 
 
 class Pyramid(nn.Module):

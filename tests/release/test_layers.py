@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[2]
 LAYERS = ["base", "reference", "ops", "head", "detector", "converters", "export"]
 LAYERS.insert(1, "data")
 LAYERS.append("cli")
+LAYERS.insert(-1, "training")
 
 
 def layer_of(module):

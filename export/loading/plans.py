@@ -1,0 +1,128 @@
+"""How `roihead train` made a model and fitted it to its data. Its checkpoint holds this, to build it again."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import torch
+from torch import nn
+
+from roihead.converters import convert
+from roihead.detector import Detector
+from roihead.head import BoxLayers, KeypointLayers, MaskLayers, MaskPredictor, Sampler
+from roihead.ops import Preset, PyramidRoIAlign
+
+from .checkpoints import Checkpoint
+
+KEY = "roihead_plan"
+TIMM = "timm:"
+_SMALL = 16_000_000  # parameters of a backbone that gets a narrow pyramid and head
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: str  # the MODEL that it started from
+    class_names: list[str]  # without the background
+    masks: bool
+    keypoints: int
+    aspect_ratios: list[float]  # of a timm model's anchors
+    detections: int  # the least limit. A model that allows more keeps its own
+    size: tuple[int, int] | None  # the shorter side and the limit on the longer one, or None for the model's own
+    anchor: float | None  # the side of the smallest anchor. The others and the poolers' levels keep their proportion
+    config: str | None = None  # as JSON, where the source is one
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint | None) -> "Plan | None":
+        if checkpoint is None or KEY not in checkpoint.notes:
+            return None
+        try:
+            return msgspec.convert(checkpoint.notes[KEY], cls)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{checkpoint.path} does not describe its model: {error}") from error
+
+    def names_by_label(self, model: Detector) -> list[str]:
+        return (
+            [*self.class_names, "background"] if model.roi_heads.background_last else ["background", *self.class_names]
+        )
+
+
+def from_timm(plan: Plan, weights: str | None) -> Detector:
+    """`weights` are the backbone's: a file, DEFAULT for timm's, or None."""
+    from roihead.detector.backbone import timm_backbone
+    from roihead.detector.build import build_detector
+
+    backbone = timm_backbone(plan.source, weights is not None, 3, None if weights == "DEFAULT" else weights)
+    classes, parts = len(plan.class_names) + 1, dict[str, Any]()
+    if sum(parameter.numel() for parameter in backbone.parameters()) < _SMALL:
+        parts = {"width": 64, "box_head": BoxLayers(64 * 49, 256), "sampler": Sampler(128), "proposals": (500, 300)}
+        if plan.masks:
+            parts |= {"mask_head": MaskLayers(64, 64), "mask_predictor": MaskPredictor(64, classes, 64)}
+        if plan.keypoints:
+            parts["keypoint_head"] = KeypointLayers(64, 96, 4)
+    preset = Preset(aligned=True, box_loss_beta=0.0)
+    return build_detector(
+        backbone,
+        classes,
+        plan.masks,
+        num_keypoints=plan.keypoints,
+        aspect_ratios=plan.aspect_ratios,
+        preset=preset,
+        **parts,
+    )
+
+
+def fit(source: nn.Module, plan: Plan) -> Detector:
+    """The model with the plan's classes, keypoints, sizes and limits. One that is ours already is changed in place."""
+    model = source if isinstance(source, Detector) else convert(source)
+    head, rpn, classes = model.roi_heads, model.rpn, len(plan.class_names) + 1
+    if (before := head.num_classes) != classes:
+        for stage in (head, *head.cascade):
+            for name in ("cls_score", "bbox_pred"):
+                per_class = 1 if name == "cls_score" else head.coder.width
+                _refit(getattr(stage.box_predictor, name, None), before, classes, per_class, 0.01 / per_class)
+        for layers in (head.mask_predictor, *(stage.mask_layers for stage in head.cascade)):
+            if layers is not None:
+                _refit(_last_layer(layers), before, classes, 1, 0.01)
+        head.num_classes = classes
+    if head.num_keypoints not in (0, plan.keypoints):
+        _resize(_last_layer(head.keypoint_predictor), plan.keypoints, 0.01)
+        head.num_keypoints = plan.keypoints
+
+    head.detections_per_img = max(head.detections_per_img, plan.detections)
+    for name in ("top_per_level", "max_proposals"):
+        setattr(rpn, name, tuple(max(limit, 3 * plan.detections) for limit in getattr(rpn, name)))
+    if plan.size:
+        model.transform.min_size, model.transform.max_size = [plan.size[0]], plan.size[1]
+    if plan.anchor:
+        factor = plan.anchor / anchor_sides(model)[0]
+        rpn.cell_anchors = [factor * number for number in rpn.cell_anchors]
+        for pooler in (layer for layer in head.modules() if isinstance(layer, PyramidRoIAlign)):
+            pooler.level_areas = [factor**2 * area for area in pooler.level_areas]
+    return model
+
+
+def anchor_sides(model: Detector) -> list[float]:
+    """Each anchor's, as that of a square of its area, from the least."""
+    cells = torch.tensor(model.rpn.cell_anchors, dtype=torch.float64).view(-1, 4).tolist()
+    return sorted(math.sqrt((x2 - x1) * (y2 - y1)) for x1, y1, x2, y2 in cells)
+
+
+def _last_layer(module: nn.Module) -> nn.Module | None:
+    return [None, *(x for x in module.modules() if isinstance(x, nn.Linear | nn.Conv2d | nn.ConvTranspose2d))][-1]
+
+
+def _refit(layer: Any, before: int, classes: int, per_class: int, spread: float) -> None:
+    """A layer keeps its form: one output for all classes, or one for each, with or without the background."""
+    if getattr(layer, "bias", None) is None:
+        raise ValueError(f"the model has {before - 1} classes and the data {classes - 1}, and its predictor is its own")
+    had = len(layer.bias) // per_class
+    if had > 1:
+        _resize(layer, (classes - (before - had)) * per_class, spread)
+
+
+def _resize(layer: Any, outputs: int, spread: float) -> None:
+    shape = list(layer.weight.shape)
+    shape[isinstance(layer, nn.ConvTranspose2d)] = outputs
+    layer.weight, layer.bias = nn.Parameter(torch.randn(shape) * spread), nn.Parameter(torch.zeros(outputs))
+    setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", outputs)

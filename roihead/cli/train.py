@@ -1,0 +1,36 @@
+"""`roihead train`."""
+
+import argparse
+from pathlib import Path
+
+from .flags import DATA, SOURCE, count, given
+
+SUMMARY = "train a detector on labelled images, and export it"
+_OPTIONS = ("model", "weights", "steps", "batch", "lr", "size", "flips", "amp", "seed", "resume", "workers", "device")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", type=Path, metavar="DATA", help=DATA)
+    parser.add_argument("--model", metavar="MODEL", help=f"timm:NAME, {SOURCE}")
+    parser.add_argument("--weights", metavar="FILE", help="to start from, or none. A name starts from published ones")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="RUN", help="the folder to write")
+    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in RUN, with its settings")
+    recipe = parser.add_argument_group(
+        "the recipe", "What is not given follows the data and the model, and is printed."
+    )
+    recipe.add_argument("--steps", type=count, metavar="N")
+    recipe.add_argument("--batch", type=count, metavar="N", help="images per step and process")
+    recipe.add_argument("--lr", type=float, metavar="RATE", help="the highest learning rate")
+    recipe.add_argument("--size", type=count, metavar="N", help="the shorter side of a resized image")
+    recipe.add_argument("--flips", choices=["none", "horizontal", "both"])
+    recipe.add_argument("--amp", choices=["float32", "float16", "bfloat16"], help="the layers' precision")
+    recipe.add_argument("--seed", type=int, metavar="N")
+    parser.add_argument("--workers", type=int, metavar="N", help="processes that load images")
+    parser.add_argument("--device", help="cpu, cuda or cuda:1. By default a GPU if there is one")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..training import train
+
+    train(arguments.data, arguments.output, **given(arguments, *_OPTIONS))
+    return 0

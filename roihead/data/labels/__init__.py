@@ -1,0 +1,41 @@
+"""Reads a data set as labelling tools save it. Each format has a module, whose `read` says whether it found one."""
+
+from pathlib import Path
+
+from ..._files import PathLike
+from . import coco, instances, labelme, voc, yolo
+from .folder import Folder
+from .labels import Labels
+
+_FORMATS = {"COCO": coco, "YOLO": yolo, "Pascal VOC": voc, "LabelMe": labelme, "label-image": instances}
+
+
+def read_labels(data: PathLike) -> Labels:
+    """`data` is a folder, a COCO file or a data.yaml."""
+    path, labels = Path(data), Labels()
+    if not path.exists():
+        raise FileNotFoundError(f"there is no file or folder {path}")
+    if path.is_dir():
+        folder = Folder(path)
+        labels.format = next((name for name, reader in _FORMATS.items() if reader.read(folder, labels)), "")
+        if not labels.format:
+            raise ValueError(f"{path} has {len(folder.images):,} images, but no {' or '.join(_FORMATS)} labels")
+    elif path.suffix.lower() in (".yaml", ".yml"):
+        labels.format = "YOLO"
+        yolo.read_config(str(path), labels)
+    elif path.suffix.lower() == ".json":
+        labels.format, home = "COCO", path.absolute().parent
+        coco.read_file(
+            str(path.absolute()), Folder(home.parent if home.name.lower() == "annotations" else home), labels
+        )
+    else:
+        raise ValueError(f"{path} is not a COCO file or a data.yaml. For other labels, give their folder")
+    if not labels.class_names():
+        raise ValueError("\n".join([f"the {labels.format} labels in {path} have no objects", *labels.problems()]))
+    counts = {len(item.keypoints) // 3 for item in labels.objects() if item.keypoints}
+    if len(counts) > 1:
+        raise ValueError(f"the objects in {path} have {sorted(counts)} keypoints, but all must have equally many")
+    return labels
+
+
+__all__ = ["Labels", "read_labels"]

@@ -1,0 +1,199 @@
+"""A whole run: reading the labels, planning, training and exporting."""
+
+import dataclasses
+import hashlib
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchvision.ops import FrozenBatchNorm2d
+
+from .._files import PathLike
+from ..data.coco import result_rows
+from ..data.labels import Labels, read_labels
+from ..data.objects import KINDS, Example
+from ..data.pixels import Pixels
+from ..data.scoring import Scores
+from ..detector import Detector
+from ..export.format.metadata import FORMAT_VERSION
+from ..export.graph.jobs import describe
+from ..export.graph.onnx_file import export_onnx, quietly
+from ..export.loading.plans import KEY, Plan
+from ..export.loading.sources import neighbours_of
+from ..export.runtime.evaluate import match_each, scored_kinds
+from ..export.verify import run_in_torch
+from . import planning
+from .batches import Batches, Targets
+from .loop import Trainer, in_words
+from .ranks import Ranks
+from .run import Run, Settings
+
+_AXES = {"none": (), "horizontal": (0,), "both": (0, 1)}
+_PRECISIONS = ("float32", "float16", "bfloat16")
+_EPOCHS, _LEAST_STEPS = 12, 1000
+
+
+def train(
+    data: PathLike,
+    output: PathLike,
+    *,
+    model: str | None = None,
+    weights: PathLike | None = None,
+    steps: int | None = None,
+    batch: int | None = None,
+    lr: float | None = None,
+    size: int | None = None,
+    flips: str | None = None,
+    amp: str | None = None,
+    seed: int | None = None,
+    resume: bool = False,
+    workers: int | None = None,
+    device: str | None = None,
+) -> dict[str, float]:
+    """Trains a detector, and leaves checkpoint.pth and model.onnx in the folder `output`. It prints what it chooses.
+
+    Args:
+        data: a folder, a COCO file or a data.yaml.
+        model: "timm:NAME", or any source of `roihead.export.load_model`.
+        weights: a file to start from, or "none". A model that is only a name starts from its published ones.
+        batch: images per step and process.
+        lr: the highest learning rate.
+        size: the shorter side of a resized image.
+        flips: "none", "horizontal" or "both".
+        amp: "float16" or "bfloat16" for mixed precision, or "float32".
+        resume: goes on from the checkpoint in `output`, with its settings.
+        workers: processes that load images.
+
+    Returns:
+        The best checkpoint's validation AP: `bbox` and, where they apply, `segm` and `keypoints`.
+    """
+    asked: dict[str, Any] = {"model": model, "weights": weights and os.fspath(weights), "steps": steps, "batch": batch}
+    asked |= {"lr": lr, "size": size, "flips": flips, "amp": amp, "seed": seed}
+    asked = {name: value for name, value in asked.items() if value is not None}
+    _check(asked)
+    ranks, run = Ranks(device), Run(Path(output))
+    stored, labels = run.stored(resume), read_labels(data)
+    training, validation = _split(labels, data, ranks)
+    asked |= {"processes": ranks.count, "labels": _digest(training, validation)}
+    chosen = _resumed(asked, stored["settings"]) if stored else _defaults(asked, training, labels, ranks) | asked
+
+    with neighbours_of(chosen["model"]):
+        torch.manual_seed(chosen["seed"])
+        plan = planning.measure(chosen["model"], training, labels.class_names(), chosen["size"])
+        detector, plan = planning.start(plan, chosen["weights"], chosen["size"] is None)
+        is_small = sum(parameter.numel() for parameter in detector.parameters()) < 20_000_000
+        chosen.setdefault("lr", 6e-4 if is_small else 1e-4)
+        settings = Settings(**dict(chosen, data=str(Path(data).resolve())))
+        ranks.say(*planning.describe(detector, plan), _recipe(settings, ranks))
+
+        trainer = Trainer(detector.to(ranks.device), settings, ranks)
+        if stored:
+            trainer.load(stored)
+            ranks.say(f"Resuming after step {trainer.step:,}")
+        mirrored = labels.mirrored_keypoints() or range(plan.keypoints)
+        parts = training, Targets(detector, plan), detector.transform, _AXES[settings.flips], mirrored
+        batches = Batches(*parts, settings.batch, settings.seed, ranks.own, ranks.count)
+        if workers is None:
+            workers = min(len(os.sched_getaffinity(0)) // (4 * int(os.environ.get("LOCAL_WORLD_SIZE", 1))), 8)
+        with ranks.joined(), quietly():
+            notes = _notes(detector, plan, settings)
+            trainer.train(batches, workers, lambda own: _validate(own, plan, validation, ranks), run, notes)
+        best = trainer.best_row()
+        if ranks.own == 0:
+            trainer.average.load_state_dict(trainer.best)
+            with quietly():
+                export_onnx(trainer.average, run.model, class_names=notes["class_names"])
+    ranks.say(f"Wrote {run.model}, from step {best['step']:,}: {in_words(best)}")
+    return {kind: best[kind] for kind in KINDS if kind in best}
+
+
+def _check(asked: Mapping[str, Any]) -> None:
+    for name in ("steps", "batch", "lr", "size"):
+        if not 0 < asked.get(name, 1) < math.inf:
+            raise ValueError(f"{name} must be positive, not {asked[name]}")
+    for name, choices in (("flips", tuple(_AXES)), ("amp", _PRECISIONS)):
+        if asked.get(name, choices[0]) not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {asked[name]!r}")
+    if asked.get("seed", 0) < 0:
+        raise ValueError(f"seed must not be negative, but is {asked['seed']}")
+
+
+def _split(labels: Labels, data: PathLike, ranks: Ranks) -> tuple[list[Example], list[Example]]:
+    training, validation, is_made = labels.for_training()
+    ranks.say(*labels.describe({"train": training, "val": validation}))
+    if is_made:
+        ranks.say("There is no validation split, so a fifth of the images are held out, by a fixed seed")
+    elif shared := len({x.path for x in training} & {x.path for x in validation}):
+        ranks.say(f"{shared:,} images are in both splits, so the validation AP will be too high")
+    for name, examples in (("training", training), ("validation", validation)):
+        if not any(x.has_size and not x.is_crowd for example in examples for x in example.objects):
+            raise ValueError(f"the {name} split of {data} has no objects")
+    return training, validation
+
+
+def _digest(*splits: Sequence[Example]) -> str:
+    """It does not change when the data moves."""
+    digest = hashlib.sha256()
+    for examples in splits:
+        for path, size, objects in examples:
+            digest.update(ascii((os.path.basename(path), size, [item[:2] for item in objects])).encode())
+    return digest.hexdigest()
+
+
+def _defaults(asked: Mapping[str, Any], training: list[Example], labels: Labels, ranks: Ranks) -> dict[str, Any]:
+    on_gpu, batch = ranks.device.type == "cuda", asked.get("batch", 2)
+    can_flip = bool(labels.mirrored_keypoints()) or not any(item.keypoints for item in labels.objects())
+    if not can_flip and "flips" not in asked:
+        ranks.say("Nothing says which keypoints are left and right, so images are not flipped")
+    return {
+        "model": planning.default_model(training, on_gpu),
+        "weights": None,
+        "steps": max(_EPOCHS * len(training) // (batch * ranks.count), _LEAST_STEPS),
+        "batch": batch,
+        "size": None,
+        "flips": "horizontal" if can_flip else "none",
+        "amp": "float32" if not on_gpu else "bfloat16" if torch.cuda.is_bf16_supported(False) else "float16",
+        "seed": 0,
+    }
+
+
+def _resumed(asked: Mapping[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    for name, value in asked.items():
+        if value != stored[name]:
+            change = "other labels" if name == "labels" else f"{name} {stored[name]}, not {value}"
+            raise ValueError(f"the run began with {change}. For a new run from its weights, give them with --weights")
+    return stored
+
+
+def _recipe(settings: Settings, ranks: Ranks) -> str:
+    return (
+        f"Training {settings.steps:,} steps of {settings.batch * ranks.count} images on {ranks.device.type} in "
+        f"{settings.amp}, at a learning rate of {settings.lr:g}, with flips: {settings.flips}"
+    )
+
+
+def _notes(model: Detector, plan: Plan, settings: Settings) -> dict[str, Any]:
+    """What a checkpoint holds beside the trainer's state."""
+    return {
+        "roihead_format": FORMAT_VERSION,
+        KEY: dataclasses.asdict(plan),
+        "settings": dataclasses.asdict(settings),
+        "class_names": plan.names_by_label(model),
+        "frozen_norm_eps": next((x.eps for x in model.modules() if isinstance(x, FrozenBatchNorm2d)), None),
+    }
+
+
+def _validate(model: Detector, plan: Plan, examples: list[Example], ranks: Ranks) -> dict[str, float]:
+    """Each process takes its share of the images."""
+    metadata = describe(model, plan.names_by_label(model))
+    categories = {label: {"id": label, "name": name} for label, name in enumerate(plan.names_by_label(model))}
+
+    def detect(pixels: Pixels) -> list[dict[str, Any]]:
+        return result_rows(run_in_torch(model, pixels, metadata, ranks.device), 0, categories, metadata.is_detectron2)
+
+    kinds = scored_kinds(examples, model.roi_heads.output_names)
+    own = match_each(examples[ranks.own :: ranks.count], detect, metadata.channels, kinds, ranks.own == 0)
+    return Scores([matched for part in ranks.gather(list(own)) for _, matched in part]).ap()

@@ -1,0 +1,102 @@
+"""Chooses a model, and the sizes, anchors and limits that suit the data."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.error import URLError
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..data.objects import Example, kinds_of
+from ..detector import Detector
+from ..export.loading.checkpoints import Checkpoint
+from ..export.loading.plans import TIMM, Plan, anchor_sides, fit, from_timm
+from ..export.loading.sources import CHECKPOINTS, is_config, read_config, read_source
+
+RANDOM = "none"  # as the weights
+_ON_A_GPU = {
+    "bbox": "fasterrcnn_resnet50_fpn_v2",
+    "segm": "maskrcnn_resnet50_fpn_v2",
+    "keypoints": "keypointrcnn_resnet50_fpn",
+}
+_ON_A_CPU = "timm:resnet18.a1_in1k"
+_SMALL_OBJECT = 24  # the pixels that the smallest twentieth of the objects should have, where the image allows
+
+
+def default_model(examples: Sequence[Example], on_gpu: bool) -> str:
+    return _ON_A_GPU[kinds_of(x for example in examples for x in example.objects)[-1]] if on_gpu else _ON_A_CPU
+
+
+def is_named(source: str) -> bool:
+    """Whether it is only a name, so that its author has made no choices for this data."""
+    return source.startswith(TIMM) or source.isidentifier()
+
+
+def measure(source: str, examples: Sequence[Example], class_names: list[str], size: int | None) -> Plan:
+    """`size` is the user's choice of the shorter side."""
+    single = [(x, example.size) for example in examples for x in example.objects if x.has_size and not x.is_crowd]
+    boxes, shorter = np.array([item.box for item, _ in single]), np.array([min(size) for _, size in single])
+    width, height = (boxes[:, 2:] - boxes[:, :2]).T
+    small, large = np.quantile(np.sqrt(width * height) / shorter, [0.05, 0.99])
+    usual = np.median([min(example.size) for example in examples])
+    side = size or 32 * math.ceil(min(max(_SMALL_OBJECT / small, 320), 1.25 * usual, 800) / 32)
+    stretch = np.quantile([max(example.size) / min(example.size) for example in examples], 0.99)
+    flat, tall = np.quantile(height / width, [0.05, 0.95])
+    kinds = kinds_of(item for item, _ in single)
+    return Plan(
+        source,
+        class_names,
+        masks="segm" in kinds,
+        keypoints=max(len(item.keypoints or ()) // 3 for item, _ in single) * ("keypoints" in kinds),
+        aspect_ratios=[round(float(np.clip(flat, 0.1, 0.5)), 2), 1.0, round(float(np.clip(tall, 2, 10)), 2)],
+        detections=50 * math.ceil(max(1.4 * max(len(example.objects) for example in examples), 100) / 50),
+        size=(side, 32 * math.ceil(side * np.clip(stretch, 4 / 3, 3) / 32)),
+        # The largest anchor is 16 times the smallest, and should be half the size of the large objects.
+        anchor=float(round(np.clip(max(small, large / 32) * side, 8, 32))),
+    )
+
+
+def start(plan: Plan, weights: str | None, keeps_size: bool) -> tuple[Detector, Plan]:
+    """The model to train, and the plan as its checkpoints store it. With `keeps_size`, a model's own size wins."""
+    source, files = plan.source, [x for x in (weights, plan.source) if x and Path(x).suffix.lower() in CHECKPOINTS]
+    weights = None if weights == RANDOM else weights or ("DEFAULT" if is_named(source) else None)
+    if earlier := Plan.of(Checkpoint.read(files[0]) if files else None):
+        kept = {name: getattr(earlier, name) for name in ("source", "config", "aspect_ratios")}
+        plan = dataclasses.replace(plan, **kept)
+    elif is_config(source):
+        plan = dataclasses.replace(plan, config=json.dumps(read_config(Path(source)), default=str))
+    if not is_named(plan.source):
+        plan = dataclasses.replace(plan, anchor=None, size=None if keeps_size else plan.size)
+    try:
+        built = from_timm(plan, weights) if source.startswith(TIMM) and not earlier else read_source(source, weights)[0]
+    except URLError as error:
+        raise OSError(f"cannot download the weights of {source}: {error.reason}. Give --weights FILE") from error
+    if not hasattr(built, "backbone"):
+        raise ValueError(f"{source} has no backbone, but training needs a whole detector")
+    has = {name for name in ("mask", "keypoint") if getattr(getattr(built, "roi_heads", None), f"{name}_head", None)}
+    for name, is_labelled in (("mask", plan.masks), ("keypoint", plan.keypoints)):
+        if name in has and not is_labelled:
+            raise ValueError(f"{source} trains on {name}s, but the labels have none. Choose another --model")
+    plan = dataclasses.replace(plan, masks="mask" in has, keypoints=plan.keypoints * ("keypoint" in has))
+    model = fit(built, plan).train()
+    if is_named(plan.source):
+        model.to(memory_format=torch.channels_last)
+        for layer in model.modules() if weights or earlier else ():  # a batch is too small for new statistics
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.eval()
+    return model, plan
+
+
+def describe(model: Detector, plan: Plan) -> list[str]:
+    head, sides, transform = model.roi_heads, anchor_sides(model), model.transform
+    outputs = ["boxes", *["masks"] * plan.masks, *[f"{plan.keypoints} keypoints"] * bool(plan.keypoints)]
+    return [
+        f"Model: {plan.source}, for {' and '.join(outputs)}",
+        f"  image size: {transform.min_size[-1]} on the shorter side, and at most {transform.max_size} on the longer",
+        f"  anchors: {sides[0]:.0f} to {sides[-1]:.0f} pixels",
+        f"  limits: {model.rpn.max_proposals[1]:,} proposals and {head.detections_per_img:,} detections per image",
+    ]

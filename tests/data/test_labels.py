@@ -1,0 +1,195 @@
+"""The same labels in every format and layout, and what is said of faulty ones."""
+
+import json
+import shutil
+import time
+
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools.mask import decode
+from support.datasets import HEIGHT, LAYOUTS, NAMES, SPLITS, WIDTH, coco_of, painted, put, written
+
+from roihead.data.labels import read_labels
+from roihead.data.labels.folder import stem_of
+from roihead.data.objects import kinds_of
+
+
+def described(root):
+    labels = read_labels(root)
+    return "\n".join(labels.describe(labels.splits))
+
+
+def edit(path, change):
+    change(stored := json.loads(path.read_text()))
+    put(path, stored)
+
+
+@pytest.mark.parametrize(("layout", "kind"), [(name, kind) for name, (_, kinds) in LAYOUTS.items() for kind in kinds])
+def test_every_layout_gives_the_same_objects(layout, kind, tmp_path):
+    labels = read_labels(written(tmp_path / "test data", layout, kind))
+    assert labels.problems() == []
+    assert labels.class_names() == (["object"] if "label images" in layout else NAMES)
+    assert kinds_of(labels.objects()) == ["bbox", *{"masks": ["segm"], "keypoints": ["keypoints"]}.get(kind, [])]
+    assert {split: [stem_of(x.path) for x in own] for split, own in labels.splits.items()} == {
+        split: list(own) for split, own in SPLITS.items()
+    }
+    for split, examples in labels.splits.items():
+        for example, shapes in zip(examples, SPLITS[split].values(), strict=True):
+            assert example.size == (HEIGHT, WIDTH)
+            assert not any(word in example.path for word in ("Segmentation", "masks."))
+            for item, shape in zip(example.objects, shapes, strict=True):
+                assert list(item.box) == shape.box
+                assert item.name in (NAMES[shape.label], "object")
+                if kind == "masks":
+                    assert (decode(item.run_lengths(example.size)) == painted([shape], [1])).all()
+                if kind == "keypoints":
+                    assert (list(item.keypoints), labels.mirrored_keypoints()) == (shape.keypoints, [1, 0])
+
+
+def test_a_file_may_stand_for_its_folder(tmp_path):
+    own = read_labels(written(tmp_path / "a", "COCO's own") / "annotations" / "instances_val2017.json")
+    assert {split: len(examples) for split, examples in own.splits.items()} == {"val": 4}
+    assert len(read_labels(written(tmp_path / "b", "Roboflow's YOLO") / "data.yaml").splits["train"]) == 8
+
+
+def test_the_summary_counts_objects_and_names_what_is_not_used(tmp_path):
+    def spoil(stored):
+        first, second, third, fourth = stored["annotations"][:4]
+        first["iscrowd"], second["bbox"], third["segmentation"], fourth["bbox"] = 1, [5, 5, 0, 9], [], [900, 5, 9, 9]
+
+    edit(written(tmp_path, "Roboflow's COCO") / "train" / "_annotations.coco.json", spoil)
+    text = described(tmp_path)
+    assert "train: 8 images, 2 of them background" in text
+    assert "val: 4 images, 1 of them background\n    ell 3, square 3" in text
+    assert "No classes, since they have no objects: shapes" in text
+    for reason, name in (
+        ("crowds", "a0"),
+        ("boxes of no size", "a0"),
+        ("objects with no mask", "a1"),
+        ("boxes out", "a1"),
+    ):
+        assert any(f"1 {reason}" in line and line.endswith(f"{name}.png") for line in text.splitlines())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_missing_or_damaged_image_is_named(layout, tmp_path):
+    written(tmp_path, layout, LAYOUTS[layout][1][0])
+    for path in tmp_path.rglob("a1.png"):
+        path.unlink()
+    for path in tmp_path.rglob("a2.png"):
+        path.write_text("not an image")
+    missing, damaged = sorted(read_labels(tmp_path).problems(), key=lambda line: "cannot" in line)
+    assert ("is missing" in missing, "a1" in missing, "a2.png" in damaged) == (True, True, True)
+
+
+def test_a_namesake_in_another_split_does_not_stand_in_for_a_missing_image(tmp_path):
+    written(tmp_path, "Roboflow's COCO")
+    shutil.move(tmp_path / "valid" / "b0.png", tmp_path / "train")
+    assert read_labels(tmp_path).problems() == ["Left out 1, since the image is missing: b0.png"]
+
+
+@pytest.mark.parametrize("layout", ["plain COCO", "VOC", "LabelMe", "label images"])
+def test_a_size_or_a_rotation_that_contradicts_the_labels_is_named(layout, tmp_path):
+    written(tmp_path, layout, LAYOUTS[layout][1][0])
+    exif = Image.Exif()
+    exif[274] = 6
+    for name, size, extra in (("a0", (99, 64), b""), ("a1", (WIDTH, HEIGHT), exif), ("a2", (HEIGHT, WIDTH), exif)):
+        for path in tmp_path.rglob(f"{name}.png"):
+            Image.new("RGB", size).save(path, exif=extra)
+    resized, turned = read_labels(tmp_path).problems()
+    assert "another size" in resized
+    assert resized.endswith("a0.png (is 99x64, labelled as 128x64)")
+    assert "1, since EXIF turns" in turned
+    assert "a1.png" in turned
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+def test_the_size_is_that_of_the_pixels_as_they_are_read(suffix, tmp_path):
+    from roihead.data.pixels import read_pixels, read_size
+
+    exif = Image.Exif()
+    exif[274] = 8
+    Image.new("RGB", (9, 5)).save(path := tmp_path / f"a.{suffix}", exif=exif)
+    assert read_size(str(path))[0] == read_pixels(path).shape[:2] == (9, 5)
+
+
+def test_a_made_split_is_the_same_in_every_format(tmp_path):
+    held = []
+    for layout, validation in (("plain COCO", "val.json"), ("LabelMe", "val")):
+        root = written(tmp_path / layout, layout)
+        (root / validation).unlink() if "." in validation else shutil.rmtree(root / validation)
+        training, validation, is_made = read_labels(root).for_training()
+        assert (len(training), len(validation), is_made, bool(validation[0].objects)) == (7, 1, True, True)
+        held.append(stem_of(validation[0].path))
+    assert held[0] == held[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("2 0.5 0.5 0.1 0.1", "class is 2, but the names run from 0 to 1"),
+        ("0 60 30 20 20", "shares of the image"),
+        ("0 0.5 0.5 0.1 0.1 0.97", "6 numbers"),
+        ("0 0,5 0,5 0,1 0,1", "'0,5'"),
+        ("0 0.5 nan 0.1 0.1", "not all finite"),
+        ("0 0.5 0.5 0.1 0.1 0.4 0.4 2 0.6 0.4 2", "need kpt_shape"),
+    ],
+)
+def test_a_bad_yolo_line_is_named(line, message, tmp_path):
+    put(written(tmp_path, "YOLO") / "labels" / "train" / "a0.txt", f"\ufeff0 0.5 0.5 0.1 0.1\r\n\r\n{line}")
+    with pytest.raises(ValueError, match=rf"line 3 of .*a0.txt cannot be read: .*{message}"):
+        read_labels(tmp_path)
+
+
+def test_labelme_joins_a_group_and_says_what_it_cannot_use(tmp_path):
+    def shape(kind, points, group=None):
+        return {"label": "cell", "shape_type": kind, "points": points, "group_id": group}
+
+    halves = [shape("polygon", [[x, 0], [x + 4, 0], [x + 4, 5], [x, 5]], 7) for x in (0, 10)]
+    put(
+        tmp_path / "a.json",
+        {"shapes": [*halves, shape("circle", [[40, 30], [40, 40]]), shape("line", [[0, 0], [5, 5]])]},
+    )
+    put(tmp_path / "a.png", []), put(tmp_path / "b.png", [])
+    labels = read_labels(tmp_path)
+    joined, circle = labels.objects()
+    assert (joined.box, decode(joined.run_lengths((HEIGHT, WIDTH))).sum()) == ((0, 0, 14, 5), 40)
+    assert circle.box == pytest.approx((30, 20, 50, 40))
+    assert ["a line" in (found := labels.problems())[0], found[1].endswith("b.png")] == [True, True]
+
+
+def test_a_mask_of_classes_is_no_label_image(tmp_path):
+    shapes = SPLITS["train"]["a0"]
+    put(tmp_path / "images" / "a.png", shapes), put(tmp_path / "masks" / "a.png", painted(shapes, [255, 255]))
+    with pytest.raises(ValueError, match=r"a.png gives one value to several regions"):
+        read_labels(tmp_path)
+    put(tmp_path / "masks" / "a.png", np.dstack([painted(shapes, x) for x in ([9, 0], [0, 9], [0, 0])]).astype("uint8"))
+    assert sorted(list(item.box) for item in read_labels(tmp_path).objects()) == [shape.box for shape in shapes]
+
+
+def test_a_folder_without_labels_says_what_was_looked_for(tmp_path):
+    put(tmp_path / "a.png", [])
+    with pytest.raises(ValueError, match="has 1 images, but no COCO or YOLO or Pascal VOC"):
+        read_labels(tmp_path)
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize("layout", ["COCO", "YOLO", "VOC"])
+def test_a_hundred_thousand_images_take_seconds(layout, tmp_path):
+    shapes, names = SPLITS["train"]["a0"] * 3, [f"{i}" for i in range(100_000)]
+    put(tmp_path / "one.jpg", shapes)
+    picture, box = (tmp_path / "one.jpg").read_bytes(), "<xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax>"
+    texts = {"YOLO": ("txt", "0 0.5 0.5 0.1 0.1\n" * 6)}
+    texts["VOC"] = "xml", f"<annotation>{f'<object><name>a</name><bndbox>{box}</bndbox></object>' * 6}</annotation>"
+    put(tmp_path / "set" / "classes.txt", "a")
+    for name in names:
+        (tmp_path / "set" / f"{name}.png").write_bytes(picture)
+        if layout in texts:
+            (tmp_path / "set" / f"{name}.{texts[layout][0]}").write_text(texts[layout][1])
+    if layout == "COCO":
+        put(tmp_path / "set" / "train.json", coco_of(dict.fromkeys(names, shapes), "masks"))
+    start = time.perf_counter()
+    assert sum(1 for _ in read_labels(tmp_path / "set").objects()) == 600_000
+    print(f"{layout}: {(seconds := time.perf_counter() - start):.1f} s")
+    assert seconds < 40

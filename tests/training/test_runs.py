@@ -1,0 +1,214 @@
+"""`roihead train` and `roihead eval`, from a folder to the figures."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from roihead.export import load_model
+from support import commands
+from support.commands import assert_succeeded, run
+from support.datasets import LAYOUTS, SPLITS, coco_of, put, written
+from support.models import built_detector
+
+import roihead
+
+TESTS = Path(__file__).parents[1]
+TINY = "support.runs:small_detector"
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+@pytest.fixture
+def no_export(monkeypatch):
+    """It takes longer than these runs' training."""
+    monkeypatch.setattr("roihead.training.job.export_onnx", lambda *_, **__: None)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    root = tmp_path_factory.mktemp("run")
+    flags = [written(root / "data", "Roboflow's YOLO"), "--model", TINY, "--steps", 150, "--lr", 0.005]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    status, output, errors = run("train", *flags, "-o", root / "run")
+    torch.set_num_threads(threads)
+    assert (status, errors) == (0, "")
+    return root / "run", flags, output
+
+
+def weights_of(folder):
+    stored = torch.load(folder / "checkpoint.pth")
+    return stored["model"], stored["last"]["model"], stored["last"]["average"], stored["metrics"]
+
+
+def test_a_run_learns_and_leaves_its_files(trained):
+    folder, flags, output = trained
+    assert {x.name for x in folder.iterdir()} == {
+        "checkpoint.pth",
+        "model.onnx",
+        "settings.json",
+        "metrics.csv",
+        "metrics.png",
+    }
+    assert all(words in output for words in ("Read YOLO labels with boxes and masks", "ell 6, square 6", "anchors:"))
+    rows = list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
+    best = max(rows, key=lambda row: float(row["bbox"]) + float(row["segm"]))
+    assert (len(rows), float(best["bbox"]) > 0.2) == (10, True)
+    scores = roihead.evaluate(folder / "model.onnx", flags[0])["ap"]
+    assert scores == pytest.approx({kind: float(best[kind]) for kind in ("bbox", "segm")}, abs=0.002)
+    assert "holds a run. Pass --resume" in run("train", *flags, "-o", folder)[2]
+    assert "began with steps 150, not 9" in run("train", flags[0], "--steps", 9, "--resume", "-o", folder)[2]
+
+
+def test_eval_gives_pycocotools_ap_in_every_format(trained, tmp_path):
+    model, listed = trained[0] / "model.onnx", written(tmp_path / "coco") / "val.json"
+    assert run("detect", model, listed.parent, "--coco", listed, "--no-pictures", "-o", tmp_path / "found")[0] == 0
+    expected = {}
+    for kind in ("bbox", "segm"):
+        evaluation = COCOeval(COCO(listed), COCO(listed).loadRes(str(tmp_path / "found" / "results.json")), kind)
+        evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
+        expected[kind] = evaluation.stats[0]
+    for name, (_, kinds) in LAYOUTS.items():
+        if "label images" not in name:  # which have one class
+            status, output, errors = run(
+                "eval", model, written(tmp_path / name, name, kinds[-1 if len(kinds) < 3 else 1]), "--json"
+            )
+            wanted = expected if "masks" in kinds else {"bbox": expected["bbox"]}
+            assert (status, json.loads(output), errors) == (0, pytest.approx(wanted, abs=1e-9), "")
+
+
+def test_eval_needs_no_torch_and_shows_its_worst_images(trained, tmp_path):
+    stored = coco_of(SPLITS["val"], "masks")
+    stored["annotations"][0]["category_id"] = 2
+    stored["categories"][1]["name"] = "SQUARE"
+    put(written(tmp_path / "data") / "val.json", stored)
+    (tmp_path / "data" / "images" / "b3.png").unlink()
+    arguments = "eval", trained[0] / "model.onnx", tmp_path / "data" / "val.json", "-o", tmp_path / "out"
+    result = commands.roihead(*arguments, without=["torch"])
+    assert (result.returncode, "missing: b3.png" in result.stderr, "Best F1" in result.stdout) == (1, True, True)
+    report = json.loads((tmp_path / "out" / "report.json").read_text())
+    assert (list(report["classes"]), report["worst"][0]["file"][-6:]) == (["ell", "SQUARE"], "b0.png")
+    assert len(list((tmp_path / "out" / "worst").iterdir())) == len(report["worst"])
+    assert Image.open(tmp_path / "out" / "precision_recall.png").width > 900
+
+
+def test_eval_takes_all_of_data_without_splits_unless_it_trained_on_them(trained, tmp_path):
+    data = written(tmp_path, "LabelMe") / "train"
+    assert roihead.evaluate(trained[0] / "model.onnx", data)["images"] == 8
+    shutil.copy(trained[0] / "model.onnx", tmp_path)
+    put(tmp_path / "settings.json", {"data": str(data)})
+    with pytest.warns(UserWarning, match="the one that `roihead train` makes"):
+        assert roihead.evaluate(tmp_path / "model.onnx", data)["images"] == 1
+    assert (
+        "has no split 'test'. It has train, val" in run("eval", tmp_path / "model.onnx", tmp_path, "--split", "test")[2]
+    )
+
+
+def test_evals_memory_does_not_grow_with_the_images(trained, tmp_path):
+    peaks = []
+    for count in (2, 20):
+        for index in range(count):
+            put(tmp_path / f"{index}.png", np.zeros((1000, 1000), np.uint8))
+            put(
+                tmp_path / f"{index}.json",
+                {"shapes": [{"label": x, "points": [[0, 0], [900, 0], [0, 900]]} for x in ("ell", "square")]},
+            )
+        tracemalloc.start()
+        roihead.evaluate(trained[0] / "model.onnx", tmp_path)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < peaks[0] + 3_000_000  # one image's pixels
+
+
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(trained, tmp_path, no_export):
+    folder, flags, _ = trained
+    command = [sys.executable, "-m", "roihead", "train", *map(str, flags), "--workers", "1", "-o", tmp_path]
+    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (tmp_path / "metrics.csv").exists():
+            time.sleep(0.05)
+        process.kill()
+    assert 0 < torch.load(tmp_path / "checkpoint.pth")["last"]["step"] < 150
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    roihead.train(flags[0], tmp_path, resume=True)
+    torch.set_num_threads(threads)
+    torch.testing.assert_close(weights_of(tmp_path), weights_of(folder), rtol=0, atol=0)
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_two_ranks_finish_while_one_has_no_objects(tmp_path):
+    written(tmp_path)
+    put(tmp_path / "train.json", coco_of({name: SPLITS["train"][name] for name in ("a0", "a3")}, "masks"))
+    launcher = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    flags = ["train", tmp_path, "--model", TINY, "--steps", "6", "--batch", "1", "-o", tmp_path / "run"]
+    command = [sys.executable, "-m", "torch.distributed.run", *launcher, "-m", "roihead", *flags]
+    assert_succeeded(result := subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=300))
+    assert (result.stdout.count("Wrote"), "6 steps of 2 images" in result.stdout) == (1, True)
+
+
+def test_a_loss_that_is_not_finite_names_the_images_and_keeps_the_checkpoint(tmp_path):
+    status, output, errors = run(
+        "train", written(tmp_path), "--model", "support.runs:failing", "--steps", 6, "-o", tmp_path / "run"
+    )
+    assert "Training eagerly, since the model does not script" in output
+    assert (status, "not finite at step 5, on" in errors, errors.count(".png")) == (1, True, 2)
+    stored = torch.load(tmp_path / "run" / "checkpoint.pth")["last"]
+    assert (stored["step"], all(value.isfinite().all() for value in stored["model"].values())) == (3, True)
+
+
+CONFIGS = TESTS / "converters" / "configs"
+
+
+@pytest.mark.filterwarnings("ignore:the weights are random")
+@pytest.mark.parametrize(
+    ("source", "kind"),
+    [
+        ("timm:resnet10t", "keypoints"),
+        ("fasterrcnn_mobilenet_v3_large_fpn", "boxes"),
+        ("detectron2_mask.yaml", "masks"),
+        ("mmdetection_cascade.py", "masks"),
+    ],
+)
+def test_a_checkpoint_is_enough_to_export_or_to_go_on_from(source, kind, tmp_path, monkeypatch):
+    models = []
+    monkeypatch.setattr("roihead.training.job.export_onnx", lambda model, *_, **__: models.append(model))
+    data = written(tmp_path / "data", kind=kind)
+    if (CONFIGS / source).exists():
+        source = str(shutil.copytree(CONFIGS, tmp_path / "configs") / source)
+    roihead.train(data, tmp_path / "a", model=source, weights="none", steps=2, size=64, amp="bfloat16")
+    shutil.rmtree(tmp_path / "configs", ignore_errors=True)
+    loaded, image = load_model(tmp_path / "a" / "checkpoint.pth"), torch.rand(3, 64, 128)
+    loaded.roi_heads.score_thresh = models[0].roi_heads.score_thresh = 0.0
+    torch.testing.assert_close(loaded([image]), models[0]([image]), rtol=1e-3, atol=1e-2)
+    if source.startswith("timm"):
+        roihead.train(data, tmp_path / "b", model=str(tmp_path / "a" / "checkpoint.pth"), steps=1, lr=1e-9)
+        torch.testing.assert_close(weights_of(tmp_path / "b")[0], weights_of(tmp_path / "a")[0], rtol=0, atol=1e-6)
+
+
+def test_a_checkpoint_does_not_run_its_factory(trained):
+    checkpoint = trained[0] / "checkpoint.pth"
+    with pytest.raises(ValueError, match=f"from the factory {TINY}, and a checkpoint runs no code"):
+        load_model(checkpoint)
+    assert load_model(TINY, checkpoint).roi_heads.num_classes == 3 != built_detector().roi_heads.num_classes
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize(("name", "peer"), [("bccd", {"bbox": 0.581}), ("nuclei", {"bbox": 0.558, "segm": 0.489})])
+def test_the_default_recipe_beats_torchvisions_small_detectors(name, peer, shared, tmp_path):
+    start, data = time.monotonic(), shared / "data" / name
+    assert run("train", data, "--model", "timm:resnet18.a1_in1k", "-o", tmp_path)[0] == 0
+    scores = json.loads(run("eval", tmp_path / "model.onnx", data, "--json")[1])
+    print(name, scores, f"{(minutes := (time.monotonic() - start) / 60):.1f} minutes")
+    assert minutes < 30
+    assert all(scores[kind] > value for kind, value in peer.items())
