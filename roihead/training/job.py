@@ -86,7 +86,8 @@ def train(
         detector, plan = planning.start(plan, chosen["weights"], chosen["size"] is None)
         is_small = sum(parameter.numel() for parameter in detector.parameters()) < 20_000_000
         chosen.setdefault("lr", 6e-4 if is_small else 1e-4)
-        settings = Settings(**dict(chosen, data=str(Path(data).resolve())))
+        chosen["data"] = str(Path(data).resolve())
+        settings = Settings(**chosen)
         ranks.say(*planning.describe(detector, plan), _recipe(settings, ranks))
 
         trainer = Trainer(detector.to(ranks.device), settings, ranks)
