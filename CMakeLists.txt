@@ -98,7 +98,7 @@ function(roihead_add_library name source entry_points)
   install(TARGETS ${name} LIBRARY DESTINATION ${destination})
 endfunction()
 
-roihead_add_library(roihead roihead/csrc/c_api/roihead.cpp "global: roihead_*;")
+roihead_add_library(roihead "roihead/csrc/c_api/roihead.cpp;roihead/csrc/c_api/tiles.cpp" "global: roihead_*;")
 list(JOIN cuda_architectures " " architecture_names)
 target_compile_definitions(roihead PRIVATE ROIHEAD_CUDA_ARCHITECTURES="${architecture_names}")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import detectors, frames, instances, library, report, runtimes, scaling, training, workloads
+from . import detectors, frames, instances, library, report, runtimes, scaling, tiles, training, workloads
 from .timing import compare
 from .workloads import Setup
 
@@ -28,7 +28,14 @@ TABLES = {
     "Other cases": {"cases": workloads.pooling_cases, "real": detectors.real_proposals, "masks": runtimes.sparse_masks},
     "The op library": {"drop-ins": library.drop_ins, "crop": library.crops, "targets": training.targets},
 }
-GROUPS = [*(group for groups in TABLES.values() for group in groups), "predictor", "op-counts", "scaling", "floors"]
+GROUPS = [
+    *(group for groups in TABLES.values() for group in groups),
+    "predictor",
+    "op-counts",
+    "tiles",
+    "scaling",
+    "floors",
+]
 
 
 def run(setup: Setup, chosen: Sequence[str], repeats: int, output: Path | None, docs: Path | None = None) -> None:
@@ -49,6 +56,8 @@ def run(setup: Setup, chosen: Sequence[str], repeats: int, output: Path | None, 
     if "op-counts" in chosen and not setup.gpu:
         columns = ["Images", "On padded targets", "On lists", "torchvision"]
         page.table("Ops in one head step", columns, training.op_counts(setup))
+    if "tiles" in chosen and not setup.gpu:
+        page.table("Tiles", tiles.COLUMNS, tiles.beside_sahi(setup))
     if "scaling" in chosen and not setup.gpu:
         page.table("Scaling", scaling.COLUMNS, scaling.growth(setup, repeats))
     if "floors" in chosen:

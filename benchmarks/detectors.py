@@ -19,7 +19,7 @@ from .runtimes import predictor, runner, traced
 from .workloads import Setup, Workload
 
 
-def _trained(setup: Setup, split: str) -> Iterator[tuple[str, Any, Any]]:
+def trained(setup: Setup, split: str) -> Iterator[tuple[str, Any, Any]]:
     """Each one's name, stock model and data."""
     shared = Path(os.environ.get("ROIHEAD_SHARED", Path(__file__).parents[2] / "shared"))
     if not (shared / "models").is_dir():
@@ -27,9 +27,9 @@ def _trained(setup: Setup, split: str) -> Iterator[tuple[str, Any, Any]]:
         return
     from coco_folder import CocoFolder
 
-    trained = runpy.run_path(str(shared / "models" / "small_rcnn.py"))["trained"]
+    load = runpy.run_path(str(shared / "models" / "small_rcnn.py"))["trained"]
     for data, kind, name in (("bccd", "faster", "BCCD Faster R-CNN"), ("nuclei", "mask", "nuclei Mask R-CNN")):
-        yield name, trained(f"{data}_{kind}_rcnn").to(setup.device), CocoFolder(shared / "data" / data, split)
+        yield name, load(f"{data}_{kind}_rcnn").to(setup.device), CocoFolder(shared / "data" / data, split)
 
 
 def _images(setup: Setup, data: Any) -> list[Tensor]:
@@ -44,7 +44,7 @@ def _each(detect: Callable[[Tensor], Any], images: list[Tensor]) -> Callable[[],
 
 def whole(setup: Setup) -> Iterator[Workload]:
     """From an image to detections in its pixels, with any masks pasted."""
-    for name, stock, data in _trained(setup, "val"):
+    for name, stock, data in trained(setup, "val"):
         yield from _whole(setup, name, stock, _images(setup, data))
 
 
@@ -72,7 +72,7 @@ def _whole(setup: Setup, name: str, stock: Any, images: list[Tensor]) -> Iterato
 
 
 def real_proposals(setup: Setup) -> Iterator[Workload]:
-    for name, stock, data in _trained(setup, "val"):
+    for name, stock, data in trained(setup, "val"):
         with torch.no_grad():
             batch, _ = stock.transform(_images(setup, data)[:1])
             maps = stock.backbone(batch.tensors)
@@ -85,7 +85,7 @@ def real_proposals(setup: Setup) -> Iterator[Workload]:
 
 def training(setup: Setup) -> Iterator[Workload]:
     """Forward and backward passes of the Mask R-CNN."""
-    for name, stock, data in list(_trained(setup, "train"))[1:]:
+    for name, stock, data in list(trained(setup, "train"))[1:]:
         examples = [
             (
                 [data.image(i).to(setup.device)],

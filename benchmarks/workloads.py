@@ -29,6 +29,7 @@ class Setup:
     size: tuple[int, int] = (800, 1344)
     frame: tuple[int, int] = (1080, 1920)
     blocks: tuple[int, ...] = (3, 4, 6, 3)  # of the full-size detector's ResNet
+    mosaics: tuple[tuple[int, int], ...] = ((7, 8), (24, 24))  # rows and columns of images
     channels: int = 256
     boxes: int = 1000
     images: int = 1

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from coco_folder import CocoFolder, Target, mirrored
-from roihead.export.format.metadata import FORMAT_VERSION, OtherFormat
+from roihead.export.format.metadata import OtherFormat
 from roihead.export.loading.sources import read_source
 from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader, Dataset
@@ -88,10 +88,10 @@ def train(model: Detector, data: CocoFolder, arguments: argparse.Namespace, devi
     parts: dict[str, Any] = {"model": model, "optimiser": optimiser, "schedule": schedule, "scaler": scaler}
     # For `roihead export`, what a state dict does not hold.
     eps = next((layer.eps for layer in model.modules() if isinstance(layer, FrozenBatchNorm2d)), None)
-    notes = {"roihead_format": FORMAT_VERSION, "class_names": data.class_names, "frozen_norm_eps": eps}
+    notes = {"roihead_format": 1, "class_names": data.class_names, "frozen_norm_eps": eps}
     if arguments.resume:
         checkpoint = torch.load(arguments.output, map_location="cpu", weights_only=True)
-        if checkpoint.get("roihead_format", FORMAT_VERSION) != FORMAT_VERSION:
+        if checkpoint.get("roihead_format", 1) != 1:
             raise OtherFormat(arguments.output, checkpoint["roihead_format"])
         if checkpoint["schedule"]["total_steps"] != steps:
             raise ValueError(f"{arguments.output} is from a run with --steps {checkpoint['schedule']['total_steps']}")

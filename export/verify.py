@@ -16,7 +16,7 @@ from roihead.converters import convert, library_of
 from roihead.data.coco import CocoFile, Row, result_rows
 from roihead.data.comparison import TOLERANCES, pair_up
 from roihead.data.images import ImageSet
-from roihead.data.pixels import WHITE, Pixels, to_bytes
+from roihead.data.pixels import Pixels, as_image, to_bytes, to_floats
 from roihead.detector import Detector
 
 from .format.metadata import Metadata
@@ -45,7 +45,7 @@ def verify(
     categories = listed.by_label(metadata.num_classes, metadata.background, metadata.class_names) if listed else {}
     seen = to_bytes if "frames" in predictor.inputs else np.asarray  # such a file takes only 8 bits
     sides = {
-        "export": _Timed(lambda pixels: predictor([pixels])[0]),
+        "export": _Timed(lambda pixels: predictor([as_image(pixels)])[0]),
         "source": _Timed(lambda x: run_in_torch(source, seen(x), metadata)),
     }
     results: dict[str, list[Row]] = {name: [] for name in sides}
@@ -129,17 +129,19 @@ def _as_exported(source: nn.Module, predictor: Predictor) -> tuple[nn.Module, di
     return source.to("cpu", torch.float32).eval(), changes
 
 
-def run_in_torch(model: nn.Module, pixels: Pixels, metadata: Metadata, device: Any = "cpu") -> dict[str, Any]:
-    """The detections as `Predictor` gives them, with any masks run-length encoded."""
+def run_in_torch(
+    model: nn.Module, pixels: Pixels, metadata: Metadata, device: Any = "cpu", form: str = "rle"
+) -> dict[str, Any]:
+    """The detections as `Predictor` gives them, with any masks as "rle" or "unpasted"."""
     size = pixels.shape[:2]
-    is_large = size[0] * size[1] * (metadata.max_detections or 100) > _MOST_PASTED
-    image = torch.from_numpy(pixels.astype("float32")).div_(WHITE[pixels.dtype.name]).permute(2, 0, 1)
+    is_large = form != "rle" or size[0] * size[1] * (metadata.max_detections or 100) > _MOST_PASTED
+    image = torch.from_numpy(to_floats(pixels)).permute(2, 0, 1)
     with torch.no_grad(), _sparing(model) if is_large else contextlib.nullcontext():
         [found] = model([image.to(device)])
     arrays = {name: value.cpu().numpy() for name, value in found.items()}
     for name in (name for name, kind in metadata.kinds.items() if kind == "masks" and name in arrays):
         if is_large:
-            arrays[name] = finish_masks(arrays[name][:, 0], arrays["boxes"], size, metadata.paste == "aligned", "rle")
+            arrays[name] = finish_masks(arrays[name][:, 0], arrays["boxes"], size, metadata.paste == "aligned", form)
         else:
             arrays[name] = [run_lengths(mask[0] >= 0.5) for mask in arrays[name]]
     return arrays

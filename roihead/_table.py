@@ -209,13 +209,24 @@ class Kernel:
             raise ValueError(error.decode())
 
 
+class _Tiles(ctypes.Structure):
+    _fields_ = (("arrays", ctypes.c_void_p * 6), ("grid", ctypes.c_int64 * 2), ("side", ctypes.c_double))
+
+
+def group_tiles(addresses: Sequence[int], rows: int, columns: int, side: int, groups: int) -> None:
+    """`addresses` are those of the arrays in RoiheadTiles."""
+    tiles = _Tiles(tuple(addresses), (rows, columns), side)
+    if error := _library().roihead_group_tiles(ctypes.byref(tiles), ctypes.c_void_p(groups)):
+        raise MemoryError(error.decode())
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     path = find_library("roihead")
     if path is None:
         raise FileNotFoundError("roihead's kernels are not built. Install the package with pip before importing it.")
     library = ctypes.CDLL(str(path))
-    for function in ("describe", "check_attributes", "prepare", "run"):
+    for function in ("describe", "check_attributes", "prepare", "run", "group_tiles"):
         getattr(library, f"roihead_{function}").restype = ctypes.c_char_p
     return library
 

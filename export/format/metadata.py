@@ -12,10 +12,11 @@ from msgspec import Meta
 
 from roihead._files import PathLike, read_text, require_file
 from roihead._resize import code_of, resized_size
+from roihead.data.bands import Bands
 
 from .limits import MOST_CLASSES, MOST_SIDE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest. A file states the oldest whose readers would use it rightly
 ONNX_KEY = "roihead"
 BUILT_IN_KINDS = {"boxes": "boxes", "keypoints": "points", "masks": "masks"}
 
@@ -89,6 +90,11 @@ class Metadata:
     output_kinds: dict[str, Literal["points", "boxes", "masks"]] | None = None
     precision: Literal["float32", "float16"] = "float32"  # of the layers
     exact_frames: bool = False  # whether a file that takes frames resizes them by the very filter of `resize`
+    max_proposals: Count | None = None
+    tile: Annotated[int, Meta(ge=1, le=MOST_SIDE)] | None = None  # the side of the windows that it was trained on
+    # Either of these makes it format 2. They are as in `Bands`.
+    bands: Annotated[list[Count], Meta(min_length=1)] | None = None
+    value_range: Annotated[list[float], Meta(min_length=2, max_length=2)] | None = None
     builder: Builder | None = None  # an engine's
     signature: Signature | None = None  # an engine's: that of its ONNX file, as `read_onnx` gives it
     # An engine's: the least, best and greatest size of each named axis.
@@ -104,6 +110,11 @@ class Metadata:
                 f"got {len(self.class_names)} class names, but the model has {self.num_classes} classes with the "
                 "background"
             )
+        _ = self.pixel_format  # which checks itself
+
+    @property
+    def pixel_format(self) -> Bands:
+        return Bands(self.channels, self.bands, self.value_range)
 
     @property
     def is_detectron2(self) -> bool:
@@ -122,7 +133,7 @@ class Metadata:
         return self.class_names[label] if self.class_names and label < len(self.class_names) else f"label {label}"
 
     def to_json(self, indent: int | None = 2) -> str:
-        return json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=indent)
+        return json.dumps({"format": 1 if self.pixel_format.is_plain else 2, **dataclasses.asdict(self)}, indent=indent)
 
     @classmethod
     def from_json(cls, text: str | None, source: PathLike) -> "Metadata":
@@ -131,7 +142,7 @@ class Metadata:
         try:
             stored: dict[str, Any] = json.loads(text)
             version = stored["format"]
-            if version == FORMAT_VERSION:
+            if version in range(1, FORMAT_VERSION + 1):
                 return msgspec.convert(stored, cls)  # which leaves out the keys that a later release added
         except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error

@@ -35,6 +35,8 @@ def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Me
         least, most = int(transform.min_size[-1]), int(transform.max_size)
         resize = Resize(least, most, fixed_size, transform.filter, canvas, transform.rounding)  # type: ignore[arg-type]
         metadata = Metadata("detector", len(transform.image_mean), transform.size_multiple, resize=resize)
+        told = {name: getattr(transform, name, None) for name in ("bands", "value_range", "tile")}
+        metadata = dataclasses.replace(metadata, max_proposals=int(model.rpn.max_proposals[1]), **told)  # type: ignore[arg-type]
     else:
         metadata = Metadata("head", head.in_channels, 1, strides=list(head.strides))
     kinds = getattr(head, "output_kinds", {})  # which a head that an earlier release scripted lacks

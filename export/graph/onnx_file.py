@@ -76,6 +76,10 @@ def export_onnx(
         metadata = dataclasses.replace(
             describe(own, class_names), precision="float16" if half else "float32", exact_frames=input == "frames"
         )
+        if input == "frames" and not metadata.pixel_format.is_plain:
+            raise ValueError(
+                "frames are 8-bit RGB, but this model has bands or a range of its own. Export it for images"
+            )
         padded = size
         if size and input == "frames" and metadata.resize:
             padded = metadata.padded(metadata.resize.size_for(*size))

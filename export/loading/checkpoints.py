@@ -35,7 +35,9 @@ class Checkpoint:
     def read(cls, path: str) -> "Checkpoint":
         """Takes a state dict or a whole model, bare or under one of `_HOLDERS`. It runs no pickled code."""
         stored = _load(require_file(path))
-        if isinstance(stored, dict) and (version := stored.get("roihead_format", FORMAT_VERSION)) != FORMAT_VERSION:
+        if isinstance(stored, dict) and (version := stored.get("roihead_format", 1)) not in range(
+            1, FORMAT_VERSION + 1
+        ):
             raise OtherFormat(path, version)
         nested = [stored[key] for key in _HOLDERS if isinstance(stored, dict) and key in stored]
         # A state dict comes first, since a whole model beside it may be there for its architecture alone.

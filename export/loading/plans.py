@@ -31,6 +31,11 @@ class Plan:
     size: tuple[int, int] | None  # the shorter side and the limit on the longer one, or None for the model's own
     anchor: float | None  # the side of the smallest anchor. The others and the poolers' levels keep their proportion
     config: str | None = None  # as JSON, where the source is one
+    tile: int | None = None
+    bands: list[int] | None = None
+    value_range: list[float] | None = None
+    mean: list[float] | None = None  # of each channel, where there are bands or a range
+    std: list[float] | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint | None) -> "Plan | None":
@@ -99,7 +104,19 @@ def fit(source: nn.Module, plan: Plan) -> Detector:
         rpn.cell_anchors = [factor * number for number in rpn.cell_anchors]
         for pooler in (layer for layer in head.modules() if isinstance(layer, PyramidRoIAlign)):
             pooler.level_areas = [factor**2 * area for area in pooler.level_areas]
+    transform = model.transform
+    transform.tile, transform.bands, transform.value_range = plan.tile, plan.bands, plan.value_range
+    if plan.mean and plan.std:
+        if len(plan.mean) != len(transform.image_mean):
+            _take_channels(next(x for x in model.backbone.modules() if isinstance(x, nn.Conv2d)), len(plan.mean))
+        transform.image_mean, transform.image_std = list(plan.mean), list(plan.std)
     return model
+
+
+def _take_channels(layer: nn.Conv2d, count: int) -> None:
+    """Each starts with the mean of the old ones' weights, so that any band shows its edges from the first step."""
+    weight = layer.weight.detach().sum(1, keepdim=True).repeat(1, count, 1, 1) / count
+    layer.weight, layer.in_channels = nn.Parameter(weight), count
 
 
 def anchor_sides(model: Detector) -> list[float]:

@@ -11,12 +11,14 @@ from PIL import Image
 from tqdm import tqdm
 
 from roihead._files import PathLike, read_text, replacing
+from roihead.data.bands import Bands
 from roihead.data.coco import Row, by_label, result_rows
 from roihead.data.drawing import draw
-from roihead.data.labels import Labels, read_labels
+from roihead.data.labels import Labels, instances, read_labels
 from roihead.data.labels.folder import split_named
-from roihead.data.objects import Example, kinds_of
-from roihead.data.pixels import Pixels, read_pixels
+from roihead.data.objects import Example, Size, kinds_of
+from roihead.data.pixels import Pixels, as_image, read_pixels
+from roihead.data.rasters import Raster, open_image
 from roihead.data.scoring import Matched, Scores, match, mistakes
 
 from ..format.metadata import Metadata
@@ -26,7 +28,7 @@ _NEEDS = {"bbox": "boxes", "segm": "masks", "keypoints": "keypoints"}
 _WORST = 12
 _LARGEST_PICTURE = 4000, 4000
 
-Detect = Callable[[Pixels], list[Row]]
+Detect = Callable[[Any], list[Row]]  # of pixels or a Raster
 
 
 def evaluate(
@@ -36,6 +38,10 @@ def evaluate(
     split: str | None = None,
     output: PathLike | None = None,
     provider: str | None = None,
+    tile: int | None = None,
+    overlap: float = 0.2,
+    bands: Sequence[int] | None = None,
+    value_range: Sequence[float] | None = None,
 ) -> dict[str, Any]:
     """Scores an ONNX file or an engine. It needs no torch.
 
@@ -43,14 +49,15 @@ def evaluate(
         data: a folder, a COCO file or a data.yaml.
         split: "train", "val" or "test". By default "val", and all the images where the data has no splits.
         output: a folder for report.json, a plot of precision against recall, and pictures of the worst images.
-        provider: as in `Predictor`.
+        provider, tile, overlap, bands, value_range: as in `Predictor`.
 
     Returns:
         `ap`, `ap50` and `ap75`, each with `bbox` and, where they apply, `segm` and `keypoints`. `classes` has each
         class's AP in that form, `best_f1` a score threshold with its figures, `worst` the images with most mistakes,
         and `images` and `left_out` their counts.
     """
-    labels, predictor = read_labels(data), Predictor(path, masks="rle", provider=provider)
+    options: dict[str, Any] = {"tile": tile, "overlap": overlap, "bands": bands, "value_range": value_range}
+    labels, predictor = read_labels(data), Predictor(path, masks="rle", provider=provider, **options)
     metadata, (examples, splits) = predictor.metadata, _chosen(labels, split, Path(path), Path(data))
     for problem in labels.problems(splits):
         warnings.warn(problem, stacklevel=2)
@@ -59,10 +66,15 @@ def evaluate(
     if output is not None:
         Path(output, "worst").mkdir(parents=True, exist_ok=True)
 
-    def detect(pixels: Pixels) -> list[Row]:
-        return result_rows(predictor([pixels])[0], 0, categories, metadata.is_detectron2)
+    def detect(image: Any) -> list[Row]:
+        return result_rows(
+            predictor([image if isinstance(image, Raster) else as_image(image)])[0],
+            0,
+            categories,
+            metadata.is_detectron2,
+        )
 
-    done = dict(match_each(examples, detect, metadata.channels, kinds))
+    done = dict(match_each(examples, detect, metadata, kinds))
     scores = Scores(list(done.values()))
     best = scores.best_f1()
     wrong = {index: mistakes(matched, best["threshold"]) for index, matched in done.items()}
@@ -89,7 +101,7 @@ def evaluate(
         for place in range(_WORST):
             (picture := Path(output, "worst", f"{place + 1:02}.jpg")).unlink(missing_ok=True)
             if place < len(worst):
-                pixels = read_pixels(Path(examples[worst[place]].path), metadata.channels)
+                pixels = open_image(Path(examples[worst[place]].path), metadata.pixel_format)
                 rows = [row for row in detect(pixels) if row["score"] >= best["threshold"]]
                 _save_pair(picture, examples[worst[place]], pixels, rows, colours)
     return report
@@ -101,21 +113,21 @@ def scored_kinds(examples: Sequence[Example], outputs: Sequence[str]) -> list[st
 
 
 def match_each(
-    examples: Sequence[Example], detect: Detect, channels: int, kinds: Sequence[str], progress: bool = True
+    examples: Sequence[Example], detect: Detect, metadata: Metadata, kinds: Sequence[str], progress: bool = True
 ) -> Iterator[tuple[int, Matched]]:
     """By the example's index. A damaged image is named and skipped."""
     for index, example in enumerate(tqdm(examples, "scoring", disable=None if progress else True, leave=False)):
-        if (pixels := pixels_of(example, channels)) is not None:
+        if (pixels := pixels_of(example.path, example.size, metadata.pixel_format, bool(metadata.tile))) is not None:
             yield index, match(example.objects, detect(pixels), example.size, kinds)
 
 
-def pixels_of(example: Example, channels: int) -> Pixels | None:
+def pixels_of(path: str, size: Size, bands: Bands, is_tiled: bool) -> Raster | Pixels | None:
     try:
-        pixels = read_pixels(Path(example.path), channels)
-        if pixels.shape[:2] != example.size:
+        pixels = open_image(Path(path), bands) if is_tiled else read_pixels(Path(path), bands)
+        if pixels.shape[:2] != size:
             raise ValueError("its pixels have another size than its header states")
     except Exception as error:  # a damaged file can raise nearly anything
-        warnings.warn(f"skipped {example.path}: {error}", stacklevel=2)
+        warnings.warn(f"skipped {path}: {error}", stacklevel=2)
         return None
     return pixels
 
@@ -125,7 +137,9 @@ def _chosen(labels: Labels, asked: str | None, model: Path, data: Path) -> tuple
     split = split_named(asked or "val")
     if split and split in labels.splits:
         return labels.splits[split], [split]
-    if asked is None and len(labels.splits) == 1 and not _was_trained_on(model, data):
+    if asked is None and len(labels.splits) == 1 and not _was_trained_on(model, labels):
+        if "train" in labels.splits:
+            warnings.warn(f"{data} has only a training split, so that is what is scored", stacklevel=3)
         return next(iter(labels.splits.values())), list(labels.splits)
     training, validation, is_made = labels.for_training()
     if not is_made or split not in ("train", "val"):
@@ -134,9 +148,9 @@ def _chosen(labels: Labels, asked: str | None, model: Path, data: Path) -> tuple
     return validation if split == "val" else training, ["train", ""]
 
 
-def _was_trained_on(model: Path, data: Path) -> bool:
+def _was_trained_on(model: Path, labels: Labels) -> bool:
     settings = model.with_name("settings.json")
-    return settings.is_file() and json.dumps(str(data.resolve())) in read_text(settings)
+    return settings.is_file() and labels.digest() in read_text(settings)
 
 
 def _categories(labels: Labels, metadata: Metadata, data: PathLike) -> dict[int, Row]:
@@ -147,13 +161,16 @@ def _categories(labels: Labels, metadata: Metadata, data: PathLike) -> dict[int,
     if not own and labels.categories and len(used) + 1 != metadata.num_classes:
         listed = [{"id": key, "name": name} for key, name in labels.categories.items()]
     found = by_label(listed, data, metadata.num_classes, metadata.background, own)
-    if len(found) > 1 and not (own and all(own[x].casefold() == row["name"].casefold() for x, row in found.items())):
+    is_by_name = own and all(own[label].casefold() == row["name"].casefold() for label, row in found.items())
+    if not is_by_name and (len(found) > 1 or (own and used != [instances.NAME])):
         pairs = ", ".join(f"{metadata.name_of(label)} is {row['name']}" for label, row in found.items())
         warnings.warn(f"the model's classes are matched by their order, and not by name: {pairs}", stacklevel=3)
     return found
 
 
-def _save_pair(path: Path, example: Example, pixels: Pixels, rows: list[Row], colours: Mapping[str, int]) -> None:
+def _save_pair(
+    path: Path, example: Example, pixels: Raster | Pixels, rows: list[Row], colours: Mapping[str, int]
+) -> None:
     """The labels on the left, and the detections on the right."""
     truth = []
     for item in (item for item in example.objects if item.has_size and not item.is_crowd):

@@ -8,20 +8,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from roihead.data.pixels import WHITE, dark_range
+from roihead.data.bands import WHITE, Bands
+from roihead.data.pixels import as_image, dark_range
 
 from ..format.limits import check_input_size
 from ..format.metadata import Metadata, Size
 from .arrays import Array, DeviceArray, dense_strides
 
-_DARK = "an array has 16 bits, where white is 65535, but its values stay below 16384. Scale 12-bit data by 16"
+_DARK = "an array has 16 bits, where white is 65535, but stays below 16384. For 12 bits, give value_range=(0, 4095)"
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
-def as_frame(image: Any, channels: int, index: int) -> Array:
+def as_frame(image: Any, bands: Bands, index: int) -> Array:
     """An [H, W, C] view of a CHW float image, or of an HWC one of 8 or 16 bits. A grey one serves each channel."""
     array: Array = image if isinstance(image, DeviceArray) else _on_host(image)
-    is_float = str(array.dtype) in _FLOATS
+    channels, is_float = bands.channels, str(array.dtype) in _FLOATS
+    if not (bands.is_plain or is_float) and len(array.shape) in (2, 3):
+        if isinstance(array, DeviceArray):
+            raise ValueError(f"image {index} is on the GPU, where a model with bands or a range takes floats in 0..1")
+        array, is_float = as_image(bands.apply(np.atleast_3d(array))), True
     if len(array.shape) in (2, 3) and all(array.shape) and (is_float or str(array.dtype) in WHITE):
         frame = array.transpose(1, 2, 0) if is_float and len(array.shape) == 3 else array
         # With two axes and that width, it is one row of a colour image.
@@ -38,6 +43,19 @@ def as_frame(image: Any, channels: int, index: int) -> Array:
         f"image {index} is {array.dtype} {list(array.shape)}. "
         f"It must be float [{channels}, H, W] in 0..1, or uint16 or uint8 [H, W, {channels}], or grey"
     )
+
+
+class Windows:
+    """An array as [H, W, C], of which only the windows that are asked for get their bands and range."""
+
+    def __init__(self, image: Any, bands: Bands, index: int) -> None:
+        array = _on_host(image)
+        self._bands = None if bands.is_plain or array.dtype.kind == "f" else bands
+        self._array: Any = np.atleast_3d(array) if self._bands else as_frame(array, bands, index)
+        self.shape = self._array.shape
+
+    def __getitem__(self, window: tuple[slice, slice]) -> Any:
+        return self._bands.apply(self._array[window]) if self._bands else self._array[window]
 
 
 def _repeated(grey: Array, channels: int) -> Array:

@@ -1,12 +1,14 @@
 """Runs an exported detector on images."""
 
 import ctypes
+import dataclasses
 import itertools
 import logging
 import os
 import re
+import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,20 +16,31 @@ from typing import Any
 import numpy as np
 
 from roihead._files import PathLike
+from roihead.data.pixels import as_image, read_pixels
+from roihead.data.rasters import Raster, open_image
 
+from ..format.limits import MOST_SIDE
 from ..format.metadata import Size, is_engine
 from .arrays import Array, gpu_of
 from .engine_runner import EngineRunner
-from .images import Batch, as_bytes, as_frame
+from .images import Batch, Windows, as_bytes, as_frame
 from .masks import FORMS, PASTED, finish_masks
 from .on_gpu import OnGpu
 from .on_host import OnHost
 from .onnx_runner import PROVIDERS, OnnxRunner
-
-Found = dict[str, Any]
+from .tiles import Found, Grid, detect_in_tiles, finished
 
 _OF_THIS_PROCESS = ("_runner", "_steps", "_process", "_takes_frames", "metadata", "inputs", "outputs", "provider")
 _RUNNERS: weakref.WeakSet[object] = weakref.WeakSet()
+_FAR = 4  # an image that is shrunk this many times gets a warning
+_TILES_ON_A_CPU = 4  # more at once only take more memory
+
+
+class _Unless(str):
+    """A default that tiles change."""
+
+
+_FLOAT = _Unless("float")
 
 
 def _keep_forever() -> None:
@@ -55,6 +68,11 @@ class Predictor:
         cuda_graphs: whether to replay a CUDA graph for a shape that recurs.
         batch_size: the most images of a call that run at once, which bounds its memory.
         threads: how many a call may use on the CPU. By default one for each core.
+        tile: detects in square tiles of this side, in the image's pixels, and merges them. `masks` then default to
+            "rle". By default the tile that the model was trained on, if any, and 0 for none.
+        overlap: of the tiles, in pixels or, below 1, as a share of their side.
+        bands: the image's bands that the model gets, from 1. By default the file's own.
+        value_range: the values of black and of white, such as (0, 4095). By default the file's own.
 
     Attributes:
         class_names: by label, or None if the export was given none.
@@ -67,7 +85,7 @@ class Predictor:
         self,
         path: PathLike,
         *,
-        masks: str = "float",
+        masks: str = _FLOAT,
         provider: str | None = None,
         score_thresh: float | None = None,
         nms_thresh: float | None = None,
@@ -77,6 +95,10 @@ class Predictor:
         cuda_graphs: bool = True,
         batch_size: int = 16,
         threads: int | None = None,
+        tile: int | None = None,
+        overlap: float = 0.2,
+        bands: Sequence[int] | None = None,
+        value_range: Sequence[float] | None = None,
     ) -> None:
         options = {name: value for name, value in locals().items() if name != "self"}
         self._options: dict[str, Any] = options | {"path": Path(path).absolute()}
@@ -97,7 +119,17 @@ class Predictor:
             if is_engine(path)
             else OnnxRunner(path, provider, index, cuda_graphs, threads)
         )
-        self.metadata = self._runner.metadata
+        asked_for: dict[str, Any] = {"bands": bands and list(bands), "value_range": value_range and list(value_range)}
+        given: dict[str, Any] = {
+            name: value for name, value in (asked_for | {"tile": tile}).items() if value is not None
+        }
+        self.metadata = dataclasses.replace(self._runner.metadata, **given)
+        self._said: set[str] = set()
+        if self.metadata.tile:
+            if on_device or not 16 <= self.metadata.tile <= MOST_SIDE:
+                raise ValueError(f"a tile needs a side of 16 to {MOST_SIDE:,}, and its results stay on the host")
+            Grid((1, 1), self.metadata.tile, overlap)  # which checks the overlap
+            self._mask_form = "rle" if isinstance(masks, _Unless) else masks
         if self.metadata.kind != "detector":
             raise ValueError(f"{path} holds a bare RoIHead, which takes features. Predictor needs a whole detector")
         self._takes_frames = "frames" in self._runner.inputs
@@ -141,7 +173,7 @@ class Predictor:
             self.__setstate__(self.__getstate__())
 
     def __call__(self, images: Sequence[Any]) -> list[Found]:
-        """Detects in a list of images of any sizes: CHW float in 0..1, or HWC uint8 or uint16, or grey.
+        """Detects in a list of images of any sizes: CHW float in 0..1, or HWC uint8 or uint16, or grey, or paths.
 
         On a GPU, an image may be any array with DLPack that lies there.
         They run as one batch, as in torchvision, up to `batch_size` and what the file allows. Frames of one batch
@@ -154,7 +186,11 @@ class Predictor:
         """
         if len(getattr(images, "shape", ())) == 3:
             raise ValueError("Predictor takes a list of images. Put a single image in a list")
+        if isinstance(images, str | os.PathLike):
+            raise ValueError("Predictor takes a list of images. Put a single path in a list")
         self._follow_fork()
+        if self.metadata.tile:
+            return [self._in_tiles(image, index) for index, image in enumerate(images)]
         frames = (self._frame(image, index) for index, image in enumerate(images))
         runs = itertools.groupby(frames, lambda frame: self._takes_frames and frame.shape)
         step, detections = min(max(self._options["batch_size"], self._runner.least[0]), self._runner.most[0]), []
@@ -173,6 +209,8 @@ class Predictor:
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         self._follow_fork()
+        if self.metadata.tile:
+            return (self._in_tiles(image, index) for index, image in enumerate(frames))
         return self._stream(iter(frames), min(batch_size, self._runner.most[0]))
 
     def _stream(self, frames: Iterator[Any], step: int) -> Iterator[Found]:
@@ -206,16 +244,46 @@ class Predictor:
     def _frame(self, image: Any, index: int) -> Array:
         if (gpu := gpu_of(image)) is not None:
             image = self._steps.borrow(image, gpu, index)
-        frame = as_frame(image, self.metadata.channels, index)
+        elif isinstance(image, str | os.PathLike):
+            image = as_image(read_pixels(Path(image), self.metadata.pixel_format))
+        frame = as_frame(image, self.metadata.pixel_format, index)
         return as_bytes(frame, self._bgr, index) if self._takes_frames else frame
 
+    def _in_tiles(
+        self,
+        image: Any,
+        index: int = 0,
+        done: MutableMapping[int, Found] | None = None,
+        progress: Callable[[range], Iterable[int]] = iter,
+    ) -> Found:
+        if gpu_of(image) is not None:
+            raise ValueError(f"image {index} is on a GPU, but tiles are cut in the host's memory")
+        metadata, options = self.metadata, self._options
+        if isinstance(image, str | os.PathLike):
+            image = open_image(Path(image), metadata.pixel_format)
+            image = image if isinstance(image, Raster) else as_image(image)
+        image = image if isinstance(image, Raster) else Windows(image, metadata.pixel_format, index)
+        step = min(options["batch_size"], _TILES_ON_A_CPU) if self.provider == "cpu" else options["batch_size"]
+        step = min(max(step, self._runner.least[0]), self._runner.most[0])
+
+        def detect(tiles: list[Any]) -> list[Found]:
+            return self._run([self._frame(as_image(tile), index) for tile in tiles], "unpasted")
+
+        grid = Grid(image.shape, metadata.tile or 0, options["overlap"])
+        found = detect_in_tiles(image, grid, detect, metadata.kinds, step, done, progress)
+        return finished(found, grid.size, metadata.kinds, metadata.paste == "aligned", self._mask_form)
+
     def _detect(self, frames: list[Array]) -> list[Found]:
+        return self._run(frames, self._mask_form)
+
+    def _run(self, frames: list[Array], form: str) -> list[Found]:
         batch = Batch.plan(frames, self.metadata, self._runner.least, self._takes_frames, self._bgr)
         self._check_size(batch.shape)
         outputs = self._steps.run(batch)
         counts, originals = outputs.pop("count"), [frame.shape[:2] for frame in frames]
         kinds = {name: kind for name, kind in self.metadata.kinds.items() if name in outputs}
-        form, aligned, results = self._mask_form, self.metadata.paste == "aligned", []
+        self._warn_of_limits(counts[: len(frames)].tolist(), originals)
+        aligned, results = self.metadata.paste == "aligned", []
         gpu_pastes = isinstance(self._steps, OnGpu) and form in PASTED
         for row, (size, original) in enumerate(zip(batch.sizes, originals, strict=True)):
             found = _in_own_pixels(
@@ -229,6 +297,28 @@ class Predictor:
         if isinstance(self._steps, OnGpu):
             self._steps.deliver(results, originals, form, aligned, self._on_device)
         return results
+
+    def _warn_of_limits(self, counts: Sequence[int], sizes: Sequence[Sequence[int]]) -> None:
+        """Once of each."""
+        rule, most, what = (
+            self.metadata.resize,
+            self.metadata.max_detections,
+            "a tile" if self.metadata.tile else "an image",
+        )
+        assert rule is not None
+        notes, cure = {}, "smaller tiles" if self.metadata.tile else "tiles, with --tile or tile="
+        if most and max(counts) >= most:
+            notes["full"] = (
+                f"{what} fills the limit of {most:,} detections. Export with more --detections, or use {cure}"
+            )
+        for height, width in sizes:
+            if max(height, width) >= _FAR * max(size := rule.size_for(height, width)):
+                notes["far"] = (
+                    f"{what} of {height}x{width} is shrunk to {size[0]}x{size[1]}. For small objects, use {cure}"
+                )
+        for name in notes.keys() - self._said:
+            self._said.add(name)
+            warnings.warn(notes[name], stacklevel=2)
 
     def _check_size(self, shape: tuple[int, ...]) -> None:
         what, axes = ("the frame", slice(1, 3)) if self._takes_frames else ("the resized image", slice(2, 4))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .flags import DATA, EXPORTED, add_provider
+from .flags import DATA, EXPORTED, add_bands, add_provider, add_tiles, given
 from .output import note, say
 
 SUMMARY = "score an export on labelled images"
@@ -23,6 +23,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", type=Path, metavar="FOLDER", help="for the plot and the pictures (evaluation, unless --json)"
     )
     add_provider(parser)
+    add_tiles(parser)
+    add_bands(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -30,9 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     output = arguments.output or (None if arguments.json else Path("evaluation"))
     with contextlib.redirect_stdout(sys.stderr):  # a runtime may print
-        report = evaluate(
-            arguments.file, arguments.data, split=arguments.split, output=output, provider=arguments.provider
-        )
+        options = given(arguments, "split", "provider", "tile", "overlap", "bands", "value_range")
+        report = evaluate(arguments.file, arguments.data, output=output, **options)
     say(*([json.dumps(report["ap"])] if arguments.json else _lines(report, output)))
     if report["left_out"]:
         note(f"these figures leave out {report['left_out']:,} images")

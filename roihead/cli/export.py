@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from .flags import SOURCE, WEIGHTS, add_thresholds, count, given, refuse_to_replace, size
-from .output import say
+from .flags import SOURCE, WEIGHTS, add_bands, add_thresholds, count, given, refuse_to_replace, size
+from .output import note, say
 
 SUMMARY = "write a model as one ONNX file"
 _ONNX_OPTIONS = ("half", "input", "size", "batch", "threshold_inputs", "outputs", "fallback")
@@ -22,6 +22,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     limits.add_argument("--max-size", type=count, metavar="N", help="the limit on its longer side")
     add_thresholds(limits)
     limits.add_argument("--detections", dest="detections_per_img", type=count, metavar="N", help="the most per image")
+    limits.add_argument("--proposals", type=count, metavar="N", help="the most per image, and at least --detections")
+    add_bands(parser)
     onnx = parser.add_argument_group("the ONNX file")
     onnx.add_argument("--half", action="store_const", const=True, help="layers and features in fp16")
     onnx.add_argument("--input", choices=["images", "frames"], help="frames are uint8, and the graph resizes them")
@@ -43,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _export(arguments: argparse.Namespace) -> int:
     from ..data.class_names import parse_class_names
-    from ..detector import head_of
+    from ..detector import Detector, head_of
     from ..export.graph.jobs import describe
     from ..export.graph.onnx_file import export_onnx, quietly
     from ..export.graph.torchscript import export_torchscript
@@ -58,7 +60,13 @@ def _export(arguments: argparse.Namespace) -> int:
         raise ValueError("a head resizes nothing, so --head-only takes neither --min-size nor --max-size")
     source, names = read_source(arguments.model, arguments.weights)
     limits = given(arguments, "min_size", "max_size", "score_thresh", "nms_thresh", "detections_per_img")
-    model = Overrides(**limits).apply(source)
+    model = Overrides(**limits, **given(arguments, "proposals", "bands", "value_range")).apply(source)
+    if isinstance(model, Detector) and (arguments.detections_per_img or 0) > model.rpn.max_proposals[1]:
+        if arguments.proposals:
+            note(f"with {arguments.proposals} proposals, no class can have more detections than that")
+        else:
+            note(f"raising the proposals from {model.rpn.max_proposals[1]} to {arguments.detections_per_img}")
+            Overrides(proposals=arguments.detections_per_img).apply(model)
     if arguments.classes is not None:
         names = parse_class_names(arguments.classes, head_of(model).num_classes, describe(model, None).background)
     if arguments.head_only:

@@ -32,6 +32,36 @@ def fraction(text: str) -> float:
     return float(text)
 
 
+def _numbers(text: str) -> list[float]:
+    return [float(word) for word in re.split(r"\s*[,:\s]\s*", text.strip())]
+
+
+def value_range(text: str) -> list[float]:
+    if len(values := _numbers(text)) != 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is not BLACK,WHITE, such as 0,4095")
+    return values
+
+
+def bands(text: str) -> list[int]:
+    return [count(word) for word in text.split(",")]
+
+
+def overlap(text: str) -> float:
+    return int(text) if text.strip().isdecimal() else fraction(text)
+
+
+def add_bands(parser: argparse.ArgumentParser, default: str = "Each defaults to the model's own.") -> None:
+    group = parser.add_argument_group("deep and multi-band images", default)
+    group.add_argument("--bands", type=bands, metavar="1,2,3", help="the image's bands to use, from 1")
+    group.add_argument("--range", dest="value_range", type=value_range, metavar="BLACK,WHITE", help="such as 0,4095")
+
+
+def add_tiles(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("large images")
+    group.add_argument("--tile", type=int, metavar="N", help="a tile's side in the image's pixels, or 0 for no tiles")
+    group.add_argument("--overlap", type=overlap, metavar="N", help="of tiles, in pixels or as a share (0.2)")
+
+
 def add_thresholds(group: "argparse._ArgumentGroup") -> None:
     group.add_argument("--score-thresh", type=fraction, metavar="P", help="a detection's score is greater")
     group.add_argument("--nms-thresh", type=fraction, metavar="IOU", help="the most that two of a class overlap")

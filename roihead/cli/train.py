@@ -3,10 +3,26 @@
 import argparse
 from pathlib import Path
 
-from .flags import DATA, SOURCE, count, given
+from .flags import DATA, SOURCE, add_bands, count, given
 
 SUMMARY = "train a detector on labelled images, and export it"
-_OPTIONS = ("model", "weights", "steps", "batch", "lr", "size", "flips", "amp", "seed", "resume", "workers", "device")
+_OPTIONS = (
+    "model",
+    "weights",
+    "steps",
+    "batch",
+    "lr",
+    "size",
+    "flips",
+    "amp",
+    "seed",
+    "resume",
+    "workers",
+    "device",
+    "tile",
+    "bands",
+    "value_range",
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -22,9 +38,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     recipe.add_argument("--batch", type=count, metavar="N", help="images per step and process")
     recipe.add_argument("--lr", type=float, metavar="RATE", help="the highest learning rate")
     recipe.add_argument("--size", type=count, metavar="N", help="the shorter side of a resized image")
+    recipe.add_argument("--tile", type=count, metavar="N", help="train on windows of this side, of large images")
     recipe.add_argument("--flips", choices=["none", "horizontal", "both"])
     recipe.add_argument("--amp", choices=["float32", "float16", "bfloat16"], help="the layers' precision")
     recipe.add_argument("--seed", type=int, metavar="N")
+    add_bands(parser, "By default they are measured.")
     parser.add_argument("--workers", type=int, metavar="N", help="processes that load images")
     parser.add_argument("--device", help="cpu, cuda or cuda:1. By default a GPU if there is one")
 

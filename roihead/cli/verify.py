@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import sys
+import warnings
 
 from .flags import SOURCE, WEIGHTS, add_run_flags, fraction, given
 from .output import say
@@ -35,8 +36,11 @@ def run(arguments: argparse.Namespace) -> int:
     asked = given(arguments, "share", "box", "score", "mask", "keypoint", "ap")
     # A runtime, a factory or a download may print, and stdout is for the report.
     with contextlib.redirect_stdout(sys.stderr), neighbours_of(arguments.model):
-        predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider)
-        images = ImageSet(find_images(arguments.images or [arguments.coco.parent]), listed, predictor.metadata.channels)
+        warnings.filterwarnings("ignore", ".*(fills the limit|is shrunk to)")  # as the source does too
+        predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider, tile=0)
+        images = ImageSet(
+            find_images(arguments.images or [arguments.coco.parent]), listed, predictor.metadata.pixel_format
+        )
         report = verify(read_source(arguments.model, arguments.weights)[0], predictor, images, listed, asked)
     say(*(json.dumps(report, indent=2).splitlines() if arguments.json else as_lines(report)))
     return 0 if report["passed"] else 1

@@ -123,8 +123,13 @@ class CocoFile:
                 shape = [outline for outline in shape if len(outline) >= 6] or None
             elif shape and min(size) and not (isinstance(shape, dict) and tuple(shape.get("size", ())) == size):
                 raise ValueError(f"the mask of annotation {row['id']} of {self.path} does not have its image's size")
-            name, box = self._names[row["category_id"]], (x, y, x + width, y + height)
-            yield Object(name, box, shape, row.get("keypoints") or None, bool(row["iscrowd"]), row["area"])
+            box, is_crowd, more = (x, y, x + width, y + height), bool(row["iscrowd"]), row.get("attributes")
+            if isinstance(more, dict) and "occluded" in more:  # CVAT's, which calls each painted mask a crowd
+                is_crowd = bool(more.get("is_crowd", is_crowd and not isinstance(shape, dict)))
+                box = box if shape else _turned(box, float(more.get("rotation") or 0))
+            yield Object(
+                self._names[row["category_id"]], box, shape, row.get("keypoints") or None, is_crowd, row["area"]
+            )
 
     def average_precision(self, results: Sequence[Row], image_ids: Iterable[Any]) -> dict[str, float]:
         """For boxes and, where both sides have them, for masks and keypoints."""
@@ -172,6 +177,16 @@ def by_label(
                 "places. Give both the same names"
             )
     return found
+
+
+def _turned(box: tuple[float, float, float, float], degrees: float) -> tuple[float, float, float, float]:
+    """The upright box around it."""
+    if not degrees:
+        return box
+    x, y, across, down = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2, (box[2] - box[0]) / 2, (box[3] - box[1]) / 2
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    across, down = cos * across + sin * down, sin * across + cos * down
+    return x - across, y - down, x + across, y + down
 
 
 def _key(identifier: Any) -> float | str:

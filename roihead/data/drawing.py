@@ -9,28 +9,47 @@ from typing import Any
 import numpy as np
 from font_roboto import Roboto
 from PIL import Image, ImageDraw, ImageFont
-from pycocotools.mask import decode
 
 from .._files import printable
 from .coco import Row
 from .pixels import Pixels, to_bytes
+from .rasters import Raster, overview
+from .windows import Window, decode
 
 _MOST_LETTERS = 100
+_MOST_NAMES = 300  # more would hide the image
+_OVERVIEW = 6000  # the longest side of a picture
 _LEAST_SIDE = 800  # a smaller image is enlarged, so that the names do not cover it
 
 
-def draw(pixels: Pixels, rows: Sequence[Row], labels: Mapping[Any, int], font_file: Path | None = None) -> Image.Image:
-    """Boxes, names, masks and keypoints of COCO result rows. `labels` numbers the category ids, to colour them."""
-    canvas = np.array(np.broadcast_to(to_bytes(pixels[:, :, :3]), (*pixels.shape[:2], 3)))
+def draw(
+    image: Raster | Pixels,
+    rows: Sequence[Row],
+    labels: Mapping[Any, int],
+    font_file: Path | None = None,
+    whole: bool = False,
+) -> Image.Image:
+    """Boxes, names, masks and keypoints of COCO result rows. `labels` numbers the category ids, to colour them.
+
+    A huge image gets an overview, unless it is wanted `whole`.
+    """
+    step = 1 if whole else -(-max(image.shape[:2]) // _OVERVIEW)
+    canvas = np.array(to_bytes(overview(image, step)).take([0, 1, 2], 2, mode="clip"))
     colours = [_colour(labels[row["category_id"]]) for row in rows]
     for row, colour in zip(rows, colours, strict=True):
         if "segmentation" in row:
-            inside = decode(row["segmentation"]).view(bool)
-            canvas[inside] = canvas[inside] // 2 + np.array(colour, np.uint8) // 2
+            whole, top, left = decode(row["segmentation"])
+            part, inside = Window(
+                whole[-top % step :: step, -left % step :: step], -(-top // step), -(-left // step)
+            ).overlap(0, 0, canvas)
+            part[inside] = part[inside] // 2 + np.array(colour, np.uint8) // 2
 
-    zoom = -(-_LEAST_SIDE // max(pixels.shape[:2]))
-    picture = Image.fromarray(canvas).resize((zoom * pixels.shape[1], zoom * pixels.shape[0]))
-    line = max(picture.size) // 600 + 1
+    enlarged = -(-_LEAST_SIDE // max(image.shape[:2]))
+    picture, zoom = (
+        Image.fromarray(canvas).resize((enlarged * canvas.shape[1], enlarged * canvas.shape[0])),
+        enlarged / step,
+    )
+    line = max(picture.size) // 600 + 1 if len(rows) <= _MOST_NAMES else 1
     pen, font = ImageDraw.Draw(picture), load_font(font_file, 6 * line + 1)
     blank = bytes(font.getmask("\uffff"))  # which no font has
     for row, colour in reversed(list(zip(rows, colours, strict=True))):  # the best ends up on top
@@ -38,6 +57,8 @@ def draw(pixels: Pixels, rows: Sequence[Row], labels: Mapping[Any, int], font_fi
         pen.rectangle((x, y, x + width, y + height), outline=colour, width=line)
         for point_x, point_y, _ in zoom * np.reshape(row.get("keypoints", []), (-1, 3)):
             pen.circle((point_x, point_y), 2 * line, fill=colour, outline="black")
+        if len(rows) > _MOST_NAMES:
+            continue
         name, corner = printable(row["category_name"])[:_MOST_LETTERS], (x + line, max(y - 8 * line, 0))
         if any(bytes(font.getmask(letter)) == blank for letter in set("".join(name.split()))):
             warnings.warn(

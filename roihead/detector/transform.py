@@ -26,10 +26,14 @@ class Transform(nn.Module):
 
     Attributes:
         canvas: a height and width that every batch is padded to, and that an image shrinks further to fit. Or None.
+        bands, value_range, tile: what an export tells its clients, as in `Predictor`. Images here are in 0..1 already.
     """
 
     fixed_size: tuple[int, int] | None
     canvas: tuple[int, int] | None
+    bands: list[int] | None
+    value_range: list[float] | None
+    tile: int | None
 
     def __init__(
         self,
@@ -55,7 +59,7 @@ class Transform(nn.Module):
         self.rounding = rounding
         self.filter = filter
         self.bgr = bgr
-        self.canvas = None
+        self.canvas = self.bands = self.value_range = self.tile = None
 
     def forward(self, images: list[Tensor], normalise: bool = True) -> tuple[Tensor, list[tuple[int, int]]]:
         """Takes [C, H, W] images in 0..1. Returns the [B, C, H, W] batch, and each image's size within it."""

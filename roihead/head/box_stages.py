@@ -16,7 +16,6 @@ from .cascade import CascadeStage, scale_gradient, usual_stages
 from .probe import probe
 from .samples import Samples, candidates, gather_samples, into_images, real_rows
 from .stage import Scored, Stage, Trained, add_losses
-from .strides import check_strides
 from .suppression import Limits, Suppression
 from .targets import GroundTruth
 
@@ -141,10 +140,6 @@ class BoxStages(Stage):
         real = real_slots(found.count, row.size(1)).unsqueeze(2)
         scores = self._scores(scored, self._background())
         return torch.where(real, scores[row], 0.0), torch.where(real, vectors.flatten(1).float()[row], 0.0)
-
-    def _check_maps(self, features: list[Tensor], image_sizes: Tensor | None) -> None:
-        if hasattr(self.box_roi_pool, "levels") and hasattr(self.box_roi_pool, "scales"):
-            check_strides(features, self.box_roi_pool.scales, list(self.box_roi_pool.levels), image_sizes)
 
     def _sample(
         self,

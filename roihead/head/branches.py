@@ -80,13 +80,13 @@ class Branches(MaskBranch, KeypointBranch, OwnBranches):
         """Adds their losses on the foreground `samples` to those of the stages."""
         rois = RoIs(samples.boxes, samples.image_index, samples.gt_labels, scores)
         earlier: dict[str, Tensor] = {}
-        if self.mask_head is not None:
+        if self.mask_head is not None and self.mask_loss is not None:
             loss, logits = self._train_masks(features, samples, targets, trained.logits.size(1))
             add_losses(losses, {"loss_mask": loss}, "the mask branch")
             self._train_stage_masks(features, losses, trained, gt, targets)
             if self._shares_outputs:
                 earlier["masks"] = logits.sigmoid()
-        if self.keypoint_head is not None:
+        if self.keypoint_head is not None and self.keypoint_loss is not None:
             heatmaps = self._heatmaps(features, rois)
             loss = self._keypoint_loss(heatmaps, samples, gt, targets)
             add_losses(losses, {"loss_keypoint": loss}, "the keypoint branch")

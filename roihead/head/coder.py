@@ -1,5 +1,8 @@
 """Between boxes and a regressor's deltas."""
 
+import copy
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -40,6 +43,12 @@ class BoxCoder(nn.Module):
             log_scale = log_scale.clamp(min=-self.max_log_scale)
         half = 0.5 * log_scale.exp() * size
         return torch.cat([centre - half, centre + half], dim=1)
+
+    def _replace(self, **changes: Any) -> "BoxCoder":
+        """A changed copy, as of the named tuple that a coder once was."""
+        changed = copy.deepcopy(self)
+        vars(changed).update(changes)
+        return changed
 
     def clip(self, boxes: Tensor, image_sizes: Tensor) -> Tensor:
         """Each of `boxes` within its row of `image_sizes` [K, 2], for a cascade's next stage."""

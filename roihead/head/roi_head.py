@@ -21,6 +21,7 @@ from .probe import probe
 from .samples import foreground, foreground_rows
 from .sampling import Sampler
 from .stage import LossOfBoxes
+from .strides import check_strides
 from .targets import (
     GroundTruth,
     all_boxes,
@@ -316,7 +317,10 @@ class RoIHead(BoxStages, Branches):
         self, features: list[Tensor], image_sizes: Tensor, targets: list[dict[str, Tensor]]
     ) -> GroundTruth:
         self.check_targets(targets, image_sizes.size(0))
-        self._check_maps(features, None if is_padded(targets) else image_sizes)
+        for pool in (self.box_roi_pool, self.mask_roi_pool, self.keypoint_roi_pool):
+            if pool is not None:  # noqa: SIM102, since TorchScript must skip the whole block
+                if hasattr(pool, "levels") and hasattr(pool, "scales"):
+                    check_strides(features, pool.scales, list(pool.levels), None if is_padded(targets) else image_sizes)
         return pad_targets(targets, features[0].device, self.coder.box_width)
 
     def _can_pad(self) -> bool:

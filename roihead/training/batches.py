@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -15,15 +15,19 @@ from torchvision.transforms.v2 import functional
 from torchvision.tv_tensors import BoundingBoxFormat
 
 from .._resize import resized_size
+from ..data.bands import Bands
 from ..data.labels.labels import why_unused
 from ..data.objects import Example, Object, Size
-from ..data.pixels import WHITE
+from ..data.pixels import Pixels, to_floats
+from ..data.rasters import Raster
 from ..detector import Detector, Transform
 from ..detector.transform import rescale
 from ..export.loading.plans import Plan
 from ..export.runtime.evaluate import pixels_of
+from .crops import Crops
 
 Target = dict[str, Tensor]
+_MOST_OPEN = 4
 _JITTER = 1.25  # the most that an image is scaled up or down from its size in inference
 
 
@@ -96,6 +100,8 @@ class Batches(Dataset[tuple[list[Tensor], list[Target], list[str]]]):
     seed: int
     rank: int
     ranks: int
+    crops: Crops | None = None
+    _opened: dict[str, Raster | Pixels | None] = field(default_factory=dict)  # the latest large images
 
     def __getitem__(self, step: int) -> tuple[list[Tensor], list[Target], list[str]]:
         first = (step * self.ranks + self.rank) * self.size
@@ -110,18 +116,46 @@ class Batches(Dataset[tuple[list[Tensor], list[Target], list[str]]]):
         epoch, start = divmod(place, count)
         for offset in range(count):  # the next takes the place of a damaged one
             example = self.examples[_order(count, self.seed, epoch)[(start + offset) % count]]
-            if (pixels := pixels_of(example, len(rule.image_mean))) is not None:
+            if (source := self._open(example)) is not None:
                 break
         else:
             raise ValueError("none of the training images can be read")
+        if self.crops:
+            (top, left), side = self.crops.draw(example), self.crops.side
+            example, pixels = self.crops(example, top, left), source[top : top + side, left : left + side]
+            pixels = np.pad(pixels, [(0, side - pixels.shape[0]), (0, side - pixels.shape[1]), (0, 0)])
+        else:
+            pixels = source[:, :]
         least, most = math.ceil(rule.min_size[-1] * scale), math.ceil(rule.max_size * scale)
         is_fixed = rule.min_size == [rule.max_size]  # as for a backbone that is made for one size
         least, most = (rule.max_size, rule.max_size) if is_fixed else (least, most)
         size = rule.fixed_size or resized_size(*example.size, least, most, None, rule.rounding)
-        image = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1).div_(WHITE[pixels.dtype.name])
+        image = torch.from_numpy(to_floats(pixels)).permute(2, 0, 1)
         image = functional.resize(image, list(size), antialias=rule.filter == "pillow")
-        image, target = v2.ColorJitter(0.2, 0.2)(image), self.targets(example, size)
+        image, target = self._relit(image), self.targets(example, size)
         for axis in self.axes:
             if torch.rand(1) < 0.5:
                 image, target = flipped(image, target, axis, self.mirrored)
         return image, target, example.path
+
+    def _open(self, example: Example) -> Raster | Pixels | None:
+        rule = self.transform
+        bands, opened = Bands(len(rule.image_mean), rule.bands, rule.value_range), self._opened
+        image = (
+            opened.pop(example.path)
+            if example.path in opened
+            else pixels_of(example.path, example.size, bands, bool(self.crops))
+        )
+        if self.crops:
+            self._opened = dict(list(opened.items())[1 - _MOST_OPEN :]) | {example.path: image}
+        return image
+
+    def _relit(self, image: Tensor) -> Tensor:
+        rule = self.transform
+        if rule.bands is None and rule.value_range is None:
+            relit: Tensor = v2.ColorJitter(0.2, 0.2)(image)
+            return relit
+        # Such a band's values may lie far from 0, so it varies about its mean and by its spread.
+        mean, std = (torch.tensor(values)[:, None, None] for values in (rule.image_mean, rule.image_std))
+        gain, offset = torch.empty(2).uniform_(-0.2, 0.2)
+        return torch.lerp(mean, image, 1 + gain) + std * float(offset)

@@ -1,7 +1,6 @@
 """A whole run: reading the labels, planning, training and exporting."""
 
 import dataclasses
-import hashlib
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -18,18 +17,20 @@ from ..data.objects import KINDS, Example
 from ..data.pixels import Pixels
 from ..data.scoring import Scores
 from ..detector import Detector
-from ..export.format.metadata import FORMAT_VERSION
 from ..export.graph.jobs import describe
 from ..export.graph.onnx_file import export_onnx, quietly
 from ..export.loading.plans import KEY, Plan
 from ..export.loading.sources import neighbours_of
 from ..export.runtime.evaluate import match_each, scored_kinds
+from ..export.runtime.tiles import Grid, detect_in_tiles, finished
 from ..export.verify import run_in_torch
 from . import planning
 from .batches import Batches, Targets
+from .crops import Crops, tiles_in
 from .loop import Trainer, in_words
 from .ranks import Ranks
 from .run import Run, Settings
+from .spectra import measure_bands
 
 _AXES = {"none": (), "horizontal": (0,), "both": (0, 1)}
 _PRECISIONS = ("float32", "float16", "bfloat16")
@@ -46,6 +47,9 @@ def train(
     batch: int | None = None,
     lr: float | None = None,
     size: int | None = None,
+    tile: int | None = None,
+    bands: Sequence[int] | None = None,
+    value_range: Sequence[float] | None = None,
     flips: str | None = None,
     amp: str | None = None,
     seed: int | None = None,
@@ -62,6 +66,8 @@ def train(
         batch: images per step and process.
         lr: the highest learning rate.
         size: the shorter side of a resized image.
+        tile: trains on windows of this side, in the images' pixels.
+        bands, value_range: as in `Predictor`. By default they are measured.
         flips: "none", "horizontal" or "both".
         amp: "float16" or "bfloat16" for mixed precision, or "float32".
         resume: goes on from the checkpoint in `output`, with its settings.
@@ -71,18 +77,20 @@ def train(
         The best checkpoint's validation AP: `bbox` and, where they apply, `segm` and `keypoints`.
     """
     asked: dict[str, Any] = {"model": model, "weights": weights and os.fspath(weights), "steps": steps, "batch": batch}
-    asked |= {"lr": lr, "size": size, "flips": flips, "amp": amp, "seed": seed}
+    asked |= {"lr": lr, "size": size, "flips": flips, "amp": amp, "seed": seed, "tile": tile}
+    asked |= {"bands": bands and list(bands), "value_range": value_range and list(value_range)}
     asked = {name: value for name, value in asked.items() if value is not None}
     _check(asked)
     ranks, run = Ranks(device), Run(Path(output))
     stored, labels = run.stored(resume), read_labels(data)
     training, validation = _split(labels, data, ranks)
-    asked |= {"processes": ranks.count, "labels": _digest(training, validation)}
+    asked |= {"processes": ranks.count, "labels": labels.digest()}
     chosen = _resumed(asked, stored["settings"]) if stored else _defaults(asked, training, labels, ranks) | asked
 
     with neighbours_of(chosen["model"]):
         torch.manual_seed(chosen["seed"])
-        plan = planning.measure(chosen["model"], training, labels.class_names(), chosen["size"])
+        plan = planning.measure(chosen["model"], training, labels.class_names(), chosen["size"], chosen["tile"])
+        plan = dataclasses.replace(plan, **measure_bands(training, chosen["bands"], chosen["value_range"]))
         detector, plan = planning.start(plan, chosen["weights"], chosen["size"] is None)
         is_small = sum(parameter.numel() for parameter in detector.parameters()) < 20_000_000
         chosen.setdefault("lr", 6e-4 if is_small else 1e-4)
@@ -95,8 +103,16 @@ def train(
             trainer.load(stored)
             ranks.say(f"Resuming after step {trainer.step:,}")
         mirrored = labels.mirrored_keypoints() or range(plan.keypoints)
-        parts = training, Targets(detector, plan), detector.transform, _AXES[settings.flips], mirrored
-        batches = Batches(*parts, settings.batch, settings.seed, ranks.own, ranks.count)
+        parts = (
+            _drawn(training, plan.tile),
+            Targets(detector, plan),
+            detector.transform,
+            _AXES[settings.flips],
+            mirrored,
+        )
+        batches = Batches(
+            *parts, settings.batch, settings.seed, ranks.own, ranks.count, Crops(plan.tile) if plan.tile else None
+        )
         if workers is None:
             workers = min(len(os.sched_getaffinity(0)) // (4 * int(os.environ.get("LOCAL_WORLD_SIZE", 1))), 8)
         with ranks.joined(), quietly():
@@ -118,6 +134,8 @@ def _check(asked: Mapping[str, Any]) -> None:
     for name, choices in (("flips", tuple(_AXES)), ("amp", _PRECISIONS)):
         if asked.get(name, choices[0]) not in choices:
             raise ValueError(f"{name} must be one of {', '.join(choices)}, not {asked[name]!r}")
+    if asked.get("tile", 16) < 16:
+        raise ValueError(f"a tile needs a side of at least 16, not {asked['tile']}")
     if asked.get("seed", 0) < 0:
         raise ValueError(f"seed must not be negative, but is {asked['seed']}")
 
@@ -125,6 +143,8 @@ def _check(asked: Mapping[str, Any]) -> None:
 def _split(labels: Labels, data: PathLike, ranks: Ranks) -> tuple[list[Example], list[Example]]:
     training, validation, is_made = labels.for_training()
     ranks.say(*labels.describe({"train": training, "val": validation}))
+    if unused := len({x.path for x in labels.splits.get("test", ())} - {x.path for x in training + validation}):
+        ranks.say(f"The {unused:,} images of the test split are not used")
     if is_made:
         ranks.say("There is no validation split, so a fifth of the images are held out, by a fixed seed")
     elif shared := len({x.path for x in training} & {x.path for x in validation}):
@@ -135,13 +155,9 @@ def _split(labels: Labels, data: PathLike, ranks: Ranks) -> tuple[list[Example],
     return training, validation
 
 
-def _digest(*splits: Sequence[Example]) -> str:
-    """It does not change when the data moves."""
-    digest = hashlib.sha256()
-    for examples in splits:
-        for path, size, objects in examples:
-            digest.update(ascii((os.path.basename(path), size, [item[:2] for item in objects])).encode())
-    return digest.hexdigest()
+def _drawn(examples: list[Example], tile: int | None) -> list[Example]:
+    """What an epoch draws from: each image once for each tile that it holds, but not more often than its objects."""
+    return [x for x in examples for _ in range(min(tiles_in(x, tile), len(x.objects) + 1) if tile else 1)]
 
 
 def _defaults(asked: Mapping[str, Any], training: list[Example], labels: Labels, ranks: Ranks) -> dict[str, Any]:
@@ -152,9 +168,9 @@ def _defaults(asked: Mapping[str, Any], training: list[Example], labels: Labels,
     return {
         "model": planning.default_model(training, on_gpu),
         "weights": None,
-        "steps": max(_EPOCHS * len(training) // (batch * ranks.count), _LEAST_STEPS),
+        "steps": max(_EPOCHS * len(_drawn(training, asked.get("tile"))) // (batch * ranks.count), _LEAST_STEPS),
         "batch": batch,
-        "size": None,
+        **dict.fromkeys(("size", "tile", "bands", "value_range")),
         "flips": "horizontal" if can_flip else "none",
         "amp": "float32" if not on_gpu else "bfloat16" if torch.cuda.is_bf16_supported(False) else "float16",
         "seed": 0,
@@ -179,7 +195,7 @@ def _recipe(settings: Settings, ranks: Ranks) -> str:
 def _notes(model: Detector, plan: Plan, settings: Settings) -> dict[str, Any]:
     """What a checkpoint holds beside the trainer's state."""
     return {
-        "roihead_format": FORMAT_VERSION,
+        "roihead_format": 2 if plan.mean else 1,
         KEY: dataclasses.asdict(plan),
         "settings": dataclasses.asdict(settings),
         "class_names": plan.names_by_label(model),
@@ -192,9 +208,17 @@ def _validate(model: Detector, plan: Plan, examples: list[Example], ranks: Ranks
     metadata = describe(model, plan.names_by_label(model))
     categories = {label: {"id": label, "name": name} for label, name in enumerate(plan.names_by_label(model))}
 
-    def detect(pixels: Pixels) -> list[dict[str, Any]]:
-        return result_rows(run_in_torch(model, pixels, metadata, ranks.device), 0, categories, metadata.is_detectron2)
+    def in_tiles(tiles: list[Pixels]) -> list[dict[str, Any]]:
+        return [run_in_torch(model, tile, metadata, ranks.device, "unpasted") for tile in tiles]
+
+    def detect(image: Any) -> list[dict[str, Any]]:
+        if plan.tile:
+            found = detect_in_tiles(image, Grid(image.shape, plan.tile, 0.2), in_tiles, metadata.kinds, 1)
+            found = finished(found, image.shape[:2], metadata.kinds, metadata.paste == "aligned", "rle")
+        else:
+            found = run_in_torch(model, image, metadata, ranks.device)
+        return result_rows(found, 0, categories, metadata.is_detectron2)
 
     kinds = scored_kinds(examples, model.roi_heads.output_names)
-    own = match_each(examples[ranks.own :: ranks.count], detect, metadata.channels, kinds, ranks.own == 0)
+    own = match_each(examples[ranks.own :: ranks.count], detect, metadata, kinds, ranks.own == 0)
     return Scores([matched for part in ranks.gather(list(own)) for _, matched in part]).ap()

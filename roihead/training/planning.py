@@ -16,6 +16,7 @@ from ..detector import Detector
 from ..export.loading.checkpoints import Checkpoint
 from ..export.loading.plans import TIMM, Plan, anchor_sides, fit, from_timm
 from ..export.loading.sources import CHECKPOINTS, is_config, read_config, read_source
+from .crops import cells
 
 RANDOM = "none"  # as the weights
 _ON_A_GPU = {
@@ -36,20 +37,24 @@ def is_named(source: str) -> bool:
     return source.startswith(TIMM) or source.isidentifier()
 
 
-def measure(source: str, examples: Sequence[Example], class_names: list[str], size: int | None) -> Plan:
+def measure(
+    source: str, examples: Sequence[Example], class_names: list[str], size: int | None, tile: int | None = None
+) -> Plan:
     """`size` is the user's choice of the shorter side."""
+    examples = list(cells(examples, tile)) if tile else examples
     single = [(x, example.size) for example in examples for x in example.objects if x.has_size and not x.is_crowd]
     boxes, shorter = np.array([item.box for item, _ in single]), np.array([min(size) for _, size in single])
     width, height = (boxes[:, 2:] - boxes[:, :2]).T
     small, large = np.quantile(np.sqrt(width * height) / shorter, [0.05, 0.99])
     usual = np.median([min(example.size) for example in examples])
-    side = size or 32 * math.ceil(min(max(_SMALL_OBJECT / small, 320), 1.25 * usual, 800) / 32)
+    side = size or 32 * math.ceil(min(max(_SMALL_OBJECT / small, 320), 1.25 * usual, max(800, tile or 0)) / 32)
     stretch = np.quantile([max(example.size) / min(example.size) for example in examples], 0.99)
     flat, tall = np.quantile(height / width, [0.05, 0.95])
     kinds = kinds_of(item for item, _ in single)
     return Plan(
         source,
         class_names,
+        tile=tile,
         masks="segm" in kinds,
         keypoints=max(len(item.keypoints or ()) // 3 for item, _ in single) * ("keypoints" in kinds),
         aspect_ratios=[round(float(np.clip(flat, 0.1, 0.5)), 2), 1.0, round(float(np.clip(tall, 2, 10)), 2)],
@@ -66,11 +71,13 @@ def start(plan: Plan, weights: str | None, keeps_size: bool) -> tuple[Detector, 
     weights = None if weights == RANDOM else weights or ("DEFAULT" if is_named(source) else None)
     if earlier := Plan.of(Checkpoint.read(files[0]) if files else None):
         kept = {name: getattr(earlier, name) for name in ("source", "config", "aspect_ratios")}
-        plan = dataclasses.replace(plan, **kept)
+        plan = dataclasses.replace(plan, detections=max(plan.detections, earlier.detections), **kept)
+        if earlier.mean and not plan.mean:
+            raise ValueError(f"{files[0]} was trained on deep or multi-band images, and these are plain ones")
     elif is_config(source):
         plan = dataclasses.replace(plan, config=json.dumps(read_config(Path(source)), default=str))
     if not is_named(plan.source):
-        plan = dataclasses.replace(plan, anchor=None, size=None if keeps_size else plan.size)
+        plan = dataclasses.replace(plan, anchor=None, size=getattr(earlier, "size", None) if keeps_size else plan.size)
     try:
         built = from_timm(plan, weights) if source.startswith(TIMM) and not earlier else read_source(source, weights)[0]
     except URLError as error:
@@ -97,6 +104,9 @@ def describe(model: Detector, plan: Plan) -> list[str]:
     return [
         f"Model: {plan.source}, for {' and '.join(outputs)}",
         f"  image size: {transform.min_size[-1]} on the shorter side, and at most {transform.max_size} on the longer",
+        *[f"  tiles: {plan.tile} pixels"] * bool(plan.tile),
+        *[f"  bands: {', '.join(map(str, plan.bands or ()))}"] * bool(plan.bands),
+        *(["  range: {:g} to {:g}".format(*plan.value_range)] if plan.value_range else []),
         f"  anchors: {sides[0]:.0f} to {sides[-1]:.0f} pixels",
         f"  limits: {model.rpn.max_proposals[1]:,} proposals and {head.detections_per_img:,} detections per image",
     ]

@@ -28,6 +28,9 @@ class Settings:
     batch: int
     lr: float
     size: int | None
+    tile: int | None
+    bands: list[int] | None
+    value_range: list[float] | None
     flips: str
     amp: str
     seed: int
@@ -47,16 +50,16 @@ class Run:
             if self.model.exists():
                 raise FileExistsError(f"{self.model} would be replaced. Give another folder with -o")
             return None
-        if not resume:
-            raise FileExistsError(f"{self.folder} holds a run. Pass --resume, or another folder with -o")
         try:
             stored: dict[str, Any] = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
             version, _ = stored["roihead_format"], stored[KEY]
         except Exception as error:  # a damaged file can raise nearly anything
             raise ValueError(f"{self.checkpoint} is damaged, or not from `roihead train`") from error
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise OtherFormat(self.checkpoint, version)
-        return stored
+        if not resume and stored["last"]["step"]:
+            raise FileExistsError(f"{self.folder} holds a run. Pass --resume, or another folder with -o")
+        return stored if resume else None  # one that never took a step is replaced
 
     def begin(self, settings: Settings, notes: Mapping[str, Any]) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -50,7 +50,8 @@ def test_a_folder_without_torch_goes_on_past_unreadable_files(tiny_onnx, tmp_pat
         result = roihead("detect", tiny_onnx, tmp_path / "in", "-o", out, without=["torch", "onnx"])
         assert result.returncode == 1
         assert len(list((out / "pictures").iterdir())) == len(kinds)
-    provider, cut, empty, summary = result.stderr.splitlines()
+    provider, full, cut, empty, summary = result.stderr.splitlines()
+    assert "fills the limit of 25 detections" in full
     assert provider.endswith("provider cpu")
     assert "cut\\x1b[2J.png: image file is truncated" in cut
     assert "empty.jpg: it is not an image" in empty

@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from pycocotools.mask import decode
 from support.datasets import HEIGHT, LAYOUTS, NAMES, SPLITS, WIDTH, coco_of, painted, put, written
@@ -156,7 +157,7 @@ def test_labelme_joins_a_group_and_says_what_it_cannot_use(tmp_path):
     joined, circle = labels.objects()
     assert (joined.box, decode(joined.run_lengths((HEIGHT, WIDTH))).sum()) == ((0, 0, 14, 5), 40)
     assert circle.box == pytest.approx((30, 20, 50, 40))
-    assert ["a line" in (found := labels.problems())[0], found[1].endswith("b.png")] == [True, True]
+    assert ["the line cell" in (found := labels.problems())[0], found[1].endswith("b.png")] == [True, True]
 
 
 def test_a_mask_of_classes_is_no_label_image(tmp_path):
@@ -193,3 +194,75 @@ def test_a_hundred_thousand_images_take_seconds(layout, tmp_path):
     assert sum(1 for _ in read_labels(tmp_path / "set").objects()) == 600_000
     print(f"{layout}: {(seconds := time.perf_counter() - start):.1f} s")
     assert seconds < 40
+
+
+BOX = "0 0.5 0.5 0.25 0.25"
+
+
+def laid_out(root, files):
+    for name, content in files.items():
+        put(root / name, content)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("image", "text", "names"),
+    [
+        ("images/a.png", "annotations/a.txt", "annotations/classes.txt"),
+        ("JPEGImages/a.png", "labels/a.txt", "obj.names"),
+        ("Images/day/a.png", "Labels/Day/A.txt", "_darknet.labels"),
+    ],
+)
+def test_yolo_labels_are_found_wherever_their_tool_puts_them(image, text, names, tmp_path):
+    output = {"run/checkpoint.pth": "", "run/metrics.png": [], "out/precision_recall.png": [], "out/worst/01.jpg": []}
+    labels = read_labels(laid_out(tmp_path, {image: [], text: BOX, names: "cat\n"} | output))
+    [example] = labels.splits[""]
+    assert (example.objects[0][:2], labels.problems()) == (("cat", (48, 24, 80, 40)), [])
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"x/classes.txt": "cat\ndog", "y/classes.txt": "dog\ncat"}, "in another order"),
+        ({"classes.txt": "cat", "b.png": [], "b.xml": "<annotation><object></object></annotation>"}, "another format"),
+        ({"val.json": '{"info": {}, "ima'}, "val.json is not COCO JSON"),
+    ],
+)
+def test_files_that_contradict_each_other_or_are_cut_short_are_refused(files, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        read_labels(laid_out(tmp_path, {"a.png": [], "a.txt": BOX} | files))
+
+
+def test_cvats_painted_masks_are_no_crowds_and_its_turned_boxes_turn(tmp_path):
+    stored = coco_of({"a": SPLITS["train"]["a0"]}, "boxes")
+    first, second = stored["annotations"]
+    first |= {"iscrowd": 1, "segmentation": {"size": [64, 128], "counts": [9, 9, 8174]}, "attributes": {"occluded": 0}}
+    second |= {"bbox": [10, 20, 60, 10], "attributes": {"occluded": False, "rotation": 90}}
+    first, second = read_labels(laid_out(tmp_path, {"a.png": [], "all.json": stored})).objects()
+    assert (first.is_crowd, second.box) == (False, pytest.approx((35, -5, 45, 55)))
+
+
+def test_a_mask_does_not_stand_in_for_its_missing_image(tmp_path):
+    (written(tmp_path, "VOC", "boxes") / "JPEGImages" / "a0.png").unlink()
+    assert "the image is missing: a0.png" in read_labels(tmp_path).problems()[0]
+
+
+def test_the_test_split_is_never_trained_on(tmp_path):
+    written(tmp_path)
+    (
+        (tmp_path / "train.json").rename(tmp_path / "train_val.json"),
+        (tmp_path / "val.json").rename(tmp_path / "test.json"),
+    )
+    training, validation, _ = read_labels(tmp_path).for_training()
+    assert {stem_of(example.path) for example in training + validation} == set(SPLITS["train"])
+
+
+def test_label_images_of_any_integers_and_of_several_classes(tmp_path):
+    values = painted(SPLITS["train"]["a0"], [1, 2]).astype(np.int64)
+    put(tmp_path / "0_img.png", [])
+    tifffile.imwrite(tmp_path / "0_masks.tif", values[:, :])
+    assert len(list(read_labels(tmp_path).objects())) == 2
+    values[60:, :9], values[60:, 20:29] = 1, 2
+    tifffile.imwrite(tmp_path / "0_masks.tif", values)
+    with pytest.raises(ValueError, match="one value to several regions"):
+        read_labels(tmp_path)

@@ -12,7 +12,7 @@ from support.commands import roihead
 from roihead.data.images import read_image
 from roihead.data.pixels import read_pixels
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*fills the limit")
 
 COLOURS = np.random.default_rng(0).integers(256, size=(3, 4, 3), dtype=np.uint8).repeat(16, 0).repeat(16, 1)
 GREYS = COLOURS[:, :, :1].repeat(3, 2)
@@ -76,7 +76,7 @@ def test_a_tiff_is_turned_as_pillow_turns(orientation, tmp_path):
 def test_twelve_bits_in_sixteen_get_a_warning(name, tmp_path):
     samples = np.linspace(7, 4095, 60).astype(np.uint16).reshape(4, 5, 3)
     imagecodecs.imwrite(tmp_path / name, samples if "colour" in name else samples.reshape(4, 15))
-    with pytest.warns(match=f"{name} has 16 bits.* 7 to 4095.* 12-bit data, multiply it by 16"):
+    with pytest.warns(match=f"{name} has 16 bits.* 7 to 4095.* 12-bit data, give --range 0,4095"):
         assert read_pixels(tmp_path / name).max() == 4095
 
 

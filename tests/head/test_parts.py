@@ -167,3 +167,10 @@ def test_a_coder_of_another_width_learns_its_objects(depth):
     order = found["source"][0, :2].argsort()
     torch.testing.assert_close(found["boxes"][0, order], boxes, atol=0.5, rtol=0)
     assert found["area"][0, order].tolist() == pytest.approx([2000, 4900], rel=0.03)
+
+
+def test_a_branchs_loss_can_be_taken_away_and_a_coder_replaced():
+    head = full_head(cascade=False)
+    head.mask_loss, head.coder = None, head.coder._replace(weights=(1.0, 1.0, 1.0, 1.0))
+    assert "loss_mask" not in head(*head_inputs(), random_targets())
+    assert head.box_loss.coder.weights == (1, 1, 1, 1)

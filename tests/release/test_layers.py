@@ -43,6 +43,7 @@ def test_python_imports_run_one_way():
         package = ".".join(dict.fromkeys(["roihead", *path.parent.relative_to(ROOT).parts]))
         found[str(path)] = wrong_way(path.read_text(), package)
     assert len(found) > 50
+    assert found.pop(str(ROOT / "roihead/__main__.py")) == ["roihead.cli.main"]  # it only starts the command
     assert {path: names for path, names in found.items() if names} == {}
 
 

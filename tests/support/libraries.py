@@ -4,7 +4,13 @@ import re
 import subprocess
 
 ENTRY_POINTS = {
-    "roihead": {"roihead_describe", "roihead_check_attributes", "roihead_prepare", "roihead_run"},
+    "roihead": {
+        "roihead_describe",
+        "roihead_check_attributes",
+        "roihead_prepare",
+        "roihead_run",
+        "roihead_group_tiles",
+    },
     "roihead_torch": set(),  # it registers its ops as it is loaded
     "roihead_onnxruntime": {"RegisterCustomOps"},
     "roihead_tensorrt": {"getCreators", "setLoggerFinder"},

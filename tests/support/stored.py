@@ -4,6 +4,7 @@ Run it once for each format version. The files then never change, since they sta
 With a name as its argument, it adds a file of that name for the ops that have none yet.
 """
 
+import dataclasses
 import io
 import sys
 import zipfile
@@ -13,6 +14,7 @@ import torch
 from roihead.export import export_onnx
 from roihead.export.format.metadata import FORMAT_VERSION, sidecar_path
 from roihead.export.graph.torchscript import export_torchscript
+from roihead.export.loading.plans import KEY, Plan, fit
 
 import roihead
 from roihead._table import deployable_ops
@@ -24,6 +26,7 @@ from .onnx_models import one_node_model
 from .plugins import PythonPlugin, fields_of
 
 RELEASE = Path(__file__).parents[1] / "release"
+FACTORY = "support.models:tiny_mask_detector"
 NAMES = ["nothing", "cat", "dog", "caf\N{LATIN SMALL LETTER E WITH ACUTE}"]
 
 
@@ -86,8 +89,26 @@ def add_new_ops(folder, name):
         torch.save({op.name: _op(op.name) for op in deployable_ops() if op.name not in stored}, file)
 
 
+@torch.no_grad()
+def write_format_2(folder):
+    """All that it changes is in a detector with bands and a range, and in the checkpoint of its run."""
+    folder.mkdir()
+    plan = Plan(FACTORY, ["cat", "dog"], True, 0, [0.5, 1, 2], 100, None, None, bands=[5, 1], value_range=[100, 4100])
+    plan = dataclasses.replace(plan, mean=[0.5, 0.4], std=[0.2, 0.3])
+    torch.manual_seed(0)
+    model, image = fit(tiny_mask_detector(), plan).eval(), torch.randint(4096, (24, 32, 5)).to(torch.uint16)
+    stored = {"model": model.state_dict(), "roihead_format": 2, KEY: dataclasses.asdict(plan)}
+    torch.save(stored, folder / "checkpoint.pth")
+    export_onnx(model, folder / "detector.onnx", class_names=plan.names_by_label(model))
+    [found] = model([((image.float()[:, :, [4, 0]] - 100) / 4000).clamp(0, 1).permute(2, 0, 1)])
+    torch.save(
+        {"image": image, "detections": {name: value[:5].clone() for name, value in found.items()}},
+        folder / "expected.pth",
+    )
+
+
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        add_new_ops(RELEASE / f"format_{FORMAT_VERSION}", sys.argv[1])
+        add_new_ops(RELEASE / "format_1", sys.argv[1])
     else:
-        write(RELEASE / f"format_{FORMAT_VERSION}")
+        {1: write, 2: write_format_2}[FORMAT_VERSION](RELEASE / f"format_{FORMAT_VERSION}")

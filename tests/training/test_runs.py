@@ -23,6 +23,7 @@ from support.datasets import LAYOUTS, SPLITS, coco_of, put, written
 from support.models import built_detector
 
 import roihead
+from roihead.data.labels import read_labels
 
 TESTS = Path(__file__).parents[1]
 TINY = "support.runs:small_detector"
@@ -107,7 +108,7 @@ def test_eval_takes_all_of_data_without_splits_unless_it_trained_on_them(trained
     data = written(tmp_path, "LabelMe") / "train"
     assert roihead.evaluate(trained[0] / "model.onnx", data)["images"] == 8
     shutil.copy(trained[0] / "model.onnx", tmp_path)
-    put(tmp_path / "settings.json", {"data": str(data)})
+    put(tmp_path / "settings.json", {"labels": read_labels(data).digest()})
     with pytest.warns(UserWarning, match="the one that `roihead train` makes"):
         assert roihead.evaluate(tmp_path / "model.onnx", data)["images"] == 1
     assert (

@@ -49,6 +49,21 @@ ROIHEAD_API const char* roihead_prepare(const RoiheadCall* call, size_t* workspa
 /* Runs the call, on the calling thread or on a CUDA stream. The outputs are contiguous, or dense channels-last. */
 ROIHEAD_API const char* roihead_run(const RoiheadCall* call, void* workspace, void* stream);
 
+/* The detections of a grid of square tiles, in the whole image's pixels and tile by tile, row by row. */
+typedef struct {
+  const float* boxes;
+  const float* scores;
+  const int64_t* labels;
+  const int64_t* starts; /* each tile's first detection, and then the count of all */
+  const int64_t* tops;   /* rising */
+  const int64_t* lefts;
+  int64_t rows, columns;
+  double side;
+} RoiheadTiles;
+
+/* Gives the detections that are one object the same number. */
+ROIHEAD_API const char* roihead_group_tiles(const RoiheadTiles* tiles, int64_t* groups);
+
 #ifdef __cplusplus
 }
 #endif

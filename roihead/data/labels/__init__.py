@@ -1,10 +1,11 @@
 """Reads a data set as labelling tools save it. Each format has a module, whose `read` says whether it found one."""
 
+import os
 from pathlib import Path
 
 from ..._files import PathLike
 from . import coco, instances, labelme, voc, yolo
-from .folder import Folder
+from .folder import ROLES, Folder
 from .labels import Labels
 
 _FORMATS = {"COCO": coco, "YOLO": yolo, "Pascal VOC": voc, "LabelMe": labelme, "label-image": instances}
@@ -12,7 +13,7 @@ _FORMATS = {"COCO": coco, "YOLO": yolo, "Pascal VOC": voc, "LabelMe": labelme, "
 
 def read_labels(data: PathLike) -> Labels:
     """`data` is a folder, a COCO file or a data.yaml."""
-    path, labels = Path(data), Labels()
+    path, labels = Path(os.path.abspath(data)), Labels()
     if not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}")
     if path.is_dir():
@@ -24,17 +25,21 @@ def read_labels(data: PathLike) -> Labels:
         labels.format = "YOLO"
         yolo.read_config(str(path), labels)
     elif path.suffix.lower() == ".json":
-        labels.format, home = "COCO", path.absolute().parent
-        coco.read_file(
-            str(path.absolute()), Folder(home.parent if home.name.lower() == "annotations" else home), labels
-        )
+        labels.format, home = "COCO", path.parent
+        coco.read_file(str(path), Folder(home.parent if home.name.lower() in ROLES else home), labels)
     else:
         raise ValueError(f"{path} is not a COCO file or a data.yaml. For other labels, give their folder")
     if not labels.class_names():
-        raise ValueError("\n".join([f"the {labels.format} labels in {path} have no objects", *labels.problems()]))
+        crowds = ", only crowds or difficult ones, which are ignored" * any(labels.objects())
+        raise ValueError(
+            "\n".join([f"the {labels.format} labels in {path} have no objects{crowds}", *labels.problems()])
+        )
     counts = {len(item.keypoints) // 3 for item in labels.objects() if item.keypoints}
+    counts |= {len(labels.keypoint_names)} if counts and labels.keypoint_names else set()
     if len(counts) > 1:
-        raise ValueError(f"the objects in {path} have {sorted(counts)} keypoints, but all must have equally many")
+        raise ValueError(
+            f"the objects and the names in {path} have {sorted(counts)} keypoints, but all must have equally many"
+        )
     return labels
 
 

@@ -10,9 +10,12 @@ from .labels import UNUSED, Labels
 
 def read(folder: Folder, labels: Labels) -> bool:
     files = folder.files(".json")
+    files = [path for path in files if _is_coco(path)]
     # COCO itself has several tasks' files for the same images.
-    files = [path for path in files if os.path.basename(path).startswith("instances_")] or files
-    files = [path for path in files if '"categories"' in (text := read_text(path)) and '"images"' in text]
+    instances = {_split(path, folder): path for path in files if os.path.basename(path).startswith("instances_")}
+    for path in [x for x in files if _split(x, folder) in instances and "instances_" not in os.path.basename(x)]:
+        labels.leave_out(UNUSED, "its split also has an instances file", path)
+        files.remove(path)
     splits = {path: _split(path, folder) for path in files}
     for path in files:
         if splits[path] or "train" not in splits.values():
@@ -20,6 +23,13 @@ def read(folder: Folder, labels: Labels) -> bool:
         else:
             labels.leave_out(UNUSED, "the file's name has no split, while others do", path)
     return bool(files)
+
+
+def _is_coco(path: str) -> bool:
+    """A file that is cut short counts too, so that it is not passed over."""
+    text = read_text(path)
+    is_cut = bool(split_named(os.path.basename(path))) and not text.rstrip().endswith(("}", "]"))
+    return is_cut or ('"images"' in text and ('"categories"' in text or '"file_name"' in text))
 
 
 def _split(path: str, folder: Folder) -> str:
@@ -33,7 +43,9 @@ def read_file(path: str, folder: Folder, labels: Labels) -> None:
             labels.categories[path, category["id"]] = category["name"]  # files need not agree on ids
         labels.keypoint_names = labels.keypoint_names or list(map(str, category.get("keypoints") or ()))
     for image_id, name in listed.images.items():
-        beside = os.path.join(home, name)
-        image = beside if os.path.isfile(beside) else folder.image(name, path, split)
+        exact = (os.path.join(place, name) for place in (home, folder.root))
+        image = next(filter(os.path.isfile, exact), None) or folder.image(name, path, split)
         if example := labels.add(image, name, split, listed.size_of(image_id)):
             example.objects.extend(listed.objects(image_id, example.size))
+    if (boxes := [row["bbox"] for row in listed.index.anns.values()]) and all(0 < max(box) <= 1 for box in boxes):
+        raise ValueError(f"the boxes of {path} all lie within 0..1, but COCO's are in pixels")

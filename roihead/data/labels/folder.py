@@ -10,17 +10,19 @@ from pathlib import Path
 from ..._files import read_text
 from ..images import SUFFIXES
 
-CLASS_LISTS = ("classes.txt", "labels.txt", "class_names.txt", "obj.names", "classes.names")
+CLASS_LISTS = ("classes.txt", "labels.txt", "class_names.txt", "obj.names", "classes.names", "_darknet.labels")
 _SPLITS = {"train": "train", "training": "train", "trainval": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+_OUR_FILES = {"checkpoint.pth", "metrics.png", "precision_recall.png", "results.json"}  # which mark an output folder
+_DERIVED = re.compile("(?i)/(masks|labels|segmentationclass|segmentationobject)(/|$)")
 # Folders that only say what kind of file they hold.
-_ROLES = {"images", "jpegimages", "img", "imgs", "annotations", "ann", "labels", "masks", "..", ".", ""}
+ROLES = {"images", "jpegimages", "img", "imgs", "annotations", "ann", "labels", "masks", "..", ".", ""}
 
 
 def split_named(name: str) -> str:
     """The split that a word of the name stands for, or an empty string."""
     words = [_SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLITS]
-    return words[-1] if words else ""
+    return "train" if words[-2:] == ["train", "val"] else words[-1] if words else ""
 
 
 def stem_of(path: str) -> str:
@@ -38,8 +40,10 @@ class Folder:
     def _by_suffix(self) -> dict[str, list[str]]:
         files, seen = defaultdict(list), set()
         for folder, below, names in os.walk(self.root, followlinks=True):
-            below[:] = [] if (real := os.path.realpath(folder)) in seen else sorted(filter(_is_shown, below))
-            for name in [] if real in seen else sorted(filter(_is_shown, names)):
+            is_ours = folder != self.root and not _OUR_FILES.isdisjoint(names)
+            is_skipped = (real := os.path.realpath(folder)) in seen or is_ours
+            below[:] = [] if is_skipped else sorted(filter(_is_shown, below))
+            for name in [] if is_skipped else sorted(filter(_is_shown, set(names) - _OUR_FILES)):
                 files[os.path.splitext(name)[1].lower()].append(os.path.join(folder, name))
             seen.add(real)
         return files
@@ -52,10 +56,17 @@ class Folder:
         return self.files(*SUFFIXES)
 
     def class_list(self) -> list[str]:
-        """The lines of the topmost file of class names, if there is one."""
-        found = [x for x in self.files(".txt", ".names") if os.path.basename(x).lower() in CLASS_LISTS]
-        lines = read_text(min(found, key=len)).splitlines() if found else []
-        return [line.strip() for line in lines if line.strip()]
+        """The lines of the files of class names, which must agree. labelImg's only grow, so the longest serves."""
+        found = [x for x in self.files(".txt", ".names", ".labels") if os.path.basename(x).lower() in CLASS_LISTS]
+        lists = {path: [line.strip() for line in read_text(path).strip().splitlines()] for path in found}
+        longest = max(found, key=lambda path: len(lists[path]), default="")
+        for path in (path for path in found if lists[path] != lists[longest][: len(lists[path])]):
+            raise ValueError(f"{path} and {longest} list other classes, or in another order")
+        return lists.get(longest, [])
+
+    def key(self, path: str) -> tuple[str, ...]:
+        """The same for an image and for its label file."""
+        return _parts(os.path.splitext(path[len(self.root) :])[0] + ".png")
 
     def split_of(self, path: str) -> str:
         """By the names of its folders below the root."""
@@ -78,20 +89,23 @@ class Folder:
         parts = _parts(name)
         least = 2 if parents.intersection(parts[-2:-1]) else 1  # in a folder that exists, and not a namesake elsewhere
         for start in range(len(parts) - least + 1):
-            found = endings.get(parts[start:], [])
+            found = [x for x in endings.get(parts[start:], ()) if not self._is_derived(x, label_file)]
             if split and split in splits:
                 found = [path for path in found if self.split_of(path) in (split, "")]
             if found:
                 return found[0] if len(found) == 1 else self._nearest(found, name, label_file, split)
         return None
 
+    def _is_derived(self, path: str, label_file: str) -> bool:
+        """Whether it is a mask that has its image's name."""
+        home = os.path.dirname(path)
+        return home != os.path.dirname(label_file) and bool(_DERIVED.search(home[len(self.root) - 1 :]))
+
     def _nearest(self, found: list[str], name: str, label_file: str, split: str) -> str:
-        def rank(path: str) -> tuple[bool, bool, bool, int]:
-            is_mask = os.path.basename(os.path.dirname(path)).lower() in ("masks", "labels")
+        def rank(path: str) -> tuple[bool, bool, int]:
             same_name = os.path.basename(path) == os.path.basename(name.replace("\\", "/"))
             shared = os.path.commonpath([os.path.abspath(path), os.path.abspath(label_file)])
-            is_derived = is_mask or "/segmentation" in path[len(self.root) - 1 :].lower()
-            return not is_derived, self.split_of(path) == split, same_name, len(shared)
+            return self.split_of(path) == split, same_name, len(shared)
 
         first, second = sorted(found, key=rank, reverse=True)[:2]
         if rank(first) == rank(second):
@@ -106,4 +120,4 @@ def _is_shown(name: str) -> bool:
 def _parts(name: str) -> tuple[str, ...]:
     *folders, last = unicodedata.normalize("NFC", name.strip()).casefold().replace("\\", "/").split("/")
     stem, suffix = os.path.splitext(last)
-    return *(folder for folder in folders if folder not in _ROLES), stem if suffix in SUFFIXES else last
+    return *(folder for folder in folders if folder not in ROLES), stem if suffix in SUFFIXES else last

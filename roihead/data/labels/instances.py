@@ -1,20 +1,25 @@
 """Label images, in which each object has a value or a colour of its own, and 0 is the background."""
 
+import os
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contourpy import contour_generator
 from numpy.typing import NDArray
 from PIL import Image
 from pycocotools import mask
 from tqdm import tqdm
 
+from ..bands import Bands
 from ..objects import Object
+from ..pixels import is_tiff, read_samples
+from ..windows import decode, rings
 from .folder import Folder
 from .labels import Labels
 
 NAME = "object"
+_SAMPLE = 20  # of the images, and of the objects of each
 _MARKED = re.compile(r"(?i)[-_.](cp_masks|masks?|labels?|seg)(?=\.\w+$)")
 _WITHIN = re.compile(r"(?i)(^|/)(masks|labels)/")
 
@@ -23,17 +28,18 @@ def read(folder: Folder, labels: Labels) -> bool:
     """They lie in `masks` or `labels`, or have a name such as `a_masks.png`."""
     files = [x for x in folder.images if _MARKED.search(x) or _WITHIN.search(x[len(folder.root) :])]
     folder.images = sorted(set(folder.images) - set(files))
-    joined, has_several = None, False
-    for path in tqdm(files, "reading label images", disable=None, leave=False):
-        name, split = _MARKED.sub("", path[len(folder.root) :]), folder.split_of(path)
-        values = _values(path)
-        if example := labels.add(folder.image(name, path, split), f"that of {path}", split, values.shape):
+    scattered, sampled = list[str](), 0
+    for number, path in enumerate(tqdm(files, "reading label images", disable=None, leave=False)):
+        name, split, values = _MARKED.sub("", path[len(folder.root) :]), folder.split_of(path), _values(path)
+        image = folder.image(name, path, split) or folder.image(f"{os.path.splitext(name)[0]}_img", path, split)
+        if example := labels.add(image, f"that of {path}", split, values.shape):
             example.objects.extend(_objects(values))
-            has_several |= len(example.objects) > 1
-            if not has_several and not joined and _parts(values) > 1:
-                joined = path
-    if joined and not has_several:
-        raise ValueError(f"{joined} gives one value to several regions, so it marks a class. Number each object")
+            for item in example.objects[:_SAMPLE] if number < _SAMPLE else ():
+                scattered, sampled = scattered + [path] * (len(rings(decode(item.shape))) > 1), sampled + 1
+    if 3 * len(scattered) > sampled:
+        raise ValueError(
+            f"{scattered[0]} gives one value to several regions, as many do. Number each object, not its class"
+        )
     if files:
         labels.finish_files(folder)
     return bool(files)
@@ -41,20 +47,19 @@ def read(folder: Folder, labels: Labels) -> bool:
 
 def _values(path: str) -> NDArray[Any]:
     try:
-        with Image.open(path) as image:
-            if image.format == "JPEG" or getattr(image, "n_frames", 1) > 1:
-                raise ValueError("it must be one page, in a format that keeps its values, such as PNG or TIFF")
-            values = np.atleast_3d(np.asarray(image))
+        if is_tiff(path):
+            values = np.atleast_3d(read_samples(Path(path), Bands()))
+        else:
+            with Image.open(path) as image:
+                if image.format == "JPEG":
+                    raise ValueError("JPEG does not keep its values. Save it as PNG or TIFF")
+                values = np.atleast_3d(np.asarray(image))
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"cannot read the label image {path}: {error}") from error
     if values.shape[2] < 3:
         return values[:, :, 0]
     colours: NDArray[Any] = values[:, :, :3].astype(np.int32) @ [1 << 16, 1 << 8, 1]
     return colours
-
-
-def _parts(values: NDArray[Any]) -> int:
-    return len(contour_generator(z=np.pad(values > 0, 1), fill_type="OuterOffset").filled(0.5, 2)[0])
 
 
 def _objects(values: NDArray[Any]) -> list[Object]:

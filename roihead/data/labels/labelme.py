@@ -58,7 +58,7 @@ def _objects(shapes: list[dict[str, Any]], example: Example, labels: Labels, pat
         elif kind == "point" and group is not None:
             points[group][name] = [*numbers(shape["points"][0]), 2]
         else:
-            labels.leave_out(UNUSED, "the shape is a line, the background or a point in no group", f"{name} in {path}")
+            labels.leave_out(UNUSED, "the shape is no object and no keypoint of one", f"the {kind} {name} in {path}")
     return [(_joined(parts, example), points.get(group or "", {})) for (_, group, _), parts in groups.items()]
 
 

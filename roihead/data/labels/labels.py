@@ -93,7 +93,7 @@ class Labels:
         pool = self.splits.get("train", []) + self.splits.get("", [])
         if "val" in self.splits and ("train" in self.splits or "" in self.splits):
             return pool, self.splits["val"], False
-        pool = pool or [example for examples in self.splits.values() for example in examples]
+        pool = pool or self.splits.get("val") or self.splits.get("test", [])
         # By a hash of each name, so that the split is the same in every format, place and order.
         ranked = sorted(pool, key=lambda example: hashlib.sha256(os.fsencode(stem_of(example.path))).digest())
         with_objects = [example for example in ranked if example.objects]
@@ -101,6 +101,14 @@ class Labels:
         held = {example.path for group in groups for example in group[: round(HELD_OUT * len(group))]}
         held |= {example.path for example in with_objects[:1] if len(with_objects) > 1}
         return [x for x in pool if x.path not in held], [x for x in pool if x.path in held], True
+
+    def digest(self) -> str:
+        """Of what a run trains on. It does not change when the data moves."""
+        digest = hashlib.sha256()
+        for path, size, objects in (example for examples in self.for_training()[:2] for example in examples):
+            own = [(item.name, item.box, item.keypoints, item.is_crowd, item.shape is None) for item in objects]
+            digest.update(ascii((os.path.basename(path), size, own)).encode())
+        return digest.hexdigest()
 
     def problems(self, splits: Sequence[str] | None = None) -> list[str]:
         """A line for each reason why files were left out."""

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from ..._files import read_text
 from ..objects import Object
-from .folder import Folder, split_named
+from .folder import Folder, split_named, stem_of
 from .labels import UNUSED, Labels, numbers
 
 
@@ -22,7 +22,12 @@ def read(folder: Folder, labels: Labels) -> bool:
             raise ValueError(f"{path} is not a Pascal VOC file: {error}") from error
         found, listed = True, _listed_splits(folder) if listed is None else listed
         stem = os.path.splitext(path[len(folder.root) :])[0]
-        split, name = listed.get(os.path.basename(stem)) or folder.split_of(path), root.findtext("filename", "").strip()
+        name, endings = (
+            root.findtext("filename", "").strip(),
+            (stem.split("/", n)[-1] for n in range(stem.count("/") + 1)),
+        )
+        split = next((listed[ending] for ending in endings if ending in listed), folder.split_of(path))
+        stem += os.path.splitext(name)[1] if stem_of(name) == os.path.basename(stem) else ""
         if listed and not split:
             labels.leave_out(UNUSED, "no list in ImageSets/Main has it", path)
             continue
@@ -51,7 +56,7 @@ def _listed_splits(folder: Folder) -> dict[str, str]:
     lists = [path for path in folder.files(".txt") if "/imagesets/main/" in f"/{path.lower()}"]
     order = ["trainval", "train", "training", "test", "val", "valid", "validation"]
     return {
-        os.path.basename(line.strip()): split_named(name)
+        line.strip().replace("\\", "/"): split_named(name)
         for name in order
         for path in lists
         if os.path.basename(path).lower() == f"{name}.txt"

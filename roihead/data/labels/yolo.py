@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ import yaml
 
 from ..._files import read_text
 from ..objects import Object, Size, outlined
-from .folder import CLASS_LISTS, Folder, split_named, stem_of
-from .labels import Labels, numbers
+from .folder import CLASS_LISTS, Folder, split_named
+from .labels import UNUSED, Labels, numbers
 
 _KEYS = ("train", "val", "valid", "validation", "test")
+_HAS_OBJECTS = re.compile('<object>|"points"')  # in VOC's and LabelMe's files
 _SLACK = 0.5  # of the image. A coordinate further out than this is no share of it
 
 
@@ -23,20 +25,26 @@ def read(folder: Folder, labels: Labels) -> bool:
     if len(configs) > 1:
         raise ValueError(f"both {configs[0]} and {configs[1]} describe a data set. Give the one to use")
     if configs:
-        read_config(configs[0], labels)
+        read_config(configs[0], labels, folder)
         return True
-    stems = {stem_of(path) for path in folder.images}
-    if not any(stem_of(path) in stems for path in folder.files(".txt")):
+    keys = set(map(folder.key, folder.files(".txt")))
+    homes = {os.path.dirname(path) for path in folder.images if folder.key(path) in keys}
+    if not homes:
         return False
     if not (names := folder.class_list()):
         raise ValueError(f"{folder.root} has YOLO labels, but no data.yaml or classes.txt to name their classes")
     labels.categories = dict(enumerate(names, start=1))
-    splits = sorted(set(map(folder.split_of, folder.images)))
-    _read_images({split: [x for x in folder.images if folder.split_of(x) == split] for split in splits}, labels, None)
+    images = defaultdict(list)
+    for path in folder.images:
+        if os.path.dirname(path) in homes:
+            images[folder.split_of(path)].append(path)
+        else:
+            labels.leave_out(UNUSED, "no image in its folder has labels", path)
+    _read_images(images, folder, labels, None)
     return True
 
 
-def read_config(path: str, labels: Labels) -> None:
+def read_config(path: str, labels: Labels, folder: Folder | None = None) -> None:
     try:
         config = yaml.load(read_text(path), yaml.BaseLoader)  # which leaves a class called `no` or `007` as text
         names = config["names"] if isinstance(config["names"], dict) else dict(enumerate(_list(config["names"])))
@@ -56,7 +64,12 @@ def read_config(path: str, labels: Labels) -> None:
             if place is None:
                 labels.leave_out(split, f"{path} names a folder or a list that does not exist", entry)
             images.setdefault(split, []).extend(_images_in(place, home) if place else ())
-    _read_images({split: paths for split, paths in images.items() if paths or split == "train"}, labels, pose)
+    _read_images(
+        {split: paths for split, paths in images.items() if paths or split == "train"},
+        folder or Folder(home),
+        labels,
+        pose,
+    )
 
 
 def _list(value: Any) -> list[str]:
@@ -82,30 +95,33 @@ def _images_in(place: Path, home: Path) -> Iterator[str]:
         yield os.path.normpath(beside if os.path.isfile(beside) else _find(line, home) or beside)
 
 
-def _read_images(images: dict[str, list[str]], labels: Labels, pose: tuple[int, int] | None) -> None:
+def _read_images(images: dict[str, list[str]], folder: Folder, labels: Labels, pose: tuple[int, int] | None) -> None:
     """An image without a file is background. A file without an image is reported."""
-    used, homes = set(), {}
+    texts, others = (
+        {folder.key(x): x for x in folder.files(".txt")},
+        {folder.key(x): x for x in folder.files(".xml", ".json")},
+    )
+    homes = {}  # the split of each folder of label files
     for split, paths in images.items():
         for path in paths:
-            used.add(file := _label_file(path))
+            file = _label_file(path)
+            if not os.path.isfile(file):
+                key = folder.key(path) if path.startswith(folder.root) else ()
+                if not (file := texts.get(key, "")) and key in others and _HAS_OBJECTS.search(read_text(others[key])):
+                    raise ValueError(f"{others[key]} is in another format than the YOLO labels. Save all in one")
             homes[os.path.dirname(file)] = split
-            if (example := labels.add(path, path, split)) and os.path.isfile(file):
+            if (example := labels.add(path, path, split)) and file:
                 for number, line in enumerate(read_text(file).splitlines(), start=1):
                     try:
                         if words := line.partition("#")[0].split():
                             example.objects.append(_object(words, example.size, labels.categories, pose))
                     except ValueError as error:
                         raise ValueError(f"line {number} of {file} cannot be read: {error}") from error
-    for home, split in homes.items():
-        names = [name for name in (os.listdir(home) if os.path.isdir(home) else ()) if name.endswith(".txt")]
-        stems = (
-            {stem_of(name) for name in os.listdir(_image_folder(home))} if os.path.isdir(_image_folder(home)) else ()
-        )
-        for name in sorted(names):
-            file = os.path.join(home, name)
-            is_other = name[0] == "." or name.lower() in CLASS_LISTS or name.lower()[:-4] in _KEYS
-            if file not in used and not is_other and (_image_folder(home) == home or stem_of(name) not in stems):
-                labels.leave_out(split, "the image is missing", f"that of {file}")
+    for file in sorted(texts[key] for key in texts.keys() - set(map(folder.key, folder.images))):
+        name, home = os.path.basename(file).lower(), os.path.dirname(file)
+        is_other = name in CLASS_LISTS or name[:-4] in _KEYS or name.startswith("readme")
+        if not is_other and (home in homes or "/labels/" in file[len(folder.root) - 1 :].lower()):
+            labels.leave_out(homes.get(home, folder.split_of(file)), "the image is missing", f"that of {file}")
 
 
 def _label_file(image: str) -> str:
@@ -113,11 +129,6 @@ def _label_file(image: str) -> str:
     beside = f"{os.path.splitext(image)[0]}.txt"
     before, found, after = f"/{beside}".rpartition("/images/")
     return f"{before}/labels/{after}"[1:] if found and not os.path.isfile(beside) else beside
-
-
-def _image_folder(home: str) -> str:
-    before, found, after = f"/{home}/".rpartition("/labels/")
-    return f"{before}/images/{after}"[1:-1] if found else home
 
 
 def _object(words: list[str], size: Size, categories: dict[int, str], pose: tuple[int, int] | None) -> Object:

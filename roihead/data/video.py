@@ -1,0 +1,95 @@
+"""Reads and writes video files through PyAV."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .pixels import Pixels
+
+SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".wmv", ".flv"}
+_TICK = Fraction(1, 60_000)
+
+
+def _av() -> Any:
+    try:
+        import av
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError("video needs PyAV. Run pip install 'roihead[video]'") from error
+    return av
+
+
+class Video:
+    """Iterating gives each frame's time in seconds and its upright RGB pixels, up to any damage.
+
+    Attributes:
+        damage: what ended the frames early, once they have ended.
+        count: of frames, as the file states it, or None.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.damage: str | None = None
+        with self._opened() as container:
+            if not container.streams.video:
+                raise ValueError("it has no video")
+            stream = container.streams.video[0]
+            self.count, self.rate = stream.frames or None, stream.average_rate or stream.guessed_rate or Fraction(25)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Any]:
+        """As a file object, and with no protocols, so that neither its name nor a playlist in it can open more."""
+        av = _av()
+        try:
+            with open(self.path, "rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
+                yield container
+        except av.FFmpegError as error:
+            raise ValueError(error.strerror) from error
+
+    def __iter__(self) -> Iterator[tuple[float, Pixels]]:
+        try:
+            with self._opened() as container:
+                yield from self._frames(container)
+        except ValueError as error:
+            self.damage = str(error)
+
+    def _frames(self, container: Any) -> Iterator[tuple[float, Pixels]]:
+        stream, time, end = container.streams.video[0], -1 / float(self.rate), 0.0
+        start = float((stream.start_time or 0) * stream.time_base)
+        for packet in container.demux():
+            if packet.pts is not None:
+                end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            if packet.stream is stream:
+                # Without the damaged packet, the decoder still gives the frames that it holds back.
+                for frame in stream.decode(None if packet.is_corrupt else packet):
+                    time = time + 1 / float(self.rate) if frame.time is None else frame.time - start
+                    yield time, np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                if packet.is_corrupt:
+                    raise ValueError("it is cut short or damaged")
+        if container.duration and end < container.duration / 1e6 - max(0.25, 2 / self.rate):
+            raise ValueError(f"it ends at {end:.1f} s of {container.duration / 1e6:.1f}")
+
+
+@contextlib.contextmanager
+def writing(path: Path, rate: Fraction) -> Iterator[Callable[[float, Image.Image], None]]:
+    """Yields a function that adds a picture at a time, in H.264. All get the size of the first."""
+    av = _av()
+    with open(path, "wb") as file, av.open(file, "w", "mp4") as container:
+        stream, last = container.add_stream("libx264", rate, {"preset": "veryfast"}), -1
+
+        def add(time: float, picture: Image.Image) -> None:
+            nonlocal last
+            if last < 0:
+                stream.width, stream.height = (side + side % 2 for side in picture.size)
+                stream.codec_context.time_base = _TICK
+            frame = av.VideoFrame.from_image(picture).reformat(stream.width, stream.height, "yuv420p")
+            frame.pts = last = max(round(time / _TICK), last + 1)
+            frame.time_base = _TICK
+            container.mux(stream.encode(frame))
+
+        yield add
+        container.mux(stream.encode() if last >= 0 else [])

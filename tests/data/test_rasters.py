@@ -1,0 +1,114 @@
+"""Windows of large files, bands and ranges, and masks as windows."""
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+from pycocotools import mask
+
+from roihead.data.bands import Bands
+from roihead.data.pixels import read_pixels, read_size
+from roihead.data.rasters import Raster, open_image, overview
+from roihead.data.windows import Window, decode, encode
+
+RANDOM = np.random.default_rng(0)
+DEEP = RANDOM.integers(100, 4096, (150, 210, 5), dtype=np.uint16)
+
+
+@pytest.fixture(autouse=True)
+def small_is_large(monkeypatch):
+    monkeypatch.setattr("roihead.data.rasters._WHOLE", 99)
+
+
+@pytest.mark.parametrize(
+    "storage",
+    [
+        {},
+        {"byteorder": ">"},
+        {"rowsperstrip": 7, "compression": "lzw"},
+        {"tile": (32, 64), "compression": "zlib", "predictor": True, "bigtiff": True},
+        {"tile": (48, 48)},
+    ],
+)
+@pytest.mark.parametrize("planar", [False, True])
+def test_a_window_is_that_part_of_the_array(storage, planar, tmp_path):
+    stored, config = (DEEP.transpose(2, 0, 1), "separate") if planar else (DEEP, "contig")
+    tifffile.imwrite(tmp_path / "a.tif", stored, photometric="minisblack", planarconfig=config, **storage)
+    raster, expected = open_image(tmp_path / "a.tif", Bands(2, [5, 2], (95, 4095))), (DEEP[:, :, [4, 1]] - 95) / 4000
+    assert isinstance(raster, Raster)
+    for top, left, side in RANDOM.integers([0, 0, 1], [150, 210, 130], (20, 3)):
+        window = np.s_[top : top + side, left : left + side]
+        np.testing.assert_allclose(raster[window], expected[window], atol=1e-6)
+    np.testing.assert_allclose(overview(raster, 7), expected[::7, ::7], atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["slide", "ome", "sparse"])
+def test_pyramids_slides_and_sparse_files(kind, tmp_path):
+    pixels, path = np.kron(DEEP[:8, :12, :3] >> 4, np.ones((16, 16, 1))).astype(np.uint8), tmp_path / "a.tif"
+    with tifffile.TiffWriter(path, ome=kind == "ome") as file:
+        if kind == "slide":
+            more = {"compression": "jpeg", "metadata": None, "description": "Aperio Image Library v1\n192x128|MPP = 1"}
+            for level in (pixels, pixels[::4, ::4], pixels[:120, :100]):  # the last is its label
+                file.write(level, tile=(64, 64), **more)
+        elif kind == "ome":
+            file.write(pixels, tile=(64, 64), subifds=1)
+            file.write(pixels[::2, ::2], tile=(64, 64), subfiletype=1)
+        else:
+            tiles = [
+                None if (y, x) == (0, 64) else pixels[y : y + 64, x : x + 64] for y in (0, 64) for x in (0, 64, 128)
+            ]
+            file.write(iter(tiles), shape=pixels.shape, dtype="uint8", tile=(64, 64))
+            pixels[:64, 64:128] = 0
+    raster = open_image(path, Bands())
+    assert (type(raster), read_size(str(path))[0]) == (Raster, (128, 192))
+    assert np.abs(raster[10:120, 5:190].astype(int) - pixels[10:120, 5:190]).mean() <= 6 * (kind == "slide")
+
+
+def test_pillows_limit_does_not_apply_and_a_file_cut_short_is_named(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", shape=(20000, 20000), dtype=np.uint8)
+    assert open_image(tmp_path / "a.tif", Bands())[19990:20500, :5].shape == (10, 5, 3)
+    tifffile.imwrite(tmp_path / "b.tif", DEEP[:, :, 0], tile=(32, 32), compression="zlib")
+    (tmp_path / "b.tif").write_bytes((tmp_path / "b.tif").read_bytes()[:-999])
+    with pytest.raises(ValueError, match="cut short"):
+        open_image(tmp_path / "b.tif", Bands())[:, :]
+
+
+@pytest.mark.parametrize("layout", ["as an array", "as pages", "ImageJ", "OME", "RGB and more"])
+def test_bands_however_they_are_stored(layout, tmp_path):
+    planes, path = DEEP.transpose(2, 0, 1), tmp_path / "a.tif"
+    stored, options = {
+        "as an array": (DEEP, {}),
+        "as pages": (planes, {}),
+        "ImageJ": (planes, {"imagej": True, "metadata": {"axes": "CYX"}}),
+        "OME": (planes, {"ome": True, "metadata": {"axes": "CYX"}}),
+        "RGB and more": (DEEP, {"photometric": "rgb", "planarconfig": "contig", "extrasamples": [2, 0]}),
+    }[layout]
+    tifffile.imwrite(path, stored, **options)
+    assert read_size(str(path))[0] == DEEP.shape[:2]
+    np.testing.assert_allclose(open_image(path, Bands(3, [5], (0, 4095)))[:, :], DEEP[:, :, [4] * 3] / 4095, atol=1e-6)
+    with pytest.raises(ValueError, match="takes band 6, but the image has 5"):
+        read_pixels(path, Bands(3, [6]))
+
+
+def test_a_range_applies_to_any_type_but_spares_8_bits(tmp_path):
+    bands = Bands(1, None, (-100, 300))
+    for dtype in ("int16", "float32"):
+        tifffile.imwrite(tmp_path / "a.tif", np.array([[-9999, 0, 200, 999]], dtype))
+        assert read_pixels(tmp_path / "a.tif", bands).ravel().tolist() == [0, 0.25, 0.75, 1]
+    Image.new("L", (1, 1), 255).save(tmp_path / "a.png")
+    assert read_pixels(tmp_path / "a.png", bands).item() == 1
+    with pytest.raises(ValueError, match="black below its white"):
+        Bands(3, None, (5, 5))
+
+
+def test_run_lengths_decode_as_pycocotools_does():
+    for height, width, share in RANDOM.random((200, 3)) * [30, 30, 1.2]:
+        whole = RANDOM.random((int(height) + 1, int(width) + 1)) < share**3
+        inside, top, left = decode(mask.encode(np.asfortranarray(whole)))
+        assert inside.sum() == whole.sum()
+        assert (whole[top : top + inside.shape[0], left : left + inside.shape[1]] == inside).all()
+
+
+def test_a_mask_in_an_image_of_more_than_32_bits_of_pixels():
+    inside, top, left = decode(encode(Window(np.eye(3, dtype=bool), 99_000, 98_000), (100_000, 100_000)))
+    assert (inside.tolist(), top, left) == (np.eye(3).tolist(), 99_000, 98_000)

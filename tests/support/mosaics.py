@@ -1,0 +1,48 @@
+"""Large and deep copies of a COCO folder of images that are 256 pixels square."""
+
+import json
+
+import numpy as np
+import tifffile
+from PIL import Image
+from pycocotools import mask
+
+SIDE = 256
+
+
+def mosaic(data, path, rows, columns, labelled=True):
+    """Of the validation images, repeated as needed. Returns those of its first round, and a COCO file of just them."""
+    stored = json.loads((data / "val.json").read_text())
+    listed = stored["images"][: rows * columns]
+    images = [np.asarray(Image.open(data / "images" / row["file_name"]).convert("RGB")) for row in listed]
+    size, tiles = (rows * SIDE, columns * SIDE), (images[i % len(images)] for i in range(rows * columns))
+    tifffile.imwrite(path, tiles, shape=(*size, 3), dtype="uint8", tile=(SIDE, SIDE), compression="zlib")
+    if not labelled:
+        return images, None
+    own, moved = [row for row in stored["annotations"] if row["image_id"] in {x["id"] for x in listed}], []
+    for place in range(rows * columns):
+        top, left = (SIDE * number for number in divmod(place, columns))
+        for row in (row for row in own if row["image_id"] == listed[place % len(listed)]["id"]):
+            xs, ys = mask.decode(row["segmentation"]).T.nonzero()
+            lit = (xs + left) * size[0] + ys + top
+            edges = np.setxor1d(lit, lit + 1)
+            counts = np.diff(edges, prepend=0, append=size[0] * size[1]).tolist()
+            box, shape = np.add(row["bbox"], [left, top, 0, 0]).tolist(), {"size": size, "counts": counts}
+            moved.append(row | {"id": len(moved) + 1, "image_id": 1, "bbox": box, "segmentation": shape})
+    image = {"id": 1, "file_name": path.name, "height": size[0], "width": size[1]}
+    path.with_suffix(".json").write_text(json.dumps(stored | {"images": [image], "annotations": moved}))
+    apart = [row | {"file_name": str(data / "images" / row["file_name"])} for row in listed]
+    (alone := path.with_name("alone.json")).write_text(json.dumps(stored | {"images": apart, "annotations": own}))
+    return images, alone
+
+
+def deep_copy(data, folder, change):
+    """`change` makes each image's samples from its RGB bytes."""
+    for split in ("train", "val"):
+        stored = json.loads((data / f"{split}.json").read_text())
+        for row in stored["images"]:
+            samples = change(np.asarray(Image.open(data / "images" / row["file_name"]).convert("RGB")))
+            row["file_name"] = f"{row['id']}-{split[0]}.tif"
+            layout = {"photometric": "minisblack", "planarconfig": "contig"} if samples.ndim == 3 else {}
+            tifffile.imwrite(folder / row["file_name"], samples, **layout)
+        (folder / f"{split}.json").write_text(json.dumps(stored))
