@@ -14,7 +14,7 @@ import tifffile
 
 import roihead
 from roihead.data.coco import CocoFile, result_rows
-from roihead.data.objects import Object
+from roihead.data.windows import Window, encode
 
 from .detectors import trained
 from .report import times
@@ -51,6 +51,7 @@ def _ours(model: Path, pixels: Any) -> tuple[float, list[dict[str, Any]]]:
 
 def _sahi(model: Path, pixels: Any) -> tuple[float, list[dict[str, Any]]]:
     """As its own wrappers do, this hands it each tile's masks as outlines. Its merge has its defaults."""
+    import cv2
     from sahi.models.base import DetectionModel
     from sahi.predict import get_sliced_prediction
     from sahi.prediction import ObjectPrediction
@@ -82,8 +83,10 @@ def _sahi(model: Path, pixels: Any) -> tuple[float, list[dict[str, Any]]]:
     found = get_sliced_prediction(pixels, wrapper, **tiles, perform_standard_pred=False, verbose=0)
     seconds, rows = time.perf_counter() - start, []
     for item in found.object_prediction_list:
-        outlines = [(np.array(outline) + 0.5).tolist() for outline in item.mask.segmentation if len(outline) >= 6]
-        shape = Object("", item.bbox.to_xyxy(), outlines or None).run_lengths(pixels.shape[:2])
+        outlines = [np.rint(outline).astype(np.int32).reshape(-1, 2) for outline in item.mask.segmentation]
+        (left, top), (right, bottom) = np.concatenate(outlines).min(0), np.concatenate(outlines).max(0) + 1
+        inside = cv2.fillPoly(np.zeros((bottom - top, right - left), np.uint8), outlines, [1], offset=(-left, -top))
+        shape = encode(Window(inside > 0, top, left), pixels.shape[:2])  # as SAHI fills them, without a whole image
         rows.append(
             {
                 "image_id": 1,

@@ -38,9 +38,9 @@ def draw(
     colours = [_colour(labels[row["category_id"]]) for row in rows]
     for row, colour in zip(rows, colours, strict=True):
         if "segmentation" in row:
-            whole, top, left = decode(row["segmentation"])
+            mask, top, left = decode(row["segmentation"])
             part, inside = Window(
-                whole[-top % step :: step, -left % step :: step], -(-top // step), -(-left // step)
+                mask[-top % step :: step, -left % step :: step], -(-top // step), -(-left // step)
             ).overlap(0, 0, canvas)
             part[inside] = part[inside] // 2 + np.array(colour, np.uint8) // 2
 
