@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import os
+import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,6 +73,8 @@ class Job:
         load_font(self.font)
         self.folder.mkdir(parents=True, exist_ok=True)
 
+        if videos and set(self.saves) - {"pictures"}:
+            warnings.warn("--save is for images. A video's detections are in its JSON lines", stacklevel=2)
         if paths:
             self._run_images()
         for path, stem in _stems(videos).items():
@@ -126,7 +129,10 @@ class Job:
         image = image if isinstance(image, Raster) else as_image(image)
         if not self.predictor.metadata.tile:
             return self.predictor([image])[0]
-        done = FinishedTiles(Journal(record, self.journal.settings, self.journal.resume), path)
+        try:
+            done = FinishedTiles(Journal(record, self.journal.settings, self.journal.resume), path)
+        except ValueError:  # left by a run with other flags
+            done = FinishedTiles(Journal(record, self.journal.settings, False), path)
         return self.predictor._in_tiles(
             image, 0, done, lambda tiles: tqdm(tiles, unit="tile", disable=None, leave=False)
         )
@@ -195,7 +201,7 @@ class Job:
 
         with naming(lines), lines.open("r+b") as file:
             length = 0
-            for line, (_, frame) in zip(itertools.takewhile(lambda x: x.endswith(b"\n"), file), frames, strict=False):
+            for line, (_, frame) in zip(itertools.takewhile(_is_whole, file), frames, strict=False):
                 length += len(line)
                 yield *frame, json.loads(line)["detections"]
             file.truncate(file.seek(length))
@@ -205,6 +211,11 @@ class Job:
                 file.write(f"{json.dumps({'frame': index, 'time': round(time, 6), 'detections': rows})}\n".encode())
                 file.flush()
                 yield time, pixels, rows
+
+
+def _is_whole(line: bytes) -> bool:
+    """A kill cuts a line short, and a power cut may leave zeros in one."""
+    return line.endswith(b"}\n") and b"\0" not in line
 
 
 def _stems(paths: Iterable[Path]) -> dict[Path, str]:

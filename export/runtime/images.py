@@ -26,7 +26,11 @@ def as_frame(image: Any, bands: Bands, index: int) -> Array:
     if not (bands.is_plain or is_float) and len(array.shape) in (2, 3):
         if isinstance(array, DeviceArray):
             raise ValueError(f"image {index} is on the GPU, where a model with bands or a range takes floats in 0..1")
+        if not bands.value_range and dark_range(bands.select(np.atleast_3d(array)[::4, ::4])):
+            warnings.warn(_DARK, stacklevel=2)
         array, is_float = as_image(bands.apply(np.atleast_3d(array))), True
+    elif bands.chosen and isinstance(array, np.ndarray) and array.ndim == 3 and len(array) > channels:
+        array = as_image(bands.select(array.transpose(1, 2, 0)))
     if len(array.shape) in (2, 3) and all(array.shape) and (is_float or str(array.dtype) in WHITE):
         frame = array.transpose(1, 2, 0) if is_float and len(array.shape) == 3 else array
         # With two axes and that width, it is one row of a colour image.

@@ -119,7 +119,7 @@ class Predictor:
             if is_engine(path)
             else OnnxRunner(path, provider, index, cuda_graphs, threads)
         )
-        asked_for: dict[str, Any] = {"bands": bands and list(bands), "value_range": value_range and list(value_range)}
+        asked_for = {name: np.asarray(options[name]).tolist() for name in ("bands", "value_range")}
         given: dict[str, Any] = {
             name: value for name, value in (asked_for | {"tile": tile}).items() if value is not None
         }
@@ -245,7 +245,7 @@ class Predictor:
         if (gpu := gpu_of(image)) is not None:
             image = self._steps.borrow(image, gpu, index)
         elif isinstance(image, str | os.PathLike):
-            image = as_image(read_pixels(Path(image), self.metadata.pixel_format))
+            image = as_image(read_pixels(Path(image), self.metadata.pixel_format)[:, :, :: -1 if self._bgr else 1])
         frame = as_frame(image, self.metadata.pixel_format, index)
         return as_bytes(frame, self._bgr, index) if self._takes_frames else frame
 
@@ -259,6 +259,7 @@ class Predictor:
         if gpu_of(image) is not None:
             raise ValueError(f"image {index} is on a GPU, but tiles are cut in the host's memory")
         metadata, options = self.metadata, self._options
+        order = -1 if self._bgr and isinstance(image, str | os.PathLike) else 1  # a file is RGB, but will be reversed
         if isinstance(image, str | os.PathLike):
             image = open_image(Path(image), metadata.pixel_format)
             image = image if isinstance(image, Raster) else as_image(image)
@@ -267,7 +268,7 @@ class Predictor:
         step = min(max(step, self._runner.least[0]), self._runner.most[0])
 
         def detect(tiles: list[Any]) -> list[Found]:
-            return self._run([self._frame(as_image(tile), index) for tile in tiles], "unpasted")
+            return self._run([self._frame(as_image(tile[:, :, ::order]), index) for tile in tiles], "unpasted")
 
         grid = Grid(image.shape, metadata.tile or 0, options["overlap"])
         found = detect_in_tiles(image, grid, detect, metadata.kinds, step, done, progress)

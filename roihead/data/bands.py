@@ -47,11 +47,14 @@ class Bands:
         return grey.astype(samples.dtype)[:, :, None]
 
     def apply(self, samples: NDArray[Any]) -> NDArray[np.float32]:
-        """Selects, and scales to 0..1. An 8-bit image keeps its own range where ours is for deeper ones."""
+        """Selects, and scales to 0..1. An 8-bit image keeps its own range where ours is for deeper ones or floats."""
         black, white = self.value_range or (0, WHITE.get(samples.dtype.name, 1 if samples.dtype.kind == "f" else 65535))
-        if samples.dtype == np.uint8 and white > 255:
+        if samples.dtype == np.uint8 and not 2 < white <= 255:
             black, white = 0, 255
         scaled: NDArray[np.float32] = np.subtract(self.select(samples), black, dtype=np.float32) / np.float32(
             white - black
         )
         return np.nan_to_num(scaled.clip(0, 1, scaled), copy=False)
+
+
+AS_STORED = Bands(1, [1], (0, 1))  # makes `read_samples` give every band with the file's own values

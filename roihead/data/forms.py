@@ -54,7 +54,7 @@ def place_of(path: Path) -> Place | None:
         return None
     if keys.get("GTRasterTypeGeoKey") == 2:  # its coordinates are those of the pixels' centres
         matrix[:, 2] -= matrix[:, :2].sum(1) / 2
-    code = int(keys.get("ProjectedCSTypeGeoKey" if keys.get("GTModelTypeGeoKey") == 1 else "GeographicTypeGeoKey", 0))
+    code = int(keys.get("GeographicTypeGeoKey" if keys.get("GTModelTypeGeoKey") == 2 else "ProjectedCSTypeGeoKey", 0))
     return Place(matrix, None if code in (0, _OWN_DEFINITION) else code, tags)
 
 

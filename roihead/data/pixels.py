@@ -26,7 +26,7 @@ def read_pixels(path: Path, bands: Bands | int = 3) -> Pixels:
 
 
 def read_samples(path: Path, bands: Bands | None) -> NDArray[Any]:
-    """[H, W, any]. With `bands` the values are the file's own, and without them they are of 8 or 16 bits."""
+    """[H, W, any]. Where `bands` have a range the values are the file's own, and otherwise they have 8 or 16 bits."""
     with open(path, "rb") as file:
         start = file.read(26)
     if is_tiff(path):
@@ -87,7 +87,7 @@ def dark_range(pixels: Pixels) -> tuple[int, int] | None:
     return (int(pixels.min()), most) if most and dark.size - np.count_nonzero(dark) <= 1e-3 * dark.size else None
 
 
-def _warn_if_dark(pixels: Pixels, path: Path) -> None:
+def warn_if_dark(pixels: Pixels, path: Path) -> None:
     if found := dark_range(pixels):
         bits = found[1].bit_length()
         warnings.warn(
@@ -106,12 +106,12 @@ def _read_by_pillow(path: Path, bands: Bands | None, is_deep_png: bool = False) 
 
             samples = np.atleast_3d(png_decode(path.read_bytes()))
             samples = _upright(samples, stored.getexif().get(ExifTags.Base.Orientation))
-            return samples if bands else _in_range(samples, path)
+            return _in_range(samples, path, bands)
         image = ImageOps.exif_transpose(stored)
     if image.mode[0] in "IF":  # `convert` would clip these to white
         samples = np.asarray(image)[:, :, None]
-        return samples if bands else _in_range(samples, path)
-    pixels = np.asarray(image.convert("RGBA"))
+        return _in_range(samples, path, bands)
+    pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
     if stored.format in ("PPM", "JPEG2000") and 0 < (most := pixels[:, :, :3].max()) <= 16:  # of 16 bits Pillow keeps 8
         warnings.warn(f"{path} is nearly black, with values of 0 to {most} of 255. Is it 12-bit data?", stacklevel=2)
     return pixels
@@ -161,9 +161,10 @@ def _read_tiff(path: Path, bands: Bands | None) -> Pixels:
             samples = np.moveaxis(file.series[0].asarray(), 0 if stack == "first" else 2, 2)
             if not bands and samples.shape[2] != 3:
                 raise ValueError(f"it has {samples.shape[2]} bands. Choose the ones to use with --bands")
-            return samples if bands else _in_range(samples, path)
+            return _in_range(samples, path, bands)
         _require_one(count_pages(file))
-        _require_small(page.imagewidth, page.imagelength * -(-page.samplesperpixel // 4), ". Read it with --tile")
+        advice = ". Give --tile" + " and --range" * (page.dtype is not None and page.dtype.name not in WHITE)
+        _require_small(page.imagewidth, page.imagelength * -(-page.samplesperpixel // 4), advice)
         kind, bits = page.photometric, np.max(page.bitspersample)
         if bits < 8 or (getattr(kind, "name", None) not in _KINDS and not is_jpeg_colour(page)):
             return _read_by_pillow(path, bands)  # faxes and other colour spaces
@@ -174,8 +175,8 @@ def _read_tiff(path: Path, bands: Bands | None) -> Pixels:
     if kind == PHOTOMETRIC.RGB and any(page.extrasamples) and not (bands and bands.chosen):
         samples = samples[:, :, :4]  # after an alpha channel come masks, and not bands
     if bands and kind not in (PHOTOMETRIC.SEPARATED, PHOTOMETRIC.MINISWHITE):
-        return samples
-    pixels = _in_range(samples, path, int(bits))
+        return _in_range(samples, path, bands, int(bits))
+    pixels = _in_range(samples, path, None, int(bits))
     if page.extrasamples == (1,):  # the colours have been multiplied by the alpha
         white = WHITE[pixels.dtype.name]
         pixels = (
@@ -185,6 +186,21 @@ def _read_tiff(path: Path, bands: Bands | None) -> Pixels:
         inks = np.ascontiguousarray(to_bytes(pixels[:, :, :4]))
         return np.asarray(Image.frombytes("CMYK", inks.shape[1::-1], inks.tobytes()).convert("RGBA"))
     return ~pixels if kind == PHOTOMETRIC.MINISWHITE else pixels
+
+
+def has_alpha(path: Path) -> bool:
+    """Whether a TIFF says that its last band is transparency."""
+    from tifffile import TiffFile
+
+    with TiffFile(path) as file:
+        return any(main_page(file).extrasamples[-1:])
+
+
+def has_pages(path: Path) -> bool:
+    from tifffile import TiffFile
+
+    with TiffFile(path) as file:
+        return count_pages(file) > 1
 
 
 def is_jpeg_colour(page: Any) -> bool:
@@ -203,11 +219,13 @@ def _upright(samples: NDArray[Any], orientation: int | None) -> NDArray[Any]:
     return (samples.swapaxes(0, 1) if swap else samples)[::down, ::across]
 
 
-def _in_range(samples: NDArray[Any], path: Path, bits: int = 16) -> Pixels:
-    """Floats are white at 1. Integers are so at the most that `bits` hold, up to 16 bits."""
-    colours = samples[:, :, : 1 if samples.shape[2] < 3 else 3]
+def _in_range(samples: NDArray[Any], path: Path, bands: Bands | None, bits: int = 16) -> Pixels:
+    """Without a given range, floats are white at 1. Integers are so at the most that `bits` hold, up to 16 bits."""
+    if bands and bands.value_range:
+        return samples
+    colours = bands.select(samples) if bands else samples[:, :, : 1 if samples.shape[2] < 3 else 3]
     if samples.dtype.name in WHITE and bits in (8, 16):
-        _warn_if_dark(colours, path)
+        warn_if_dark(colours, path)
         return samples.astype(samples.dtype.name, copy=False)
     finite = colours[np.isfinite(colours)]
     least, most = float(finite.min(initial=0)), float(finite.max(initial=0))
@@ -221,7 +239,7 @@ def _in_range(samples: NDArray[Any], path: Path, bits: int = 16) -> Pixels:
         )
     pixels: Pixels = np.rint(np.nan_to_num(samples / np.float32(white)).clip(0, 1) * 65535).astype(np.uint16)
     if white == usual == 65535:
-        _warn_if_dark(pixels[:, :, : colours.shape[2]], path)
+        warn_if_dark(bands.select(pixels) if bands else pixels[:, :, : colours.shape[2]], path)
     return pixels
 
 

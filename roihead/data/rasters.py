@@ -1,5 +1,6 @@
 """Large images, read a window at a time."""
 
+import dataclasses
 import functools
 import math
 from pathlib import Path
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from tifffile import TiffFile
 
 from .bands import WHITE, Bands
-from .pixels import Pixels, count_pages, is_jpeg_colour, is_tiff, main_page, read_pixels
+from .pixels import Pixels, count_pages, is_jpeg_colour, is_tiff, main_page, read_pixels, warn_if_dark
 
 _WHOLE = 1 << 22  # pixels of an image that is simply read whole
 _CACHE = 1 << 28  # bytes of decoded tiles or strips
@@ -34,6 +35,8 @@ class Raster:
 
     def __getitem__(self, window: tuple[slice, slice]) -> Pixels:
         samples = self.samples(window)
+        if self._page.photometric == 2 and any(self._page.extrasamples) and not self._bands.chosen:
+            samples = samples[:, :, :3]  # RGB, and after its alpha come masks
         return self._bands.select(samples) if self._bands.is_plain else self._bands.apply(samples)
 
     def samples(self, window: tuple[slice, slice]) -> NDArray[Any]:
@@ -55,7 +58,9 @@ class Raster:
                 for plane in range(self._planes):
                     part = self._decoded((plane * rows + y // height) * columns + x // width)
                     into[:, :, plane] = (
-                        0 if part is None else part[0, max(top - y, 0) : bottom - y, max(left - x, 0) : right - x]
+                        page.nodata
+                        if part is None
+                        else part[0, max(top - y, 0) : bottom - y, max(left - x, 0) : right - x]
                     )
         return result.reshape(*result.shape[:2], -1)
 
@@ -78,13 +83,19 @@ def open_image(path: Path, bands: Bands) -> Raster | Pixels:
         page = main_page(file := TiffFile(path))
         is_direct = getattr(page.photometric, "name", None) in ("MINISBLACK", "RGB") or is_jpeg_colour(page)
         is_direct &= page.tags.valueof(274, 1) == 1 and page.extrasamples != (1,) and count_pages(file) == 1
-        has_range = bands.value_range or (page.dtype.name in WHITE and page.bitspersample in (8, 16))
-        if (
-            is_direct
-            and has_range
-            and page.imagelength * page.imagewidth > _WHOLE
-            and (raster := Raster(file, bands)).fits
-        ):
+        is_large = is_direct and page.imagelength * page.imagewidth > _WHOLE and page.bitspersample in range(8, 65)
+        own = bands
+        if not bands.value_range and 8 < np.max(page.bitspersample) < 16:
+            own = dataclasses.replace(bands, value_range=(0, 2**page.bitspersample - 1))
+        if is_large and (own.value_range or page.dtype.name in WHITE) and (raster := Raster(file, own)).fits:
+            if not own.value_range:
+                top, left = (side // 2 for side in raster.shape[:2])
+                warn_if_dark(
+                    own.select(
+                        raster.samples(np.s_[top : top + 512, left : left + 512])[:, :, : None if own.chosen else 3]
+                    ),
+                    path,
+                )
             return raster
         file.close()
     return read_pixels(path, bands)

@@ -12,6 +12,7 @@ from PIL import Image
 from .pixels import Pixels
 
 SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".wmv", ".flv"}
+_CLOSED = {"protocol_whitelist": "none"}
 _TICK = Fraction(1, 60_000)
 
 
@@ -45,7 +46,7 @@ class Video:
         """As a file object, and with no protocols, so that neither its name nor a playlist in it can open more."""
         av = _av()
         try:
-            with open(self.path, "rb") as file, av.open(file, options={"protocol_whitelist": "none"}) as container:
+            with open(self.path, "rb") as file, av.open(file, options=_CLOSED, metadata_errors="ignore") as container:
                 yield container
         except av.FFmpegError as error:
             raise ValueError(error.strerror) from error
@@ -60,18 +61,36 @@ class Video:
     def _frames(self, container: Any) -> Iterator[tuple[float, Pixels]]:
         stream, time, end = container.streams.video[0], -1 / float(self.rate), 0.0
         start = float((stream.start_time or 0) * stream.time_base)
+        is_avi, packets = container.format.name == "avi", 0  # whose times are those of decoding, and not of showing
         for packet in container.demux():
             if packet.pts is not None:
                 end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
             if packet.stream is stream:
+                packets = max(packets, (packet.dts or 0) + 1)
                 # Without the damaged packet, the decoder still gives the frames that it holds back.
                 for frame in stream.decode(None if packet.is_corrupt else packet):
-                    time = time + 1 / float(self.rate) if frame.time is None else frame.time - start
-                    yield time, np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                    time = (
+                        time + 1 / float(self.rate)
+                        if frame.time is None or (is_avi and stream.has_b_frames)
+                        else frame.time - start
+                    )
+                    yield time, _upright(frame)
                 if packet.is_corrupt:
                     raise ValueError("it is cut short or damaged")
+        if is_avi and packets < stream.frames - 2:
+            raise ValueError(f"it ends after {packets} of {stream.frames} frames")
         if container.duration and end < container.duration / 1e6 - max(0.25, 2 / self.rate):
             raise ValueError(f"it ends at {end:.1f} s of {container.duration / 1e6:.1f}")
+
+
+def _upright(frame: Any) -> Pixels:
+    """By its display matrix, which may turn and mirror it."""
+    pixels: Pixels = frame.to_ndarray(format="rgb24")
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
 @contextlib.contextmanager

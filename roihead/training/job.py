@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torchvision.ops import FrozenBatchNorm2d
 
@@ -78,7 +79,7 @@ def train(
     """
     asked: dict[str, Any] = {"model": model, "weights": weights and os.fspath(weights), "steps": steps, "batch": batch}
     asked |= {"lr": lr, "size": size, "flips": flips, "amp": amp, "seed": seed, "tile": tile}
-    asked |= {"bands": bands and list(bands), "value_range": value_range and list(value_range)}
+    asked |= {"bands": np.asarray(bands).tolist(), "value_range": np.asarray(value_range).tolist()}
     asked = {name: value for name, value in asked.items() if value is not None}
     _check(asked)
     ranks, run = Ranks(device), Run(Path(output))

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.bands import Bands
+from ..data.bands import AS_STORED, Bands
 from ..data.objects import Example
-from ..data.pixels import is_tiff, read_samples
+from ..data.pixels import has_alpha, has_pages, is_tiff, read_samples
 from ..data.rasters import Raster, open_image
 
 _IMAGES, _SIDE = 48, 512
-_ALL = Bands(1, [1], (0, 1))  # which makes a reader give every band as it is stored
 
 
 def measure_bands(
@@ -25,10 +24,11 @@ def measure_bands(
         raise ValueError("none of the training images can be read")
     if chosen is None:
         count = max(own.shape[2] for own in samples.values())
-        fullest = [own for own in samples.values() if own.shape[2] == count]
-        # A last band of just two values is transparency.
-        count -= count in (2, 4) and all(len(np.unique(own[:, :, -1])) <= 2 for own in fullest)
-        chosen = None if count in (1, 3) else list(range(1, count + 1))
+        fullest = {Path(path): own for path, own in samples.items() if own.shape[2] == count}
+        # GDAL calls any fourth band of bytes alpha, so only one of just two values is taken for that.
+        count -= all(is_tiff(x) and has_alpha(x) and len(np.unique(own[:, :, -1])) <= 2 for x, own in fullest.items())
+        is_plain = count in (1, 3) and not any(is_tiff(path) and has_pages(path) for path in fullest)
+        chosen = None if is_plain else list(range(1, count + 1))
     channels = len(chosen) if chosen and len(chosen) > 1 else 3
     if lacking := [path for path, own in samples.items() if chosen and own.shape[2] < max(chosen)]:
         raise ValueError(f"{lacking[0]} has no band {max(chosen or ())}. Choose the bands that all have with --bands")
@@ -51,12 +51,12 @@ def _sample(example: Example) -> NDArray[Any] | None:
     """Up to about 256 by 256 of its pixels. Those of a large image are from around its objects."""
     path = Path(example.path)
     try:
-        if isinstance(image := open_image(path, _ALL) if is_tiff(path) else None, Raster):
+        if isinstance(image := open_image(path, AS_STORED) if is_tiff(path) else None, Raster):
             boxes = [item.box for item in example.objects[:: -(-len(example.objects) // 4) or 1]] or [(0, 0)]
             corners = np.clip([[box[1], box[0]] for box in boxes], 0, np.maximum(np.subtract(example.size, _SIDE), 0))
             whole = np.vstack([image.samples(np.s_[y : y + _SIDE, x : x + _SIDE]) for y, x in corners.astype(int)])
         else:
-            whole = read_samples(path, _ALL)
+            whole = read_samples(path, AS_STORED)
             whole = whole if is_tiff(path) else whole[:, :, : 3 if whole.shape[2] > 2 else 1]
     except Exception:  # it is named when a batch needs it
         return None

@@ -68,6 +68,24 @@ def test_every_form_lands_on_the_objects_when_gdal_reads_it(transform, meaning, 
     assert (float(first["map_x"]), float(first["map_y"])) == pytest.approx((centre.x, centre.y), abs=0.01)
 
 
+def test_a_coordinate_system_without_a_code_is_not_taken_for_its_datums(tmp_path):
+    with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 9, 9, 1, "ESRI:102100", PLACES[0], "uint8"):
+        pass
+    assert forms.place_of(tmp_path / "a.tif").epsg in (None, 3857)
+
+
+@pytest.mark.parametrize(("rotation", "mirror"), [(0, True), (90, True), (180, False), (270, False)])
+def test_a_video_is_turned_and_mirrored_as_it_says(rotation, mirror, tmp_path):
+    [(_, frame)] = Video(film(tmp_path / "a.mp4", 1, rotation, mirror))
+    [(_, plain)] = Video(film(tmp_path / "b.mp4", 1))
+    np.testing.assert_array_equal(frame, np.rot90(plain, rotation // 90)[:, :: -1 if mirror else 1])
+
+
+def test_an_avis_times_rise(tmp_path):
+    video = Video(film(tmp_path / "a.avi"))
+    assert ([time for time, _ in video], video.damage) == (pytest.approx([i / 10 for i in range(9)]), None)
+
+
 def test_detect_resumes_within_an_image_and_writes_every_form(tiny_onnx, tmp_path):
     flags = (
         georeferenced(tmp_path / "a.tif", PLACES[0]),
@@ -112,11 +130,11 @@ def test_a_huge_image_gets_an_overview(tmp_path):
     assert (picture.size, picture.getbbox()) == ((6000, 30), (4000, 10, 4201, 21))
 
 
-def film(path, frames=9, rotation=0, **options):
+def film(path, frames=9, rotation=0, mirror=False, **options):
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream("libx264", 10, {"g": "3"}, width=160, height=120)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirror:
+            stream.set_display_rotation(rotation, hflip=mirror)
         for index in range(frames):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(PIXELS, 7 * index, 1), "rgb24")))
         container.mux(stream.encode())

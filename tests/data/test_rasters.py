@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+import rasterio
 import tifffile
 from PIL import Image
 from pycocotools import mask
 
 from roihead.data.bands import Bands
-from roihead.data.pixels import read_pixels, read_size
+from roihead.data.pixels import read_pixels, read_size, to_floats
 from roihead.data.rasters import Raster, open_image, overview
 from roihead.data.windows import Window, decode, encode
 
@@ -112,3 +113,27 @@ def test_run_lengths_decode_as_pycocotools_does():
 def test_a_mask_in_an_image_of_more_than_32_bits_of_pixels():
     inside, top, left = decode(encode(Window(np.eye(3, dtype=bool), 99_000, 98_000), (100_000, 100_000)))
     assert (inside.tolist(), top, left) == (np.eye(3).tolist(), 99_000, 98_000)
+
+
+def test_choosing_bands_keeps_the_files_range_and_its_warnings(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.float32([[[0, 0, 0, 0, 51], [0, 0, 0, 0, 255]]]), planarconfig="contig")
+    with pytest.warns(UserWarning, match="255 for white"):
+        assert read_pixels(tmp_path / "a.tif", Bands(1, [5])).ravel().tolist() == pytest.approx([0.2, 1])
+    tifffile.imwrite(tmp_path / "b.tif", DEEP, planarconfig="contig", photometric="minisblack")
+    for read in (read_pixels, open_image):
+        with pytest.warns(UserWarning, match="give --range 0,4095"):
+            read(tmp_path / "b.tif", Bands(1, [5]))
+    Image.new("RGB", (4, 4)).save(tmp_path / "c.jpg")
+    with pytest.raises(ValueError, match="takes band 4, but the image has 3"):
+        read_pixels(tmp_path / "c.jpg", Bands(4, [1, 2, 3, 4]))
+
+
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+@pytest.mark.parametrize("options", [{"nbits": 12}, {"sparse_ok": True, "nodata": 60000}, {"compress": "lerc"}])
+def test_gdals_files_give_the_same_in_windows_and_whole(options, tmp_path):
+    layout = {"tiled": True, "blockxsize": 32, "blockysize": 32, "dtype": "uint16"}
+    with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 210, 150, 1, **layout, **options) as file:
+        file.write(DEEP[:64, :, 0] * (1 if "nbits" in options else 16), 1, window=((0, 64), (0, 210)))
+    raster = open_image(tmp_path / "a.tif", Bands())
+    assert isinstance(raster, Raster)
+    np.testing.assert_allclose(to_floats(raster[:, :]), to_floats(read_pixels(tmp_path / "a.tif")), atol=1e-4)

@@ -93,7 +93,7 @@ def test_predictor_tiles_arrays_and_files_alike(tiny_onnx, tmp_path, monkeypatch
     )
     predictor, deep = (
         Predictor(tiny_onnx, tile=64),
-        Predictor(tiny_onnx, tile=64, bands=[3, 4, 5], value_range=(-20, 1000)),
+        Predictor(tiny_onnx, tile=64, bands=[3, 4, 5], value_range=np.array([-20, 1000])),
     )
     first, *others = predictor([pixels, tmp_path / "a.tif", np.float32(pixels.transpose(2, 0, 1) / 255)])
     assert first["boxes"][:, 2].max() > 150
@@ -103,6 +103,10 @@ def test_predictor_tiles_arrays_and_files_alike(tiny_onnx, tmp_path, monkeypatch
         *deep([tmp_path / "b.tif", tifffile.imread(tmp_path / "b.tif")]),
     ):
         np.testing.assert_allclose(other["boxes"], first["boxes"], atol=0.01)
+    for tile in (0, 64):  # a file is RGB whatever the arrays are
+        np.testing.assert_equal(
+            *(Predictor(tiny_onnx, tile=tile, bgr=bgr)([tmp_path / "a.tif"]) for bgr in (True, False))
+        )
     for options, message in (({"tile": 3}, "16 to"), ({"tile": 64, "overlap": 60}, "three quarters")):
         with pytest.raises(ValueError, match=message):
             Predictor(tiny_onnx, **options)

@@ -42,7 +42,7 @@ def test_a_window_has_what_is_left_of_its_objects(as_runs):
 @pytest.mark.parametrize(
     ("change", "bands", "limits"),
     [
-        (lambda rgb: np.dstack([rgb, 255 + 0 * rgb[:, :, 0]]), None, None),
+        (lambda rgb: rgb, None, None),
         (in_the_low_bits, None, [40_000, 40_240]),
         (in_the_fifth_band, [1, 2, 3, 4, 5], [0, 3840]),
         (

@@ -11,7 +11,7 @@ from PIL import Image
 from pycocotools import mask
 from tqdm import tqdm
 
-from ..bands import Bands
+from ..bands import AS_STORED
 from ..objects import Object
 from ..pixels import is_tiff, read_samples
 from ..windows import decode, rings
@@ -48,7 +48,7 @@ def read(folder: Folder, labels: Labels) -> bool:
 def _values(path: str) -> NDArray[Any]:
     try:
         if is_tiff(path):
-            values = np.atleast_3d(read_samples(Path(path), Bands()))
+            values = np.atleast_3d(read_samples(Path(path), AS_STORED))
         else:
             with Image.open(path) as image:
                 if image.format == "JPEG":
