@@ -6,6 +6,7 @@ H and W a map's size. Boxes are (x1, y1, x2, y2) in pixels of the image.
 
 from . import _symbolics  # noqa: F401
 from .affine import RoICrop, affine_crop, boxes_to_affine, invert_affine, roi_crop, similarity_matrix
+from .deformable import DeformConv2d, deform_conv2d, deform_roi_pool
 from .detections import Detections, multiclass_nms, select_detections
 from .frames import resize_frames
 from .keypoints import decode_keypoints
@@ -13,6 +14,7 @@ from .legacy import RoIAlignAvg, RoIAlignMax
 from .masks import mask_targets, paste_masks
 from .padding import valid_rows
 from .pooling import PSRoIAlign, PSRoIPool, RoIAlign, RoIPool, ps_roi_align, ps_roi_pool, roi_align, roi_pool
+from .precise import PrRoIPool, prroi_pool
 from .presets import DETECTRON2, MMDETECTION, Preset
 from .proposals import select_proposals
 from .pyramid import MultiScaleRoIAlign, PyramidRoIAlign, pyramid_roi_align
@@ -24,10 +26,12 @@ from .targets import encode_boxes, match_boxes, match_regions, sample_boxes
 __all__ = [
     "DETECTRON2",
     "MMDETECTION",
+    "DeformConv2d",
     "Detections",
     "MultiScaleRoIAlign",
     "PSRoIAlign",
     "PSRoIPool",
+    "PrRoIPool",
     "Preset",
     "PyramidRoIAlign",
     "Relation",
@@ -41,6 +45,8 @@ __all__ = [
     "box_iou_rotated",
     "boxes_to_affine",
     "decode_keypoints",
+    "deform_conv2d",
+    "deform_roi_pool",
     "encode_boxes",
     "invert_affine",
     "mask_targets",
@@ -52,6 +58,7 @@ __all__ = [
     "padded_nms",
     "padded_nms_rotated",
     "paste_masks",
+    "prroi_pool",
     "ps_roi_align",
     "ps_roi_pool",
     "pyramid_roi_align",

@@ -4,6 +4,7 @@ A twin has the name and the arguments of its op in `torch.ops.roihead`, except f
 twin is autograd through the forward one.
 """
 
+from .deform_columns import deform_columns
 from .detections import detections
 from .frames import resize_frames
 from .keypoints import keypoints
@@ -15,7 +16,9 @@ from .roi_align import pyramid_roi_align
 from .rotated import box_iou_rotated
 from .sampling import (
     affine_crop,
+    deform_roi_pool,
     legacy_roi_align,
+    prroi_pool,
     ps_roi_align,
     ps_roi_pool,
     roi_align_max,
@@ -29,6 +32,8 @@ __all__ = [
     "affine_crop",
     "batched_nms",
     "box_iou_rotated",
+    "deform_columns",
+    "deform_roi_pool",
     "detections",
     "encode_boxes",
     "keypoints",
@@ -43,6 +48,7 @@ __all__ = [
     "paste_mask_windows",
     "paste_masks",
     "proposals",
+    "prroi_pool",
     "ps_roi_align",
     "ps_roi_pool",
     "pyramid_roi_align",

@@ -201,3 +201,56 @@ def affine_crop(
         return functional.grid_sample(image[None], grid, align_corners=align_corners)[0]
 
     return _each_region(theta, image_index, features, shape, pool)
+
+
+def deform_roi_pool(
+    boxes: Tensor,
+    image_index: Tensor,
+    offsets: Tensor,
+    features: Tensor,
+    output_height: int,
+    output_width: int,
+    spatial_scale: float,
+    sampling_ratio: int,
+    gamma: float,
+) -> Tensor:
+    def pool(image: Tensor, region: Tensor) -> Tensor:
+        x1, y1, x2, y2 = region[:4] * spatial_scale
+        across, down = region[4:].view(2, output_height, output_width, 1)
+
+        def positions(low: Tensor, high: Tensor, bin_index: Tensor, offset: Tensor) -> Tensor:
+            """[height, width, samples]."""
+            start = low - 0.5
+            extent = high - 0.5 - start
+            bin_size = extent / len(bin_index)
+            samples = sampling_ratio or max(math.ceil(bin_size.detach()), 0)
+            within = (torch.arange(samples).to(low) + 0.5) * bin_size / max(samples, 1)
+            return start + gamma * extent * offset + bin_index * bin_size + within
+
+        y = positions(y1, y2, torch.arange(output_height).to(y1)[:, None, None], down)
+        x = positions(x1, x2, torch.arange(output_width).to(x1)[:, None], across)
+        return _or_zero(interpolate(image, y[..., None], x[:, :, None]).flatten(3)).mean(3)
+
+    # A bin whose offset is not finite is off the map.
+    moves = offsets.isfinite().all(1, keepdim=True)
+    regions = torch.cat([boxes.detach(), torch.where(moves, offsets, 0).flatten(1)], dim=1)
+    pooled = _each_region(regions, image_index, features, (features.size(1), output_height, output_width), pool)
+    return torch.where(moves, pooled, 0)
+
+
+def prroi_pool(
+    boxes: Tensor, image_index: Tensor, features: Tensor, output_height: int, output_width: int, spatial_scale: float
+) -> Tensor:
+    def weights(start: Tensor, end: Tensor, bins: int, size: int) -> Tensor:
+        """[bins, size]: the mean over each bin of each pixel's tent, from its integral. Thin bins need float64."""
+        edges = (start + torch.arange(bins + 1).to(start) * ((end - start) / bins)).double()[:, None]
+        reach = (edges - torch.arange(size)).clamp(-1, 1)
+        lengths = edges.diff(dim=0)
+        return (reach - reach * reach.abs() / 2).diff(dim=0) / torch.where(lengths > 0, lengths, math.inf)
+
+    def pool(image: Tensor, box: Tensor) -> Tensor:
+        x1, y1, x2, y2 = box * spatial_scale
+        rows, columns = weights(y1, y2, output_height, image.size(1)), weights(x1, x2, output_width, image.size(2))
+        return (rows @ image.double() @ columns.T).to(image.dtype)
+
+    return _each_region(boxes, image_index, features, (features.size(1), output_height, output_width), pool)

@@ -110,5 +110,5 @@ def test_an_image_does_not_depend_on_the_others(op, device):
     changed = given | map_tensors(lambda maps: torch.cat([maps[:1], maps[1:] * 1e6]), {"features": given["features"]})
     if "pooled_grad" in given:
         changed["pooled_grad"] = torch.where(others[:, None, None, None], 1e6, given["pooled_grad"])
-    own = 0 if op.endswith("backward") and "theta" not in op else ~others
+    own = 0 if op_table()[op].outputs[0].name.startswith("feature") else ~others
     assert_identical(*([output[own] for output in run(op, call, device)] for call in (changed, given)))

@@ -21,7 +21,9 @@ pytestmark = pytest.mark.not_emulated
 def test_opcheck(op, case, device):
     given = arguments(op, list(op_inputs.CASES[op][1])[case])
     if op_table()[op].deployable or op == "pyramid_roi_align_backward":
-        differentiable = given.keys() & ({"pooled_grad"} if "backward" in op else {"features", "theta"})
+        differentiable = given.keys() & (
+            {"pooled_grad"} if "backward" in op else {"features", op_inputs.MOVING.get(op, "offsets")}
+        )
         given |= map_tensors(torch.Tensor.requires_grad_, {name: given[name] for name in differentiable})
     moved = schema_arguments(op, given, device, channels_last=bool(case))
     results = torch.library.opcheck(getattr(torch.ops.roihead, op).default, moved)

@@ -17,9 +17,14 @@ from roihead import ops
 @pytest.mark.parametrize("flags", [{}, op_inputs.FLAGS])
 def test_gradcheck(op, flags, device):
     given = op_inputs.sampled(op, boxes=4, channels=1, size=(12, 14), output=(2, 2), dtype=torch.float64, **flags)
-    regions, index, features, *rest = schema_arguments(op, given, device)
-    inputs = regions.double().requires_grad_(op == "affine_crop"), features.requires_grad_()
-    assert torch.autograd.gradcheck(lambda regions, x: getattr(torch.ops.roihead, op)(regions, index, x, *rest), inputs)
+    names = given.keys() & {"features", op_inputs.MOVING.get(op)}
+
+    def pool(*tensors):
+        return getattr(torch.ops.roihead, op)(
+            *schema_arguments(op, given | dict(zip(names, tensors, strict=True)), device)
+        )
+
+    assert torch.autograd.gradcheck(pool, [given[name].to(device, torch.float64).requires_grad_() for name in names])
 
 
 @pytest.mark.parametrize("op", op_inputs.SAMPLING_ATTRIBUTES)

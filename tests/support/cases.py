@@ -75,10 +75,10 @@ def run(op, given, device, channels_last=False):
 def twin(op, given, on_gpu=False):
     if op in FORWARDS:
         given, (forward, name) = dict(given), FORWARDS[op]
-        grad = given.pop("pooled_grad")
+        grad = given.pop(op_table()[op].inputs[-2].name)
         wide = torch.promote_types(grad.dtype, torch.float32)
         given |= map_tensors(
-            lambda x: x.detach().to(wide if name == "theta" else x.dtype).requires_grad_(), {name: given[name]}
+            lambda x: x.detach().to(x.dtype if name == "features" else wide).requires_grad_(), {name: given[name]}
         )
         return list(torch.autograd.grad(twin(forward, given), as_list(given[name]), grad))
     bounded = any(dimension.bound for port in op_table()[op].outputs for dimension in port.shape)

@@ -453,6 +453,7 @@ def sampled(
     dtype=torch.float32,
     layout="contiguous",
     backward=False,
+    edit=lambda offsets: offsets,
     **given,
 ):
     regions = some_boxes(boxes, size) * (1 if isinstance(boxes, int) else 0.4)
@@ -463,21 +464,24 @@ def sampled(
     bins = output[0] * output[1] if op.startswith("ps_") else 1
     features = laid_out(torch.randn(2, channels * bins, size[0] // 2, size[1] // 2).to(dtype), layout)
     grad = {"pooled_grad": laid_out(torch.randn(len(regions), channels, *output).to(dtype), layout)} if backward else {}
+    offsets = {"offsets": edit(torch.randn(len(regions), 2, *output))} if op == "deform_roi_pool" else {}
     usual = {"output_height": output[0], "output_width": output[1], "spatial_scale": 0.5, "sampling_ratio": 2}
+    usual["gamma"] = 0.25
     attributes = {name: (usual | given).get(name, False) for name in SAMPLING_ATTRIBUTES[op]}
     first = "theta" if op == "affine_crop" else "boxes"
     return {
         first: regions,
         "image_index": torch.randint(2, [len(regions)], dtype=torch.int32),
+        **offsets,
         **grad,
         "features": features,
         **attributes,
     }
 
 
-def theta_backward(**options):
+def grid_backward(op, **options):
     """With a small incoming gradient, so that sums of hundreds of slopes come out near 1, as the tolerances assume."""
-    given = sampled("affine_crop", backward=True, **options)
+    given = sampled(op, backward=True, **options)
     given["pooled_grad"] /= 64
     return given
 
@@ -485,8 +489,10 @@ def theta_backward(**options):
 SAMPLING_ATTRIBUTES = {
     op.name: [attribute.name for attribute in op.attributes]
     for op in op_table().values()
-    if op.deployable and (op.inputs[-1].name, op.inputs[-1].is_list) == ("features", False)
+    if op.deployable and op.input(1).name == "image_index" and not op.inputs[-1].is_list
 }
+# The ops whose grid a gradient can move, and the input that it reaches.
+MOVING = {"affine_crop": "theta", "deform_roi_pool": "offsets", "prroi_pool": "boxes"}
 FLAGS = {"aligned": True, "align_corners": True, "takes_max": True, "degrees": True, "clockwise": True}
 SAMPLING = {
     "usual": {},
@@ -498,6 +504,46 @@ SAMPLING = {
     "odd-boxes": {"boxes": ODD_BOXES, "channels": 2, "sampling_ratio": 0},
     "odd-boxes-flags": {"boxes": ODD_BOXES, "channels": 2, "sampling_ratio": 0, "output": (2, 2), **FLAGS},
     "no-boxes": {"boxes": 0},
+}
+OF_OFFSETS = {"odd-offsets": {"boxes": 40, "channels": 1, "edit": lambda offsets: spoil(offsets**3), "gamma": -0.5}}
+
+
+def sampling_cases(op):
+    """With those of its backward passes."""
+    options = SAMPLING | (OF_OFFSETS if op == "deform_roi_pool" else {})
+    makers = {op: functools.partial(sampled, op), f"{op}_backward": functools.partial(sampled, op, backward=True)}
+    if op in MOVING:
+        makers[f"{op}_{MOVING[op]}_backward"] = functools.partial(grid_backward, op)
+    return {name: (make, options) for name, make in makers.items()}
+
+
+def deform_columns(
+    *, images=2, channels=6, size=(7, 9), kernel=(3, 3), stride=(1, 1), padding=(1, 1), dilation=(1, 1), groups=1,
+    modulated=True, dtype=torch.float32, offset_dtype=torch.float32, layout="contiguous", edit=lambda tensor: tensor,
+    backward=False,
+):  # fmt: skip
+    sides = zip(size, kernel, stride, padding, dilation, strict=True)
+    output, taps = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in sides], math.prod(kernel)
+    pairs, masks = (torch.randn(images, count * groups * taps, *output) for count in (2, int(modulated)))
+    tensors = {"offsets": torch.cat([edit(pairs * 2), masks], dim=1).to(offset_dtype)}
+    if backward:
+        tensors["columns_grad"] = torch.randn(images, channels * taps, *output).to(dtype)
+    tensors["features"] = torch.randn(images, channels, *size).to(dtype)
+    names = [attribute.name for attribute in op_table()["deform_columns"].attributes]
+    attributes = dict(zip(names, [*kernel, *stride, *padding, *dilation, modulated], strict=True))
+    return {name: laid_out(tensor, layout) for name, tensor in tensors.items()} | attributes
+
+
+DEFORM_COLUMNS = {
+    "usual": {},
+    "channels-last": {"layout": "channels_last", "channels": 74, "groups": 2, "size": (4, 19), "images": 1},
+    "few-taps": {"layout": "channels_last", "channels": 70, "kernel": (1, 2), "size": (2, 3), "dtype": torch.float16},
+    "uneven": {"kernel": (2, 5), "stride": (2, 3), "padding": (0, 4), "dilation": (3, 2), "modulated": False},
+    "long-runs": {"size": (17, 19), "channels": 9, "images": 1, "dtype": torch.bfloat16, "offset_dtype": torch.float16},
+    "float64": {"dtype": torch.float64, "layout": "strided", "groups": 6, "kernel": (1, 1), "images": 1},
+    "whole-pixels": {"edit": torch.Tensor.round, "channels": 1},
+    "not-finite": {"edit": lambda offsets: spoil(offsets**5), "channels": 1},
+    "no-images": {"images": 0},
 }
 
 
@@ -536,9 +582,10 @@ ROTATED_IOU = {
 }
 
 CASES = {
-    **{op: (functools.partial(sampled, op), SAMPLING) for op in SAMPLING_ATTRIBUTES},
-    **{f"{op}_backward": (functools.partial(sampled, op, backward=True), SAMPLING) for op in SAMPLING_ATTRIBUTES},
-    "affine_crop_theta_backward": (theta_backward, SAMPLING),
+    **{name: cases for op in SAMPLING_ATTRIBUTES for name, cases in sampling_cases(op).items()},
+    "deform_columns": (deform_columns, DEFORM_COLUMNS),
+    "deform_columns_backward": (functools.partial(deform_columns, backward=True), DEFORM_COLUMNS),
+    "deform_columns_offsets_backward": (functools.partial(deform_columns, backward=True), DEFORM_COLUMNS),
     **{op: (functools.partial(nms, op), NMS) for op in ("nms", "batched_nms", "nms_rotated")},
     "box_iou_rotated": (box_iou_rotated, ROTATED_IOU),
     "match_boxes": (match_boxes, MATCH_BOXES),
@@ -566,6 +613,10 @@ CHANGING_SHAPES = {
         for op in SAMPLING_ATTRIBUTES
     },
     **{op: [{"boxes": 30}, {"boxes": 3}, {"boxes": 0}] for op in ("nms", "batched_nms", "nms_rotated")},
+    "deform_columns": [
+        {"channels": 4, "groups": 2, "kernel": (3, 2), "stride": (1, 2), "dilation": (2, 1), **shapes}
+        for shapes in ({"size": (5, 6)}, {"images": 1, "size": (4, 3)})
+    ],
     "box_iou_rotated": [{}, {"counts": (1, 2)}],
     "pyramid_roi_align": [
         {"boxes": 5, "channels": 12, "output": (2, 3)},

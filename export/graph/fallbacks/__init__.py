@@ -13,13 +13,37 @@ import onnx
 
 from roihead._table import DOMAIN, op_table
 
-from . import detections, frames, keypoints, masks, multiclass_nms, nms, proposals, roi_align, sampling, valid_rows
+from . import (
+    deform_columns,
+    detections,
+    frames,
+    keypoints,
+    masks,
+    multiclass_nms,
+    nms,
+    proposals,
+    roi_align,
+    sampling,
+    valid_rows,
+)
 from .graph import OPSET, Graph, Value
 
 __all__ = ["OPSET", "attach_fallbacks", "strip_fallbacks"]
 
 # A body is the function with its op's name.
-_HOMES = (detections, frames, keypoints, masks, multiclass_nms, nms, proposals, roi_align, sampling, valid_rows)
+_HOMES = (
+    deform_columns,
+    detections,
+    frames,
+    keypoints,
+    masks,
+    multiclass_nms,
+    nms,
+    proposals,
+    roi_align,
+    sampling,
+    valid_rows,
+)
 BODIES: dict[str, Callable[..., Sequence[Value]]] = {
     name: body for home in _HOMES for name, body in vars(home).items() if name in op_table() and callable(body)
 }

@@ -62,13 +62,13 @@ def _interpolate(image: Value, y: Value, x: Value) -> Value:
     return g.Where(inside, _blend(image, y, x, y.to(INT64), x.to(INT64)), 0.0)
 
 
-def _positions(start: Value, extent: Value, bins: int, sampling_ratio: int) -> Value:
-    """[bins, samples]. A bin with no samples gets one that is far off the map."""
+def _positions(start: Value, extent: Value, bins: int, sampling_ratio: int, shape: Any = (-1, 1)) -> Value:
+    """[bins, samples], or with the bins laid out in `shape`. A bin with no samples gets one that is far off the map."""
     g, bin_size = start.graph, extent / float(bins)
     wanted = g.constant([float(sampling_ratio)]) if sampling_ratio else g.Ceil(bin_size)
     samples = g.Max(wanted, 1.0)
     offsets = (g.arange(samples.to(INT64)).to(FLOAT) + 0.5) * bin_size / samples
-    return g.Where(wanted >= 1.0, start + bin_size * np.arange(float(bins))[:, None] + offsets, -1e9)
+    return g.Where(wanted >= 1.0, start + bin_size * np.arange(float(bins)).reshape(shape) + offsets, -1e9)
 
 
 def _grid(image: Value, box: Value, height: int, width: int, scale: float, sampling_ratio: int, aligned: int) -> Value:
@@ -244,5 +244,67 @@ def affine_crop(
     def pool(step: Graph, image: Value, theta: Value) -> Value:
         grid = step.MatMul(base[None], step.Transpose(theta.reshape(2, 3)))
         return step.GridSample(image.unsqueeze(0), grid, align_corners=align_corners)
+
+    return _each_region(g, regions, image_index, features, pool, output_height, output_width)
+
+
+def deform_roi_pool(
+    g: Graph,
+    regions: Value,
+    image_index: Value,
+    offsets: Value,
+    features: Value,
+    *,
+    output_height: int,
+    output_width: int,
+    spatial_scale: float,
+    sampling_ratio: int,
+    gamma: float,
+) -> list[Value]:
+    bins = output_height * output_width
+
+    def pool(step: Graph, image: Value, region: Value) -> Value:
+        corners = region.narrow(0, 4) * spatial_scale - 0.5
+
+        def along(axis: int, count: int, shape: tuple[int, int, int]) -> Value:
+            """[height, width, samples]."""
+            start = corners.narrow(axis, axis + 1)
+            extent = corners.narrow(axis + 2, axis + 3) - start
+            offset = region.narrow(4 + axis * bins, 4 + (axis + 1) * bins).reshape(output_height, output_width, 1)
+            return _positions(start + extent * gamma * offset, extent, count, sampling_ratio, shape)
+
+        y, x = along(1, output_height, (-1, 1, 1)), along(0, output_width, (1, -1, 1))
+        return step.ReduceMean(_interpolate(image, y.unsqueeze(3), x.unsqueeze(2)), [3, 4])
+
+    # A bin whose offset is not finite is off the map.
+    moves, count = offsets.is_finite().all().unsqueeze(1), regions.size(0)
+    regions = g.Concat(regions, g.Where(moves, offsets, 0.0).reshape(count, 2 * bins), axis=1)
+    [pooled] = _each_region(g, regions, image_index, features.to(FLOAT), pool, output_height, output_width)
+    return [g.CastLike(g.Where(moves, pooled, 0.0), features)]
+
+
+def prroi_pool(
+    g: Graph,
+    regions: Value,
+    image_index: Value,
+    features: Value,
+    *,
+    output_height: int,
+    output_width: int,
+    spatial_scale: float,
+) -> list[Value]:
+    def pool(step: Graph, image: Value, box: Value) -> Value:
+        def weights(axis: int, bins: int) -> Value:
+            """[bins, size]: what each pixel gets from the cell after it and from the one before."""
+            start, size = box.narrow(2 - axis, 3 - axis) * spatial_scale, image.size(axis)
+            bin_size = (box.narrow(4 - axis, 5 - axis) * spatial_scale - start) / float(bins)
+            begin, end = (start + bin_size * np.arange(first, first + bins)[:, None] for first in (0.0, 1.0))
+            cell = step.arange(size + 1).to(FLOAT) - 1.0
+            low, high = (step.Min(step.Max(edge, cell), cell + 1.0) for edge in (begin, end))
+            share = step.Where(end > begin, (high - low) / (end - begin), 0.0)
+            upper = share * (low - cell + (high - cell)) * 0.5
+            return step.Slice(share - upper, [1], size + 1, [1]) + upper.narrow(0, -1)
+
+        return step.MatMul(weights(1, output_height), step.MatMul(image, step.Transpose(weights(2, output_width))))
 
     return _each_region(g, regions, image_index, features, pool, output_height, output_width)

@@ -23,6 +23,7 @@ Op keypoints_op();
 Op box_iou_rotated_op();
 std::vector<Op> nms_ops();
 std::vector<Op> sampling_ops();
+std::vector<Op> deform_columns_ops();
 
 const std::vector<Op>& op_table() {
   static const std::vector<Op> table = [] {
@@ -31,7 +32,7 @@ const std::vector<Op>& op_table() {
         match_boxes_op(),     mask_targets_op(),       paste_masks_op(),   paste_binary_masks_op(), keypoints_op(),
         box_iou_rotated_op(), paste_mask_windows_op(), resize_frames_op(), multiclass_nms_op(),     match_regions_op(),
         sample_boxes_op(),    encode_boxes_op()};
-    for (const std::vector<Op>& family : {nms_ops(), sampling_ops()})
+    for (const std::vector<Op>& family : {nms_ops(), sampling_ops(), deform_columns_ops()})
       rows.insert(rows.end(), family.begin(), family.end());
     for (Op& row : rows) row.parse_shapes();
     return rows;

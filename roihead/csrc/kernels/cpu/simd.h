@@ -153,6 +153,27 @@ ROIHEAD_INLINE float greatest_lane(Floats vector) {
   return greatest;
 }
 
+// Lane by lane, the sum of the products of N vectors from `a` and N from `b`.
+template <int N, class T>
+ROIHEAD_INLINE Vector<T> products(const T* a, const T* b) {
+  Vector<T> sum = load(a) * load(b);
+  ROIHEAD_UNROLL
+  for (int n = 1; n < N; ++n) sum = multiply_add(load(a + n * kLanes<T>), load(b + n * kLanes<T>), sum);
+  return sum;
+}
+
+template <class V>
+ROIHEAD_INLINE auto sum_of_lanes(V vector) {
+  using T = std::decay_t<decltype(vector[0])>;
+  if constexpr (sizeof(V) == 2 * sizeof(T)) {
+    return vector[0] + vector[1];
+  } else {
+    typename VectorOf<T, sizeof(V) / sizeof(T) / 2>::type halves[2];
+    memcpy(halves, &vector, sizeof vector);
+    return sum_of_lanes(halves[0] + halves[1]);
+  }
+}
+
 // Whether a comparison held in any lane.
 ROIHEAD_INLINE bool any(Ints mask) {
 #if defined(__AVX512F__)

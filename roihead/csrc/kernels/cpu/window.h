@@ -91,6 +91,14 @@ Status with_window_width(int64_t channels, Body body) {
   return body(std::integral_constant<int, 4>());
 }
 
+// Calls body(element) with the type that a tensor of this precision stores.
+template <class Real, class Body>
+void with_stored_type(const Tensor& tensor, Body body) {
+  with_float_type(tensor.dtype, [&](auto element) {
+    if constexpr (std::is_same_v<RealFor<decltype(element)>, Real>) body(element);
+  });
+}
+
 // Bins pass between vectors of channels and the pooled tensor's own layout through a stage of this many.
 constexpr int kStagedBins = 64;
 

@@ -1,6 +1,7 @@
 // A task takes a block of one image's channels through that image's regions, by way of a window on the whole map.
 // A position-sensitive op has a task for each bin too, since each bin has channels of its own. In the backward pass a
-// task alone owns those channels of the gradient, so it needs no atomics.
+// task alone owns those channels of the gradient, so it needs no atomics. Each block of channels has its own copy of a
+// grid's gradient, and those are added up in order.
 #include <functional>
 #include <numeric>
 
@@ -10,13 +11,10 @@
 namespace roihead::ROIHEAD_ISA {
 namespace {
 
-// Calls body(element) with the type that a tensor of this precision stores.
-template <class Real, class Body>
-void with_stored_type(const Tensor& tensor, Body body) {
-  with_float_type(tensor.dtype, [&](auto element) {
-    if constexpr (std::is_same_v<RealFor<decltype(element)>, Real>) body(element);
-  });
-}
+// The output, the features' gradient, or that of what moves the grid.
+enum class Pass { kForward, kFeatures, kGrid };
+
+bool reads_features(const Sampling& p, Pass pass) { return pass != Pass::kFeatures || p.takes_max; }
 
 // One task's share of the tensors, with everything that depends on their dtype but not on the grid.
 template <class Real>
@@ -32,6 +30,7 @@ struct Share {
   int64_t row_stride = 0;
   Reading reading = kBySegment;
   Real lone_pixel[4 * kLanes<Real>] = {};
+  Real* grid_grad = nullptr;  // its block's
 
   static Tensor narrowed(Tensor tensor, int64_t offset, int64_t channels, int64_t channel_step) {
     if (tensor.elements() == 0) offset = 0;  // its data may be null
@@ -41,7 +40,7 @@ struct Share {
     return tensor;
   }
 
-  void aim(const Sampling& p, bool backward, int64_t image, int64_t channel, int bin) {
+  void aim(const Sampling& p, Pass pass, int64_t image, int64_t channel, int bin) {
     const int64_t channels = std::min<int64_t>(values.block(), p.channels() - channel),
                   step = p.position_sensitive ? p.bins() : 1;
     auto of_map = [&](const Tensor& map) {
@@ -52,9 +51,9 @@ struct Share {
                       channels, 1);
     if (p.position_sensitive) pooled.size[2] = pooled.size[3] = 1;
     first_bin = bin;
-    if (!backward || p.takes_max) values.reset(features = of_map(p.features), p.height());
+    if (reads_features(p, pass)) values.reset(features = of_map(p.features), p.height());
     origin = values.pixels(), row_stride = values.row_stride();
-    if (backward) sums.reset(grad = of_map(p.grad), p.height());
+    if (pass == Pass::kFeatures) sums.reset(grad = of_map(p.grad), p.height());
   }
 
   __attribute__((noinline)) void read(int y, int64_t x, int64_t count, Real* pixels) const {
@@ -84,13 +83,20 @@ struct Share {
   }
 
   ROIHEAD_INLINE const Real* value(int y, int x) {
-    if (reading != kByPixel) return origin + y * row_stride + int64_t{x} * values.block();
+    return reading == kByPixel ? read_pixel(y, x) : origin + y * row_stride + int64_t{x} * values.block();
+  }
+
+  __attribute__((noinline)) const Real* read_pixel(int y, int x) {
     for (int c = 0; c < features.size[1]; ++c) lone_pixel[c] = features.real<Real>(0, c, y, x);
     return lone_pixel;
   }
 
+  __attribute__((noinline)) void clear(int y, int64_t x, int64_t count, Real* pixels) const {
+    sums.zeroer()(y, x, count, pixels);
+  }
+
   ROIHEAD_INLINE Real* sum(int y, int x) {
-    sums.need(y, x / Window<Real>::kSegment, sums.zeroer());
+    sums.need(y, x / Window<Real>::kSegment, [&](auto... segment) { clear(segment...); });
     return sums.pixels() + y * sums.row_stride() + int64_t{x} * sums.block();
   }
 
@@ -158,17 +164,27 @@ struct Bin {
     for (int n = 0; n < N; ++n) store(out + n * kWidth, number[0] ? best[n] : V{});
   }
 
+  void pool(Real* out, [[maybe_unused]] bool takes_max) const {
+    if constexpr (Grid::kHasMax) {
+      decltype(V{} > V{}) winners[N];
+      if (takes_max) return max(out, winners);
+    }
+    mean(out);
+  }
+
   void spread(Real* grads, bool takes_max) const {
     decltype(V{} > V{}) winners[N] = {}, number{};
-    Real unused[N * kWidth];
-    if (takes_max) max(unused, winners);
+    if constexpr (Grid::kHasMax) {
+      Real unused[N * kWidth];
+      if (takes_max) max(unused, winners);
+    }
     const Real part = takes_max ? 1 : 1 / grid.for_each(bin_y, bin_x, [](const auto&, const auto&) {});
     grid.for_each(bin_y, bin_x, [&](const auto& y, const auto& x) {
       for_each_tap<Grid>(y, x, [&](int row, int column, Real weight) {
         Real* pixel = share.sum(row, column);
         ROIHEAD_UNROLL
         for (int n = 0; n < N; ++n) {
-          const V grad = winners[n] == number ? load(grads + n * kWidth) : V{};
+          const V grad = !Grid::kHasMax || winners[n] == number ? load(grads + n * kWidth) : V{};
           store(pixel + n * kWidth, multiply_add(splat(weight * part), grad, load(pixel + n * kWidth)));
         }
       });
@@ -178,7 +194,8 @@ struct Bin {
 };
 
 template <class Grid, class Real, int N>
-void process_region(const Sampling& p, bool backward, int box, Share<Real>& share) {
+void process_region(const Sampling& p, Pass pass, int box, Share<Real>& share) {
+  const bool backward = pass == Pass::kFeatures;
   alignas(64) Real stage[kStagedBins][N * kLanes<Real>];
   const bool usable = p.usable<Real>(box);
   if (!usable && backward) return;
@@ -188,24 +205,50 @@ void process_region(const Sampling& p, bool backward, int box, Share<Real>& shar
     if (backward) share.copy_bins(true, box, first, count, stage[0]);
     Bin<Grid, Real, N> bin{grid, (share.first_bin + first) / p.bins_x(), (share.first_bin + first) % p.bins_x(), share};
     for (int i = 0; i < count && usable; ++i) {
-      decltype(Vector<Real>{} > Vector<Real>{}) winners[N];
-      backward ? bin.spread(stage[i], p.takes_max) : p.takes_max ? bin.max(stage[i], winners) : bin.mean(stage[i]);
+      backward ? bin.spread(stage[i], p.takes_max) : bin.pool(stage[i], p.takes_max);
       if (++bin.bin_x == p.bins_x()) bin.bin_x = 0, ++bin.bin_y;
     }
     if (!backward) share.copy_bins(false, box, first, count, stage[0]);
   });
 }
 
+template <class Grid, class Real, int N>
+__attribute__((flatten)) void sum_slopes(const Sampling& p, Pass, int box, Share<Real>& share) {
+  alignas(64) Real stage[kStagedBins][N * kLanes<Real>];
+  if (!p.usable<Real>(box)) return;
+  const Grid grid(p, box);
+  const int units = Grid::kPerBin ? p.bins() : 1;
+  Real* const grad = share.grid_grad + int64_t{box} * Grid::kParameters * units;
+  for_each_bin_run(share.pooled, [&](int first, int count) {
+    if (share.pooled.size[1] < N * kLanes<Real>) memset(stage, 0, count * sizeof stage[0]);
+    share.copy_bins(true, box, first, count, stage[0]);
+    for (int bin = first; bin < first + count; ++bin) {
+      Vector<Real> sums[Grid::kParameters] = {};
+      grid.for_each_slope(bin / p.bins_x(), bin % p.bins_x(), [&](int row, int column, const Real* slopes) {
+        share.need_values({row, row, 1, 0}, {column, column, 1, 0});
+        const Vector<Real> product = products<N>(stage[bin - first], share.value(row, column));
+        ROIHEAD_UNROLL
+        for (int k = 0; k < Grid::kParameters; ++k) sums[k] = multiply_add(splat(slopes[k]), product, sums[k]);
+      });
+      for (int k = 0; k < Grid::kParameters; ++k) grad[k * units + bin % units] += sum_of_lanes(sums[k]);
+    }
+  });
+}
+
 template <class Real>
-Status run_tasks(const Sampling& p, Launch& launch, bool backward, int block,
-                 void (*process)(const Sampling&, bool, int, Share<Real>&)) {
+Status run_tasks(const Sampling& p, Launch& launch, Pass pass, int block,
+                 void (*process)(const Sampling&, Pass, int, Share<Real>&)) {
+  const bool backward = pass == Pass::kFeatures;
+  const int64_t blocks = ceil_div(p.channels(), block), slices = blocks * (p.position_sensitive ? p.bins() : 1);
+  const int64_t parameters = pass == Pass::kGrid ? p.grad.elements() : 0;
   int* order = launch.workspace.take<int>(p.box_count());
+  Real* grid_grads = launch.workspace.take<Real>(blocks * parameters);
   const PerWorker pool(launch, [&](Workspace& workspace) {
     return Share<Real>{{},
                        {},
                        {},
                        0,
-                       {workspace, !backward || p.takes_max ? p.height() : 0, p.width(), block},
+                       {workspace, reads_features(p, pass) ? p.height() : 0, p.width(), block},
                        {workspace, backward ? p.height() : 0, p.width(), block}};
   });
   if (launch.workspace.sizing()) return {};
@@ -214,9 +257,9 @@ Status run_tasks(const Sampling& p, Launch& launch, bool backward, int block,
   int* const order_end = order + p.box_count();
   std::iota(order, order_end, 0);
   std::sort(order, order_end, [&](int a, int b) { return std::pair(image_of(a), a) < std::pair(image_of(b), b); });
+  std::fill_n(grid_grads, blocks * parameters, Real{});
 
-  // With too few tasks for the workers, the forward pass also shares out each image's regions.
-  const int64_t blocks = ceil_div(p.channels(), block), slices = blocks * (p.position_sensitive ? p.bins() : 1);
+  // With too few tasks for the workers, the passes that allow it also share out each image's regions.
   const int64_t parts = backward ? 1 : ceil_div(pool.workers(), std::max<int64_t>(p.images() * slices, 1));
   launch.threads.for_each(p.images() * slices * parts, pool.workers(), [&](int64_t task, int worker) {
     const int64_t image = task / parts / slices, slice = task / parts % slices, part = task % parts;
@@ -225,48 +268,50 @@ Status run_tasks(const Sampling& p, Launch& launch, bool backward, int block,
         std::partition_point(order, order_end, [&](int box) { return image_of(box) <= image; }) - begin;
     if (count == 0 && !backward) return;
     Share<Real> share = pool[worker];
-    share.aim(p, backward, image, slice % blocks * block, static_cast<int>(slice / blocks));
-    const int64_t samples = count / parts * share.pooled.size[2] * share.pooled.size[3],
-                  pixels = int64_t{p.height()} * p.width();
-    if ((!backward || p.takes_max) && pixels > 0 && samples > pixels / 4) share.read_everything();
+    share.aim(p, pass, image, slice % blocks * block, static_cast<int>(slice / blocks));
+    share.grid_grad = grid_grads + slice * parameters;
+    const int *first = begin + count * part / parts, *past = begin + count * (part + 1) / parts;
+    const int64_t pixels = int64_t{p.height()} * p.width(), bins = share.pooled.size[2] * share.pooled.size[3];
+    int64_t samples = 0;  // counted only as far as it matters
+    for (const int* box = first; box < past && samples <= pixels / 4; ++box) samples += p.usable<Real>(*box) * bins;
+    if (reads_features(p, pass) && samples > pixels / 4) share.read_everything();
     if (p.position_sensitive && samples < pixels / 128) share.reading = Share<Real>::kByPixel;
-    for (int64_t i = count * part / parts; i < count * (part + 1) / parts; ++i) process(p, backward, begin[i], share);
+    for (const int* box = first; box < past; ++box) process(p, pass, *box, share);
     if (backward) share.write_gradient();
   });
+  for (int64_t i = 0, per_box = parameters / std::max<int64_t>(p.box_count(), 1); i < parameters; ++i) {
+    Real sum = 0;
+    for (int64_t slice = 0; slice < blocks; ++slice) sum += grid_grads[slice * parameters + i];
+    p.grad.at<Real>(i / per_box)[i % per_box] = sum;
+  }
   return {};
 }
 
-Status run(const Sampling& p, Launch& launch, bool backward) {
+Status run(const Sampling& p, Launch& launch, Pass pass) {
   return with_grid(p, [&](auto kind) {
     using Kind = decltype(kind);
     using Real = typename Kind::Real;
     return with_window_width<Real>(p.channels(), [&](auto vectors) {
-      return run_tasks<Real>(p, launch, backward, vectors * kLanes<Real>,
+      return run_tasks<Real>(p, launch, pass, vectors * kLanes<Real>,
                              process_region<typename Kind::type, Real, decltype(vectors)::value>);
     });
   });
 }
 
-template <class Real>
-void theta_gradient(const Sampling& p, int64_t box) {
-  const AffineGrid<Real> grid(p, box);
-  Real sums[6] = {};
-  for (int bin = 0, bins = p.usable<Real>(box) ? p.bins() : 0; bin < bins; ++bin)
-    grid.add_gradient(p, box, bin, 0, 1, sums);
-  std::copy_n(sums, 6, p.grad.at<Real>(box));
-}
-
 }  // namespace
 
-Status sample(const Sampling& p, Launch& launch) { return run(p, launch, false); }
-Status sample_backward(const Sampling& p, Launch& launch) { return run(p, launch, true); }
+Status sample(const Sampling& p, Launch& launch) { return run(p, launch, Pass::kForward); }
+Status sample_backward(const Sampling& p, Launch& launch) { return run(p, launch, Pass::kFeatures); }
 
-Status theta_backward(const Sampling& p, Launch& launch) {
-  if (launch.workspace.sizing()) return {};
-  ROIHEAD_TRY(check_image_indices(p.image_index, p.images()));
-  const auto gradient = p.grad.dtype == DType::kFloat64 ? theta_gradient<double> : theta_gradient<float>;
-  launch.threads.for_each(p.box_count(), [&](int64_t box, int) { gradient(p, box); });
-  return {};
+Status grid_backward(const Sampling& p, Launch& launch) {
+  return with_moving_grid(p, [&](auto kind) {
+    using Kind = decltype(kind);
+    using Real = typename Kind::Real;
+    return with_window_width<Real>(p.channels(), [&](auto vectors) {
+      return run_tasks<Real>(p, launch, Pass::kGrid, vectors * kLanes<Real>,
+                             sum_slopes<typename Kind::type, Real, decltype(vectors)::value>);
+    });
+  });
 }
 
 }  // namespace roihead::ROIHEAD_ISA

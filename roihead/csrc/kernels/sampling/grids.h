@@ -1,7 +1,13 @@
 // Where each op's samples lie. A grid is made for one usable region, and has:
 //   kBilinear                          false if each sample is simply the pixel (y.low, x.low)
+//   kHasMax                            whether any op takes its maximum. The others' kernels leave that code out
 //   for_each(bin_y, bin_x, visit)      calls visit(y, x) with the Sample of each axis, and returns a mean's divisor
 // A sample with either `low` at -1 is off the map, and its value is zero. A bin with no samples is zero too.
+//
+// A grid that a gradient can move also has:
+//   kParameters, kPerBin               how many numbers move it, and whether each bin has its own
+//   for_each_slope(bin_y, bin_x, tap)  calls tap(row, column, slopes) with a pixel, and the derivatives by those
+//                                      numbers of its weight in the bin's mean. A pixel may come more than once
 #pragma once
 
 #include "kernels/roi_align/roi_align.h"
@@ -12,6 +18,42 @@ namespace roihead {
 template <class Real>
 ROIHEAD_HD Sample<Real> off_map() {
   return {-1, -1, 0, 0};
+}
+
+// Weights for the pixels `low` and `low + 1`, where `low` is from -1 on and the map has zeros all around it.
+template <class Real>
+ROIHEAD_HD Sample<Real> padded_pair(int low, int size, Real low_weight, Real high_weight) {
+  return {clamp(low, 0, size - 1), smaller(low + 1, size - 1), low >= 0 ? low_weight : 0,
+          low + 1 < size ? high_weight : 0};
+}
+
+template <class Real>
+ROIHEAD_HD Sample<Real> padded_sample(Real at, int size) {
+  if (!(at >= -1 && at < static_cast<Real>(size))) return off_map<Real>();
+  const int low = at < 0 ? -1 : static_cast<int>(at);
+  const Real fraction = at - static_cast<Real>(low);
+  return padded_pair(low, size, 1 - fraction, fraction);
+}
+
+// Its derivative by `at`.
+template <class Real>
+ROIHEAD_HD Sample<Real> padded_slope(Real at, int size) {
+  if (!(at >= -1 && at < static_cast<Real>(size))) return off_map<Real>();
+  return padded_pair<Real>(at < 0 ? -1 : static_cast<int>(at), size, -1, 1);
+}
+
+// A sample's four corners are numbered row by row.
+template <class Real>
+ROIHEAD_HD Real corner_weight(const Sample<Real>& y, const Sample<Real>& x, int corner) {
+  return (corner / 2 ? y.high_weight : y.low_weight) * (corner % 2 ? x.high_weight : x.low_weight);
+}
+
+// Calls body(row, column, corner) for each, if the sample is on the map.
+template <class Real, class Body>
+ROIHEAD_HD void for_each_corner(const Sample<Real>& y, const Sample<Real>& x, Body body) {
+  if (y.low < 0 || x.low < 0) return;
+  ROIHEAD_UNROLL
+  for (int corner = 0; corner < 4; ++corner) body(corner / 2 ? y.high : y.low, corner % 2 ? x.high : x.low, corner);
 }
 
 // Visits the samples of one bin of two axes, through place(index_y, index_x). Those that the runs leave out are off the
@@ -32,7 +74,7 @@ ROIHEAD_HD Real visit_runs(const Axis<Real>& ys, const Axis<Real>& xs, int bin_y
 // RoIAlign's.
 template <class Real>
 struct AlignedGrid {
-  static constexpr bool kBilinear = true;
+  static constexpr bool kBilinear = true, kHasMax = true;
   Axis<Real> ys, xs;
 
   ROIHEAD_HD AlignedGrid(const Sampling& p, int64_t box)
@@ -50,11 +92,169 @@ struct AlignedGrid {
   }
 };
 
+// Deformable RoI pooling's: aligned RoIAlign, with each bin moved by its own (x, y) offset.
+template <class Real>
+struct DeformedGrid {
+  static constexpr bool kBilinear = true, kHasMax = false, kPerBin = true;
+  static constexpr int kParameters = 2;
+  const Sampling& p;
+  int64_t box;
+  AlignedGrid<Real> still;
+  Real reach_y, reach_x;  // of an offset of 1
+
+  ROIHEAD_HD DeformedGrid(const Sampling& p, int64_t box)
+      : p(p), box(box), still(p, box), reach_y(reach(still.ys, 3)), reach_x(reach(still.xs, 2)) {}
+
+  ROIHEAD_HD Real reach(const Axis<Real>& axis, int far_side) const {
+    return Real(p.gamma) * (p.regions.real<Real>(box, far_side) * Real(p.scale) - Real(0.5) - axis.start);
+  }
+
+  // A bin may move anywhere on the map, even from a box that misses it.
+  ROIHEAD_HD static Axis<Real> moved(Axis<Real> axis, Real by) {
+    axis.start += by;
+    axis.first = 0;
+    axis.last = is_finite(axis.start) && is_finite(axis.bin_size) && axis.samples_per_bin >= 1 ? axis.size - 1 : -1;
+    return axis;
+  }
+
+  // As for_each, with place(y, x) for the samples' positions.
+  template <class Place, class Visit>
+  ROIHEAD_HD Real for_each_position(int bin_y, int bin_x, Place place, Visit visit) const {
+    const Axis<Real> ys = moved(still.ys, reach_y * p.offsets.real<Real>(box, 1, bin_y, bin_x)),
+                     xs = moved(still.xs, reach_x * p.offsets.real<Real>(box, 0, bin_y, bin_x));
+    return visit_runs(
+        ys, xs, bin_y, bin_x, [&](Real i, Real j) { place(ys.position(bin_y, i), xs.position(bin_x, j)); }, visit);
+  }
+
+  template <class Visit>
+  ROIHEAD_HD Real for_each(int bin_y, int bin_x, Visit visit) const {
+    auto place = [&](Real y, Real x) { visit(clamped_sample(y, still.ys.size), clamped_sample(x, still.xs.size)); };
+    return for_each_position(bin_y, bin_x, place, visit);
+  }
+
+  template <class Tap>
+  ROIHEAD_HD void for_each_slope(int bin_y, int bin_x, Tap tap) const {
+    const Real part = 1 / (still.ys.samples_per_bin * still.xs.samples_per_bin);
+    // A sample that is clamped to an edge stays there.
+    auto slope = [&](const Sample<Real>& sample, Real at, Real reach) {
+      const Real step = at < 0 || sample.low == sample.high ? 0 : reach * part;
+      return Sample<Real>{sample.low, sample.high, -step, step};
+    };
+    auto place = [&](Real at_y, Real at_x) {
+      const Sample<Real> y = clamped_sample(at_y, still.ys.size), x = clamped_sample(at_x, still.xs.size);
+      const Sample<Real> dy = slope(y, at_y, reach_y), dx = slope(x, at_x, reach_x);
+      for_each_corner(y, x, [&](int row, int column, int corner) {
+        const Real slopes[] = {corner_weight(y, dx, corner), corner_weight(dy, x, corner)};
+        tap(row, column, slopes);
+      });
+    };
+    for_each_position(bin_y, bin_x, place, [](const Sample<Real>&, const Sample<Real>&) {});
+  }
+};
+
+// Precise RoI pooling's: the exact mean of the interpolated map, which has zeros all around it and pixel i at i. Over
+// the part of a bin that lies between four pixels, that is the value at the part's centre. So each part is one sample,
+// weighted by its share of the bin.
+template <class Real>
+struct PreciseGrid {
+  static constexpr bool kBilinear = true, kHasMax = false, kPerBin = false;
+  static constexpr int kParameters = 4;
+
+  // A bin along one axis. Cell i lies between the pixels i and i + 1.
+  struct Span {
+    Real from, to;
+    int size, first = 0, past = 0;  // its cells that touch the map
+
+    ROIHEAD_HD Span(Real from, Real to, int size) : from(from), to(to), size(size) {
+      const auto end = static_cast<Real>(size);
+      if (!(to > from && is_finite(to - from) && to > -1 && from < end)) return;
+      first = static_cast<int>(std::floor(larger<Real>(from, -1)));
+      past = to < end ? static_cast<int>(std::ceil(to)) : size;
+    }
+
+    // The cell's share of the bin, and where in the cell that part's centre is.
+    ROIHEAD_HD void measure(int cell, Real& share, Real& centre) const {
+      const auto origin = static_cast<Real>(cell);
+      const Real low = larger(from, origin), high = smaller(to, origin + 1);
+      share = (high - low) / (to - from);
+      centre = (low - origin + (high - origin)) / 2;
+    }
+
+    ROIHEAD_HD Sample<Real> sample(int cell) const {
+      Real share, centre;
+      measure(cell, share, centre);
+      return padded_pair(cell, size, share * (1 - centre), share * centre);
+    }
+
+    // Its derivative, where the bin's two ends move at these rates.
+    ROIHEAD_HD Sample<Real> slope(int cell, Real from_rate, Real to_rate) const {
+      Real share, centre;
+      measure(cell, share, centre);
+      const auto origin = static_cast<Real>(cell);
+      const Real low_rate = from >= origin ? from_rate : 0, high_rate = to <= origin + 1 ? to_rate : 0;
+      const Real growth = (high_rate - low_rate - share * (to_rate - from_rate)) / (to - from);
+      const Real drift = share * (low_rate + high_rate) / 2;
+      return padded_pair(cell, size, growth * (1 - centre) - drift, growth * centre + drift);
+    }
+  };
+
+  struct Side {
+    Real start, bin_size, rate;
+    int bins, size;
+
+    ROIHEAD_HD Side(Real from, Real to, Real scale, int bins, int size)
+        : start(from * scale),
+          bin_size((to * scale - start) / static_cast<Real>(bins)),
+          rate(scale / static_cast<Real>(bins)),
+          bins(bins),
+          size(size) {}
+
+    ROIHEAD_HD Span span(int bin) const {
+      return {start + static_cast<Real>(bin) * bin_size, start + static_cast<Real>(bin + 1) * bin_size, size};
+    }
+    // By the box's near side, or by its far one.
+    ROIHEAD_HD Sample<Real> slope(int bin, int cell, bool far) const {
+      const auto steps = static_cast<Real>(far ? bin : bins - bin);
+      return span(bin).slope(cell, steps * rate, (far ? steps + 1 : steps - 1) * rate);
+    }
+  } ys, xs;
+
+  ROIHEAD_HD PreciseGrid(const Sampling& p, int64_t box)
+      : ys(p.regions.real<Real>(box, 1), p.regions.real<Real>(box, 3), Real(p.scale), p.bins_y(), p.height()),
+        xs(p.regions.real<Real>(box, 0), p.regions.real<Real>(box, 2), Real(p.scale), p.bins_x(), p.width()) {}
+
+  template <class Visit>
+  ROIHEAD_HD Real for_each(int bin_y, int bin_x, Visit visit) const {
+    const Span down = ys.span(bin_y), across = xs.span(bin_x);
+    for (int i = down.first; i < down.past; ++i) {
+      const Sample<Real> y = down.sample(i);
+      for (int j = across.first; j < across.past; ++j) visit(y, across.sample(j));
+    }
+    return 1;
+  }
+
+  template <class Tap>
+  ROIHEAD_HD void for_each_slope(int bin_y, int bin_x, Tap tap) const {
+    const Span down = ys.span(bin_y), across = xs.span(bin_x);
+    for (int i = down.first; i < down.past; ++i) {
+      const Sample<Real> y = down.sample(i), top = ys.slope(bin_y, i, false), bottom = ys.slope(bin_y, i, true);
+      for (int j = across.first; j < across.past; ++j) {
+        const Sample<Real> x = across.sample(j), left = xs.slope(bin_x, j, false), right = xs.slope(bin_x, j, true);
+        for_each_corner(y, x, [&](int row, int column, int corner) {
+          const Real slopes[] = {corner_weight(y, left, corner), corner_weight(top, x, corner),
+                                 corner_weight(y, right, corner), corner_weight(bottom, x, corner)};
+          tap(row, column, slopes);
+        });
+      }
+    }
+  }
+};
+
 // RoIPool's: every pixel of a bin, with the corners rounded. The position-sensitive op's boxes are a pixel smaller,
 // and it never reads the last row or column. Both as in torchvision.
 template <class Real>
 struct PixelGrid {
-  static constexpr bool kBilinear = false;
+  static constexpr bool kBilinear = false, kHasMax = true;
 
   struct Side {
     Real start, bin_size, end;
@@ -90,7 +290,7 @@ struct PixelGrid {
 // corner. A point beyond [0, size) is zero, and one past the last pixel's centre is extrapolated.
 template <class Real>
 struct LegacyGrid {
-  static constexpr bool kBilinear = true;
+  static constexpr bool kBilinear = true, kHasMax = true;
 
   struct Side {
     Real start, step;
@@ -122,7 +322,7 @@ struct LegacyGrid {
 // RoIAlign's, in the frame of a box (centre x, centre y, width, height, angle).
 template <class Real>
 struct RotatedGrid {
-  static constexpr bool kBilinear = true;
+  static constexpr bool kBilinear = true, kHasMax = false;
   Real centre_x, centre_y, cos, sin;
   int height, width;
   // An axis's "pixels" are the stretch of the box's own axis that the map projects onto, so that the runs of a huge box
@@ -172,7 +372,8 @@ struct RotatedGrid {
 // That of affine_grid and grid_sample: one sample, with zeros all around the map.
 template <class Real>
 struct AffineGrid {
-  static constexpr bool kBilinear = true;
+  static constexpr bool kBilinear = true, kHasMax = false, kPerBin = false;
+  static constexpr int kParameters = 6;
 
   // From a bin to -1..1, and from there to the map's pixels.
   struct Side {
@@ -187,17 +388,7 @@ struct AffineGrid {
           size(size) {}
 
     ROIHEAD_HD Real normalised(int bin) const { return first + step * static_cast<Real>(bin); }
-
-    // With `slope`, the weights are those of the derivative with respect to `where`.
-    ROIHEAD_HD Sample<Real> sample(Real where, bool slope = false) const {
-      const Real at = where * half_span + middle;
-      if (!(at >= -1 && at < static_cast<Real>(size))) return off_map<Real>();
-      const Real below = std::floor(at);
-      const int low = static_cast<int>(below);
-      const Real low_weight = slope ? -half_span : 1 - (at - below), high_weight = slope ? half_span : at - below;
-      return {clamp(low, 0, size - 1), smaller(low + 1, size - 1), low >= 0 ? low_weight : 0,
-              low + 1 < size ? high_weight : 0};
-    }
+    ROIHEAD_HD Real in_pixels(Real where) const { return where * half_span + middle; }
   } ys, xs;
   Real theta[2][3];
 
@@ -214,34 +405,23 @@ struct AffineGrid {
 
   template <class Visit>
   ROIHEAD_HD Real for_each(int bin_y, int bin_x, Visit visit) const {
-    visit(ys.sample(apply(1, bin_y, bin_x)), xs.sample(apply(0, bin_y, bin_x)));
+    visit(padded_sample(ys.in_pixels(apply(1, bin_y, bin_x)), ys.size),
+          padded_sample(xs.in_pixels(apply(0, bin_y, bin_x)), xs.size));
     return 1;
   }
 
-  // Adds one bin's share of the gradient of theta, over the channels `first`, `first + step`, ...
-  ROIHEAD_HD void add_gradient(const Sampling& p, int64_t box, int bin, int first, int step, Real (&sums)[6]) const {
-    const int bin_y = bin / p.bins_x(), bin_x = bin % p.bins_x();
-    const Real where_y = apply(1, bin_y, bin_x), where_x = apply(0, bin_y, bin_x);
-    const Sample<Real> y = ys.sample(where_y), x = xs.sample(where_x), dy = ys.sample(where_y, true),
-                       dx = xs.sample(where_x, true);
-    if (y.low < 0 || x.low < 0) return;
-    const int64_t image = p.image_index.integer(box);
-    Real corners[4] = {};
-    for (int64_t c = first; c < p.channels(); c += step) {
-      const Real grad = p.pooled.real<Real>(box, c, bin_y, bin_x);
-      ROIHEAD_UNROLL
-      for (int i = 0; i < 4; ++i)
-        corners[i] += grad * p.features.real<Real>(image, c, i / 2 ? y.high : y.low, i % 2 ? x.high : x.low);
-    }
-    ROIHEAD_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const Sample<Real> down = row ? dy : y, across = row ? x : dx;
-      const Real slope = down.low_weight * (across.low_weight * corners[0] + across.high_weight * corners[1]) +
-                         down.high_weight * (across.low_weight * corners[2] + across.high_weight * corners[3]);
-      sums[3 * row] += slope * xs.normalised(bin_x);
-      sums[3 * row + 1] += slope * ys.normalised(bin_y);
-      sums[3 * row + 2] += slope;
-    }
+  template <class Tap>
+  ROIHEAD_HD void for_each_slope(int bin_y, int bin_x, Tap tap) const {
+    const Real at_y = ys.in_pixels(apply(1, bin_y, bin_x)), at_x = xs.in_pixels(apply(0, bin_y, bin_x));
+    const Sample<Real> y = padded_sample(at_y, ys.size), x = padded_sample(at_x, xs.size);
+    const Sample<Real> dy = padded_slope(at_y, ys.size), dx = padded_slope(at_x, xs.size);
+    const Real u = xs.normalised(bin_x), v = ys.normalised(bin_y);
+    for_each_corner(y, x, [&](int row, int column, int corner) {
+      const Real across = corner_weight(y, dx, corner) * xs.half_span,
+                 down = corner_weight(dy, x, corner) * ys.half_span;
+      const Real slopes[] = {across * u, across * v, across, down * u, down * v, down};
+      tap(row, column, slopes);
+    });
   }
 };
 
@@ -263,7 +443,19 @@ struct GridKind {
   using Real = RealType;
 };
 
-// Calls body(GridKind) for a call's grid and precision.
+// Calls body(GridKind) for a call's precision and its grid, which is one that a gradient can move.
+template <class Body>
+Status with_moving_grid(const Sampling& p, Body body) {
+  auto in = [&](auto real) {
+    using Real = decltype(real);
+    if (p.grid == Sampling::kDeformed) return body(GridKind<DeformedGrid<Real>, Real>());
+    if (p.grid == Sampling::kPrecise) return body(GridKind<PreciseGrid<Real>, Real>());
+    return body(GridKind<AffineGrid<Real>, Real>());
+  };
+  return p.features.dtype == DType::kFloat64 ? in(double{}) : in(float{});
+}
+
+// The same for any grid.
 template <class Body>
 Status with_grid(const Sampling& p, Body body) {
   auto in = [&](auto real) {
@@ -272,7 +464,7 @@ Status with_grid(const Sampling& p, Body body) {
     if (p.grid == Sampling::kPixels) return body(GridKind<PixelGrid<Real>, Real>());
     if (p.grid == Sampling::kLegacy) return body(GridKind<LegacyGrid<Real>, Real>());
     if (p.grid == Sampling::kRotated) return body(GridKind<RotatedGrid<Real>, Real>());
-    return body(GridKind<AffineGrid<Real>, Real>());
+    return with_moving_grid(p, body);
   };
   return p.features.dtype == DType::kFloat64 ? in(double{}) : in(float{});
 }

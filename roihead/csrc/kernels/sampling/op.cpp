@@ -6,8 +6,6 @@
 namespace roihead {
 namespace {
 
-constexpr const char* kThetaBackward = "affine_crop_theta_backward";
-
 // One op of the family. Its attributes come after the output size.
 struct Member {
   const char *name, *backward_name;
@@ -15,7 +13,12 @@ struct Member {
   std::vector<Attribute> attributes;
   Sampling::Grid grid;
   bool takes_max, position_sensitive;
+  // Where a gradient can move the grid: the input that it reaches, the op that gives it, and that op's output.
+  const char *moving_input = nullptr, *moving_backward_name = nullptr;
+  Port moving_grad = {};
 };
+
+constexpr const char* kOffsetsShape = "K 2 output_height output_width";
 
 const std::vector<Member>& members() {
   const Port boxes{"boxes", Role::kReal, "K 4"};
@@ -46,17 +49,40 @@ const std::vector<Member>& members() {
        {{"align_corners", Attribute::kBool}},
        Sampling::kAffine,
        false,
-       false},
+       false,
+       "theta",
+       "affine_crop_theta_backward",
+       {"theta_grad", Role::kWide, "K 2 3"}},
+      {"deform_roi_pool",
+       "deform_roi_pool_backward",
+       boxes,
+       {scale, ratio, {"gamma", Attribute::kFloat, -FLT_MAX, FLT_MAX}},
+       Sampling::kDeformed,
+       false,
+       false,
+       "offsets",
+       "deform_roi_pool_offsets_backward",
+       {"offsets_grad", Role::kWide, kOffsetsShape}},
+      {"prroi_pool",
+       "prroi_pool_backward",
+       boxes,
+       {scale},
+       Sampling::kPrecise,
+       false,
+       false,
+       "boxes",
+       "prroi_pool_boxes_backward",
+       {"boxes_grad", Role::kWide, "K 4"}},
   };
   return all;
 }
 
 Status parse(const Member& member, const Call& call, Sampling& p) {
-  const bool backward = call.inputs.size() == 4;
   p.regions = call.inputs[0];
   p.image_index = call.inputs[1];
+  if (member.grid == Sampling::kDeformed) p.offsets = call.inputs[2];
   p.features = call.inputs.back();
-  p.pooled = backward ? call.inputs[2] : call.outputs[0];
+  p.pooled = call.op.deployable ? call.outputs[0] : call.inputs[call.inputs.size() - 2];
   p.grad = call.outputs[0];
   p.grid = member.grid;
   p.takes_max = member.takes_max;
@@ -68,6 +94,7 @@ Status parse(const Member& member, const Call& call, Sampling& p) {
     if (name == "spatial_scale") p.scale = call.get<double>(name);
     if (name == "sampling_ratio") p.sampling_ratio = call.get<int>(name);
     if (name == "aligned" || name == "align_corners") p.aligned = call.get<bool>(name);
+    if (name == "gamma") p.gamma = call.get<double>(name);
     if (name == "takes_max") p.takes_max = call.get<bool>(name);
     if (name == "degrees") p.radians_per_unit = radians_per_unit(call.get<bool>(name), call.get<bool>("clockwise"));
   }
@@ -85,6 +112,7 @@ Op row(const Member& member, const char* name, std::vector<Port> middle, Port ou
         {output},
         {{"output_height", Attribute::kInt, 1, kMaxBins}, {"output_width", Attribute::kInt, 1, kMaxBins}},
         launcher([&member](const Call& call, Sampling& p) { return parse(member, call, p); }, kernels)};
+  if (member.grid == Sampling::kDeformed) op.inputs.push_back({"offsets", Role::kReal, kOffsetsShape});
   op.inputs.insert(op.inputs.end(), middle.begin(), middle.end());
   op.inputs.push_back({"features", Role::kFeatures, "B C H W"});
   op.attributes.insert(op.attributes.end(), member.attributes.begin(), member.attributes.end());
@@ -104,12 +132,12 @@ std::vector<Op> sampling_ops() {
     ops.push_back(row(member, member.name, {}, {"pooled", Role::kFeatures, shape}, ROIHEAD_KERNELS(sample)));
     // A maximum is found again rather than stored. Whether a legacy op takes one is up to its attribute.
     ops.back().backward = {{"features", member.backward_name, !member.takes_max && member.grid != Sampling::kLegacy}};
-    if (member.grid == Sampling::kAffine) ops.back().backward.push_back({"theta", kThetaBackward, false});
+    if (member.moving_input) ops.back().backward.push_back({member.moving_input, member.moving_backward_name, false});
     ops.push_back(row(member, member.backward_name, {pooled_grad}, {"features_grad", Role::kFeatures, "B C H W"},
                       ROIHEAD_KERNELS(sample_backward)));
-    if (member.grid == Sampling::kAffine) {
-      ops.push_back(row(member, kThetaBackward, {pooled_grad}, {"theta_grad", Role::kWide, "K 2 3"},
-                        ROIHEAD_KERNELS(theta_backward)));
+    if (member.moving_input) {
+      ops.push_back(
+          row(member, member.moving_backward_name, {pooled_grad}, member.moving_grad, ROIHEAD_KERNELS(grid_backward)));
     }
   }
   return ops;

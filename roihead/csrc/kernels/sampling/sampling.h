@@ -8,15 +8,17 @@
 namespace roihead {
 
 struct Sampling {
-  enum Grid { kAligned, kPixels, kLegacy, kRotated, kAffine };
+  enum Grid { kAligned, kPixels, kLegacy, kRotated, kAffine, kDeformed, kPrecise };
 
   Tensor regions;      // [K, 4] boxes, [K, 5] rotated ones, or [K, 2, 3] affine matrices
   Tensor image_index;  // [K]
+  Tensor offsets;      // [K, 2, bins_y, bins_x], for the deformed grid alone
   Tensor features;     // [B, C, H, W]. The backward pass of a mean uses only its shape
   Tensor pooled;       // [K, channels, bins_y, bins_x]: the output, or in the backward passes its gradient
-  Tensor grad;         // out, in the backward passes: the gradient of the features, or of the affine matrices
+  Tensor grad;         // out, in the backward passes: the gradient of the features, or of what moves the grid
   Grid grid;
   double scale;
+  double gamma;             // an offset of 1 moves a bin by this share of its box
   double radians_per_unit;  // of a rotated box's angle, clockwise on the image
   int sampling_ratio;
   bool aligned;  // for an affine grid, whether -1 and 1 are the centres of the corner pixels
@@ -46,6 +48,6 @@ struct Sampling {
 
 ROIHEAD_DECLARE_KERNEL(sample, Sampling)
 ROIHEAD_DECLARE_KERNEL(sample_backward, Sampling)
-ROIHEAD_DECLARE_KERNEL(theta_backward, Sampling)
+ROIHEAD_DECLARE_KERNEL(grid_backward, Sampling)
 
 }  // namespace roihead

@@ -1,0 +1,164 @@
+"""Deformable convolution and deformable RoI pooling (Dai et al., 2017), with the masks of Zhu et al. (2019).
+
+Kernels: csrc/kernels/deform_columns/ and csrc/kernels/sampling/.
+Twins: reference/deform_columns.py and reference/sampling.py.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from ._regions import BroadcastingList2, pair, split_boxes
+from .pooling import roi_align
+
+# torch.fx records a call of these, whose branches it could not follow.
+torch.fx.wrap("deform_conv2d")
+torch.fx.wrap("_convolve")
+torch.fx.wrap("deform_roi_pool")
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: tuple[int, int] = (1, 1),
+    padding: tuple[int, int] = (0, 0),
+    dilation: tuple[int, int] = (1, 1),
+    mask: Tensor | None = None,
+    channels_last: bool = False,
+) -> Tensor:
+    """A convolution whose taps each move by an offset, as torchvision's. Gradients reach every tensor.
+
+    csrc/kernels/deform_columns/ gathers the samples, and the runtime's own 1x1 convolution weighs them.
+
+    Args:
+        input: [B, C, H, W]. Outside it are zeros.
+        offset: [B, offset groups * taps * 2, h, w], as (y, x) in pixels. A tap whose offset is not finite reads zero.
+        weight: [out channels, C / groups, kernel height, kernel width]. Its taps are numbered row by row.
+        bias: [out channels].
+        mask: [B, offset groups * taps, h, w], which multiplies the samples.
+
+    Returns:
+        [B, out channels, h, w], contiguous unless `channels_last`.
+    """
+    # int() makes them constants in a trace.
+    kernel, groups = [int(weight.size(2)), int(weight.size(3))], int(input.size(1)) // int(weight.size(1))
+    geometry = kernel + list(pair(stride)) + list(pair(padding)) + list(pair(dilation))
+    return _convolve(input, offset, mask, weight, bias, geometry, groups, channels_last)
+
+
+def _convolve(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: list[int],
+    groups: int,
+    channels_last: bool,
+) -> Tensor:
+    """`geometry` is the kernel's size, the stride, the padding and the dilation, each as y and x."""
+    if mask is not None:
+        if not torch.jit.is_tracing() and not torch.jit.is_scripting() and offset.size(1) != 2 * mask.size(1):
+            raise ValueError(f"mask must have half of offset's {offset.size(1)} channels, but has {mask.size(1)}")
+        offset = torch.cat([offset, mask], dim=1)
+    if not torch.jit.is_scripting() and _keeps_columns(weight):
+        output: Tensor = _gathering_again(input, offset, weight, bias, geometry, mask is not None, groups)
+    else:
+        output = _gather_and_weigh(input, offset, weight, bias, geometry, mask is not None, groups)
+    return output if channels_last else output.contiguous()
+
+
+def _gather_and_weigh(
+    input: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None, geometry: list[int], masked: bool, groups: int
+) -> Tensor:
+    height, width, stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x = geometry
+    # Channels-last, since a convolution would otherwise copy the columns into a layout of its own.
+    columns = torch.ops.roihead.deform_columns(
+        offsets, input, height, width, stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x, masked, True
+    )
+    return functional.conv2d(columns, weight.reshape(weight.size(0), -1, 1, 1), bias, groups=groups)
+
+
+@torch.jit.unused
+def _keeps_columns(weight: Tensor) -> bool:
+    """Whether eager autograd would. A compiler decides that for itself."""
+    is_eager = not torch.jit.is_tracing() and not torch.compiler.is_compiling()
+    return is_eager and torch.is_grad_enabled() and weight.requires_grad
+
+
+def _gathering_again(*arguments: object) -> Tensor:
+    """The columns of a 3x3 kernel are nine times the input, so the backward pass makes them anew."""
+    output: Tensor = checkpoint(_gather_and_weigh, *arguments, use_reentrant=False, preserve_rng_state=False)
+    return output
+
+
+class DeformConv2d(nn.Module):
+    """See `deform_conv2d`. It has the parameters of `nn.Conv2d`, and starts them alike."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: BroadcastingList2[int],
+        stride: BroadcastingList2[int] = 1,
+        padding: BroadcastingList2[int] = 0,
+        dilation: BroadcastingList2[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        channels_last: bool = False,
+    ) -> None:
+        super().__init__()
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size, self.stride = pair(kernel_size), pair(stride)
+        self.padding, self.dilation = pair(padding), pair(dilation)
+        self.channels_last = channels_last
+        plain = nn.Conv2d(in_channels, out_channels, self.kernel_size, groups=groups, bias=bias)
+        self.weight, self.bias = plain.weight, plain.bias
+
+    def reset_parameters(self) -> None:
+        nn.Conv2d.reset_parameters(self)  # type: ignore[arg-type]
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        geometry = list(self.kernel_size + self.stride + self.padding + self.dilation)
+        return _convolve(input, offset, mask, self.weight, self.bias, geometry, self.groups, self.channels_last)
+
+    def extra_repr(self) -> str:
+        settings = (f"{name}={getattr(self, name)}" for name in ("kernel_size", "stride", "padding", "dilation"))
+        return f"{self.in_channels}, {self.out_channels}, {', '.join(settings)}, groups={self.groups}"
+
+
+def deform_roi_pool(
+    input: Tensor,
+    rois: Tensor | list[Tensor],
+    offset: Tensor | None,
+    output_size: BroadcastingList2[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    gamma: float = 0.1,
+    channels_last: bool = False,
+) -> Tensor:
+    """Aligned `roi_align` in which each bin moves by an offset, as mmcv's. Computed in csrc/kernels/sampling/.
+
+    Gradients reach `input` and `offset`.
+
+    Args:
+        input: [B, C, H, W].
+        rois: [K, 5] with the image's index first, or a list of each image's [R, 4]. A box that is not finite pools to
+            zeros and reads nothing, but still needs its index.
+        offset: [K, 2, height, width], as (x, y). Without it nothing moves.
+        gamma: the share of the box's width and height by which an offset of 1 moves a bin.
+
+    Returns:
+        [K, C, height, width].
+    """
+    size = pair(output_size)
+    if offset is None:
+        return roi_align(input, rois, size, spatial_scale, sampling_ratio, True, "avg", channels_last)
+    boxes, index = split_boxes(rois)
+    pooled: Tensor = torch.ops.roihead.deform_roi_pool(
+        boxes, index, offset, input, size[0], size[1], spatial_scale, max(sampling_ratio, 0), gamma, channels_last
+    )
+    return pooled
