@@ -6,14 +6,16 @@ def resized_size(
 ) -> tuple[int, int]:
     """Scales the shorter side to `min_size`, unless the longer would pass `max_size` or either `canvas`.
 
+    With a `min_size` of 0, only `canvas` changes the size.
+
     The scale is a double, as in eager torchvision. Its scripted models use fp32, which is sometimes a pixel off.
     `rounding` is "down", "nearest" or "detectron2". The last is "nearest" after scaling for each limit in turn, so
     that a side of exactly half a pixel more than a whole number may go the other way.
     """
     shorter, longer = min(height, width), max(height, width)
-    scale = min(min_size / shorter, max_size / longer)
+    scale = min(min_size / shorter, max_size / longer) if min_size > 0 else 1.0
     short, long = shorter * scale, longer * scale
-    if rounding == "detectron2":
+    if rounding == "detectron2" and min_size > 0:
         long = longer * (min_size / shorter)
         shrink = min(max_size / long, 1.0)
         short, long = min_size * shrink, long * shrink

@@ -47,7 +47,7 @@ class Signature(TypedDict):
 class Resize:
     """The shorter side becomes `min_size` unless the longer would pass `max_size`. docs/export.md has the rest."""
 
-    min_size: Count
+    min_size: Annotated[int, Meta(ge=0, le=2**63 - 1)]  # 0 keeps an image's size, and makes it format 2
     max_size: Count
     fixed_size: Sides | None  # a height and width that overrides both
     filter: Literal["bilinear", "pillow", "opencv"] = "bilinear"
@@ -92,7 +92,8 @@ class Metadata:
     exact_frames: bool = False  # whether a file that takes frames resizes them by the very filter of `resize`
     max_proposals: Count | None = None
     tile: Annotated[int, Meta(ge=1, le=MOST_SIDE)] | None = None  # the side of the windows that it was trained on
-    # Either of these makes it format 2. They are as in `Bands`.
+    # Any of these makes it format 2. The last two are as in `Bands`.
+    mask_threshold: Annotated[float, Meta(ge=0, le=1)] = 0.5
     bands: Annotated[list[Count], Meta(min_length=1)] | None = None
     value_range: Annotated[list[float], Meta(min_length=2, max_length=2)] | None = None
     builder: Builder | None = None  # an engine's
@@ -133,7 +134,8 @@ class Metadata:
         return self.class_names[label] if self.class_names and label < len(self.class_names) else f"label {label}"
 
     def to_json(self, indent: int | None = 2) -> str:
-        return json.dumps({"format": 1 if self.pixel_format.is_plain else 2, **dataclasses.asdict(self)}, indent=indent)
+        is_first = self.pixel_format.is_plain and self.mask_threshold == 0.5 and (not self.resize or self.resize.min_size)
+        return json.dumps({"format": 1 if is_first else 2, **dataclasses.asdict(self)}, indent=indent)
 
     @classmethod
     def from_json(cls, text: str | None, source: PathLike) -> "Metadata":

@@ -27,6 +27,7 @@ class Inference(nn.Module):
         if unknown := [name for name in details if name not in DETAILS or name in head.output_names]:
             raise ValueError(f"cannot add the output {unknown[0]!r}. There are {' and '.join(DETAILS)}, once each")
         self.model, self.thresholds, self.details = model, thresholds, list(dict.fromkeys(details))
+        self.takes_proposals = hasattr(getattr(model, "rpn", None), "is_given")
         if (thresholds or details) and (obstacle := _obstacle_to_options(model)):
             raise ValueError(
                 f"{'threshold_inputs' if thresholds else 'outputs'} would bypass {obstacle}. Export without that "
@@ -48,6 +49,8 @@ class Inference(nn.Module):
         *given, image_sizes = inputs[:-2] if self.thresholds else inputs
         if not isinstance(self.model, Detector):
             found = self._run_head(given[:-2], given[-2], given[-1], image_sizes, thresholds=thresholds)
+        elif self.takes_proposals:
+            found = self._run_head(*self.model.take_given(*given, image_sizes), image_sizes, thresholds=thresholds)
         elif self.thresholds or self.details:
             found = self._run_head(*self.model.propose(given[0], image_sizes), image_sizes, thresholds=thresholds)
         else:

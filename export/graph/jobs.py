@@ -41,12 +41,13 @@ def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Me
         metadata = Metadata("head", head.in_channels, 1, strides=list(head.strides))
     kinds = getattr(head, "output_kinds", {})  # which a head that an earlier release scripted lacks
     own: Any = {name: kind for name, kind in kinds.items() if name not in BUILT_IN_KINDS}
-    has_masks = head.mask_head is not None or "masks" in own.values()
+    has_masks = head.mask_head is not None or "masks" in kinds.values()
     described = dataclasses.replace(
         metadata,
         class_names=None if class_names is None else [str(name) for name in class_names],
         output_kinds=own or None,
         paste=None if not has_masks else "aligned" if head.aligned_masks else "torchvision",
+        mask_threshold=getattr(head, "mask_threshold", 0.5) if has_masks else 0.5,
         num_classes=head.num_classes,
         background=head.num_classes - 1 if head.background_last else 0,
         score_threshold=head.score_thresh,
@@ -80,6 +81,9 @@ def make_job(
         longer = min(rule.max_size, 4 * rule.min_size)  # a huge max_size is a way to say that there is none
         sides = size or metadata.padded(rule.fixed_size or (max(rule.min_size, 256), max(longer, 256)))
         inputs = {"images": example(metadata.channels, sides)}
+        if module.takes_proposals:
+            inputs["proposals"] = torch.zeros(images, metadata.max_proposals or 1, 4), {}
+            inputs["proposal_count"] = torch.ones(images, dtype=torch.int32), {}
     else:
         sides = size or (int(max(head.strides) * 4), int(max(head.strides) * 5))
         inputs = {

@@ -71,6 +71,9 @@ def export_onnx(
     with replacing(path) as draft, torch.no_grad():
         own = copy.deepcopy(model) if is_head or isinstance(model, Detector) else convert(model)
         own = cast(Detector | RoIHead, own.to("cpu", torch.float32).eval())
+        for layer in own.modules():
+            if hasattr(layer, "is_folded"):  # a convolution that standardises its weights
+                layer.fold()  # type: ignore[operator]
         if size and input == "images" and isinstance(own, Detector):
             _set_canvas(own, size)
         metadata = dataclasses.replace(
@@ -80,6 +83,11 @@ def export_onnx(
             raise ValueError(
                 "frames are 8-bit RGB, but this model has bands or a range of its own. Export it for images"
             )
+        if input == "frames" and isinstance(own, Detector):
+            if hasattr(own.rpn, "is_given"):
+                raise ValueError("this model takes proposals, so it cannot take frames. Export it for images")
+            if not (size or own.transform.min_size[-1] or own.transform.fixed_size):
+                raise ValueError("this model does not resize, so it takes frames only of a fixed --size")
         padded = size
         if size and input == "frames" and metadata.resize:
             padded = metadata.padded(metadata.resize.size_for(*size))
@@ -88,7 +96,7 @@ def export_onnx(
             proto = _export_scripted(job) if scripted else _export_eager(job)
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
-            advice = "" if size else ". Some backbones, such as Swin, export only at a fixed --size and --batch"
+            advice = "" if size else ". Some backbones export only at a fixed --size and --batch"
             raise RuntimeError(f"torch cannot export this model: {cause}{advice}") from error
         _check_attributes(proto.graph)
         if half:

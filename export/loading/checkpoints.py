@@ -1,5 +1,6 @@
 """Checkpoints as people save them."""
 
+import re
 import warnings
 import zipfile
 from collections import Counter
@@ -18,6 +19,7 @@ from roihead._files import require_file
 from ..format.metadata import FORMAT_VERSION, OtherFormat
 from . import unpickling
 
+CHECKPOINTS = (".pth", ".pt", ".ckpt", ".pkl", ".safetensors")
 _HOLDERS = ("model", "state_dict", "model_state_dict")
 _MOST_NAMED = 4
 _NO_SETTINGS = ("training", "scales", "map_levels", "cell_anchors")  # which a call changes
@@ -56,7 +58,8 @@ class Checkpoint:
 
     def strip_prefix(self, known: Collection[str]) -> None:
         """Removes what DDP or Lightning put in front of the model's keys, some of which are `known`."""
-        votes = Counter(key.removesuffix(end) for key in self.state for end in known if f".{key}".endswith(f".{end}"))
+        ends, dots = set(known), ((key, dot.end()) for key in self.state for dot in re.finditer(r"^|\.", key))
+        votes = Counter(key[:start] for key, start in dots if key[start:] in ends)
         best = [prefix for prefix, count in votes.items() if count == max(votes.values())]
         if len(best) > 1:
             raise ValueError(
@@ -79,14 +82,20 @@ class Checkpoint:
         if unlike:
             warnings.warn(f"{self.path} disagrees with the config, which wins, on {_some(unlike)}", stacklevel=2)
 
+    def drop_others(self, known: Collection[str]) -> None:
+        if others := [key for key in self.state if key not in known and "num_batches" not in key]:
+            warnings.warn(f"{len(others)} tensors of {self.path} go unused: {_some(others)}", stacklevel=2)
+        self.state = {key: value for key, value in self.state.items() if key in known}
+
     def load_into(self, model: nn.Module, name: str, stored_keys: Mapping[str, str] | None = None) -> None:
         """Every tensor must fit. A plain dict has no version, so torchvision's layers also take their older keys.
 
         `stored_keys` gives the checkpoint's key for each of the model's, where they differ.
         """
         stored_keys, wanted = stored_keys or {}, model.state_dict()
-        own_keys = {stored: own for own, stored in stored_keys.items()}
-        state = {own_keys.get(key, key): value for key, value in self.state.items()}
+        renamed = set(stored_keys.values())  # of which one may serve a layer that the model holds twice
+        state = {key: value for key, value in self.state.items() if key not in renamed}
+        state |= {own: self.state[stored] for own, stored in stored_keys.items() if stored in self.state}
         misfits = [key for key, value in state.items() if key in wanted and value.shape != wanted[key].shape]
         fitting = {key: value for key, value in state.items() if key not in misfits}
         try:

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from omegaconf.errors import OmegaConfBaseException
 
 from roihead._files import read_text
 
 from .checkpoints import Checkpoint
+from .lazy_configs import resolved
 
 
 class _Loader(yaml.SafeLoader):
@@ -20,6 +22,11 @@ class _Loader(yaml.SafeLoader):
             return self.construct_sequence(node, deep=True)
         if suffix.endswith(".CfgNode"):
             return self.construct_mapping(node, deep=True).get("dictitems", {})
+        if suffix.startswith("name:"):
+            return suffix.removeprefix("name:")
+        if suffix == "object/apply:functools.partial":
+            function, _, options, *_ = self.construct_mapping(node, deep=True)["state"]
+            return {"_target_": function, **options}
         return f"!!python/{suffix}"  # which no setting accepts
 
 
@@ -27,12 +34,15 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _Loader.construct_pyt
 
 
 def read_detectron2(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """The YAML file, on top of its `_BASE_`."""
+    """The YAML file on top of its `_BASE_`, or the one that the run of a Python config saves."""
     if path.resolve() in children:
         raise ValueError(f"{path} is its own _BASE_")
     try:
-        own = _evaluated(yaml.load(read_text(path), _Loader))
-    except (yaml.YAMLError, RecursionError) as error:
+        own = yaml.load(read_text(path), _Loader)
+        if isinstance(own, dict) and "model" in own and "MODEL" not in own:
+            return resolved(own)
+        own = _evaluated(own)
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError, KeyError) as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(own, dict):
         raise ValueError(f"{path} is not a detectron2 config: it has no section MODEL")

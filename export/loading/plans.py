@@ -10,7 +10,9 @@ from torch import nn
 
 from roihead.converters import convert
 from roihead.detector import Detector
-from roihead.head import BoxLayers, KeypointLayers, MaskLayers, MaskPredictor, Sampler
+from roihead.head import BoxLayers, KeypointLayers, MaskLayers, MaskPredictor, MaskScoring, Sampler, SeesawClassifier
+from roihead.head.hybrid import MaskChain
+from roihead.head.point_rend import PointRend
 from roihead.ops import Preset, PyramidRoIAlign
 
 from .checkpoints import Checkpoint
@@ -85,10 +87,17 @@ def fit(source: nn.Module, plan: Plan) -> Detector:
         for stage in (head, *head.cascade):
             for name in ("cls_score", "bbox_pred"):
                 per_class = 1 if name == "cls_score" else head.coder.width
-                _refit(getattr(stage.box_predictor, name, None), before, classes, per_class, 0.01 / per_class)
-        for layers in (head.mask_predictor, *(stage.mask_layers for stage in head.cascade)):
+                _refit(getattr(stage.box_predictor, name, None), before, classes, per_class, 0.01 / per_class, name == "cls_score")
+            if isinstance(stage.classifier, SeesawClassifier):
+                stage.classifier.seen = torch.zeros(classes, dtype=torch.int64)
+            stage.classifier.class_weights = None
+        chained = [link.predictor for link in head.mask_head.stages] if isinstance(head.mask_head, MaskChain) else []
+        for layers in chained or (head.mask_predictor, *(stage.mask_layers for stage in head.cascade)):
             if layers is not None:
                 _refit(_last_layer(layers), before, classes, 1, 0.01)
+        for branch in head.branches.values():
+            if isinstance(branch, MaskScoring | PointRend):
+                branch.set_classes(classes - head.background_last)
         head.num_classes = classes
     if head.num_keypoints not in (0, plan.keypoints):
         _resize(_last_layer(head.keypoint_predictor), plan.keypoints, 0.01)
@@ -129,12 +138,12 @@ def _last_layer(module: nn.Module) -> nn.Module | None:
     return [None, *(x for x in module.modules() if isinstance(x, nn.Linear | nn.Conv2d | nn.ConvTranspose2d))][-1]
 
 
-def _refit(layer: Any, before: int, classes: int, per_class: int, spread: float) -> None:
+def _refit(layer: Any, before: int, classes: int, per_class: int, spread: float, always: bool = False) -> None:
     """A layer keeps its form: one output for all classes, or one for each, with or without the background."""
     if getattr(layer, "bias", None) is None:
         raise ValueError(f"the model has {before - 1} classes and the data {classes - 1}, and its predictor is its own")
     had = len(layer.bias) // per_class
-    if had > 1:
+    if had > 1 or always:
         _resize(layer, (classes - (before - had)) * per_class, spread)
 
 

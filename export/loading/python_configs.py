@@ -19,17 +19,9 @@ import yaml
 
 from roihead._files import read_text
 
-# An MMDetection config has relative imports only within `with read_base():`.
-_IMPORTS_OF_DETECTRON2 = re.compile(r"^(from|import) (detectron2|omegaconf|fvcore|\.)", re.MULTILINE)
-
 
 def read_mmdetection(path: Path) -> dict[str, Any]:
     """Runs the Python file and its bases, as MMDetection does. Its `custom_imports` are not imported."""
-    if _IMPORTS_OF_DETECTRON2.search(read_text(path)):
-        raise ValueError(
-            f"in {path}, model is a LazyConfig's, which needs detectron2 itself. "
-            "Give a file.py:factory that instantiates it"
-        )
     try:
         values: dict[str, Any] = _nested(_read(path, ()), dict)
     except Exception as error:  # it is code, and can raise anything

@@ -8,7 +8,7 @@ import os
 import sys
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,9 @@ from roihead.converters import convert
 from roihead.detector import Detector
 from roihead.head import RoIHead
 
-from .checkpoints import Checkpoint
+from .checkpoints import CHECKPOINTS, Checkpoint
 from .plans import TIMM, Plan, fit, from_timm
 
-CHECKPOINTS = (".pth", ".pt", ".ckpt", ".pkl", ".safetensors")
 # A builder's options that the length of a weight gives away.
 _COUNTED = {
     "num_classes": "roi_heads.box_predictor.cls_score.bias",
@@ -30,21 +29,30 @@ _COUNTED = {
 }
 
 
-def load_model(source: PathLike, weights: PathLike | None = None) -> Detector | RoIHead:
+def load_model(
+    source: PathLike, weights: PathLike | None = None, *, ignore: Sequence[str] = (), detectron2: PathLike | None = None
+) -> Detector | RoIHead:
     """The model of `roihead export SOURCE --weights WEIGHTS`, as one of ours and in eval mode.
 
     Args:
         source: a checkpoint of `roihead train`, a detectron2 config, an MMDetection config or a checkpoint that
             holds one, a torchvision name, `module:factory` or `file.py:factory`.
-            An MMDetection config file is code, and is run.
+            A Python config is code, and is run.
         weights: a checkpoint. For a torchvision name, also the name of its published weights.
+        ignore: keys of the config, with their dots, that you know cannot change a detection.
+        detectron2: a checkout of it, for a Python config that reads its model zoo's files.
     """
-    model = read_source(os.fspath(source), None if weights is None else os.fspath(weights))[0]
+    keys = [ignore] if isinstance(ignore, str) else ignore
+    model = read_source(os.fspath(source), None if weights is None else os.fspath(weights), keys, detectron2)[0]
     return (model if isinstance(model, Detector | RoIHead) else convert(model)).eval()
 
 
-def read_source(source: str, weights: str | None) -> tuple[nn.Module, list[str] | None]:
+def read_source(
+    source: str, weights: str | None, ignore: Sequence[str] = (), detectron2: PathLike | None = None
+) -> tuple[nn.Module, list[str] | None]:
     """Returns the model as its source builds it, and its class names where they are known."""
+    if (ignore or detectron2) and not is_config(source):
+        raise ValueError(f"--ignore and --detectron2 are for a config, and {source} is none")
     holder = Checkpoint.read(source) if Path(source).suffix.lower() in CHECKPOINTS else None
     if not is_config(source) and ":" not in source:
         models = _torchvision_models(source)
@@ -55,7 +63,11 @@ def read_source(source: str, weights: str | None) -> tuple[nn.Module, list[str] 
     if checkpoint and (plan := Plan.of(checkpoint)):
         return _from_plan(plan, source, checkpoint)
     if is_config(source):
-        return _from_config(Path(source), read_config(Path(source), holder), checkpoint)
+        from .described import from_config, read_config
+
+        built = from_config(Path(source), read_config(Path(source), holder, ignore, detectron2), checkpoint, bool(ignore))
+        _warn_if_random(checkpoint, "Pass --weights FILE")
+        return built
     if source.startswith(TIMM):
         raise ValueError(f"{source} is only a backbone. Train it with `roihead train`, and give that run's checkpoint")
     if ":" in source:
@@ -76,15 +88,6 @@ def is_config(source: str) -> bool:
     return Path(source).suffix.lower() in (".yaml", ".yml", ".py", *CHECKPOINTS)
 
 
-def read_config(path: Path, holder: Checkpoint | None = None) -> dict[str, Any]:
-    from .configs import config_within, read_detectron2
-    from .python_configs import read_mmdetection
-
-    if path.suffix.lower() in CHECKPOINTS:
-        return config_within(holder or Checkpoint.read(str(path)))
-    return read_mmdetection(path) if path.suffix.lower() == ".py" else read_detectron2(path)
-
-
 def _warn_if_random(checkpoint: Checkpoint | None, advice: str) -> None:
     if checkpoint is None:
         warnings.warn(f"the weights are random. {advice}", stacklevel=4)
@@ -95,7 +98,9 @@ def _from_plan(plan: Plan, source: str, checkpoint: Checkpoint) -> tuple[Detecto
     if ":" in source and not is_config(source) and not source.startswith(TIMM):
         built = _call_factory(source)
     elif plan.config is not None:
-        built = _build_config(Path(plan.source), json.loads(plan.config)).detector
+        from .described import from_config
+
+        built = from_config(Path(plan.source), json.loads(plan.config), None)[0]
     elif plan.source.startswith(TIMM):
         built = from_timm(plan, None)
     elif ":" not in plan.source:
@@ -107,36 +112,6 @@ def _from_plan(plan: Plan, source: str, checkpoint: Checkpoint) -> tuple[Detecto
         )
     checkpoint.load_into(model := fit(built, plan), plan.source)
     return model, plan.names_by_label(model)
-
-
-def _build_config(path: Path, config: dict[str, Any]) -> Any:
-    from roihead.converters import detectron2_config, mmdetection_config
-    from roihead.converters.settings import UnsupportedSetting
-
-    try:
-        return (detectron2_config if path.suffix.lower().startswith(".y") else mmdetection_config).from_config(config)
-    except UnsupportedSetting as error:
-        raise UnsupportedSetting(f"in {path}, {error}") from None
-
-
-def _from_config(
-    path: Path, config: dict[str, Any], checkpoint: Checkpoint | None
-) -> tuple[nn.Module, list[str] | None]:
-    from roihead.converters import mmdetection_config
-
-    built = _build_config(path, config)
-    _warn_if_random(checkpoint, "Pass --weights FILE")
-    if checkpoint:
-        keys = built.stored_keys()
-        checkpoint.strip_prefix([*keys, *keys.values()])
-        # Once it has been fine-tuned here, its checkpoints have our keys.
-        is_ours = len(checkpoint.state.keys() & keys) > len(checkpoint.state.keys() & keys.values())
-        checkpoint.drop_implied(built.implied)
-        checkpoint.load_into(built.detector, str(path), None if is_ours else keys)
-    notes, classes = checkpoint.notes if checkpoint else {}, built.detector.roi_heads.num_classes
-    return built.detector, notes.get("class_names") or mmdetection_config.class_names(
-        config, notes.get("meta"), classes
-    )
 
 
 def _build_for(checkpoint: Checkpoint | None, models: Any, name: str) -> nn.Module:

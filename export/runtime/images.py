@@ -1,8 +1,8 @@
 """From a user's images to the exported graph's inputs."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -104,6 +104,7 @@ class Batch:
     shape: tuple[int, ...]  # of that input
     sizes: Sequence[Size]  # of each frame there, before padding
     resizes: Sequence[tuple[float, ...]]  # each one's attributes of resize_frames. Empty for a file that takes frames
+    given: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # further inputs
 
     @classmethod
     def plan(
@@ -130,4 +131,18 @@ class Batch:
         """The dtype and shape of each."""
         if not self.resizes:
             return {"frames": ("uint8", self.shape)}
-        return {"images": ("float32", self.shape), "image_sizes": ("int32", (self.shape[0], 2))}
+        given = {name: (array.dtype.name, array.shape) for name, array in self.given.items()}
+        return {"images": ("float32", self.shape), "image_sizes": ("int32", (self.shape[0], 2))} | given
+
+    def with_proposals(self, proposals: Sequence[Any], most: int) -> "Batch":
+        """Each frame's are [R, 4] in its own pixels."""
+        boxes, count = np.zeros((self.shape[0], most, 4), np.float32), np.zeros(self.shape[0], np.int32)
+        for row, own in enumerate(np.asarray(own, np.float32) for own in proposals):
+            if own.size and (own.shape[1:] != (4,) or len(own) > most):
+                raise ValueError(
+                    f"proposals must be [R, 4] with R at most {most:,}, but are {list(own.shape)}. "
+                    "Give the best, or export with more --proposals"
+                )
+            ratios, count[row] = np.divide(self.sizes[row], self.frames[row].shape[:2])[::-1], own.size // 4
+            boxes[row, : count[row]] = own.reshape(-1, 4) * np.tile(ratios, 2)
+        return replace(self, given={"proposals": boxes, "proposal_count": count})

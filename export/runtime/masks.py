@@ -14,27 +14,26 @@ from .arrays import run_on_host, view
 
 FORMS = ("float", "bool", "rle", "polygons", "labels", "unpasted")
 PASTED = {"float": "float32", "bool": "bool"}  # the forms with a whole image for each mask, and their dtypes
-_THRESHOLD = 0.5
 
 
-def paste_op(form: str, aligned: bool) -> tuple[str, tuple[float, ...]]:
+def paste_op(form: str, aligned: bool, threshold: float) -> tuple[str, tuple[float, ...]]:
     """The op for one of PASTED, and its attributes."""
-    return ("paste_masks", (aligned,)) if form == "float" else ("paste_binary_masks", (aligned, _THRESHOLD))
+    return ("paste_masks", (aligned,)) if form == "float" else ("paste_binary_masks", (aligned, threshold))
 
 
 def canvas(size: Sequence[int]) -> Tensor:
     return Tensor.of(0, "float32", (0, *size), (0, 0, 0))
 
 
-def finish_masks(masks: NDArray[Any], boxes: NDArray[Any], size: Sequence[int], aligned: bool, form: str) -> Any:
+def finish_masks(masks: NDArray[Any], boxes: NDArray[Any], size: Sequence[int], aligned: bool, form: str, threshold: float = 0.5) -> Any:
     """From [N, M, M] probabilities within `boxes` to one of FORMS, for an image of this height and width."""
     if form == "unpasted":
         return masks[:, None]
     if form in PASTED:
         pasted = np.empty((len(masks), *size), PASTED[form])
-        run_on_host(*paste_op(form, aligned), [view(masks), view(boxes), canvas(size)], [view(pasted)])
+        run_on_host(*paste_op(form, aligned, threshold), [view(masks), view(boxes), canvas(size)], [view(pasted)])
         return pasted[:, None]
-    windows = (_window(mask, box, size, aligned) for mask, box in zip(masks, boxes, strict=True))
+    windows = (_window(mask, box, size, aligned, threshold) for mask, box in zip(masks, boxes, strict=True))
     if form != "labels":
         return [encode(window, size) if form == "rle" else polygons(window) for window in windows]
     labels = np.zeros(size, np.int32)
@@ -44,7 +43,7 @@ def finish_masks(masks: NDArray[Any], boxes: NDArray[Any], size: Sequence[int], 
     return labels
 
 
-def _window(mask: NDArray[Any], box: NDArray[Any], size: Sequence[int], aligned: bool) -> Window:
+def _window(mask: NDArray[Any], box: NDArray[Any], size: Sequence[int], aligned: bool, threshold: float) -> Window:
     def span(start: float, end: float, cells: int, pixels: int) -> tuple[int, int]:
         """A mask reaches one of its cells past the box, and a pixel more for rounding."""
         margin = abs(end - start) / cells + 1
@@ -57,7 +56,7 @@ def _window(mask: NDArray[Any], box: NDArray[Any], size: Sequence[int], aligned:
     (top, height), (left, width) = span(y1, y2, mask.shape[0], size[0]), span(x1, x2, mask.shape[1], size[1])
     inside, corner = np.empty((height, width), bool), np.array([top, left], np.int32)
     inputs = [view(mask, batched=True), view(box, batched=True), canvas(inside.shape), view(corner, batched=True)]
-    run_on_host("paste_mask_windows", (aligned, _THRESHOLD), inputs, [view(inside, batched=True)])
+    run_on_host("paste_mask_windows", (aligned, threshold), inputs, [view(inside, batched=True)])
     return Window(inside, top, left)
 
 

@@ -93,17 +93,20 @@ class OnGpu:
 
     def run(self, batch: Batch) -> dict[str, NDArray[Any]]:
         frames, gpu = [self.keep(frame) for frame in batch.frames], self._gpu
+        given = {name: self.keep(array) for name, array in batch.given.items()}
         with self._lock, gpu.current():
             known = self._plans.pop(batch.shape, None)
             while len(self._plans) >= max(self._runner.most_graphs, 1):
                 del self._plans[next(iter(self._plans))]
             plan = known or self._plan(batch)
             download = self._buffer("download", plan.output_bytes, pinned=True)
-            self._in_use += [frame.owner for frame in frames]
+            self._in_use += [array.owner for array in (*frames, *given.values())]
             try:
                 gpu.call("cuEventRecord", self._arrived, gpu.intake)
                 gpu.wait_on(gpu.stream, self._arrived)
                 self._fill(plan.tensors, frames, batch)
+                for name, array in given.items():
+                    gpu.copy(plan.tensors[name].address, array.address, array.nbytes, gpu.stream)
                 self._launch(plan, is_known=known is not None)
                 gpu.copy(int(download), int(plan.block), plan.output_bytes, gpu.stream)
             finally:
@@ -140,7 +143,7 @@ class OnGpu:
                 gpu.copy(int(block), int(staging.pinned), small_bytes, gpu.stream)
                 for row in pasting:
                     inputs = [view(placed[row, "masks"]), view(placed[row, "boxes"]), canvas(sizes[row])]
-                    self._run_kernel(*paste_op(form, aligned), inputs, [view(placed[row, ""])])
+                    self._run_kernel(*paste_op(form, aligned, self._runner.metadata.mask_threshold), inputs, [view(placed[row, ""])])
             finally:
                 gpu.call("cuEventRecord", done, gpu.stream)
             if on_device:

@@ -40,4 +40,4 @@ def make_inputs(batch: Batch, threads: int = 1) -> dict[str, NDArray[Any]]:
             run_on_host("resize_frames", batch.resizes[row], views[:1], views[1:], threads)
         else:
             inputs["frames"][row] = frame
-    return inputs
+    return inputs | dict(batch.given)

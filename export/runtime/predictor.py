@@ -57,7 +57,7 @@ class Predictor:
 
     Args:
         masks: the form of a Mask R-CNN's masks. "float" is torchvision's, probabilities [N, 1, H, W]. "bool" is where
-            those are at least a half. "rle" is the same as a list of COCO's run-length dicts, and "polygons" as a list
+            those reach the file's threshold, mostly a half. "rle" is the same as a list of COCO's run-length dicts, and "polygons" as a list
             of COCO's lists of outlines. "labels" is one int32 [H, W] image that numbers the detections from 1, where
             the higher score wins. "unpasted" is the probabilities within each box, [N, 1, M, M].
         provider: "cuda" or "cpu". It is an error if that one does not start. By default CUDA where it is installed.
@@ -172,12 +172,12 @@ class Predictor:
                 raise RuntimeError("CUDA does not work after a fork. Start the processes with the method 'spawn'")
             self.__setstate__(self.__getstate__())
 
-    def __call__(self, images: Sequence[Any]) -> list[Found]:
+    def __call__(self, images: Sequence[Any], proposals: Sequence[Any] | None = None) -> list[Found]:
         """Detects in a list of images of any sizes: CHW float in 0..1, or HWC uint8 or uint16, or grey, or paths.
 
         On a GPU, an image may be any array with DLPack that lies there.
         They run as one batch, as in torchvision, up to `batch_size` and what the file allows. Frames of one batch
-        share a size.
+        share a size. A model with no RPN needs each image's `proposals`, [R, 4] in its own pixels.
 
         Returns:
             For each image `boxes` [N, 4] in its own pixels, `labels` [N] and `scores` [N], by falling score.
@@ -188,6 +188,8 @@ class Predictor:
             raise ValueError("Predictor takes a list of images. Put a single image in a list")
         if isinstance(images, str | os.PathLike):
             raise ValueError("Predictor takes a list of images. Put a single path in a list")
+        if proposals is not None and ("proposals" not in self.inputs or len(proposals) != len(images) or self.metadata.tile):
+            raise ValueError("proposals are for a model with no RPN, one array for each image, and without tiles")
         self._follow_fork()
         if self.metadata.tile:
             return [self._in_tiles(image, index) for index, image in enumerate(images)]
@@ -196,7 +198,8 @@ class Predictor:
         step, detections = min(max(self._options["batch_size"], self._runner.least[0]), self._runner.most[0]), []
         for _, run in runs:
             while batch := list(itertools.islice(run, step)):
-                detections += self._detect(batch)
+                own = None if proposals is None else proposals[len(detections) : len(detections) + len(batch)]
+                detections += self._detect(batch) if own is None else self._run(batch, self._mask_form, own)
         return detections
 
     def stream(self, frames: Iterable[Any], batch_size: int = 4) -> Iterator[Found]:
@@ -272,13 +275,17 @@ class Predictor:
 
         grid = Grid(image.shape, metadata.tile or 0, options["overlap"])
         found = detect_in_tiles(image, grid, detect, metadata.kinds, step, done, progress)
-        return finished(found, grid.size, metadata.kinds, metadata.paste == "aligned", self._mask_form)
+        return finished(found, grid.size, metadata.kinds, metadata.paste == "aligned", self._mask_form, metadata.mask_threshold)
 
     def _detect(self, frames: list[Array]) -> list[Found]:
         return self._run(frames, self._mask_form)
 
-    def _run(self, frames: list[Array], form: str) -> list[Found]:
+    def _run(self, frames: list[Array], form: str, proposals: Sequence[Any] | None = None) -> list[Found]:
         batch = Batch.plan(frames, self.metadata, self._runner.least, self._takes_frames, self._bgr)
+        if "proposals" in self.inputs:
+            if proposals is None:
+                raise ValueError("this model has no RPN, so call its Predictor with the images and their proposals")
+            batch = batch.with_proposals(proposals, self.metadata.max_proposals or 0)
         self._check_size(batch.shape)
         outputs = self._steps.run(batch)
         counts, originals = outputs.pop("count"), [frame.shape[:2] for frame in frames]
@@ -293,7 +300,7 @@ class Predictor:
             for name in (
                 name for name, kind in kinds.items() if kind == "masks" and not (gpu_pastes and name == "masks")
             ):
-                found[name] = finish_masks(found[name], found["boxes"], original, aligned, form)
+                found[name] = finish_masks(found[name], found["boxes"], original, aligned, form, self.metadata.mask_threshold)
             results.append(found)
         if isinstance(self._steps, OnGpu):
             self._steps.deliver(results, originals, form, aligned, self._on_device)

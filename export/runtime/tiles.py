@@ -149,14 +149,14 @@ def _join(every: Found, parts: NDArray[Any], union: NDArray[Any], kinds: Mapping
     every["boxes"][parts[0]], every["scores"][parts[0]] = union, every["scores"][parts].max()
 
 
-def finished(found: Found, size: Sequence[int], kinds: Mapping[str, str], aligned: bool, form: str) -> Found:
+def finished(found: Found, size: Sequence[int], kinds: Mapping[str, str], aligned: bool, form: str, threshold: float = 0.5) -> Found:
     """With the masks in one of Predictor's forms."""
     result = found | {"boxes": np.minimum(found["boxes"], np.array([size[1], size[0]] * 2, np.float32))}
     for name in (name for name in found if kinds.get(name) == "masks"):
         masks, boxes = found[name], found["boxes"]
         if form in ("rle", "polygons"):  # a few at a time, since floats take four times the memory
             parts = ((masks[i : i + 1024] / np.float32(255), boxes[i : i + 1024]) for i in range(0, len(masks), 1024))
-            result[name] = [mask for part in parts for mask in finish_masks(*part, size, aligned, form)]
+            result[name] = [mask for part in parts for mask in finish_masks(*part, size, aligned, form, threshold)]
         else:
-            result[name] = finish_masks(masks / np.float32(255), boxes, size, aligned, form)
+            result[name] = finish_masks(masks / np.float32(255), boxes, size, aligned, form, threshold)
     return result

@@ -82,7 +82,7 @@ def _size_ranges(
     """The least, best and greatest size of each spatial axis, by its name in the file."""
     rule, multiple = metadata.resize or _HEAD_RESIZE, metadata.size_multiple
     names = "height", "width"
-    usual = [(multiple, side, rule.max_size) for side in (rule.min_size, rule.max_size)]
+    usual = [(multiple, side, rule.max_size) for side in (rule.min_size or rule.max_size, rule.max_size)]
     if metadata.signature and "frames" in metadata.signature["inputs"]:
         names, usual, multiple = ("frame_height", "frame_width"), list(_FRAME_SIZES), 1
     elif rule.fixed_size:

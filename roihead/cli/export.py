@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .flags import SOURCE, WEIGHTS, add_bands, add_thresholds, count, given, refuse_to_replace, size
+from .flags import add_config_flags, SOURCE, WEIGHTS, add_bands, add_thresholds, count, given, refuse_to_replace, size
 from .output import note, say
 
 SUMMARY = "write a model as one ONNX file"
@@ -17,6 +17,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--classes", metavar="NAMES", help="cat,dog or a file of names, or a COCO file")
     parser.add_argument("--head-only", action="store_true", help="the RoI head alone, from features and proposals")
     parser.add_argument("--torchscript", action="store_true", help="write TorchScript in place of ONNX")
+    add_config_flags(parser)
     limits = parser.add_argument_group("limits", "Each defaults to the model's own.")
     limits.add_argument("--min-size", type=count, metavar="N", help="the shorter side of a resized image")
     limits.add_argument("--max-size", type=count, metavar="N", help="the limit on its longer side")
@@ -58,7 +59,7 @@ def _export(arguments: argparse.Namespace) -> int:
         raise ValueError("--torchscript takes none of the flags for the ONNX file")
     if arguments.head_only and given(arguments, "min_size", "max_size"):
         raise ValueError("a head resizes nothing, so --head-only takes neither --min-size nor --max-size")
-    source, names = read_source(arguments.model, arguments.weights)
+    source, names = read_source(arguments.model, arguments.weights, **given(arguments, "ignore", "detectron2"))
     limits = given(arguments, "min_size", "max_size", "score_thresh", "nms_thresh", "detections_per_img")
     model = Overrides(**limits, **given(arguments, "proposals", "bands", "value_range")).apply(source)
     if isinstance(model, Detector) and (arguments.detections_per_img or 0) > model.rpn.max_proposals[1]:

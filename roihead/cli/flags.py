@@ -85,3 +85,9 @@ def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
 def refuse_to_replace(output: Path, *inputs: str | None) -> None:
     if any(path and output.resolve() == Path(path).resolve() for path in inputs):
         raise ValueError(f"{output} is also an input. Give another name with -o")
+
+
+def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a config of detectron2 or MMDetection")
+    group.add_argument("--ignore", action="append", metavar="KEY", help="a key that cannot change a detection")
+    group.add_argument("--detectron2", metavar="FOLDER", help="its checkout, for a config that reads its files")

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .flags import DATA, SOURCE, add_bands, count, given
+from .flags import add_config_flags, DATA, SOURCE, add_bands, count, given
 
 SUMMARY = "train a detector on labelled images, and export it"
 _OPTIONS = (
@@ -22,6 +22,8 @@ _OPTIONS = (
     "tile",
     "bands",
     "value_range",
+    "ignore",
+    "detectron2",
 )
 
 
@@ -31,6 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", metavar="FILE", help="to start from, or none. A name starts from published ones")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="RUN", help="the folder to write")
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in RUN, with its settings")
+    add_config_flags(parser)
     recipe = parser.add_argument_group(
         "the recipe", "What is not given follows the data and the model, and is printed."
     )

@@ -6,7 +6,7 @@ import json
 import sys
 import warnings
 
-from .flags import SOURCE, WEIGHTS, add_run_flags, fraction, given
+from .flags import add_config_flags, SOURCE, WEIGHTS, add_run_flags, fraction, given
 from .output import say
 
 SUMMARY = "check that an export gives its source's detections"
@@ -17,6 +17,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="MODEL", help=f"the source: {SOURCE}")
     parser.add_argument("--weights", metavar="FILE", help=WEIGHTS)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add_config_flags(parser)
     group = parser.add_argument_group("tolerances", "The defaults are wider for fp16 and on a GPU.")
     group.add_argument("--min-share", dest="share", type=fraction, metavar="P", help="of detections that must agree")
     for name, unit in {"box": "PIXELS", "score": "P", "mask": "1-IOU", "keypoint": "PIXELS", "ap": "AP"}.items():
@@ -41,6 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         images = ImageSet(
             find_images(arguments.images or [arguments.coco.parent]), listed, predictor.metadata.pixel_format
         )
-        report = verify(read_source(arguments.model, arguments.weights)[0], predictor, images, listed, asked)
+        source, _ = read_source(arguments.model, arguments.weights, **given(arguments, "ignore", "detectron2"))
+        report = verify(source, predictor, images, listed, asked)
     say(*(json.dumps(report, indent=2).splitlines() if arguments.json else as_lines(report)))
     return 0 if report["passed"] else 1

@@ -36,8 +36,9 @@ def convert(model: nn.Module, config: Any = None) -> Detector:
         from .torchvision import from_torchvision
 
         return from_torchvision(model)
-    from . import detectron2_model, mmdetection_model
+    from .detectron2 import live as detectron2
+    from .mmdetection import live as mmdetection
 
-    source = detectron2_model if library == "detectron2" else mmdetection_model
+    source = detectron2 if library == "detectron2" else mmdetection
     detector: Detector = source.from_model(model, getattr(model, "cfg", None) if config is None else config)
     return detector

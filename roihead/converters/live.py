@@ -1,6 +1,7 @@
 """What converting a live model takes, whatever its library."""
 
 import inspect
+import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -38,3 +39,11 @@ def require_all_weights(model: nn.Module, detector: Detector) -> None:
     used = {id(parameter) for parameter in detector.parameters()}
     if lost := [name for name, parameter in model.named_parameters() if id(parameter) not in used]:
         raise ValueError(f"cannot convert this model: it has weights that no R-CNN part uses, such as {lost[0]}")
+
+
+def assume_usual_sizes() -> None:
+    warnings.warn(
+        "this model does not hold its resize rule, so images get a shorter side of 800 and a longer one of at most "
+        "1333. Pass the config to convert, or set the result's transform.min_size and max_size",
+        stacklevel=4,
+    )

@@ -1,5 +1,8 @@
 """Any module that gives feature maps, or a timm model, under a feature pyramid."""
 
+import importlib
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
@@ -11,14 +14,19 @@ from ..ops.pyramid import guess_octave
 
 def timm_backbone(name: str, pretrained: bool, channels: int, file: str | None = None) -> nn.Module:
     """`file` has its weights, in place of those that timm would download."""
-    try:
-        import timm
-    except ImportError as error:
-        raise ImportError(f"the backbone {name!r} needs timm: pip install 'roihead[timm]'") from error
     overlay = {"file": str(require_file(file))} if file else None
-    return timm.create_model(
+    model: nn.Module = from_timm("models", name).create_model(
         name.removeprefix("timm:"), pretrained, pretrained_cfg_overlay=overlay, features_only=True, in_chans=channels
     )
+    return model
+
+
+def from_timm(module: str, backbone: str) -> Any:
+    try:
+        importlib.import_module("timm")
+    except ImportError as error:
+        raise ImportError(f"the backbone {backbone!r} needs timm: pip install 'roihead[timm]'") from error
+    return importlib.import_module(f"timm.{module}")
 
 
 class Pyramid(nn.Module):

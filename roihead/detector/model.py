@@ -1,5 +1,6 @@
 """The detector: a thin layer of lists and dicts around a path of padded tensors."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +10,7 @@ from ..head import RoIHead
 from ..head.stage import add_losses
 from ..head.targets import ignored_regions, is_padded, pad_targets
 from ..ops import paste_masks
-from .rpn import RegionProposals
+from .given import clipped
 from .transform import Transform, rescale, resize_target
 
 # What `forward` returns when scripted. Eager, it returns one of the two, as torchvision's detectors do.
@@ -23,14 +24,20 @@ class Detector(nn.Module):
     """A two-stage detector with the call, the results and the state dict of torchvision's.
 
     The backbone gives one [B, C, H, W] map, or a dict of them from the finest to the coarsest.
+
+    Attributes:
+        loss_weights: pairs of a loss's name and the factor that it gets.
+        advice: a warning that training gives.
     """
 
-    def __init__(self, transform: Transform, backbone: nn.Module, rpn: RegionProposals, roi_heads: RoIHead) -> None:
+    def __init__(self, transform: Transform, backbone: nn.Module, rpn: Any, roi_heads: RoIHead) -> None:
         super().__init__()
         self.transform = transform
         self.backbone = backbone
         self.rpn = rpn
         self.roi_heads = roi_heads
+        self.loss_weights: tuple[tuple[str, float], ...] = ()
+        self.advice = ""
 
     def forward(self, images: list[Tensor], targets: list[dict[str, Tensor]] | None = None) -> _Result:
         """Returns a dict of losses in training, and a dict of detections for each image otherwise.
@@ -41,12 +48,12 @@ class Detector(nn.Module):
             images: [C, H, W] each, in 0..1, of any sizes.
             targets: for each image, `boxes` [N, 4] in its own pixels and `labels` [N] and, for those branches,
                 `masks` [N, H, W] and `keypoints` [N, K, 3]. Or both arguments are what `pad` makes of them, which a
-                script takes in lists of one.
+                script takes in lists of one. A model with no RPN needs their `proposals` [R, 4], to detect too.
         """
         losses: dict[str, Tensor] = {}
         detections: list[dict[str, Tensor]] = []
         if not self.training:
-            detections = self._detect_each(images)
+            detections = self._detect_each(images, targets)
         elif targets is None:
             raise ValueError("training needs targets. To detect, call eval() first")
         else:
@@ -59,9 +66,13 @@ class Detector(nn.Module):
     @torch.jit.export
     def losses(self, images: list[Tensor], targets: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         """The losses in either mode. In eval mode they are validation losses, and no statistics are updated."""
-        if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript must skip the whole block
+        if not torch.jit.is_scripting():
             if isinstance(targets, dict):
                 images, targets = [images], [targets]
+            if self.advice and not torch.compiler.is_compiling():
+                warnings.warn(self.advice, stacklevel=2)
+        elif self.advice != "":
+            warnings.warn(self.advice, stacklevel=2)
         padded = is_padded(targets)
         if padded:
             if len(images) != 1 or images[0].dim() != 4 or "image_sizes" not in targets[0]:
@@ -73,9 +84,17 @@ class Detector(nn.Module):
             batch, image_sizes, targets = self._resize(images, targets, True)
         gt, regions = pad_targets(targets, batch.device), ignored_regions(targets, batch.device)
         features = self._features(batch)
-        proposals, count, rpn_losses = self.rpn(batch, image_sizes, features, gt, regions, padded)
+        rpn_losses: dict[str, Tensor] = {}
+        if hasattr(self.rpn, "is_given"):
+            proposals, count = self.rpn.pad(images, image_sizes, targets)
+            proposals = clipped(proposals, image_sizes)
+        else:
+            proposals, count, rpn_losses = self.rpn(batch, image_sizes, features, gt, regions, padded)
         losses: dict[str, Tensor] = self.roi_heads(features, proposals, count, image_sizes, targets)
         add_losses(losses, rpn_losses, "the RPN")
+        for name, weight in self.loss_weights:
+            if name in losses:
+                losses[name] = losses[name] * weight
         return losses
 
     def pad(
@@ -123,6 +142,20 @@ class Detector(nn.Module):
         found: dict[str, Tensor] = self.roi_heads(features, proposals, count, image_sizes)
         return found
 
+    @torch.jit.export
+    def detect_given(self, images: Tensor, proposals: Tensor, count: Tensor, image_sizes: Tensor) -> dict[str, Tensor]:
+        """`detect` from `count` [B] precomputed `proposals` [B, R, 4], in the resized images' pixels."""
+        features, proposals, count = self.take_given(images, proposals, count, image_sizes)
+        found: dict[str, Tensor] = self.roi_heads(features, proposals, count, image_sizes)
+        return found
+
+    def take_given(
+        self, images: Tensor, proposals: Tensor, count: Tensor, image_sizes: Tensor
+    ) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The first half of `detect_given`."""
+        features = self._features(self.transform.normalise_batch(images, image_sizes))
+        return features, clipped(proposals, image_sizes), count
+
     def propose(self, images: Tensor, image_sizes: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
         """The first half of `detect`: the head's features, proposals and their count."""
         features = self._features(self.transform.normalise_batch(images, image_sizes))
@@ -137,9 +170,14 @@ class Detector(nn.Module):
         else:
             return list(features.values())
 
-    def _detect_each(self, images: list[Tensor]) -> list[dict[str, Tensor]]:
+    def _detect_each(self, images: list[Tensor], targets: list[dict[str, Tensor]] | None) -> list[dict[str, Tensor]]:
         batch, sizes = self.transform(images, normalise=False)
-        found = self.detect(batch, _as_tensor(sizes, batch.device))
+        image_sizes = _as_tensor(sizes, batch.device)
+        if hasattr(self.rpn, "is_given"):
+            proposals, given = self.rpn.pad(images, image_sizes, targets)
+            found = self.detect_given(batch, proposals, given, image_sizes)
+        else:
+            found = self.detect(batch, image_sizes)
         counts: list[int] = found["count"].long().tolist()
         detections: list[dict[str, Tensor]] = []
         for i, count in enumerate(counts):

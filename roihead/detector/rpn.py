@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..head import BoxCoder, GroundTruth, Sampler
+from ..head import BoxCoder, GroundTruth, Sampler, SmoothL1Loss
 from ..head.box import at_least_fp32
 from ..head.coder import constants
 from ..ops import select_proposals
@@ -25,6 +25,7 @@ class RegionProposals(nn.Module):
         preset: gives the box coder, the least size and the loss's beta.
         strides: between each level's anchors. By default the padded size over the map's, as in torchvision.
         levels: which of the backbone's maps the head gets. By default all.
+        regression_loss: as in `RoIHead`.
     """
 
     strides: list[int]
@@ -42,6 +43,7 @@ class RegionProposals(nn.Module):
         preset: Preset = TORCHVISION,
         strides: Sequence[int] = (),
         levels: Sequence[int] = (),
+        regression_loss: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.head = head
@@ -55,7 +57,7 @@ class RegionProposals(nn.Module):
         self.score_thresh = float(score_thresh)
         self.coder = BoxCoder(preset)
         self.min_size = float(preset.min_size)
-        self.beta = float(preset.box_loss_beta)
+        self.regression_loss = regression_loss or SmoothL1Loss(preset.box_loss_beta)
 
     def forward(
         self,
@@ -135,9 +137,13 @@ class RegionProposals(nn.Module):
         real, positive = match >= -1, match >= 0
         logits = at_least_fp32(torch.cat([level.flatten(1) for level in objectness], dim=1)[image, row])
         offsets = torch.cat([level.unflatten(1, [-1, 4]).transpose(1, 2).flatten(2) for level in deltas], dim=2)
-        wanted = self.coder.encode(anchors, gt.boxes[image, match.clamp(min=0)])
-        errors = torch.where(positive[:, None], at_least_fp32(offsets[image, :, row]) - wanted, 0.0)
-        box_loss = functional.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum", beta=self.beta)
+        wanted = gt.boxes[image, match.clamp(min=0)]
+        predicted = torch.where(positive[:, None], at_least_fp32(offsets[image, :, row]), 0.0)
+        if hasattr(self.regression_loss, "takes_boxes"):
+            predicted = self.coder.decode(anchors, predicted)
+        else:
+            wanted = torch.where(positive[:, None], self.coder.encode(anchors, wanted), 0.0)
+        box_loss = torch.where(positive, self.regression_loss(predicted, wanted.to(predicted.dtype)), 0.0).sum()
         losses = functional.binary_cross_entropy_with_logits(logits, positive.to(logits.dtype), reduction="none")
         total = real.sum().clamp(min=1)
         return {"loss_objectness": (losses * real).sum() / total, "loss_rpn_box_reg": box_loss / total}

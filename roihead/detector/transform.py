@@ -17,6 +17,7 @@ class Transform(nn.Module):
 
     Args:
         min_size: the shorter side. Training draws one of these for each image, and inference takes the last.
+            With 0, images keep their size.
         max_size: the limit on the longer side.
         size_multiple: a batch's height and width are padded to a multiple of this.
         fixed_size: a height and width that every image is stretched to instead.

@@ -43,7 +43,8 @@ class BoxStages(Stage):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "box_predictor" and isinstance(getattr(value, "cls_score", None), nn.Linear):
-            self.num_classes = value.cls_score.out_features  # swapping the predictor is how fine-tuning usually starts
+            # Swapping the predictor is how fine-tuning usually starts.
+            self.num_classes = value.cls_score.out_features + 1 - getattr(value, "background_logits", 1)
 
     def _add_stages(
         self,

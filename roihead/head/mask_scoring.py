@@ -42,8 +42,13 @@ class MaskScoring(Branch):
         self.layers.extend(
             [nn.Flatten(), nn.Linear(width * 49, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()]
         )
-        self.predictor = nn.Linear(hidden, num_classes)
         kaiming_init(self)
+        self.hidden, self.bounds = hidden, (0.0, 1.0)
+        self.set_classes(num_classes)
+
+    def set_classes(self, labels: int) -> None:
+        """Makes a new predictor, for this many labels."""
+        self.predictor = nn.Linear(self.hidden, labels)
         nn.init.normal_(self.predictor.weight, std=0.01)
         nn.init.constant_(self.predictor.bias, 0.5)
 
@@ -52,7 +57,7 @@ class MaskScoring(Branch):
         masks = functional.max_pool2d(earlier["masks"][:, None], 2).to(pooled.dtype)
         every = self.predictor(self.layers(torch.cat([pooled, masks], dim=1)))
         estimate = at_least_fp32(every.gather(1, rois.labels[:, None])[:, 0])
-        iou = estimate.clamp(0.0, 1.0)
+        iou = estimate.clamp(self.bounds[0], self.bounds[1])
         return {"mask_iou": iou, "scores": rois.scores * iou, "estimate": estimate}
 
     def losses(self, outputs: dict[str, Tensor], targets: dict[str, Tensor], samples: Samples) -> dict[str, Tensor]:

@@ -32,7 +32,8 @@ class OwnBranches(nn.Module):
                 for key, kind in branch.target_kinds:
                     if key in ("count", "image_sizes", "ignore_boxes") or targets.setdefault(key, kind) != kind:
                         raise ValueError(f"the target {key!r} of the branch {name!r} already has another meaning")
-            if taken := own.keys() & {*_TAKEN_NAMES, *outputs}:
+            is_the_mask_branch = own.get("masks") == "masks" and "masks" not in built_in_targets
+            if taken := own.keys() & {*_TAKEN_NAMES - ({"masks"} if is_the_mask_branch else set()), *outputs}:
                 raise ValueError(
                     f"the output of a branch cannot be named {taken.pop()!r}, which is already an input or an output"
                 )

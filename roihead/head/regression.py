@@ -55,3 +55,17 @@ def _area(sides: Tensor) -> Tensor:
 
 def _slant(sides: Tensor) -> Tensor:
     return torch.atan(sides[:, 0] / sides[:, 1].clamp(min=1e-7))
+
+
+class BalancedL1Loss(nn.Module):
+    """Libra R-CNN's (Pang et al., 2019), which gives small errors a larger gradient than `SmoothL1Loss` does."""
+
+    def __init__(self, alpha: float, gamma: float, beta: float) -> None:
+        super().__init__()
+        self.alpha, self.gamma, self.beta, self.rate = alpha, gamma, beta, math.expm1(gamma / alpha)
+
+    def forward(self, predicted: Tensor, wanted: Tensor) -> Tensor:
+        error = (predicted - wanted).abs()
+        near = (error + 1 / self.rate) * (self.rate * error / self.beta).log1p() - error
+        far = self.gamma * (error + 1 / self.rate) - self.alpha * self.beta
+        return torch.where(error < self.beta, self.alpha * near, far).sum(1)

@@ -67,6 +67,9 @@ class RoIHead(BoxStages, Branches):
         classifier: its loss, and the activation that goes with it.
         regression_loss: the loss of a box, such as `IoULoss`.
         suppression: in place of hard NMS.
+
+    Attributes:
+        mask_threshold: the least probability of a pixel within a mask, which an export tells its clients.
     """
 
     # TorchScript compiles no code for what these rule out.
@@ -118,7 +121,7 @@ class RoIHead(BoxStages, Branches):
         self.detections_per_img = detections_per_img
         self.nms_across_classes = nms_across_classes
         self.min_size = float(preset.min_size)
-        self.aligned_masks = preset.aligned
+        self.aligned_masks, self.mask_threshold = preset.aligned, 0.5
         self.binary_mask_targets = preset.binary_mask_targets
         self.softmax_keypoint_scores = preset.softmax_keypoint_scores
         self.average_logits = preset.average_logits

@@ -57,6 +57,8 @@ def train(
     resume: bool = False,
     workers: int | None = None,
     device: str | None = None,
+    ignore: Sequence[str] | None = None,
+    detectron2: PathLike | None = None,
 ) -> dict[str, float]:
     """Trains a detector, and leaves checkpoint.pth and model.onnx in the folder `output`. It prints what it chooses.
 
@@ -73,6 +75,7 @@ def train(
         amp: "float16" or "bfloat16" for mixed precision, or "float32".
         resume: goes on from the checkpoint in `output`, with its settings.
         workers: processes that load images.
+        ignore, detectron2: as in `roihead.export.load_model`.
 
     Returns:
         The best checkpoint's validation AP: `bbox` and, where they apply, `segm` and `keypoints`.
@@ -80,6 +83,7 @@ def train(
     asked: dict[str, Any] = {"model": model, "weights": weights and os.fspath(weights), "steps": steps, "batch": batch}
     asked |= {"lr": lr, "size": size, "flips": flips, "amp": amp, "seed": seed, "tile": tile}
     asked |= {"bands": np.asarray(bands).tolist(), "value_range": np.asarray(value_range).tolist()}
+    asked |= {"ignore": ignore and list(ignore), "detectron2": detectron2 and os.fspath(detectron2)}
     asked = {name: value for name, value in asked.items() if value is not None}
     _check(asked)
     ranks, run = Ranks(device), Run(Path(output))
@@ -92,7 +96,8 @@ def train(
         torch.manual_seed(chosen["seed"])
         plan = planning.measure(chosen["model"], training, labels.class_names(), chosen["size"], chosen["tile"])
         plan = dataclasses.replace(plan, **measure_bands(training, chosen["bands"], chosen["value_range"]))
-        detector, plan = planning.start(plan, chosen["weights"], chosen["size"] is None)
+        of_config = {name: chosen[name] for name in ("ignore", "detectron2") if chosen.get(name)}
+        detector, plan = planning.start(plan, chosen["weights"], chosen["size"] is None, **of_config)
         is_small = sum(parameter.numel() for parameter in detector.parameters()) < 20_000_000
         chosen.setdefault("lr", 6e-4 if is_small else 1e-4)
         chosen["data"] = str(Path(data).resolve())
@@ -180,8 +185,8 @@ def _defaults(asked: Mapping[str, Any], training: list[Example], labels: Labels,
 
 def _resumed(asked: Mapping[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
     for name, value in asked.items():
-        if value != stored[name]:
-            change = "other labels" if name == "labels" else f"{name} {stored[name]}, not {value}"
+        if value != stored.get(name):
+            change = "other labels" if name == "labels" else f"{name} {stored.get(name)}, not {value}"
             raise ValueError(f"the run began with {change}. For a new run from its weights, give them with --weights")
     return stored
 
@@ -215,7 +220,7 @@ def _validate(model: Detector, plan: Plan, examples: list[Example], ranks: Ranks
     def detect(image: Any) -> list[dict[str, Any]]:
         if plan.tile:
             found = detect_in_tiles(image, Grid(image.shape, plan.tile, 0.2), in_tiles, metadata.kinds, 1)
-            found = finished(found, image.shape[:2], metadata.kinds, metadata.paste == "aligned", "rle")
+            found = finished(found, image.shape[:2], metadata.kinds, metadata.paste == "aligned", "rle", metadata.mask_threshold)
         else:
             found = run_in_torch(model, image, metadata, ranks.device)
         return result_rows(found, 0, categories, metadata.is_detectron2)

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 from urllib.error import URLError
 
 import numpy as np
@@ -13,9 +14,10 @@ from torch import nn
 
 from ..data.objects import Example, kinds_of
 from ..detector import Detector
-from ..export.loading.checkpoints import Checkpoint
+from ..export.loading.checkpoints import CHECKPOINTS, Checkpoint
 from ..export.loading.plans import TIMM, Plan, anchor_sides, fit, from_timm
-from ..export.loading.sources import CHECKPOINTS, is_config, read_config, read_source
+from ..export.loading.described import read_config
+from ..export.loading.sources import is_config, read_source
 from .crops import cells
 
 RANDOM = "none"  # as the weights
@@ -65,7 +67,7 @@ def measure(
     )
 
 
-def start(plan: Plan, weights: str | None, keeps_size: bool) -> tuple[Detector, Plan]:
+def start(plan: Plan, weights: str | None, keeps_size: bool, **of_config: Any) -> tuple[Detector, Plan]:
     """The model to train, and the plan as its checkpoints store it. With `keeps_size`, a model's own size wins."""
     source, files = plan.source, [x for x in (weights, plan.source) if x and Path(x).suffix.lower() in CHECKPOINTS]
     weights = None if weights == RANDOM else weights or ("DEFAULT" if is_named(source) else None)
@@ -75,16 +77,20 @@ def start(plan: Plan, weights: str | None, keeps_size: bool) -> tuple[Detector, 
         if earlier.mean and not plan.mean:
             raise ValueError(f"{files[0]} was trained on deep or multi-band images, and these are plain ones")
     elif is_config(source):
-        plan = dataclasses.replace(plan, config=json.dumps(read_config(Path(source)), default=str))
+        config = read_config(Path(source), None, of_config.get("ignore", ()), of_config.get("detectron2"))
+        plan = dataclasses.replace(plan, config=json.dumps(config, default=str))
     if not is_named(plan.source):
         plan = dataclasses.replace(plan, anchor=None, size=getattr(earlier, "size", None) if keeps_size else plan.size)
     try:
-        built = from_timm(plan, weights) if source.startswith(TIMM) and not earlier else read_source(source, weights)[0]
+        built = from_timm(plan, weights) if source.startswith(TIMM) and not earlier else read_source(source, weights, **of_config)[0]
     except URLError as error:
         raise OSError(f"cannot download the weights of {source}: {error.reason}. Give --weights FILE") from error
     if not hasattr(built, "backbone"):
         raise ValueError(f"{source} has no backbone, but training needs a whole detector")
+    if hasattr(getattr(built, "rpn", None), "is_given"):
+        raise ValueError(f"{source} has no RPN, and the labels hold no proposals. Choose another --model")
     has = {name for name in ("mask", "keypoint") if getattr(getattr(built, "roi_heads", None), f"{name}_head", None)}
+    has |= {"mask"} if "masks" in getattr(getattr(built, "roi_heads", None), "output_names", ()) else set()
     for name, is_labelled in (("mask", plan.masks), ("keypoint", plan.keypoints)):
         if name in has and not is_labelled:
             raise ValueError(f"{source} trains on {name}s, but the labels have none. Choose another --model")
@@ -101,9 +107,10 @@ def start(plan: Plan, weights: str | None, keeps_size: bool) -> tuple[Detector, 
 def describe(model: Detector, plan: Plan) -> list[str]:
     head, sides, transform = model.roi_heads, anchor_sides(model), model.transform
     outputs = ["boxes", *["masks"] * plan.masks, *[f"{plan.keypoints} keypoints"] * bool(plan.keypoints)]
+    rule = f"{transform.min_size[-1]} on the shorter side, and at most {transform.max_size} on the longer"
     return [
         f"Model: {plan.source}, for {' and '.join(outputs)}",
-        f"  image size: {transform.min_size[-1]} on the shorter side, and at most {transform.max_size} on the longer",
+        f"  image size: {rule if transform.min_size[-1] else 'as it is'}",
         *[f"  tiles: {plan.tile} pixels"] * bool(plan.tile),
         *[f"  bands: {', '.join(map(str, plan.bands or ()))}"] * bool(plan.bands),
         *(["  range: {:g} to {:g}".format(*plan.value_range)] if plan.value_range else []),

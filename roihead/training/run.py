@@ -36,6 +36,8 @@ class Settings:
     seed: int
     processes: int
     labels: str  # a digest of what was read
+    ignore: list[str] | None = None
+    detectron2: str | None = None
 
 
 class Run:

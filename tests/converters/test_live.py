@@ -6,7 +6,7 @@ import pytest
 import torch
 from roihead.export import Predictor, export_onnx
 from support import recordings
-from support.library_cases import NAMES, assert_as_recorded, config_of, detector_on_bytes, weights_of
+from support.library_cases import PLAIN, assert_as_recorded, config_of, detector_on_bytes, weights_of
 from support.models import random_targets
 
 from roihead import convert
@@ -21,7 +21,7 @@ def live(name):
     return model, config
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith("mmdetection2")])
+@pytest.mark.parametrize("name", [name for name in PLAIN if not name.startswith("mmdetection2")])
 def test_a_live_model_detects_exports_and_trains(name, tmp_path):
     source, config = live(name)
     model = convert(source, config)

@@ -12,10 +12,13 @@ import pytest
 import torch
 from PIL import Image
 from roihead.export import Predictor, load_model
+from roihead.export.loading.plans import Plan, fit
 from support import recordings
 from support.commands import assert_builds, assert_succeeded, require_builder, run
 from support.library_cases import (
     NAMES,
+    PLAIN,
+    WITHOUT_RPN,
     assert_as_recorded,
     config_of,
     detector_on_bytes,
@@ -85,6 +88,22 @@ def test_it_builds_an_engine(onnx_file):
 @each_export
 def test_it_stays_on_the_gpu(onnx_file):
     assert_stays_on_the_gpu(onnx_file)
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in PLAIN], indirect=True)
+def test_each_family_scripts_and_learns_other_classes(name, weights):
+    model = load_model(config_of(name), weights)
+    assert_as_recorded(detector_on_bytes(torch.jit.script(model)), name)
+    if name not in WITHOUT_RPN:
+        model = fit(model, Plan("", list("abcde"), True, 0, [], 20, None, None))
+    images, targets = [torch.rand(3, 128, 160)] * 2, random_targets([4, 0])
+    for target in targets:
+        target |= {"labels": target["labels"] * 0 + model.roi_heads.num_classes - 2, "proposals": target["boxes"] + 2}
+    losses, _ = torch.jit.script(model).train()(images, targets)
+    sum(losses.values()).backward()
+    learning = {key: value.grad for key, value in model.named_parameters() if value.requires_grad}
+    assert [key for key, grad in learning.items() if grad is None or not grad.isfinite().all()] == []
 
 
 @pytest.mark.parametrize("case", ["detectron2_keypoint", "mmdetection_cascade"])

@@ -137,7 +137,9 @@ def check_placement(path):
     predictor, shape = Predictor(path, masks="unpasted", provider="cuda"), session.get_inputs()[0].shape
     fixed = shape[1:3] if "frames" in predictor.inputs and isinstance(shape[1], int) else (40, 60)
     frame = np.zeros((*fixed, predictor.metadata.channels), np.uint8)
+    given = [[np.ones((2, 4))]] * ("proposals" in predictor.inputs)
     for _ in range(3):
         with counting() as calls:
-            predictor([frame])
-    assert calls == {"uploads": 1, "replays": 1, "downloads": 1, "syncs": 1}, calls
+            predictor([frame], *given)
+    assert calls.pop("copies", 0) == 2 * len(given)
+    assert calls == {"uploads": 1 + 2 * len(given), "replays": 1, "downloads": 1, "syncs": 1}, calls

@@ -20,6 +20,7 @@ from pycocotools.mask import encode
 
 REAL_IMAGES = ("bccd/images/BloodImage_00000.jpg", "nuclei/images/c35e6e3ea39a.png")  # one shrinks, and one grows
 _SPREADS = {"anchor_deltas": 0.3, "rpn_reg": 0.3, "cls_score": 1.5, "fc_cls": 1.5, "predictor": 3, "conv_logits": 3}
+_SPREADS |= {"conv2_offset": 0.3}
 
 
 def read(path):
@@ -33,48 +34,98 @@ def pixels(name, shared=None):
     return coarse.repeat(37, 0).repeat(29, 1)
 
 
+def proposals(image):
+    """For a model with no RPN. Some pass the image's edge."""
+    random, size = np.random.RandomState(0), image.shape[1::-1]
+    corners = random.uniform(0, 0.8, (60, 2)) * size
+    return np.hstack([corners, corners + random.uniform(0.05, 0.5, (60, 2)) * size]).astype(np.float32)
+
+
 def seeded_weights(tensors, seed):
     state = {}
     for key, (shape, gain) in tensors.items():
         random = np.random.RandomState(zlib.crc32(key.encode()) ^ seed)
-        if len(shape) > 1:  # with no mean, so that outputs follow what varies in the inputs
+        if np.prod(shape[1:]) > 1:  # with no mean, so that outputs follow what varies in the inputs
             values = random.standard_normal(shape)
-            values = (values - values.mean(tuple(range(1, len(shape))), keepdims=True)) * gain
-        elif key.endswith(("weight", "running_var")):
+            values = values - values.mean(tuple(range(1, len(shape))), keepdims=True)
+        elif key.endswith(("weight", "running_var", "gamma")):
             values = random.uniform(0.5, 1.5, shape)
         else:
             values = random.normal(0, 0.1, shape)
-        state[key] = torch.tensor(values, dtype=torch.int64 if "num_batches" in key else torch.float32)
+        state[key] = torch.tensor(values * gain, dtype=torch.int64 if "num_batches" in key else torch.float32)
     return state
 
 
 def open_detectron2(config):
     """Like its siblings, it returns the library's model, its config, and its own way from RGB pixels to detections."""
-    from detectron2.config import get_cfg
+    from detectron2 import structures
+    from detectron2.config import LazyConfig, get_cfg, instantiate
+    from detectron2.data import detection_utils, transforms
     from detectron2.engine import DefaultPredictor
 
-    cfg = get_cfg()
-    cfg.merge_from_file(str(config))
-    cfg.merge_from_list(["MODEL.DEVICE", "cpu", "MODEL.WEIGHTS", ""])
-    predictor = DefaultPredictor(cfg)
+    if config.suffix == ".py":
+        cfg = LazyConfig.load(str(config))
+        mapper = cfg.dataloader.test.mapper
+        model, resize, order = instantiate(cfg.model).eval(), instantiate(mapper.augmentations[0]), mapper.image_format
+    else:
+        cfg = get_cfg()
+        if "point_rend" in config.name:
+            importlib.import_module("detectron2.projects.point_rend").add_pointrend_config(cfg)
+        cfg.merge_from_file(str(config))
+        cfg.merge_from_list(["MODEL.DEVICE", "cpu", "MODEL.WEIGHTS", ""])
+        predictor = DefaultPredictor(cfg)
+        model, resize, order = predictor.model, predictor.aug, predictor.input_format
 
+    @torch.no_grad()
     def detect(image):
-        found = predictor(image[:, :, ::-1])["instances"]
+        change = resize.get_transform(image)
+        pixels = change.apply_image(image[:, :, :: -1 if order == "BGR" else 1]).astype("float32")
+        given = {"image": torch.tensor(pixels).permute(2, 0, 1), "height": image.shape[0], "width": image.shape[1]}
+        if model.proposal_generator is None:
+            given |= {"proposal_boxes": proposals(image), "proposal_objectness_logits": np.zeros(60)}
+            given |= {"proposal_bbox_mode": structures.BoxMode.XYXY_ABS}
+            changes = transforms.TransformList([change])
+            detection_utils.transform_proposals(given, pixels.shape[:2], changes, proposal_topk=60)
+        found = model([given])[0]["instances"]
         fields = {"boxes": found.pred_boxes.tensor, "scores": found.scores, "labels": found.pred_classes}
         return fields | {
             name: found.get(f"pred_{name}") for name in ("masks", "keypoints") if found.has(f"pred_{name}")
         }
 
-    return predictor.model, cfg, detect
+    return model, cfg, detect
+
+
+def _deform_roi_pool(maps, rois, offset, size, scale, ratio, gamma):
+    """mmcv has that kernel only for a GPU. This moves each bin, and pools it with mmcv's RoIAlign."""
+    from mmcv.ops import roi_align
+
+    cells = torch.stack(torch.meshgrid(torch.arange(size[1]), torch.arange(size[0]), indexing="xy"))
+    start, sides = rois[:, 1:3, None, None], (rois[:, 3:] - rois[:, 1:3])[:, :, None, None]
+    step = sides / torch.tensor(size[::-1])[:, None, None]
+    low = start + cells * step + (0 if offset is None else gamma * sides * offset)
+    bins = torch.cat([rois[:, :1, None, None].expand_as(low[:, :1]), low, low + step], 1).permute(0, 2, 3, 1)
+    pooled = roi_align(maps, bins.reshape(-1, 5).contiguous(), 1, scale, ratio)
+    return pooled.view(len(rois), *size, -1).permute(0, 3, 1, 2).contiguous()
 
 
 def open_mmdetection(config):
     from mmdet.apis import inference_detector, init_detector
+    from mmengine.structures import InstanceData
 
+    sys.modules["mmcv.ops.deform_roi_pool"].deform_roi_pool = _deform_roi_pool
+    if "convnext" in config.name:
+        importlib.import_module("mmpretrain.models")
     model = init_detector(str(config), device="cpu", palette="random")
 
     def detect(image):
-        found = inference_detector(model, np.ascontiguousarray(image[:, :, ::-1])).pred_instances
+        def add_proposals(_, __, data):
+            [sample] = data["data_samples"]
+            boxes = np.minimum(proposals(image) * np.tile(sample.scale_factor, 2), np.tile(sample.img_shape[::-1], 2))
+            sample.proposals = InstanceData(bboxes=torch.tensor(boxes).float())
+
+        hook = model.data_preprocessor.register_forward_hook((lambda *_: None) if model.with_rpn else add_proposals)
+        with hook:
+            found = inference_detector(model, np.ascontiguousarray(image[:, :, ::-1])).pred_instances
         return {name.replace("bboxes", "boxes"): value for name, value in found.items()}
 
     return model, model.cfg, detect
@@ -104,27 +155,33 @@ def as_stored(found):
 
 
 def record(config, shared, seed=0):
-    library = "detectron2" if config.suffix == ".yaml" else "mmdet"
+    library = "detectron2" if config.name.startswith("detectron2") else "mmdet"
     versions = {name: importlib.import_module(name).__version__ for name in (library, "torch", "PIL")}
     if library == "mmdet":
         versions |= {name: importlib.import_module(name).__version__ for name in ("mmcv", "cv2")}
     opener = open_mmdetection2 if versions[library][0] == "2" else open_mmdetection
     model, _, detect = (open_detectron2 if library == "detectron2" else opener)(config)
-    tensors = {key: [list(value.shape), 1] for key, value in model.state_dict().items()}
-    model.load_state_dict(seeded_weights(tensors, seed))
+    small = "weight_beta", "weight_diff"  # which are added to standardised weights
+    tensors = {key: [list(value.shape), 0.01 if key.endswith(small) else 1] for key, value in model.state_dict().items()}
+
+    def load():
+        indices = {key: value for key, value in model.state_dict().items() if key.endswith("_index")}
+        model.load_state_dict(seeded_weights(tensors, seed) | indices)
 
     def calibrate(layer, inputs, output):
         hooks.pop(layer).remove()
-        name = names[layer]
-        tensors[f"{name}.weight"][1] = float(f"{_SPREADS.get(name.split('.')[-1], 1) / output.std():.3g}")
-        layer.weight.data *= tensors[f"{name}.weight"][1]
+        name, weight = names[layer], "weight_gamma" if hasattr(layer, "weight_gamma") else "weight"
+        spread = output[0].std() if isinstance(output, list) else output.std()
+        tensors[f"{name}.{weight}"][1] = gain = float(f"{_SPREADS.get(name.split('.')[-1], 1) / spread:.3g}")
+        getattr(layer, weight).data *= gain
         return layer(*inputs)
 
-    kinds = torch.nn.Conv2d, torch.nn.ConvTranspose2d, torch.nn.Linear
-    names = {layer: name for name, layer in model.named_modules() if isinstance(layer, kinds)}
+    load()
+    shapes = {layer: getattr(getattr(layer, "weight", None), "shape", ()) for layer in model.modules()}
+    names = {layer: name for name, layer in model.named_modules() if np.prod(shapes[layer][1:]) > 1}
     hooks = {layer: layer.register_forward_hook(calibrate) for layer in names}
     detect(pixels("blobs"))
-    model.load_state_dict(seeded_weights(tensors, seed))
+    load()
     detections = {name: as_stored(detect(pixels(name, shared))) for name in ("blobs", *REAL_IMAGES)}
     return {"config": config.name, "versions": versions, "seed": seed, "tensors": tensors, "detections": detections}
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..detector import Detector, RegionProposals
-from ..head import CascadeStage, RoIHead, Sampler
-from ..ops import PyramidRoIAlign
-from ..ops.presets import DETECTRON2, Preset, just_above
-from .live import require_all_weights, require_stock, take_mode
-from .settings import Settings, four
-from .transforms import assume_usual_sizes, detectron2_transform
+from ...detector import Detector, RegionProposals
+from ...head import CascadeStage, RoIHead, Sampler
+from ...ops import PyramidRoIAlign
+from ...ops.presets import DETECTRON2, Preset, just_above
+from ..live import assume_usual_sizes, require_all_weights, require_stock, take_mode
+from ..settings import Settings, four
+from .parts import resizing, test_sizes
 
 
 class _Layers(nn.Module):
@@ -39,10 +39,7 @@ def from_model(source: Any, config: Any) -> Detector:
     # Padding to a multiple of the side of a square gives that square, for any image that fits it.
     square = getattr(model.backbone, "padding_constraints", {}).get("square_size", 0)
     mean, std = model.pixel_mean.flatten().tolist(), model.pixel_std.flatten().tolist()
-    transform = detectron2_transform(
-        settings, mean, std, order == "BGR", square or model.backbone.size_divisibility or 1
-    )
-    transform.max_size = min(transform.max_size, square or transform.max_size)
+    transform = resizing(test_sizes(settings), mean, std, order, model.backbone.size_divisibility or 1, square)
 
     maps = model.backbone.output_shape()
     detector = Detector(

@@ -5,14 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..detector import Detector, RegionProposals, Transform
-from ..head import CascadeStage, RoIHead
-from ..ops import PyramidRoIAlign
-from ..ops.presets import Preset
-from .live import require_all_weights, require_stock, take_mode
-from .mmdetection_stages import coder_preset, head_options, pyramid_pooler, region_proposals, stage_overlap
-from .settings import Settings
-from .transforms import assume_usual_sizes, mmdetection_transform
+from ...detector import Detector, RegionProposals, Transform
+from ...head import CascadeStage, RoIHead
+from ...ops import PyramidRoIAlign
+from ...ops.presets import Preset
+from ..live import assume_usual_sizes, require_all_weights, require_stock, take_mode
+from ..settings import Settings
+from .pipeline import read_transform
+from .stages import coder_preset, head_options, mask_threshold, proposal_options, pyramid_pooler
+from .training import stage_overlap
 
 _USUAL_PIPELINE = {"test_pipeline": [{"type": "Resize", "scale": (1333, 800), "keep_ratio": True}]}
 
@@ -32,7 +33,7 @@ def from_model(source: Any, config: Any) -> Detector:
     require_stock(source, "the model", TwoStageDetector, ["predict", "extract_feat"])
     model = copy.deepcopy(source)
     backbone = _Backbone(model.backbone, model.neck if model.with_neck else nn.Identity())
-    train = Settings(model.train_cfg, ("train_cfg",))
+    train = Settings(model.train_cfg, ("train_cfg",)).of_training()
     transform = _transform(model.data_preprocessor, config)
     detector = Detector(
         transform, backbone, _rpn(getattr(model, "rpn_head", None), train), _head(model.roi_head, train)
@@ -51,7 +52,7 @@ def _transform(preprocessor: Any, config: Any) -> Transform:
     values |= {"type": "DetDataPreprocessor", "bgr_to_rgb": preprocessor._channel_conversion}
     values |= {name: buffer.flatten().tolist() for name, buffer in preprocessor.named_buffers(recurse=False)}
     given = _USUAL_PIPELINE if config is None else dict(config.items())
-    return mmdetection_transform(Settings(given), Settings(values, ("data_preprocessor",)))
+    return read_transform(Settings(given), Settings(values, ("data_preprocessor",)))
 
 
 def _coder(head: Any, path: str) -> Preset:
@@ -76,9 +77,9 @@ def _rpn(rpn: Any, train: Settings) -> RegionProposals:
     if any(across != down for across, down in anchors.strides):
         raise ValueError("cannot convert rpn_head.prior_generator.strides: each must be the same across and down")
     test, strides = Settings(rpn.test_cfg, ("test_cfg", "rpn")), [stride for stride, _ in anchors.strides]
-    result = region_proposals(rpn, anchors.base_anchors, strides, _coder(rpn, "rpn_head"), train, test)
+    options = proposal_options(strides, _coder(rpn, "rpn_head"), train, test)
     test.check_all_read()
-    return result
+    return RegionProposals(rpn, anchors.base_anchors, levels=range(len(strides)), **options)
 
 
 def _stages(part: Any) -> list[Any]:
@@ -135,13 +136,13 @@ def _head(head: Any, train: Settings) -> RoIHead:
         for stage in range(1, len(boxes))
     ]
     test = Settings(head.test_cfg, ("test_cfg", "rcnn"))
-    options = head_options(train, test, head.with_mask)
+    options, threshold = head_options(train, test), mask_threshold(test)
     test.check_all_read()
     if head.with_mask:
         mask_pool = _pooler(head, "mask_roi_extractor")
         options |= {"mask_pool": mask_pool, "mask_head": nn.Identity(), "mask_predictor": masks[0]}
     widest = max([pool, options.get("mask_pool", pool)], key=lambda pooler: len(pooler.scales))
-    return RoIHead(
+    built = RoIHead(
         in_channels=boxes[0].in_channels,
         num_classes=boxes[0].num_classes + 1,
         strides=[1 / scale for scale in widest.scales],
@@ -152,3 +153,5 @@ def _head(head: Any, train: Settings) -> RoIHead:
         **options,
         preset=presets[0],
     )
+    built.mask_threshold = threshold
+    return built

@@ -1,62 +1,27 @@
-"""How detectron2 and MMDetection prepare an image, from their configs."""
+"""How MMDetection prepares an image, from its config."""
 
 import math
-import warnings
-from collections.abc import Sequence
 from typing import Any
 
-from ..detector import Transform
-from .settings import Settings
+from ...detector import Transform
+from ..parts import transform
+from ..settings import Settings
+from .layers import type_of
 
-_SCOPES = ("mmdet.", "mmcv.", "mmengine.", "torch.")
 # Steps of a test pipeline that leave the pixels as they are. There RandomFlip flips only if it is told to.
 _IDLE_STEPS = ("LoadAnnotations", "PackDetInputs", "ImageToTensor", "DefaultFormatBundle", "Collect", "RandomFlip")
+_IDLE_STEPS_OF_PROPOSALS = ("LoadProposals", "ToTensor", "ToDataContainer")
+_UNRESIZED = {"min_size": [0], "max_size": 1333, "rounding": "nearest", "filter": "opencv"}
 _LOADING_STEPS = ("LoadImageFromFile", "LoadImageFromNDArray", "LoadImageFromWebcam")
 
 
-def _transform(mean: Sequence[float], std: Sequence[float], bgr: bool, **options: Any) -> Transform:
-    """`mean` and `std` are for 0..255, in the order of the channels that the backbone takes."""
-    mean, std = ([value / 255 for value in (values[::-1] if bgr else values)] for values in (mean, std))
-    return Transform(image_mean=mean, image_std=std, bgr=bgr, **options)
-
-
-def assume_usual_sizes() -> None:
-    warnings.warn(
-        "this model does not hold its resize rule, so images get a shorter side of 800 and a longer one of at most "
-        "1333. Pass the config to convert, or set the result's transform.min_size and max_size",
-        stacklevel=4,
-    )
-
-
-def detectron2_transform(
-    config: Settings, mean: Sequence[float], std: Sequence[float], bgr: bool, size_multiple: int
-) -> Transform:
-    return _transform(
-        mean,
-        std,
-        bgr,
-        min_size=[config.whole("INPUT.MIN_SIZE_TEST", 800)],
-        max_size=config.whole("INPUT.MAX_SIZE_TEST", 1333, most=1 << 63),
-        size_multiple=size_multiple,
-        rounding="detectron2",
-        filter="pillow",
-    )
-
-
-def type_of(section: Settings, options: Sequence[str], default: str | None = None) -> str:
-    """An MMDetection section's `type`, which may have its package's name in front."""
-    name = str(section.raw("type", default))
-    name = name.rpartition(".")[2] if name.startswith(_SCOPES) else name
-    return name if name in options else section.choice("type", default, options)
-
-
-def mmdetection_transform(config: Settings, preprocessor: Settings) -> Transform:
+def read_transform(config: Settings, preprocessor: Settings) -> Transform:
     """From the test pipeline and, in version 3, the data preprocessor. Both versions load images as BGR."""
     options = _pipeline_options(_test_pipeline(config))
     if preprocessor.is_given:
         type_of(preprocessor, ["DetDataPreprocessor"])
         preprocessor.skip(*["pad_mask", "mask_pad_value", "pad_seg", "seg_pad_value", "boxtype2tensor", "non_blocking"])
-        preprocessor.skip("batch_augments")
+        preprocessor.not_followed("batch_augments")
         preprocessor.only("pad_value", 0)
         swaps = preprocessor.flag("bgr_to_rgb", False) | preprocessor.flag("rgb_to_bgr", False)
         if "mean" in options:
@@ -64,7 +29,7 @@ def mmdetection_transform(config: Settings, preprocessor: Settings) -> Transform
         options |= _normalisation(preprocessor, swaps)
         options["size_multiple"] = preprocessor.whole("pad_size_divisor", 1, most=4096)
     as_loaded: dict[str, Any] = {"mean": [0, 0, 0], "std": [1, 1, 1], "bgr": True, "size_multiple": 1}
-    return _transform(**as_loaded | options)
+    return transform(**as_loaded | _UNRESIZED | options)
 
 
 def _normalisation(section: Settings, to_rgb: bool) -> dict[str, Any]:
@@ -89,7 +54,8 @@ def _pipeline_options(pipeline: Settings) -> dict[str, Any]:
     steps, outer = pipeline.sections(""), None
     while steps and pipeline.is_given:
         step = steps.pop(0)
-        kind = type_of(step, [*_LOADING_STEPS, "MultiScaleFlipAug", "Resize", "Normalize", "Pad", *_IDLE_STEPS])
+        idle, wrappers = (*_IDLE_STEPS, *_IDLE_STEPS_OF_PROPOSALS), ("MultiScaleFlipAug", "ProposalBroadcaster")
+        kind = type_of(step, [*_LOADING_STEPS, *wrappers, "Resize", "Normalize", "Pad", *idle])
         if kind in _LOADING_STEPS:
             step.skip("backend_args", "file_client_args", "imdecode_backend", "ignore_empty")
             step.only("color_type", "color")
@@ -99,24 +65,30 @@ def _pipeline_options(pipeline: Settings) -> dict[str, Any]:
             step.only("flip", False)
             step.skip("flip_direction")
             steps[:0], outer = step.sections("transforms"), step
+        elif kind == "ProposalBroadcaster":
+            steps[:0] = step.sections("transforms")
         elif kind == "Resize" and not options:
             options |= _resize(step, outer)
-        elif kind == "Normalize" and "filter" in options and "mean" not in options:
+        elif kind == "Normalize" and "mean" not in options:
             options |= _normalisation(step, step.flag("to_rgb", True))
         elif kind == "Pad" and "mean" in options:
             step.only("pad_val", 0)
             options["size_multiple"] = step.whole("size_divisor", most=4096)
-        elif kind in _IDLE_STEPS and (kind != "RandomFlip" or outer):
+        elif kind in idle and (kind != "RandomFlip" or outer):
             step.skip("")
         else:
             step.refuse("type", "roihead supports only one Resize, then Normalize, and then Pad")
-    if not options:
-        pipeline.refuse("", "roihead needs a test pipeline with a Resize")
+    if not pipeline.is_given:
+        pipeline.refuse("", "roihead needs a test pipeline")
     pipeline.check_all_read()
     return options
 
 
 def _resize(step: Settings, outer: Settings | None) -> dict[str, Any]:
+    if "scale_factor" in (sizes := outer or step) and "scale" not in sizes and "img_scale" not in sizes:
+        sizes.choice("scale_factor", None, [1, [1], [1, 1]])
+        step.skip("")
+        return dict(_UNRESIZED)
     if outer:  # which overrides any size of the step's
         step.skip("img_scale")
         sizes, *others = outer.sections("img_scale")

@@ -1,0 +1,1 @@
+"""From detectron2. In a config, an absent key has detectron2's default."""

@@ -1,0 +1,77 @@
+"""The predictors of other libraries, whose background is the last class and has no deltas and no mask."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class ClassAndBox(nn.Module):
+    """From [K, features] to logits [K, classes + 1] and deltas.
+
+    Args:
+        background_logits: how many `cls_score` has for the background. A sigmoid classifier needs none. Seesaw's has
+            one for an object and one for none, of which only the difference counts.
+        box_features: if not 0, this many of the first features serve the boxes alone, and the rest the classes.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        classes: int,
+        class_agnostic: bool = False,
+        classifier: Callable[[int, int], nn.Linear] = nn.Linear,
+        background_logits: int = 1,
+        box_features: int = 0,
+    ) -> None:
+        super().__init__()
+        self.cls_score = classifier(features - box_features, classes + background_logits)
+        self.bbox_pred = nn.Linear(box_features or features, 4 if class_agnostic else 4 * classes)
+        self.background_logits, self.box_features = background_logits, box_features
+        for layer, spread in ((self.cls_score, 0.01), (self.bbox_pred, 0.001)):
+            nn.init.normal_(layer.weight, std=spread)
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = x.flatten(1)
+        if self.box_features > 0:
+            logits, deltas = self.cls_score(x[:, self.box_features :]), self.bbox_pred(x[:, : self.box_features])
+        else:
+            logits, deltas = self.cls_score(x), self.bbox_pred(x)
+        if self.background_logits == 0:
+            logits = functional.pad(logits, [0, 1])
+        elif self.background_logits == 2:
+            logits = torch.cat([logits[:, :-2], logits[:, -1:] - logits[:, -2:-1]], dim=1)
+        return logits, deltas
+
+
+def _unit(x: Tensor, power: float, eps: float) -> Tensor:
+    """In fp32, since squares overflow fp16."""
+    wide = x.float()
+    return (wide / (wide.square().sum(1, keepdim=True).clamp(min=1e-30).pow(power / 2) + eps)).to(x.dtype)
+
+
+class NormalisedLinear(nn.Linear):
+    """Gives the cosine of the features and each class's weights, times `temperature`."""
+
+    def __init__(self, *sizes: Any, temperature: float, power: float, eps: float) -> None:
+        super().__init__(*sizes)
+        self.temperature, self.power, self.eps = temperature, power, eps
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, weight = _unit(input, self.power, self.eps), _unit(self.weight, self.power, self.eps)
+        return functional.linear(x * self.temperature, weight, self.bias)
+
+
+class NormalisedConv2d(nn.Conv2d):
+    """`NormalisedLinear` at each pixel."""
+
+    def __init__(self, in_width: int, width: int, *, temperature: float, power: float, eps: float) -> None:
+        super().__init__(in_width, width, 1)
+        self.temperature, self.power, self.eps = temperature, power, eps
+
+    def forward(self, input: Tensor) -> Tensor:
+        x, weight = _unit(input, self.power, self.eps), _unit(self.weight, self.power, self.eps)
+        return functional.conv2d(x * self.temperature, weight, self.bias)

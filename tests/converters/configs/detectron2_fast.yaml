@@ -1,0 +1,5 @@
+_BASE_: detectron2_base.yaml
+MODEL:
+  LOAD_PROPOSALS: True
+  PROPOSAL_GENERATOR: {NAME: PrecomputedProposals}
+DATASETS: {PRECOMPUTED_PROPOSAL_TOPK_TEST: 80}
