@@ -30,6 +30,7 @@ def use_half(model: onnx.ModelProto) -> None:
     constants |= {
         n.output[0]: a.t for n in graph.node if n.op_type == "Constant" for a in n.attribute if a.HasField("t")
     }
+    _fold_reshapes(graph, constants)
     described = {value.name: value for value in graph.value_info}
     computed: set[str] = set()  # in fp16
     twins: set[str] = set()
@@ -60,6 +61,16 @@ def use_half(model: onnx.ModelProto) -> None:
     del graph.node[:]
     graph.node.extend(nodes)
     remove_unused_nodes(model)
+
+
+def _fold_reshapes(graph: onnx.GraphProto, constants: dict[str, onnx.TensorProto]) -> None:
+    """A deformable convolution reshapes its weight, and the exporter folds that only for a small one."""
+    for node in [node for node in graph.node if node.op_type == "Reshape" and set(node.input) <= constants.keys()]:
+        values, shape = (onnx.numpy_helper.to_array(constants[name]) for name in node.input)
+        if shape.all():  # a 0 may stand for the input's size
+            graph.initializer.append(onnx.numpy_helper.from_array(values.reshape(shape), node.output[0]))
+            constants[node.output[0]] = graph.initializer[-1]
+            graph.node.remove(node)
 
 
 def _half_ports(node: onnx.NodeProto, computed: set[str], constants: set[str]) -> tuple[list[int], list[int]]:

@@ -82,7 +82,6 @@ def _gather_and_weigh(
     return functional.conv2d(columns, weight.reshape(weight.size(0), -1, 1, 1), bias, groups=groups)
 
 
-@torch.jit.unused
 def _keeps_columns(weight: Tensor) -> bool:
     """Whether eager autograd would. A compiler decides that for itself."""
     is_eager = not torch.jit.is_tracing() and not torch.compiler.is_compiling()

@@ -1,4 +1,4 @@
-"""The columns of a deformable convolution: each channel's bilinear sample at each tap, on a map with zeros around it."""
+"""The columns of a deformable convolution: bilinear samples at each tap, on a map with zeros all around it."""
 
 import torch
 from torch import Tensor

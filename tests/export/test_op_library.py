@@ -26,15 +26,18 @@ class FixedShapes(nn.Module):
             [
                 *(ops.RoIAlign((2, 3), 0.5, 2, mode=mode) for mode in ("avg", "max")),
                 *(ops.RoIPool(2, 0.5), ops.PSRoIAlign(2, 0.5, -1), ops.PSRoIPool(2, 0.5)),
-                *(ops.RoIAlignAvg(2, 3, 0.5), ops.RoICrop(3, 0.5)),
+                *(ops.RoIAlignAvg(2, 3, 0.5), ops.RoICrop(3, 0.5), ops.PrRoIPool(2, 0.5)),
             ]
         )
+        self.deformable = ops.DeformConv2d(8, 4, (1, 2), dilation=(1, 2), padding=(0, 1), groups=2)
 
     def forward(self, maps, rois, scores):
         pooled = []
         for pool in self.pools:
             pooled.append(pool(maps, rois).flatten(1))
         turned, index = torch.cat([rois[:, 1:], scores[:, None]], dim=1), rois[:, 0].long()
+        deformed, offset = self.deformable(maps, maps[:, :4]), rois[:, 1:].reshape(-1, 2, 1, 2).sin()
+        pooled.append(ops.deform_roi_pool(deformed, rois, offset, (1, 2), 0.5).flatten(1))
         pooled.append(ops.roi_align_rotated(maps, [turned], 2, False, True, 0.5).flatten(1))
         pooled.append(
             ops.affine_crop(maps, ops.invert_affine(ops.similarity_matrix(rois[:, 1:] / 9)), index, 2).flatten(1)
@@ -91,18 +94,19 @@ def export(module, route, path):
 @pytest.mark.parametrize("kind", [FixedShapes, Survivors])
 @pytest.mark.parametrize("route", ["default", "traced", "scripted"])
 def test_exports_for_other_sizes(kind, route, tmp_path):
-    model, given = export(kind(), route, tmp_path / "m.onnx"), inputs(19, 13, 7)
+    module = kind().requires_grad_(False)
+    model, given = export(module, route, tmp_path / "m.onnx"), inputs(19, 13, 7)
     for library in (True, False):
         loaded = session(model, library)
         torch.testing.assert_close(
-            run_session(loaded, given[-len(loaded.get_inputs()) :]), list(kind()(*given)), rtol=1e-4, atol=1e-4
+            run_session(loaded, given[-len(loaded.get_inputs()) :]), list(module(*given)), rtol=1e-4, atol=1e-4
         )
 
 
 @pytest.mark.parametrize("kind", [FixedShapes, Survivors])
 def test_compiles_whole(kind):
-    given = inputs(9, 10, 12)
-    torch.testing.assert_close(torch.compile(kind(), fullgraph=True, backend="aot_eager")(*given), kind()(*given))
+    module, given = kind(), inputs(9, 10, 12)
+    torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="aot_eager")(*given), module(*given))
 
 
 def test_builds_into_an_engine(tmp_path):

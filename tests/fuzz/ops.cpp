@@ -42,6 +42,7 @@ class Attempt {
       values_.push_back({choices.value_of(attribute)});
       if (!attribute.is_float() && std::fabs(values_.back()[0]) < 1e18) sizes_[attribute.name] = values_.back()[0];
     }
+    if (sizes_.count("kernel_height")) choose_convolution();
     for (size_t i = 0; i < op_.inputs.size() - 1 + list_length_ - choices.rarely(); ++i) describe_input(op_.input(i));
     for (size_t i = 0; i < values_.size(); ++i) {
       if (op_.attributes[i].is_list()) lengthen(op_.attributes[i], values_[i]);
@@ -92,12 +93,30 @@ class Attempt {
   }
 
  private:
+  // Sizes that suit a deformable convolution's attributes, which chance would seldom find.
+  void choose_convolution() {
+    auto attribute = [&](const std::string& name) { return clamp<int64_t>(sizes_[name], 0, 1 << 16); };
+    auto side = [&](const char* kernel, const std::string& axis, const char* input, const char* output) {
+      const int64_t reach =
+          attribute("dilation_" + axis) * (attribute(kernel) - 1) + 1 - 2 * attribute("padding_" + axis);
+      sizes_[input] = larger<int64_t>(reach, 0) + choices_.up_to(19);
+      sizes_[output] = (sizes_[input] - reach) / larger<int64_t>(attribute("stride_" + axis), 1) + 1;
+    };
+    side("kernel_height", "y", "H", "h");
+    side("kernel_width", "x", "W", "w");
+    const int64_t groups = 1 + choices_.up_to(2), taps = attribute("kernel_height") * attribute("kernel_width");
+    sizes_["C"] = groups * choices_.up_to(70);
+    sizes_["D"] = groups * taps * (2 + attribute("modulated"));
+    sizes_["_"] = sizes_["C"] * taps;
+  }
+
   void describe_input(const Port& port) {
     RoiheadTensor tensor{};
     std::istringstream words(port.shape);
     for (std::string word; words >> word;) {
       if (word != "_" && !sizes_.count(word)) sizes_[word] = isdigit(word[0]) ? std::stoi(word) : free_size();
-      seen_.push_back(tensor.size[tensor.rank++] = word == "_" || choices_.rarely() ? free_size() : sizes_[word]);
+      seen_.push_back(tensor.size[tensor.rank++] =
+                          !sizes_.count(word) || choices_.rarely() ? free_size() : sizes_[word]);
     }
     // The second half of a list may mirror the first, as an RPN's deltas do its objectness.
     const size_t half = list_length_ / 2, first = op_.inputs.size() - 1;

@@ -18,7 +18,9 @@ def theirs():
     return pytest.importorskip("torchvision.ops", reason="needs torchvision")
 
 
-@pytest.mark.parametrize("name", [*POOLERS, *POOLERS.values(), "nms", "batched_nms", "MultiScaleRoIAlign"])
+@pytest.mark.parametrize(
+    "name", [*POOLERS, *POOLERS.values(), "nms", "batched_nms", "MultiScaleRoIAlign", "deform_conv2d", "DeformConv2d"]
+)
 def test_signatures_begin_with_torchvisions(name, theirs):
     ours, expected = (
         [(p.name, p.default) for p in inspect.signature(getattr(home, name)).parameters.values()]
@@ -93,7 +95,7 @@ def test_nms_of_bare_empty_tensors(theirs, device):
 def test_torch_fx_traces_the_modules_and_nms():
     maps, boxes = torch.rand(1, 8, 12, 12), random_boxes(5, 24, 24)
     modules = [ops.RoIAlign(2, 0.5, 2), ops.RoIPool(2, 0.5), ops.PSRoIAlign(2, 0.5, 2), ops.PSRoIPool(2, 0.5)]
-    modules += [ops.RoIAlignAvg(2, 2, 0.5), ops.RoIAlignMax(2, 2, 0.5), ops.RoICrop(2, 0.5)]
+    modules += [ops.RoIAlignAvg(2, 2, 0.5), ops.RoIAlignMax(2, 2, 0.5), ops.RoICrop(2, 0.5), ops.PrRoIPool(2, 0.5)]
     calls = [(module, (maps, rois)) for module in modules for rois in ([boxes], torch.nn.functional.pad(boxes, (1, 0)))]
     calls += [(ops.MultiScaleRoIAlign(["a"], 2, 2, strides=s), ({"a": maps}, [boxes], [(24, 24)])) for s in (None, [2])]
     calls += [(ops.PyramidRoIAlign(2, [2]), ([maps], boxes, torch.zeros(5).int()))]

@@ -198,7 +198,7 @@ void process_region(const Sampling& p, Pass pass, int box, Share<Real>& share) {
   const bool backward = pass == Pass::kFeatures;
   alignas(64) Real stage[kStagedBins][N * kLanes<Real>];
   const bool usable = p.usable<Real>(box);
-  if (!usable && backward) return;
+  if (!usable && (backward || p.pooled_is_zero)) return;
   const Grid grid(p, box);
   for_each_bin_run(share.pooled, [&](int first, int count) {
     if (!usable || (backward && share.pooled.size[1] < N * kLanes<Real>)) memset(stage, 0, count * sizeof stage[0]);

@@ -85,6 +85,7 @@ Status parse(const Member& member, const Call& call, Sampling& p) {
   p.pooled = call.op.deployable ? call.outputs[0] : call.inputs[call.inputs.size() - 2];
   p.grad = call.outputs[0];
   p.grid = member.grid;
+  p.pooled_is_zero = call.outputs_are_zero;
   p.takes_max = member.takes_max;
   p.position_sensitive = member.position_sensitive;
   p.scale = 1;  // like `aligned`, for the ops without such an attribute
@@ -132,6 +133,8 @@ std::vector<Op> sampling_ops() {
     ops.push_back(row(member, member.name, {}, {"pooled", Role::kFeatures, shape}, ROIHEAD_KERNELS(sample)));
     // A maximum is found again rather than stored. Whether a legacy op takes one is up to its attribute.
     ops.back().backward = {{"features", member.backward_name, !member.takes_max && member.grid != Sampling::kLegacy}};
+    // A pyramid calls it for each level, with the other levels' boxes as NaN.
+    ops.back().sparse_outputs = member.grid == Sampling::kDeformed;
     if (member.moving_input) ops.back().backward.push_back({member.moving_input, member.moving_backward_name, false});
     ops.push_back(row(member, member.backward_name, {pooled_grad}, {"features_grad", Role::kFeatures, "B C H W"},
                       ROIHEAD_KERNELS(sample_backward)));

@@ -23,6 +23,7 @@ struct Sampling {
   int sampling_ratio;
   bool aligned;  // for an affine grid, whether -1 and 1 are the centres of the corner pixels
   bool takes_max;
+  bool pooled_is_zero;      // already, so that a region that is not usable needs no work
   bool position_sensitive;  // channel c of bin b comes from channel c * bins + b
 
   ROIHEAD_HD int64_t box_count() const { return regions.size[0]; }

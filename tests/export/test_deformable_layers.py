@@ -1,0 +1,53 @@
+"""Deformable convolutions in exported files."""
+
+import onnx
+import pytest
+import torch
+from roihead.export import attach_fallbacks
+from roihead.export.graph.half import use_half
+from support.null_cuda import assert_stays_on_the_gpu
+from support.onnx_models import run_session, session
+from torch import nn
+
+from roihead import ops
+
+
+class Layers(nn.Module):
+    """The module's weight is too large for the exporter to fold its reshaping."""
+
+    def __init__(self):
+        super().__init__()
+        self.offsets = nn.Conv2d(64, 27, 3, 2, 1)
+        self.masked = ops.DeformConv2d(64, 64, 3, 2, 1, groups=4)
+        self.weight = nn.Parameter(torch.randn(4, 32, 3, 3) / 16)
+
+    def forward(self, maps):
+        offset, mask = self.offsets(maps).split(18, dim=1)
+        masked = self.masked(maps, offset, mask.sigmoid()).relu()
+        return ops.deform_conv2d(masked, offset, self.weight, padding=(1, 1))
+
+
+@pytest.mark.parametrize("route", ["default", "traced"])
+def test_exports_for_any_batch_and_size_and_in_half(route, tmp_path):
+    layers, axes, path = Layers().eval(), {0: "batch", 2: "height", 3: "width"}, tmp_path / "m.onnx"
+    options = {"dynamic_shapes": [axes]} if route == "default" else {"dynamic_axes": {"maps": axes}, "dynamo": False}
+    torch.onnx.export(
+        layers, (torch.randn(2, 64, 8, 10),), path, input_names=["maps"], opset_version=18, verbose=False, **options
+    )
+    model, maps = onnx.load(path), torch.randn(3, 64, 5, 13)
+    expected = [layers(maps).detach()]
+    attach_fallbacks(model)
+    for library in (True, False):
+        torch.testing.assert_close(run_session(session(model, library), [maps]), expected, rtol=0, atol=1e-4)
+    if route != "default":
+        return
+
+    use_half(model)
+    heavy = [node for node in model.graph.node if node.op_type in ("Conv", "deform_columns")]
+    assert [node.output[0].endswith(".half") for node in heavy] == [True] * 5
+    assert sum(len(tensor.raw_data) for tensor in model.graph.initializer) < 2.1 * sum(
+        map(torch.numel, layers.parameters())
+    )
+    torch.testing.assert_close(run_session(session(model, True), [maps]), expected, rtol=0, atol=0.01)
+    onnx.save(model, path)
+    assert_stays_on_the_gpu(path)
