@@ -141,7 +141,9 @@ def run_in_torch(
     arrays = {name: value.cpu().numpy() for name, value in found.items()}
     for name in (name for name, kind in metadata.kinds.items() if kind == "masks" and name in arrays):
         if is_large:
-            arrays[name] = finish_masks(arrays[name][:, 0], arrays["boxes"], size, metadata.paste == "aligned", form, metadata.mask_threshold)
+            arrays[name] = finish_masks(
+                arrays[name][:, 0], arrays["boxes"], size, metadata.paste == "aligned", form, metadata.mask_threshold
+            )
         else:
             arrays[name] = [run_lengths(mask[0] >= metadata.mask_threshold) for mask in arrays[name]]
     return arrays

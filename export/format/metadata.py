@@ -134,7 +134,9 @@ class Metadata:
         return self.class_names[label] if self.class_names and label < len(self.class_names) else f"label {label}"
 
     def to_json(self, indent: int | None = 2) -> str:
-        is_first = self.pixel_format.is_plain and self.mask_threshold == 0.5 and (not self.resize or self.resize.min_size)
+        is_first = (
+            self.pixel_format.is_plain and self.mask_threshold == 0.5 and (not self.resize or self.resize.min_size)
+        )
         return json.dumps({"format": 1 if is_first else 2, **dataclasses.asdict(self)}, indent=indent)
 
     @classmethod

@@ -49,7 +49,9 @@ def describe(path: Path, config: dict[str, Any]) -> Description:
     model = config.get("model")
     reader: Any = detectron2 if path.suffix.lower().startswith(".y") else mmdetection
     try:
-        description: Description = (lazy if isinstance(model, dict) and "_target_" in model else reader).describe(config)
+        description: Description = (lazy if isinstance(model, dict) and "_target_" in model else reader).describe(
+            config
+        )
     except UnsupportedSetting as error:
         start = f"in {path}, " if len(error.reasons) == 1 else f"{path} has {len(error.reasons)} unsupported keys:\n  "
         error.args = (start + "\n  ".join(error.reasons.values()),)
@@ -75,5 +77,7 @@ def from_config(
             checkpoint.drop_others(known)
         checkpoint.load_into(detector, str(path), None if is_ours else keys)
     notes = checkpoint.notes if checkpoint else {}
-    names = notes.get("class_names") or mmdetection.class_names(config, notes.get("meta"), detector.roi_heads.num_classes)
+    names = notes.get("class_names") or mmdetection.class_names(
+        config, notes.get("meta"), detector.roi_heads.num_classes
+    )
     return detector, names

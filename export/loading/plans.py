@@ -87,7 +87,14 @@ def fit(source: nn.Module, plan: Plan) -> Detector:
         for stage in (head, *head.cascade):
             for name in ("cls_score", "bbox_pred"):
                 per_class = 1 if name == "cls_score" else head.coder.width
-                _refit(getattr(stage.box_predictor, name, None), before, classes, per_class, 0.01 / per_class, name == "cls_score")
+                _refit(
+                    getattr(stage.box_predictor, name, None),
+                    before,
+                    classes,
+                    per_class,
+                    0.01 / per_class,
+                    name == "cls_score",
+                )
             if isinstance(stage.classifier, SeesawClassifier):
                 stage.classifier.seen = torch.zeros(classes, dtype=torch.int64)
             stage.classifier.class_weights = None

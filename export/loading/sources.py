@@ -65,7 +65,9 @@ def read_source(
     if is_config(source):
         from .described import from_config, read_config
 
-        built = from_config(Path(source), read_config(Path(source), holder, ignore, detectron2), checkpoint, bool(ignore))
+        built = from_config(
+            Path(source), read_config(Path(source), holder, ignore, detectron2), checkpoint, bool(ignore)
+        )
         _warn_if_random(checkpoint, "Pass --weights FILE")
         return built
     if source.startswith(TIMM):

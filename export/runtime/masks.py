@@ -25,7 +25,9 @@ def canvas(size: Sequence[int]) -> Tensor:
     return Tensor.of(0, "float32", (0, *size), (0, 0, 0))
 
 
-def finish_masks(masks: NDArray[Any], boxes: NDArray[Any], size: Sequence[int], aligned: bool, form: str, threshold: float = 0.5) -> Any:
+def finish_masks(
+    masks: NDArray[Any], boxes: NDArray[Any], size: Sequence[int], aligned: bool, form: str, threshold: float = 0.5
+) -> Any:
     """From [N, M, M] probabilities within `boxes` to one of FORMS, for an image of this height and width."""
     if form == "unpasted":
         return masks[:, None]

@@ -143,7 +143,9 @@ class OnGpu:
                 gpu.copy(int(block), int(staging.pinned), small_bytes, gpu.stream)
                 for row in pasting:
                     inputs = [view(placed[row, "masks"]), view(placed[row, "boxes"]), canvas(sizes[row])]
-                    self._run_kernel(*paste_op(form, aligned, self._runner.metadata.mask_threshold), inputs, [view(placed[row, ""])])
+                    self._run_kernel(
+                        *paste_op(form, aligned, self._runner.metadata.mask_threshold), inputs, [view(placed[row, ""])]
+                    )
             finally:
                 gpu.call("cuEventRecord", done, gpu.stream)
             if on_device:

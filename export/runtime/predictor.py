@@ -188,7 +188,9 @@ class Predictor:
             raise ValueError("Predictor takes a list of images. Put a single image in a list")
         if isinstance(images, str | os.PathLike):
             raise ValueError("Predictor takes a list of images. Put a single path in a list")
-        if proposals is not None and ("proposals" not in self.inputs or len(proposals) != len(images) or self.metadata.tile):
+        if proposals is not None and (
+            "proposals" not in self.inputs or len(proposals) != len(images) or self.metadata.tile
+        ):
             raise ValueError("proposals are for a model with no RPN, one array for each image, and without tiles")
         self._follow_fork()
         if self.metadata.tile:
@@ -275,7 +277,9 @@ class Predictor:
 
         grid = Grid(image.shape, metadata.tile or 0, options["overlap"])
         found = detect_in_tiles(image, grid, detect, metadata.kinds, step, done, progress)
-        return finished(found, grid.size, metadata.kinds, metadata.paste == "aligned", self._mask_form, metadata.mask_threshold)
+        return finished(
+            found, grid.size, metadata.kinds, metadata.paste == "aligned", self._mask_form, metadata.mask_threshold
+        )
 
     def _detect(self, frames: list[Array]) -> list[Found]:
         return self._run(frames, self._mask_form)
@@ -300,7 +304,9 @@ class Predictor:
             for name in (
                 name for name, kind in kinds.items() if kind == "masks" and not (gpu_pastes and name == "masks")
             ):
-                found[name] = finish_masks(found[name], found["boxes"], original, aligned, form, self.metadata.mask_threshold)
+                found[name] = finish_masks(
+                    found[name], found["boxes"], original, aligned, form, self.metadata.mask_threshold
+                )
             results.append(found)
         if isinstance(self._steps, OnGpu):
             self._steps.deliver(results, originals, form, aligned, self._on_device)

@@ -149,7 +149,9 @@ def _join(every: Found, parts: NDArray[Any], union: NDArray[Any], kinds: Mapping
     every["boxes"][parts[0]], every["scores"][parts[0]] = union, every["scores"][parts].max()
 
 
-def finished(found: Found, size: Sequence[int], kinds: Mapping[str, str], aligned: bool, form: str, threshold: float = 0.5) -> Found:
+def finished(
+    found: Found, size: Sequence[int], kinds: Mapping[str, str], aligned: bool, form: str, threshold: float = 0.5
+) -> Found:
     """With the masks in one of Predictor's forms."""
     result = found | {"boxes": np.minimum(found["boxes"], np.array([size[1], size[0]] * 2, np.float32))}
     for name in (name for name in found if kinds.get(name) == "masks"):

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .flags import add_config_flags, SOURCE, WEIGHTS, add_bands, add_thresholds, count, given, refuse_to_replace, size
+from .flags import SOURCE, WEIGHTS, add_bands, add_config_flags, add_thresholds, count, given, refuse_to_replace, size
 from .output import note, say
 
 SUMMARY = "write a model as one ONNX file"

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .flags import add_config_flags, DATA, SOURCE, add_bands, count, given
+from .flags import DATA, SOURCE, add_bands, add_config_flags, count, given
 
 SUMMARY = "train a detector on labelled images, and export it"
 _OPTIONS = (

@@ -6,7 +6,7 @@ import json
 import sys
 import warnings
 
-from .flags import add_config_flags, SOURCE, WEIGHTS, add_run_flags, fraction, given
+from .flags import SOURCE, WEIGHTS, add_config_flags, add_run_flags, fraction, given
 from .output import say
 
 SUMMARY = "check that an export gives its source's detections"

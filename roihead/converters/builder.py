@@ -18,7 +18,11 @@ from .description import Description, Head, Masks, Proposer, Rename
 
 
 def build(description: Description) -> Detector:
-    backbone, proposer, head = WithNecks(description.backbone(), description.necks), description.proposer, description.head
+    backbone, proposer, head = (
+        WithNecks(description.backbone(), description.necks),
+        description.proposer,
+        description.head,
+    )
     if len(head.strides) > len(backbone.channels):
         raise ValueError(f"the head pools {len(head.strides)} maps, but the backbone gives {len(backbone.channels)}")
     rpn: Any = GivenProposals(proposer) if isinstance(proposer, int) else _rpn(proposer, backbone.channels)

@@ -220,7 +220,9 @@ def _validate(model: Detector, plan: Plan, examples: list[Example], ranks: Ranks
     def detect(image: Any) -> list[dict[str, Any]]:
         if plan.tile:
             found = detect_in_tiles(image, Grid(image.shape, plan.tile, 0.2), in_tiles, metadata.kinds, 1)
-            found = finished(found, image.shape[:2], metadata.kinds, metadata.paste == "aligned", "rle", metadata.mask_threshold)
+            found = finished(
+                found, image.shape[:2], metadata.kinds, metadata.paste == "aligned", "rle", metadata.mask_threshold
+            )
         else:
             found = run_in_torch(model, image, metadata, ranks.device)
         return result_rows(found, 0, categories, metadata.is_detectron2)

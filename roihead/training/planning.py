@@ -15,8 +15,8 @@ from torch import nn
 from ..data.objects import Example, kinds_of
 from ..detector import Detector
 from ..export.loading.checkpoints import CHECKPOINTS, Checkpoint
-from ..export.loading.plans import TIMM, Plan, anchor_sides, fit, from_timm
 from ..export.loading.described import read_config
+from ..export.loading.plans import TIMM, Plan, anchor_sides, fit, from_timm
 from ..export.loading.sources import is_config, read_source
 from .crops import cells
 
@@ -82,7 +82,11 @@ def start(plan: Plan, weights: str | None, keeps_size: bool, **of_config: Any) -
     if not is_named(plan.source):
         plan = dataclasses.replace(plan, anchor=None, size=getattr(earlier, "size", None) if keeps_size else plan.size)
     try:
-        built = from_timm(plan, weights) if source.startswith(TIMM) and not earlier else read_source(source, weights, **of_config)[0]
+        built = (
+            from_timm(plan, weights)
+            if source.startswith(TIMM) and not earlier
+            else read_source(source, weights, **of_config)[0]
+        )
     except URLError as error:
         raise OSError(f"cannot download the weights of {source}: {error.reason}. Give --weights FILE") from error
     if not hasattr(built, "backbone"):

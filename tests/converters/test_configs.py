@@ -17,7 +17,6 @@ from roihead.export.loading.sources import read_source
 from support.commands import run
 from support.library_cases import CONFIGS, assert_as_recorded, config_of, detector_on_bytes, weights_of
 
-
 from roihead.ops.presets import DETECTRON2, MMDETECTION
 
 D2, MM, MM2 = "detectron2_mask", "mmdetection_mask", "mmdetection2_cascade"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -28,6 +29,7 @@ from support.models import random_targets
 from support.null_cuda import assert_stays_on_the_gpu
 
 from roihead import library_path
+from roihead.data.comparison import pair_up
 
 # An export is slow, and these three have each library's box, mask and keypoint branches between them.
 EXPORTED_IN_CI = ("detectron2_cascade", "detectron2_keypoint", "mmdetection_cascade")
@@ -66,6 +68,7 @@ def test_the_model_gives_the_librarys_detections(name, model):
     assert_as_recorded(detector_on_bytes(model), name)
 
 
+@each_export
 def test_on_real_images(name, model, shared):
     assert_as_recorded(detector_on_bytes(model), name, recordings.REAL_IMAGES, shared)
 
@@ -78,6 +81,17 @@ def test_so_does_its_onnx_file(name, onnx_file):
 @each_export
 def test_its_onnx_file_on_real_images(name, onnx_file, shared):
     assert_as_recorded(Predictor(onnx_file), name, recordings.REAL_IMAGES, shared)
+
+
+@each_export
+def test_its_onnx_file_takes_other_batches_and_sizes(name, model, onnx_file):
+    images = [recordings.pixels("blobs")[top:, :right] for top, right in ((460, 300), (600, 250))]
+    given = [list(map(recordings.proposals, images))] * (name in WITHOUT_RPN)
+    for found, expected in zip(
+        Predictor(onnx_file)(images, *given), detector_on_bytes(model)(images, *given), strict=True
+    ):
+        sides = [{key: np.asarray(side[key]) for key in ("boxes", "scores", "labels")} for side in (found, expected)]
+        assert np.mean([pair.agrees({"box": 0.05, "score": 1e-3}) for pair in pair_up(*sides)]) >= 0.9
 
 
 @each_export

@@ -141,5 +141,4 @@ def check_placement(path):
     for _ in range(3):
         with counting() as calls:
             predictor([frame], *given)
-    assert calls.pop("copies", 0) == 2 * len(given)
     assert calls == {"uploads": 1 + 2 * len(given), "replays": 1, "downloads": 1, "syncs": 1}, calls

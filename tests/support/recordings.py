@@ -162,7 +162,9 @@ def record(config, shared, seed=0):
     opener = open_mmdetection2 if versions[library][0] == "2" else open_mmdetection
     model, _, detect = (open_detectron2 if library == "detectron2" else opener)(config)
     small = "weight_beta", "weight_diff"  # which are added to standardised weights
-    tensors = {key: [list(value.shape), 0.01 if key.endswith(small) else 1] for key, value in model.state_dict().items()}
+    tensors = {
+        key: [list(value.shape), 0.01 if key.endswith(small) else 1] for key, value in model.state_dict().items()
+    }
 
     def load():
         indices = {key: value for key, value in model.state_dict().items() if key.endswith("_index")}

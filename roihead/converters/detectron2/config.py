@@ -52,7 +52,10 @@ def describe(values: Mapping[str, Any]) -> Description:
         model.skip("RESNETS.OUT_FEATURES")
         model.only("FPN.FUSE_TYPE", "sum")
         taken = model.choice("FPN.IN_FEATURES", _STAGES, [_STAGES[first:] for first in range(4)])
-        maps, width = {f"p{octave}": 1 << octave for octave in range(6 - len(taken), 7)}, model.whole("FPN.OUT_CHANNELS", 256)
+        maps, width = (
+            {f"p{octave}": 1 << octave for octave in range(6 - len(taken), 7)},
+            model.whole("FPN.OUT_CHANNELS", 256),
+        )
         necks = [functools.partial(FPN, width=width, levels=len(maps), style=_style(model["FPN"]))]
     else:
         model.skip("FPN")
@@ -69,7 +72,9 @@ def describe(values: Mapping[str, Any]) -> Description:
         model.skip("RPN", "ANCHOR_GENERATOR")
     head = model["ROI_HEADS"].part(_head, model, maps, stages, config.whole("TEST.DETECTIONS_PER_IMAGE", 100))
     if not head:
-        model.skip("ROI_BOX_HEAD", "ROI_BOX_CASCADE_HEAD", "ROI_MASK_HEAD", "ROI_KEYPOINT_HEAD", "MASK_ON", "KEYPOINT_ON")
+        model.skip(
+            "ROI_BOX_HEAD", "ROI_BOX_CASCADE_HEAD", "ROI_MASK_HEAD", "ROI_KEYPOINT_HEAD", "MASK_ON", "KEYPOINT_ON"
+        )
     transform = parts.resizing(parts.test_sizes(config), mean, std, order, 32 if has_fpn else 1)
     for section in ("MODEL", "INPUT", "TEST"):
         config[section].check_all_read()
@@ -77,7 +82,10 @@ def describe(values: Mapping[str, Any]) -> Description:
 
     assert stages is not None
     backbone = functools.partial(ResNet, stages[: outputs[-1] + 1], outputs, stem, frozen=frozen, in_channels=len(mean))
-    body, is_cascade = "backbone.bottom_up" if has_fpn else "backbone", model.raw("ROI_HEADS.NAME", "") == "CascadeROIHeads"
+    body, is_cascade = (
+        "backbone.bottom_up" if has_fpn else "backbone",
+        model.raw("ROI_HEADS.NAME", "") == "CascadeROIHeads",
+    )
     renames = [*keys.RESNET, *keys.renames(body, outputs[0] + 2, rpn[0], head, is_cascade)]
     notes = renames, keys.UNUSED, unfollowed, keys.UPDATES, parts.implied(mean, std, rpn[2])
     return Description(transform, backbone, necks, rpn[0], head, rpn[1], *notes)
@@ -90,7 +98,11 @@ def _style(section: Settings) -> Style:
 def _stages(net: Settings) -> tuple[list[Stage], int]:
     """And the stem's width."""
     style = Style(NORMS[net.choice("NORM", "FrozenBN", [name for name in NORMS if name])])
-    depth, groups, dilation = net.choice("DEPTH", 50, DEPTHS), net.whole("NUM_GROUPS", 1), net.whole("RES5_DILATION", 1, 1, 2)
+    depth, groups, dilation = (
+        net.choice("DEPTH", 50, DEPTHS),
+        net.whole("NUM_GROUPS", 1),
+        net.whole("RES5_DILATION", 1, 1, 2),
+    )
     options = {"offset_groups": net.whole("DEFORM_NUM_GROUPS", 1), "modulated": net.flag("DEFORM_MODULATED", False)}
     deforms = [depth >= 50 and net.flag(f"DEFORM_ON_PER_STAGE.{index}", False) for index in range(4)]
     net.skip("DEFORM_ON_PER_STAGE")
@@ -136,7 +148,10 @@ def _rpn(rpn: Settings, model: Settings, maps: Maps) -> tuple[Proposer, dict[str
         "strides": strides,
         "regression_loss": parts.box_loss(rpn, "BBOX_REG_LOSS_TYPE", "SMOOTH_L1_BETA"),
     }
-    moved, weight = [cell + offset * step for cell, step in zip(cells, strides, strict=True)], rpn.real("LOSS_WEIGHT", 1)
+    moved, weight = (
+        [cell + offset * step for cell, step in zip(cells, strides, strict=True)],
+        rpn.real("LOSS_WEIGHT", 1),
+    )
     losses = {"loss_objectness": weight, "loss_rpn_box_reg": weight * rpn.real("BBOX_REG_LOSS_WEIGHT", 1)}
     return Proposer(rpn.wholes("CONV_DIMS", [-1], least=-1), moved, levels, options), losses, cells
 
@@ -180,7 +195,9 @@ def _head(heads: Settings, model: Settings, maps: Maps, resnet: list[Stage] | No
     else:
         box.choice("NAME", "", ["FastRCNNConvFCHead"])
         fc_widths = [box.whole("FC_DIM", 1024)] * box.whole("NUM_FC", 0, 0, 64)
-        layers = functools.partial(layers, size=pool.output_size, widths=_widths(box), fc_widths=fc_widths, style=_style(box))
+        layers = functools.partial(
+            layers, size=pool.output_size, widths=_widths(box), fc_widths=fc_widths, style=_style(box)
+        )
     rules = classes, box.flag("CLS_AGNOSTIC_BBOX_REG", False), box.flag("USE_SIGMOID_CE", False)
     for index, own in enumerate(weights):
         loss = parts.box_loss(box, "BBOX_REG_LOSS_TYPE", "SMOOTH_L1_BETA")

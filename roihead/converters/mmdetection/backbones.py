@@ -162,7 +162,9 @@ def _hrnet(net: Settings) -> Backbone:
 
 
 def _swin(net: Settings) -> Backbone:
-    net.usual(in_channels=3, patch_size=4, strides=(4, 2, 2, 2), patch_norm=True, use_abs_pos_embed=False, qk_scale=None)
+    net.usual(
+        in_channels=3, patch_size=4, strides=(4, 2, 2, 2), patch_norm=True, use_abs_pos_embed=False, qk_scale=None
+    )
     type_of(net["act_cfg"], ["GELU"], "GELU")
     type_of(net["norm_cfg"], ["LN"], "LN")
     net.skip("pretrain_img_size", "convert_weights")
@@ -204,7 +206,9 @@ def _convnext(net: Settings) -> Backbone:
         depth, width = _CONVNEXTS[net.choice("arch", "tiny", _CONVNEXTS)]
         depths, widths = [3, 3, depth, 3], [width << stage for stage in range(4)]
     options = net.real("layer_scale_init_value", 1e-6), net.real("drop_path_rate", 0, most=1)
-    make = functools.partial(convnext, depths, widths, _outputs(net, len(depths)), *options, net.whole("frozen_stages", 0, 0))
+    make = functools.partial(
+        convnext, depths, widths, _outputs(net, len(depths)), *options, net.whole("frozen_stages", 0, 0)
+    )
     return make, [
         (r"body\.shrinks", "body.downsample_layers"),
         (r"body\.norms\.", "body.norm"),

@@ -1,6 +1,5 @@
 """The sections of `roi_head` that pool and that find boxes."""
 
-import dataclasses
 import functools
 from typing import Any
 

@@ -120,7 +120,10 @@ def _context(section: Settings, head: Head, boxes: PyramidRoIAlign, masks: Pyram
     semantic, whole, fused = None, 0, section.raw("semantic_fusion", ["bbox", "mask"])
     if (own := section["semantic_head"]).is_given:
         is_residual = type_of(own, ["FusedSemanticHead", "SCNetSemanticHead"]) == "SCNetSemanticHead"
-        layers, levels = _convolutions(own, is_residual and own.flag("conv_to_res", True)), own.whole("num_ins", most=16)
+        layers, levels = (
+            _convolutions(own, is_residual and own.flag("conv_to_res", True)),
+            own.whole("num_ins", most=16),
+        )
         own.not_followed("loss_seg", "loss_weight")
         own.skip("seg_scale_factor", "ignore_label")
         level = own.whole("fusion_level", least=0, most=levels - 1)
@@ -152,5 +155,8 @@ def _context(section: Settings, head: Head, boxes: PyramidRoIAlign, masks: Pyram
             section.refuse("semantic_roi_extractor.roi_layer", "its size must be a multiple of each other pooler's")
         return lambda channels: WithContext(pool(channels), semantic, shrink, whole)
 
-    head.box_pool, head.mask_pool = with_context(head.box_pool, boxes, "bbox"), with_context(head.mask_pool, masks, "mask")
+    head.box_pool, head.mask_pool = (
+        with_context(head.box_pool, boxes, "bbox"),
+        with_context(head.mask_pool, masks, "mask"),
+    )
     return necks

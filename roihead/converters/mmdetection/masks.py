@@ -75,7 +75,9 @@ def read_point_rend(head: Settings, classes: int, train: Settings, test: Setting
     pooled, steps = extractor.whole("roi_layer.output_size", most=256), test.whole("subdivision_steps", most=8)
     points, areas = test.whole("subdivision_num_points"), [(pooled // 2 << step) ** 2 for step in range(steps + 1)]
     # A size is passed over if the next would be predicted whole.
-    counts = [min(points, area) * (0 < step and (step == steps or points < 4 * area)) for step, area in enumerate(areas)]
+    counts = [
+        min(points, area) * (step > 0 and (step == steps or points < 4 * area)) for step, area in enumerate(areas)
+    ]
     share, times = train.real("importance_sample_ratio", 0.75, most=1), train.real("oversample_ratio", 3, 1)
     return functools.partial(
         PointRend,

@@ -64,7 +64,9 @@ def _grid(neck: Settings) -> Neck:
             neck.choice(f"{name}_trans.{key}", None, [value])
     skipped = [neck.wholes(f"skip_inds.{level}", [], least=0) for level in range(neck.whole("num_outs", most=16))]
     sizes = {"width": width, "inner": neck.whole("inter_channels", width), "pyramids": pyramids}
-    return functools.partial(PyramidGrid, **sizes, skipped=skipped, style=Style(norm_of(norm) if norm.is_given else None))
+    return functools.partial(
+        PyramidGrid, **sizes, skipped=skipped, style=Style(norm_of(norm) if norm.is_given else None)
+    )
 
 
 def _recursive(neck: Settings) -> Neck:
@@ -75,5 +77,9 @@ def _recursive(neck: Settings) -> Neck:
     *widening, last = neck.wholes("aspp_dilations", (1, 3, 6, 1), 4)
     if last != 1:
         neck.refuse("aspp_dilations", "the last must be 1")
-    options = {"second": read_backbone(second)[0], "branch_width": neck.whole("aspp_out_channels"), "widening": widening}
+    options = {
+        "second": read_backbone(second)[0],
+        "branch_width": neck.whole("aspp_out_channels"),
+        "widening": widening,
+    }
     return functools.partial(Recursive, pyramid=_fpn(neck), **options)
