@@ -50,7 +50,8 @@ class Inference(nn.Module):
         if not isinstance(self.model, Detector):
             found = self._run_head(given[:-2], given[-2], given[-1], image_sizes, thresholds=thresholds)
         elif self.takes_proposals:
-            found = self._run_head(*self.model.take_given(*given, image_sizes), image_sizes, thresholds=thresholds)
+            taken = self.model.take_given(given[0], given[1], given[2], image_sizes)
+            found = self._run_head(*taken, image_sizes, thresholds=thresholds)
         elif self.thresholds or self.details:
             found = self._run_head(*self.model.propose(given[0], image_sizes), image_sizes, thresholds=thresholds)
         else:

@@ -96,7 +96,7 @@ class _Runner:
         raise FileNotFoundError(f"it reads detectron2's own configs, but {lack}. Name a checkout with --detectron2")
 
     def sections(self, path: Path) -> dict[str, Any]:
-        kinds = dict | DictConfig | ListConfig
+        kinds = dict, DictConfig, ListConfig
         return {k: v for k, v in self._run(path).items() if isinstance(v, kinds) and not k.startswith("_")}
 
     def _run(self, path: Path) -> dict[str, Any]:

@@ -57,9 +57,10 @@ class Predictor:
 
     Args:
         masks: the form of a Mask R-CNN's masks. "float" is torchvision's, probabilities [N, 1, H, W]. "bool" is where
-            those reach the file's threshold, mostly a half. "rle" is the same as a list of COCO's run-length dicts, and "polygons" as a list
-            of COCO's lists of outlines. "labels" is one int32 [H, W] image that numbers the detections from 1, where
-            the higher score wins. "unpasted" is the probabilities within each box, [N, 1, M, M].
+            those reach the file's threshold, mostly a half. "rle" is the same as a list of COCO's run-length dicts, and
+            "polygons" as a list of COCO's lists of outlines. "labels" is one int32 [H, W] image that numbers the
+            detections from 1, where the higher score wins. "unpasted" is the probabilities within each box,
+            [N, 1, M, M].
         provider: "cuda" or "cpu". It is an error if that one does not start. By default CUDA where it is installed.
         score_thresh, nms_thresh: for a file that takes its thresholds as inputs. By default the model's own.
         device: the GPU, as 1 or "cuda:1", or "cpu". By default the thread's current GPU. That stays as it was.
@@ -197,7 +198,8 @@ class Predictor:
             return [self._in_tiles(image, index) for index, image in enumerate(images)]
         frames = (self._frame(image, index) for index, image in enumerate(images))
         runs = itertools.groupby(frames, lambda frame: self._takes_frames and frame.shape)
-        step, detections = min(max(self._options["batch_size"], self._runner.least[0]), self._runner.most[0]), []
+        step = min(max(self._options["batch_size"], self._runner.least[0]), self._runner.most[0])
+        detections: list[Found] = []
         for _, run in runs:
             while batch := list(itertools.islice(run, step)):
                 own = None if proposals is None else proposals[len(detections) : len(detections) + len(batch)]

@@ -121,7 +121,7 @@ def _head(head: Head, channels: int) -> RoIHead:
             stage.iou,
             stage.preset.coder_weights,
             loss_weight=stage.weight,
-            mask_layers=stage.masks and nn.Sequential(*_mask_layers(stage.masks, width)),
+            mask_layers=nn.Sequential(*_mask_layers(stage.masks, width)) if stage.masks else None,
             preset=stage.preset,
             classifier=stage.classifier,
             regression_loss=stage.regression_loss,

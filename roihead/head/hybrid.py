@@ -65,7 +65,7 @@ class MaskChain(nn.Module):
         self, channels: int, stages: Sequence[Callable[[int], tuple[nn.Module, nn.Module | None]]], style: Style
     ) -> None:
         super().__init__()
-        self.stages = nn.ModuleList()
+        self.stages: Any = nn.ModuleList()
         for index, stage in enumerate(stages):
             layers, predictor = stage(channels)
             self.stages.append(_Link(layers, style.block(channels, channels, 1) if index else None, predictor))

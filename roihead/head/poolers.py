@@ -1,5 +1,6 @@
 """Poolers with layers of their own, which pool each level apart."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -41,8 +42,8 @@ class _Offsets(nn.Module):
     def __init__(self, features: int, hidden: int, bins: int, modulated: bool) -> None:
         super().__init__()
 
-        def layers(*widths: int) -> list[nn.Module]:
-            linear = [nn.Linear(before, width) for before, width in zip(widths, widths[1:], strict=False)]
+        def layers(*widths: int) -> list[Any]:
+            linear = [nn.Linear(before, width) for before, width in itertools.pairwise(widths)]
             for parameter in linear[-1].parameters():
                 nn.init.zeros_(parameter)
             return [part for layer in linear for part in (layer, nn.ReLU())][:-1]
@@ -58,7 +59,7 @@ class DeformablePooler(nn.Module):
         super().__init__()
         bins = pool.output_size[0] * pool.output_size[1]
         self.pool, self.gamma = pool, gamma
-        self.roi_layers = nn.ModuleList(_Offsets(channels * bins, hidden, bins, modulated) for _ in pool.scales)
+        self.roi_layers: Any = nn.ModuleList(_Offsets(channels * bins, hidden, bins, modulated) for _ in pool.scales)
 
     def forward(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
         plain, (height, width) = self.pool(features, boxes, image_index), self.pool.output_size

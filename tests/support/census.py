@@ -56,6 +56,9 @@ def of_mmdet():
 
 def tell(library, output):
     shapes, rows = {}, {}
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )  # for SyncBN
     for path, text, build in globals()[f"of_{library}"]():
         for device in ("meta", "cpu") * (text not in shapes):
             try:

@@ -20,7 +20,9 @@ from pycocotools.mask import encode
 
 REAL_IMAGES = ("bccd/images/BloodImage_00000.jpg", "nuclei/images/c35e6e3ea39a.png")  # one shrinks, and one grows
 _SPREADS = {"anchor_deltas": 0.3, "rpn_reg": 0.3, "cls_score": 1.5, "fc_cls": 1.5, "predictor": 3, "conv_logits": 3}
-_SPREADS |= {"conv2_offset": 0.3}
+_SPREADS |= dict.fromkeys(
+    ["conv2_offset", "query_conv", "key_conv", "appr_geom_fc_x", "appr_geom_fc_y", "proj_conv"], 0.3
+)
 
 
 def read(path):

@@ -103,7 +103,10 @@ def _stages(net: Settings) -> tuple[list[Stage], int]:
         net.whole("NUM_GROUPS", 1),
         net.whole("RES5_DILATION", 1, 1, 2),
     )
-    options = {"offset_groups": net.whole("DEFORM_NUM_GROUPS", 1), "modulated": net.flag("DEFORM_MODULATED", False)}
+    options: dict[str, Any] = {
+        "offset_groups": net.whole("DEFORM_NUM_GROUPS", 1),
+        "modulated": net.flag("DEFORM_MODULATED", False),
+    }
     deforms = [depth >= 50 and net.flag(f"DEFORM_ON_PER_STAGE.{index}", False) for index in range(4)]
     net.skip("DEFORM_ON_PER_STAGE")
     stages = [

@@ -91,7 +91,10 @@ def read_stage(call: Settings, like: Stage) -> Stage:
     """`like` with the arguments that go to each block."""
     kinds = ["BottleneckBlock", "DeformBottleneckBlock", "BasicBlock"]
     kind = target_of(call, kinds, "block_class") if "block_class" in call else None
-    options = {"offset_groups": call.whole("deform_num_groups", 1), "modulated": call.flag("deform_modulated", False)}
+    options: dict[str, Any] = {
+        "offset_groups": call.whole("deform_num_groups", 1),
+        "modulated": call.flag("deform_modulated", False),
+    }
     return dataclasses.replace(
         like,
         inner=call.whole("bottleneck_channels", like.inner),
@@ -122,7 +125,7 @@ def _resnet(call: Settings, channels: int) -> Backbone:
         target_of(given, ["make_default_stages"])
         depth = given.choice("depth", None, DEPTHS)
         width, block = (256, Bottleneck) if depth >= 50 else (64, basic_block)
-        plain = [Stage(n, width << i, 64 << i, Style(), 1 + (i > 0), block=block) for i, n in enumerate(DEPTHS[depth])]  # type: ignore[arg-type]
+        plain = [Stage(n, width << i, 64 << i, Style(), 1 + (i > 0), block=block) for i, n in enumerate(DEPTHS[depth])]
         stages = [read_stage(given, stage) for stage in plain]
     strides = {f"res{i + 2}": 4 * math.prod(x.stride for x in stages[: i + 1]) for i in range(len(stages))}
     maps, norm = _outputs(call, strides), style_of(stem, "norm", "BN")
@@ -162,7 +165,8 @@ def _swin(call: Settings, channels: int) -> Backbone:
     depths = call.wholes("depths", (2, 2, 6, 2))
     outputs = call.choice("out_indices", range(4), [list(range(first, len(depths))) for first in range(len(depths))])
     heads, side = call.wholes("num_heads", (3, 6, 12, 24), len(depths)), call.whole("window_size", 7, most=256)
-    options = _block_options(call, 0.2) | {"merges_by_channel": False, "frozen": call.whole("frozen_stages", -1, -1)}
+    options = _block_options(call, 0.2)
+    options |= {"merges_by_channel": False, "frozen": call.whole("frozen_stages", -1, -1)}
     make = functools.partial(swin, call.whole("embed_dim", 96), depths, heads, side, outputs, **options)
     return Backbone(make, {f"p{index}": 4 << index for index in outputs}, keys.SWIN)
 

@@ -117,7 +117,8 @@ def _is_on(section: Settings, key: str, stage: int, default: bool) -> bool:
 def _extras(net: Settings, stage: int) -> dict[str, Any]:
     """What a stage's bottlenecks have beside the usual layers."""
     extras: dict[str, Any] = {"inside": {}, "after": {}}
-    if "dcn" in net and (middle := deformable(net["dcn"])) and _is_on(net, "stage_with_dcn", stage, False):
+    middle = deformable(net["dcn"]) if "dcn" in net else None
+    if middle is not None and _is_on(net, "stage_with_dcn", stage, False):
         extras["middle"] = middle
     if "sac" in net:
         type_of(net["sac"], ["SAC"])

@@ -72,7 +72,7 @@ def read_shared(layers: Settings) -> Part:
     return shared_stage(stage, layers.flag("norm_eval", True))
 
 
-def normalising(section: Settings) -> dict[str, float]:
+def normalising(section: Settings) -> dict[str, Any]:
     temperature = section.real("tempearture", 20)  # as MMDetection spells it
     return {"temperature": temperature, "power": section.real("power", 1), "eps": section.real("eps", 1e-6)}
 

@@ -63,7 +63,7 @@ def _grid(neck: Settings) -> Neck:
         for key, value in (usual | ({} if name == "output" else {"norm_cfg": norm.peek()})).items():
             neck.choice(f"{name}_trans.{key}", None, [value])
     skipped = [neck.wholes(f"skip_inds.{level}", [], least=0) for level in range(neck.whole("num_outs", most=16))]
-    sizes = {"width": width, "inner": neck.whole("inter_channels", width), "pyramids": pyramids}
+    sizes: dict[str, Any] = {"width": width, "inner": neck.whole("inter_channels", width), "pyramids": pyramids}
     return functools.partial(
         PyramidGrid, **sizes, skipped=skipped, style=Style(norm_of(norm) if norm.is_given else None)
     )
@@ -77,7 +77,7 @@ def _recursive(neck: Settings) -> Neck:
     *widening, last = neck.wholes("aspp_dilations", (1, 3, 6, 1), 4)
     if last != 1:
         neck.refuse("aspp_dilations", "the last must be 1")
-    options = {
+    options: dict[str, Any] = {
         "second": read_backbone(second)[0],
         "branch_width": neck.whole("aspp_out_channels"),
         "widening": widening,

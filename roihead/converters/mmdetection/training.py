@@ -24,10 +24,15 @@ def sampler(stage: Settings, default: Sampler, is_rpn: bool = False) -> Sampler:
     own.usual(neg_pos_ub=-1, add_gt_as_proposals=not is_rpn)
     stage.usual(pos_weight=-1, allowed_border=-1)
     stage.skip("debug", "mask_size", "assigner.gpu_assign_thr")
-    kinds = {"RandomSampler": Sampler, "IoUBalancedNegSampler": IoUBalancedSampler, "OHEMSampler": OHEMSampler}
+    kinds: dict[str, type[Sampler]] = {
+        "RandomSampler": Sampler,
+        "IoUBalancedNegSampler": IoUBalancedSampler,
+        "OHEMSampler": OHEMSampler,
+    }
     kind: Any = own["neg_sampler"] if own["type"].peek() == "CombinedSampler" else own
     own.skip("type")
-    name, options = type_of(kind, list(kinds)[: 2 if is_rpn else 3], "RandomSampler") if kind.is_given else "", {}
+    name = type_of(kind, list(kinds)[: 2 if is_rpn else 3], "RandomSampler") if kind.is_given else ""
+    options: dict[str, Any] = {}
     if name == "IoUBalancedNegSampler":
         kind.usual(floor_thr=-1, floor_fraction=0)
         options = {"bins": kind.whole("num_bins", 3)}
@@ -75,7 +80,7 @@ def regression_loss(head: Settings, default_beta: float) -> tuple[nn.Module, flo
         loss.skip("eps")
         made = IoULoss(_OVERLAPS[kind])
     elif kind == "BalancedL1Loss":
-        made = BalancedL1Loss(*(loss.real(*pair, 0.01) for pair in (("alpha", 0.5), ("gamma", 1.5), ("beta", 1))))
+        made = BalancedL1Loss(loss.real("alpha", 0.5, 0.01), loss.real("gamma", 1.5, 0.01), loss.real("beta", 1, 0.01))
     else:
         made = SmoothL1Loss(0 if kind == "L1Loss" else loss.real("beta", 1 if loss.is_given else default_beta))
     return made, weight_of(loss)

@@ -86,4 +86,4 @@ class SpatialAttention(nn.Module):
 
     def _by_head(self, distances: Tensor) -> Tensor:
         """From [y, k, m * d] to [m, y, d, k]."""
-        return distances.unflatten(2, [self.heads, -1]).permute(2, 0, 3, 1) / math.sqrt(2)
+        return torch.unflatten(distances, 2, [self.heads, -1]).permute(2, 0, 3, 1) / math.sqrt(2)

@@ -10,7 +10,11 @@ from ...ops import deform_conv2d
 
 
 class Deformable(nn.Conv2d):
-    """Predicts where to sample (Dai et al., 2017) and, if it is `modulated`, each sample's weight (Zhu et al., 2019)."""
+    """Predicts where to sample (Dai et al., 2017) and, if `modulated`, each sample's weight (Zhu et al., 2019)."""
+
+    if TYPE_CHECKING:  # pairs
+        stride: Any
+        dilation: Any
 
     def __init__(self, *sizes: Any, bias: bool, offset_groups: int, modulated: bool) -> None:
         super().__init__(*sizes, bias=bias)  # type: ignore[misc]
@@ -52,10 +56,11 @@ class Standardised(nn.Conv2d):
         if self.weight_gamma is None:
             return (self.weight - mean) / (variance.sqrt() + 1e-5)
         else:
-            return (self.weight - mean) / (variance + 1e-5).sqrt() * self.weight_gamma + self.weight_beta
+            return torch.addcmul(self.weight_beta, (self.weight - mean) / (variance + 1e-5).sqrt(), self.weight_gamma)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, self.filters(), self.bias)
+        result: Tensor = self._conv_forward(input, self.filters(), self.bias)
+        return result
 
     def fold(self) -> None:
         """Standardises once and for all, which suits a copy that will not train."""
@@ -64,6 +69,10 @@ class Standardised(nn.Conv2d):
 
 class Switchable(Standardised):
     """DetectoRS's (Qiao et al., 2021): each pixel mixes the convolution with one of three times its dilation."""
+
+    if TYPE_CHECKING:  # pairs
+        stride: Any
+        dilation: Any
 
     def __init__(self, *sizes: Any, bias: bool, deformable: bool) -> None:
         super().__init__(*sizes, bias=bias, adaptive=True)

@@ -29,7 +29,13 @@ class HRNet(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         x = self.layer1(self.bn2(self.conv2(self.bn1(self.conv1(images)).relu_())).relu_())
-        maps: list[Tensor] = self.stage2([layers(x) for layers in self.transition1])
-        maps = self.stage3(maps + [self.transition2[-1](maps[-1])])  # noqa: RUF005, since TorchScript has no `*`
-        maps = self.stage4(maps + [self.transition3[-1](maps[-1])])  # noqa: RUF005
+        maps: list[Tensor] = [layers(x) for layers in self.transition1]
+        for block in self.stage2:  # TorchScript cannot call timm's own sequence of them
+            maps = block(maps)
+        maps = maps + [self.transition2[-1](maps[-1])]  # noqa: RUF005, since TorchScript has no `*`
+        for block in self.stage3:
+            maps = block(maps)
+        maps = maps + [self.transition3[-1](maps[-1])]  # noqa: RUF005
+        for block in self.stage4:
+            maps = block(maps)
         return maps

@@ -1,13 +1,14 @@
 """ResNet, and what shares its plan: ResNeXt, RegNet, Res2Net and ResNeSt."""
 
+import collections
 import dataclasses
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
-from torchvision.models.regnet import BlockParams
 from torchvision.models.resnet import BasicBlock
 from torchvision.ops import SqueezeExcitation
 
@@ -100,11 +101,14 @@ class Stage:
 
 def regnet_stages(like: Stage, depth: int, first: int, slope: float, step: float, group: int) -> list[Stage]:
     """From the parameters w_0, w_a and w_m of Radosavovic et al. (2020), and the width of a group."""
-    plan = BlockParams.from_init_params(depth, first, slope, step, group)
-    return [
-        dataclasses.replace(like, blocks=blocks, width=width, inner=width, groups=width // group_width)
-        for blocks, width, group_width in zip(plan.depths, plan.widths, plan.group_widths, strict=True)
-    ]
+    powers = collections.Counter(round(math.log(1 + block * slope / first, step)) for block in range(depth))
+    stages = []
+    for power, blocks in powers.items():  # torchvision's rounding would give other widths
+        width = 8 * round(first * step**power / 8)
+        groups = round(width / min(group, width))
+        width = groups * min(group, width)
+        stages.append(dataclasses.replace(like, blocks=blocks, width=width, inner=width, groups=groups))
+    return stages
 
 
 class ResNet(nn.ModuleDict):

@@ -1,5 +1,6 @@
 """The plan that Swin and ConvNeXt share, and ConvNeXt (Liu et al., 2022), from timm's blocks."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -44,7 +45,7 @@ def convnext(
 ) -> Staged:
     block = from_timm("models.convnext", "ConvNeXt").ConvNeXtBlock
     shrinks = [nn.Sequential(nn.Conv2d(3, widths[0], 4, 4), ChannelNorm(widths[0], 1e-6))]
-    for before, width in zip(widths, widths[1:], strict=False):
+    for before, width in itertools.pairwise(widths):
         shrinks.append(nn.Sequential(ChannelNorm(before, 1e-6), nn.Conv2d(before, width, 2, 2)))
     stages = [
         nn.Sequential(*(block(width, ls_init_value=scale or None, drop_path=rate) for rate in rates))

@@ -25,7 +25,8 @@ class _Positions(nn.Module):
         down = grid @ self.rel_pos_h[self.index].transpose(1, 2)
         across = (grid.transpose(1, 2) @ self.rel_pos_w[self.index].transpose(1, 2)).transpose(1, 2)
         area = self.side * self.side
-        return (down.unsqueeze(4) + across.unsqueeze(3)).reshape(query.size(0), -1, query.size(2), area, area)
+        both: Tensor = down.unsqueeze(4) + across.unsqueeze(3)
+        return both.reshape(query.size(0), -1, query.size(2), area, area)
 
 
 class ViT(nn.Module):
