@@ -6,7 +6,20 @@ from pathlib import Path
 
 import torch
 
-from . import deformable, detectors, frames, instances, library, report, runtimes, scaling, tiles, training, workloads
+from . import (
+    deformable,
+    detectors,
+    frames,
+    instances,
+    library,
+    oriented,
+    report,
+    runtimes,
+    scaling,
+    tiles,
+    training,
+    workloads,
+)
 from .timing import compare
 from .workloads import Setup
 
@@ -27,6 +40,7 @@ TABLES = {
     },
     "Other cases": {"cases": workloads.pooling_cases, "real": detectors.real_proposals, "masks": runtimes.sparse_masks},
     "The op library": {"drop-ins": library.drop_ins, "crop": library.crops, "targets": training.targets},
+    "Oriented boxes": {"rotated": oriented.beside_mmcv, "angle": oriented.beside_upright},
     "Deformable and precise ops": {"deform-conv": deformable.convolutions, "deform-pool": deformable.poolers},
 }
 GROUPS = [

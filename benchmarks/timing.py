@@ -1,5 +1,6 @@
 """The clock."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -41,6 +42,7 @@ def medians(calls: Sequence[Callable[[], Any]], on_gpu: bool, repeats: int) -> l
 def compare(workload: Workload, on_gpu: bool, repeats: int) -> Comparison:
     for _ in range(2):  # TorchScript specialises a graph on its first calls
         workload.ours()
-    torch.testing.assert_close(workload.ours(), workload.peer(), rtol=0, atol=workload.tolerance)
+    if workload.tolerance < math.inf:
+        torch.testing.assert_close(workload.ours(), workload.peer(), rtol=0, atol=workload.tolerance)
     ours, peer = medians([workload.ours, workload.peer], on_gpu, repeats)
     return Comparison(workload.name, ours / workload.calls, workload.peer_name, peer / workload.calls)

@@ -103,7 +103,7 @@ def as_lines(report: Mapping[str, Any]) -> list[str]:
         "{images} images, {detections} detections: {matched} have a partner, and {agreeing} agree".format(**report)
     )
     for kind, pair in report["worst"].items():
-        unit = {"score": "", "mask": " of IoU"}.get(kind, " px")
+        unit = {"score": "", "angle": " degrees", "mask": " of IoU"}.get(kind, " px")
         amount = f"{pair['differences'][kind]:.2g}{unit} (tolerance {report['tolerances'][kind]})"
         lines.append(f"  worst {kind}: {amount}, {place(pair)}")
     lines += [f"  only in the {pair['only_in']}: {place(pair)}" for pair in report["unmatched"]]
@@ -123,6 +123,8 @@ def _as_exported(source: nn.Module, predictor: Predictor) -> tuple[nn.Module, di
         raise ValueError(f"the source has {expected.num_classes} classes, but the export {actual.num_classes}")
     if unlike := {"masks", "keypoints"} & (set(own.roi_heads.output_names) ^ set(predictor.outputs)):
         raise ValueError(f"only one of the source and the export has {unlike.pop()}")
+    if expected.oriented != actual.oriented:
+        raise ValueError("only one of the source and the export is oriented")
     changes = Overrides.of(actual).changes(Overrides.of(expected))
     if changes or library_of(source) != "torchvision":
         source = Overrides(**changes).apply(own)  # type: ignore[arg-type]

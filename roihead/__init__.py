@@ -6,7 +6,7 @@ from ._lazy import lazy_names
 from ._native import library_path
 
 if TYPE_CHECKING:
-    from . import export, head, ops
+    from . import export, head, ops, rotated
     from .converters import convert
     from .detector.build import build_detector
     from .export.runtime.evaluate import evaluate
@@ -22,8 +22,19 @@ else:
             "evaluate": ".export.runtime.evaluate",
             "train": ".training",
         },
-        submodules=("export", "head", "ops"),
+        submodules=("export", "head", "ops", "rotated"),
     )
 
-__all__ = ["RoIHead", "build_detector", "convert", "evaluate", "export", "head", "library_path", "ops", "train"]
+__all__ = [
+    "RoIHead",
+    "build_detector",
+    "convert",
+    "evaluate",
+    "export",
+    "head",
+    "library_path",
+    "ops",
+    "rotated",
+    "train",
+]
 __version__ = "0.1.0"

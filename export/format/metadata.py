@@ -93,6 +93,7 @@ class Metadata:
     max_proposals: Count | None = None
     tile: Annotated[int, Meta(ge=1, le=MOST_SIDE)] | None = None  # the side of the windows that it was trained on
     # Any of these makes it format 2. The last two are as in `Bands`.
+    oriented: bool = False  # whether boxes have 5 numbers
     mask_threshold: Annotated[float, Meta(ge=0, le=1)] = 0.5
     bands: Annotated[list[Count], Meta(min_length=1)] | None = None
     value_range: Annotated[list[float], Meta(min_length=2, max_length=2)] | None = None
@@ -124,7 +125,7 @@ class Metadata:
     @property
     def kinds(self) -> dict[str, str]:
         """Those of the built-in outputs too."""
-        return {**(self.output_kinds or {}), **BUILT_IN_KINDS}
+        return {**(self.output_kinds or {}), **BUILT_IN_KINDS, "boxes": "oriented" if self.oriented else "boxes"}
 
     def padded(self, size: Sequence[int]) -> Size:
         height, width = (-(-side // self.size_multiple) * self.size_multiple for side in size)
@@ -137,7 +138,9 @@ class Metadata:
         is_first = (
             self.pixel_format.is_plain and self.mask_threshold == 0.5 and (not self.resize or self.resize.min_size)
         )
-        return json.dumps({"format": 1 if is_first else 2, **dataclasses.asdict(self)}, indent=indent)
+        return json.dumps(
+            {"format": 1 if is_first and not self.oriented else 2, **dataclasses.asdict(self)}, indent=indent
+        )
 
     @classmethod
     def from_json(cls, text: str | None, source: PathLike) -> "Metadata":

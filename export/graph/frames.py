@@ -1,5 +1,7 @@
 """Wraps a detector's graph, so that it takes uint8 frames and answers in their pixels."""
 
+import math
+
 import onnx
 
 from roihead._table import DOMAIN, op_table
@@ -24,10 +26,13 @@ def take_frames(graph: onnx.GraphProto, metadata: Metadata, batch: int | None, f
     first = len(g.nodes)
     ratios = g.Pad(Value(g, "frames.ratios"), [0, 0, 0, 1], 1.0)
     for output in graph.output:
-        if (kind := metadata.kinds.get(name := output.name)) not in ("boxes", "points"):
+        if (kind := metadata.kinds.get(name := output.name)) not in ("boxes", "oriented", "points"):
             continue
         for names in (side for node in graph.node for side in (node.input, node.output)):
             names[:] = [f"{name}.resized" if other == name else other for other in names]
+        if kind == "oriented":
+            _name(_scaled(g, Value(g, f"{name}.resized"), ratios.unsqueeze(1)), name)
+            continue
         _, *axes, last = output.type.tensor_type.shape.dim
         index = [1, 0, 1, 0] if kind == "boxes" else [1, 0] + [2] * (last.dim_value - 2)  # of the ratios y, x and 1
         _name(Value(g, f"{name}.resized") * ratios.take(index, 1).unsqueeze(*range(1, len(axes) + 1)), name)
@@ -41,6 +46,16 @@ def take_frames(graph: onnx.GraphProto, metadata: Metadata, batch: int | None, f
     del graph.input[:], graph.node[:]
     graph.input.extend(inputs)
     graph.node.extend(nodes)
+
+
+def _scaled(g: Graph, boxes: Value, ratios: Value) -> Value:
+    """As `scaled` in head/oriented.py."""
+    y, x, angle = ratios.narrow(0, 1), ratios.narrow(1, 2), boxes.narrow(4, 5)
+    cos, sin = g.Cos(angle * (math.pi / 180)), g.Sin(angle * (math.pi / 180))
+    stretches = (g.Sqrt(a * a + b * b) for a, b in ((x * cos, y * sin), (x * sin, y * cos)))
+    centre, sides = boxes.narrow(0, 2) * g.Concat(x, y, axis=2), boxes.narrow(2, 4) * g.Concat(*stretches, axis=2)
+    turn = g.Atan((x - y) * sin * cos / (y * cos * cos + x * sin * sin))
+    return g.Concat(centre, sides, angle + turn * (180 / math.pi), axis=2)
 
 
 def _name(value: Value, name: str) -> None:

@@ -48,6 +48,7 @@ def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Me
         output_kinds=own or None,
         paste=None if not has_masks else "aligned" if head.aligned_masks else "torchvision",
         mask_threshold=getattr(head, "mask_threshold", 0.5) if has_masks else 0.5,
+        oriented=getattr(head, "oriented", False),
         num_classes=head.num_classes,
         background=head.num_classes - 1 if head.background_last else 0,
         score_threshold=head.score_thresh,

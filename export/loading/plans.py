@@ -10,10 +10,20 @@ from torch import nn
 
 from roihead.converters import convert
 from roihead.detector import Detector
-from roihead.head import BoxLayers, KeypointLayers, MaskLayers, MaskPredictor, MaskScoring, Sampler, SeesawClassifier
+from roihead.head import (
+    BoxLayers,
+    KeypointLayers,
+    MaskLayers,
+    MaskPredictor,
+    MaskScoring,
+    Sampler,
+    SeesawClassifier,
+    SmoothL1Loss,
+)
 from roihead.head.hybrid import MaskChain
+from roihead.head.oriented import OrientedCoder
 from roihead.head.point_rend import PointRend
-from roihead.ops import Preset, PyramidRoIAlign
+from roihead.ops import Detections, Preset, PyramidRoIAlign
 
 from .checkpoints import Checkpoint
 
@@ -38,6 +48,7 @@ class Plan:
     value_range: list[float] | None = None
     mean: list[float] | None = None  # of each channel, where there are bands or a range
     std: list[float] | None = None
+    oriented: bool = False
 
     @classmethod
     def of(cls, checkpoint: Checkpoint | None) -> "Plan | None":
@@ -72,6 +83,7 @@ def from_timm(plan: Plan, weights: str | None) -> Detector:
         backbone,
         classes,
         plan.masks,
+        plan.oriented,
         num_keypoints=plan.keypoints,
         aspect_ratios=plan.aspect_ratios,
         preset=preset,
@@ -83,6 +95,8 @@ def fit(source: nn.Module, plan: Plan) -> Detector:
     """The model with the plan's classes, keypoints, sizes and limits. One that is ours already is changed in place."""
     model = source if isinstance(source, Detector) else convert(source)
     head, rpn, classes = model.roi_heads, model.rpn, len(plan.class_names) + 1
+    if plan.oriented and not head.oriented:
+        _orient(model)
     if (before := head.num_classes) != classes:
         for stage in (head, *head.cascade):
             for name in ("cls_score", "bbox_pred"):
@@ -127,6 +141,26 @@ def fit(source: nn.Module, plan: Plan) -> Detector:
             _take_channels(next(x for x in model.backbone.modules() if isinstance(x, nn.Conv2d)), len(plan.mean))
         transform.image_mean, transform.image_std = list(plan.mean), list(plan.std)
     return model
+
+
+def _orient(model: Detector) -> None:
+    """It keeps all its weights but those that refine a box."""
+    from roihead.detector.build import orient
+
+    head = model.roi_heads
+    if len(head.output_names) > len(Detections._fields) or type(head.box_roi_pool) is not PyramidRoIAlign:
+        raise ValueError(
+            "only a model that finds boxes alone, by RoIAlign, can be made oriented. Choose another --model"
+        )
+    orient(model.rpn)
+    for stage in (head, *head.cascade):
+        stage.coder, stage.box_loss.regression_loss = (
+            OrientedCoder(Preset(coder_weights=stage.coder.weights)),
+            SmoothL1Loss(),
+        )
+        _resize(stage.box_predictor.bbox_pred, stage.box_predictor.bbox_pred.out_features // 4 * 5, 0.001)
+    head.oriented = head.box_roi_pool.oriented = head.box_roi_pool.aligned = True
+    head.output_kinds["boxes"], head.suppression = "oriented", None
 
 
 def _take_channels(layer: nn.Conv2d, count: int) -> None:

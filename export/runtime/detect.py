@@ -46,8 +46,8 @@ class Job:
     """Each image's rows go to the journal first. That stays if anything failed, for another try at just that.
 
     Attributes:
-        saves: what to write beside results.json, of "pictures", "geojson", "labels" and "csv".
-        least_score: of the detections in those.
+        saves: what to write beside results.json, of "pictures", "geojson", "labels", "csv" and "dota".
+        least_score: of the detections in those, except the last, which is for scoring.
     """
 
     predictor: Predictor
@@ -166,6 +166,11 @@ class Job:
             tables = (forms.measure(path, self._shown(rows), forms.place_of(path)) for path, rows in done.items())
             with replacing(self.folder / "objects.csv") as draft:
                 forms.write_table(draft, itertools.chain.from_iterable(tables))
+        if "dota" in self.saves:
+            metadata, stems = self.predictor.metadata, _stems(ids)
+            names = [metadata.name_of(x) for x in range(metadata.num_classes or 0) if x != metadata.background]
+            names = [category["name"] for category in self._categories.values()] if self.listed else names
+            forms.write_dota(self.folder / "dota", {stems[path]: rows for path, rows in done.items()}, names)
         self.outcome.images, self.outcome.detections = len(done), sum(map(len, done.values()))
 
     def _run_video(self, path: Path, lines: Path) -> None:

@@ -42,6 +42,7 @@ def evaluate(
     overlap: float = 0.2,
     bands: Sequence[int] | None = None,
     value_range: Sequence[float] | None = None,
+    oriented: bool = False,
 ) -> dict[str, Any]:
     """Scores an ONNX file or an engine. It needs no torch.
 
@@ -50,6 +51,7 @@ def evaluate(
         split: "train", "val" or "test". By default "val", and all the images where the data has no splits.
         output: a folder for report.json, a plot of precision against recall, and pictures of the worst images.
         provider, tile, overlap, bands, value_range: as in `Predictor`.
+        oriented: scores an upright model as an oriented one always is: by rotated IoU with the objects' rectangles.
 
     Returns:
         `ap`, `ap50` and `ap75`, each with `bbox` and, where they apply, `segm` and `keypoints`. `classes` has each
@@ -62,6 +64,8 @@ def evaluate(
     for problem in labels.problems(splits):
         warnings.warn(problem, stacklevel=2)
     categories = _categories(labels, metadata, data)
+    if oriented := oriented or metadata.oriented:
+        examples = [example.oriented() for example in examples]
     kinds = scored_kinds(examples, predictor.outputs)
     if output is not None:
         Path(output, "worst").mkdir(parents=True, exist_ok=True)
@@ -74,7 +78,7 @@ def evaluate(
             metadata.is_detectron2,
         )
 
-    done = dict(match_each(examples, detect, metadata, kinds))
+    done = dict(match_each(examples, detect, metadata, kinds, oriented))
     scores = Scores(list(done.values()))
     best = scores.best_f1()
     wrong = {index: mistakes(matched, best["threshold"]) for index, matched in done.items()}
@@ -113,12 +117,17 @@ def scored_kinds(examples: Sequence[Example], outputs: Sequence[str]) -> list[st
 
 
 def match_each(
-    examples: Sequence[Example], detect: Detect, metadata: Metadata, kinds: Sequence[str], progress: bool = True
+    examples: Sequence[Example],
+    detect: Detect,
+    metadata: Metadata,
+    kinds: Sequence[str],
+    oriented: bool,
+    progress: bool = True,
 ) -> Iterator[tuple[int, Matched]]:
     """By the example's index. A damaged image is named and skipped."""
     for index, example in enumerate(tqdm(examples, "scoring", disable=None if progress else True, leave=False)):
         if (pixels := pixels_of(example.path, example.size, metadata.pixel_format, bool(metadata.tile))) is not None:
-            yield index, match(example.objects, detect(pixels), example.size, kinds)
+            yield index, match(example.objects, detect(pixels), example.size, kinds, oriented)
 
 
 def pixels_of(path: str, size: Size, bands: Bands, is_tiled: bool) -> Raster | Pixels | None:
@@ -177,7 +186,7 @@ def _save_pair(
         x1, y1, x2, y2 = item.box
         points = item.keypoints or ()
         seen = [number for i in range(0, len(points), 3) if points[i + 2] for number in points[i : i + 3]]
-        row: Row = {"category_name": item.name, "bbox": [x1, y1, x2 - x1, y2 - y1], "keypoints": seen}
+        row: Row = {"category_name": item.name, "bbox": item.rectangle or [x1, y1, x2 - x1, y2 - y1], "keypoints": seen}
         truth.append(row | ({"segmentation": item.run_lengths(example.size)} if item.shape else {}))
     sides = [
         draw(pixels, [row | {"category_id": row["category_name"]} for row in side], defaultdict(int, colours))

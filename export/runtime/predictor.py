@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from roihead import rotated
 from roihead._files import PathLike
 from roihead.data.pixels import as_image, read_pixels
 from roihead.data.rasters import Raster, open_image
@@ -182,6 +183,7 @@ class Predictor:
 
         Returns:
             For each image `boxes` [N, 4] in its own pixels, `labels` [N] and `scores` [N], by falling score.
+            An oriented model's are [N, 5], as in `roihead.rotated`.
             Where the model has them, also `masks`, `keypoints` [N, K, 3] with `keypoints_scores` [N, K], and the
             outputs of its own branches.
         """
@@ -364,7 +366,11 @@ def _in_own_pixels(found: Found, kinds: dict[str, str], size: Size, original: tu
     result = {"boxes": found.pop("boxes"), "labels": found.pop("labels").astype(np.int64), **found}
     for name in (name for name, kind in kinds.items() if kind != "masks"):
         ratios = [x, y, x, y] if kinds[name] == "boxes" else [x, y] + [1] * (result[name].shape[-1] - 2)
-        result[name] = result[name] * np.array(ratios, np.float32)
+        result[name] = (
+            rotated.scaled(result[name], x, y)
+            if kinds[name] == "oriented"
+            else result[name] * np.array(ratios, np.float32)
+        )
     if "keypoints" in found:
         points, scores = np.split(result["keypoints"], [2], axis=2)
         result["keypoints"] = np.concatenate([points, np.ones_like(scores)], axis=2)

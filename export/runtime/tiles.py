@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from roihead import rotated
 from roihead._table import group_tiles
 
 from .masks import finish_masks
@@ -98,6 +99,11 @@ def _tiles_with_data(image: Any, grid: Grid, tiles: Iterable[int]) -> Iterator[t
             yield tile, pixels
 
 
+def _upright(boxes: NDArray[Any]) -> NDArray[Any]:
+    """Oriented boxes are grouped by the upright ones around them."""
+    return np.ascontiguousarray(rotated.hulls(boxes) if boxes.shape[1] == 5 else boxes, np.float32)
+
+
 def _placed(found: Found, grid: Grid, tile: int, kinds: Mapping[str, str]) -> Found:
     """In the image's pixels. A detection that does not reach its tile's core is left to a neighbour."""
     (top, left), core, result = grid.corner(tile), grid.cores[tile], dict(found)
@@ -107,13 +113,13 @@ def _placed(found: Found, grid: Grid, tile: int, kinds: Mapping[str, str]) -> Fo
         else:
             shift = [left, top] * 2 if kinds[name] == "boxes" else [left, top] + [0] * (found[name].shape[-1] - 2)
             result[name] = found[name] + np.array(shift, np.float32)
-    boxes = result["boxes"]
+    boxes = _upright(result["boxes"])
     kept = ((boxes[:, 2:] > core[:2]) & (boxes[:, :2] < np.minimum(core[2:], grid.size[::-1]))).all(1)
     return {name: value[kept] for name, value in result.items()}
 
 
 def _merged(every: Found, counts: NDArray[Any], grid: Grid, kinds: Mapping[str, str]) -> Found:
-    boxes, scores = (np.ascontiguousarray(every[name], np.float32) for name in ("boxes", "scores"))
+    boxes, scores = _upright(every["boxes"]), np.ascontiguousarray(every["scores"], np.float32)
     arrays = boxes, scores, every["labels"].astype(np.int64), np.r_[0, counts.cumsum()], grid.tops, grid.lefts
     groups, tiles = np.empty(len(boxes), np.int64), np.repeat(np.arange(len(grid)), counts)
     group_tiles([x.ctypes.data for x in arrays], len(grid.tops), len(grid.lefts), grid.side, groups.ctypes.data)
@@ -146,6 +152,8 @@ def _join(every: Found, parts: NDArray[Any], union: NDArray[Any], kinds: Mapping
         surest = parts[every["keypoints_scores"][parts].argmax(0)]
         for name in ("keypoints", "keypoints_scores"):
             every[name][parts[0]] = every[name][surest, np.arange(len(surest))]
+    if kinds["boxes"] == "oriented":
+        union = rotated.from_corners(rotated.to_corners(every["boxes"][parts]).reshape(-1, 2))
     every["boxes"][parts[0]], every["scores"][parts[0]] = union, every["scores"][parts].max()
 
 
@@ -153,7 +161,9 @@ def finished(
     found: Found, size: Sequence[int], kinds: Mapping[str, str], aligned: bool, form: str, threshold: float = 0.5
 ) -> Found:
     """With the masks in one of Predictor's forms."""
-    result = found | {"boxes": np.minimum(found["boxes"], np.array([size[1], size[0]] * 2, np.float32))}
+    result = dict(found)
+    if kinds["boxes"] != "oriented":
+        result |= {"boxes": np.minimum(found["boxes"], np.array([size[1], size[0]] * 2, np.float32))}
     for name in (name for name in found if kinds.get(name) == "masks"):
         masks, boxes = found[name], found["boxes"]
         if form in ("rle", "polygons"):  # a few at a time, since floats take four times the memory

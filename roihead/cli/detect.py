@@ -14,7 +14,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, default="detections", metavar="FOLDER", help="default: detections")
     parser.add_argument("--no-pictures", action="store_true", help="draw no pictures or videos")
     parser.add_argument(
-        "--save", nargs="+", action="extend", choices=["geojson", "labels", "csv"], help="write these too"
+        "--save", nargs="+", action="extend", choices=["geojson", "labels", "csv", "dota"], help="write these too"
     )
     parser.add_argument(
         "--draw-thresh", type=fraction, default=0.5, metavar="P", help="the least score to draw or --save (0.5)"

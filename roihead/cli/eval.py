@@ -22,6 +22,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FOLDER", help="for the plot and the pictures (evaluation, unless --json)"
     )
+    parser.add_argument("--oriented", action="store_true", help="score an upright model as an oriented one is")
     add_provider(parser)
     add_tiles(parser)
     add_bands(parser)
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     output = arguments.output or (None if arguments.json else Path("evaluation"))
     with contextlib.redirect_stdout(sys.stderr):  # a runtime may print
-        options = given(arguments, "split", "provider", "tile", "overlap", "bands", "value_range")
+        options = given(arguments, "split", "provider", "tile", "overlap", "bands", "value_range", "oriented")
         report = evaluate(arguments.file, arguments.data, output=output, **options)
     say(*([json.dumps(report["ap"])] if arguments.json else _lines(report, output)))
     if report["left_out"]:

@@ -24,6 +24,8 @@ _OPTIONS = (
     "value_range",
     "ignore",
     "detectron2",
+    "oriented",
+    "rotation",
 )
 
 
@@ -33,6 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", metavar="FILE", help="to start from, or none. A name starts from published ones")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="RUN", help="the folder to write")
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in RUN, with its settings")
+    parser.add_argument("--oriented", action="store_true", help="find boxes that turn")
     add_config_flags(parser)
     recipe = parser.add_argument_group(
         "the recipe", "What is not given follows the data and the model, and is printed."
@@ -43,6 +46,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     recipe.add_argument("--size", type=count, metavar="N", help="the shorter side of a resized image")
     recipe.add_argument("--tile", type=count, metavar="N", help="train on windows of this side, of large images")
     recipe.add_argument("--flips", choices=["none", "horizontal", "both"])
+    recipe.add_argument("--rotation", type=float, metavar="DEGREES", help="the most that --oriented turns an image")
     recipe.add_argument("--amp", choices=["float32", "float16", "bfloat16"], help="the layers' precision")
     recipe.add_argument("--seed", type=int, metavar="N")
     add_bands(parser, "By default they are measured.")

@@ -20,6 +20,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser)
     group = parser.add_argument_group("tolerances", "The defaults are wider for fp16 and on a GPU.")
     group.add_argument("--min-share", dest="share", type=fraction, metavar="P", help="of detections that must agree")
+    group.add_argument("--angle-tol", dest="angle", type=float, metavar="DEGREES")
     for name, unit in {"box": "PIXELS", "score": "P", "mask": "1-IOU", "keypoint": "PIXELS", "ap": "AP"}.items():
         group.add_argument(f"--{name}-tol", dest=name, type=float if unit == "PIXELS" else fraction, metavar=unit)
 
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.images and not arguments.coco:
         raise ValueError("give images or a folder to compare on, or --coco FILE")
     listed = arguments.coco and CocoFile(arguments.coco)
-    asked = given(arguments, "share", "box", "score", "mask", "keypoint", "ap")
+    asked = given(arguments, "share", "box", "angle", "score", "mask", "keypoint", "ap")
     # A runtime, a factory or a download may print, and stdout is for the report.
     with contextlib.redirect_stdout(sys.stderr), neighbours_of(arguments.model):
         warnings.filterwarnings("ignore", ".*(fills the limit|is shrunk to)")  # as the source does too

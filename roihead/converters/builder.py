@@ -25,6 +25,9 @@ def build(description: Description) -> Detector:
     )
     if len(head.strides) > len(backbone.channels):
         raise ValueError(f"the head pools {len(head.strides)} maps, but the backbone gives {len(backbone.channels)}")
+    proposes_oriented = not isinstance(proposer, int) and "coder" in proposer.options
+    if proposes_oriented != (head.stages[0].coder is not None) or (proposes_oriented and head.stages[1:]):
+        raise ValueError("oriented boxes need both an oriented RPN and an oriented head of one stage")
     rpn: Any = GivenProposals(proposer) if isinstance(proposer, int) else _rpn(proposer, backbone.channels)
     detector = Detector(description.transform, backbone, rpn, _head(head, backbone.channels[head.level]))
     weights = description.loss_weights | head.loss_weights
@@ -58,11 +61,11 @@ def renamed(key: str, renames: Sequence[Rename]) -> str:
 
 
 class _ProposalLayers(nn.Module):
-    def __init__(self, widths: Sequence[int], anchors: int) -> None:
+    def __init__(self, widths: Sequence[int], anchors: int, deltas: int) -> None:
         super().__init__()
         self.convs = PLAIN.blocks(widths[0], widths[1:])
         self.objectness = nn.Conv2d(widths[-1], anchors, 1)
-        self.deltas = nn.Conv2d(widths[-1], 4 * anchors, 1)
+        self.deltas = nn.Conv2d(widths[-1], deltas * anchors, 1)
 
     def forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         hidden = [self.convs(level) for level in features]
@@ -75,7 +78,7 @@ def _rpn(proposer: Proposer, channels: Sequence[int]) -> RegionProposals:
     widths = [channels[proposer.levels[0]]]
     for width in proposer.widths:
         widths.append(width if width > 0 else widths[-1])
-    layers = _ProposalLayers(widths, len(proposer.cell_anchors[0]))
+    layers = _ProposalLayers(widths, len(proposer.cell_anchors[0]), getattr(proposer.options.get("coder"), "width", 4))
     return RegionProposals(layers, proposer.cell_anchors, levels=proposer.levels, **proposer.options)
 
 
@@ -137,6 +140,7 @@ def _head(head: Head, channels: int) -> RoIHead:
         box_predictor=predictors[0],
         cascade=cascade,
         preset=first.preset,
+        coder=first.coder,
         classifier=first.classifier,
         regression_loss=first.regression_loss,
         **parts,

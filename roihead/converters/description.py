@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..detector import Transform
-from ..head import Classifier
+from ..head import BoxCoder, Classifier
 from ..head.layers import PLAIN, Style
 from ..ops import Preset
 
@@ -52,6 +52,7 @@ class BoxStage:
     regression_loss: nn.Module | None = None
     masks: Masks | None = None
     weight: float = 1.0  # of a later stage's losses
+    coder: BoxCoder | None = None  # an oriented one
 
 
 @dataclass

@@ -17,6 +17,7 @@ import numpy as np
 from pycocotools import mask
 from pycocotools.coco import COCO
 
+from .. import rotated
 from .._files import PathLike, read_text
 from .objects import KINDS, Object, Size, kinds_of
 from .scoring import Scores, match
@@ -118,18 +119,21 @@ class CocoFile:
 
     def objects(self, image_id: Any, size: Size) -> Iterator[Object]:
         for row in self.index.imgToAnns.get(image_id, ()):
-            (x, y, width, height), shape = row["bbox"], row.get("segmentation") or None
+            (x, y, width, height, *angle), shape = row["bbox"], row.get("segmentation") or None
             if isinstance(shape, list):
                 shape = [outline for outline in shape if len(outline) >= 6] or None
             elif shape and min(size) and not (isinstance(shape, dict) and tuple(shape.get("size", ())) == size):
                 raise ValueError(f"the mask of annotation {row['id']} of {self.path} does not have its image's size")
             box, is_crowd, more = (x, y, x + width, y + height), bool(row["iscrowd"]), row.get("attributes")
+            rectangle = row["bbox"] if angle else None  # as detectron2 writes oriented boxes
             if isinstance(more, dict) and "occluded" in more:  # CVAT's, which calls each painted mask a crowd
                 is_crowd = bool(more.get("is_crowd", is_crowd and not isinstance(shape, dict)))
-                box = box if shape else _turned(box, float(more.get("rotation") or 0))
-            yield Object(
+                if not shape and (clockwise := float(more.get("rotation") or 0)):
+                    rectangle = [x + width / 2, y + height / 2, width, height, -clockwise]
+            item = Object(
                 self._names[row["category_id"]], box, shape, row.get("keypoints") or None, is_crowd, row["area"]
             )
+            yield item.with_rectangle(rectangle) if rectangle else item
 
     def average_precision(self, results: Sequence[Row], image_ids: Iterable[Any]) -> dict[str, float]:
         """For boxes and, where both sides have them, for masks and keypoints."""
@@ -141,7 +145,8 @@ class CocoFile:
             raise ValueError(f"{self.path} has no annotations for these images, so there is no AP")
         given = {"bbox", *(key.replace("segmentation", "segm") for row in results[:1] for key in row)}
         kinds = [kind for kind in kinds_of(itertools.chain(*objects.values())) if kind in given]
-        scores = Scores([match(own, rows[i], self.size_of(i), kinds) for i, own in objects.items()])
+        oriented = any(len(row["bbox"]) == 5 for row in results[:1])
+        scores = Scores([match(own, rows[i], self.size_of(i), kinds, oriented) for i, own in objects.items()])
         return {KINDS[kind]: value for kind, value in scores.ap().items()}
 
 
@@ -177,16 +182,6 @@ def by_label(
                 "places. Give both the same names"
             )
     return found
-
-
-def _turned(box: tuple[float, float, float, float], degrees: float) -> tuple[float, float, float, float]:
-    """The upright box around it."""
-    if not degrees:
-        return box
-    x, y, across, down = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2, (box[2] - box[0]) / 2, (box[3] - box[1]) / 2
-    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
-    across, down = cos * across + sin * down, sin * across + cos * down
-    return x - across, y - down, x + across, y + down
 
 
 def _key(identifier: Any) -> float | str:
@@ -236,10 +231,10 @@ def _complete(row: Row) -> None:
             box, area = box or own_box, area or own_area * bool(shape)
     if not box:
         raise ValueError("it has no bbox, and no segmentation to take one from")
-    _, _, width, height = row["bbox"] = _flat(box)
-    if not math.isfinite(sum(row["bbox"])):
+    row["bbox"] = _flat(box)
+    if len(row["bbox"]) not in (4, 5) or not math.isfinite(sum(row["bbox"])):
         raise ValueError(f"its bbox is {box}")
-    row["area"] = area or max(width * height, 0)
+    row["area"] = area or max(math.prod(row["bbox"][2:4]), 0)
 
 
 def _measure(shape: Any) -> tuple[list[float], float]:
@@ -266,10 +261,13 @@ def result_rows(
     detectron2 trains on COCO's keypoints plus half a pixel. So it takes that off again, and it writes their scores.
     """
     rows = []
-    for index, (x1, y1, x2, y2) in enumerate(found["boxes"].tolist()):
+    for index, box in enumerate(found["boxes"].tolist()):
         if category := categories.get(int(found["labels"][index])):
             row = {"image_id": image_id, "category_id": category["id"], "category_name": category["name"]}
-            row |= {"bbox": [x1, y1, x2 - x1, y2 - y1], "score": float(found["scores"][index])}
+            row |= {
+                "bbox": box if len(box) == 5 else [*box[:2], box[2] - box[0], box[3] - box[1]],
+                "score": float(found["scores"][index]),
+            }
             if "masks" in found:
                 row["segmentation"] = found["masks"][index]
             if "keypoints" in found:
@@ -283,6 +281,14 @@ def result_rows(
                 row[f"branch_{name}" if is_taken else name] = value if isinstance(value, dict) else _as_json(value)
             rows.append(row)
     return rows
+
+
+def outline_of(row: Row) -> Any:
+    """[4, 2]: the corners of its box, clockwise."""
+    if len(row["bbox"]) == 5:
+        return rotated.to_corners(row["bbox"])
+    x, y, width, height = row["bbox"]
+    return np.array([[x, y], [x + width, y], [x + width, y + height], [x, y + height]])
 
 
 def _as_json(values: Any) -> Any:

@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools.mask import area, iou
 
-# `share` of the detections must have a partner within the next four, and the APs must be within `ap`.
+from .. import rotated
+
+# `share` of the detections must have a partner within the next five, and the APs must be within `ap`.
 # A GPU gets the wider ones, since it multiplies fp32 with fp16's mantissa.
 TOLERANCES = {
-    "exact": {"share": 0.95, "box": 0.1, "score": 0.002, "mask": 0.05, "keypoint": 1.5, "ap": 0.002},
-    "reduced": {"share": 0.9, "box": 2.0, "score": 0.03, "mask": 0.1, "keypoint": 4.0, "ap": 0.005},
+    "exact": {"share": 0.95, "box": 0.1, "angle": 0.5, "score": 0.002, "mask": 0.05, "keypoint": 1.5, "ap": 0.002},
+    "reduced": {"share": 0.9, "box": 2.0, "angle": 5.0, "score": 0.03, "mask": 0.1, "keypoint": 4.0, "ap": 0.005},
 }
 _LEAST_OVERLAP = 0.5
 
@@ -25,7 +27,7 @@ class Pair:
     box: list[float]
     score: float
     only_in: str | None  # "source" or "export", for one with no partner
-    # For partners: `box` and `keypoint` in pixels, `score`, and `mask` as one minus the IoU.
+    # For partners: `box` and `keypoint` in pixels, `angle` in degrees, `score`, and `mask` as one minus the IoU.
     differences: dict[str, float]
 
     def agrees(self, tolerances: Mapping[str, float]) -> bool:
@@ -56,6 +58,8 @@ def _pair(found: Mapping[str, Any], row: int, only_in: str | None, differences: 
 
 def _overlaps(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
     """IoU, of boxes grown by half a pixel on each side so that a sliver too overlaps its partner."""
+    if first.shape[-1] == 5:
+        return rotated.overlaps(*(boxes + np.array([0, 0, 1, 1, 0]) for boxes in (first, second)))
     first, second = (
         np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2] + 1]).astype(float) for boxes in (first, second)
     )
@@ -67,6 +71,9 @@ def _differences(source: Mapping[str, Any], i: int, export: Mapping[str, Any], j
     result = {
         name: float(np.abs(source[key][i] - export[key][j]).max()) for name, key in compared.items() if key in source
     }
+    if len(box := source["boxes"][i]) == 5:
+        apart = np.abs(rotated.near_angle(export["boxes"][j], box[4]) - box)
+        result |= {"box": float(apart[:4].max()), "angle": float(apart[4])}
     if "masks" in source:
         masks = [source["masks"][i], export["masks"][j]]
         result["mask"] = 1 - float(iou(masks[:1], masks[1:], [False])[0, 0]) if area(masks).any() else 0.0

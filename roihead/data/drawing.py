@@ -11,7 +11,7 @@ from font_roboto import Roboto
 from PIL import Image, ImageDraw, ImageFont
 
 from .._files import printable
-from .coco import Row
+from .coco import Row, outline_of
 from .pixels import Pixels, to_bytes
 from .rasters import Raster, overview
 from .windows import Window, decode
@@ -53,8 +53,9 @@ def draw(
     pen, font = ImageDraw.Draw(picture), load_font(font_file, 6 * line + 1)
     blank = bytes(font.getmask("\uffff"))  # which no font has
     for row, colour in reversed(list(zip(rows, colours, strict=True))):  # the best ends up on top
-        x, y, width, height = (zoom * number for number in row["bbox"])
-        pen.rectangle((x, y, x + width, y + height), outline=colour, width=line)
+        corners = (zoom * outline_of(row)).tolist()
+        x, y = min(corners, key=lambda corner: corner[::-1])
+        pen.line([tuple(corner) for corner in corners + corners[:2]], colour, line, "curve")
         for point_x, point_y, _ in zoom * np.reshape(row.get("keypoints", []), (-1, 3)):
             pen.circle((point_x, point_y), 2 * line, fill=colour, outline="black")
         if len(rows) > _MOST_NAMES:

@@ -1,18 +1,23 @@
-"""One image's COCO result rows as GeoJSON, as a label image, and as rows of a table."""
+"""One image's COCO result rows as GeoJSON, as a label image, as rows of a table and in DOTA's format."""
 
 import csv
 import json
+import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 from tifffile import TiffFile, imwrite
 
-from .coco import Row
+from .. import rotated
+from .._files import replacing
+from .coco import Row, outline_of
 from .pixels import is_tiff, main_page
 from .windows import Window, decode, rings
 
@@ -62,6 +67,11 @@ def _window(row: Row) -> Window:
     """Its mask or, if it has none, its box."""
     if "segmentation" in row:
         return decode(row["segmentation"])
+    if len(row["bbox"]) == 5:
+        corners = outline_of(row)
+        (left, top), (right, bottom) = np.floor(corners.min(0)).astype(int), np.ceil(corners.max(0)).astype(int)
+        y, x = np.ogrid[top:bottom, left:right]
+        return Window(shapely.contains_xy(shapely.Polygon(corners), x + 0.5, y + 0.5), top, left)
     x, y, width, height = row["bbox"]
     return Window(
         np.broadcast_to(True, (round(y + height) - round(y), round(x + width) - round(x))), round(y), round(x)
@@ -80,9 +90,7 @@ def write_geojson(path: Path, rows: Sequence[Row], place: Place | None) -> None:
     with path.open("w", encoding="utf-8") as file:
         file.write(f'{json.dumps(start)[:-1]}, "features": [')
         for number, row in enumerate(rows, start=1):
-            x, y, width, height = row["bbox"]
-            box = np.array([[x, y], [x + width, y], [x + width, y + height], [x, y + height]])
-            parts = (rings(_window(row)) if "segmentation" in row else []) or [[box]]
+            parts = (rings(_window(row)) if "segmentation" in row else []) or [[outline_of(row)]]
             closed = [
                 [_closed(place.of(x) if place else x, not index) for index, x in enumerate(part)] for part in parts
             ]
@@ -126,8 +134,8 @@ def write_labels(path: Path, rows: Sequence[Row], size: Sequence[int], place: Pl
 def measure(path: Path, rows: Iterable[Row], place: Place | None) -> Iterator[list[Any]]:
     """The COLUMNS. The centre and the area are those of the mask, or else of the box."""
     for number, row in enumerate(rows, start=1):
-        x, y, width, height = row["bbox"]
-        centre, area = [x + width / 2, y + height / 2], width * height
+        x, y, width, height, _ = rotated.from_coco(row["bbox"]).tolist()
+        centre, area = [x, y], width * height
         if "segmentation" in row:
             inside, top, left = _window(row)
             ys, xs = inside.nonzero()
@@ -150,3 +158,23 @@ def write_table(path: Path, rows: Iterable[Sequence[Any]]) -> None:
         writer.writerow(COLUMNS)
         for row in rows:
             writer.writerow(f"'{x}" if isinstance(x, str) and x.startswith(tuple("=+-@\t\r")) else x for x in row)
+
+
+def write_dota(folder: Path, images: Mapping[str, Sequence[Row]], names: Iterable[str]) -> None:
+    """A file for each class, with a line for each detection: its image's name, its score and its four corners.
+
+    What cannot stand in a file's name or in a word is percent-encoded.
+    """
+
+    def escaped(text: str) -> str:
+        return re.sub(r'[\s\x00-\x1f%/\\:*?"<>|]', lambda found: quote(found[0], ""), text)
+
+    lines = defaultdict[str, list[str]](list, {name: [] for name in names})
+    for stem, rows in images.items():
+        for row in rows:
+            corners = " ".join(f"{number:.2f}" for number in outline_of(row).ravel())
+            lines[row["category_name"]].append(f"{escaped(stem)} {row['score']:.6f} {corners}\n")
+    folder.mkdir(exist_ok=True)
+    for name, own in lines.items():
+        with replacing(folder / f"Task1_{escaped(name)}.txt") as draft:
+            draft.write_text("".join(own), encoding="utf-8", errors="backslashreplace")

@@ -3,7 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from pycocotools import mask
+
+from .. import rotated
+from .windows import decode
 
 Size = tuple[int, int]  # height and width
 KINDS = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}  # of labels and of AP: COCO's name, and ours
@@ -16,10 +20,23 @@ class Object(NamedTuple):
     keypoints: Sequence[float] | None = None  # for each, x, y and whether it is labelled
     is_crowd: bool = False  # a region to ignore
     area: float = 0  # where the file states one
+    rectangle: Sequence[float] | None = None  # an oriented box, which `box` is then around
 
     @property
     def has_size(self) -> bool:
         return self.box[2] > self.box[0] and self.box[3] > self.box[1]
+
+    def with_rectangle(self, rectangle: Any) -> "Object":
+        return self._replace(box=rotated.hulls(rectangle).tolist(), rectangle=rotated.by_long_side(rectangle).tolist())
+
+    def oriented(self) -> "Object":
+        """With only a rectangle: its own, or else the smallest around its shape, or else its box."""
+        x1, y1, x2, y2 = self.box
+        rectangle: Any = self.rectangle or [(x1 + x2) / 2, (y1 + y2) / 2, max(x2 - x1, 0), max(y2 - y1, 0), 0]
+        if not self.rectangle and self.shape and len(points := _points_of(self.shape)):
+            rectangle = rotated.from_corners(points)
+        own = self._replace(shape=None, keypoints=None)
+        return own.with_rectangle(rectangle if min(rectangle[2:4]) > 1e-6 else [*rectangle[:2], 0, 0, 0])
 
     def run_lengths(self, size: Size) -> dict[str, Any]:
         """Those of its mask or, if it has none, of its box."""
@@ -35,6 +52,20 @@ class Example(NamedTuple):
     path: str
     size: Size
     objects: list[Object]
+
+    def oriented(self) -> "Example":
+        return self._replace(objects=[item.oriented() for item in self.objects])
+
+
+def _points_of(shape: Any) -> Any:
+    """[P, 2]: those of outlines, or the outer corners of each row of a mask's pixels."""
+    if not isinstance(shape, dict):
+        return np.concatenate([np.reshape(outline[: len(outline) // 2 * 2], (-1, 2)) for outline in shape])
+    inside, top, left = decode(shape)
+    if not len(rows := np.flatnonzero(inside.any(1))):
+        return []
+    ends = inside[rows].argmax(1), inside.shape[1] - inside[rows, ::-1].argmax(1)
+    return np.concatenate([np.column_stack([left + x, top + rows + down]) for x in ends for down in (0, 1)])
 
 
 def outlined(name: str, outlines: list[list[float]], is_crowd: bool = False) -> Object:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask
 
+from .. import rotated
 from .objects import Object, Size
 
 Row = Mapping[str, Any]  # a COCO result, with its `category_name`
@@ -28,16 +29,20 @@ class Matches(NamedTuple):
 Matched = dict[tuple[str, str], Matches]  # an image's, by kind and class
 
 
-def match(objects: Sequence[Object], rows: Sequence[Row], size: Size, kinds: Iterable[str]) -> Matched:
+def match(
+    objects: Sequence[Object], rows: Sequence[Row], size: Size, kinds: Iterable[str], oriented: bool = False
+) -> Matched:
+    """With `oriented`, boxes are matched to the objects' rectangles by their rotated IoU."""
+    objects = [item.oriented() for item in objects] if oriented else objects
     by_class: dict[str, tuple[list[Object], list[Row]]] = defaultdict(lambda: ([], []))
     for item in objects:
         by_class[item.name][0].append(item)
     for row in sorted(rows, key=lambda row: -row["score"]):
         by_class[row["category_name"]][1].append(row)
-    return {(kind, name): _match(kind, *sides, size) for kind in kinds for name, sides in by_class.items()}
+    return {(kind, name): _match(kind, *sides, size, oriented) for kind in kinds for name, sides in by_class.items()}
 
 
-def _match(kind: str, objects: list[Object], rows: list[Row], size: Size) -> Matches:
+def _match(kind: str, objects: list[Object], rows: list[Row], size: Size, oriented: bool) -> Matches:
     reusable = [item.is_crowd or (kind == "segm" and item.shape is None) for item in objects]
     unposed = [kind == "keypoints" and not any((item.keypoints or ())[2::3]) for item in objects]
     ignored = np.logical_or(reusable, unposed).tolist()
@@ -46,7 +51,11 @@ def _match(kind: str, objects: list[Object], rows: list[Row], size: Size) -> Mat
     step = max(_MOST_PAIRS // max(len(objects), 1), 1)
     for start in range(0, len(rows) if objects else 0, step):
         found = [row["segmentation" if kind == "segm" else kind] for row in rows[start : start + step]]
-        overlaps = _similarities(found, objects) if kind == "keypoints" else mask.iou(found, truth, reusable)
+        if oriented:
+            rectangles: Any = [item.rectangle for item in objects]
+            overlaps = rotated.overlaps(np.array(list(map(rotated.from_coco, found))), rectangles, reusable)
+        else:
+            overlaps = _similarities(found, objects) if kind == "keypoints" else mask.iou(found, truth, reusable)
         for index in np.flatnonzero(overlaps.max(1) >= THRESHOLDS[0]):
             near = np.flatnonzero(overlaps[index] >= THRESHOLDS[0]).tolist()
             ranked = sorted(((not ignored[i], overlaps[index, i], i) for i in near), reverse=True)

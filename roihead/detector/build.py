@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.rpn import RPNHead
 
-from ..head import RoIHead, Sampler
+from ..head import RoIHead, Sampler, SmoothL1Loss
+from ..head.oriented import MidpointCoder
 from ..ops.presets import TORCHVISION
 from .backbone import Pyramid, timm_backbone
 from .model import Detector
@@ -22,6 +24,7 @@ def build_detector(
     backbone: nn.Module | str,
     num_classes: int,
     masks: bool = False,
+    oriented: bool = False,
     *,
     pretrained: bool = False,
     width: int = 256,
@@ -42,6 +45,7 @@ def build_detector(
         backbone: a timm model's name, or a module that gives a [B, C, H, W] map or a list, a tuple or a dict of them.
             The pyramid has a level for each stride from 4 up, which is 4, 8, 16 and 32 for most.
         num_classes: with the background.
+        oriented: makes it an Oriented R-CNN, whose boxes have 5 numbers, as in `RoIHead`.
         pretrained: whether timm loads its weights.
         width: the pyramid's channels, and so the head's `in_channels`.
         min_size, max_size: an image's shorter side, and the limit on its longer one. Of several `min_size`, training
@@ -55,7 +59,9 @@ def build_detector(
     if measured := head.keys() & {"in_channels", "strides"}:
         raise TypeError(f"build_detector works out {measured.pop()} itself")
     if "coder" in head and getattr(head["coder"], "box_width", 4) != 4:
-        raise ValueError("the RPN proposes boxes of 4 numbers, so the coder's box_width must be 4")
+        raise ValueError(
+            "the RPN proposes boxes of 4 numbers, so the coder's box_width must be 4. Or give oriented=True"
+        )
     if isinstance(backbone, str):
         backbone = timm_backbone(backbone, pretrained, 3 if image_mean is None else len(image_mean))
     elif pretrained:
@@ -70,7 +76,23 @@ def build_detector(
     strides = pyramid.strides
     transform = Transform(least, max_size, mean, std, max(32, int(strides[-1])))
     rpn = _rpn([*strides, 2 * strides[-1]], width, anchor_sizes, aspect_ratios, proposals)
-    return Detector(transform, pyramid, rpn, RoIHead(width, num_classes, strides, masks=masks, **head))
+    if oriented:
+        orient(rpn)
+    return Detector(
+        transform, pyramid, rpn, RoIHead(width, num_classes, strides, masks=masks, oriented=oriented, **head)
+    )
+
+
+def orient(rpn: RegionProposals) -> None:
+    """Makes an upright RPN propose by midpoint offsets. Its last layer keeps what it knows of the upright boxes."""
+    layer = [layer for layer in rpn.head.modules() if isinstance(layer, nn.Conv2d)][-1]
+    for name, values in list(layer.named_parameters()):
+        by_anchor = values.detach().unflatten(0, (-1, 4))
+        setattr(layer, name, nn.Parameter(torch.cat([by_anchor, by_anchor[:, :2] * 0], dim=1).flatten(0, 1)))
+    layer.out_channels = len(layer.weight)
+    # Slanted neighbours have much the same upright box, so NMS must allow more.
+    rpn.coder, rpn.nms_thresh = MidpointCoder((*rpn.coder.weights, 2.0, 2.0)), 0.8
+    rpn.regression_loss = SmoothL1Loss()
 
 
 def _rpn(

@@ -82,7 +82,10 @@ class Detector(nn.Module):
             batch = self.transform.normalise_batch(images[0], image_sizes)
         else:
             batch, image_sizes, targets = self._resize(images, targets, True)
-        gt, regions = pad_targets(targets, batch.device), ignored_regions(targets, batch.device)
+        gt, regions = (
+            pad_targets(targets, batch.device, self.roi_heads.coder.box_width),
+            ignored_regions(targets, batch.device),
+        )
         features = self._features(batch)
         rpn_losses: dict[str, Tensor] = {}
         if hasattr(self.rpn, "is_given"):
@@ -187,8 +190,9 @@ class Detector(nn.Module):
 
     def _finish(self, found: dict[str, Tensor], size: tuple[int, int], original: tuple[int, int]) -> dict[str, Tensor]:
         """One image's detections in its own pixels, and in torchvision's form."""
-        result = {"boxes": rescale(found["boxes"], "boxes", size, original), "labels": found["labels"].long()}
-        boxes, kinds = result["boxes"].detach(), self.roi_heads.output_kinds.copy()
+        kinds = self.roi_heads.output_kinds.copy()
+        result = {"boxes": rescale(found["boxes"], kinds["boxes"], size, original), "labels": found["labels"].long()}
+        boxes = result["boxes"].detach()
         kinds.update({"masks": "masks", "keypoints": "points"})  # which an override may add
         for name, values in _without(found, ["boxes", "labels"]).items():
             kind = kinds.get(name, "values")

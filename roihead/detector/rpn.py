@@ -1,6 +1,7 @@
 """The region proposal network: the caller's layers, our proposals op, and the losses."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,8 @@ from torch.nn import functional
 from ..head import BoxCoder, GroundTruth, Sampler, SmoothL1Loss
 from ..head.box import at_least_fp32
 from ..head.coder import constants
-from ..ops import select_proposals
+from ..head.oriented import from_upright, hulls
+from ..ops import select_oriented_proposals, select_proposals
 from ..ops.presets import TORCHVISION, Preset
 
 
@@ -26,10 +28,13 @@ class RegionProposals(nn.Module):
         strides: between each level's anchors. By default the padded size over the map's, as in torchvision.
         levels: which of the backbone's maps the head gets. By default all.
         regression_loss: as in `RoIHead`.
+        coder: one of head/oriented.py, for oriented proposals. Then an anchor has `coder.width` deltas.
+        angles: with detectron2's coder, those that a cell's anchors take in turn.
     """
 
     strides: list[int]
     levels: list[int]
+    angles: list[float]
 
     def __init__(
         self,
@@ -44,6 +49,8 @@ class RegionProposals(nn.Module):
         strides: Sequence[int] = (),
         levels: Sequence[int] = (),
         regression_loss: nn.Module | None = None,
+        coder: nn.Module | None = None,
+        angles: Sequence[float] = (),
     ) -> None:
         super().__init__()
         self.head = head
@@ -55,7 +62,8 @@ class RegionProposals(nn.Module):
         self.max_proposals = max_proposals
         self.nms_thresh = float(nms_thresh)
         self.score_thresh = float(score_thresh)
-        self.coder = BoxCoder(preset)
+        self.coder: Any = coder or BoxCoder(preset)
+        self.angles = [float(angle) for angle in angles]
         self.min_size = float(preset.min_size)
         self.regression_loss = regression_loss or SmoothL1Loss(preset.box_loss_beta)
 
@@ -73,32 +81,60 @@ class RegionProposals(nn.Module):
         No background is drawn from `regions` [B, M, 4]. With `padded` the losses need no sync.
         """
         objectness, deltas = self.head([features[level] for level in self.levels] if len(self.levels) else features)
-        proposals, _, count = select_proposals(
-            images,
-            image_sizes,
-            objectness,
-            deltas,
-            self.cell_anchors,
-            self.strides,
-            top_per_level=self.top_per_level[0] if self.training else self.top_per_level[1],
-            max_proposals=self.max_proposals[0] if self.training else self.max_proposals[1],
-            score_threshold=self.score_thresh,
-            iou_threshold=self.nms_thresh,
-            coder_weights=self.coder.weights,
-            coder_means=self.coder.means,
-            max_log_scale=self.coder.max_log_scale,
-            clamp_both_signs=self.coder.clamp_both_signs,
-            min_size=self.min_size,
-        )
+        proposals, _, count = self._select(images, image_sizes, objectness, deltas)
         losses: dict[str, Tensor] = {}
         if gt is not None:
-            anchors = self._anchors(images, objectness)
-            image, row, match = self._sample(anchors.expand(gt.boxes.size(0), -1, -1), gt, regions, padded)
+            anchors, matched = self._anchors(images, objectness), gt
+            if anchors.size(1) < gt.boxes.size(2):
+                matched = GroundTruth(hulls(gt.boxes), gt.labels, gt.count)
+            image, row, match = self._sample(anchors.expand(gt.boxes.size(0), -1, -1), matched, regions, padded)
             losses = self._losses(anchors[row], objectness, deltas, gt, (image, row, match))
         return proposals, count, losses
 
+    def _select(
+        self, images: Tensor, image_sizes: Tensor, objectness: list[Tensor], deltas: list[Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        top = self.top_per_level[0] if self.training else self.top_per_level[1]
+        most = self.max_proposals[0] if self.training else self.max_proposals[1]
+        if hasattr(self.coder, "is_oriented"):
+            return select_oriented_proposals(
+                images,
+                image_sizes,
+                objectness,
+                deltas,
+                self.cell_anchors,
+                self.strides,
+                self.coder.weights,
+                top_per_level=top,
+                max_proposals=most,
+                score_threshold=self.score_thresh,
+                iou_threshold=self.nms_thresh,
+                max_log_scale=self.coder.max_log_scale,
+                min_size=self.min_size,
+                as_detectron2=self.coder.as_detectron2,
+                angles=self.angles,
+            )
+        else:
+            return select_proposals(
+                images,
+                image_sizes,
+                objectness,
+                deltas,
+                self.cell_anchors,
+                self.strides,
+                top_per_level=top,
+                max_proposals=most,
+                score_threshold=self.score_thresh,
+                iou_threshold=self.nms_thresh,
+                coder_weights=self.coder.weights,
+                coder_means=self.coder.means,
+                max_log_scale=self.coder.max_log_scale,
+                clamp_both_signs=self.coder.clamp_both_signs,
+                min_size=self.min_size,
+            )
+
     def _anchors(self, images: Tensor, objectness: list[Tensor]) -> Tensor:
-        """[N, 4], by level, cell anchor, row and column: the order of the maps' own elements."""
+        """[N, 4], or [N, 5] with angles. By level, cell anchor, row and column: the order of the maps' own elements."""
         device = images.device
         cells = constants(self.cell_anchors, torch.empty(0, dtype=torch.float32, device=device)).view(-1, 1, 1, 4)
         anchors: list[Tensor] = []
@@ -109,6 +145,9 @@ class RegionProposals(nn.Module):
             y = (torch.arange(height, device=device) * step_y)[:, None].expand(height, width)
             x = (torch.arange(width, device=device) * step_x)[None, :].expand(height, width)
             anchors.append((cell + torch.stack([x, y, x, y], dim=2)).view(-1, 4))
+            if len(self.angles):
+                angles = constants(self.angles, cells).repeat(cell.size(0))[: cell.size(0), None]
+                anchors[-1] = from_upright(anchors[-1], angles.expand(-1, height * width).flatten())
         return torch.cat(anchors)
 
     def _sample(
@@ -136,7 +175,9 @@ class RegionProposals(nn.Module):
         image, row, match = drawn
         real, positive = match >= -1, match >= 0
         logits = at_least_fp32(torch.cat([level.flatten(1) for level in objectness], dim=1)[image, row])
-        offsets = torch.cat([level.unflatten(1, [-1, 4]).transpose(1, 2).flatten(2) for level in deltas], dim=2)
+        offsets = torch.cat(
+            [level.unflatten(1, [-1, self.coder.width]).transpose(1, 2).flatten(2) for level in deltas], dim=2
+        )
         wanted = gt.boxes[image, match.clamp(min=0)]
         predicted = torch.where(positive[:, None], at_least_fp32(offsets[image, :, row]), 0.0)
         if hasattr(self.regression_loss, "takes_boxes"):

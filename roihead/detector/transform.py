@@ -9,6 +9,7 @@ from torch.nn import functional
 from .._filters import resize_bytes
 from .._resize import resized_size
 from ..head.coder import constants
+from ..head.oriented import by_long_side, scaled
 from ..ops.padding import real_slots
 
 
@@ -109,8 +110,10 @@ class Transform(nn.Module):
 
 
 def rescale(values: Tensor, kind: str, source: tuple[int, int], target: tuple[int, int]) -> Tensor:
-    """Moves "boxes" or "points" from an image of one height and width to one of another."""
+    """Moves "boxes", "oriented" boxes or "points" from an image of one height and width to one of another."""
     x, y = target[1] / source[1], target[0] / source[0]
+    if kind == "oriented":
+        return scaled(values, x, y)
     ratios = [x, y, x, y] if kind == "boxes" else [x, y] + [1.0] * (values.size(-1) - 2)
     return values * torch.tensor(ratios, dtype=torch.float32, device=values.device)
 
@@ -124,7 +127,10 @@ def resize_target(
         resized["ignore_boxes"] = rescale(target["ignore_boxes"], "boxes", source, size)
     if target["labels"].numel() == 0:
         return resized
-    resized["boxes"] = rescale(target["boxes"], "boxes", source, size)
+    if target["boxes"].size(-1) == 5:
+        resized["boxes"] = rescale(by_long_side(target["boxes"].float()), "oriented", source, size)
+    else:
+        resized["boxes"] = rescale(target["boxes"], "boxes", source, size)
     for key, kind in kinds.items():
         values = target[key]
         if kind == "masks":

@@ -9,6 +9,7 @@ from .keypoint import KeypointLayers, KeypointLoss, KeypointPredictor
 from .mask import MaskLayers, MaskLoss, MaskPredictor
 from .mask_scoring import MaskScoring
 from .matcher import Matcher
+from .oriented import RotatedIoULoss
 from .regression import IoULoss, SmoothL1Loss
 from .roi_head import RoIHead
 from .samples import Samples
@@ -40,6 +41,7 @@ __all__ = [
     "OHEMSampler",
     "RoIHead",
     "RoIs",
+    "RotatedIoULoss",
     "Sampler",
     "Samples",
     "SeesawClassifier",

@@ -12,6 +12,7 @@ from .box import BoxLayers, usual_predictor
 from .classifier import Classifier
 from .coder import BoxCoder
 from .matcher import Matcher, of_the_matcher
+from .oriented import OrientedCoder
 from .samples import Samples, gather_samples, into_images, real_rows
 from .stage import Stage
 from .targets import GroundTruth
@@ -93,10 +94,11 @@ def scale_gradient(x: Tensor, scale: float) -> Tensor:
 def usual_stages(first: Stage, in_features: int, num_classes: int, preset: Preset) -> list[CascadeStage]:
     """The second and third stages of Cascade R-CNN (Cai and Vasconcelos, 2018), with copies of the first's parts."""
     coder, classifier = first.coder, first.classifier
-    if coder.box_width != 4:
+    is_oriented = isinstance(coder, OrientedCoder)
+    if coder.box_width != 4 and not is_oriented:
         raise ValueError(f"boxes of {coder.box_width} numbers need their own matchers. Give the cascade's stages")
     own = {"classifier": classifier, "regression_loss": getattr(first.box_loss, "regression_loss", None)}
-    own |= {} if type(coder) is BoxCoder else {"coder": coder}
+    own |= {} if type(coder) is BoxCoder or is_oriented else {"coder": coder}
     return [
         CascadeStage(
             BoxLayers(in_features),
@@ -104,6 +106,7 @@ def usual_stages(first: Stage, in_features: int, num_classes: int, preset: Prese
             iou,
             weights,
             preset=preset,
+            **({"coder": OrientedCoder(dataclasses.replace(preset, coder_weights=weights))} if is_oriented else {}),  # type: ignore[arg-type]
             **copy.deepcopy(own),  # type: ignore[arg-type]
         )
         for iou, weights in ((0.6, (20.0, 20.0, 10.0, 10.0)), (0.7, (30.0, 30.0, 15.0, 15.0)))

@@ -117,6 +117,8 @@ class OwnBranches(nn.Module):
 def _masks_and_areas(
     targets: list[dict[str, Tensor]], key: str, samples: Samples, side: int, aligned: bool
 ) -> dict[str, Tensor]:
+    if samples.boxes.size(1) != 4:
+        raise ValueError(f"the masks of '{key}' need upright boxes")
     size = samples.gt_boxes[:, 2:] - samples.gt_boxes[:, :2]
     share = matched_masks(targets, key, samples, samples.gt_boxes, (side, side), True).mean([1, 2])
     return {

@@ -25,10 +25,11 @@ class ClassAndBox(nn.Module):
         classifier: Callable[[int, int], nn.Linear] = nn.Linear,
         background_logits: int = 1,
         box_features: int = 0,
+        width: int = 4,
     ) -> None:
         super().__init__()
         self.cls_score = classifier(features - box_features, classes + background_logits)
-        self.bbox_pred = nn.Linear(box_features or features, 4 if class_agnostic else 4 * classes)
+        self.bbox_pred = nn.Linear(box_features or features, width if class_agnostic else width * classes)
         self.background_logits, self.box_features = background_logits, box_features
         for layer, spread in ((self.cls_score, 0.01), (self.bbox_pred, 0.001)):
             nn.init.normal_(layer.weight, std=spread)

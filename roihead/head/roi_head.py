@@ -1,5 +1,6 @@
 """The head: it runs its box stages, and then its branches."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,12 +17,15 @@ from .cascade import CascadeStage
 from .classifier import Classifier
 from .coder import BoxCoder
 from .mask import LossOfRows
+from .oriented import OrientedCoder, by_long_side
 from .padded import check_padded, stack_targets, uses_batch_statistics
 from .probe import probe
+from .regression import IoULoss
 from .samples import foreground, foreground_rows
 from .sampling import Sampler
 from .stage import LossOfBoxes
 from .strides import check_strides
+from .suppression import Suppression
 from .targets import (
     GroundTruth,
     all_boxes,
@@ -67,6 +71,7 @@ class RoIHead(BoxStages, Branches):
         classifier: its loss, and the activation that goes with it.
         regression_loss: the loss of a box, such as `IoULoss`.
         suppression: in place of hard NMS.
+        oriented: whether every box is centre x, centre y, width, height, and degrees counter-clockwise.
 
     Attributes:
         mask_threshold: the least probability of a pixel within a mask, which an export tells its clients.
@@ -108,10 +113,25 @@ class RoIHead(BoxStages, Branches):
         classifier: Classifier | None = None,
         regression_loss: nn.Module | None = None,
         suppression: nn.Module | None = None,
+        oriented: bool = False,
     ) -> None:
         super().__init__()
         if num_classes < 2:
             raise ValueError(f"num_classes includes the background, so it must be at least 2, not {num_classes}")
+        self.oriented = oriented or isinstance(coder, OrientedCoder)
+        if self.oriented:
+            coder = OrientedCoder(preset) if coder is None else coder
+            for name, is_upright in {
+                "masks": masks or any(part is not None for part in (mask_pool, mask_head, mask_predictor, mask_loss)),
+                "keypoints": num_keypoints or keypoint_predictor is not None,
+                "relation": relation is not None,
+                "coder of your own": type(coder) is not OrientedCoder,
+                "Suppression": isinstance(suppression, Suppression),
+                "IoULoss (use RotatedIoULoss)": isinstance(regression_loss, IoULoss),
+            }.items():
+                if is_upright:
+                    raise ValueError(f"an oriented head takes no {name}, which would need upright boxes")
+            preset = dataclasses.replace(preset, aligned=True)  # or the half pixel would turn with each box
         self.in_channels = in_channels
         self.num_classes = num_classes
         self.strides = [float(stride) for stride in strides]
@@ -128,7 +148,7 @@ class RoIHead(BoxStages, Branches):
 
         def pooler(given: nn.Module | None, size: int) -> nn.Module:
             if given is None:
-                return PyramidRoIAlign(size, strides, preset=preset)
+                return PyramidRoIAlign(size, strides, preset=preset, oriented=self.oriented)
             return FirstMap(given) if isinstance(given, MapPooler) else given
 
         # The layers are direct children under torchvision's names, so that the state dicts agree even once scripted.
@@ -151,7 +171,9 @@ class RoIHead(BoxStages, Branches):
 
         outputs = self._built_in_kinds() | self._add_branches(branches or {}, self._built_in_kinds())
         self.output_names = [*Detections._fields, *outputs]
-        self.output_kinds = {"boxes": "boxes"} | {name: kind for name, kind in outputs.items() if kind != "values"}
+        self.output_kinds = {"boxes": "oriented" if self.oriented else "boxes"} | {
+            name: kind for name, kind in outputs.items() if kind != "values"
+        }
         self._branch_places = tuple(range(len(Detections._fields), len(self.output_names)))
         self._has_instance_branches = bool(outputs or branches)
         self._has_batch_norm = False  # for a script
@@ -324,7 +346,9 @@ class RoIHead(BoxStages, Branches):
             if pool is not None:  # noqa: SIM102, since TorchScript must skip the whole block
                 if hasattr(pool, "levels") and hasattr(pool, "scales"):
                     check_strides(features, pool.scales, list(pool.levels), None if is_padded(targets) else image_sizes)
-        return pad_targets(targets, features[0].device, self.coder.box_width)
+        gt = pad_targets(targets, features[0].device, self.coder.box_width)
+        # The objects are pooled too, so their form must not matter.
+        return GroundTruth(by_long_side(gt.boxes), gt.labels, gt.count) if self.oriented else gt
 
     def _can_pad(self) -> bool:
         """Whether its layers may see padding. If not, they get only the real rows, at the cost of syncs."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..ops import match_boxes, match_regions, sample_boxes
 from .matcher import Matcher, of_the_matcher
+from .oriented import hulls
 from .samples import real_rows
 from .targets import GroundTruth
 
@@ -89,7 +90,7 @@ class Sampler(nn.Module):
     def outside(self, regions: Tensor, boxes: Tensor, gt: GroundTruth) -> Tensor:
         """`boxes`, with NaN for those that lie in one of `regions` [B, M, 4] and have no object."""
         count = torch.full_like(gt.count, regions.size(1))
-        is_inside = match_regions(boxes, regions, count, self.ignore_share) >= 0
+        is_inside = match_regions(hulls(boxes) if boxes.size(2) == 5 else boxes, regions, count, self.ignore_share) >= 0
         return boxes.masked_fill((is_inside & (self.matcher(boxes, gt) < 0)).unsqueeze(2), float("nan"))
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..ops import Detections, multiclass_nms, select_detections
+from ..ops import Detections, multiclass_nms, select_detections, select_oriented_detections
 from ..ops.presets import Preset
 from .box import BoxLoss, deltas_of
 from .classifier import Classifier
@@ -100,7 +100,24 @@ class Stage(nn.Module):
         return boxes[scored.position], self._scores(scored, background)[scored.position]
 
     def _hard_nms(self, scored: Scored, count: Tensor, image_sizes: Tensor, limits: Limits) -> Detections:
-        if hasattr(self.coder, "is_stock") and hasattr(self.classifier, "is_stock"):  # then one op does it all
+        if hasattr(self.coder, "is_oriented"):
+            return select_oriented_detections(
+                scored.slots,
+                count,
+                image_sizes,
+                self._scores(scored, limits.background)[scored.position],
+                scored.deltas[scored.position],
+                limits.score_threshold,
+                limits.iou_threshold,
+                self.coder.weights,  # type: ignore[arg-type]
+                limits.max_detections,
+                limits.across_classes,
+                self.background_last,
+                self.coder.max_log_scale,
+                limits.min_size,
+                self.coder.as_detectron2,  # type: ignore[arg-type]
+            )
+        elif hasattr(self.coder, "is_stock") and hasattr(self.classifier, "is_stock"):  # then one op does it all
             return select_detections(
                 scored.slots,
                 count,

@@ -130,7 +130,8 @@ def check_values(
         image += 1
     if bool(bad_box[row]):
         corners: list[float] = boxes[row].tolist()
-        raise ValueError(f"object {index} of image {image} has the box {corners}. It needs finite x1 < x2 and y1 < y2")
+        need = "finite x1 < x2 and y1 < y2" if len(corners) == 4 else "finite numbers, and a width and a height"
+        raise ValueError(f"object {index} of image {image} has the box {corners}. It needs {need}")
     raise ValueError(
         f"object {index} of image {image} has the label {int(labels[row])}. "
         f"Labels run from {first_label} to {last_label}, since num_classes includes the background"

@@ -12,6 +12,7 @@ from .frames import resize_frames
 from .keypoints import decode_keypoints
 from .legacy import RoIAlignAvg, RoIAlignMax
 from .masks import mask_targets, paste_masks
+from .oriented import select_oriented_detections, select_oriented_proposals
 from .padding import valid_rows
 from .pooling import PSRoIAlign, PSRoIPool, RoIAlign, RoIPool, ps_roi_align, ps_roi_pool, roi_align, roi_pool
 from .precise import PrRoIPool, prroi_pool
@@ -69,6 +70,8 @@ __all__ = [
     "roi_pool",
     "sample_boxes",
     "select_detections",
+    "select_oriented_detections",
+    "select_oriented_proposals",
     "select_proposals",
     "similarity_matrix",
     "valid_rows",

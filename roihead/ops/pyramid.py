@@ -23,6 +23,7 @@ def pyramid_roi_align(
     sampling_ratio: int = 2,
     aligned: bool = False,
     channels_last: bool = False,
+    oriented: bool = False,
 ) -> Tensor:
     """Pools each box from the level that its area selects, for all levels at once.
 
@@ -38,14 +39,20 @@ def pyramid_roi_align(
         sampling_ratio: samples per bin and axis. 0 or less takes about one per pixel.
         aligned: whether to correct for the half pixel between a pixel's index and its centre.
         channels_last: the memory format of the result.
+        oriented: whether `boxes` are [K, 5], as in ops/oriented.py. Then it is computed in csrc/kernels/sampling/.
 
     Returns:
         [K, C, height, width], in the features' dtype.
     """
-    height, width = output_size[0], output_size[1]
-    pooled: Tensor = torch.ops.roihead.pyramid_roi_align(
-        boxes, image_index, features, height, width, scales, level_areas, max(sampling_ratio, 0), aligned, channels_last
-    )
+    height, width, ratio = output_size[0], output_size[1], max(sampling_ratio, 0)
+    if oriented:
+        pooled: Tensor = torch.ops.roihead.oriented_roi_align(
+            boxes, image_index, features, height, width, scales, level_areas, ratio, aligned, channels_last
+        )
+    else:
+        pooled = torch.ops.roihead.pyramid_roi_align(
+            boxes, image_index, features, height, width, scales, level_areas, ratio, aligned, channels_last
+        )
     return pooled
 
 
@@ -65,6 +72,7 @@ class PyramidRoIAlign(nn.Module):
         levels: where those maps stand in the list given to `forward`. By default they are its first.
         preset: gives the alignment, the sampling ratio and the choice of level.
         channels_last: the memory format of the result.
+        oriented: whether boxes have 5 numbers.
     """
 
     level_areas: list[float]  # TorchScript cannot infer the type of an empty list
@@ -77,6 +85,7 @@ class PyramidRoIAlign(nn.Module):
         levels: Sequence[int] | None = None,
         preset: Preset = TORCHVISION,
         channels_last: bool = False,
+        oriented: bool = False,
     ) -> None:
         super().__init__()
         if not strides or min(strides) <= 0 or list(strides) != sorted(strides):
@@ -92,7 +101,7 @@ class PyramidRoIAlign(nn.Module):
         self.level_areas = [preset.level_area(octave + 1) for octave in octaves if octave < octaves[-1]]
         self.sampling_ratio = preset.sampling_ratio
         self.aligned = preset.aligned
-        self.channels_last = channels_last
+        self.channels_last, self.oriented = channels_last, oriented
 
     def forward(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
         """Takes [B, C, H, W] maps, [K, 4] boxes and their [K] images. Returns [K, C, height, width]."""
@@ -109,6 +118,7 @@ class PyramidRoIAlign(nn.Module):
             self.sampling_ratio,
             self.aligned,
             self.channels_last,
+            self.oriented,
         )
 
     def extra_repr(self) -> str:

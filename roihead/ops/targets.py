@@ -21,8 +21,8 @@ def match_boxes(
     """Matches a whole batch, with no matrix of overlaps. Computed in csrc/kernels/match_boxes/.
 
     Args:
-        boxes: [B, N, 4].
-        gt_boxes: [B, G, 4], padded.
+        boxes: [B, N, 4], or oriented ones [B, N, 5].
+        gt_boxes: [B, G, the same], padded.
         gt_count: [B] integers.
         foreground_iou: a box with at least this overlap gets the first object that it overlaps most.
         background_iou: a box with less is background.
@@ -31,7 +31,12 @@ def match_boxes(
     Returns:
         [B, N] int32: the object, or -1 for the background, or -2 for a box that is in between or not finite.
     """
-    match: Tensor = torch.ops.roihead.match_boxes(boxes, gt_boxes, gt_count, foreground_iou, background_iou, keep_best)
+    if boxes.size(-1) == 5:
+        match: Tensor = torch.ops.roihead.match_oriented(
+            boxes, gt_boxes, gt_count, foreground_iou, background_iou, keep_best
+        )
+    else:
+        match = torch.ops.roihead.match_boxes(boxes, gt_boxes, gt_count, foreground_iou, background_iou, keep_best)
     return match
 
 

@@ -11,6 +11,7 @@ from .keypoints import keypoints
 from .masks import mask_targets, paste_binary_masks, paste_mask_windows, paste_masks
 from .multiclass_nms import multiclass_nms
 from .nms import batched_nms, nms, nms_rotated
+from .oriented import oriented_detections, oriented_proposals, oriented_roi_align
 from .proposals import proposals
 from .roi_align import pyramid_roi_align
 from .rotated import box_iou_rotated
@@ -25,7 +26,7 @@ from .sampling import (
     roi_align_rotated,
     roi_pool,
 )
-from .targets import encode_boxes, match_boxes, match_regions, sample_boxes
+from .targets import encode_boxes, match_boxes, match_oriented, match_regions, sample_boxes
 from .valid_rows import valid_rows
 
 __all__ = [
@@ -40,10 +41,14 @@ __all__ = [
     "legacy_roi_align",
     "mask_targets",
     "match_boxes",
+    "match_oriented",
     "match_regions",
     "multiclass_nms",
     "nms",
     "nms_rotated",
+    "oriented_detections",
+    "oriented_proposals",
+    "oriented_roi_align",
     "paste_binary_masks",
     "paste_mask_windows",
     "paste_masks",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 def _corners(box: list[float], radians_per_unit: float) -> list[complex]:
     x, y, width, height, angle = box
+    angle = math.fmod(angle, 360) if abs(radians_per_unit) < 1 else angle
     turn = complex(math.cos(angle * radians_per_unit), math.sin(angle * radians_per_unit))
     return [complex(x, y) + turn * complex(i * width, j * height) / 2 for i, j in ((-1, -1), (1, -1), (1, 1), (-1, 1))]
 
@@ -39,6 +40,8 @@ def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, degrees: bool, clockwise: bo
     def iou(a: list[float], b: list[float]) -> float:
         if not all(map(math.isfinite, a + b)) or min(a[2:4] + b[2:4]) <= 0:
             return 0
+        if math.dist(a[:2], b[:2]) > (math.hypot(*a[2:4]) + math.hypot(*b[2:4])) / 2:
+            return 0
         shared = _shared_area(_corners(a, unit), _corners(b, unit))
         return shared / (a[2] * a[3] + b[2] * b[3] - shared)
 
@@ -46,3 +49,7 @@ def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, degrees: bool, clockwise: bo
     return torch.tensor([iou(a, b) for a in boxes1.tolist() for b in second], dtype=torch.float32).view(
         len(boxes1), len(boxes2)
     )
+
+
+def oriented_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
+    return box_iou_rotated(boxes1, boxes2, degrees=True, clockwise=False)

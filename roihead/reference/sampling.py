@@ -175,7 +175,7 @@ def roi_align_rotated(
     def pool(image: Tensor, box: Tensor) -> Tensor:
         centre, size = box[:2] * spatial_scale - 0.5 * aligned, box[2:4] * spatial_scale
         width, height = size if aligned else size.clamp(min=1)
-        angle = box[4] * ((math.pi / 180 if degrees else 1) * (1 if clockwise else -1))
+        angle = (box[4].fmod(360) * (math.pi / 180) if degrees else box[4]) * (1 if clockwise else -1)
         down = sample_positions(0.5 - height / 2, 0.5 + height / 2, output_height, sampling_ratio, True)[
             :, None, :, None
         ]

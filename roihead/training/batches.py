@@ -24,6 +24,7 @@ from ..detector import Detector, Transform
 from ..detector.transform import rescale
 from ..export.loading.plans import Plan
 from ..export.runtime.evaluate import pixels_of
+from ..head.oriented import from_upright, hulls, turned
 from .crops import Crops
 
 Target = dict[str, Tensor]
@@ -38,7 +39,7 @@ class Targets:
         self.labels = {
             name: place + (not model.roi_heads.background_last) for place, name in enumerate(plan.class_names)
         }
-        self.masks, self.keypoints = plan.masks, plan.keypoints
+        self.masks, self.keypoints, self.oriented = plan.masks, plan.keypoints, plan.oriented
         self.shift = 0.5 * (model.transform.rounding == "detectron2")  # whose keypoints are COCO's plus half a pixel
 
     def __call__(self, example: Example, size: Size) -> Target:
@@ -53,6 +54,9 @@ class Targets:
             )
 
         target = {"boxes": boxes(objects), "ignore_boxes": boxes(ignored)}
+        if self.oriented:
+            rectangles = torch.tensor([item.rectangle for item in objects], dtype=torch.float32).view(-1, 5)
+            target["boxes"] = rescale(rectangles, "oriented", example.size, size)
         target["labels"] = torch.tensor([self.labels[item.name] for item in objects], dtype=torch.int64)
         if self.masks:
             target["masks"] = torch.zeros(len(objects), *size, dtype=torch.uint8)
@@ -64,7 +68,7 @@ class Targets:
             points = points.view(-1, self.keypoints, 3) + torch.tensor([self.shift, self.shift, 0])
             target["keypoints"] = rescale(points, "points", example.size, size)
         # Rounding can leave a sliver with no size.
-        kept = (target["boxes"][:, 2:] - target["boxes"][:, :2] > 1e-2).all(1)
+        kept = (target["boxes"][:, 2:4] - (0 if self.oriented else target["boxes"][:, :2]) > 1e-2).all(1)
         return {key: value if key == "ignore_boxes" else value[kept] for key, value in target.items()}
 
 
@@ -72,13 +76,28 @@ def flipped(image: Tensor, target: Target, axis: int, mirrored: Sequence[int]) -
     """Along x if `axis` is 0, or y if 1. `mirrored` has the keypoint that takes each one's place."""
     flip, size = (functional.horizontal_flip, functional.vertical_flip)[axis], (image.size(1), image.size(2))
     flip_boxes = (functional.horizontal_flip_bounding_boxes, functional.vertical_flip_bounding_boxes)[axis]
-    result = target | {key: flip_boxes(target[key], BoundingBoxFormat.XYXY, size) for key in ("boxes", "ignore_boxes")}
+    result = dict(target)
+    for key in ("boxes", "ignore_boxes"):
+        form = BoundingBoxFormat.CXCYWHR if target[key].size(1) == 5 else BoundingBoxFormat.XYXY
+        result[key] = flip_boxes(target[key], form, size)
     if "masks" in target:
         result["masks"] = flip(target["masks"])
     if "keypoints" in target:
         result["keypoints"] = target["keypoints"][:, list(mirrored)]
         result["keypoints"][:, :, axis] = size[1 - axis] - result["keypoints"][:, :, axis]
     return flip(image), result
+
+
+def turned_by(image: Tensor, target: Target, degrees: float) -> tuple[Tensor, Target]:
+    """About its centre, for oriented boxes. An object whose centre leaves the image becomes a region to ignore."""
+    extent, regions = torch.tensor([image.size(2), image.size(1)]), target["ignore_boxes"]
+    boxes = torch.cat([target["boxes"], from_upright(regions, regions[:, 0] * 0)])
+    boxes[:, :2] = turned(boxes[:, :2] - extent / 2, torch.tensor(degrees)) + extent / 2
+    boxes[:, 4] += degrees
+    kept = ((boxes[:, :2] >= 0) & (boxes[:, :2] <= extent)).all(1) & (torch.arange(len(boxes)) < len(target["boxes"]))
+    moved = {"boxes": boxes[kept], "ignore_boxes": hulls(boxes[~kept])}
+    moved["labels"] = target["labels"][kept[: len(target["labels"])]]
+    return functional.rotate(image, degrees, v2.InterpolationMode.BILINEAR, fill=image.mean((1, 2)).tolist()), moved
 
 
 @functools.lru_cache(2)
@@ -101,6 +120,7 @@ class Batches(Dataset[tuple[list[Tensor], list[Target], list[str]]]):
     rank: int
     ranks: int
     crops: Crops | None = None
+    rotation: float = 0  # half of the images are turned by up to so many degrees
     _opened: dict[str, Raster | Pixels | None] = field(default_factory=dict)  # the latest large images
 
     def __getitem__(self, step: int) -> tuple[list[Tensor], list[Target], list[str]]:
@@ -136,6 +156,8 @@ class Batches(Dataset[tuple[list[Tensor], list[Target], list[str]]]):
         for axis in self.axes:
             if torch.rand(1) < 0.5:
                 image, target = flipped(image, target, axis, self.mirrored)
+        if self.rotation and torch.rand(1) < 0.5:
+            image, target = turned_by(image, target, float(torch.empty(1).uniform_(-self.rotation, self.rotation)))
         return image, target, example.path
 
     def _open(self, example: Example) -> Raster | Pixels | None:

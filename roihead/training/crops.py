@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from .. import rotated
 from ..data.objects import Example, Object
 from ..data.windows import Window, decode, encode
 
@@ -28,8 +29,8 @@ def tiles_in(example: Example, side: int) -> int:
 
 
 class Crops:
-    def __init__(self, side: int) -> None:
-        self.side = side
+    def __init__(self, side: int, oriented: bool = False) -> None:
+        self.side, self.oriented = side, oriented
         self._boxes: dict[str, np.ndarray] = {}
 
     def draw(self, example: Example) -> tuple[int, int]:
@@ -54,6 +55,11 @@ class Crops:
 
     def _cut(self, item: Object, top: int, left: int) -> Object:
         whole = np.subtract(item.box, [left, top] * 2)
+        if self.oriented and item.rectangle:
+            moved = np.subtract(item.rectangle, [left, top, 0, 0, 0])
+            shown = moved if 0 <= whole.min() <= whole.max() <= self.side else rotated.cut(moved, self.side, self.side)
+            is_scrap = np.prod(shown[2:4]) < _LEAST_SHARE * min(np.prod(moved[2:4]), self.side**2)
+            return item.with_rectangle(shown)._replace(is_crowd=item.is_crowd or bool(is_scrap))
         box, shape, size = whole.clip(0, self.side), None, (self.side, self.side)
         if isinstance(item.shape, dict):
             part, inside = decode(item.shape).overlap(top, left, canvas := np.zeros(size, bool))

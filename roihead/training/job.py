@@ -59,6 +59,8 @@ def train(
     device: str | None = None,
     ignore: Sequence[str] | None = None,
     detectron2: PathLike | None = None,
+    oriented: bool = False,
+    rotation: float | None = None,
 ) -> dict[str, float]:
     """Trains a detector, and leaves checkpoint.pth and model.onnx in the folder `output`. It prints what it chooses.
 
@@ -76,6 +78,8 @@ def train(
         resume: goes on from the checkpoint in `output`, with its settings.
         workers: processes that load images.
         ignore, detectron2: as in `roihead.export.load_model`.
+        oriented: trains an Oriented R-CNN, on each object's oriented box or the smallest rectangle around it.
+        rotation: turns half of its images by up to so many degrees. By default 180.
 
     Returns:
         The best checkpoint's validation AP: `bbox` and, where they apply, `segm` and `keypoints`.
@@ -84,20 +88,32 @@ def train(
     asked |= {"lr": lr, "size": size, "flips": flips, "amp": amp, "seed": seed, "tile": tile}
     asked |= {"bands": np.asarray(bands).tolist(), "value_range": np.asarray(value_range).tolist()}
     asked |= {"ignore": ignore and list(ignore), "detectron2": detectron2 and os.fspath(detectron2)}
+    asked |= {"oriented": oriented or None, "rotation": rotation}
     asked = {name: value for name, value in asked.items() if value is not None}
     _check(asked)
     ranks, run = Ranks(device), Run(Path(output))
     stored, labels = run.stored(resume), read_labels(data)
     training, validation = _split(labels, data, ranks)
+    if oriented or (stored and stored["settings"].get("oriented")):
+        training = [example.oriented() for example in training]
     asked |= {"processes": ranks.count, "labels": labels.digest()}
     chosen = _resumed(asked, stored["settings"]) if stored else _defaults(asked, training, labels, ranks) | asked
 
     with neighbours_of(chosen["model"]):
         torch.manual_seed(chosen["seed"])
         plan = planning.measure(chosen["model"], training, labels.class_names(), chosen["size"], chosen["tile"])
-        plan = dataclasses.replace(plan, **measure_bands(training, chosen["bands"], chosen["value_range"]))
+        plan = dataclasses.replace(
+            plan,
+            oriented=chosen.get("oriented", False),
+            **measure_bands(training, chosen["bands"], chosen["value_range"]),
+        )
         of_config = {name: chosen[name] for name in ("ignore", "detectron2") if chosen.get(name)}
         detector, plan = planning.start(plan, chosen["weights"], chosen["size"] is None, **of_config)
+        if plan.oriented:  # which the model may be by itself
+            training, validation = ([example.oriented() for example in part] for part in (training, validation))
+            chosen = {"rotation": 180.0, **chosen, "oriented": True}
+        elif rotation:
+            raise ValueError("--rotation needs --oriented")
         is_small = sum(parameter.numel() for parameter in detector.parameters()) < 20_000_000
         chosen.setdefault("lr", 6e-4 if is_small else 1e-4)
         chosen["data"] = str(Path(data).resolve())
@@ -116,9 +132,8 @@ def train(
             _AXES[settings.flips],
             mirrored,
         )
-        batches = Batches(
-            *parts, settings.batch, settings.seed, ranks.own, ranks.count, Crops(plan.tile) if plan.tile else None
-        )
+        crops = Crops(plan.tile, plan.oriented) if plan.tile else None
+        batches = Batches(*parts, settings.batch, settings.seed, ranks.own, ranks.count, crops, settings.rotation)
         if workers is None:
             workers = min(len(os.sched_getaffinity(0)) // (4 * int(os.environ.get("LOCAL_WORLD_SIZE", 1))), 8)
         with ranks.joined(), quietly():
@@ -142,6 +157,8 @@ def _check(asked: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} must be one of {', '.join(choices)}, not {asked[name]!r}")
     if asked.get("tile", 16) < 16:
         raise ValueError(f"a tile needs a side of at least 16, not {asked['tile']}")
+    if not 0 <= asked.get("rotation", 0) <= 180:
+        raise ValueError(f"rotation must be from 0 to 180 degrees, not {asked['rotation']}")
     if asked.get("seed", 0) < 0:
         raise ValueError(f"seed must not be negative, but is {asked['seed']}")
 
@@ -168,7 +185,9 @@ def _drawn(examples: list[Example], tile: int | None) -> list[Example]:
 
 def _defaults(asked: Mapping[str, Any], training: list[Example], labels: Labels, ranks: Ranks) -> dict[str, Any]:
     on_gpu, batch = ranks.device.type == "cuda", asked.get("batch", 2)
-    can_flip = bool(labels.mirrored_keypoints()) or not any(item.keypoints for item in labels.objects())
+    can_flip = bool(labels.mirrored_keypoints()) or not any(
+        x.keypoints for example in training for x in example.objects
+    )
     if not can_flip and "flips" not in asked:
         ranks.say("Nothing says which keypoints are left and right, so images are not flipped")
     return {
@@ -195,13 +214,13 @@ def _recipe(settings: Settings, ranks: Ranks) -> str:
     return (
         f"Training {settings.steps:,} steps of {settings.batch * ranks.count} images on {ranks.device.type} in "
         f"{settings.amp}, at a learning rate of {settings.lr:g}, with flips: {settings.flips}"
-    )
+    ) + f", and turns of up to {settings.rotation:g} degrees" * bool(settings.rotation)
 
 
 def _notes(model: Detector, plan: Plan, settings: Settings) -> dict[str, Any]:
     """What a checkpoint holds beside the trainer's state."""
     return {
-        "roihead_format": 2 if plan.mean else 1,
+        "roihead_format": 2 if plan.mean or plan.oriented else 1,
         KEY: dataclasses.asdict(plan),
         "settings": dataclasses.asdict(settings),
         "class_names": plan.names_by_label(model),
@@ -228,5 +247,5 @@ def _validate(model: Detector, plan: Plan, examples: list[Example], ranks: Ranks
         return result_rows(found, 0, categories, metadata.is_detectron2)
 
     kinds = scored_kinds(examples, model.roi_heads.output_names)
-    own = match_each(examples[ranks.own :: ranks.count], detect, metadata, kinds, ranks.own == 0)
+    own = match_each(examples[ranks.own :: ranks.count], detect, metadata, kinds, plan.oriented, ranks.own == 0)
     return Scores([matched for part in ranks.gather(list(own)) for _, matched in part]).ap()

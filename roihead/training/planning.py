@@ -73,6 +73,7 @@ def start(plan: Plan, weights: str | None, keeps_size: bool, **of_config: Any) -
     weights = None if weights == RANDOM else weights or ("DEFAULT" if is_named(source) else None)
     if earlier := Plan.of(Checkpoint.read(files[0]) if files else None):
         kept = {name: getattr(earlier, name) for name in ("source", "config", "aspect_ratios")}
+        kept["oriented"] = plan.oriented or earlier.oriented
         plan = dataclasses.replace(plan, detections=max(plan.detections, earlier.detections), **kept)
         if earlier.mean and not plan.mean:
             raise ValueError(f"{files[0]} was trained on deep or multi-band images, and these are plain ones")
@@ -95,11 +96,14 @@ def start(plan: Plan, weights: str | None, keeps_size: bool, **of_config: Any) -
         raise ValueError(f"{source} has no RPN, and the labels hold no proposals. Choose another --model")
     has = {name for name in ("mask", "keypoint") if getattr(getattr(built, "roi_heads", None), f"{name}_head", None)}
     has |= {"mask"} if "masks" in getattr(getattr(built, "roi_heads", None), "output_names", ()) else set()
+    if has and plan.oriented:
+        raise ValueError(f"{source} finds {min(has)}s, which an oriented model cannot. Choose another --model")
     for name, is_labelled in (("mask", plan.masks), ("keypoint", plan.keypoints)):
         if name in has and not is_labelled:
             raise ValueError(f"{source} trains on {name}s, but the labels have none. Choose another --model")
     plan = dataclasses.replace(plan, masks="mask" in has, keypoints=plan.keypoints * ("keypoint" in has))
     model = fit(built, plan).train()
+    plan = dataclasses.replace(plan, oriented=model.roi_heads.oriented)
     if is_named(plan.source):
         model.to(memory_format=torch.channels_last)
         for layer in model.modules() if weights or earlier else ():  # a batch is too small for new statistics
@@ -110,7 +114,11 @@ def start(plan: Plan, weights: str | None, keeps_size: bool, **of_config: Any) -
 
 def describe(model: Detector, plan: Plan) -> list[str]:
     head, sides, transform = model.roi_heads, anchor_sides(model), model.transform
-    outputs = ["boxes", *["masks"] * plan.masks, *[f"{plan.keypoints} keypoints"] * bool(plan.keypoints)]
+    outputs = [
+        "oriented boxes" if plan.oriented else "boxes",
+        *["masks"] * plan.masks,
+        *[f"{plan.keypoints} keypoints"] * bool(plan.keypoints),
+    ]
     rule = f"{transform.min_size[-1]} on the shorter side, and at most {transform.max_size} on the longer"
     return [
         f"Model: {plan.source}, for {' and '.join(outputs)}",

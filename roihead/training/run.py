@@ -38,6 +38,8 @@ class Settings:
     labels: str  # a digest of what was read
     ignore: list[str] | None = None
     detectron2: str | None = None
+    oriented: bool = False
+    rotation: float = 0
 
 
 class Run:

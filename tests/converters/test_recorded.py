@@ -30,6 +30,7 @@ from support.null_cuda import assert_stays_on_the_gpu
 
 from roihead import library_path
 from roihead.data.comparison import pair_up
+from roihead.head.oriented import from_upright
 
 # An export is slow, and these three have each library's box, mask and keypoint branches between them.
 EXPORTED_IN_CI = ("detectron2_cascade", "detectron2_keypoint", "mmdetection_cascade")
@@ -91,12 +92,12 @@ def test_its_onnx_file_takes_other_batches_and_sizes(name, model, onnx_file):
         Predictor(onnx_file)(images, *given), detector_on_bytes(model)(images, *given), strict=True
     ):
         sides = [{key: np.asarray(side[key]) for key in ("boxes", "scores", "labels")} for side in (found, expected)]
-        assert np.mean([pair.agrees({"box": 0.05, "score": 1e-3}) for pair in pair_up(*sides)]) >= 0.9
+        assert np.mean([pair.agrees({"box": 0.05, "angle": 0.05, "score": 1e-3}) for pair in pair_up(*sides)]) >= 0.9
 
 
 @each_export
 def test_it_builds_an_engine(onnx_file):
-    assert_builds(onnx_file, "python")
+    assert_builds(onnx_file, "python", op="_roi_align")
 
 
 @each_export
@@ -114,6 +115,8 @@ def test_each_family_scripts_and_learns_other_classes(name, weights):
     images, targets = [torch.rand(3, 128, 160)] * 2, random_targets([4, 0])
     for target in targets:
         target |= {"labels": target["labels"] * 0 + model.roi_heads.num_classes - 2, "proposals": target["boxes"] + 2}
+        if model.roi_heads.oriented:
+            target["boxes"] = from_upright(target["boxes"], target["boxes"][:, 0])
     losses, _ = torch.jit.script(model).train()(images, targets)
     sum(losses.values()).backward()
     learning = {key: value.grad for key, value in model.named_parameters() if value.requires_grad}

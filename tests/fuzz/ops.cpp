@@ -122,7 +122,8 @@ class Attempt {
     const size_t half = list_length_ / 2, first = op_.inputs.size() - 1;
     if (half && inputs_.size() >= first + half && port.role == Role::kReal && !choices_.sometimes()) {
       tensor = inputs_[inputs_.size() - half];
-      cell_anchors_ += tensor.size[1] = 4 * smaller<int64_t>(tensor.size[1], INT_MAX);
+      cell_anchors_ += 4 * smaller<int64_t>(tensor.size[1], INT_MAX);
+      tensor.size[1] = deltas() * smaller<int64_t>(tensor.size[1], INT_MAX);
     }
     const int64_t real = port.role == Role::kFeatures ? features_ : choices_.sometimes() ? choices_.up_to(3) : 2;
     tensor.dtype = port.role == Role::kIndex ? 4 + choices_.up_to(1) : port.role == Role::kMask ? 6 : real;
@@ -132,17 +133,22 @@ class Attempt {
     inputs_.push_back(tensor);
   }
 
+  // How many a box has.
+  int64_t deltas() {
+    return !sizes_.count("as_detectron2") ? 4 : sizes_["as_detectron2"] || !sizes_.count("max_proposals") ? 5 : 6;
+  }
+
   // Often related to an earlier size, as the ops' own checks require.
   int64_t free_size() {
     if (seen_.empty() || choices_.up_to(3) < 2) return choices_.size();
     const int64_t bins = clamp<int64_t>(sizes_["output_height"], 1, 99) * clamp<int64_t>(sizes_["output_width"], 1, 99);
-    const int64_t factors[] = {1, 4, bins};
+    const int64_t factors[] = {1, deltas(), bins};
     return smaller<int64_t>(choices_.one_of(seen_), INT_MAX) * choices_.one_of(factors);
   }
 
   void lengthen(const Attribute& attribute, Values& values) {
-    const int64_t lengths[] = {list_length_,  4, list_length_ - 1, list_length_ / 2,
-                               cell_anchors_, 0, choices_.up_to(9)};
+    const int64_t lengths[] = {list_length_,  deltas(), list_length_ - 1, list_length_ / 2,
+                               cell_anchors_, 0,        choices_.up_to(9)};
     values.resize(clamp<int64_t>(choices_.one_of(lengths), 0, 600));
     for (double& value : values)
       value = choices_.value_of(attribute) * (attribute.min < 0 ? choices_.up_to(32) - 16 : 1);

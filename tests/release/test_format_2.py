@@ -29,3 +29,14 @@ def test_a_runs_checkpoint():
     assert (model.transform.bands, model.transform.value_range) == ([5, 1], [100, 4100])
     image = ((STORED["image"].float()[:, :, [4, 0]] - 100) / 4000).clamp(0, 1).permute(2, 0, 1)
     assert_as_stored(model([image])[0])
+
+
+@torch.no_grad()
+def test_an_oriented_file_and_its_checkpoint():
+    stored = torch.load(FOLDER / "oriented.pth")
+    for detect in (
+        Predictor(FOLDER / "oriented.onnx"),
+        load_model("support.runs:upright_detector", FOLDER / "oriented.pth"),
+    ):
+        first = {name: torch.as_tensor(value[:5]) for name, value in detect([stored["image"]])[0].items()}
+        torch.testing.assert_close(first, stored["detections"], rtol=1e-4, atol=1e-2)

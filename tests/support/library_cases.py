@@ -14,7 +14,7 @@ CONFIGS = Path(__file__).parents[1] / "converters" / "configs"
 NAMES = sorted(path.name.split(".")[0] for path in CONFIGS.with_name("recorded").iterdir())
 PLAIN = [name for name in NAMES if name.split("_")[1] in ("faster", "mask", "keypoint", "cascade")]
 WITHOUT_RPN, MASK_THRESHOLDS = ("detectron2_fast", "mmdetection_grid"), {"mmdetection_dcn": 0.3}
-_TOLERANCES = {"box": 0.05, "score": 1e-3, "mask": 0.01, "keypoint": 1}
+_TOLERANCES = {"box": 0.05, "angle": 0.05, "score": 1e-3, "mask": 0.01, "keypoint": 1}
 
 
 def recording(name):
@@ -56,8 +56,8 @@ def share_agreeing(found, expected, tolerances=_TOLERANCES, threshold=0.5):
     return np.mean([pair.agrees(tolerances) for pair in pairs])
 
 
-def assert_as_recorded(detect, name, images=("blobs",), shared=None):
-    for image in images:
+def assert_as_recorded(detect, name, images=(), shared=None):
+    for image in images or [recordings.first_image(name)]:
         pixels, threshold = recordings.pixels(image, shared), MASK_THRESHOLDS.get(name, 0.5)
         [found] = detect([pixels], *[[recordings.proposals(pixels)]] * (name in WITHOUT_RPN))
         assert share_agreeing(found, recording(name)["detections"][image], threshold=threshold) >= 0.95

@@ -29,7 +29,14 @@ def read(path):
     return json.loads(gzip.decompress(Path(path).read_bytes()))
 
 
+def first_image(config):
+    """MMRotate scales a box back wrongly unless both of the image's sides were resized alike."""
+    return "even blobs" if config.startswith("mmrotate") else "blobs"
+
+
 def pixels(name, shared=None):
+    if name == "even blobs":
+        return pixels("blobs")[:700, :315]
     if name != "blobs":
         return np.array(Image.open(Path(shared, "data", name)).convert("RGB"))
     coarse = np.random.RandomState(0).randint(0, 256, (19, 11, 3), np.uint8)
@@ -136,13 +143,19 @@ def open_mmdetection(config):
 def open_mmdetection2(config):
     from mmdet.apis import inference_detector, init_detector
 
+    if is_rotated := config.name.startswith("mmrotate"):
+        importlib.import_module("mmrotate.models"), importlib.import_module("mmrotate.datasets")
     model = init_detector(str(config), device="cpu")
 
     def detect(image):
         found = inference_detector(model, np.ascontiguousarray(image[:, :, ::-1]))
         by_class, masks = found if isinstance(found, tuple) else (found, None)
         rows, labels = np.concatenate(by_class), np.repeat(range(len(by_class)), list(map(len, by_class)))
-        fields = {"boxes": rows[:, :4], "scores": rows[:, 4], "labels": labels}
+        fields = {
+            "boxes": rows[:, :-1] * ([1, 1, 1, 1, -180 / np.pi] if is_rotated else 1),
+            "scores": rows[:, -1],
+            "labels": labels,
+        }
         return fields | ({"masks": [mask for own in masks for mask in own]} if masks else {})
 
     return model, model.cfg, detect
@@ -160,7 +173,10 @@ def record(config, shared, seed=0):
     library = "detectron2" if config.name.startswith("detectron2") else "mmdet"
     versions = {name: importlib.import_module(name).__version__ for name in (library, "torch", "PIL")}
     if library == "mmdet":
-        versions |= {name: importlib.import_module(name).__version__ for name in ("mmcv", "cv2")}
+        versions |= {
+            name: importlib.import_module(name).__version__
+            for name in ("mmcv", "cv2", *["mmrotate"] * config.name.startswith("mmrotate"))
+        }
     opener = open_mmdetection2 if versions[library][0] == "2" else open_mmdetection
     model, _, detect = (open_detectron2 if library == "detectron2" else opener)(config)
     small = "weight_beta", "weight_diff"  # which are added to standardised weights
@@ -186,7 +202,7 @@ def record(config, shared, seed=0):
     hooks = {layer: layer.register_forward_hook(calibrate) for layer in names}
     detect(pixels("blobs"))
     load()
-    detections = {name: as_stored(detect(pixels(name, shared))) for name in ("blobs", *REAL_IMAGES)}
+    detections = {name: as_stored(detect(pixels(name, shared))) for name in (first_image(config.name), *REAL_IMAGES)}
     return {"config": config.name, "versions": versions, "seed": seed, "tensors": tensors, "detections": detections}
 
 

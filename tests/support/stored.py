@@ -24,6 +24,7 @@ from .commands import assert_builds
 from .models import full_head, head_inputs, random_targets, tiny_mask_detector
 from .onnx_models import one_node_model
 from .plugins import PythonPlugin, fields_of
+from .runs import upright_detector
 
 RELEASE = Path(__file__).parents[1] / "release"
 FACTORY = "support.models:tiny_mask_detector"
@@ -91,7 +92,7 @@ def add_new_ops(folder, name):
 
 @torch.no_grad()
 def write_format_2(folder):
-    """All that it changes is in a detector with bands and a range, and in the checkpoint of its run."""
+    """A detector with bands and a range, an oriented one, and the checkpoints of their runs."""
     folder.mkdir()
     plan = Plan(FACTORY, ["cat", "dog"], True, 0, [0.5, 1, 2], 100, None, None, bands=[5, 1], value_range=[100, 4100])
     plan = dataclasses.replace(plan, mean=[0.5, 0.4], std=[0.2, 0.3])
@@ -105,6 +106,18 @@ def write_format_2(folder):
         {"image": image, "detections": {name: value[:5].clone() for name, value in found.items()}},
         folder / "expected.pth",
     )
+    write_oriented(folder)
+
+
+@torch.no_grad()
+def write_oriented(folder):
+    plan = Plan("support.runs:upright_detector", ["cat"], False, 0, [0.5, 1, 2], 5, None, None, oriented=True)
+    torch.manual_seed(0)
+    model, image = fit(upright_detector(), plan).eval(), torch.rand(3, 24, 32)
+    expected = {name: value[:5].clone() for name, value in model([image])[0].items()}
+    stored = {"model": model.state_dict(), "roihead_format": 2, KEY: dataclasses.asdict(plan)}
+    torch.save(stored | {"image": image, "detections": expected}, folder / "oriented.pth")
+    export_onnx(model, folder / "oriented.onnx", fallback=False)
 
 
 if __name__ == "__main__":

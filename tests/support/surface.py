@@ -12,7 +12,7 @@ from roihead._table import op_table
 from roihead.detector import Detector
 
 PINNED = Path(__file__).parents[1] / "release" / "surface.txt"
-PACKAGES = ("roihead", "roihead.export", "roihead.head", "roihead.ops")
+PACKAGES = ("roihead", "roihead.export", "roihead.head", "roihead.ops", "roihead.rotated")
 
 
 def _parameters(name, function):

@@ -21,6 +21,7 @@ from . import (
     masks,
     multiclass_nms,
     nms,
+    oriented,
     proposals,
     roi_align,
     sampling,
@@ -39,6 +40,7 @@ _HOMES = (
     masks,
     multiclass_nms,
     nms,
+    oriented,
     proposals,
     roi_align,
     sampling,
@@ -57,7 +59,8 @@ def attach_fallbacks(model: onnx.ModelProto) -> None:
         raise ValueError(f"the fallback bodies need opset {OPSET} or later, but the model has {opset}")
     strip_fallbacks(model)
     nodes = list(_our_nodes(model.graph))
-    _even_out([node for node in nodes if node.op_type == "pyramid_roi_align"])
+    for pooler in ("pyramid_roi_align", "oriented_roi_align"):
+        _even_out([node for node in nodes if node.op_type == pooler])
     groups: dict[str, dict[int, list[onnx.NodeProto]]] = {}
     for node in nodes:
         groups.setdefault(node.op_type, {}).setdefault(len(node.input), []).append(node)

@@ -74,5 +74,5 @@ def top_k(g: Graph, rows: Value, k: Any) -> list[Value]:
 
 
 def take_boxes(g: Graph, boxes: Value, index: Value) -> Value:
-    """Rows [B, K] of [B, N, 4]."""
-    return g.GatherElements(boxes, g.Expand(index.unsqueeze(2), [1, 1, 4]), axis=1)
+    """Rows [B, K] of [B, N, n]."""
+    return g.GatherElements(boxes, g.Expand(index.unsqueeze(2), g.vector(1, 1, boxes.size(2))), axis=1)

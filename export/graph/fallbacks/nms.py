@@ -10,7 +10,12 @@ from .graph import FLOAT, INT32, INT64, Graph, Value
 
 
 def _greedy(
-    g: Graph, boxes: Value, scores: Value, groups: Value | None, threshold: float, iou: Callable[[Value, Value], Value]
+    g: Graph,
+    boxes: Value,
+    scores: Value,
+    groups: Value | None,
+    threshold: Value | float,
+    iou: Callable[[Value, Value], Value],
 ) -> list[Value]:
     """iou(one [1, _], all [N, _]) gives [1, N], in the graph of its first argument."""
     size = boxes.size(0)
@@ -47,7 +52,7 @@ def batched_nms(g: Graph, boxes: Value, scores: Value, groups: Value, *, iou_thr
 
 
 def nms_rotated(
-    g: Graph, boxes: Value, scores: Value, groups: Value, *, iou_threshold: float, degrees: int, clockwise: int
+    g: Graph, boxes: Value, scores: Value, groups: Value, *, iou_threshold: Value | float, degrees: int, clockwise: int
 ) -> list[Value]:
     def iou(one: Value, others: Value) -> Value:
         return box_iou_rotated(one.graph, one, one.graph.Identity(others), degrees=degrees, clockwise=clockwise)[0]
@@ -69,8 +74,10 @@ def box_iou_rotated(g: Graph, boxes1: Value, boxes2: Value, *, degrees: int, clo
         return g.Min(g.Max(value, g.Neg(bound)), bound)
 
     units = double([1, 1, 0.5, 0.5, (math.pi / 180 if degrees else 1) * (1 if clockwise else -1)])
-    pair = boxes1.unsqueeze(1), boxes2.unsqueeze(0)
+    pair: tuple[Value, ...] = boxes1.unsqueeze(1), boxes2.unsqueeze(0)
     usable = [box.is_finite().all(2) & (box.narrow(2, 4) > 0.0).all(2) for box in pair]
+    if degrees:
+        pair = tuple(g.Concat(box.narrow(0, 4), g.Mod(box.narrow(4, 5), 360.0, fmod=1), axis=2) for box in pair)
     (x, y, w, h, angle), (x2, y2, w2, h2, angle2) = (
         [(box.to(onnx.TensorProto.DOUBLE) * units).narrow(i, i + 1) for i in range(5)] for box in pair
     )

@@ -216,7 +216,8 @@ def roi_align_rotated(
     def pool(step: Graph, image: Value, box: Value) -> Value:
         centre, size = box.narrow(0, 2) * spatial_scale - 0.5 * aligned, box.narrow(2, 4) * spatial_scale
         size = size if aligned else step.Max(size, 1.0)
-        angle = box.narrow(4, 5) * ((math.pi / 180 if degrees else 1.0) * (1 if clockwise else -1))
+        angle = step.Mod(box.narrow(4, 5), 360.0, fmod=1) * (math.pi / 180) if degrees else box.narrow(4, 5)
+        angle = angle if clockwise else step.Neg(angle)
         cos, sin = step.Cos(angle), step.Sin(angle)
         down = _positions(size.narrow(1, 2) * -0.5, size.narrow(1, 2), output_height, sampling_ratio).unsqueeze(2, 3)
         across = _positions(size.narrow(0, 1) * -0.5, size.narrow(0, 1), output_width, sampling_ratio).unsqueeze(0, 1)

@@ -5,12 +5,14 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...detector.backbones.convolutions import Deformable
 from ...detector.backbones.resnet import DEPTHS, Bottleneck, ResNet, Stage, basic_block
 from ...detector.necks.pyramids import FPN
 from ...head.layers import ConvFcLayers, Style
+from ...head.oriented import OrientedCoder, from_upright
 from ...head.point_rend import PointRend
 from ...ops import PyramidRoIAlign
 from ...ops.presets import DETECTRON2, just_above
@@ -63,11 +65,11 @@ def describe(values: Mapping[str, Any]) -> Description:
         maps = {name: strides[_STAGES.index(name)] for name in taken}
     outputs, frozen = [_STAGES.index(name) for name in taken], model.whole("BACKBONE.FREEZE_AT", 2, -1)
 
-    kinds = "RPN", "PrecomputedProposals"
+    kinds = "RPN", "RRPN", "PrecomputedProposals"
     rpn: Any = config.whole("DATASETS.PRECOMPUTED_PROPOSAL_TOPK_TEST", 1000), {}, []
     model.skip("LOAD_PROPOSALS", "PROPOSAL_GENERATOR.MIN_SIZE")
-    if model.choice("PROPOSAL_GENERATOR.NAME", kinds[0], kinds) == kinds[0]:
-        rpn = model["RPN"].part(_rpn, model, maps)
+    if (kind := model.choice("PROPOSAL_GENERATOR.NAME", kinds[0], kinds)) != kinds[2]:
+        rpn = model["RPN"].part(_rpn, model, maps, kind == "RRPN")
     if not rpn or isinstance(rpn[0], int):
         model.skip("RPN", "ANCHOR_GENERATOR")
     head = model["ROI_HEADS"].part(_head, model, maps, stages, config.whole("TEST.DETECTIONS_PER_IMAGE", 100))
@@ -132,36 +134,52 @@ def _overlaps(section: Settings, default: list[float]) -> list[float]:
     return section.of_training().reals("IOU_THRESHOLDS", default, least=0)
 
 
-def _rpn(rpn: Settings, model: Settings, maps: Maps) -> tuple[Proposer, dict[str, float], list[Tensor]]:
+def _rpn(rpn: Settings, model: Settings, maps: Maps, oriented: bool) -> tuple[Proposer, dict[str, float], list[Tensor]]:
     """And its losses' weights, and its anchors as a checkpoint has them."""
     anchors = model["ANCHOR_GENERATOR"]
     rpn.only("HEAD_NAME", "StandardRPNHead")
     rpn.not_followed("BOUNDARY_THRESH", usual=-1)
-    anchors.only("NAME", "DefaultAnchorGenerator")
+    anchors.choice(
+        "NAME", "DefaultAnchorGenerator", ["RotatedAnchorGenerator" if oriented else "DefaultAnchorGenerator"]
+    )
     levels, strides = parts.levels(rpn, "IN_FEATURES", maps)
     cells, offset = parts.cell_anchors(anchors, str.upper, len(levels)), anchors.real("OFFSET", 0, most=1)
-    least, weights = model.real("PROPOSAL_GENERATOR.MIN_SIZE", 0), rpn.reals("BBOX_REG_WEIGHTS", [1, 1, 1, 1], 4)
-    options = {
+    least, weights = (
+        model.real("PROPOSAL_GENERATOR.MIN_SIZE", 0),
+        rpn.reals("BBOX_REG_WEIGHTS", [1] * (4 + oriented), 4 + oriented),
+    )
+    options: dict[str, Any] = {
         "sampler": parts.sampler(rpn, str.upper, _overlaps(rpn, [0.3, 0.7]), is_rpn=True),
         "top_per_level": (rpn.whole("PRE_NMS_TOPK_TRAIN", 12000), rpn.whole("PRE_NMS_TOPK_TEST", 6000)),
         "max_proposals": (rpn.whole("POST_NMS_TOPK_TRAIN", 2000), rpn.whole("POST_NMS_TOPK_TEST", 1000)),
         "nms_thresh": rpn.real("NMS_THRESH", 0.7, most=1),
         "score_thresh": 0.0,
-        "preset": dataclasses.replace(DETECTRON2, coder_weights=four(weights), min_size=just_above(least)),
+        "preset": dataclasses.replace(DETECTRON2, coder_weights=four(weights[:4]), min_size=just_above(least)),
         "strides": strides,
-        "regression_loss": parts.box_loss(rpn, "BBOX_REG_LOSS_TYPE", "SMOOTH_L1_BETA"),
+        "regression_loss": parts.box_loss(rpn, "BBOX_REG_LOSS_TYPE", "SMOOTH_L1_BETA", oriented),
     }
+    stored = cells
+    if oriented:
+        angles = parts.angles(anchors, sum(map(len, cells)))
+        cells = [cell.repeat_interleave(len(angles), 0) for cell in cells]
+        stored = [from_upright(cell, torch.tensor(angles * (len(cell) // len(angles)))) for cell in cells]
+        options |= {"angles": angles, "coder": OrientedCoder(options["preset"], weights[4], as_detectron2=True)}
     moved, weight = (
         [cell + offset * step for cell, step in zip(cells, strides, strict=True)],
         rpn.real("LOSS_WEIGHT", 1),
     )
     losses = {"loss_objectness": weight, "loss_rpn_box_reg": weight * rpn.real("BBOX_REG_LOSS_WEIGHT", 1)}
-    return Proposer(rpn.wholes("CONV_DIMS", [-1], least=-1), moved, levels, options), losses, cells
+    return Proposer(rpn.wholes("CONV_DIMS", [-1], least=-1), moved, levels, options), losses, stored
 
 
-def _pooler(section: Settings, places: tuple[list[int], list[int]]) -> PyramidRoIAlign:
+def _pooler(section: Settings, places: tuple[list[int], list[int]], oriented: bool = False) -> PyramidRoIAlign:
     size, ratio = section.whole("POOLER_RESOLUTION", 14, most=256), section.whole("POOLER_SAMPLING_RATIO", 0, -1, 64)
-    return parts.pooler(size, ratio, section.choice("POOLER_TYPE", "ROIAlignV2", ["ROIAlignV2", "ROIAlign"]), places)
+    return parts.pooler(
+        size,
+        ratio,
+        section.choice("POOLER_TYPE", "ROIAlignV2", ["ROIAlignRotated"] if oriented else ["ROIAlignV2", "ROIAlign"]),
+        places,
+    )
 
 
 def _widths(section: Settings) -> list[int]:
@@ -170,9 +188,14 @@ def _widths(section: Settings) -> list[int]:
 
 def _head(heads: Settings, model: Settings, maps: Maps, resnet: list[Stage] | None, detections: int) -> Head:
     box, cascade = model["ROI_BOX_HEAD"], model["ROI_BOX_CASCADE_HEAD"]
-    kind = heads.choice("NAME", "Res5ROIHeads", ["StandardROIHeads", "CascadeROIHeads", "Res5ROIHeads"])
+    kind = heads.choice("NAME", "Res5ROIHeads", ["StandardROIHeads", "CascadeROIHeads", "Res5ROIHeads", "RROIHeads"])
+    oriented = kind == "RROIHeads"
     classes, places = heads.whole("NUM_CLASSES", 80), parts.levels(heads, "IN_FEATURES", maps)
-    pool, weights, overlaps = _pooler(box, places), [box.reals("BBOX_REG_WEIGHTS", _CASCADE_WEIGHTS[0], 4)], [0.5]
+    pool, weights, overlaps = (
+        _pooler(box, places, oriented),
+        [box.reals("BBOX_REG_WEIGHTS", _CASCADE_WEIGHTS[0] + [1] * oriented, 4 + oriented)],
+        [0.5],
+    )
     if kind == "CascadeROIHeads":
         overlaps, weights = cascade.reals("IOUS", [0.5, 0.6, 0.7]), _CASCADE_WEIGHTS
         if "BBOX_REG_WEIGHTS" in cascade:
@@ -203,7 +226,7 @@ def _head(heads: Settings, model: Settings, maps: Maps, resnet: list[Stage] | No
         )
     rules = classes, box.flag("CLS_AGNOSTIC_BBOX_REG", False), box.flag("USE_SIGMOID_CE", False)
     for index, own in enumerate(weights):
-        loss = parts.box_loss(box, "BBOX_REG_LOSS_TYPE", "SMOOTH_L1_BETA")
+        loss = parts.box_loss(box, "BBOX_REG_LOSS_TYPE", "SMOOTH_L1_BETA", oriented)
         head.stages.append(parts.box_stage(layers, *rules, own, overlaps[index], loss))
         head.loss_weights["loss_box_reg" + f"_{index + 1}" * bool(index)] = box.real("BBOX_REG_LOSS_WEIGHT", 1)
 

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from ...detector import Transform
 from ...head import IoULoss, Sampler, SigmoidClassifier, SmoothL1Loss
 from ...head.layers import ChannelNorm, FixedBatchNorm, Norm
+from ...head.oriented import OrientedCoder
 from ...head.predictors import ClassAndBox
 from ...ops import PyramidRoIAlign
+from ...ops.oriented import MAX_ANGLES
 from ...ops.presets import DETECTRON2
 from ...ops.proposals import MAX_CELL_ANCHORS
 from ..description import BoxStage, Part
@@ -84,6 +86,18 @@ def cell_anchors(anchors: Settings, key: Callable[[str], str], count: int) -> li
     return cells
 
 
+def angles(anchors: Settings, shapes: int) -> list[float]:
+    """Those that each of so many anchors takes."""
+    given = anchors.raw("ANGLES", None)
+    is_nested = isinstance(given, list) and given and isinstance(given[0], list)
+    own = anchors.reals("ANGLES.0" if is_nested else "ANGLES", [-90, 0, 90], least=-math.inf)
+    if (is_nested and any(other != own for other in given)) or len(own) > min(MAX_ANGLES, MAX_CELL_ANCHORS // shapes):
+        anchors.refuse(
+            "ANGLES", f"all levels need the same, at most {MAX_ANGLES}, and {MAX_CELL_ANCHORS} anchors in all"
+        )
+    return own
+
+
 def implied(mean: Sequence[float], std: Sequence[float], cells: Sequence[Tensor]) -> dict[str, Tensor]:
     anchors = {f"proposal_generator.anchor_generator.cell_anchors.{level}": cell for level, cell in enumerate(cells)}
     return {"pixel_mean": torch.tensor(mean), "pixel_std": torch.tensor(std)} | anchors
@@ -97,20 +111,21 @@ def sampler(section: Settings, key: Callable[[str], str], overlaps: Sequence[flo
     return Sampler(samples, fraction, max(overlaps), min(overlaps), keep_best=is_rpn)
 
 
-def box_loss(section: Settings, kind_key: str, beta_key: str) -> nn.Module:
-    kind = section.of_training().choice(kind_key, "smooth_l1", _BOX_LOSSES)
+def box_loss(section: Settings, kind_key: str, beta_key: str, oriented: bool = False) -> nn.Module:
+    kind = section.of_training().choice(kind_key, "smooth_l1", _BOX_LOSSES[: 1 if oriented else None])
     beta = section.of_training().real(beta_key, 0)
     return SmoothL1Loss(beta) if kind == "smooth_l1" else IoULoss(kind)
 
 
 def pooler(size: int, ratio: int, kind: str, places: tuple[list[int], list[int]], **level: Any) -> PyramidRoIAlign:
-    preset = dataclasses.replace(DETECTRON2, aligned=kind == "ROIAlignV2", sampling_ratio=ratio, **level)
-    return PyramidRoIAlign(size, places[1], levels=places[0], preset=preset)
+    preset = dataclasses.replace(DETECTRON2, aligned=kind != "ROIAlign", sampling_ratio=ratio, **level)
+    return PyramidRoIAlign(size, places[1], levels=places[0], preset=preset, oriented=kind == "ROIAlignRotated")
 
 
 def box_stage(
     layers: Part, classes: int, agnostic: bool, is_sigmoid: bool, weights: Sequence[float], iou: float, loss: nn.Module
 ) -> BoxStage:
-    predictor = functools.partial(ClassAndBox, classes=classes, class_agnostic=agnostic)
-    preset = dataclasses.replace(DETECTRON2, coder_weights=four(weights))
-    return BoxStage(layers, predictor, preset, iou, SigmoidClassifier() if is_sigmoid else None, loss)
+    predictor = functools.partial(ClassAndBox, classes=classes, class_agnostic=agnostic, width=len(weights))
+    preset = dataclasses.replace(DETECTRON2, coder_weights=four(weights[:4]))
+    coder = OrientedCoder(preset, weights[4], as_detectron2=True) if len(weights) == 5 else None
+    return BoxStage(layers, predictor, preset, iou, SigmoidClassifier() if is_sigmoid else None, loss, coder=coder)

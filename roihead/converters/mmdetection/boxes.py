@@ -17,27 +17,32 @@ from ..parts import as_it_is, shared_stage
 from ..settings import Settings
 from .backbones import deformable
 from .layers import plugin, style_of, type_of
+from .rotated import read_oriented
 from .rpn import read_coder
 from .stages import pyramid_pooler
 from .training import regression_loss, weight_of
 
 # Their convolutions and linear layers.
-_HEADS = {"Shared2FCBBoxHead": (0, 2), "Shared4Conv1FCBBoxHead": (4, 1)}
+_HEADS = {"Shared2FCBBoxHead": (0, 2), "Shared4Conv1FCBBoxHead": (4, 1), "RotatedShared2FCBBoxHead": (0, 2)}
 _OTHER_HEADS = ("ConvFCBBoxHead", "SCNetBBoxHead", "BBoxHead", "DoubleConvFCBBoxHead")
 
 
 def read_pooler(extractor: Settings) -> tuple[Part, PyramidRoIAlign]:
     """And the plain pooler that has its sizes and strides."""
     layer, kinds = extractor["roi_layer"], ["RoIAlign", "DeformRoIPoolPack", "ModulatedDeformRoIPoolPack"]
-    is_generic = type_of(extractor, ["SingleRoIExtractor", "GenericRoIExtractor"]) == "GenericRoIExtractor"
-    kind, pool = type_of(layer, kinds[:1] if is_generic else kinds), pyramid_pooler(extractor)
+    name = type_of(extractor, ["SingleRoIExtractor", "GenericRoIExtractor", "RotatedSingleRoIExtractor"])
+    is_generic, oriented = name.startswith("Generic"), name.startswith("Rotated")
+    kind = type_of(layer, ["RoIAlignRotated"] if oriented else kinds[:1] if is_generic else kinds)
+    pool = pyramid_pooler(extractor)
+    if oriented:
+        pool.oriented = layer.choice("clockwise", False, [True])
     extractor.skip("out_channels", "roi_layer.use_torchvision")
     if is_generic:
         extractor.only("aggregation", "sum")
         before, after = (_around(extractor[key]) for key in ("pre_cfg", "post_cfg"))
         if len(pool.scales) > 1:
             return functools.partial(AllLevels, pool=pool, before=before, after=after), pool
-    if kind == "RoIAlign":
+    if kind.startswith("RoIAlign"):
         return as_it_is(pool), pool
     layer.skip("output_channels")
     options: dict[str, Any] = {"hidden": layer.whole("deform_fc_channels", 1024), "gamma": layer.real("gamma", 0.1)}
@@ -77,18 +82,18 @@ def normalising(section: Settings) -> dict[str, Any]:
     return {"temperature": temperature, "power": section.real("power", 1), "eps": section.real("eps", 1e-6)}
 
 
-def read_box_stage(box: Settings, size: list[int], classes: int) -> tuple[BoxStage, dict[str, float]]:
+def read_box_stage(box: Settings, size: list[int], classes: int, oriented: bool) -> tuple[BoxStage, dict[str, float]]:
     """And its losses' weights."""
     kind = type_of(box, [*_HEADS, *_OTHER_HEADS])
     box.choice("num_classes", 80, [classes])
     box.skip("roi_feat_size", "in_channels")
-    box.usual(with_cls=True, with_reg=True, predict_box_type="hbox")
+    box.usual(with_cls=True, with_reg=True, predict_box_type="rbox" if oriented else "hbox")
     type_of(box["reg_predictor_cfg"], ["Linear"], "Linear")
     linear: Any = nn.Linear
     if type_of(given := box["cls_predictor_cfg"], ["Linear", "NormedLinear"], "Linear") == "NormedLinear":
         linear = functools.partial(NormalisedLinear, **normalising(given))
     given.only("bias", True)
-    (classifier, background), (loss, weight) = _classifier(box["loss_cls"], classes), regression_loss(box, 1)
+    (classifier, background), (loss, weight) = _classifier(box["loss_cls"], classes), regression_loss(box, 1, oriented)
     layers, box_features = _double(box, size) if kind == "DoubleConvFCBBoxHead" else (_layers(box, kind, size), 0)
     predictor = functools.partial(
         ClassAndBox,
@@ -97,8 +102,10 @@ def read_box_stage(box: Settings, size: list[int], classes: int) -> tuple[BoxSta
         classifier=linear,
         background_logits=background,
         box_features=box_features,
+        width=4 + oriented,
     )
-    stage = BoxStage(layers, predictor, read_coder(box, [0.1, 0.1, 0.2, 0.2]), 0.5, classifier, loss)
+    preset, coder = read_oriented(box["bbox_coder"]) if oriented else (read_coder(box, [0.1, 0.1, 0.2, 0.2]), None)
+    stage = BoxStage(layers, predictor, preset, 0.5, classifier, loss, coder=coder)
     return stage, {"loss_classifier": weight_of(box.of_training("loss_cls")), "loss_box_reg": weight}
 
 

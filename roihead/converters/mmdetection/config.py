@@ -14,7 +14,7 @@ from .pipeline import evaluation_dataset, read_transform
 from .rpn import read_rpn
 
 _MODELS = ("FasterRCNN", "MaskRCNN", "CascadeRCNN", "FastRCNN", "TwoStageDetector", "HybridTaskCascade", "SCNet")
-_MORE_MODELS = ("MaskScoringRCNN", "PointRend", "TridentFasterRCNN")
+_MORE_MODELS = ("MaskScoringRCNN", "PointRend", "TridentFasterRCNN", "OrientedRCNN")
 _RECIPE = ("train_dataloader", "data.train", "optim_wrapper", "optimizer", "param_scheduler", "lr_config")
 _PROPOSALS = 2000  # precomputed ones, for which MMDetection has no limit
 

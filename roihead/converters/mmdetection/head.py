@@ -20,7 +20,14 @@ from .training import stage_overlap
 _HTC, _SCNET = "HybridTaskCascadeRoIHead", "SCNetRoIHead"
 _CASCADES = ("CascadeRoIHead", _HTC, _SCNET)
 _OTHER_IN_TRAINING = ("DynamicRoIHead", "PISARoIHead", "TridentRoIHead")
-_PLAIN = ("StandardRoIHead", "DoubleHeadRoIHead", "MaskScoringRoIHead", "PointRendRoIHead", *_OTHER_IN_TRAINING)
+_PLAIN = (
+    "StandardRoIHead",
+    "OrientedStandardRoIHead",
+    "DoubleHeadRoIHead",
+    "MaskScoringRoIHead",
+    "PointRendRoIHead",
+    *_OTHER_IN_TRAINING,
+)
 
 
 def read_head(section: Settings, train: Settings, test: Settings, is_version_2: bool) -> tuple[Head, list[Neck]]:
@@ -32,14 +39,14 @@ def read_head(section: Settings, train: Settings, test: Settings, is_version_2: 
         section.skip(*["num_branch", "test_branch_idx"] * (kind == "TridentRoIHead"))
     shares, boxes = section.reals("stage_loss_weights", [1] * count, count, 0), _each(section, "bbox_head", count)
     classes, (box_pool, plain) = boxes[0].whole("num_classes", 80), _pooler(section, "bbox_roi_extractor", count)
-    options = head_options(train, test)
+    options = head_options(train, test, plain.oriented)
     head = Head(classes, [1 / scale for scale in plain.scales], box_pool, [], options, {})
     head.mask_threshold, size = mask_threshold(test), plain.output_size
     if "shared_head" in section:
         head.shared, stride = section["shared_head"].part(read_shared), section.whole("shared_head.stride", 2)
         size = [-(-side // stride) for side in size]
     for index, box in enumerate(boxes):
-        stage, weights = read_box_stage(box, size, classes)
+        stage, weights = read_box_stage(box, size, classes, plain.oriented)
         stage.iou, stage.weight = stage_overlap(train, index), shares[index]
         head.stages.append(stage)
         for name, weight in weights.items():

@@ -11,7 +11,7 @@ from ...head.layers import Norm, Style
 from ..description import Part
 from ..settings import Settings
 
-_SCOPES = ("mmdet.", "mmcv.", "mmengine.", "mmpretrain.", "mmcls.", "torch.")
+_SCOPES = ("mmdet.", "mmcv.", "mmengine.", "mmpretrain.", "mmcls.", "mmrotate.", "torch.")
 INITIAL_WEIGHTS = ("init_cfg", "pretrained")
 
 

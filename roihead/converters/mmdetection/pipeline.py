@@ -10,7 +10,7 @@ from .layers import type_of
 
 # Steps of a test pipeline that leave the pixels as they are. There RandomFlip flips only if it is told to.
 _IDLE_STEPS = ("LoadAnnotations", "PackDetInputs", "ImageToTensor", "DefaultFormatBundle", "Collect", "RandomFlip")
-_IDLE_STEPS_OF_PROPOSALS = ("LoadProposals", "ToTensor", "ToDataContainer")
+_IDLE_STEPS_OF_BOXES = ("ConvertBoxType", "LoadProposals", "ToTensor", "ToDataContainer")
 _UNRESIZED: dict[str, Any] = {"min_size": [0], "max_size": 1333, "rounding": "nearest", "filter": "opencv"}
 _LOADING_STEPS = ("LoadImageFromFile", "LoadImageFromNDArray", "LoadImageFromWebcam")
 
@@ -54,8 +54,8 @@ def _pipeline_options(pipeline: Settings) -> dict[str, Any]:
     steps, outer = pipeline.sections(""), None
     while steps and pipeline.is_given:
         step = steps.pop(0)
-        idle, wrappers = (*_IDLE_STEPS, *_IDLE_STEPS_OF_PROPOSALS), ("MultiScaleFlipAug", "ProposalBroadcaster")
-        kind = type_of(step, [*_LOADING_STEPS, *wrappers, "Resize", "Normalize", "Pad", *idle])
+        idle, wrappers = (*_IDLE_STEPS, *_IDLE_STEPS_OF_BOXES), ("MultiScaleFlipAug", "ProposalBroadcaster")
+        kind = type_of(step, [*_LOADING_STEPS, *wrappers, "Resize", "RResize", "Normalize", "Pad", *idle])
         if kind in _LOADING_STEPS:
             step.skip("backend_args", "file_client_args", "imdecode_backend", "ignore_empty")
             step.only("color_type", "color")
@@ -67,7 +67,7 @@ def _pipeline_options(pipeline: Settings) -> dict[str, Any]:
             steps[:0], outer = step.sections("transforms"), step
         elif kind == "ProposalBroadcaster":
             steps[:0] = step.sections("transforms")
-        elif kind == "Resize" and not options:
+        elif kind in ("Resize", "RResize") and not options:
             options |= _resize(step, outer)
         elif kind == "Normalize" and "mean" not in options:
             options |= _normalisation(step, step.flag("to_rgb", True))

@@ -5,23 +5,28 @@ import math
 import torch
 from torch import Tensor
 
-from ...ops.presets import Preset
+from ...ops.presets import MMDETECTION, Preset
 from ...ops.proposals import MAX_CELL_ANCHORS
 from ..description import Proposer
 from ..settings import Settings
 from .layers import type_of
+from .rotated import read_midpoints
 from .stages import coder_preset, proposal_options
 from .training import regression_loss, weight_of
 
 
 def read_rpn(rpn: Settings, train: Settings, test: Settings) -> tuple[Proposer, dict[str, float]]:
     """And its losses' weights."""
-    type_of(rpn, ["RPNHead"])
+    oriented = type_of(rpn, ["RPNHead", "OrientedRPNHead"]) != "RPNHead"
     rpn.choice("loss_cls.use_sigmoid", "loss_cls" not in rpn, [True])
     rpn.skip("num_classes", "in_channels")
     rpn.not_followed("loss_cls.type", usual="CrossEntropyLoss")
-    strides, (loss, weight) = rpn.wholes("anchor_generator.strides"), regression_loss(rpn, 1 / 9)
-    options = proposal_options(strides, read_coder(rpn, [1, 1, 1, 1]), train, test) | {"regression_loss": loss}
+    strides, (loss, weight) = rpn.wholes("anchor_generator.strides"), regression_loss(rpn, 1 / 9, oriented)
+    options = proposal_options(strides, MMDETECTION if oriented else read_coder(rpn, [1, 1, 1, 1]), train, test)
+    options["regression_loss"] = loss
+    if oriented:
+        rpn.skip("version")  # which only says how to write a box
+        options["coder"] = read_midpoints(rpn["bbox_coder"])
     widths = [rpn.whole("feat_channels", 256)] * rpn.whole("num_convs", 1, most=64)
     proposer = Proposer(widths, _cell_anchors(rpn["anchor_generator"], strides), range(len(strides)), options)
     return proposer, {"loss_objectness": weight_of(rpn.of_training("loss_cls")), "loss_rpn_box_reg": weight}

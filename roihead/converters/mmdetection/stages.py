@@ -69,10 +69,12 @@ def proposal_options(strides: Sequence[int], preset: Preset, train: Settings, te
     }
 
 
-def head_options(train: Settings, test: Settings) -> dict[str, Any]:
+def head_options(train: Settings, test: Settings, oriented: bool = False) -> dict[str, Any]:
     """Arguments of RoIHead, from the model's `train_cfg` and its `test_cfg.rcnn`."""
     nms, suppression = test["nms"], None
-    if type_of(nms, ["nms", "soft_nms"], "nms") == "soft_nms":
+    kinds = ["nms_rotated"] if oriented else ["nms", "soft_nms"]
+    test.skip(*["nms_pre", "min_bbox_size"] * oriented)  # which MMRotate's configs have, and its heads do not read
+    if type_of(nms, kinds, kinds[0]) == "soft_nms":
         method = nms.choice("method", "linear", ["linear", "gaussian", "naive"]).replace("naive", "hard")
         suppression = Suppression(method, nms.real("sigma", 0.5, 1e-9), nms.real("min_score", 1e-3, most=1))
     return {

@@ -23,7 +23,7 @@ def sampler(stage: Settings, default: Sampler, is_rpn: bool = False) -> Sampler:
     assigner.usual(ignore_iof_thr=-1, gt_max_assign_all=True)
     own.usual(neg_pos_ub=-1, add_gt_as_proposals=not is_rpn)
     stage.usual(pos_weight=-1, allowed_border=-1)
-    stage.skip("debug", "mask_size", "assigner.gpu_assign_thr")
+    stage.skip("debug", "mask_size", "assigner.gpu_assign_thr", "assigner.iou_calculator")
     kinds: dict[str, type[Sampler]] = {
         "RandomSampler": Sampler,
         "IoUBalancedNegSampler": IoUBalancedSampler,
@@ -31,7 +31,9 @@ def sampler(stage: Settings, default: Sampler, is_rpn: bool = False) -> Sampler:
     }
     kind: Any = own["neg_sampler"] if own["type"].peek() == "CombinedSampler" else own
     own.skip("type")
-    name = type_of(kind, list(kinds)[: 2 if is_rpn else 3], "RandomSampler") if kind.is_given else ""
+    name = (
+        type_of(kind, ["RRandomSampler", *list(kinds)[: 2 if is_rpn else 3]], "RandomSampler") if kind.is_given else ""
+    )
     options: dict[str, Any] = {}
     if name == "IoUBalancedNegSampler":
         kind.usual(floor_thr=-1, floor_fraction=0)
@@ -68,10 +70,10 @@ def weight_of(loss: Settings) -> float:
     return weight
 
 
-def regression_loss(head: Settings, default_beta: float) -> tuple[nn.Module, float]:
+def regression_loss(head: Settings, default_beta: float, oriented: bool = False) -> tuple[nn.Module, float]:
     """And its weight."""
     loss = head.of_training("loss_bbox")
-    kind = type_of(loss, ["L1Loss", "SmoothL1Loss", "BalancedL1Loss", *_OVERLAPS], "SmoothL1Loss")
+    kind = type_of(loss, ["L1Loss", "SmoothL1Loss", "BalancedL1Loss", *([] if oriented else _OVERLAPS)], "SmoothL1Loss")
     head.not_followed("reg_decoded_bbox", usual=kind in _OVERLAPS)
     made: nn.Module
     if kind in _OVERLAPS:

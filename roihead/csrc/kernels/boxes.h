@@ -104,6 +104,7 @@ struct Candidate {
   Box box;
   Key key;
   int group;
+  int place = 0;  // in its sorted list, on a GPU
 };
 
 }  // namespace roihead

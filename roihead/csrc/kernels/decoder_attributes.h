@@ -1,7 +1,7 @@
-// The attributes that describe a BoxDecoder, for the rows of the ops that have one.
+// The attributes that describe a decoder, for the rows of the ops that have one.
 #pragma once
 
-#include "kernels/boxes.h"
+#include "kernels/oriented.h"
 #include "kernels/table.h"
 
 namespace roihead {
@@ -36,6 +36,24 @@ inline Status parse_decoder(const Call& call, BoxDecoder& decoder) {
   decoder.max_log_scale = call.get<float>("max_log_scale");
   decoder.min_log_scale = call.get<bool>("clamp_both_signs") ? -decoder.max_log_scale : -INFINITY;
   decoder.min_size = call.get<float>("min_size");
+  return {};
+}
+
+inline std::vector<Attribute> with_oriented_attributes(std::vector<Attribute> attributes) {
+  attributes.insert(attributes.end(), {kCoderWeights,
+                                       {"max_log_scale", Attribute::kFloat, 0, FLT_MAX},
+                                       {"min_size", Attribute::kFloat, 0, FLT_MAX},
+                                       {"as_detectron2", Attribute::kBool}});
+  return attributes;
+}
+
+// `deltas` is how many a box has.
+inline Status parse_decoder(const Call& call, size_t deltas, OrientedDecoder& decoder) {
+  const Values& weights = call.list("coder_weights");
+  ROIHEAD_REQUIRE(weights.size() == deltas, "coder_weights must hold %zu numbers, but hold %zu", deltas,
+                  weights.size());
+  decoder = {{}, call.get<float>("max_log_scale"), call.get<float>("min_size"), call.get<bool>("as_detectron2")};
+  for (size_t i = 0; i < deltas; ++i) decoder.weights[i] = static_cast<float>(weights[i]);
   return {};
 }
 

@@ -4,13 +4,10 @@
 
 namespace roihead {
 
-Op roi_align_op();
-Op roi_align_backward_op();
-Op detections_op();
-Op proposals_op();
 Op valid_rows_op();
 Op multiclass_nms_op();
 Op match_boxes_op();
+Op match_oriented_op();
 Op match_regions_op();
 Op sample_boxes_op();
 Op encode_boxes_op();
@@ -21,19 +18,23 @@ Op paste_mask_windows_op();
 Op resize_frames_op();
 Op keypoints_op();
 Op box_iou_rotated_op();
+std::vector<Op> roi_align_ops();
+std::vector<Op> detections_ops();
+std::vector<Op> proposals_ops();
 std::vector<Op> nms_ops();
 std::vector<Op> sampling_ops();
 std::vector<Op> deform_columns_ops();
 
 const std::vector<Op>& op_table() {
   static const std::vector<Op> table = [] {
-    std::vector<Op> rows = {
-        roi_align_op(),       roi_align_backward_op(), detections_op(),    proposals_op(),          valid_rows_op(),
-        match_boxes_op(),     mask_targets_op(),       paste_masks_op(),   paste_binary_masks_op(), keypoints_op(),
-        box_iou_rotated_op(), paste_mask_windows_op(), resize_frames_op(), multiclass_nms_op(),     match_regions_op(),
-        sample_boxes_op(),    encode_boxes_op()};
-    for (const std::vector<Op>& family : {nms_ops(), sampling_ops(), deform_columns_ops()})
+    std::vector<Op> rows;
+    for (const std::vector<Op>& family :
+         {roi_align_ops(), detections_ops(), proposals_ops(), nms_ops(), sampling_ops(), deform_columns_ops()})
       rows.insert(rows.end(), family.begin(), family.end());
+    rows.insert(rows.end(), {valid_rows_op(), match_boxes_op(), match_oriented_op(), match_regions_op(),
+                             mask_targets_op(), paste_masks_op(), paste_binary_masks_op(), keypoints_op(),
+                             box_iou_rotated_op(), paste_mask_windows_op(), resize_frames_op(), multiclass_nms_op(),
+                             sample_boxes_op(), encode_boxes_op()});
     for (Op& row : rows) row.parse_shapes();
     return rows;
   }();

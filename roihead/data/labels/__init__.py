@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from ..._files import PathLike
-from . import coco, instances, labelme, voc, yolo
+from . import coco, dota, instances, labelme, voc, yolo
 from .folder import ROLES, Folder
 from .labels import Labels
 
-_FORMATS = {"COCO": coco, "YOLO": yolo, "Pascal VOC": voc, "LabelMe": labelme, "label-image": instances}
+_FORMATS = {"COCO": coco, "DOTA": dota, "YOLO": yolo, "Pascal VOC": voc, "LabelMe": labelme, "label-image": instances}
 
 
 def read_labels(data: PathLike) -> Labels:

@@ -16,7 +16,21 @@ _SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
 _OUR_FILES = {"checkpoint.pth", "metrics.png", "precision_recall.png", "results.json"}  # which mark an output folder
 _DERIVED = re.compile("(?i)/(masks|labels|segmentationclass|segmentationobject)(/|$)")
 # Folders that only say what kind of file they hold.
-ROLES = {"images", "jpegimages", "img", "imgs", "annotations", "ann", "labels", "masks", "..", ".", ""}
+ROLES = {
+    "images",
+    "jpegimages",
+    "img",
+    "imgs",
+    "annotations",
+    "ann",
+    "labels",
+    "labeltxt",
+    "annfiles",
+    "masks",
+    "..",
+    ".",
+    "",
+}
 
 
 def split_named(name: str) -> str:

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "kernels/boxes.h"
 #include "kernels/cpu/per_worker.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/rotated_iou/rotated_iou.h"
 
 namespace roihead::ROIHEAD_ISA {
 
@@ -33,7 +33,7 @@ class KeptBoxes {
     used_ = 0;
   }
 
-  void add(const Candidate& candidate) {
+  void add(const Candidate& candidate, int rank) {
     const Box& box = candidate.box;
     int64_t bucket = 0;
     if (mask_ && is_ordinary(box)) {
@@ -53,7 +53,7 @@ class KeptBoxes {
     const int lane = lanes.count++;
     lanes.x1[lane] = box.x1, lanes.y1[lane] = box.y1, lanes.x2[lane] = box.x2, lanes.y2[lane] = box.y2;
     lanes.group[lane] = candidate.group;
-    lanes.index[lane] = key_index(candidate.key);
+    lanes.rank[lane] = rank;
   }
 
   template <class Confirm>
@@ -64,7 +64,7 @@ class KeptBoxes {
       const Ints over = rivals & (overlap(candidate.box, kept.x1, kept.y1, kept.x2, kept.y2) > threshold_);
       if (!any(over)) return false;
       for (int lane = 0; lane < kWidth; ++lane) {
-        if (over[lane] && confirm(kept.index[lane], key_index(candidate.key))) return true;
+        if (over[lane] && confirm(kept.rank[lane])) return true;
       }
       return false;
     };
@@ -104,7 +104,7 @@ class KeptBoxes {
   // One kept box in each lane, and the bucket's vector before this one.
   struct Lanes {
     Floats x1, y1, x2, y2;
-    Ints group, index;
+    Ints group, rank;
     int count, older;
   };
 
@@ -141,9 +141,9 @@ inline auto kept_pool(Launch& launch, int64_t most) {
   return PerWorker(launch, [most](Workspace& workspace) { return KeptBoxes(workspace, most); });
 }
 
-// The last word on whether two candidates clash, given their indices, for boxes whose overlap has said so already.
+// The last word on whether a candidate clashes with the survivor of this rank, once their overlap has said so.
 struct Confirmed {
-  bool operator()(int, int) const { return true; }
+  bool operator()(int) const { return true; }
 };
 
 // Visits `keys` from the greatest down, reordering them, until `limit` are kept. Returns how many were.
@@ -163,10 +163,23 @@ int suppress(Key* keys, int64_t count, float threshold, int limit, KeptBoxes kep
     }
     Candidate candidate{{}, keys[i], 0};
     if (!decode(candidate) || kept.suppress(candidate, confirm)) continue;
-    kept.add(candidate);
+    kept.add(candidate, rank);
     keep(rank++, candidate);
   }
   return rank;
+}
+
+// The same with decode(candidate, rotated box). Such boxes go through NMS as the upright ones around them, and where
+// those touch at all, their own overlap decides. `survivors` has as much room as `kept`.
+template <class Decode, class Keep>
+int suppress_rotated(Key* keys, int64_t count, float threshold, int limit, KeptBoxes kept, RotatedBox* survivors,
+                     Decode decode, Keep keep) {
+  RotatedBox own{};
+  return suppress(
+      keys, count, smaller(threshold, 0.f), limit, kept,
+      [&](Candidate& candidate) { return decode(candidate, own) && (candidate.box = own.hull()).finite(); },
+      [&](int rank, const Candidate& candidate) { survivors[rank] = own, keep(rank, candidate); },
+      [&](int rank) { return survivors[rank].exceeds(own, threshold); });
 }
 
 }  // namespace roihead::ROIHEAD_ISA

@@ -36,6 +36,7 @@ struct FixedSums {
   Incoming* planes;
   Fixed* sums;
 
+  FixedSums() = default;
   FixedSums(Workspace& workspace, const Tensor& grad)
       : grad(grad),
         planes(workspace.take<Incoming>(grad.size[0] * grad.size[1])),

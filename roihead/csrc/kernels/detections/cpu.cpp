@@ -18,9 +18,8 @@ void load_logits(const Detections& p, int64_t image, int row, float* values) {
   }
 }
 
-// Takes one row's softmax in `values`, and appends a key for each class above the threshold.
-Key* score_row(const Detections& p, int row, float threshold, float* values, Key* keys) {
-  const int classes = p.classes();
+// Leaves the softmax's numerators in `values`, and returns their sum.
+float exponentiate(float* values, int classes) {
   Floats peaks = load(values);
   for (int64_t i = kWidth; i < classes; i += kWidth) peaks = larger(peaks, load(values + i));
   const float peak = greatest_lane(peaks);
@@ -33,7 +32,14 @@ Key* score_row(const Detections& p, int row, float threshold, float* values, Key
   }
   float sum = 0;
   for (int lane = 0; lane < kWidth; ++lane) sum += sums[lane];
+  return sum;
+}
 
+// Appends a key for each class of one row that scores above the threshold.
+template <class Params>
+Key* score_row(const Params& p, int row, float threshold, float* values, Key* keys) {
+  const int classes = p.classes();
+  const float sum = Params::kOriented ? 1 : exponentiate(values, classes);
   for (int64_t i = 0; i < classes; i += kWidth) {
     const Floats scores = load(values + i) / sum;
     if (!any(scores > threshold)) continue;
@@ -45,15 +51,16 @@ Key* score_row(const Detections& p, int row, float threshold, float* values, Key
   return keys;
 }
 
-}  // namespace
-
-Status detections(const Detections& p, Launch& launch) {
+template <class Params>
+Status run(const Params& p, Launch& launch) {
   const int64_t tasks_per_image = ceil_div(p.rows(), kRowsPerTask);
   const int64_t keys_per_image = int64_t{p.rows()} * p.classes(), row_floats = round_up(p.classes(), 16);
   Key* all_keys = launch.workspace.take<Key>(p.images() * keys_per_image);
   int64_t* found = launch.workspace.take<int64_t>(p.images() * tasks_per_image);
   float* rows = launch.workspace.take<float>(launch.threads.count * row_floats);
-  const auto kept = kept_pool(launch, std::min<int64_t>(p.out.limit(), keys_per_image));
+  const int64_t most = std::min<int64_t>(p.out.limit(), keys_per_image);
+  const auto kept = kept_pool(launch, most);
+  RotatedBox* survivors = launch.workspace.take<RotatedBox>(Params::kOriented * p.images() * most);
   if (launch.workspace.sizing()) return {};
 
   // Each task has room for all of its rows' candidates, at the start of which it packs those that it finds.
@@ -81,13 +88,21 @@ Status detections(const Detections& p, Launch& launch) {
       memmove(keys + total, task_keys(image, part), count * sizeof(Key));
       total += count;
     }
-    const int count = suppress(
-        keys, total, iou_threshold, p.out.limit(), kept[worker],
-        [&](Candidate& candidate) { return p.decode(image, candidate); },
-        [&](int rank, const Candidate& candidate) { p.out.write(image, rank, candidate.box, candidate.key); });
-    p.out.finish(image, count);
+    auto decode = [&](auto&... candidate) { return p.decode(image, candidate...); };
+    auto keep = [&](int rank, const Candidate& candidate) { p.write(image, rank, candidate); };
+    if constexpr (Params::kOriented) {
+      RotatedBox* own = survivors + image * most;
+      p.out.finish(image, suppress_rotated(keys, total, iou_threshold, p.out.limit(), kept[worker], own, decode, keep));
+    } else {
+      p.out.finish(image, suppress(keys, total, iou_threshold, p.out.limit(), kept[worker], decode, keep));
+    }
   });
   return {};
 }
+
+}  // namespace
+
+Status detections(const Detections& p, Launch& launch) { return run(p, launch); }
+Status oriented_detections(const OrientedDetections& p, Launch& launch) { return run(p, launch); }
 
 }  // namespace roihead::ROIHEAD_ISA

@@ -10,9 +10,11 @@ template <class Params>
 struct DetectionRule {
   Params p;
 
-  __device__ bool decode(int64_t image, Candidate& candidate) const { return p.decode(image, candidate); }
+  template <class... Parts>
+  __device__ bool decode(int64_t image, Parts&... candidate) const {
+    return p.decode(image, candidate...);
+  }
   __device__ float threshold() const { return p.iou_threshold.real(); }
-  __device__ bool confirm(const Candidate&, const Candidate&) const { return true; }
 };
 
 // A block writes an image's slots.
@@ -22,14 +24,14 @@ __global__ void __launch_bounds__(kNmsThreads)
   const int64_t image = block_index();
   const Candidate* kept = all_kept + image * p.out.limit();
   for (int rank = thread_index(); rank < counts[image]; rank += kNmsThreads) {
-    p.out.write(image, rank, kept[rank].box, kept[rank].key);
+    p.write(image, rank, kept[rank]);
   }
   p.out.finish(image, counts[image], thread_index(), kNmsThreads);
 }
 
-template <class Params>
+template <bool Rotated = false, class Params>
 Status suppress_and_write(const Launch& launch, const Params& p, const Suppression& s) {
-  ROIHEAD_TRY(suppress(launch, DetectionRule<Params>{p}, s));
+  ROIHEAD_TRY(suppress<Rotated>(launch, DetectionRule<Params>{p}, s));
   return launch_kernel(launch, p.images(), kNmsThreads, write_kept<Params>, p, s.kept, s.kept_count);
 }
 

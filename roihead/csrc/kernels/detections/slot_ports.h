@@ -8,8 +8,8 @@
 
 namespace roihead {
 
-inline std::vector<Port> slot_ports() {
-  return {{"boxes", Role::kReal, "B max_detections 4"},
+inline std::vector<Port> slot_ports(bool oriented = false) {
+  return {{"boxes", Role::kReal, oriented ? "B max_detections 5" : "B max_detections 4"},
           {"scores", Role::kReal, "B max_detections"},
           {"labels", Role::kIndex, "B max_detections"},
           {"source", Role::kIndex, "B max_detections"},

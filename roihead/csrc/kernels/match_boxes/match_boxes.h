@@ -1,17 +1,16 @@
 // Matches each box of a batch to the object that it overlaps most, with no matrix of overlaps.
-// Twin: roihead/reference/match_boxes.py
+// Twin: roihead/reference/targets.py
 #pragma once
 
-#include "kernels/boxes.h"
-#include "kernels/launch.h"
+#include "kernels/oriented.h"
 
 namespace roihead {
 
 struct MatchBoxes {
   static constexpr int kBackground = -1, kIgnored = -2;
 
-  Tensor boxes;     // [B, N, 4]
-  Tensor gt_boxes;  // [B, G, 4]
+  Tensor boxes;     // [B, N, 4], or [B, N, 5] if oriented
+  Tensor gt_boxes;  // [B, G, the same]
   Tensor gt_count;  // [B]
   Tensor match;     // out [B, N]
   float foreground_iou, background_iou;
@@ -37,5 +36,6 @@ struct MatchBoxes {
 };
 
 ROIHEAD_DECLARE_KERNEL(match_boxes, MatchBoxes)
+ROIHEAD_DECLARE_KERNEL(match_oriented, MatchBoxes)
 
 }  // namespace roihead

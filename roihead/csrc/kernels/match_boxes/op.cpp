@@ -33,6 +33,14 @@ Op match_boxes_op() {
        launcher(parse, ROIHEAD_KERNELS(match_boxes))});
 }
 
+Op match_oriented_op() {
+  Op op = match_boxes_op();
+  op.name = "match_oriented";
+  op.inputs[0].shape = "B N 5", op.inputs[1].shape = "B _ 5";
+  op.launcher = launcher(parse, ROIHEAD_KERNELS(match_oriented));
+  return op;
+}
+
 Op match_regions_op() {
   return for_targets(
       {"match_regions",

@@ -139,13 +139,13 @@ Status multiclass_nms(const MulticlassNms& p, Launch& launch) {
   };
 
   if (p.method == MulticlassNms::kHard) {
-    for_each_image(kept_pool(launch, std::min<int64_t>(p.out.limit(), room)), [&](KeptBoxes kept, int64_t image,
-                                                                                  Key* keys, int64_t count) {
-      return suppress(
-          keys, count, p.iou_threshold.real(), p.out.limit(), kept,
-          [&](Candidate& candidate) { return p.decode(image, candidate); },
-          [&](int rank, const Candidate& candidate) { p.out.write(image, rank, candidate.box, candidate.key); });
-    });
+    for_each_image(kept_pool(launch, std::min<int64_t>(p.out.limit(), room)),
+                   [&](KeptBoxes kept, int64_t image, Key* keys, int64_t count) {
+                     return suppress(
+                         keys, count, p.iou_threshold.real(), p.out.limit(), kept,
+                         [&](Candidate& candidate) { return p.decode(image, candidate); },
+                         [&](int rank, const Candidate& candidate) { p.write(image, rank, candidate); });
+                   });
   } else {
     for_each_image(PerWorker(launch, [&](Workspace& workspace) { return SoftNms(workspace, p); }),
                    [](SoftNms soft, int64_t image, Key* keys, int64_t count) { return soft.run(image, keys, count); });

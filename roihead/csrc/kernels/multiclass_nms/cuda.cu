@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kSoftThreads, 1)
         {}, block_reduce(best, shared_memory<SoftShared>().partial, [](Key a, Key b) { return larger(a, b); }), 0};
     if (!kept.key) break;
     p.decode(image, kept);
-    if (thread_index() == 0) p.out.write(image, rank, kept.box, kept.key);
+    if (thread_index() == 0) p.write(image, rank, kept);
     best = 0;
     for (int64_t i = thread_index(); i < count; i += kSoftThreads) {
       Candidate mine = candidates[i];

@@ -44,6 +44,10 @@ struct MulticlassNms {
     return clip(candidate.box, image_sizes, image, min_size);
   }
 
+  ROIHEAD_HD void write(int64_t image, int rank, const Candidate& kept) const {
+    out.write(image, rank, kept.box, kept.key);
+  }
+
   // What a soft method multiplies a score by. `V` is float or a vector of floats, and `iou` may be NaN.
   template <class V, class Exp>
   ROIHEAD_HD V decay(V iou, float threshold, Exp exp) const {

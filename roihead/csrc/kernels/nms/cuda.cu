@@ -6,25 +6,20 @@ namespace {
 
 constexpr int kThreads = 256;
 
-template <bool Rotated>
 struct Rule {
   Nms p;
-  RotatedBox* turned;
 
-  __device__ bool decode(int64_t, Candidate& candidate) const { return p.decode(turned, candidate); }
-  __device__ float threshold() const { return p.upright_threshold(); }
-  __device__ bool confirm(const Candidate& better, const Candidate& worse) const {
-    return !Rotated || p.confirm(turned, key_index(better.key), key_index(worse.key));
+  template <class... Parts>
+  __device__ bool decode(int64_t, Parts&... candidate) const {
+    return p.decode(candidate...);
   }
+  __device__ float threshold() const { return p.threshold; }
 };
 
-__global__ void __launch_bounds__(kThreads)
-    list_keys(ROIHEAD_PARAMS Nms p, ROIHEAD_PARAMS Lists lists, RotatedBox* turned) {
+__global__ void __launch_bounds__(kThreads) list_keys(ROIHEAD_PARAMS Nms p, ROIHEAD_PARAMS Lists lists) {
   const int64_t i = grid_thread_index();
   if (i == 0) *lists.sizes = p.size();
-  if (i >= p.size()) return;
-  lists.keys[i] = p.key(static_cast<int>(i));
-  if (p.rotated()) turned[i] = RotatedBox::load(p.boxes, i, p.radians_per_unit);
+  if (i < p.size()) lists.keys[i] = p.key(static_cast<int>(i));
 }
 
 __global__ void __launch_bounds__(kThreads) write_kept(ROIHEAD_PARAMS Nms p, const Candidate* kept, const int* count) {
@@ -37,11 +32,10 @@ __global__ void __launch_bounds__(kThreads) write_kept(ROIHEAD_PARAMS Nms p, con
 
 Status nms(const Nms& p, Launch& launch) {
   const int size = p.size(), blocks = size / kThreads + 1;
-  const Suppression s(launch.workspace, Lists(launch.workspace, 1, &size, 1), size, size);
-  RotatedBox* turned = launch.workspace.take<RotatedBox>(p.rotated() ? size : 0);
+  const Suppression s(launch.workspace, Lists(launch.workspace, 1, &size, 1), size, size, p.rotated());
   if (launch.workspace.sizing()) return {};
-  ROIHEAD_TRY(launch_kernel(launch, blocks, kThreads, list_keys, p, s.lists, turned));
-  ROIHEAD_TRY(p.rotated() ? suppress(launch, Rule<true>{p, turned}, s) : suppress(launch, Rule<false>{p, turned}, s));
+  ROIHEAD_TRY(launch_kernel(launch, blocks, kThreads, list_keys, p, s.lists));
+  ROIHEAD_TRY(p.rotated() ? suppress<true>(launch, Rule{p}, s) : suppress(launch, Rule{p}, s));
   return launch_kernel(launch, blocks, kThreads, write_kept, p, s.kept, s.kept_count);
 }
 

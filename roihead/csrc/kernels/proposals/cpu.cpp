@@ -63,16 +63,18 @@ void offer_level(TopKeys& best, const Proposals::Level& level, int64_t image) {
   }
 }
 
-}  // namespace
-
-Status proposals(const Proposals& p, Launch& launch) {
+// `Rotated` says whether NMS compares rotated boxes.
+template <bool Rotated, class Params>
+Status run(const Params& p, Launch& launch) {
   int64_t starts[kMaxLevels + 1] = {};
   for (int l = 0; l < p.level_count; ++l)
     starts[l + 1] = starts[l] + 2 * int64_t{std::min(p.top_per_level, p.levels[l].anchors)};
   const int64_t keys_per_image = starts[p.level_count];
   Key* all_keys = launch.workspace.take<Key>(p.images() * keys_per_image);
   int64_t* found = launch.workspace.take<int64_t>(p.images() * p.level_count);
-  const auto kept = kept_pool(launch, std::min<int64_t>(p.limit(), keys_per_image));
+  const int64_t most = std::min<int64_t>(p.limit(), keys_per_image);
+  const auto kept = kept_pool(launch, most);
+  RotatedBox* survivors = launch.workspace.take<RotatedBox>(Rotated * p.images() * most);
   if (launch.workspace.sizing()) return {};
 
   launch.threads.for_each(p.images() * p.level_count, [&](int64_t task, int) {
@@ -92,16 +94,27 @@ Status proposals(const Proposals& p, Launch& launch) {
       if (count > 0) memmove(keys + total, keys + starts[l], count * sizeof(Key));
       total += count;
     }
-    const int count = suppress(
-        keys, total, p.iou_threshold, p.limit(), kept[worker],
-        [&](Candidate& candidate) { return p.decode(image, candidate); },
-        [&](int rank, const Candidate& candidate) {
-          p.write(image, rank, candidate.box, p.probability(candidate.key));
-        });
-    for (int rank = count; rank < p.limit(); ++rank) p.write(image, rank, {}, 0);
-    *p.count.at<int32_t>(image) = count;
+    auto decode = [&](auto&... candidate) { return p.decode(image, candidate...); };
+    auto keep = [&](int rank, const Candidate& candidate) { p.write(image, rank, candidate); };
+    int count;
+    if constexpr (Rotated) {
+      count = suppress_rotated(keys, total, p.iou_threshold, p.limit(), kept[worker], survivors + image * most, decode,
+                               keep);
+    } else {
+      count = suppress(keys, total, p.iou_threshold, p.limit(), kept[worker], decode, keep);
+    }
+    for (int rank = count; rank < p.limit(); ++rank) p.pad(image, rank);
+    *p.count.template at<int32_t>(image) = count;
   });
   return {};
+}
+
+}  // namespace
+
+Status proposals(const Proposals& p, Launch& launch) { return run<false>(p, launch); }
+
+Status oriented_proposals(const OrientedProposals& p, Launch& launch) {
+  return p.oriented.as_detectron2 ? run<true>(p, launch) : run<false>(p, launch);
 }
 
 }  // namespace roihead::ROIHEAD_ISA

@@ -17,12 +17,15 @@ struct Scratch {
   int scan_blocks;  // per image
 };
 
+template <class Params>
 struct Rule {
-  Proposals p;
+  Params p;
 
-  __device__ bool decode(int64_t list, Candidate& candidate) const { return p.decode(list / p.level_count, candidate); }
+  template <class... Parts>
+  __device__ bool decode(int64_t list, Parts&... candidate) const {
+    return p.decode(list / p.level_count, candidate...);
+  }
   __device__ float threshold() const { return p.iou_threshold; }
-  __device__ bool confirm(const Candidate&, const Candidate&) const { return true; }
 };
 
 __device__ int bucket(Key key) { return static_cast<int>(key >> 52); }
@@ -102,16 +105,17 @@ __global__ void __launch_bounds__(kScanThreads)
 }
 
 // A survivor's rank is the number of greater ones on all levels. Thread i also pads row i if no survivor fills it.
+template <class Params>
 __global__ void __launch_bounds__(kScanThreads)
-    merge_levels(ROIHEAD_PARAMS Proposals p, ROIHEAD_PARAMS Suppression s, int blocks_per_image) {
+    merge_levels(ROIHEAD_PARAMS Params p, ROIHEAD_PARAMS Suppression s, int blocks_per_image) {
   const int64_t image = block_index() / blocks_per_image;
   const int i = static_cast<int>(block_index() % blocks_per_image) * kScanThreads + thread_index();
   const int* counts = s.kept_count + image * p.level_count;
   const Candidate* kept = s.kept + image * p.level_count * s.limit;
   int total = 0;
   for (int level = 0; level < p.level_count; ++level) total += counts[level];
-  if (i == 0) *p.count.at<int32_t>(image) = smaller(total, p.limit());
-  if (i >= total && i < p.limit()) p.write(image, i, {}, 0);
+  if (i == 0) *p.count.template at<int32_t>(image) = smaller(total, p.limit());
+  if (i >= total && i < p.limit()) p.pad(image, i);
 
   if (i >= p.level_count * s.limit || i % s.limit >= counts[i / s.limit]) return;
   const Candidate mine = kept[i];
@@ -119,19 +123,19 @@ __global__ void __launch_bounds__(kScanThreads)
   for (int level = 0; level < p.level_count; ++level) {
     rank += count_greater(counts[level], mine.key, [&](int j) { return kept[level * s.limit + j].key; });
   }
-  if (rank < p.limit()) p.write(image, rank, mine.box, p.probability(mine.key));
+  if (rank < p.limit()) p.write(image, rank, mine);
 }
 
-}  // namespace
-
-Status proposals(const Proposals& p, Launch& launch) {
+// `Rotated` says whether NMS compares rotated boxes.
+template <bool Rotated, class Params>
+Status run(const Params& p, Launch& launch) {
   int rooms[kMaxLevels], scan_blocks = 0;
   for (int level = 0; level < p.level_count; ++level) {
     rooms[level] = p.levels[level].anchors;
     scan_blocks += static_cast<int>(ceil_div(rooms[level], kAnchorsPerBlock));
   }
   const Lists lists(launch.workspace, p.images(), rooms, p.level_count);
-  const Suppression s(launch.workspace, lists, p.top_per_level, smaller(p.limit(), p.top_per_level));
+  const Suppression s(launch.workspace, lists, p.top_per_level, smaller(p.limit(), p.top_per_level), Rotated);
   const Scratch scratch{lists, launch.workspace.take<int>(lists.count * kBuckets), scan_blocks};
   if (launch.workspace.sizing()) return {};
   ROIHEAD_TRY(zero(launch, lists.sizes, lists.count));
@@ -139,9 +143,17 @@ Status proposals(const Proposals& p, Launch& launch) {
   ROIHEAD_TRY(
       launch_kernel<HistogramShared>(launch, p.images() * scan_blocks, kScanThreads, count_buckets, p, scratch));
   ROIHEAD_TRY(launch_kernel<CutShared>(launch, p.images() * scan_blocks, kScanThreads, collect_keys, p, scratch));
-  ROIHEAD_TRY(suppress(launch, Rule{p}, s));
+  ROIHEAD_TRY(suppress<Rotated>(launch, Rule<Params>{p}, s));
   const auto merge_blocks = static_cast<int>(ceil_div(larger(p.limit(), p.level_count * s.limit), kScanThreads));
-  return launch_kernel(launch, p.images() * merge_blocks, kScanThreads, merge_levels, p, s, merge_blocks);
+  return launch_kernel(launch, p.images() * merge_blocks, kScanThreads, merge_levels<Params>, p, s, merge_blocks);
+}
+
+}  // namespace
+
+Status proposals(const Proposals& p, Launch& launch) { return run<false>(p, launch); }
+
+Status oriented_proposals(const OrientedProposals& p, Launch& launch) {
+  return p.oriented.as_detectron2 ? run<true>(p, launch) : run<false>(p, launch);
 }
 
 }  // namespace roihead::cuda

@@ -17,7 +17,9 @@ Status parse(const Call& call, const Tensor* maps, size_t levels, const Tensor& 
   const Values& areas = call.list("level_areas");
   ROIHEAD_REQUIRE(levels <= kMaxLevels, "got %zu feature maps, and the limit is %d", levels, kMaxLevels);
   ROIHEAD_REQUIRE(scales.size() == levels, "got %zu feature maps but %zu scales", levels, scales.size());
-  ROIHEAD_REQUIRE(areas.size() <= levels, "got %zu level_areas for only %zu feature maps", areas.size(), levels);
+  // An upright box may fall past the last level, as torchvision's does.
+  const size_t most_steps = call.inputs[0].size[1] == 4 ? levels : levels - 1;
+  ROIHEAD_REQUIRE(areas.size() <= most_steps, "got %zu level_areas for only %zu feature maps", areas.size(), levels);
   p.boxes = call.inputs[0];
   p.image_index = call.inputs[1];
   p.pooled = pooled;
@@ -39,9 +41,7 @@ Status parse_backward(const Call& call, RoiAlign& p) {
   return parse(call, call.outputs.data(), call.outputs.size(), call.inputs[2], p);
 }
 
-}  // namespace
-
-Op roi_align_op() {
+Op forward_op() {
   Op op{"pyramid_roi_align",
         {{"boxes", Role::kReal, "K 4"},
          {"image_index", Role::kIndex, "K"},
@@ -55,7 +55,7 @@ Op roi_align_op() {
 }
 
 // Only the shapes of `features` are used.
-Op roi_align_backward_op() {
+Op backward_op() {
   Op op{"pyramid_roi_align_backward",
         {{"boxes", Role::kReal, "K 4"},
          {"image_index", Role::kIndex, "K"},
@@ -67,6 +67,18 @@ Op roi_align_backward_op() {
   op.deployable = false;
   op.offers_channels_last = true;
   return op;
+}
+
+}  // namespace
+
+std::vector<Op> roi_align_ops() {
+  Op forward = forward_op(), backward = backward_op();
+  forward.name = "oriented_roi_align";
+  backward.name = forward.backward[0].op = "oriented_roi_align_backward";
+  forward.inputs[0].shape = backward.inputs[0].shape = "K 5";
+  forward.launcher = launcher(parse_forward, ROIHEAD_KERNELS(oriented_align));
+  backward.launcher = launcher(parse_backward, ROIHEAD_KERNELS(oriented_align_backward));
+  return {forward_op(), backward_op(), forward, backward};
 }
 
 }  // namespace roihead

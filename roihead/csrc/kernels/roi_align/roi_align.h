@@ -11,7 +11,7 @@ constexpr double kMaxBins = 4096;  // per side
 constexpr double kMaxSamplingRatio = 256;
 
 struct RoiAlign {
-  Tensor boxes;             // [K, 4]
+  Tensor boxes;             // [K, 4], or [K, 5] if oriented
   Tensor image_index;       // [K]
   Tensor maps[kMaxLevels];  // [B, C, H, W] each: the features, or in the backward pass their gradients
   Tensor pooled;            // [K, C, bins_y, bins_x]: the output, or in the backward pass its gradient
@@ -26,10 +26,20 @@ struct RoiAlign {
   ROIHEAD_HD int64_t channels() const { return maps[0].size[1]; }
   ROIHEAD_HD int bins_y() const { return static_cast<int>(pooled.size[2]); }
   ROIHEAD_HD int bins_x() const { return static_cast<int>(pooled.size[3]); }
+
+  template <class Real>
+  ROIHEAD_HD int level_of(Real area) const {
+    int level = 0;
+    for (int step = 0; step < level_steps; ++step) level += area >= level_areas[step];
+    return level;
+  }
 };
 
 ROIHEAD_DECLARE_KERNEL(roi_align, RoiAlign)
 ROIHEAD_DECLARE_KERNEL(roi_align_backward, RoiAlign)
+// These two are in sampling/, since a rotated grid does not separate into rows and columns.
+ROIHEAD_DECLARE_KERNEL(oriented_align, RoiAlign)
+ROIHEAD_DECLARE_KERNEL(oriented_align_backward, RoiAlign)
 
 // Linear interpolation between two pixels along one axis.
 template <class Real>
@@ -135,9 +145,7 @@ ROIHEAD_HD Roi<Real> locate(const RoiAlign& p, int64_t box) {
   const Real x1 = p.boxes.real<Real>(box, 0), y1 = p.boxes.real<Real>(box, 1);
   const Real x2 = p.boxes.real<Real>(box, 2), y2 = p.boxes.real<Real>(box, 3);
   const int64_t image = p.image_index.integer(box);
-  const Real area = (x2 - x1) * (y2 - y1);
-  int level = 0;
-  for (int step = 0; step < p.level_steps; ++step) level += area >= p.level_areas[step];
+  const int level = p.level_of((x2 - x1) * (y2 - y1));
 
   const Roi<Real> nowhere{{}, {}, 0, 0, true};
   if (image < 0 || image >= p.images() || level >= p.levels) return nowhere;

@@ -16,23 +16,48 @@ inline double radians_per_unit(bool degrees, bool clockwise) {
   return (degrees ? M_PI / 180 : 1) * (clockwise ? 1 : -1);
 }
 
+// Degrees lose their whole turns first, which is exact, so that an angle of any magnitude keeps its meaning.
+template <class Real>
+ROIHEAD_HD Real in_radians(Real angle, double radians_per_unit) {
+  return (std::fabs(radians_per_unit) < 1 ? std::fmod(angle, Real(360)) : angle) * static_cast<Real>(radians_per_unit);
+}
+
+// That of the boxes that the oriented ops take and give: degrees, counter-clockwise.
+constexpr double kOrientedUnit = -M_PI / 180;
+
 struct RotatedBox {
   double x, y, half_width, half_height, cos, sin;
 
+  ROIHEAD_HD static RotatedBox of(double x, double y, double width, double height, double angle, double unit) {
+    const double radians = in_radians(angle, unit);
+    return {x, y, width / 2, height / 2, std::cos(radians), std::sin(radians)};
+  }
+
   // From a row of [N, 5]: centre, width, height and angle.
   ROIHEAD_HD static RotatedBox load(const Tensor& boxes, int64_t row, double radians_per_unit) {
-    const double angle = boxes.real<double>(row, 4) * radians_per_unit;
-    return {boxes.real<double>(row, 0),
-            boxes.real<double>(row, 1),
-            boxes.real<double>(row, 2) / 2,
-            boxes.real<double>(row, 3) / 2,
-            std::cos(angle),
-            std::sin(angle)};
+    const auto at = [&](int column) { return boxes.real<double>(row, column); };
+    return of(at(0), at(1), at(2), at(3), at(4), radians_per_unit);
   }
 
   ROIHEAD_HD bool finite() const { return is_finite(x + y + half_width + half_height + cos); }
   ROIHEAD_HD double reach_x() const { return std::fabs(half_width * cos) + std::fabs(half_height * sin); }
   ROIHEAD_HD double reach_y() const { return std::fabs(half_width * sin) + std::fabs(half_height * cos); }
+
+  // The upright box around it, with a margin for rounding.
+  ROIHEAD_HD Box hull() const {
+    const double margin = 1e-6 * (std::fabs(x) + std::fabs(y) + reach_x() + reach_y());
+    const double dx = reach_x() + margin, dy = reach_y() + margin;
+    return {float(x - dx), float(y - dy), float(x + dx), float(y + dy)};
+  }
+
+  // Whether the IoU is greater. Most pairs are settled by the most that they could share.
+  ROIHEAD_HD bool exceeds(const RotatedBox& other, float threshold) const {
+    const double area = 4 * half_width * half_height, other_area = 4 * other.half_width * other.half_height;
+    const double across = reach_x() + other.reach_x() - std::fabs(other.x - x);
+    const double down = reach_y() + other.reach_y() - std::fabs(other.y - y);
+    const double most = 1.001 * smaller(across * down, smaller(area, other_area));
+    return !(threshold > 0 && most < threshold * (area + other_area - most)) && iou(other) > threshold;
+  }
 
   // The integral along one edge, in this box's frame.
   ROIHEAD_HD double integrate(double x0, double y0, double x1, double y1) const {

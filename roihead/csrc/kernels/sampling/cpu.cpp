@@ -26,8 +26,8 @@ struct Share {
   Tensor features, pooled, grad;  // views of its image, channels and bins
   int first_bin;
   Window<Real> values, sums;
-  const Real* origin = nullptr;  // of the window of values
-  int64_t row_stride = 0;
+  const Real* origin = nullptr;  // of the window of values, or of a map that needs none
+  int64_t row_stride = 0, pixel_stride = 0;
   Reading reading = kBySegment;
   Real lone_pixel[4 * kLanes<Real>] = {};
   Real* grid_grad = nullptr;  // its block's
@@ -52,7 +52,12 @@ struct Share {
     if (p.position_sensitive) pooled.size[2] = pooled.size[3] = 1;
     first_bin = bin;
     if (reads_features(p, pass)) values.reset(features = of_map(p.features), p.height());
-    origin = values.pixels(), row_stride = values.row_stride();
+    origin = values.pixels(), row_stride = values.row_stride(), pixel_stride = values.block();
+    const bool is_wide = features.dtype == DType::kFloat32 || features.dtype == DType::kFloat64;
+    if (reads_features(p, pass) && is_wide && features.stride[1] == 1 && channels == values.block()) {
+      origin = features.at<Real>(), row_stride = features.stride[2], pixel_stride = features.stride[3];
+      reading = kWhole;
+    }
     if (pass == Pass::kFeatures) sums.reset(grad = of_map(p.grad), p.height());
   }
 
@@ -83,7 +88,7 @@ struct Share {
   }
 
   ROIHEAD_INLINE const Real* value(int y, int x) {
-    return reading == kByPixel ? read_pixel(y, x) : origin + y * row_stride + int64_t{x} * values.block();
+    return reading == kByPixel ? read_pixel(y, x) : origin + y * row_stride + x * pixel_stride;
   }
 
   __attribute__((noinline)) const Real* read_pixel(int y, int x) {
@@ -253,10 +258,13 @@ Status run_tasks(const Sampling& p, Launch& launch, Pass pass, int block,
   });
   if (launch.workspace.sizing()) return {};
   ROIHEAD_TRY(check_image_indices(p.image_index, p.images()));
-  auto image_of = [&](int box) { return p.image_index.integer(box); };
+  auto image_of = [&](int box) { return p.levels && p.levels[box] != p.level ? -1 : p.image_index.integer(box); };
+  // Going down the map keeps it in cache. A gradient's sums keep the regions' own order.
+  auto place = [&](int box) { return ~make_key(backward ? 0 : p.regions.real(box, 1), box); };
   int* const order_end = order + p.box_count();
   std::iota(order, order_end, 0);
-  std::sort(order, order_end, [&](int a, int b) { return std::pair(image_of(a), a) < std::pair(image_of(b), b); });
+  std::sort(order, order_end,
+            [&](int a, int b) { return std::pair(image_of(a), place(a)) < std::pair(image_of(b), place(b)); });
   std::fill_n(grid_grads, blocks * parameters, Real{});
 
   // With too few tasks for the workers, the passes that allow it also share out each image's regions.
@@ -274,8 +282,10 @@ Status run_tasks(const Sampling& p, Launch& launch, Pass pass, int block,
     const int64_t pixels = int64_t{p.height()} * p.width(), bins = share.pooled.size[2] * share.pooled.size[3];
     int64_t samples = 0;  // counted only as far as it matters
     for (const int* box = first; box < past && samples <= pixels / 4; ++box) samples += p.usable<Real>(*box) * bins;
-    if (reads_features(p, pass) && samples > pixels / 4) share.read_everything();
-    if (p.position_sensitive && samples < pixels / 128) share.reading = Share<Real>::kByPixel;
+    if (reads_features(p, pass) && share.reading != Share<Real>::kWhole) {
+      if (samples > pixels / 4) share.read_everything();
+      if (p.position_sensitive && samples < pixels / 128) share.reading = Share<Real>::kByPixel;
+    }
     for (const int* box = first; box < past; ++box) process(p, pass, *box, share);
     if (backward) share.write_gradient();
   });
@@ -298,8 +308,21 @@ Status run(const Sampling& p, Launch& launch, Pass pass) {
   });
 }
 
+Status run_levels(const RoiAlign& p, Launch& launch, Pass pass) {
+  int* levels = launch.workspace.take<int>(p.box_count());
+  for (int64_t box = 0; box < p.box_count() && !launch.workspace.sizing(); ++box) levels[box] = level_of(p, box);
+  for (int level = 0; level < p.levels; ++level) {
+    Sampling own = on_level(p, level);
+    own.levels = levels;
+    ROIHEAD_TRY(run(own, launch, pass));
+  }
+  return {};
+}
+
 }  // namespace
 
+Status oriented_align(const RoiAlign& p, Launch& launch) { return run_levels(p, launch, Pass::kForward); }
+Status oriented_align_backward(const RoiAlign& p, Launch& launch) { return run_levels(p, launch, Pass::kFeatures); }
 Status sample(const Sampling& p, Launch& launch) { return run(p, launch, Pass::kForward); }
 Status sample_backward(const Sampling& p, Launch& launch) { return run(p, launch, Pass::kFeatures); }
 

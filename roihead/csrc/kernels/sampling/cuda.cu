@@ -29,6 +29,21 @@ struct Element {
   __device__ int64_t plane(const Sampling& p) const { return image * p.features.size[1] + source_channel; }
 };
 
+// A kernel takes one map, or a whole pyramid. There a thread works on its box's level.
+__device__ const Sampling& for_box(const Sampling& p, int64_t) { return p; }
+__device__ Sampling for_box(const RoiAlign& p, int64_t box) {
+  return on_level(p, box < p.box_count() ? level_of(p, box) : 0);
+}
+
+template <class Params>
+__device__ int64_t box_of_element(const Params& p) {
+  return grid_thread_index() / (p.pooled.size[1] * p.pooled.size[2] * p.pooled.size[3]);
+}
+
+struct LevelSums {
+  FixedSums of[kMaxLevels];
+};
+
 template <class Real>
 struct Reduced {
   Real value;
@@ -52,18 +67,20 @@ __device__ __forceinline__ Reduced<Real> reduce(const Sampling& p, const Grid& g
   return result;
 }
 
-template <class Grid, class Real>
-__global__ void __launch_bounds__(kThreads, 2) sample_elements(ROIHEAD_PARAMS Sampling p) {
+template <class Grid, class Real, class Params>
+__global__ void __launch_bounds__(kThreads, 2) sample_elements(ROIHEAD_PARAMS Params whole) {
+  const Sampling& p = for_box(whole, box_of_element(whole));
   const Element e(p);
   if (!e.exists) return;
   p.pooled.set_real(p.usable<Real>(e.box) ? reduce<Real>(p, Grid(p, e.box), e).value : 0, e.box, e.channel, e.bin_y,
                     e.bin_x);
 }
 
-template <class Real>
-__global__ void __launch_bounds__(kThreads) survey(ROIHEAD_PARAMS Sampling p, FixedSums sums) {
-  const int64_t per_box = p.features.size[1], box = grid_thread_index() / per_box,
-                source = grid_thread_index() % per_box;
+template <class Real, class Params>
+__global__ void __launch_bounds__(kThreads)
+    survey(ROIHEAD_PARAMS Params whole, ROIHEAD_PARAMS LevelSums sums, int64_t per_box) {
+  const int64_t box = grid_thread_index() / per_box, source = grid_thread_index() % per_box;
+  const Sampling& p = for_box(whole, box);
   if (box >= p.box_count() || !p.usable<Real>(box)) return;
   const int count = p.position_sensitive ? 1 : p.bins(),
             first = p.position_sensitive ? static_cast<int>(source % p.bins()) : 0;
@@ -71,11 +88,13 @@ __global__ void __launch_bounds__(kThreads) survey(ROIHEAD_PARAMS Sampling p, Fi
   FixedSums::Incoming incoming{};
   for (int bin = first; bin < first + count; ++bin)
     incoming.include(p.pooled.real<Real>(box, channel, bin / p.bins_x(), bin % p.bins_x()));
-  sums.expect(p.image_index.integer(box) * per_box + source, incoming);
+  sums.of[p.level].expect(p.image_index.integer(box) * per_box + source, incoming);
 }
 
-template <class Grid, class Real>
-__global__ void __launch_bounds__(kThreads, 2) scatter(ROIHEAD_PARAMS Sampling p, FixedSums sums) {
+template <class Grid, class Real, class Params>
+__global__ void __launch_bounds__(kThreads, 2) scatter(ROIHEAD_PARAMS Params whole, ROIHEAD_PARAMS LevelSums all) {
+  const Sampling& p = for_box(whole, box_of_element(whole));
+  const FixedSums& sums = all.of[p.level];
   const Element e(p);
   if (!e.exists || !p.usable<Real>(e.box)) return;
   const Grid grid(p, e.box);
@@ -126,28 +145,49 @@ __global__ void __launch_bounds__(kThreads, 2) sum_slopes(ROIHEAD_PARAMS Samplin
 
 int64_t blocks_for(int64_t threads) { return ceil_div(threads, kThreads); }
 
+template <class Kind, class Params>
+Status forward(const Params& p, Launch& launch) {
+  if (launch.workspace.sizing()) return {};
+  return launch_kernel(launch, blocks_for(p.pooled.elements()), kThreads,
+                       sample_elements<typename Kind::type, typename Kind::Real, Params>, p);
+}
+
+template <class Kind, class Params>
+Status backward(const Params& p, const Tensor* grads, int levels, Launch& launch) {
+  using Real = typename Kind::Real;
+  LevelSums sums{};
+  for (int level = 0; level < levels; ++level) sums.of[level] = FixedSums(launch.workspace, grads[level]);
+  if (launch.workspace.sizing()) return {};
+  for (int level = 0; level < levels; ++level) ROIHEAD_TRY(sums.of[level].clear(launch));
+  const int64_t channels = grads->size[1];
+  ROIHEAD_TRY(
+      launch_kernel(launch, blocks_for(p.box_count() * channels), kThreads, survey<Real, Params>, p, sums, channels));
+  ROIHEAD_TRY(launch_kernel(launch, blocks_for(p.pooled.elements()), kThreads,
+                            scatter<typename Kind::type, Real, Params>, p, sums));
+  for (int level = 0; level < levels; ++level) ROIHEAD_TRY(sums.of[level].write(launch));
+  return {};
+}
+
+template <class Real>
+using Rotated = GridKind<RotatedGrid<Real>, Real>;
+
 }  // namespace
 
 Status sample(const Sampling& p, Launch& launch) {
-  if (launch.workspace.sizing()) return {};
-  return with_grid(p, [&](auto kind) {
-    using Kind = decltype(kind);
-    return launch_kernel(launch, blocks_for(p.pooled.elements()), kThreads,
-                         sample_elements<typename Kind::type, typename Kind::Real>, p);
-  });
+  return with_grid(p, [&](auto kind) { return forward<decltype(kind)>(p, launch); });
 }
 
 Status sample_backward(const Sampling& p, Launch& launch) {
-  const FixedSums sums(launch.workspace, p.grad);
-  if (launch.workspace.sizing()) return {};
-  ROIHEAD_TRY(sums.clear(launch));
-  ROIHEAD_TRY(with_grid(p, [&](auto kind) -> Status {
-    using Real = typename decltype(kind)::Real;
-    ROIHEAD_TRY(launch_kernel(launch, blocks_for(p.box_count() * p.features.size[1]), kThreads, survey<Real>, p, sums));
-    return launch_kernel(launch, blocks_for(p.pooled.elements()), kThreads,
-                         scatter<typename decltype(kind)::type, Real>, p, sums);
-  }));
-  return sums.write(launch);
+  return with_grid(p, [&](auto kind) { return backward<decltype(kind)>(p, &p.grad, 1, launch); });
+}
+
+Status oriented_align(const RoiAlign& p, Launch& launch) {
+  return p.pooled.dtype == DType::kFloat64 ? forward<Rotated<double>>(p, launch) : forward<Rotated<float>>(p, launch);
+}
+
+Status oriented_align_backward(const RoiAlign& p, Launch& launch) {
+  return p.pooled.dtype == DType::kFloat64 ? backward<Rotated<double>>(p, p.maps, p.levels, launch)
+                                           : backward<Rotated<float>>(p, p.maps, p.levels, launch);
 }
 
 Status grid_backward(const Sampling& p, Launch& launch) {

@@ -10,7 +10,6 @@
 //                                      numbers of its weight in the bin's mean. A pixel may come more than once
 #pragma once
 
-#include "kernels/roi_align/roi_align.h"
 #include "kernels/sampling/sampling.h"
 
 namespace roihead {
@@ -332,7 +331,7 @@ struct RotatedGrid {
 
   ROIHEAD_HD RotatedGrid(const Sampling& p, int64_t box) : height(p.height()), width(p.width()) {
     const Real scale = Real(p.scale), offset = p.aligned ? Real(0.5) : 0;
-    const Real angle = p.regions.real<Real>(box, 4) * Real(p.radians_per_unit);
+    const Real angle = in_radians(p.regions.real<Real>(box, 4), p.radians_per_unit);
     centre_x = p.regions.real<Real>(box, 0) * scale - offset;
     centre_y = p.regions.real<Real>(box, 1) * scale - offset;
     cos = std::cos(angle), sin = std::sin(angle);

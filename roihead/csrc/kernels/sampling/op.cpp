@@ -1,5 +1,3 @@
-#include "kernels/roi_align/roi_align.h"
-#include "kernels/rotated_iou/rotated_iou.h"
 #include "kernels/sampling/sampling.h"
 #include "kernels/table.h"
 

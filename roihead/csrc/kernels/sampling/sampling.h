@@ -2,8 +2,8 @@
 // They share their kernels, and differ in the grids of grids.h. Twins: roihead/reference/sampling.py
 #pragma once
 
-#include "kernels/launch.h"
-#include "kernels/tensor.h"
+#include "kernels/roi_align/roi_align.h"
+#include "kernels/rotated_iou/rotated_iou.h"
 
 namespace roihead {
 
@@ -25,6 +25,8 @@ struct Sampling {
   bool takes_max;
   bool pooled_is_zero;      // already, so that a region that is not usable needs no work
   bool position_sensitive;  // channel c of bin b comes from channel c * bins + b
+  const int* levels;        // on a CPU and for a pyramid, each region's. Then only those of `level` take part
+  int level;
 
   ROIHEAD_HD int64_t box_count() const { return regions.size[0]; }
   ROIHEAD_HD int64_t images() const { return features.size[0]; }
@@ -46,6 +48,20 @@ struct Sampling {
     return finite && image >= 0 && image < images() && height() > 0 && width() > 0;
   }
 };
+
+// A pyramid of oriented boxes is the rotated grid on each box's level.
+ROIHEAD_HD int level_of(const RoiAlign& p, int64_t box) {
+  return smaller(p.level_of(p.boxes.real(box, 2) * p.boxes.real(box, 3)), p.levels - 1);
+}
+
+ROIHEAD_HD Sampling on_level(const RoiAlign& p, int level) {
+  Sampling own{};
+  own.regions = p.boxes, own.image_index = p.image_index, own.pooled = p.pooled;
+  own.features = p.maps[level], own.grad = p.maps[level], own.scale = p.scales[level], own.level = level;
+  own.grid = Sampling::kRotated, own.radians_per_unit = kOrientedUnit;
+  own.sampling_ratio = p.sampling_ratio, own.aligned = p.aligned;
+  return own;
+}
 
 ROIHEAD_DECLARE_KERNEL(sample, Sampling)
 ROIHEAD_DECLARE_KERNEL(sample_backward, Sampling)

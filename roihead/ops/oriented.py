@@ -1,0 +1,105 @@
+"""Proposals and detections of oriented boxes: centre x, centre y, width, height, and degrees counter-clockwise.
+
+Kernels: csrc/kernels/proposals/ and detections/, which decode with oriented.h. Twins: reference/oriented.py.
+"""
+
+import torch
+from torch import Tensor
+
+from .detections import Detections
+from .presets import TORCHVISION
+
+MAX_ANGLES = 12  # the kernels' limit
+
+
+def select_oriented_proposals(
+    images: Tensor,
+    image_sizes: Tensor,
+    objectness: list[Tensor],
+    deltas: list[Tensor],
+    cell_anchors: list[float],
+    strides: list[int],
+    coder_weights: list[float],
+    top_per_level: int = 1000,
+    max_proposals: int = 1000,
+    score_threshold: float = 0.0,
+    iou_threshold: float = 0.8,
+    max_log_scale: float = TORCHVISION.max_log_scale,
+    min_size: float = 0.001,
+    as_detectron2: bool = False,
+    angles: list[float] | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`select_proposals` with boxes [B, R, 5]. Computed in csrc/kernels/proposals/.
+
+    An anchor has Oriented R-CNN's 6 deltas, of which the last two are midpoint offsets. NMS compares the upright boxes
+    around the proposals.
+
+    Args:
+        coder_weights: one for each delta.
+        as_detectron2: an anchor has the 5 deltas of `select_oriented_detections`, and NMS compares the proposals.
+        angles: with that, a cell's anchors are turned by each of these in turn.
+    """
+    if angles is None:
+        angles = torch.jit.annotate(list[float], [])
+    boxes, scores, count = torch.ops.roihead.oriented_proposals(
+        images,
+        image_sizes,
+        objectness + deltas,
+        cell_anchors,
+        strides,
+        top_per_level,
+        max_proposals,
+        score_threshold,
+        iou_threshold,
+        coder_weights,
+        max_log_scale,
+        min_size,
+        as_detectron2,
+        angles,
+    )
+    return boxes, scores, count
+
+
+def select_oriented_detections(
+    proposals: Tensor,
+    proposal_count: Tensor,
+    image_sizes: Tensor,
+    scores: Tensor,
+    deltas: Tensor,
+    score_threshold: Tensor,
+    iou_threshold: Tensor,
+    coder_weights: list[float],
+    max_detections: int = 100,
+    across_classes: bool = False,
+    background_last: bool = TORCHVISION.background_last,
+    max_log_scale: float = TORCHVISION.max_log_scale,
+    min_size: float = TORCHVISION.min_size,
+    as_detectron2: bool = False,
+) -> Detections:
+    """`select_detections` for boxes of 5 numbers, from scores in place of logits. Computed in csrc/kernels/detections/.
+
+    A box's 5 deltas shift it along its own sides, scale it, and turn it clockwise in radians. It comes out with its
+    centre in the image, its longer side as the width, and its angle in (-90, 90].
+
+    Args:
+        coder_weights: one for each delta.
+        as_detectron2: the deltas shift a box along the image's sides, and turn it counter-clockwise. Its angle comes
+            out in [-180, 180), and it is clipped only if that is within a degree of 0.
+    """
+    boxes, kept_scores, labels, source, count = torch.ops.roihead.oriented_detections(
+        proposals,
+        proposal_count,
+        image_sizes,
+        scores,
+        deltas,
+        score_threshold,
+        iou_threshold,
+        max_detections,
+        background_last,
+        across_classes,
+        coder_weights,
+        max_log_scale,
+        min_size,
+        as_detectron2,
+    )
+    return Detections(boxes, kept_scores, labels, source, count)
