@@ -175,6 +175,9 @@ Status Call::run(void* workspace) {
   } else if (launch.device == Device::kCpu) {
     for (const Tensor& output : outputs) fault_in(output, launch.threads);
   }
+  if (launch.device == Device::kCpu) {  // only the pages that the kernel touches are faulted in
+    Pages(Tensor{workspace, DType::kUInt8, 1, {static_cast<int64_t>(workspace_bytes)}, {1}}).advise(MADV_HUGEPAGE);
+  }
   launch.workspace = Workspace(workspace);
   return named(op, op.launcher(*this, launch));
 }

@@ -48,13 +48,31 @@ class Window {
     fill(y, segment * kSegment, length(segment), pixels(y, segment));
   }
 
+  // The same for a whole row, which is quicker where most of it is needed. A window takes rows or segments, not both.
+  template <class Fill>
+  void need_row(int y, const Fill& fill) {
+    if (holds(y, 0)) return;
+    held_rows_[slot(y, 0)] = y;
+    fill(y, 0, width_, pixels(y));
+  }
+
   // Fills for `need`: with `channels` channels of a map from `origin` on, and with zeros.
   template <class T>
   auto reader(const Tensor& map, const T* origin, int64_t channels) const {
     return [=, &map, block = block_](int y, int64_t x, int64_t count, Real* pixels) {
       if (channels < block) std::fill_n(pixels, count * block, Real{});
-      copy_matrix(Matrix<const T>{origin + y * map.stride[2] + x * map.stride[3], map.stride[3], map.stride[1]},
-                  Matrix<Real>{pixels, block, 1}, count, channels);
+      const T* first = origin + y * map.stride[2] + x * map.stride[3];
+      // Each plane is a stream, and the processor follows only some at once. So a row goes a vector of planes at a
+      // time, and a lone segment fetches the one below it.
+      const bool are_planes = map.stride[3] == 1;
+      if (are_planes && count <= kSegment && y + 1 < map.size[2]) {
+        for (int64_t c = 0; c < channels; ++c) __builtin_prefetch(first + map.stride[2] + c * map.stride[1], 0, 2);
+      }
+      const int64_t step = are_planes ? 16 : channels;
+      for (int64_t c = 0; c < channels; c += step) {
+        copy_matrix(Matrix<const T>{first + c * map.stride[1], map.stride[3], map.stride[1]},
+                    Matrix<Real>{pixels + c, block, 1}, count, std::min(step, channels - c));
+      }
     };
   }
   auto zeroer() const {

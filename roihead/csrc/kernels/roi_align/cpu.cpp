@@ -152,7 +152,7 @@ Status pool_through_window(const RoiAlign& p, Launch& launch) {
     const Tensor& map = p.maps[begin->map % p.levels];
     Scratch<Real> scratch = pool[worker];
     const Stage<T> stage = stages[worker];
-    scratch.start(map, begin, end);
+    scratch.start(map, begin, end, true);
     for (const Visit* visit = begin; visit < end; ++visit) {
       scratch.cover(locate<Real>(p, visit->box), scratch.window.reader(map, map.at<T>(image, channel), channels));
       stage.fill(visit->box, channel, channels, [&](int bin_y, int bin_x, Real* sums) {

@@ -46,7 +46,7 @@ Status spread(const RoiAlign& p, Launch& launch) {
 
   const int64_t blocks = ceil_div(p.channels(), kBlock);
   launch.threads.for_each(p.images() * p.levels * blocks, pool.workers(), [&](int64_t task, int worker) {
-    const auto [begin, end] = std::equal_range(visits, visits + p.box_count(), Visit{task / blocks, 0, 0, 0},
+    const auto [begin, end] = std::equal_range(visits, visits + p.box_count(), Visit{task / blocks, 0, 0, 0, 0},
                                                [](const Visit& a, const Visit& b) { return a.map < b.map; });
     const int64_t image = task / blocks / p.levels, channel = task % blocks * kBlock;
     const int64_t channels = std::min<int64_t>(kBlock, p.channels() - channel);

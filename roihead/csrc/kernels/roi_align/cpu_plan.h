@@ -12,7 +12,7 @@ namespace roihead::ROIHEAD_ISA {
 // A box's place in the order of work: map by map, and down each map, so that neighbours find their pixels in cache.
 struct Visit {
   int64_t map;  // image * levels + level
-  int top, rows;
+  int top, rows, columns;
   int box;
 };
 
@@ -22,7 +22,8 @@ Status plan_visits(const RoiAlign& p, Visit* visits) {
   for (int box = 0; box < p.box_count(); ++box) {
     const int64_t image = p.image_index.integer(box);
     const Roi<Real> roi = locate<Real>(p, box);
-    visits[box] = {image * p.levels + roi.level, roi.y.first, roi.empty ? 0 : roi.y.last - roi.y.first + 1, box};
+    visits[box] = {image * p.levels + roi.level, roi.y.first, roi.empty ? 0 : roi.y.last - roi.y.first + 1,
+                   roi.x.last - roi.x.first + 1, box};
   }
   std::sort(visits, visits + p.box_count(), [](const Visit& a, const Visit& b) {
     return std::tie(a.map, a.top, a.box) < std::tie(b.map, b.top, b.box);
@@ -88,6 +89,7 @@ template <class Real>
 struct Scratch {
   AxisTaps<Real> ys, xs;
   Window<Real> window;
+  bool takes_rows = false;  // since the boxes cover most of them
 
   Scratch(Workspace& workspace, const RoiAlign& p, int block)
       : ys(workspace, p.bins_y(), largest(p, 2), p.sampling_ratio),
@@ -95,10 +97,15 @@ struct Scratch {
         window(workspace, block ? largest(p, 2) : 0, largest(p, 3), block) {}
 
   // Empties the window, and shapes it for these boxes on this map.
-  void start(const Tensor& map, const Visit* begin, const Visit* end) {
+  void start(const Tensor& map, const Visit* begin, const Visit* end, bool is_reading = false) {
     int rows = 1;
-    for (const Visit* visit = begin; visit < end; ++visit) rows = std::max(rows, visit->rows);
+    double area = 0;
+    for (const Visit* visit = begin; visit < end; ++visit) {
+      rows = std::max(rows, visit->rows);
+      area += double{1} * visit->rows * (visit->columns + Window<Real>::kSegment);
+    }
     window.reset(map, rows);
+    takes_rows = is_reading && area > double{1} * map.size[3] * (end[-1].top - begin->top + rows);
   }
 
   // Points the taps into the window, and has `fill` supply the segments that they need and it lacks.
@@ -108,7 +115,8 @@ struct Scratch {
     ys.build(roi.y, window.row_stride(), window.wrap());
     xs.build(roi.x, window.block());
     for (const Tap<Real>& tap : ys) {
-      for (int segment = roi.x.first / kSegment; segment <= roi.x.last / kSegment; ++segment)
+      if (takes_rows) window.need_row(tap.pixel, fill);
+      for (int segment = roi.x.first / kSegment; !takes_rows && segment <= roi.x.last / kSegment; ++segment)
         window.need(tap.pixel, segment, fill);
     }
   }

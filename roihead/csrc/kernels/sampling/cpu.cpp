@@ -81,9 +81,7 @@ struct Share {
   }
 
   void read_everything() {
-    const Sample<Real> rows{0, static_cast<int>(features.size[2]) - 1, 0, 0},
-        columns{0, static_cast<int>(features.size[3]) - 1, 0, 0};
-    read_around(rows, columns);
+    for (int y = 0; y < features.size[2]; ++y) values.need_row(y, [&](auto... row) { read(row...); });
     reading = kWhole;
   }
 
