@@ -96,7 +96,7 @@ FUZZ_SECONDS ?= 600
 FUZZ_FLAGS = -max_total_time=$(FUZZ_SECONDS) -timeout=20 -len_control=0 -max_len=512 -print_final_stats=1 \
   -artifact_prefix=build/fuzz/$@- $$(mkdir -p build/fuzz/$@ && echo build/fuzz/$@)
 FAMILIES := pyramid sampling convolution selection overlap instances frames
-ops_pyramid := ^pyramid|oriented_roi
+ops_pyramid := ^pyramid|(oriented|quantised)_roi
 ops_sampling := ^(roi_|ps_|legacy|affine|deform_roi|prroi)
 ops_convolution := ^deform_columns
 ops_selection := detections|proposals|valid_rows|match|_boxes$$

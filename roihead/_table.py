@@ -114,6 +114,7 @@ class Op:
     attributes: tuple[Attribute, ...]
     backward: tuple[Backward, ...]
     constant_outputs: bool
+    quantised: bool
 
     def input(self, index: int) -> Port:
         """The port of a call's input, counting each tensor of a list."""
@@ -253,6 +254,7 @@ def op_table() -> Mapping[str, Op]:
             tuple(Attribute(**attribute) for attribute in row["attributes"]),
             tuple(Backward(**backward) for backward in row["backward"]),
             row["constant_outputs"],
+            row["quantised"],
         )
         for row in build_info()["ops"]
     }

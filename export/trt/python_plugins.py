@@ -12,7 +12,7 @@ import numpy as np
 
 from roihead._table import DOMAIN, Attribute, Kernel, Op, Tensor, deployable_ops
 
-_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16", "int32": "INT32", "bool": "BOOL"}
+_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16", "int32": "INT32", "bool": "BOOL", "int8": "INT8"}
 _DTYPES = {name: dtype for dtype, name in _TYPES.items()}
 _CHANNELS_LAST = {"float32": "HWC", "float16": "HWC8", "bfloat16": "HWC8"}
 _OPERATIONS = {
@@ -114,6 +114,8 @@ def _plugin_class(trt: Any) -> Any:
             if position > leader:
                 first = tensors[leader].desc
                 return bool(desc.type == first.type and layout == (first.format.name if is_input else "LINEAR"))
+            if self.op.quantised:
+                return bool(layout == "LINEAR" and dtype == "int8")
             return dtype in _CHANNELS_LAST and (
                 layout == "LINEAR" or (len(desc.dims) == 4 and layout == _CHANNELS_LAST[dtype])
             )

@@ -17,11 +17,10 @@ constexpr uint32_t kApiVersion = 18;
 
 // In the order of DType.
 constexpr ONNXTensorElementDataType kElementTypes[] = {
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16,
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,   ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE,
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,   ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64,
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,   ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL,
-    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16};
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE,  ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,   ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL,     ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,
+    ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8};
 
 // No exception may cross back into ONNX Runtime.
 template <class Body>
@@ -224,7 +223,8 @@ class Domain {
       if (!op.deployable) continue;
       const bool has_features = std::any_of(op.inputs.begin(), op.inputs.end(),
                                             [](const Port& port) { return port.role == Role::kFeatures; });
-      for (const DType features : {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat64}) {
+      const std::vector<DType> floats = {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat64};
+      for (const DType features : op.quantised ? std::vector{DType::kUInt8, DType::kInt8} : floats) {
         domain_.Add(&ops_.emplace_back(op, Device::kCpu, features));
         if (kWithCuda) domain_.Add(&ops_.emplace_back(op, Device::kCuda, features));
         if (!has_features) break;

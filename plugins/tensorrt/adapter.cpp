@@ -48,6 +48,7 @@ DType dtype_of(DataType type) {
   if (type == DataType::kFLOAT) return DType::kFloat32;
   if (type == DataType::kHALF) return DType::kFloat16;
   if (type == DataType::kBF16) return DType::kBFloat16;
+  if (type == DataType::kINT8) return DType::kInt8;
   if (type == DataType::kBOOL) return DType::kBool;
   return type == DataType::kINT32 ? DType::kInt32 : DType::kOther;
 }
@@ -171,6 +172,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
     if (position > leader) {
       return desc.type == all[leader].desc.type && (is_input ? desc.format == all[leader].desc.format : linear);
     }
+    if (op_.quantised) return linear && desc.type == DataType::kINT8;
     const bool is_half = desc.type == DataType::kHALF || desc.type == DataType::kBF16;
     if (!is_half && desc.type != DataType::kFLOAT) return false;
     return linear || (desc.dims.nbDims == 4 && desc.format == (is_half ? TensorFormat::kHWC8 : TensorFormat::kHWC));

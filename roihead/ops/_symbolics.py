@@ -24,7 +24,9 @@ def _translation(op: Op) -> Callable[..., Any]:
 
     kinds = {attribute.name: attribute.kind.replace("bool", "int") for attribute in op.attributes}
     kinds |= {"plugin_namespace": "string", "plugin_version": "string"}
-    any_type = [f"tensor({name})" for name in ("float16", "bfloat16", "float", "double", "int32", "bool")]
+    any_type = [
+        f"tensor({name})" for name in ("float16", "bfloat16", "float", "double", "int32", "bool", "int8", "uint8")
+    ]
     variadic = OpSchema.FormalParameterOption.Variadic
     schema = OpSchema(
         op.name,

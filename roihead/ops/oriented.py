@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .detections import Detections
 from .presets import TORCHVISION
+from .proposals import given_strides
 
 MAX_ANGLES = 12  # the kernels' limit
 
@@ -46,7 +47,7 @@ def select_oriented_proposals(
         image_sizes,
         objectness + deltas,
         cell_anchors,
-        strides,
+        given_strides(strides, len(objectness)),
         top_per_level,
         max_proposals,
         score_threshold,

@@ -49,14 +49,12 @@ def select_proposals(
     Returns:
         float32 boxes [B, R, 4] and probabilities [B, R], best first and zero past the count, and the int32 count [B].
     """
-    if strides is None:
-        strides = torch.jit.annotate(list[int], [])
     boxes, scores, count = torch.ops.roihead.proposals(
         images,
         image_sizes,
         objectness + deltas,
         cell_anchors,
-        strides,
+        given_strides(strides, len(objectness)),
         top_per_level,
         max_proposals,
         score_threshold,
@@ -68,3 +66,13 @@ def select_proposals(
         min_size,
     )
     return boxes, scores, count
+
+
+def given_strides(strides: list[int] | None, levels: int) -> list[int]:
+    """AOTInductor cannot pass an empty list, so it gets zeros. ONNX files keep the form that every release reads."""
+    if strides is None:
+        strides = torch.jit.annotate(list[int], [])
+    if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript must skip the whole block
+        if not strides and torch.compiler.is_compiling() and not torch.onnx.is_in_onnx_export():
+            return [0] * levels
+    return strides

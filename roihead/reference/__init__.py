@@ -13,7 +13,7 @@ from .multiclass_nms import multiclass_nms
 from .nms import batched_nms, nms, nms_rotated
 from .oriented import oriented_detections, oriented_proposals, oriented_roi_align
 from .proposals import proposals
-from .roi_align import pyramid_roi_align
+from .roi_align import pyramid_roi_align, quantised_roi_align
 from .rotated import box_iou_rotated
 from .sampling import (
     affine_crop,
@@ -57,6 +57,7 @@ __all__ = [
     "ps_roi_align",
     "ps_roi_pool",
     "pyramid_roi_align",
+    "quantised_roi_align",
     "resize_frames",
     "roi_align_max",
     "roi_align_rotated",

@@ -56,8 +56,8 @@ def select(
         found = []
         for level, cell in enumerate(cells):
             _, _, height, width = objectness[level].shape
-            stride_y = strides[level] if strides else images.size(2) // max(height, 1)
-            stride_x = strides[level] if strides else images.size(3) // max(width, 1)
+            stride_y = strides[level] if strides and strides[level] else images.size(2) // max(height, 1)
+            stride_x = strides[level] if strides and strides[level] else images.size(3) // max(width, 1)
             y, x = torch.cartesian_prod(torch.arange(height) * stride_y, torch.arange(width) * stride_x).unbind(1)
             anchors = (torch.stack([x, y, x, y], dim=1)[:, None] + cell).flatten(0, 1)
             logits = objectness[level][image].float().permute(1, 2, 0).flatten()

@@ -1,6 +1,7 @@
 """RoIAlign over a pyramid: each bin is the mean of a grid of bilinear samples."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,3 +58,11 @@ def pyramid_roi_align(
         samples = interpolate(maps[level][image_index[row]], y[:, :, None, None], x[None, None])
         pooled[row] = samples.sum((2, 4)) / max(y.size(1) * x.size(1), 1)
     return pooled.to(features[0].dtype)
+
+
+def quantised_roi_align(boxes: Tensor, image_index: Tensor, features: list[Tensor], **attributes: Any) -> Tensor:
+    zero = 0 if features[0].dtype.is_signed else 128
+    pooled = pyramid_roi_align(
+        boxes, image_index, [x.permute(0, 3, 1, 2).float() - zero for x in features], **attributes
+    )
+    return (pooled.round() + zero).to(features[0].dtype).permute(0, 2, 3, 1)

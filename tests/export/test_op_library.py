@@ -112,7 +112,8 @@ def test_compiles_whole(kind):
 def test_builds_into_an_engine(tmp_path):
     nodes = {node.op_type for node in export(FixedShapes(), "default", tmp_path / "m.onnx").graph.node}
     of_the_head = {"detections", "proposals", "valid_rows", "keypoints", "paste_masks", "paste_binary_masks"}
-    of_the_head |= {"resize_frames", "multiclass_nms"}
+    of_the_head |= {"resize_frames", "multiclass_nms", "quantised_roi_align"}
+    of_the_head |= {"oriented_roi_align", "oriented_detections", "oriented_proposals"}
     assert {op.name for op in deployable_ops()} - nodes == of_the_head
     for plugins in ("python", "cpp"):
         assert_builds(tmp_path / "m.onnx", plugins)

@@ -37,7 +37,7 @@ class Attempt {
  public:
   explicit Attempt(Choices& choices) : choices_(choices), op_(*choices.one_of(chosen_ops())) {
     list_length_ = op_.inputs.back().list ? 1 + choices.up_to(choices.sometimes() ? 18 : 3) : 1;
-    features_ = choices.up_to(3) ^ 2;
+    features_ = op_.quantised ? 6 + 3 * choices.up_to(1) : choices.up_to(3) ^ 2;
     for (const Attribute& attribute : op_.attributes) {
       values_.push_back({choices.value_of(attribute)});
       if (!attribute.is_float() && std::fabs(values_.back()[0]) < 1e18) sizes_[attribute.name] = values_.back()[0];
@@ -171,7 +171,7 @@ class Attempt {
   void fill(RoiheadTensor& tensor) {
     const int64_t span = set_strides(tensor, 3 - choices_.up_to(3), choices_.sometimes() ? 2 * choices_.up_to(1) : 1);
     const auto dtype = static_cast<DType>(tensor.dtype);
-    tensor.data = memory_.emplace_back(new char[span * kElementBytes[clamp(tensor.dtype, 0, 8)]]()).get();
+    tensor.data = memory_.emplace_back(new char[span * kElementBytes[clamp(tensor.dtype, 0, 9)]]()).get();
     const Tensor flat{tensor.data, dtype, 1, {span}, {1}};
     std::minstd_rand random(1 + choices_.up_to(255));
     std::vector<double> specials(choices_.up_to(4));
@@ -184,7 +184,7 @@ class Attempt {
       const int64_t index = is_special ? bit_cast<int64_t>(value) >> random() % 64 : random() % (most + 1);
       if (dtype == DType::kInt32) *flat.at<int32_t>(i) = static_cast<int32_t>(index);
       if (dtype == DType::kInt64) *flat.at<int64_t>(i) = index;
-      if (dtype == DType::kUInt8) *flat.at<uint8_t>(i) = static_cast<uint8_t>(index);
+      if (dtype == DType::kUInt8 || dtype == DType::kInt8) *flat.at<uint8_t>(i) = static_cast<uint8_t>(index);
       if (dtype == DType::kUInt16) *flat.at<uint16_t>(i) = static_cast<uint16_t>(index);
       flat.set_real(value, i, 0, 0, 0);
     }

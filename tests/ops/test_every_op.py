@@ -107,7 +107,8 @@ def test_a_dimension_past_the_limit_is_refused_by_name(op, device):
 def test_an_image_does_not_depend_on_the_others(op, device):
     given = arguments(op)
     others = given["image_index"] != 0
-    changed = given | map_tensors(lambda maps: torch.cat([maps[:1], maps[1:] * 1e6]), {"features": given["features"]})
+    factor = 3 if op_table()[op].quantised else 1e6
+    changed = given | map_tensors(lambda x: torch.cat([x[:1], x[1:] * factor]), {"features": given["features"]})
     if "pooled_grad" in given:
         changed["pooled_grad"] = torch.where(others[:, None, None, None], 1e6, given["pooled_grad"])
     own = 0 if op_table()[op].outputs[0].name.startswith("feature") else ~others

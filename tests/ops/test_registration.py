@@ -20,7 +20,7 @@ pytestmark = pytest.mark.not_emulated
 @pytest.mark.parametrize("case", [0, 1])
 def test_opcheck(op, case, device):
     given = arguments(op, list(op_inputs.CASES[op][1])[case])
-    if op_table()[op].deployable or op == "pyramid_roi_align_backward":
+    if (op_table()[op].deployable and not op_table()[op].quantised) or op == "pyramid_roi_align_backward":
         differentiable = given.keys() & (
             {"pooled_grad"} if "backward" in op else {"features", op_inputs.MOVING.get(op, "offsets")}
         )

@@ -67,7 +67,8 @@ def test_build_serialise_load_and_enqueue_in_every_format(op, builder, loader):
     if leader is None:
         assert len(combinations) == 1
     else:
-        assert sorted(formats[leader][1:] for formats in combinations) == sorted(FEATURE_FORMATS)
+        expected = {("INT8", "LINEAR")} if op_table()[op].quantised else FEATURE_FORMATS
+        assert sorted(formats[leader][1:] for formats in combinations) == sorted(expected)
 
     stored = built.fields()
     np.testing.assert_equal(stored, fields_of(op, calls[0]))

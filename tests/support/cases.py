@@ -92,12 +92,16 @@ TOLERANCES = {
     torch.float32: (1e-5, 5e-5),
     torch.float64: (0, 1e-11),
 }
+BYTES = torch.int8, torch.uint8
 
 
 def assert_agree(actual, expected):
     assert len(actual) == len(expected)
     for ours, theirs in zip(actual, expected, strict=True):
         rtol, atol = TOLERANCES.get(theirs.dtype, (0, 0))
+        if ours.dtype == theirs.dtype and theirs.dtype in BYTES:  # a value that lies halfway may round either way
+            ours, theirs, atol = ours.int(), theirs.int(), 1
+            assert (ours != theirs).sum() <= 2 + theirs.numel() / 100
         torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol)
 
 
@@ -107,7 +111,7 @@ def as_deployed(op, given, features=(torch.float16, torch.float32, torch.float64
     for port in op_table()[op].inputs:
 
         def cast(tensor, port=port):
-            own = dtype_name(tensor.dtype if tensor.dtype in features else torch.float32)
+            own = dtype_name(tensor.dtype if tensor.dtype in (*features, *BYTES) else torch.float32)
             return tensor.to(getattr(torch, port.deployed_dtype(own)))
 
         given |= map_tensors(cast, {port.name: given[port.name]})

@@ -109,6 +109,7 @@ def check_placement(path):
     options.log_severity_level = 3
     options.register_custom_ops_library(roihead.library_path("onnxruntime"))
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # as the docs say for INT8
     with tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = f"{folder}/optimised.onnx"
         session = onnxruntime.InferenceSession(path, options, providers=["CUDAExecutionProvider"])

@@ -17,6 +17,8 @@ ELEMENT_TYPES = {
     torch.float64: onnx.TensorProto.DOUBLE,
     torch.bool: onnx.TensorProto.BOOL,
     torch.int32: onnx.TensorProto.INT32,
+    torch.int8: onnx.TensorProto.INT8,
+    torch.uint8: onnx.TensorProto.UINT8,
 }
 
 

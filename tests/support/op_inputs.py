@@ -92,6 +92,21 @@ POOL = {
     "no-boxes": {"boxes": 0},
 }
 
+
+def quantised_pool(dtype=torch.uint8, layout="contiguous", **options):
+    given = pool(**options)
+    levels = [
+        (level.permute(0, 2, 3, 1) * 60).clamp(-128, 127) + 128 * (not dtype.is_signed) for level in given["features"]
+    ]
+    return given | {"features": [laid_out(level.to(dtype).contiguous(), layout) for level in levels]}
+
+
+QUANTISED_POOL = {
+    "uint8": {"channels": 80},
+    "int8": {"channels": 71, "dtype": torch.int8},
+    **{name: options for name, options in POOL.items() if "float" not in name},
+}
+
 DECODER = {"coder_means": [0.0] * 4, "max_log_scale": math.log(1000 / 16), "clamp_both_signs": False}
 OTHER_DECODER = {"coder_means": [0.1, -0.2, 0.05, 0.0], "max_log_scale": 0.1, "clamp_both_signs": True, "min_size": 9.0}
 
@@ -682,6 +697,7 @@ CASES = {
     "pyramid_roi_align_backward": (pool_backward, POOL),
     "oriented_roi_align": (functools.partial(oriented_pool, pool), ORIENTED_POOL),
     "oriented_roi_align_backward": (functools.partial(oriented_pool, pool_backward), ORIENTED_POOL),
+    "quantised_roi_align": (quantised_pool, QUANTISED_POOL),
     "oriented_detections": (oriented_detections, ORIENTED_DETECTIONS),
     "oriented_proposals": (oriented_proposals, ORIENTED_PROPOSALS),
     "match_oriented": (match_oriented, MATCH_ORIENTED),
@@ -726,6 +742,7 @@ CHANGING_SHAPES = {
 }
 CHANGING_SHAPES |= {
     "oriented_roi_align": CHANGING_SHAPES["pyramid_roi_align"],
+    "quantised_roi_align": [shapes | {"dtype": torch.int8} for shapes in CHANGING_SHAPES["pyramid_roi_align"]],
     "oriented_detections": [{}, {"rows": 7, "counts": (5,)}, {"rows": 0, "counts": (0,)}],
     "oriented_proposals": [shapes | {"angles": [-30.0, 0.0, 30.0]} for shapes in CHANGING_SHAPES["proposals"]],
 }

@@ -23,7 +23,7 @@ TYPES = {"FLOAT": 0, "HALF": 1, "INT8": 2, "INT32": 3, "BOOL": 4, "UINT8": 5, "B
 FORMATS = {"LINEAR": 0, "CHW2": 1, "HWC8": 2, "CHW4": 3, "CHW32": 5, "HWC": 8, "HWC16": 11}
 FIELD_TYPES = {"float32": 1, "float64": 2, "int32": 5, "int64": 10}
 DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "INT32": torch.int32}
-DTYPES |= {"BOOL": torch.bool, "UINT8": torch.uint8}
+DTYPES |= {"BOOL": torch.bool, "UINT8": torch.uint8, "INT8": torch.int8}
 STREAM = 0x5712EA  # emulator::kStream
 
 

@@ -10,6 +10,7 @@ one. Runtimes fold that choice away. ONNX's own way is `overload`, which ONNX Ru
 from collections.abc import Callable, Iterator, Sequence
 
 import onnx
+from onnx.inliner import inline_local_functions
 
 from roihead._table import DOMAIN, op_table
 
@@ -29,7 +30,7 @@ from . import (
 )
 from .graph import OPSET, Graph, Value
 
-__all__ = ["OPSET", "attach_fallbacks", "strip_fallbacks"]
+__all__ = ["OPSET", "attach_fallbacks", "inlined", "strip_fallbacks"]
 
 # A body is the function with its op's name.
 _HOMES = (
@@ -59,7 +60,7 @@ def attach_fallbacks(model: onnx.ModelProto) -> None:
         raise ValueError(f"the fallback bodies need opset {OPSET} or later, but the model has {opset}")
     strip_fallbacks(model)
     nodes = list(_our_nodes(model.graph))
-    for pooler in ("pyramid_roi_align", "oriented_roi_align"):
+    for pooler in ("pyramid_roi_align", "oriented_roi_align", "quantised_roi_align"):
         _even_out([node for node in nodes if node.op_type == pooler])
     groups: dict[str, dict[int, list[onnx.NodeProto]]] = {}
     for node in nodes:
@@ -81,6 +82,15 @@ def strip_fallbacks(model: onnx.ModelProto) -> None:
         node.ClearField("overload")
         for attribute in [attribute for attribute in node.attribute if attribute.name == "body"]:
             node.attribute.remove(attribute)
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With its bodies in place of roihead's nodes."""
+    plain = inline_local_functions(model)
+    opsets = [entry for entry in plain.opset_import if entry.domain != DOMAIN]
+    del plain.opset_import[:]
+    plain.opset_import.extend(opsets)
+    return plain
 
 
 def _our_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

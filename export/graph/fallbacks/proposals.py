@@ -55,8 +55,8 @@ def select(
         top = g.Min(total, top_per_level)
         logits, index = top_k(g, logits, top)
 
-        y = index // (per_cell * width) * (strides[level] if strides else images.size(2) // height)
-        x = index // per_cell % width * (strides[level] if strides else images.size(3) // width)
+        y = index // (per_cell * width) * (strides[level] if strides and strides[level] else images.size(2) // height)
+        x = index // per_cell % width * (strides[level] if strides and strides[level] else images.size(3) // width)
         shifts = g.Concat(*(value.unsqueeze(2) for value in (x, y, x, y)), axis=2).to(FLOAT)
         anchors = shifts + cells.take(first_cell + index % per_cell)
         first_cell += per_cell

@@ -1,5 +1,7 @@
 """Pyramid RoIAlign as one standard RoiAlign for each level."""
 
+from typing import Any
+
 from .graph import FLOAT, INT64, Graph, Value
 
 
@@ -40,3 +42,12 @@ def pyramid_roi_align(
         )
         pooled = g.ScatterND(pooled, rows.unsqueeze(1), part)
     return [g.CastLike(pooled, features[0])]
+
+
+def quantised_roi_align(
+    g: Graph, boxes: Value, image_index: Value, features: list[Value], **attributes: Any
+) -> list[Value]:
+    zero = g.Where(g.CastLike(200, features[0]).to(FLOAT) > 0.0, 128.0, 0.0)  # int8 cannot hold 200
+    maps = [g.Transpose(level.to(FLOAT) - zero, perm=[0, 3, 1, 2]) for level in features]
+    [pooled] = pyramid_roi_align(g, boxes, image_index, maps, **attributes)
+    return [g.CastLike(g.Transpose(g.Round(pooled) + zero, perm=[0, 2, 3, 1]), features[0])]

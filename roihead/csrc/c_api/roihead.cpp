@@ -61,7 +61,8 @@ std::string describe_op(const Op& op) {
                       {"outputs", json_list(op.outputs, describe_port)},
                       {"attributes", json_list(op.attributes, attribute)},
                       {"backward", json_list(op.backward, backward)},
-                      {"constant_outputs", json(op.constant_outputs)}});
+                      {"constant_outputs", json(op.constant_outputs)},
+                      {"quantised", json(op.quantised)}});
 }
 
 std::string describe() {

@@ -54,7 +54,7 @@ Status check_shape(const Call& call, const Port& port, const Tensor& tensor) {
   return check_size(port, tensor);
 }
 
-Status check_dtype(const Port& port, DType dtype, std::optional<DType>& features) {
+Status check_dtype(const Port& port, DType dtype, bool quantised, std::optional<DType>& features) {
   if (port.role == Role::kIndex) {
     ROIHEAD_REQUIRE(dtype == DType::kInt32 || dtype == DType::kInt64, "%s must be int32 or int64, but is %s", port.name,
                     dtype_name(dtype));
@@ -71,8 +71,13 @@ Status check_dtype(const Port& port, DType dtype, std::optional<DType>& features
                     "%s must be uint8, uint16 or a float, but is %s", port.name, dtype_name(dtype));
     return {};
   }
-  ROIHEAD_REQUIRE(is_float, "%s must be float16, bfloat16, float32 or float64, but is %s", port.name,
-                  dtype_name(dtype));
+  if (port.role == Role::kFeatures && quantised) {
+    ROIHEAD_REQUIRE(dtype == DType::kInt8 || dtype == DType::kUInt8, "%s must be int8 or uint8, but is %s", port.name,
+                    dtype_name(dtype));
+  } else {
+    ROIHEAD_REQUIRE(is_float, "%s must be float16, bfloat16, float32 or float64, but is %s", port.name,
+                    dtype_name(dtype));
+  }
   if (port.role == Role::kFeatures) {
     ROIHEAD_REQUIRE(features.value_or(dtype) == dtype, "%s must share one dtype, but found %s and %s", port.name,
                     dtype_name(*features), dtype_name(dtype));
@@ -100,7 +105,7 @@ Status prepare_call(Call& call) {
   ROIHEAD_TRY(op.check_input_count(call.inputs.size()));
   std::optional<DType> features;
   for (size_t i = 0; i < call.inputs.size(); ++i) {
-    ROIHEAD_TRY(check_dtype(op.input(i), call.inputs[i].dtype, features));
+    ROIHEAD_TRY(check_dtype(op.input(i), call.inputs[i].dtype, op.quantised, features));
     ROIHEAD_TRY(check_shape(call, op.input(i), call.inputs[i]));
   }
 
@@ -131,7 +136,7 @@ Status named(const Op& op, Status status) {
 
 const char* dtype_name(DType dtype) {
   constexpr const char* kNames[] = {"float16", "bfloat16", "float32", "float64", "int32",
-                                    "int64",   "uint8",    "bool",    "uint16"};
+                                    "int64",   "uint8",    "bool",    "uint16",  "int8"};
   return dtype >= DType::kFloat16 && dtype < DType::kOther ? kNames[static_cast<int>(dtype)] : "another type";
 }
 

@@ -110,6 +110,8 @@ struct Op {
   bool sparse_outputs = false;
   // The size of the op's bounded dimensions, from the inputs' values. A GPU uses the bound instead, to avoid a sync.
   int64_t (*true_size)(const Call&) = nullptr;
+  // True where its features are int8 or uint8, and no floats.
+  bool quantised = false;
   int version = 1;
 
   // The port of a call's input, counting each tensor of a list.

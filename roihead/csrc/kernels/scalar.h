@@ -97,6 +97,21 @@ struct BFloat16 {
   ROIHEAD_HD explicit operator float() const { return bit_cast<float>(static_cast<uint32_t>(bits) << 16); }
 };
 
+// A quantised value, in units of its tensor's scale. Stored unsigned, it has 128 added.
+template <class Stored>
+struct Quantised {
+  static constexpr int kZero = std::is_signed_v<Stored> ? 0 : 128;
+
+  Stored bits;
+
+  Quantised() = default;
+
+  ROIHEAD_HD explicit Quantised(float value)
+      : bits(static_cast<Stored>(static_cast<int>(rintf(smaller(127.f, larger(-128.f, value)))) + kZero)) {}
+
+  ROIHEAD_HD explicit operator float() const { return static_cast<float>(bits - kZero); }
+};
+
 // The type of the coordinates and sums that go with elements of type T.
 template <class T>
 using RealFor = std::conditional_t<std::is_same_v<T, double>, double, float>;

@@ -6,8 +6,20 @@
 namespace roihead {
 
 // The numbers are part of the C API.
-enum class DType : int32_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64, kUInt8, kBool, kUInt16, kOther };
-constexpr int kElementBytes[] = {2, 2, 4, 8, 4, 8, 1, 1, 2};
+enum class DType : int32_t {
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kInt32,
+  kInt64,
+  kUInt8,
+  kBool,
+  kUInt16,
+  kInt8,
+  kOther
+};
+constexpr int kElementBytes[] = {2, 2, 4, 8, 4, 8, 1, 1, 2, 1};
 
 constexpr int kMaxRank = 4;
 constexpr int kMaxLevels = 8;
@@ -87,6 +99,12 @@ auto with_float_type(DType dtype, Body&& body) {
   if (dtype == DType::kBFloat16) return body(BFloat16{});
   if (dtype == DType::kFloat64) return body(double{});
   return body(float{});
+}
+
+// The same for int8 and uint8.
+template <class Body>
+auto with_quantised_type(DType dtype, Body&& body) {
+  return dtype == DType::kInt8 ? body(Quantised<int8_t>{}) : body(Quantised<uint8_t>{});
 }
 
 }  // namespace roihead

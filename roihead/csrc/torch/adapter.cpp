@@ -20,9 +20,9 @@ using torch::stable::detail::to;
 using TorchTensor = torch::stable::Tensor;
 
 // In the order of DType.
-constexpr ScalarType kScalarTypes[] = {ScalarType::Half,   ScalarType::BFloat16, ScalarType::Float,
-                                       ScalarType::Double, ScalarType::Int,      ScalarType::Long,
-                                       ScalarType::Byte,   ScalarType::Bool,     ScalarType::UInt16};
+constexpr ScalarType kScalarTypes[] = {ScalarType::Half,   ScalarType::BFloat16, ScalarType::Float, ScalarType::Double,
+                                       ScalarType::Int,    ScalarType::Long,     ScalarType::Byte,  ScalarType::Bool,
+                                       ScalarType::UInt16, ScalarType::Char};
 
 void raise_if_failed(const Status& status) {
   if (!status.ok()) throw std::runtime_error(status.message);

@@ -36,6 +36,7 @@ using Vector = typename std::enable_if_t<std::is_arithmetic_v<T>, VectorOf<T, kL
 using Floats = Vector<float>;
 using Ints = Vector<int32_t>;
 using Words = Vector<uint32_t>;
+using Bytes = VectorOf<uint8_t, kLanes<float>>::type;
 using HalfWords = VectorOf<uint16_t, kLanes<float>>::type;
 
 template <class T>
@@ -75,6 +76,26 @@ ROIHEAD_INLINE Floats load(const Half* from) {
 #else
   return Floats{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
 #endif
+}
+
+template <class Stored>
+ROIHEAD_INLINE Floats load(const Quantised<Stored>* from) {
+#if defined(__AVX512F__)  // GCC widens the portable form in steps
+  const auto words = Ints(_mm512_maskz_cvtepu8_epi32(0xffff, load_bytes<__m128i>(from)));
+#elif defined(__AVX2__)
+  const auto words = Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_bytes<int64_t>(from))));
+#else
+  const Ints words = __builtin_convertvector(load_bytes<Bytes>(from), Ints);
+#endif
+  return __builtin_convertvector((std::is_signed_v<Stored> ? words ^ 128 : words) - 128, Floats);
+}
+
+template <class Stored>
+ROIHEAD_INLINE void store(Quantised<Stored>* to, Floats vector) {
+  constexpr float kRounder = 0x1.8p23f + Quantised<Stored>::kZero;  // adding it leaves the result in the low bits
+  const Bytes narrow =
+      __builtin_convertvector(Ints(smaller(splat(127.f), larger(splat(-128.f), vector)) + kRounder), Bytes);
+  memcpy(static_cast<void*>(to), &narrow, sizeof narrow);
 }
 
 template <class T>

@@ -31,8 +31,9 @@ Status parse_levels(const Call& call, int deltas_each, Proposals& p) {
     ROIHEAD_REQUIRE(height * width <= (INT_MAX - p.anchors) / std::max<int64_t>(per_cell, 1),
                     "the limit is %d anchors in an image", INT_MAX);
     auto stride = [&](int axis) {
-      return static_cast<int>(strides.empty() ? images.size[axis] / std::max<int64_t>(objectness.size[axis], 1)
-                                              : static_cast<int64_t>(strides[i]));
+      return static_cast<int>(strides.empty() || strides[i] == 0
+                                  ? images.size[axis] / std::max<int64_t>(objectness.size[axis], 1)
+                                  : static_cast<int64_t>(strides[i]));
     };
     const auto count = static_cast<int>(per_cell * height * width);
     p.levels[i] = {objectness, deltas, stride(2), stride(3), p.anchors, count, static_cast<int>(cell_anchors)};
@@ -76,10 +77,10 @@ Status parse_oriented(const Call& call, OrientedProposals& p) {
 
 }  // namespace
 
-// Only the shape of `images` is used: with no `strides`, a level's stride is the padded size over its own.
+// Only the shape of `images` is used: with no `strides`, or one of 0, a level's stride is the padded size over its own.
 std::vector<Op> proposals_ops() {
   const std::vector<Attribute> common = {{"cell_anchors", Attribute::kFloats, -FLT_MAX, FLT_MAX},
-                                         {"strides", Attribute::kInts, 1, INT_MAX},
+                                         {"strides", Attribute::kInts, 0, INT_MAX},
                                          {"top_per_level", Attribute::kInt, 1, INT_MAX},
                                          {"max_proposals", Attribute::kInt, 1, kMaxKept},
                                          {"score_threshold", Attribute::kFloat, -FLT_MAX, FLT_MAX},

@@ -164,16 +164,27 @@ Status pool_through_window(const RoiAlign& p, Launch& launch) {
   return {};
 }
 
+template <class T>
+bool is_readable_in_place(const RoiAlign& p) {
+  return p.channels() >= kLanes<RealFor<T>> &&
+         std::all_of(p.maps, p.maps + p.levels, [](const Tensor& map) { return map.stride[1] == 1; });
+}
+
 }  // namespace
 
 Status roi_align(const RoiAlign& p, Launch& launch) {
   return with_float_type(p.pooled.dtype, [&](auto element) {
     using T = decltype(element);
-    const bool channels_last =
-        std::all_of(p.maps, p.maps + p.levels, [](const Tensor& map) { return map.stride[1] == 1; });
-    if (channels_last && p.channels() >= kLanes<RealFor<T>>) return pool_in_place<T>(p, launch);
+    if (is_readable_in_place<T>(p)) return pool_in_place<T>(p, launch);
     return with_window_width<RealFor<T>>(p.channels(),
                                          [&](auto vectors) { return pool_through_window<T, vectors()>(p, launch); });
+  });
+}
+
+Status quantised_align(const RoiAlign& p, Launch& launch) {
+  return with_quantised_type(p.pooled.dtype, [&](auto element) {
+    using T = decltype(element);
+    return is_readable_in_place<T>(p) ? pool_in_place<T>(p, launch) : pool_through_window<T, 1>(p, launch);
   });
 }
 

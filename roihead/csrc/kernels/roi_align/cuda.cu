@@ -138,20 +138,26 @@ bool loads_packs(const RoiAlign& p, int width) {
   return fits;
 }
 
-}  // namespace
-
-Status roi_align(const RoiAlign& p, Launch& launch) {
+template <class T>
+Status run(const RoiAlign& p, Launch& launch) {
   if (launch.workspace.sizing() || p.pooled.elements() == 0) return {};
   const int64_t pieces = ceil_div(p.bins_y() * p.bins_x(), kBins) * ceil_div(p.channels(), kChannels);
   int blocks_per_box = 1;
   while (2 * blocks_per_box <= pieces && blocks_per_box * p.box_count() < kBlocksToFillGpu) blocks_per_box *= 2;
-  return with_float_type(p.pooled.dtype, [&](auto element) {
-    using T = decltype(element);
-    constexpr int kWidth = 16 / sizeof(T);
-    return launch_kernel<PoolShared<RealFor<T>>>(launch, p.box_count() * blocks_per_box, kThreads,
-                                                 loads_packs(p, kWidth) ? pool_boxes<T, kWidth> : pool_boxes<T, 1>, p,
-                                                 blocks_per_box);
-  });
+  constexpr int kWidth = sizeof(T) == 1 ? 8 : 16 / sizeof(T);  // more sums would not fit in the registers
+  return launch_kernel<PoolShared<RealFor<T>>>(launch, p.box_count() * blocks_per_box, kThreads,
+                                               loads_packs(p, kWidth) ? pool_boxes<T, kWidth> : pool_boxes<T, 1>, p,
+                                               blocks_per_box);
+}
+
+}  // namespace
+
+Status roi_align(const RoiAlign& p, Launch& launch) {
+  return with_float_type(p.pooled.dtype, [&](auto element) { return run<decltype(element)>(p, launch); });
+}
+
+Status quantised_align(const RoiAlign& p, Launch& launch) {
+  return with_quantised_type(p.pooled.dtype, [&](auto element) { return run<decltype(element)>(p, launch); });
 }
 
 }  // namespace roihead::cuda

@@ -37,6 +37,17 @@ Status parse_forward(const Call& call, RoiAlign& p) {
   return parse(call, &call.inputs[2], call.inputs.size() - 2, call.outputs[0], p);
 }
 
+// The kernels take channels as the second axis, wherever they lie in memory.
+Status parse_quantised(const Call& call, RoiAlign& p) {
+  ROIHEAD_TRY(parse_forward(call, p));
+  for (int i = 0; i <= p.levels; ++i) {
+    Tensor& tensor = i < p.levels ? p.maps[i] : p.pooled;
+    std::rotate(tensor.size + 1, tensor.size + 3, tensor.size + 4);
+    std::rotate(tensor.stride + 1, tensor.stride + 3, tensor.stride + 4);
+  }
+  return {};
+}
+
 Status parse_backward(const Call& call, RoiAlign& p) {
   return parse(call, call.outputs.data(), call.outputs.size(), call.inputs[2], p);
 }
@@ -69,6 +80,19 @@ Op backward_op() {
   return op;
 }
 
+// Integer convolutions take and give channels as the last axis. All its maps and its output have one scale.
+Op quantised_op() {
+  Op op{"quantised_roi_align",
+        {{"boxes", Role::kReal, "K 4"},
+         {"image_index", Role::kIndex, "K"},
+         {"features", Role::kFeatures, "B _ _ C", true}},
+        {{"pooled", Role::kFeatures, "K output_height output_width C"}},
+        attributes(),
+        launcher(parse_quantised, ROIHEAD_KERNELS(quantised_align))};
+  op.constant_outputs = op.quantised = true;
+  return op;
+}
+
 }  // namespace
 
 std::vector<Op> roi_align_ops() {
@@ -78,7 +102,7 @@ std::vector<Op> roi_align_ops() {
   forward.inputs[0].shape = backward.inputs[0].shape = "K 5";
   forward.launcher = launcher(parse_forward, ROIHEAD_KERNELS(oriented_align));
   backward.launcher = launcher(parse_backward, ROIHEAD_KERNELS(oriented_align_backward));
-  return {forward_op(), backward_op(), forward, backward};
+  return {forward_op(), backward_op(), forward, backward, quantised_op()};
 }
 
 }  // namespace roihead

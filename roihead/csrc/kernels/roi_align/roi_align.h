@@ -37,6 +37,7 @@ struct RoiAlign {
 
 ROIHEAD_DECLARE_KERNEL(roi_align, RoiAlign)
 ROIHEAD_DECLARE_KERNEL(roi_align_backward, RoiAlign)
+ROIHEAD_DECLARE_KERNEL(quantised_align, RoiAlign)
 // These two are in sampling/, since a rotated grid does not separate into rows and columns.
 ROIHEAD_DECLARE_KERNEL(oriented_align, RoiAlign)
 ROIHEAD_DECLARE_KERNEL(oriented_align_backward, RoiAlign)
