@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from roihead._lazy import lazy_names, moved_modules
 
 if TYPE_CHECKING:
+    from .graph.aoti import export_aoti
     from .graph.fallbacks import attach_fallbacks
     from .graph.onnx_file import export_onnx
     from .loading.sources import load_model
@@ -18,13 +19,14 @@ else:
             "Predictor": ".runtime.predictor",
             "attach_fallbacks": ".graph.fallbacks",
             "build_engine": ".trt.engine",
+            "export_aoti": ".graph.aoti",
             "export_onnx": ".graph.onnx_file",
             "load_model": ".loading.sources",
             "load_tensorrt": ".trt.host",
         },
     )
 
-__all__ = ["Predictor", "attach_fallbacks", "build_engine", "export_onnx", "load_model", "load_tensorrt"]
+__all__ = ["Predictor", "attach_fallbacks", "build_engine", "export_aoti", "export_onnx", "load_model", "load_tensorrt"]
 
 # The first release's `roihead` script imports these, as does its training example, which people copy.
 moved_modules(

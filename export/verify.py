@@ -41,7 +41,7 @@ def verify(
         or (metadata.resize and metadata.resize.filter == "bilinear")
     )
     is_exact = metadata.precision == "float32" and predictor.provider == "cpu" and resizes_alike
-    tolerances = TOLERANCES["exact" if is_exact else "reduced"] | dict(asked)
+    tolerances = TOLERANCES.get(metadata.precision, TOLERANCES["exact" if is_exact else "reduced"]) | dict(asked)
     categories = listed.by_label(metadata.num_classes, metadata.background, metadata.class_names) if listed else {}
     seen = to_bytes if "frames" in predictor.inputs else np.asarray  # such a file takes only 8 bits
     sides = {
@@ -81,6 +81,7 @@ def verify(
         "passed": not failures,
         "failures": failures,
         "provider": predictor.provider,
+        "precision": metadata.precision,
         "settings_from_export": changes,
         "tolerances": tolerances,
         "images": len(images.ids) - len(images.failed),
@@ -112,6 +113,9 @@ def as_lines(report: Mapping[str, Any]) -> list[str]:
     source, export = report["latency_ms"]["source"], report["latency_ms"]["export"]
     lines.append(f"Median per image: source {source:.1f} ms on cpu, export {export:.1f} ms on {report['provider']}")
     advice = "Check that the model and the weights are those that were exported"
+    if report["precision"] == "int8":
+        advice = "INT8 may cost this model too much. Calibrate it on more typical images, or export without --int8"
+        lines += ["INT8 moves single detections. Give --coco FILE to judge it by AP"] * (not report["ap"])
     return [*lines, "Passed" if report["passed"] else f"Failed: {'; '.join(report['failures'])}. {advice}"]
 
 

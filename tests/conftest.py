@@ -40,3 +40,13 @@ def tiny_onnx(tmp_path_factory):
     path = tmp_path_factory.mktemp("export") / "tiny.onnx"
     export_onnx(tiny_detector(), path, class_names=["nothing", "cat", "dog", "caf\N{LATIN SMALL LETTER E WITH ACUTE}"])
     return path
+
+
+@pytest.fixture(scope="session")
+def aoti_package(tmp_path_factory):
+    """That of `tiny_mask_detector()`."""
+    from support.commands import run
+
+    path = tmp_path_factory.mktemp("aoti") / "m.pt2"
+    assert run("export", "support.models:tiny_mask_detector", "--aoti", "-o", path)[:2] == (0, f"wrote {path}\n")
+    return path

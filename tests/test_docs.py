@@ -65,6 +65,7 @@ def test_every_command_parses():
         "engine",
         "verify",
         "detect",
+        "bench",
         "bundle",
         "train",
         "eval",

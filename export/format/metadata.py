@@ -88,7 +88,7 @@ class Metadata:
     max_detections: Count | None = None
     # The outputs of own branches that hold coordinates or masks, with their kinds as in roihead.head.Branch.
     output_kinds: dict[str, Literal["points", "boxes", "masks"]] | None = None
-    precision: Literal["float32", "float16"] = "float32"  # of the layers
+    precision: Literal["float32", "float16", "int8"] = "float32"  # of the layers
     exact_frames: bool = False  # whether a file that takes frames resizes them by the very filter of `resize`
     max_proposals: Count | None = None
     tile: Annotated[int, Meta(ge=1, le=MOST_SIDE)] | None = None  # the side of the windows that it was trained on
@@ -138,9 +138,8 @@ class Metadata:
         is_first = (
             self.pixel_format.is_plain and self.mask_threshold == 0.5 and (not self.resize or self.resize.min_size)
         )
-        return json.dumps(
-            {"format": 1 if is_first and not self.oriented else 2, **dataclasses.asdict(self)}, indent=indent
-        )
+        version = 1 if is_first and not self.oriented and self.precision != "int8" else 2
+        return json.dumps({"format": version, **dataclasses.asdict(self)}, indent=indent)
 
     @classmethod
     def from_json(cls, text: str | None, source: PathLike) -> "Metadata":

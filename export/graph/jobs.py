@@ -1,20 +1,23 @@
 """What there is to export: a detector or a bare head with flat inputs and outputs, and its metadata."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from roihead.converters import convert
 from roihead.detector import Detector, head_of
 from roihead.head import RoIHead
 
 from ..format.limits import check_input_size
 from ..format.metadata import BUILT_IN_KINDS, Metadata, Resize, Size
 from .inference import Inference
+from .lean_masks import use_lean_masks
 
 _FIXED_PROPOSALS = 1000
 
@@ -25,6 +28,17 @@ Input = tuple[Tensor, dict[int, str]]  # an example, and the names of its dynami
 class Job:
     module: Inference
     inputs: dict[str, Input]
+
+
+def for_inference(model: nn.Module) -> Detector | RoIHead:
+    """A copy on the CPU in fp32, with what only training needs worked out."""
+    is_own = isinstance(model, Detector | RoIHead | torch.jit.ScriptModule)
+    own = cast(Detector | RoIHead, (copy.deepcopy(model) if is_own else convert(model)).to("cpu", torch.float32).eval())
+    for layer in own.modules():
+        if hasattr(layer, "is_folded"):  # a convolution that standardises its weights
+            layer.fold()  # type: ignore[operator]
+    use_lean_masks(head_of(own))
+    return own
 
 
 def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Metadata:

@@ -1,13 +1,12 @@
 """Writes a detector or a bare RoIHead as one ONNX file."""
 
 import contextlib
-import copy
 import dataclasses
 import io
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Literal, cast
+from typing import Literal
 
 import onnx
 import torch
@@ -15,16 +14,15 @@ from torch import nn
 
 from roihead._files import PathLike, replacing
 from roihead._table import DOMAIN, Kernel, op_table
-from roihead.converters import convert
 from roihead.detector import Detector
 from roihead.head import RoIHead
 
 from ..format.limits import check_file_size
 from ..format.metadata import ONNX_KEY, Size
-from .fallbacks import OPSET, attach_fallbacks
+from .fallbacks import OPSET, attach_fallbacks, inlined
 from .frames import take_frames
 from .half import use_half
-from .jobs import Job, describe, make_job
+from .jobs import Job, describe, for_inference, make_job
 from .script_dicts import without_dicts
 
 
@@ -40,6 +38,8 @@ def export_onnx(
     threshold_inputs: bool = False,
     outputs: Sequence[str] = (),
     fallback: bool = True,
+    int8: PathLike | None = None,
+    standard: bool = False,
 ) -> None:
     """Writes one ONNX file for any batch and image size. It runs with roihead's op library, and without it.
 
@@ -55,6 +55,8 @@ def export_onnx(
         threshold_inputs: adds the inputs `score_threshold` and `iou_threshold`.
         outputs: further ones, of "class_scores" and "roi_features".
         fallback: False leaves out the standard-ONNX bodies, so that the file needs the op library.
+        int8: a folder of typical images, on which to calibrate 8-bit layers. It needs ONNX Runtime.
+        standard: writes those bodies in place of roihead's nodes, for runtimes such as OpenVINO.
     """
     scripted = isinstance(model, torch.jit.ScriptModule)
     is_head = isinstance(model, RoIHead) or (scripted and hasattr(model, "box_roi_pool") and hasattr(model, "strides"))
@@ -67,17 +69,19 @@ def export_onnx(
         raise ValueError(f"input must be 'images' or, for a whole detector, 'frames', not {input!r}")
     if min(*size or (1, 1), 1 if batch is None else batch) < 1:
         raise ValueError("a fixed size and batch must be at least 1")
+    if int8 is not None and (half or is_head or hasattr(getattr(model, "rpn", None), "is_given")):
+        raise ValueError("--int8 is for a whole detector with an RPN, and does not go with --half")
+    if standard and not fallback:
+        raise ValueError("a standard file is made of the fallback bodies, so it cannot leave them out")
     check_file_size((2 if half else 4) * sum(parameter.numel() for parameter in model.parameters()))
     with replacing(path) as draft, torch.no_grad():
-        own = copy.deepcopy(model) if is_head or isinstance(model, Detector) else convert(model)
-        own = cast(Detector | RoIHead, own.to("cpu", torch.float32).eval())
-        for layer in own.modules():
-            if hasattr(layer, "is_folded"):  # a convolution that standardises its weights
-                layer.fold()  # type: ignore[operator]
+        own = for_inference(model)
         if size and input == "images" and isinstance(own, Detector):
             _set_canvas(own, size)
         metadata = dataclasses.replace(
-            describe(own, class_names), precision="float16" if half else "float32", exact_frames=input == "frames"
+            describe(own, class_names),
+            precision="int8" if int8 is not None else "float16" if half else "float32",
+            exact_frames=input == "frames",
         )
         if input == "frames" and not metadata.pixel_format.is_plain:
             raise ValueError(
@@ -92,6 +96,11 @@ def export_onnx(
         if size and input == "frames" and metadata.resize:
             padded = metadata.padded(metadata.resize.size_for(*size))
         job = make_job(own, metadata, batch, padded, threshold_inputs, outputs)
+        if int8 is not None:
+            from .int8 import Calibration, use_int8
+
+            assert isinstance(own, Detector)
+            calibration = Calibration(int8, own, metadata, job, size if input == "frames" else None)
         try:
             proto = _export_scripted(job) if scripted else _export_eager(job)
         except torch.onnx.OnnxExporterError as error:
@@ -101,10 +110,14 @@ def export_onnx(
         _check_attributes(proto.graph)
         if half:
             use_half(proto)
+        if int8 is not None:
+            proto = use_int8(proto, calibration, keeps_float_pooling=standard)
         if input == "frames":
             take_frames(proto.graph, metadata, batch, size)
         if fallback:
             attach_fallbacks(proto)
+        if standard:
+            proto = inlined(proto)
         onnx.helper.set_model_props(proto, {ONNX_KEY: metadata.to_json()})
         draft.write_bytes(proto.SerializeToString())
 

@@ -1,8 +1,11 @@
 """Runs an ONNX file in ONNX Runtime, with our op library."""
 
 import contextlib
+import functools
+import json
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -56,6 +59,7 @@ class OnnxRunner:
             providers.insert(0, (PROVIDERS["cuda"], options))
         with gpu.current() if gpu else contextlib.nullcontext():
             self._session = _open(onnxruntime, path, providers, threads)
+        self._open_again = functools.partial(_open, onnxruntime, path, providers, threads)
         self._stream_owner = gpu  # set after the session, so that it goes after it
         self._session.disable_fallback()  # or a failed call would move the session to the CPU
         self.provider = "cuda" if self._session.get_providers()[0] == PROVIDERS["cuda"] else "cpu"
@@ -88,6 +92,13 @@ class OnnxRunner:
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         with _failures(), self._stream_owner.current() if self._stream_owner else contextlib.nullcontext():
             return dict(zip(self.outputs, self._session.run(self.outputs, inputs), strict=True))
+
+    def profile(self, work: Callable[[], object]) -> list[dict[str, Any]]:
+        """ONNX Runtime's events during `work`, which runs in a new session."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._session = self._open_again(profile=f"{folder}/events")
+            work()
+            return list(json.loads(Path(self._session.end_profiling()).read_bytes()))
 
     def output_specs(self, inputs: Mapping[str, Spec]) -> dict[str, Spec]:
         rows = inputs[self.inputs[0]][1][0]
@@ -144,10 +155,13 @@ def _without_overloads(path: Path) -> bytes | None:
     return bytes(model.SerializeToString())
 
 
-def _open(onnxruntime: Any, path: Path, providers: list[Any], threads: int | None) -> Any:
+def _open(onnxruntime: Any, path: Path, providers: list[Any], threads: int | None, profile: str = "") -> Any:
     options, no_library = onnxruntime.SessionOptions(), None
     options.log_severity_level = 3  # it would warn of each fp16 constant that it cannot fold on a CPU
     options.intra_op_num_threads = threads or 0
+    options.enable_profiling, options.profile_file_prefix = bool(profile), profile
+    if len(providers) > 1:  # or an INT8 file's biases become int32, which the CUDA provider leaves to the CPU
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     try:
         options.register_custom_ops_library(library_path("onnxruntime"))
     except FileNotFoundError as error:

@@ -21,7 +21,7 @@ from roihead.data.pixels import as_image, read_pixels
 from roihead.data.rasters import Raster, open_image
 
 from ..format.limits import MOST_SIDE
-from ..format.metadata import Size, is_engine
+from ..format.metadata import Metadata, Size, is_engine
 from .arrays import Array, gpu_of
 from .engine_runner import EngineRunner
 from .images import Batch, Windows, as_bytes, as_frame
@@ -55,6 +55,8 @@ os.register_at_fork(after_in_child=_keep_forever)
 
 class Predictor:
     """Runs an ONNX file in ONNX Runtime, or an engine in TensorRT. It needs no torch, and threads may share it.
+
+    With torch it also runs an AOTInductor package.
 
     Args:
         masks: the form of a Mask R-CNN's masks. "float" is torchvision's, probabilities [N, 1, H, W]. "bool" is where
@@ -116,16 +118,20 @@ class Predictor:
         path = Path(path)
         if is_engine(path) and provider == "cpu":
             raise ValueError(f"{path} is an engine, which runs only on a GPU. Use the ONNX file")
-        self._runner = (
-            EngineRunner(path, index, cuda_graphs)
-            if is_engine(path)
-            else OnnxRunner(path, provider, index, cuda_graphs, threads)
-        )
+        self._runner: Any
+        if is_engine(path):
+            self._runner = EngineRunner(path, index, cuda_graphs)
+        elif path.suffix.lower() == ".pt2":
+            from .aoti_runner import AotiRunner
+
+            self._runner = AotiRunner(path, provider, index)
+        else:
+            self._runner = OnnxRunner(path, provider, index, cuda_graphs, threads)
         asked_for = {name: np.asarray(options[name]).tolist() for name in ("bands", "value_range")}
         given: dict[str, Any] = {
             name: value for name, value in (asked_for | {"tile": tile}).items() if value is not None
         }
-        self.metadata = dataclasses.replace(self._runner.metadata, **given)
+        self.metadata: Metadata = dataclasses.replace(self._runner.metadata, **given)
         self._said: set[str] = set()
         if self.metadata.tile:
             if on_device or not 16 <= self.metadata.tile <= MOST_SIDE:
@@ -147,7 +153,6 @@ class Predictor:
         if self._runner.gpu:
             self._steps = OnGpu(self._runner, self._runner.gpu, thresholds)
         else:
-            assert isinstance(self._runner, OnnxRunner)
             self._steps = OnHost(self._runner, thresholds, threads)
         self.class_names = self.metadata.class_names
         self.inputs, self.outputs = list(self._runner.inputs), list(self._runner.outputs)

@@ -17,6 +17,7 @@ from ..format.metadata import Builder, Metadata, Resize, Size, read_onnx, sideca
 from ..graph.fallbacks import strip_fallbacks
 from .host import load_tensorrt, logger
 from .progress import monitor
+from .signed import use_signed
 
 # A bare head does not know its images, so its default profile is that of torchvision's detectors.
 _HEAD_RESIZE = Resize(800, 1333, None)
@@ -65,6 +66,8 @@ def build_engine(
         axes |= {"batch": (1, opt_batch, max_batch), "proposals": (1, max_proposals, max_proposals)}
         strip_fallbacks(model)
         _adapt_first_frames(model.graph)
+        if metadata.precision == "int8":
+            use_signed(model.graph)
 
         if arch is not None and runtime == "tensorrt":
             raise ValueError("only TensorRT-RTX builds for a given architecture. TensorRT builds for the GPU at hand")

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from .. import __version__
 from .._files import printable
-from . import bundle, detect, engine, eval, export, info, train, verify
+from . import bench, bundle, detect, engine, eval, export, info, train, verify
 from .output import note
 
 # Of each module that we import, the package. Another missing module may be a typo, which pip must not be sent for.
@@ -20,7 +20,9 @@ _PACKAGES = {"PIL": "pillow", "google": "protobuf", "font_roboto": "font-roboto"
 _PACKAGES |= {
     name: name for name in ("contourpy", "imagecodecs", "matplotlib", "msgspec", "numpy", "onnx", "onnxscript")
 }
-_PACKAGES |= {name: name for name in ("pycocotools", "safetensors", "tifffile", "torch", "torchvision", "tqdm")}
+_PACKAGES |= {
+    name: name for name in ("pycocotools", "safetensors", "shapely", "tifffile", "torch", "torchvision", "tqdm")
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="roihead", description="Train R-CNNs, and deploy them to ONNX Runtime and TensorRT.")
     parser.add_argument("--version", action="version", version=f"roihead {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, eval, export, engine, verify, detect, bundle, info):
+    for command in (train, eval, export, engine, verify, detect, bench, bundle, info):
         name = command.__name__.rpartition(".")[2]
         subparser = subparsers.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
         subparser.set_defaults(run=command.run)

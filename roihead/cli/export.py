@@ -7,7 +7,7 @@ from .flags import SOURCE, WEIGHTS, add_bands, add_config_flags, add_thresholds,
 from .output import note, say
 
 SUMMARY = "write a model as one ONNX file"
-_ONNX_OPTIONS = ("half", "input", "size", "batch", "threshold_inputs", "outputs", "fallback")
+_ONNX_OPTIONS = ("half", "input", "size", "batch", "threshold_inputs", "outputs", "fallback", "int8", "standard")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
     parser.add_argument("--classes", metavar="NAMES", help="cat,dog or a file of names, or a COCO file")
     parser.add_argument("--head-only", action="store_true", help="the RoI head alone, from features and proposals")
-    parser.add_argument("--torchscript", action="store_true", help="write TorchScript in place of ONNX")
+    other = parser.add_mutually_exclusive_group()
+    other.add_argument("--torchscript", action="store_true", help="write TorchScript in place of ONNX")
+    other.add_argument("--aoti", action="store_true", help="compile an AOTInductor package in place of ONNX")
+    parser.add_argument("--device", help="what --aoti compiles for: cpu, the default, or cuda")
     add_config_flags(parser)
     limits = parser.add_argument_group("limits", "Each defaults to the model's own.")
     limits.add_argument("--min-size", type=count, metavar="N", help="the shorter side of a resized image")
@@ -27,6 +30,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_bands(parser)
     onnx = parser.add_argument_group("the ONNX file")
     onnx.add_argument("--half", action="store_const", const=True, help="layers and features in fp16")
+    onnx.add_argument("--int8", type=Path, metavar="IMAGES", help="8-bit layers, calibrated on this folder")
+    onnx.add_argument("--standard", action="store_const", const=True, help="standard ONNX alone, as for OpenVINO")
     onnx.add_argument("--input", choices=["images", "frames"], help="frames are uint8, and the graph resizes them")
     onnx.add_argument("--size", type=size, metavar="HxW", help="fix the input's size")
     onnx.add_argument("--batch", type=count, metavar="N", help="fix the batch size")
@@ -47,6 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _export(arguments: argparse.Namespace) -> int:
     from ..data.class_names import parse_class_names
     from ..detector import Detector, head_of
+    from ..export.graph.aoti import export_aoti
     from ..export.graph.jobs import describe
     from ..export.graph.onnx_file import export_onnx, quietly
     from ..export.graph.torchscript import export_torchscript
@@ -55,8 +61,10 @@ def _export(arguments: argparse.Namespace) -> int:
 
     refuse_to_replace(arguments.output, arguments.weights, arguments.model.rsplit(":", 1)[0], arguments.classes)
     options = given(arguments, *_ONNX_OPTIONS)
-    if arguments.torchscript and options:
-        raise ValueError("--torchscript takes none of the flags for the ONNX file")
+    if (arguments.torchscript or arguments.aoti) and options:
+        raise ValueError(f"--{'aoti' if arguments.aoti else 'torchscript'} takes none of the flags for the ONNX file")
+    if arguments.device and not arguments.aoti:
+        raise ValueError("--device is for --aoti. Any other file runs on any device")
     if arguments.head_only and given(arguments, "min_size", "max_size"):
         raise ValueError("a head resizes nothing, so --head-only takes neither --min-size nor --max-size")
     source, names = read_source(arguments.model, arguments.weights, **given(arguments, "ignore", "detectron2"))
@@ -75,6 +83,8 @@ def _export(arguments: argparse.Namespace) -> int:
     with quietly():
         if arguments.torchscript:
             export_torchscript(model, arguments.output, names)
+        elif arguments.aoti:
+            export_aoti(model, arguments.output, class_names=names, **given(arguments, "device"))
         else:
             export_onnx(model, arguments.output, class_names=names, **options)
     say(f"wrote {arguments.output}")

@@ -10,7 +10,7 @@ SOURCE = (
 )
 WEIGHTS = "a checkpoint, or DEFAULT for torchvision's published weights"
 DATA = "a folder of labelled images, a COCO file or a data.yaml"
-EXPORTED = "an ONNX file or an engine"
+EXPORTED = "an ONNX file, an engine or an AOTInductor package"
 
 
 def size(text: str) -> tuple[int, int]:

@@ -18,7 +18,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", metavar="FILE", help=WEIGHTS)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     add_config_flags(parser)
-    group = parser.add_argument_group("tolerances", "The defaults are wider for fp16 and on a GPU.")
+    group = parser.add_argument_group("tolerances", "The defaults are wider for fp16, for INT8 and on a GPU.")
     group.add_argument("--min-share", dest="share", type=fraction, metavar="P", help="of detections that must agree")
     group.add_argument("--angle-tol", dest="angle", type=float, metavar="DEGREES")
     for name, unit in {"box": "PIXELS", "score": "P", "mask": "1-IOU", "keypoint": "PIXELS", "ap": "AP"}.items():

@@ -15,6 +15,7 @@ from .. import rotated
 TOLERANCES = {
     "exact": {"share": 0.95, "box": 0.1, "angle": 0.5, "score": 0.002, "mask": 0.05, "keypoint": 1.5, "ap": 0.002},
     "reduced": {"share": 0.9, "box": 2.0, "angle": 5.0, "score": 0.03, "mask": 0.1, "keypoint": 4.0, "ap": 0.005},
+    "int8": {"share": 0.75, "box": 8.0, "angle": 10.0, "score": 0.08, "mask": 0.25, "keypoint": 8.0, "ap": 0.01},
 }
 _LEAST_OVERLAP = 0.5
 

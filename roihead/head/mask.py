@@ -101,7 +101,10 @@ class MaskBranch(nn.Module):
     def _masks(self, features: list[Tensor], rois: RoIs, classes: int) -> Tensor:
         """[N, M, M] probabilities."""
         pooled = self.mask_roi_pool(features, rois.boxes, rois.image_index)
-        total, stages = self._own_mask(self.mask_predictor(self.mask_head(pooled)), rois, classes), 1
+        if hasattr(self.mask_predictor, "takes_labels"):  # as an export's does
+            total, stages = torch.sigmoid(self.mask_predictor(self.mask_head(pooled), rois.labels)[:, 0]), 1
+        else:
+            total, stages = self._own_mask(self.mask_predictor(self.mask_head(pooled)), rois, classes), 1
         for stage in self.cascade:
             if stage.mask_layers is not None:
                 total, stages = total + self._own_mask(stage.mask_layers(pooled), rois, classes), stages + 1

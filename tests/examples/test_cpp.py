@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from roihead.export import export_onnx
+from roihead.export import Predictor, export_onnx
 from support.commands import assert_succeeded
 from support.models import tiny_detector
 from support.onnx_models import session
@@ -112,6 +112,15 @@ def test_libtorch_prints_the_boxes_of_python(build, picture, tmp_path):
         _, [found] = scripted([torch.from_numpy(PIXELS).permute(2, 0, 1) / 255])
     assert_prints(run(program, ops, model, picture), found["labels"], found["scores"], found["boxes"])
     assert_fails(run(program, tmp_path / "absent.so", model, picture), "absent.so")
+
+
+@pytest.mark.full_size
+def test_aoti_prints_the_boxes_of_python(build, picture, aoti_package):
+    images = torch.nn.functional.pad(torch.from_numpy(PIXELS).permute(2, 0, 1) / 255, (0, 27, 0, 58))[None]
+    feed = {"images": images.contiguous().numpy(), "image_sizes": np.int32([PIXELS.shape[:2]])}
+    found = Predictor(aoti_package)._runner.run(feed)
+    expected = (found[name][0, : found["count"][0]] for name in ("labels", "scores", "boxes"))
+    assert_prints(run(build("detect_aoti"), library("torch"), aoti_package, picture), *expected)
 
 
 def test_tensorrt_builds_and_says_that_it_needs_a_gpu(build, picture, monkeypatch):

@@ -1,0 +1,118 @@
+"""Inductor, AOTInductor and OpenVINO give the eager results."""
+
+import copy
+import sys
+
+import onnx
+import pytest
+import torch
+from roihead.export import Predictor, export_onnx
+from roihead.export.graph.lean_masks import LeanMaskPredictor, use_lean_masks
+from support import cases
+from support.commands import run
+from support.compare import assert_same_detections
+from support.models import full_head, head_inputs, random_images, tiny_mask_detector
+from torch import nn
+
+from roihead import ops
+from roihead._table import op_table
+
+BATCHES = [[(40, 60)], [(70, 50), (33, 90), (64, 64)]]
+
+
+def assert_finds_what_torch_does(predictor):
+    for sizes in BATCHES:
+        images = random_images(*sizes)
+        with torch.no_grad():
+            assert_same_detections(predictor(images), tiny_mask_detector()(images))
+
+
+class EveryOp(nn.Module):
+    """Each op of the table, with the attributes that have a default left out."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, inputs = [], []
+        for op in op_table().values():
+            given, function = cases.arguments(op.name), getattr(torch.ops.roihead, op.name).default
+            given |= {"channels_last": False} if op.offers_channels_last else {}
+            given |= {"strides": [4, 8, 16]} if "strides" in given else {}
+            inputs.append({port.name: given.pop(port.name) for port in op.inputs})
+            optional = {x.name for x in function._schema.arguments if x.has_default_value()}
+            self.calls.append((function, {name: value for name, value in given.items() if name not in optional}))
+        self.inputs = tuple(inputs)
+
+    def forward(self, *inputs):
+        return [function(**tensors, **rest) for (function, rest), tensors in zip(self.calls, inputs, strict=True)]
+
+
+class FewestArguments(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cells = cases.arguments("proposals")["cell_anchors"]
+        self.inputs = tuple(
+            {x.name: cases.arguments(op)[x.name] for x in op_table()[op].inputs}
+            for op in ("proposals", "pyramid_roi_align", "detections")
+        )
+
+    def forward(self, rpn, pool, head):
+        images, sizes, maps = rpn.values()
+        half = len(maps) // 2
+        return [
+            *ops.select_proposals(images, sizes, maps[:half], maps[half:], self.cells),
+            ops.pyramid_roi_align(pool["features"][:1], pool["boxes"], pool["image_index"], [2, 2], [0.5], []),
+            *ops.select_detections(*head.values()),
+        ]
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize("kind", [EveryOp, FewestArguments])
+@pytest.mark.parametrize("ahead_of_time", [False, True])
+@torch.no_grad()
+def test_inductor_runs_every_op(kind, ahead_of_time, tmp_path):
+    module = kind()
+    if ahead_of_time:
+        program, path = torch.export.export(module, module.inputs), str(tmp_path / "m.pt2")
+        compiled = torch._inductor.aoti_load_package(
+            torch._inductor.aoti_compile_and_package(program, package_path=path)
+        )
+    else:
+        compiled = torch.compile(module, fullgraph=True)
+    torch.testing.assert_close(compiled(*module.inputs), module(*module.inputs), equal_nan=True)
+
+
+@pytest.mark.full_size
+def test_a_package_runs_any_batch_and_size(aoti_package):
+    assert_finds_what_torch_does(Predictor(aoti_package))
+
+
+def test_a_package_that_cannot_be_written_or_read_is_named(tmp_path):
+    source = "support.models:tiny_mask_detector"
+    assert ".pt2" in run("export", source, "--aoti", "-o", tmp_path / "m.onnx")[2]
+    assert "none of the flags" in run("export", source, "--aoti", "--half", "-o", tmp_path / "m.pt2")[2]
+    (tmp_path / "m.pt2").write_text("cut short")
+    with pytest.raises(ValueError, match="Export it again"):
+        Predictor(tmp_path / "m.pt2")
+
+
+def test_stock_openvino_runs_a_standard_file(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
+    openvino = pytest.importorskip("openvino", reason="needs OpenVINO")
+    export_onnx(tiny_mask_detector(), path := tmp_path / "m.onnx", standard=True)
+    onnx.checker.check_model(model := onnx.load(path))
+    assert ({entry.domain for entry in model.opset_import}, len(model.functions)) == ({""}, 0)
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    predictor = Predictor(path)
+    predictor._runner.run = lambda feed: dict(zip(predictor.outputs, compiled(dict(feed)).values(), strict=True))
+    assert_finds_what_torch_does(predictor)
+
+
+@torch.no_grad()
+def test_the_lean_mask_predictor_gives_the_stock_one_s_masks():
+    head, inputs = full_head().eval(), head_inputs()
+    use_lean_masks(lean := copy.deepcopy(head))
+    assert isinstance(lean.mask_predictor, LeanMaskPredictor)
+    torch.testing.assert_close(lean(*inputs), head(*inputs))
+    head.mask_predictor.register_forward_hook(lambda _, inputs, output: -output)
+    use_lean_masks(head)
+    assert not isinstance(head.mask_predictor, LeanMaskPredictor)
