@@ -63,11 +63,8 @@ def run(setup: Setup, chosen: Sequence[str], repeats: int, output: Path | None, 
     if "predictor" in chosen and not setup.gpu:
         columns = ["full-size", "In the session, ms", "Outside it, ms"]
         page.table("Predictor's share of a call", columns, frames.around_the_session(setup, repeats))
-        page.table(
-            "One mask of 40 px",
-            ["Form", "On 256², ms", "On 6000², ms"],
-            frames.encoding(repeats),
-        )
+        page.table("One mask of 40 px", ["Form", "On 256², ms", "On 6000², ms"], frames.encoding(repeats))
+        page.table("Where the time goes", ["full-size in ONNX Runtime", "Share"], frames.profile(setup))
     if "op-counts" in chosen and not setup.gpu:
         columns = ["Images", "On padded targets", "On lists", "torchvision"]
         page.table("Ops in one head step", columns, training.op_counts(setup))

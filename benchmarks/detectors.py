@@ -4,8 +4,7 @@ import functools
 import os
 import runpy
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import Tensor
 import roihead
 from roihead import ops
 
-from .runtimes import predictor, runner, traced
+from .routes import each_route
 from .workloads import Setup, Workload
 
 
@@ -38,37 +37,10 @@ def _images(setup: Setup, data: Any) -> list[Tensor]:
     return [image for image in images if image.shape == images[0].shape][:5]
 
 
-def _each(detect: Callable[[Tensor], Any], images: list[Tensor]) -> Callable[[], list[Tensor]]:
-    return torch.no_grad()(lambda: [torch.as_tensor(detect(image)) for image in images])
-
-
 def whole(setup: Setup) -> Iterator[Workload]:
-    """From an image to detections in its pixels, with any masks pasted."""
     for name, stock, data in trained(setup, "val"):
-        yield from _whole(setup, name, stock, _images(setup, data))
-
-
-def _whole(setup: Setup, name: str, stock: Any, images: list[Tensor]) -> Iterator[Workload]:
-    ours = roihead.convert(stock)
-    yield Workload(
-        f"{name} in torch",
-        _each(lambda image: ours([image])[0]["scores"], images),
-        _each(lambda image: stock([image])[0]["scores"], images),
-        calls=len(images),
-    )
-    if setup.gpu:
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        roihead.export.export_onnx(ours, path := Path(folder, "model.onnx"))
-        deployed, _ = predictor(path)
-    peer = runner(traced(lambda image: stock([image]), images[:1], stock))
-    yield Workload(
-        f"{name} in ONNX Runtime",
-        _each(lambda image: deployed([image])[0]["scores"], images),
-        _each(lambda image: peer(image)[2], images),
-        "torchvision's export",
-        calls=len(images),
-    )
+        images = [(image * 255).round().byte().permute(1, 2, 0).contiguous() for image in _images(setup, data)]
+        yield from each_route(setup, name, stock, [image.cpu().numpy() for image in images])
 
 
 def real_proposals(setup: Setup) -> Iterator[Workload]:

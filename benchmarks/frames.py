@@ -1,14 +1,10 @@
 """Workloads that start from a video frame: the resize, a full-size detector, and Predictor's share of a call."""
 
 import functools
-import importlib.util
 import math
 import statistics
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,8 +18,9 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 import roihead
 from roihead import ops
 
+from . import routes
 from .report import figure
-from .runtimes import predictor, runner, traced
+from .runtimes import predictor
 from .timing import medians
 from .workloads import Setup, Workload
 
@@ -36,10 +33,6 @@ def _frame(setup: Setup) -> NDArray[np.uint8]:
     torch.manual_seed(0)
     image = torch.nn.functional.interpolate(torch.rand(1, 3, 36, 64), setup.frame, mode="bilinear")
     return (image[0].permute(1, 2, 0) * 255).byte().contiguous().numpy()
-
-
-def _floats(frame: Tensor) -> Tensor:
-    return frame.permute(2, 0, 1) / 255
 
 
 def resizing(setup: Setup) -> Iterator[Workload]:
@@ -58,7 +51,7 @@ def resizing(setup: Setup) -> Iterator[Workload]:
     yield Workload(
         "resize, as torchvision",
         ours("bilinear"),
-        lambda: torch.nn.functional.interpolate(_floats(batch[0])[None], (height, width), mode="bilinear")[0],
+        lambda: torch.nn.functional.interpolate(routes.floats(batch[0])[None], (height, width), mode="bilinear")[0],
         "torch",
     )
     if setup.gpu:
@@ -83,7 +76,7 @@ def _stock(setup: Setup) -> Any:
     levels = {f"layer{index + 1}": str(index) for index in range(4)}
     backbone = BackboneWithFPN(body, levels, [256, 512, 1024, 2048], setup.channels)
     model = MaskRCNN(backbone, 81, setup.size[0], setup.size[1] - 11, rpn_post_nms_top_n_test=setup.boxes)
-    model, image = model.to(setup.device).eval(), _floats(torch.from_numpy(_frame(setup)).to(setup.device))
+    model, image = model.to(setup.device).eval(), routes.floats(torch.from_numpy(_frame(setup)).to(setup.device))
     for layer in backbone.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
@@ -97,75 +90,23 @@ def _stock(setup: Setup) -> Any:
     return model
 
 
-@functools.cache
-def _folder() -> Any:
-    return tempfile.TemporaryDirectory()
-
-
-@functools.cache
-def _exported(setup: Setup) -> Path:
-    path = Path(tempfile.mkdtemp(dir=_folder().name), "model.onnx")
-    roihead.export.export_onnx(roihead.convert(_stock(setup)).cpu(), path, half=setup.gpu)
-    return path
-
-
-def _best(scores: Any) -> Tensor:
-    """Near the threshold, rounding decides which pass."""
-    return torch.from_dlpack(scores)[: _DETECTIONS // 2].float()
-
-
 def full_size(setup: Setup) -> Iterator[Workload]:
-    """From a frame in the host's memory to detections with pasted masks, on the device that computed them."""
-    stock, frame, name = _stock(setup), _frame(setup), "full-size, fp16," if setup.gpu else "full-size"
-    half = torch.autocast(setup.device.type, torch.float16, enabled=setup.device.type == "cuda")
-
-    def in_torch(model: Any) -> Callable[[], Tensor]:
-        def detect() -> Tensor:
-            with torch.no_grad(), half:
-                return _best(model([_floats(torch.from_numpy(frame).to(setup.device))])[0]["scores"])
-
-        return detect
-
-    compared = functools.partial(Workload, tolerance=0.05 if setup.gpu else 1e-3)
-    yield compared(f"{name} in torch", in_torch(roihead.convert(stock)), in_torch(stock))
-    if setup.gpu:
-        for runtime, deployed in _on_the_gpu(setup):
-            yield compared(f"{name} in {runtime}", _detecting(deployed, frame), in_torch(stock))
-        return
-    peer = runner(traced(lambda frame: stock([_floats(frame)]), [torch.from_numpy(frame)], stock))
-    ours = _detecting(predictor(_exported(setup))[0], frame)
-    yield compared(
-        f"{name} in ONNX Runtime", ours, lambda: _best(peer(torch.from_numpy(frame))[2]), "torchvision's export"
-    )
+    yield from routes.each_route(setup, "full-size", _stock(setup), [_frame(setup)])
 
 
-def _detecting(deployed: Any, frame: NDArray[np.uint8]) -> Callable[[], Tensor]:
-    return lambda: _best(deployed([frame])[0]["scores"])
+def profile(setup: Setup) -> Iterator[list[str]]:
+    """As `roihead bench` prints it."""
+    from roihead.export.runtime.bench import shares
 
-
-def _on_the_gpu(setup: Setup) -> Iterator[tuple[str, Any]]:
-    """A Predictor in each runtime that is installed."""
-    start = functools.partial(roihead.export.Predictor, device=str(setup.device), on_device=True)
-    providers = importlib.import_module("onnxruntime").get_available_providers() if _has("onnxruntime") else []
-    if f"{setup.device.type.upper()}ExecutionProvider" in providers:
-        yield "ONNX Runtime", start(_exported(setup))
-    else:
-        print("No workload in ONNX Runtime: install onnxruntime-gpu", file=sys.stderr)
-    if setup.device.type == "cuda" and (_has("tensorrt") or _has("tensorrt_rtx")):
-        roihead.export.build_engine(_exported(setup), engine := _exported(setup).with_suffix(".engine"), max_batch=1)
-        yield "TensorRT" if _has("tensorrt") else "TensorRT-RTX", start(engine)
-    else:
-        print("No workload in an engine: install TensorRT or TensorRT-RTX", file=sys.stderr)
-
-
-def _has(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+    deployed = roihead.export.Predictor(routes.exported(_stock(setup)), provider="cpu", threads=torch.get_num_threads())
+    for name, share in sorted(shares(deployed, [_frame(setup)], 2).items(), key=lambda item: -item[1]):
+        yield [name, f"{share:.1%}"]
 
 
 def around_the_session(setup: Setup, repeats: int) -> Iterator[list[str]]:
     frame = _frame(setup)
     for form in _FORMS:
-        deployed, session = predictor(_exported(setup), masks=form)
+        deployed, session = predictor(routes.exported(_stock(setup)), masks=form)
         inside, outside = [], []
         for _ in range(repeats + 1):
             start = time.perf_counter()
