@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 from PIL import Image
 from support import rehearsal
@@ -25,10 +26,11 @@ def rows_of(path):
     return {line.split(" | ")[0] for line in path.read_text().splitlines() if line.startswith("| ")}
 
 
-def test_every_workload_agrees_with_its_peer_and_gets_into_the_docs(tmp_path, monkeypatch):
+@pytest.mark.parametrize("left_out", [{"full-size", "predictor"}, pytest.param(set(), marks=pytest.mark.full_size)])
+def test_every_workload_agrees_with_its_peer_and_gets_into_the_docs(left_out, tmp_path, monkeypatch):
     monkeypatch.setenv("ROIHEAD_SHARED", str(tmp_path))  # whose detectors the next test runs
     shutil.copy(DOCS / "performance.md", tmp_path)
-    command.run(Setup(**SMALL), command.GROUPS, 1, tmp_path / "table.md", tmp_path)
+    command.run(Setup(**SMALL), sorted({*command.GROUPS} - left_out), 1, tmp_path / "table.md", tmp_path)
     assert {"| pool, NCHW", "| box head in ONNX Runtime", "| pool, NCHW, 4 boxes"} <= rows_of(tmp_path / "table.md")
     page, before = ((folder / "performance.md").read_text() for folder in (tmp_path, DOCS))
     assert (tmp_path / "table.md").read_text() in page
@@ -36,6 +38,7 @@ def test_every_workload_agrees_with_its_peer_and_gets_into_the_docs(tmp_path, mo
     assert Image.open(tmp_path / "speed.png").width > 500
 
 
+@pytest.mark.full_size
 def test_as_on_a_gpu(tmp_path):
     with rehearsal.torch_cuda():
         command.run(Setup(**SMALL, gpu=True), command.GROUPS, 1, tmp_path / "table.md")

@@ -115,9 +115,8 @@ for uses_it in (False, True):
     assert_succeeded(python(script, tiny_onnx, without=["torch"]))
 
 
-@pytest.mark.parametrize(
-    "limits", [[], pytest.param(["--detections", 100, "--score-thresh", 0], marks=pytest.mark.full_size)]
-)
+@pytest.mark.full_size
+@pytest.mark.parametrize("limits", [[], ["--detections", 100, "--score-thresh", 0]])
 def test_verify_with_masks_on_24_megapixels_stays_under_1500_mb(limits, tmp_path):
     source = "support.models:tiny_mask_detector"
     assert run("export", source, *limits, "-o", tmp_path / "m.onnx")[0] == 0  # with limits, ours is the source

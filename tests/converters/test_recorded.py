@@ -33,7 +33,7 @@ from roihead.data.comparison import pair_up
 from roihead.head.oriented import from_upright
 
 # An export is slow, and these three have each library's box, mask and keypoint branches between them.
-EXPORTED_IN_CI = ("detectron2_cascade", "detectron2_keypoint", "mmdetection_cascade")
+EXPORTED_IN_CI = ("detectron2_keypoint", "mmdetection_cascade")
 each_export = pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=() if name in EXPORTED_IN_CI else pytest.mark.full_size) for name in NAMES],

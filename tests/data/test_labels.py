@@ -171,7 +171,7 @@ def test_a_mask_of_classes_is_no_label_image(tmp_path):
 
 def test_a_folder_without_labels_says_what_was_looked_for(tmp_path):
     put(tmp_path / "a.png", [])
-    with pytest.raises(ValueError, match="has 1 images, but no COCO or YOLO or Pascal VOC"):
+    with pytest.raises(ValueError, match="has 1 images, but no COCO or DOTA or YOLO or Pascal VOC"):
         read_labels(tmp_path)
 
 

@@ -75,6 +75,7 @@ def test_a_torchvision_model_gets_the_datas_keypoint_count(folder):
     assert len(model.state_dict()["roi_heads.keypoint_predictor.kps_score_lowres.bias"]) == 3
 
 
+@pytest.mark.full_size
 def test_a_resumed_run_equals_an_unbroken_one_and_export_reads_it(folder):
     common = [folder, "--model", MODEL, "--steps", 6, "-o"]
     whole = train(*common, folder / "whole.pth")
@@ -130,6 +131,7 @@ def test_two_ranks_stay_in_step_while_one_sees_no_objects(tmp_path):
     assert_succeeded(subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300))
 
 
+@pytest.mark.full_size
 def test_the_example_runs_under_torchrun(folder):
     result = train(
         folder, "--model", MODEL, "--steps", 4, "-o", folder / "c.pth", launcher=TORCHRUN, GLOO_SOCKET_IFNAME="lo"

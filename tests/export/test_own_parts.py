@@ -89,6 +89,7 @@ def test_a_scripted_head_with_own_parts_exports_and_builds(tmp_path):
     assert_builds(tmp_path / "m.onnx", "python")
 
 
+@pytest.mark.full_size
 def test_the_example_trains_exports_and_builds(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "rescoring.py"
     assert len(example.read_text().splitlines()) < 40
