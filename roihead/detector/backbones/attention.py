@@ -25,6 +25,11 @@ class GlobalContext(nn.Module):
         return result
 
 
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, with `right` spread first. To broadcast, ONNX Runtime makes uploads that no CUDA graph holds."""
+    return left @ right.expand(list(left.shape[:-2]) + [-1, -1])  # noqa: RUF005, for TorchScript
+
+
 class SpatialAttention(nn.Module):
     """The generalised attention of Zhu et al. (2019), over every `stride`th pixel.
 
@@ -61,16 +66,18 @@ class SpatialAttention(nn.Module):
         energy = x.new_zeros(1)
         if self.key_conv is not None:
             keys = self.key_conv(few).flatten(2).unflatten(1, [self.heads, 1, -1])
-            energy = self._asking(query, self.terms[0], self.appr_bias) @ keys
+            energy = product(self._asking(query, self.terms[0], self.appr_bias).expand(x.size(0), -1, -1, -1, -1), keys)
         if self.appr_geom_fc_x is not None:
             asking = self._asking(query, self.terms[1], self.geom_bias).expand(-1, -1, x.size(2), x.size(3), -1)
             # Without the last term MMDetection transposes the queries here, and its models have learnt that.
             rows = asking if self.terms[3] else asking.transpose(2, 3)
-            down = rows @ self._by_head(self.appr_geom_fc_y(self._waves(x.size(2), few.size(2), x)))
-            across = asking.transpose(2, 3) @ self._by_head(self.appr_geom_fc_x(self._waves(x.size(3), few.size(3), x)))
+            down = product(rows, self._by_head(self.appr_geom_fc_y(self._waves(x.size(2), few.size(2), x))))
+            waves = self._by_head(self.appr_geom_fc_x(self._waves(x.size(3), few.size(3), x)))
+            across = product(asking.transpose(2, 3), waves)
             energy = energy + (down.unsqueeze(5) + across.transpose(2, 3).unsqueeze(4)).flatten(4)
         values = self.value_conv(few).flatten(2).unflatten(1, [self.heads, 1, -1])
-        gathered = (energy.softmax(4) @ values.transpose(3, 4)).permute(0, 1, 4, 2, 3).flatten(1, 2)
+        weights = energy.softmax(4).expand(x.size(0), -1, -1, -1, -1)
+        gathered = product(weights, values.transpose(3, 4)).permute(0, 1, 4, 2, 3).flatten(1, 2)
         result: Tensor = x + self.gamma * self.proj_conv(gathered)
         return result
 

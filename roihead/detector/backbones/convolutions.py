@@ -25,7 +25,8 @@ class Deformable(nn.Conv2d):
         offset = self.conv_offset(input)
         mask: Tensor | None = None
         if self.modulated:
-            offset, mask = offset[:, : self.offsets], offset[:, self.offsets :].sigmoid()
+            # ONNX Runtime would make two slices of one tensor a Split, whose uploads no CUDA graph holds.
+            offset, mask = offset[:, : self.offsets], offset.sigmoid()[:, self.offsets :]
         return deform_conv2d(input, offset, self.weight, self.bias, self.stride, self.dilation, self.dilation, mask)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .attention import product
 from .staged import drop_rates
 from .windows import WindowBlock, distances
 
@@ -22,8 +23,8 @@ class _Positions(nn.Module):
 
     def forward(self, query: Tensor) -> Tensor:
         grid = query.flatten(0, 2).unflatten(1, [self.side, self.side])
-        down = grid @ self.rel_pos_h[self.index].transpose(1, 2)
-        across = (grid.transpose(1, 2) @ self.rel_pos_w[self.index].transpose(1, 2)).transpose(1, 2)
+        down = product(grid, self.rel_pos_h[self.index].transpose(1, 2))
+        across = product(grid.transpose(1, 2), self.rel_pos_w[self.index].transpose(1, 2)).transpose(1, 2)
         area = self.side * self.side
         both: Tensor = down.unsqueeze(4) + across.unsqueeze(3)
         return both.reshape(query.size(0), -1, query.size(2), area, area)
