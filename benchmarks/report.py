@@ -9,7 +9,7 @@ _MARKER = "<!-- make bench writes what lies between these marks -->\n"
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:.1f}\N{MULTIPLICATION SIGN}"
+    return f"{ratio:.{1 if ratio >= 0.1 else 2}f}\N{MULTIPLICATION SIGN}"
 
 
 def figure(milliseconds: float) -> str:
