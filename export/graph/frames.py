@@ -54,8 +54,17 @@ def _scaled(g: Graph, boxes: Value, ratios: Value) -> Value:
     cos, sin = g.Cos(angle * (math.pi / 180)), g.Sin(angle * (math.pi / 180))
     stretches = (g.Sqrt(a * a + b * b) for a, b in ((x * cos, y * sin), (x * sin, y * cos)))
     centre, sides = boxes.narrow(0, 2) * g.Concat(x, y, axis=2), boxes.narrow(2, 4) * g.Concat(*stretches, axis=2)
-    turn = g.Atan((x - y) * sin * cos / (y * cos * cos + x * sin * sin))
+    turn = _arctan(g, (x - y) * sin * cos / (y * cos * cos + x * sin * sin))
     return g.Concat(centre, sides, angle + turn * (180 / math.pi), axis=2)
+
+
+def _arctan(g: Graph, slope: Value) -> Value:
+    """By Newton's method, since ONNX Runtime's CUDA provider has no Atan. Three steps are exact in fp32."""
+    angle = slope / g.Sqrt(slope * slope + 1.0)
+    for _ in range(3):
+        cos, sin = g.Cos(angle), g.Sin(angle)
+        angle = angle + (slope * cos - sin) / (cos + slope * sin)
+    return angle
 
 
 def _name(value: Value, name: str) -> None:
