@@ -81,8 +81,6 @@ def test_each_instruction_set_equals_the_twins(isa):
     order = ["baseline", "avx2", "avx512"]
     if order.index(isa) > order.index(build_info()["cpu_isa"]):
         pytest.skip(f"this CPU cannot run {isa}")
-    if isa == build_info()["cpu_isa"]:
-        pytest.skip(f"the other tests run {isa}")
     test = f"{os.path.dirname(__file__)}/test_every_op.py::test_equals_its_twin_and_leaves_its_inputs_alone"
     check = f"from roihead._table import build_info; assert build_info()['cpu_isa'] == {isa!r}"
     script = f"{check}; import pytest; raise SystemExit(pytest.main(['-q', '-x', {test!r}]))"
