@@ -10,7 +10,7 @@ from .layers import type_of
 
 # Steps of a test pipeline that leave the pixels as they are. There RandomFlip flips only if it is told to.
 _IDLE_STEPS = ("LoadAnnotations", "PackDetInputs", "ImageToTensor", "DefaultFormatBundle", "Collect", "RandomFlip")
-_IDLE_STEPS_OF_BOXES = ("ConvertBoxType", "LoadProposals", "ToTensor", "ToDataContainer")
+_IDLE_STEPS_OF_BOXES = ("ConvertBoxType", "ConvertMask2BoxType", "LoadProposals", "ToTensor", "ToDataContainer")
 _UNRESIZED: dict[str, Any] = {"min_size": [0], "max_size": 1333, "rounding": "nearest", "filter": "opencv"}
 _LOADING_STEPS = ("LoadImageFromFile", "LoadImageFromNDArray", "LoadImageFromWebcam")
 
