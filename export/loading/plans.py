@@ -164,7 +164,7 @@ def _orient(model: Detector) -> None:
 
 
 def _take_channels(layer: nn.Conv2d, count: int) -> None:
-    """Each starts with the mean of the old ones' weights, so that any band shows its edges from the first step."""
+    """The layer takes their mean for a grey image. Training begins by weighing them, in `weigh_bands`."""
     weight = layer.weight.detach().sum(1, keepdim=True).repeat(1, count, 1, 1) / count
     layer.weight, layer.in_channels = nn.Parameter(weight), count
 

@@ -31,7 +31,7 @@ from .crops import Crops, tiles_in
 from .loop import Trainer, in_words
 from .ranks import Ranks
 from .run import Run, Settings
-from .spectra import measure_bands
+from .spectra import measure_bands, weigh_bands
 
 _AXES = {"none": (), "horizontal": (0,), "both": (0, 1)}
 _PRECISIONS = ("float32", "float16", "bfloat16")
@@ -120,10 +120,6 @@ def train(
         settings = Settings(**chosen)
         ranks.say(*planning.describe(detector, plan), _recipe(settings, ranks))
 
-        trainer = Trainer(detector.to(ranks.device), settings, ranks)
-        if stored:
-            trainer.load(stored)
-            ranks.say(f"Resuming after step {trainer.step:,}")
         mirrored = labels.mirrored_keypoints() or range(plan.keypoints)
         parts = (
             _drawn(training, plan.tile),
@@ -134,6 +130,11 @@ def train(
         )
         crops = Crops(plan.tile, plan.oriented) if plan.tile else None
         batches = Batches(*parts, settings.batch, settings.seed, ranks.own, ranks.count, crops, settings.rotation)
+        weigh_bands(detector, batches)
+        trainer = Trainer(detector.to(ranks.device), settings, ranks)
+        if stored:
+            trainer.load(stored)
+            ranks.say(f"Resuming after step {trainer.step:,}")
         if workers is None:
             workers = min(len(os.sched_getaffinity(0)) // (4 * int(os.environ.get("LOCAL_WORLD_SIZE", 1))), 8)
         with ranks.joined(), quietly():

@@ -1,18 +1,24 @@
-"""Measures the bands and the range of values of a data set's images."""
+"""Measures the bands of a data set's images: their range of values, and which of them show the objects."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from ..data.bands import AS_STORED, Bands
 from ..data.objects import Example
 from ..data.pixels import has_alpha, has_pages, is_tiff, read_samples
 from ..data.rasters import Raster, open_image
+from ..detector import Detector
+from ..head.oriented import hulls
+from .batches import Batches
 
 _IMAGES, _SIDE = 48, 512
+_RIDGE = 0.1  # so that bands that are nearly alike share their weight, and their small differences do not decide it
 
 
 def measure_bands(
@@ -75,3 +81,39 @@ def _range_of(samples: Sequence[NDArray[Any]]) -> tuple[float, float]:
     if not lows or min(lows) >= max(highs):
         raise ValueError("the images seem to be blank. Give the values of black and white with --range")
     return min(lows), max(highs)
+
+
+@torch.no_grad()
+def weigh_bands(model: Detector, batches: Batches) -> None:
+    """A first layer that takes the mean of the bands gets, in its place, the mix that shows the objects best.
+
+    Training would find that mix too, but slowly where most bands are noise.
+    """
+    layer = next((x for x in model.backbone.modules() if isinstance(x, nn.Conv2d)), None)
+    if layer is None or layer.in_channels == 1 or (layer.weight != layer.weight[:, :1]).any():
+        return
+    drawn = (batches[step] for step in range(-(-_IMAGES // batches.size)))
+    examples = (
+        (image, own["boxes"]) for images, targets, _ in drawn for image, own in zip(images, targets, strict=True)
+    )
+    if (mix := telling_mix(examples, torch.tensor(model.transform.image_std))).isfinite().all():
+        layer.weight *= (len(mix) * mix).to(layer.weight)[:, None, None]
+
+
+def telling_mix(examples: Iterable[tuple[Tensor, Tensor]], spreads: Tensor) -> Tensor:
+    """The weights of the normalised bands whose sum best tells the pixels within an image's boxes from its others.
+
+    They are found by least squares. The sum has a spread of 1, and is brighter where the bands mostly are.
+    """
+    products, contrasts = [], []
+    for image, boxes in examples:
+        inside = torch.zeros(image.shape[1:], dtype=torch.float64)
+        for x1, y1, x2, y2 in (hulls(boxes) if boxes.size(1) == 5 else boxes).clamp(min=0).round().int().tolist():
+            inside[y1:y2, x1:x2] = 1
+        values = image.flatten(1).double() / spreads[:, None]
+        values -= values.mean(1, keepdim=True)
+        products.append(values @ values.T / values.size(1))
+        contrasts.append(values @ inside.flatten() / values.size(1))
+    covariance, contrast = torch.stack(products).mean(0), torch.stack(contrasts).mean(0)
+    mix: Tensor = torch.linalg.solve(covariance + _RIDGE * torch.eye(len(spreads)), contrast)
+    return mix * mix.sum().sign() / (mix @ covariance @ mix).sqrt()

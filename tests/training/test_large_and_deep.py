@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import tifffile
+import torch
 from pycocotools import mask
 from roihead.export import Predictor, load_model
 from support.commands import run
@@ -16,7 +17,7 @@ import roihead
 from roihead.data.labels import read_labels
 from roihead.data.objects import Example, Object
 from roihead.training.crops import Crops
-from roihead.training.spectra import measure_bands
+from roihead.training.spectra import measure_bands, telling_mix
 
 NOISE = np.random.default_rng(0)
 
@@ -56,6 +57,25 @@ def test_bands_and_range_are_measured(change, bands, limits, tmp_path):
     deep_copy(written(tmp_path / "plain"), tmp_path, change)
     measured = measure_bands(read_labels(tmp_path / "train.json").splits["train"], None, None)
     assert (measured.get("bands"), measured.get("value_range")) == (bands, limits and pytest.approx(limits, abs=0.01))
+
+
+@pytest.mark.parametrize(
+    ("contrasts", "expected"),
+    [
+        ([0, 0, 0, 0, 1], [0, 0, 0, 0, 1]),
+        ([1, 1, 0, 1], [1 / 3, 1 / 3, 0, 1 / 3]),
+        ([-1, 0], [1, 0]),  # dark objects stay dark
+        ([1, -1, 1], [1 / 3, -1 / 3, 1 / 3]),  # which a mean would partly cancel
+    ],
+)
+@pytest.mark.parametrize("box", [[16, 0, 48, 64], [32, 32, 64, 32, 90]])
+def test_the_bands_that_show_the_objects_get_the_weight(contrasts, expected, box):
+    torch.manual_seed(0)
+    signs, stripe = torch.tensor(contrasts)[:, None, None], torch.tensor([-1.0, 1, 1, -1]).repeat_interleave(16)
+    spreads = torch.rand(len(signs)) + 0.1
+    images = [torch.where(signs == 0, torch.randn(len(signs), 64, 64), signs * stripe) for _ in range(4)]
+    mix = telling_mix([(image * spreads[:, None, None] + 7, torch.tensor([box]).float()) for image in images], spreads)
+    assert mix.tolist() == pytest.approx(expected, abs=0.02)
 
 
 def test_a_run_on_tiles_of_five_bands_learns_and_its_file_says_so(tmp_path):
