@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from torch._inductor import aoti_load_package
 
 from ..format.metadata import ONNX_KEY, Metadata
+from .cuda import Gpu
 
 
 class AotiRunner:
-    how_to_resize, gpu = "", None
+    how_to_resize = ""
+    gpu: Gpu | None = None
 
     def __init__(self, path: Path, provider: str | None, device: int | None) -> None:
         importlib.import_module("roihead.ops")  # which registers them

@@ -20,7 +20,7 @@ from .arrays import Array, DeviceArray, dense_strides, host_view, kernel, view
 from .cuda import Gpu, Handle
 from .images import Batch
 from .masks import PASTED, canvas, paste_op
-from .runner import Runner, Spec
+from .runner import GpuRunner, Spec
 
 _ALIGNMENT = 256  # TensorRT's
 _MOST_SPARE = 32  # staging buffers that are kept
@@ -55,7 +55,7 @@ def _lay_out(specs: Mapping[Key, Spec]) -> tuple[dict[Key, int], int]:
 class OnGpu:
     """Threads bring frames side by side, and take turns at the rest."""
 
-    def __init__(self, runner: Runner, gpu: Gpu, thresholds: Mapping[str, NDArray[Any]]) -> None:
+    def __init__(self, runner: GpuRunner, gpu: Gpu, thresholds: Mapping[str, NDArray[Any]]) -> None:
         self._runner, self._gpu = runner, gpu
         self._lock = threading.Lock()
         self._buffers: dict[str, Handle] = {}

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from .arrays import Array, run_on_host, view
 from .images import Batch
-from .onnx_runner import OnnxRunner
+from .runner import HostRunner
 
 _MOST_THREADS = 4  # for the resize. More would take longer to start than they save
 
 
 class OnHost:
-    def __init__(self, runner: OnnxRunner, thresholds: Mapping[str, NDArray[Any]], threads: int | None) -> None:
+    def __init__(self, runner: HostRunner, thresholds: Mapping[str, NDArray[Any]], threads: int | None) -> None:
         self._runner, self._thresholds = runner, thresholds
         self._threads = min(threads or len(os.sched_getaffinity(0)), _MOST_THREADS)
 

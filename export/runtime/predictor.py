@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from .masks import FORMS, PASTED, finish_masks
 from .on_gpu import OnGpu
 from .on_host import OnHost
 from .onnx_runner import PROVIDERS, OnnxRunner
+from .runner import GpuRunner, HostRunner, Runner
 from .tiles import Found, Grid, detect_in_tiles, finished
 
 _OF_THIS_PROCESS = ("_runner", "_steps", "_process", "_takes_frames", "metadata", "inputs", "outputs", "provider")
@@ -118,7 +119,7 @@ class Predictor:
         path = Path(path)
         if is_engine(path) and provider == "cpu":
             raise ValueError(f"{path} is an engine, which runs only on a GPU. Use the ONNX file")
-        self._runner: Any
+        self._runner: Runner
         if is_engine(path):
             self._runner = EngineRunner(path, index, cuda_graphs)
         elif path.suffix.lower() == ".pt2":
@@ -151,9 +152,9 @@ class Predictor:
                 thresholds[name] = np.array([getattr(self.metadata, name) if asked is None else asked], "float32")
         self._steps: OnGpu | OnHost
         if self._runner.gpu:
-            self._steps = OnGpu(self._runner, self._runner.gpu, thresholds)
+            self._steps = OnGpu(cast(GpuRunner, self._runner), self._runner.gpu, thresholds)
         else:
-            self._steps = OnHost(self._runner, thresholds, threads)
+            self._steps = OnHost(cast(HostRunner, self._runner), thresholds, threads)
         self.class_names = self.metadata.class_names
         self.inputs, self.outputs = list(self._runner.inputs), list(self._runner.outputs)
         self.provider = self._runner.provider

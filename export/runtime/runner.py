@@ -1,7 +1,9 @@
 """What Predictor needs of a runtime."""
 
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
 
 from ..format.metadata import Metadata
 from .arrays import DeviceArray
@@ -18,7 +20,14 @@ class Runner(Protocol):
     least: tuple[int, ...]  # shape of the first input
     most: tuple[int, ...]
     how_to_resize: str
-    gpu: Gpu | None  # None for one that runs on the host's arrays
+    gpu: Gpu | None  # None for a HostRunner
+
+
+class HostRunner(Runner, Protocol):
+    def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]: ...
+
+
+class GpuRunner(Runner, Protocol):
     most_graphs: int  # how many shapes' CUDA graphs may be kept
     graphs_may_use_host: bool  # whether the host's memory that a launch reads stays as it is
 

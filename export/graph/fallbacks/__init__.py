@@ -7,6 +7,8 @@ Where nodes of one op need different bodies, the op's function holds them all, a
 one. Runtimes fold that choice away. ONNX's own way is `overload`, which ONNX Runtime ignores before 1.27.
 """
 
+import importlib
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 
 import onnx
@@ -14,39 +16,12 @@ from onnx.inliner import inline_local_functions
 
 from roihead._table import DOMAIN, op_table
 
-from . import (
-    deform_columns,
-    detections,
-    frames,
-    keypoints,
-    masks,
-    multiclass_nms,
-    nms,
-    oriented,
-    proposals,
-    roi_align,
-    sampling,
-    valid_rows,
-)
 from .graph import OPSET, Graph, Value
 
 __all__ = ["OPSET", "attach_fallbacks", "inlined", "strip_fallbacks"]
 
-# A body is the function with its op's name.
-_HOMES = (
-    deform_columns,
-    detections,
-    frames,
-    keypoints,
-    masks,
-    multiclass_nms,
-    nms,
-    oriented,
-    proposals,
-    roi_align,
-    sampling,
-    valid_rows,
-)
+# A body is the function with its op's name, in any module of this folder.
+_HOMES = [importlib.import_module(f".{home.name}", __name__) for home in pkgutil.iter_modules(__path__)]
 BODIES: dict[str, Callable[..., Sequence[Value]]] = {
     name: body for home in _HOMES for name, body in vars(home).items() if name in op_table() and callable(body)
 }
@@ -60,8 +35,9 @@ def attach_fallbacks(model: onnx.ModelProto) -> None:
         raise ValueError(f"the fallback bodies need opset {OPSET} or later, but the model has {opset}")
     strip_fallbacks(model)
     nodes = list(_our_nodes(model.graph))
-    for pooler in ("pyramid_roi_align", "oriented_roi_align", "quantised_roi_align"):
-        _even_out([node for node in nodes if node.op_type == pooler])
+    for op in op_table().values():
+        if any(attribute.name == "level_areas" for attribute in op.attributes):
+            _even_out([node for node in nodes if node.op_type == op.name])
     groups: dict[str, dict[int, list[onnx.NodeProto]]] = {}
     for node in nodes:
         groups.setdefault(node.op_type, {}).setdefault(len(node.input), []).append(node)
