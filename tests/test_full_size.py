@@ -15,7 +15,7 @@ from support.compare import share_matched
 from support.models import random_targets, take_every_box
 from support.null_cuda import assert_stays_on_the_gpu
 from support.onnx_models import run_session, session
-from support.op_inputs import random_boxes
+from support.op_inputs.tensors import random_boxes
 from torchvision.models import get_model
 
 from roihead import RoIHead, convert, ops

@@ -11,7 +11,7 @@ from support.commands import assert_builds, each_kind_of_plugin
 from support.models import head_inputs, random_targets, small_head
 from support.null_cuda import assert_stays_on_the_gpu
 from support.onnx_models import run_session, session
-from support.op_inputs import random_boxes
+from support.op_inputs.tensors import random_boxes
 from torch import nn
 
 from roihead import ops

@@ -1,8 +1,9 @@
 import pytest
 import torch
-from support import cases, op_inputs
+from support import cases
 from support.cases import arguments, as_list, each_op, run, schema_arguments
 from support.models import full_head, head_inputs
+from support.op_inputs.pyramid import pool_backward
 from torch.utils._pytree import tree_leaves
 
 
@@ -94,7 +95,7 @@ def test_a_whole_detector_is_one_graph(device):
 @pytest.mark.not_emulated
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_backward_repeats_bit_for_bit(dtype, device):
-    given = op_inputs.pool_backward(boxes=2000, channels=64, dtype=dtype)
+    given = pool_backward(boxes=2000, channels=64, dtype=dtype)
     first = run("pyramid_roi_align_backward", given, device)
     for _ in range(5):
         assert_identical(run("pyramid_roi_align_backward", given, device), first)

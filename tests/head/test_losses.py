@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.mmdetection_parts import recorded
 from support.models import head_inputs, random_targets, small_head
-from support.op_inputs import random_boxes
+from support.op_inputs.tensors import random_boxes
 from torch.nn import functional
 
 from roihead import RoIHead

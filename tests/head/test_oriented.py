@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from support.op_inputs import random_boxes, turned
+from support.op_inputs.tensors import random_boxes, turned
 
 from roihead import RoIHead, ops, rotated
 from roihead.head import IoULoss, RotatedIoULoss, Suppression

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.op_inputs import laid_out, random_boxes
+from support.op_inputs.tensors import laid_out, random_boxes
 from torch.nn import functional
 
 from roihead import ops

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support.op_inputs import laid_out, random_boxes
+from support.op_inputs.tensors import laid_out, random_boxes
 
 from roihead import ops
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import cases, op_inputs
 from support.cases import arguments, assert_agree, each_case, each_op, map_tensors, run, tensors_of, twin
+from support.op_inputs.tensors import laid_out, spoil
 
 from roihead._table import op_table
 
@@ -37,7 +38,7 @@ def test_channels_last_changes_only_the_layout(op, device):
 @each_op()
 def test_reads_inputs_through_their_strides(op, device):
     given = arguments(op)
-    strided = map_tensors(lambda tensor: op_inputs.laid_out(tensor, "strided"), given)
+    strided = map_tensors(lambda tensor: laid_out(tensor, "strided"), given)
     assert_identical(run(op, strided, device), run(op, given, device))
 
 
@@ -65,7 +66,7 @@ def test_any_float_gives_outputs_of_the_usual_shapes(op, seed, device):
         if not tensor.is_floating_point():
             return tensor
         extreme = torch.randn(tensor.shape) * 10 ** (40 * torch.rand(tensor.shape) ** 2)
-        return op_inputs.spoil(torch.where(torch.rand(tensor.shape) < 0.4, extreme, tensor))
+        return spoil(torch.where(torch.rand(tensor.shape) < 0.4, extreme, tensor))
 
     given = map_tensors(wild, given)
     if "sampling_ratio" in given:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.commands import assert_succeeded, python
-from support.op_inputs import random_boxes
+from support.op_inputs.tensors import random_boxes
 
 from roihead import ops
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support.op_inputs import laid_out, random_boxes
+from support.op_inputs.tensors import laid_out, random_boxes
 
 from roihead.ops import MultiScaleRoIAlign, Preset, PyramidRoIAlign, pyramid_roi_align
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 from support import op_inputs
 from support.cases import arguments, each_op, map_tensors, schema_arguments
+from support.op_inputs.pyramid import pool
+from support.op_inputs.sampling import MOVING
 
 from roihead import ops
 from roihead._table import build_info, op_table
@@ -22,7 +24,7 @@ def test_opcheck(op, case, device):
     given = arguments(op, list(op_inputs.CASES[op][1])[case])
     if (op_table()[op].deployable and not op_table()[op].quantised) or op == "pyramid_roi_align_backward":
         differentiable = given.keys() & (
-            {"pooled_grad"} if "backward" in op else {"features", op_inputs.MOVING.get(op, "offsets")}
+            {"pooled_grad"} if "backward" in op else {"features", MOVING.get(op, "offsets")}
         )
         given |= map_tensors(torch.Tensor.requires_grad_, {name: given[name] for name in differentiable})
     moved = schema_arguments(op, given, device, channels_last=bool(case))
@@ -32,15 +34,15 @@ def test_opcheck(op, case, device):
 
 @pytest.mark.parametrize(("ratio", "aligned"), [(2, False), (0, True)])
 def test_gradcheck_to_second_order(ratio, aligned, device):
-    given = op_inputs.pool(boxes=5, channels=2, size=(12, 17), strides=(2, 4), output=(2, 3), dtype=torch.float64)
+    given = pool(boxes=5, channels=2, size=(12, 17), strides=(2, 4), output=(2, 3), dtype=torch.float64)
     boxes, index = given["boxes"].to(device), given["image_index"].to(device)
     features = [level.to(device).requires_grad_() for level in given["features"]]
 
-    def pool(*maps):
+    def pooled(*maps):
         return pyramid_roi_align(list(maps), boxes, index, [2, 3], given["scales"], [40.0], ratio, aligned)
 
-    assert torch.autograd.gradcheck(pool, features)
-    assert torch.autograd.gradgradcheck(pool, features)
+    assert torch.autograd.gradcheck(pooled, features)
+    assert torch.autograd.gradgradcheck(pooled, features)
 
 
 @pytest.mark.parametrize("name", ["ps_roi_align", "ps_roi_pool"])

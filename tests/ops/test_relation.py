@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support.op_inputs import random_boxes
+from support.op_inputs.tensors import random_boxes
 
 from roihead.ops import Relation
 

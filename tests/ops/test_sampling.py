@@ -4,20 +4,21 @@ import math
 
 import pytest
 import torch
-from support import op_inputs
 from support.cases import schema_arguments
 from support.commands import assert_succeeded, python
+from support.op_inputs.sampling import FLAGS, MOVING, SAMPLING_ATTRIBUTES, sampled
+from support.op_inputs.tensors import random_boxes, turned
 from torch.nn import functional
 
 from roihead import ops
 
 
 @pytest.mark.not_emulated
-@pytest.mark.parametrize("op", op_inputs.SAMPLING_ATTRIBUTES)
-@pytest.mark.parametrize("flags", [{}, op_inputs.FLAGS])
+@pytest.mark.parametrize("op", SAMPLING_ATTRIBUTES)
+@pytest.mark.parametrize("flags", [{}, FLAGS])
 def test_gradcheck(op, flags, device):
-    given = op_inputs.sampled(op, boxes=4, channels=1, size=(12, 14), output=(2, 2), dtype=torch.float64, **flags)
-    names = given.keys() & {"features", op_inputs.MOVING.get(op)}
+    given = sampled(op, boxes=4, channels=1, size=(12, 14), output=(2, 2), dtype=torch.float64, **flags)
+    names = given.keys() & {"features", MOVING.get(op)}
 
     def pool(*tensors):
         return getattr(torch.ops.roihead, op)(
@@ -27,9 +28,9 @@ def test_gradcheck(op, flags, device):
     assert torch.autograd.gradcheck(pool, [given[name].to(device, torch.float64).requires_grad_() for name in names])
 
 
-@pytest.mark.parametrize("op", op_inputs.SAMPLING_ATTRIBUTES)
+@pytest.mark.parametrize("op", SAMPLING_ATTRIBUTES)
 def test_an_image_index_out_of_range(op, device, on_gpu):
-    given = op_inputs.sampled(op, boxes=2) | {"image_index": torch.tensor([0, 2**33])}
+    given = sampled(op, boxes=2) | {"image_index": torch.tensor([0, 2**33])}
     if on_gpu:
         assert not getattr(torch.ops.roihead, op)(*schema_arguments(op, given, device))[1].any()
     else:
@@ -132,7 +133,7 @@ def test_rotated_iou_equals_shapely(device):
         [450, 450, 300, 300, 0],
     ]
     special += [[150.0, 150, width, 1000, angle] for width in (1e-6, 1e-2) for angle in (0, 30, 30.00001, 90)]
-    boxes = torch.cat([torch.tensor(special), op_inputs.turned(op_inputs.random_boxes(60, 300, 300), 57)])
+    boxes = torch.cat([torch.tensor(special), turned(random_boxes(60, 300, 300), 57)])
     shapes = [
         affinity.rotate(shapely.box(x - w / 2, y - h / 2, x + w / 2, y + h / 2), a, (x, y))
         for x, y, w, h, a in boxes.tolist()

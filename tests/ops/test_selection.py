@@ -8,7 +8,7 @@ import timeit
 import pytest
 import torch
 from support.cases import arguments, map_tensors, run
-from support.op_inputs import random_boxes
+from support.op_inputs.tensors import random_boxes
 
 from roihead import ops, reference
 from roihead.ops import select_detections, select_proposals

@@ -1,4 +1,4 @@
-"""Runs the cases of op_inputs.py, and compares them with the twins. Every runtime's tests use these."""
+"""Runs the cases of op_inputs, and compares them with the twins. Every runtime's tests use these."""
 
 import functools
 import zlib

@@ -7,7 +7,7 @@ from roihead import RoIHead
 from roihead.head import BoxLayers, BoxPredictor, CascadeStage, KeypointLayers, MaskLayers, MaskPredictor, Samples
 from roihead.ops import PyramidRoIAlign
 
-from .op_inputs import random_boxes
+from .op_inputs.tensors import random_boxes
 
 
 def small_head(**options):
