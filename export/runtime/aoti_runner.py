@@ -37,7 +37,8 @@ class AotiRunner:
         if provider not in (None, self.provider):
             raise ValueError(f"{path} was compiled for {self.provider}, and runs only there")
         self._device, self._lock = self.provider if device is None else f"{self.provider}:{device}", threading.Lock()
-        self.least, self.most = (1,) * 4, (sys.maxsize,) * 4
+        self.least: tuple[int, ...] = (1,) * 4
+        self.most: tuple[int, ...] = (sys.maxsize,) * 4
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         with self._lock:

@@ -1,5 +1,6 @@
 """Measures the bands of a data set's images: their range of values, and which of them show the objects."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -92,7 +93,9 @@ def weigh_bands(model: Detector, batches: Batches) -> None:
     layer = next((x for x in model.backbone.modules() if isinstance(x, nn.Conv2d)), None)
     if layer is None or layer.in_channels == 1 or (layer.weight != layer.weight[:, :1]).any():
         return
-    drawn = (batches[step] for step in range(-(-_IMAGES // batches.size)))
+    # Every process draws the same images. The loader's workers must not inherit an open file.
+    first = dataclasses.replace(batches, rank=0, ranks=1, _opened={})
+    drawn = (first[step] for step in range(-(-_IMAGES // batches.size)))
     examples = (
         (image, own["boxes"]) for images, targets, _ in drawn for image, own in zip(images, targets, strict=True)
     )

@@ -1,6 +1,8 @@
 """Training on windows of large images, and on deep and multi-band ones."""
 
+import dataclasses
 import json
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -17,7 +19,7 @@ import roihead
 from roihead.data.labels import read_labels
 from roihead.data.objects import Example, Object
 from roihead.training.crops import Crops
-from roihead.training.spectra import measure_bands, telling_mix
+from roihead.training.spectra import measure_bands, telling_mix, weigh_bands
 
 NOISE = np.random.default_rng(0)
 
@@ -76,6 +78,19 @@ def test_the_bands_that_show_the_objects_get_the_weight(contrasts, expected, box
     images = [torch.where(signs == 0, torch.randn(len(signs), 64, 64), signs * stripe) for _ in range(4)]
     mix = telling_mix([(image * spreads[:, None, None] + 7, torch.tensor([box]).float()) for image in images], spreads)
     assert mix.tolist() == pytest.approx(expected, abs=0.02)
+
+
+def test_every_process_starts_from_the_same_mix(tmp_path):
+    deep_copy(written(tmp_path / "plain"), tmp_path, in_the_fifth_band)
+    with mock.patch("roihead.training.job.weigh_bands", side_effect=KeyError) as call, pytest.raises(KeyError):
+        roihead.train(tmp_path / "train.json", tmp_path / "run", model="timm:test_resnet", weights="none", size=64)
+    model, batches = call.call_args.args
+    layer, starts = next(x for x in model.backbone.modules() if isinstance(x, torch.nn.Conv2d)), []
+    for rank in (0, 1):
+        torch.nn.init.ones_(layer.weight)
+        weigh_bands(model, dataclasses.replace(batches, rank=rank, ranks=2))
+        starts.append(layer.weight[0, :, 0, 0].tolist())
+    assert (starts[0], np.argmax(starts[0])) == (starts[1], 4)
 
 
 def test_a_run_on_tiles_of_five_bands_learns_and_its_file_says_so(tmp_path):
