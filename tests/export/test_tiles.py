@@ -131,20 +131,21 @@ def nuclei(shared, tmp_path_factory):
 
 
 @pytest.mark.full_size
-@pytest.mark.parametrize("overlap", [0.2, 8])  # the second is less than most nuclei
-def test_a_mosaic_scores_as_its_images_do(nuclei, overlap, tmp_path, request):
+@pytest.mark.parametrize(("tile", "overlap"), [(256, 0.2), (256, 8), (231, 8)])
+def test_a_mosaic_scores_as_its_images_do(nuclei, tile, overlap, tmp_path, request):
+    """Spread evenly, the tiles share 64 to 73 pixels, 37 to 43, and 8 to 14, which is less than most nuclei."""
     model, data = nuclei
     images, listed = mosaic(data, tmp_path / "a.tif", 7, 6)
     alone, tiled = (
         roihead.evaluate(model, listed),
-        roihead.evaluate(model, tmp_path / "a.json", tile=256, overlap=overlap),
+        roihead.evaluate(model, tmp_path / "a.json", tile=tile, overlap=overlap),
     )
-    found = Predictor(model, masks="rle")(images), Predictor(model, tile=256, overlap=overlap)([tmp_path / "a.tif"])
+    found = Predictor(model, masks="rle")(images), Predictor(model, tile=tile, overlap=overlap)([tmp_path / "a.tif"])
     counts = [sum(int((own["scores"] > 0.5).sum()) for own in side) for side in found]
     print(f"overlap {overlap}: AP50 {alone['ap50']} alone and {tiled['ap50']} tiled, counts {counts}")
     assert tiled["ap50"] == pytest.approx(alone["ap50"], abs=0.02)
-    if overlap == 8:
-        request.applymarker(pytest.mark.xfail(reason="with so little overlap the count is 2.1% low"))
+    if (tile, overlap) == (256, 8):
+        request.applymarker(pytest.mark.xfail(reason="2.1% low: the model misses slivers where two images meet"))
     assert counts[1] == pytest.approx(counts[0], rel=0.02)
 
 
