@@ -79,7 +79,7 @@ def train(
         workers: processes that load images.
         ignore, detectron2: as in `roihead.export.load_model`.
         oriented: trains an Oriented R-CNN, on each object's oriented box or the smallest rectangle around it.
-        rotation: turns half of its images by up to so many degrees. By default 180.
+        rotation: turns half of its images by up to so many degrees. By default 180, or 0 if most boxes are upright.
 
     Returns:
         The best checkpoint's validation AP: `bbox` and, where they apply, `segm` and `keypoints`.
@@ -111,7 +111,9 @@ def train(
         detector, plan = planning.start(plan, chosen["weights"], chosen["size"] is None, **of_config)
         if plan.oriented:  # which the model may be by itself
             training, validation = ([example.oriented() for example in part] for part in (training, validation))
-            chosen = {"rotation": 180.0, **chosen, "oriented": True}
+            chosen["oriented"] = True
+            if "rotation" not in chosen:
+                chosen["rotation"] = _default_rotation(training, ranks)
         elif rotation:
             raise ValueError("--rotation needs --oriented")
         is_small = sum(parameter.numel() for parameter in detector.parameters()) < 20_000_000
@@ -201,6 +203,18 @@ def _defaults(asked: Mapping[str, Any], training: list[Example], labels: Labels,
         "amp": "float32" if not on_gpu else "bfloat16" if torch.cuda.is_bf16_supported(False) else "float16",
         "seed": 0,
     }
+
+
+def _default_rotation(training: list[Example], ranks: Ranks) -> float:
+    """Small, round masks get upright rectangles at any angle, so a turned image would contradict their labels.
+
+    If all are upright, only turned images can teach an angle.
+    """
+    upright = np.mean([x.rectangle[4] % 90 == 0 for example in training for x in example.objects if x.rectangle])
+    if not 0.5 < upright < 1:
+        return 180.0
+    ranks.say(f"{upright:.0%} of the rectangles are exactly upright, so images are not turned. --rotation turns them")
+    return 0.0
 
 
 def _resumed(asked: Mapping[str, Any], stored: dict[str, Any]) -> dict[str, Any]:

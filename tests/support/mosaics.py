@@ -1,4 +1,4 @@
-"""Large and deep copies of a COCO folder of images that are 256 pixels square."""
+"""Large, deep and stretched copies of a COCO folder of images that are 256 pixels square."""
 
 import json
 
@@ -46,3 +46,26 @@ def deep_copy(data, folder, change):
             layout = {"photometric": "minisblack", "planarconfig": "contig"} if samples.ndim == 3 else {}
             tifffile.imwrite(folder / row["file_name"], samples, **layout)
         (folder / f"{split}.json").write_text(json.dumps(stored))
+
+
+def stretched_copy(data, folder, factor=2):
+    """Each image and its masks, stretched about the centre along a random direction."""
+    random = np.random.default_rng(0)
+    folder.mkdir()
+    for split in ("train", "val"):
+        stored, kept = json.loads((data / f"{split}.json").read_text()), []
+        for row in stored["images"]:
+            angle = random.uniform(0, np.pi)
+            along = np.array([np.cos(angle), np.sin(angle)])
+            back = np.eye(2) + (1 / factor - 1) * np.outer(along, along)
+            warp = (SIDE, SIDE), Image.AFFINE, np.c_[back, (np.eye(2) - back).sum(1) * SIDE / 2].ravel(), Image.BILINEAR
+            image = Image.open(data / "images" / row["file_name"]).convert("RGB")
+            image.transform(*warp).save(folder / row["file_name"])
+            for item in (item for item in stored["annotations"] if item["image_id"] == row["id"]):
+                inside = np.asarray(Image.fromarray(mask.decode(item["segmentation"]) * 255).transform(*warp)) > 127
+                if inside.any():
+                    runs = mask.encode(np.asfortranarray(inside))
+                    own = {"segmentation": runs | {"counts": runs["counts"].decode()}, "area": int(inside.sum())}
+                    kept.append(item | own | {"bbox": mask.toBbox(runs).tolist()})
+        (folder / f"{split}.json").write_text(json.dumps(stored | {"annotations": kept}))
+    return folder
