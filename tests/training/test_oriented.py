@@ -13,6 +13,7 @@ from pycocotools import mask
 from roihead.export import Predictor, export_onnx, load_model
 from roihead.export.runtime.tiles import Grid, detect_in_tiles
 from support.commands import assert_builds, run
+from support.compare import assert_same_detections
 from support.datasets import put
 from support.mosaics import stretched_copy
 from support.null_cuda import assert_stays_on_the_gpu
@@ -74,6 +75,13 @@ def test_a_run_learns_the_angles_and_its_file_agrees_and_says_so(trained):
 def test_it_builds_an_engine_and_stays_on_the_gpu(trained):
     assert_builds(trained[0], "python", op="oriented_roi_align")
     assert_stays_on_the_gpu(trained[0])
+
+
+@pytest.mark.full_size
+def test_its_aotinductor_package_finds_the_same(trained, tmp_path):
+    weights, images = trained[0].with_name("checkpoint.pth"), [painted(bars(seed)) for seed in range(3)]
+    assert run("export", FACTORY, "--weights", weights, "--aoti", "-o", tmp_path / "m.pt2")[0] == 0
+    assert_same_detections(Predictor(tmp_path / "m.pt2")(images), Predictor(trained[0])(images))
 
 
 def test_detect_writes_corners_as_geojson_and_for_dota(trained, tmp_path):
