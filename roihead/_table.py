@@ -211,7 +211,7 @@ class Kernel:
 
 
 class _Tiles(ctypes.Structure):
-    _fields_ = (("arrays", ctypes.c_void_p * 6), ("grid", ctypes.c_int64 * 2), ("side", ctypes.c_double))
+    _fields_ = (("arrays", ctypes.c_void_p * 7), ("grid", ctypes.c_int64 * 2), ("side", ctypes.c_double))
 
 
 def group_tiles(addresses: Sequence[int], rows: int, columns: int, side: int, groups: int) -> None:

@@ -100,7 +100,6 @@ def _tiles_with_data(image: Any, grid: Grid, tiles: Iterable[int]) -> Iterator[t
 
 
 def _upright(boxes: NDArray[Any]) -> NDArray[Any]:
-    """Oriented boxes are grouped by the upright ones around them."""
     return np.ascontiguousarray(rotated.hulls(boxes) if boxes.shape[1] == 5 else boxes, np.float32)
 
 
@@ -122,7 +121,11 @@ def _merged(every: Found, counts: NDArray[Any], grid: Grid, kinds: Mapping[str, 
     boxes, scores = _upright(every["boxes"]), np.ascontiguousarray(every["scores"], np.float32)
     arrays = boxes, scores, every["labels"].astype(np.int64), np.r_[0, counts.cumsum()], grid.tops, grid.lefts
     groups, tiles = np.empty(len(boxes), np.int64), np.repeat(np.arange(len(grid)), counts)
-    group_tiles([x.ctypes.data for x in arrays], len(grid.tops), len(grid.lefts), grid.side, groups.ctypes.data)
+    corners = None
+    if kinds["boxes"] == "oriented":  # a pixel larger all round, as the upright ones are compared
+        corners = np.ascontiguousarray(rotated.to_corners(every["boxes"] + [0, 0, 2, 2, 0]), np.float32)
+    addresses = [0 if x is None else x.ctypes.data for x in (*arrays, corners)]
+    group_tiles(addresses, len(grid.tops), len(grid.lefts), grid.side, groups.ctypes.data)
 
     unions = boxes.copy()
     np.minimum.at(unions[:, :2], groups, boxes[:, :2])

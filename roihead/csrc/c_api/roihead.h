@@ -57,6 +57,7 @@ typedef struct {
   const int64_t* starts; /* each tile's first detection, and then the count of all */
   const int64_t* tops;   /* rising */
   const int64_t* lefts;
+  const float* corners; /* of oriented boxes, clockwise, or null. `boxes` are then the upright ones around them */
   int64_t rows, columns;
   double side;
 } RoiheadTiles;

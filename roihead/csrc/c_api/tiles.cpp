@@ -8,9 +8,44 @@
 
 namespace {
 
+struct Point {
+  double x, y;
+};
+
+using Polygon = std::vector<Point>;  // convex, and clockwise on the image
+
+double area_of(const Polygon& shape) {
+  double twice = 0;
+  for (size_t i = 2; i < shape.size(); ++i) {
+    const Point &a = shape[0], &b = shape[i - 1], &c = shape[i];
+    twice += (b.x - a.x) * (c.y - a.y) - (b.y - a.y) * (c.x - a.x);
+  }
+  return twice / 2;
+}
+
+Polygon clipped(Polygon shape, const Polygon& by) {
+  for (size_t edge = 0; edge < by.size(); ++edge) {
+    const Point &a = by[edge], &b = by[(edge + 1) % by.size()];
+    const auto depth = [&](const Point& p) { return (b.x - a.x) * (p.y - a.y) - (b.y - a.y) * (p.x - a.x); };
+    Polygon kept;
+    for (size_t i = 0; i < shape.size(); ++i) {
+      const Point &from = shape[i], &to = shape[(i + 1) % shape.size()];
+      const double here = depth(from), there = depth(to);
+      if (here >= 0) kept.push_back(from);
+      if (here * there < 0) {
+        const double share = here / (here - there);
+        kept.push_back({from.x + share * (to.x - from.x), from.y + share * (to.y - from.y)});
+      }
+    }
+    shape.swap(kept);
+  }
+  return shape;
+}
+
 struct Rect {
   double x1, y1, x2, y2;
 
+  Polygon outline() const { return {{x1, y1}, {x2, y1}, {x2, y2}, {x1, y2}}; }
   double area() const { return x2 > x1 && y2 > y1 ? (x2 - x1) * (y2 - y1) : 0; }
   Rect grown(double by) const { return {x1 - by, y1 - by, x2 + by, y2 + by}; }
   Rect operator&(const Rect& other) const {
@@ -22,6 +57,8 @@ struct Rect {
 struct Seen {
   int64_t index;
   Rect part;
+  Polygon shape;  // within `part`, of an oriented box
+  double area;
   bool is_cut;  // by the edge of its tile that lies within the other
 };
 
@@ -44,7 +81,14 @@ std::vector<Seen> seen_by_both(const RoiheadTiles& p, int64_t tile, int64_t othe
     const Rect part = Rect{box[0], box[1], box[2], box[3]}.grown(1) & shared;
     const bool is_cut = (theirs.x1 < own.x1 && box[0] < inner.x1) || (theirs.x1 > own.x1 && box[2] > inner.x2) ||
                         (theirs.y1 < own.y1 && box[1] < inner.y1) || (theirs.y1 > own.y1 && box[3] > inner.y2);
-    if (part.area() > 0) seen.push_back({i, part, is_cut});
+    if (!(part.area() > 0)) continue;
+    Polygon shape;
+    if (p.corners) {
+      for (const float* at = p.corners + 8 * i; shape.size() < 4; at += 2) shape.push_back({at[0], at[1]});
+      shape = clipped(shape, shared.outline());
+    }
+    const double area = p.corners ? area_of(shape) : part.area();
+    if (area > 0) seen.push_back({i, part, shape, area, is_cut});
   }
   return seen;
 }
@@ -54,10 +98,11 @@ void add_links(const RoiheadTiles& p, int64_t tile, int64_t other, std::vector<L
   const std::vector<Seen> theirs = seen_by_both(p, other, tile);
   for (const Seen& a : seen_by_both(p, tile, other)) {
     for (const Seen& b : theirs) {
-      const double shared = (a.part & b.part).area();
+      double shared = (a.part & b.part).area();
       if (shared == 0 || p.labels[a.index] != p.labels[b.index]) continue;
-      const double iou = shared / (a.part.area() + b.part.area() - shared);
-      const bool lies_within = (a.is_cut && shared > 0.7 * a.part.area()) || (b.is_cut && shared > 0.7 * b.part.area());
+      if (p.corners) shared = area_of(clipped(a.shape, b.shape));
+      const double iou = shared / (a.area + b.area - shared);
+      const bool lies_within = (a.is_cut && shared > 0.7 * a.area) || (b.is_cut && shared > 0.7 * b.area);
       const double strength = iou * std::min(p.scores[a.index], p.scores[b.index]);
       if ((iou > 0.5 || lies_within) && strength == strength) links.push_back({strength, a.index, b.index});
     }
