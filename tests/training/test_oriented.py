@@ -129,6 +129,13 @@ def test_every_format_gives_the_same_rectangle(tmp_path):
     }
     layouts["DOTA"] = {"a.txt": "\ufeff" + dota_lines([BAR], "bar").replace(" ", "\t") + "\n"}
     layouts["YOLO"] = {"a.txt": " ".join(map(str, [0, *(corners / [128, 64]).ravel()])), "classes.txt": "bar"}
+    shape = {"label": "bar", "shape_type": "rotation", "points": corners.tolist()}
+    layouts["X-AnyLabeling"] = {"a.json": {"shapes": [shape], "imagePath": "a.png"}}
+    layouts["CVAT's VOC"] = {
+        "a.xml": "<annotation><object><name>bar</name>"
+        "<bndbox><xmin>18</xmin><ymin>24</ymin><xmax>62</xmax><ymax>36</ymax></bndbox>"
+        "<attributes><attribute><name>rotation</name><value>330.0</value></attribute></attributes></object></annotation>"
+    }
     for name, files in layouts.items():
         for file, content in (files | {"a.png": image}).items():
             put(tmp_path / name / file, content)
@@ -140,6 +147,26 @@ def test_every_format_gives_the_same_rectangle(tmp_path):
     put(tmp_path / "DOTA" / "a.txt", dota_lines([BAR], "bar") + "1 2 3 4 5 6 bar 0")
     with pytest.raises(ValueError, match=r"line 2 of .*a\.txt cannot be read"):
         read_labels(tmp_path / "DOTA")
+
+
+def test_other_copies_of_the_labels_are_left_alone(tmp_path):
+    """DOTA comes with upright ones, and Ultralytics keeps those that it converted."""
+    turned = " ".join(map(str, [0, *(rotated.to_corners(BAR) / [128, 64]).ravel()]))
+    for split in ("train", "val"):
+        for file, content in {
+            f"dota/{split}/images/a.png": painted([BAR]),
+            f"dota/{split}/labelTxt-v1.5/DOTA-v1.5_{split}/a.txt": dota_lines([BAR]),
+            f"dota/{split}/labelTxt-v1.5/DOTA-v1.5_{split}_hbb/a.txt": dota_lines([[40, 30, 44, 32, 0]]),
+            f"yolo/images/{split}/a.png": painted([BAR]),
+            f"yolo/labels/{split}/a.txt": turned,
+            f"yolo/labels/{split}_original/a.txt": dota_lines([BAR]),
+            "yolo/data.yaml": "train: images/train\nval: images/val\nnames: [bar]",
+        }.items():
+            put(tmp_path / file, content)
+    for name in ("dota", "yolo"):
+        labels = read_labels(tmp_path / name)
+        np.testing.assert_allclose([item.oriented().rectangle for item in labels.objects()], [BAR] * 2, atol=0.01)
+        assert not labels.left_out
 
 
 def test_flips_turns_and_crops_keep_the_box_on_the_object():
@@ -158,6 +185,21 @@ def test_an_object_that_two_tiles_cut_is_joined():
     found = iter({"boxes": np.float32([box]), "scores": np.ones(1), "labels": np.ones(1)} for box in seen)
     merged = detect_in_tiles(painted([whole]), grid, lambda _: [next(found)], {"boxes": "oriented"}, 1)
     np.testing.assert_allclose(merged["boxes"], [whole], atol=0.01)
+
+
+@pytest.mark.parametrize("angle", [45, -30, 70])
+def test_long_objects_side_by_side_stay_apart_in_tiles(angle):
+    """The upright boxes around two neighbours are nearly the same."""
+    across = np.sin(np.radians(angle)), np.cos(np.radians(angle))
+    ships = np.array([[250 + 28 * i * across[0], 240 + 28 * i * across[1], 160, 24, angle] for i in range(-6, 7)])
+    grid, found = Grid((500, 500), 256, 0.2), []
+    for top, left in map(grid.corner, range(len(grid))):
+        parts = (shapely.Polygon(x) & shapely.box(0, 0, 256, 256) for x in rotated.to_corners(ships) - [left, top])
+        boxes = np.float32([rotated.from_corners(np.array(x.exterior.coords)) for x in parts if x.area > 400])
+        found.append({"boxes": boxes.reshape(-1, 5), "scores": np.ones(len(boxes)), "labels": np.ones(len(boxes))})
+    merged = detect_in_tiles(np.indices((500, 500)).T, grid, lambda _: [found.pop(0)], {"boxes": "oriented"}, 1)
+    assert len(merged["boxes"]) == len(ships)
+    assert rotated.overlaps(ships, merged["boxes"]).max(1).min() > 0.9
 
 
 def test_ap_goes_by_rotated_iou_in_any_form():

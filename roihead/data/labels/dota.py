@@ -13,6 +13,7 @@ from .labels import Labels, numbers
 
 _HEADER = re.compile(r"(?i)\s*(imagesource|gsd|acquisition dates)\s*:")
 _OWN_FOLDER = re.compile(r"(?i)/(labeltxt[^/]*|annfiles)/")
+_UPRIGHT_COPY = re.compile(r"(?i)(_hbb|_reclabeltxt)/")  # for DOTA's second task
 _LINE = re.compile(r"(?m)^\s*(-?[\d.]+[ \t]+){8}[^\W\d]")
 
 
@@ -24,7 +25,7 @@ def read(folder: Folder, labels: Labels) -> bool:
         files = [path for path in texts if folder.key(path) in keys]
         if not _LINE.search(next(filter(str.strip, map(read_text, files)), "")):
             return False
-    for path in files:
+    for path in [path for path in files if not _UPRIGHT_COPY.search(path, len(folder.root))] or files:
         split = folder.split_of(path)
         image = folder.image(os.path.splitext(path[len(folder.root) :])[0], path, split)
         if example := labels.add(image, f"that of {path}", split):

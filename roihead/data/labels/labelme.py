@@ -17,7 +17,7 @@ from ..objects import Example, Object, outlined
 from .folder import Folder
 from .labels import UNUSED, Labels, numbers
 
-_AREAS = ("polygon", "rectangle", "oriented_rectangle", "circle", "mask")
+_AREAS = ("polygon", "rectangle", "oriented_rectangle", "rotation", "circle", "mask")
 Points = dict[str, list[float]]
 
 

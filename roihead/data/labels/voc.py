@@ -1,6 +1,7 @@
 """Pascal VOC: an XML file for each image, in any folder, and perhaps the lists in ImageSets/Main."""
 
 import os
+import re
 from xml.etree import ElementTree
 
 from ..._files import read_text
@@ -48,7 +49,11 @@ def _object(node: ElementTree.Element) -> Object:
     outline = numbers([point.text or "" for point in node.findall("polygon/*")])  # Roboflow's x1, y1, x2 and so on
     is_difficult = node.findtext("difficult", "").strip().lower() in ("1", "true")
     corners = min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)
-    return Object(name, corners, [outline] if len(outline) >= 6 else None, is_crowd=is_difficult)
+    item = Object(name, corners, [outline] if len(outline) >= 6 else None, is_crowd=is_difficult)
+    rotation = node.findtext("attributes/attribute[name='rotation']/value", "").strip()  # CVAT's, or a user's own word
+    clockwise = float(rotation) if re.fullmatch(r"-?\d+(\.\d*)?", rotation) else 0
+    turned = [(x1 + x2) / 2, (y1 + y2) / 2, abs(x2 - x1), abs(y2 - y1), -clockwise]
+    return item.with_rectangle(turned) if clockwise and not item.shape else item
 
 
 def _listed_splits(folder: Folder) -> dict[str, str]:

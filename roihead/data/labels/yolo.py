@@ -120,6 +120,7 @@ def _read_images(images: dict[str, list[str]], folder: Folder, labels: Labels, p
     for file in sorted(texts[key] for key in texts.keys() - set(map(folder.key, folder.images))):
         name, home = os.path.basename(file).lower(), os.path.dirname(file)
         is_other = name in CLASS_LISTS or name[:-4] in _KEYS or name.startswith("readme")
+        is_other |= home.endswith("_original") and home not in homes  # what Ultralytics converted from DOTA
         if not is_other and (home in homes or "/labels/" in file[len(folder.root) - 1 :].lower()):
             labels.leave_out(homes.get(home, folder.split_of(file)), "the image is missing", f"that of {file}")
 
