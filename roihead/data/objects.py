@@ -7,7 +7,7 @@ import numpy as np
 from pycocotools import mask
 
 from .. import rotated
-from .windows import decode
+from .windows import LONGEST_RUN, Window, decode, encode
 
 Size = tuple[int, int]  # height and width
 KINDS = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}  # of labels and of AP: COCO's name, and ours
@@ -40,12 +40,26 @@ class Object(NamedTuple):
 
     def run_lengths(self, size: Size) -> dict[str, Any]:
         """Those of its mask or, if it has none, of its box."""
+        if size[0] * size[1] > LONGEST_RUN:
+            return encode(self.window(size), size)
         if isinstance(self.shape, dict):
             is_plain = isinstance(self.shape["counts"], list)
             return mask.frPyObjects(self.shape, *size) if is_plain else self.shape
+        return mask.merge(mask.frPyObjects(self._outlines(), *size))  # type: ignore[no-any-return]
+
+    def window(self, size: Size) -> Window:
+        """The same pixels, in an image of any size."""
+        if isinstance(self.shape, dict):
+            return decode(self.shape)
+        points = _points_of(self._outlines())
+        low, high = (np.clip(x, 0, size[::-1]).astype(int) for x in (points.min(0) - 1, points.max(0) + 2))
+        moved = [(_points_of([outline]) - low).ravel().tolist() for outline in self._outlines()]
+        inside, top, left = decode(mask.merge(mask.frPyObjects(moved, *(high - low)[::-1].tolist())))
+        return Window(inside, top + int(low[1]), left + int(low[0]))
+
+    def _outlines(self) -> Any:
         x1, y1, x2, y2 = self.box
-        outlines = self.shape or [[x1, y1, x2, y1, x2, y2, x1, y2]]
-        return mask.merge(mask.frPyObjects(outlines, *size))  # type: ignore[no-any-return]
+        return self.shape or [[x1, y1, x2, y1, x2, y2, x1, y2]]
 
 
 class Example(NamedTuple):

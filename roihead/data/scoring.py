@@ -10,6 +10,7 @@ from pycocotools import mask
 
 from .. import rotated
 from .objects import Object, Size
+from .windows import LONGEST_RUN, Window, decode
 
 Row = Mapping[str, Any]  # a COCO result, with its `category_name`
 THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -46,7 +47,9 @@ def _match(kind: str, objects: list[Object], rows: list[Row], size: Size, orient
     reusable = [item.is_crowd or (kind == "segm" and item.shape is None) for item in objects]
     unposed = [kind == "keypoints" and not any((item.keypoints or ())[2::3]) for item in objects]
     ignored = np.logical_or(reusable, unposed).tolist()
-    truth = [item.run_lengths(size) if kind == "segm" else _xywh(item.box) for item in objects]
+    is_huge = kind == "segm" and size[0] * size[1] > LONGEST_RUN
+    mask_of = Object.window if is_huge else Object.run_lengths
+    truth: Any = [mask_of(item, size) if kind == "segm" else _xywh(item.box) for item in objects]
     hits, taken = np.zeros((len(THRESHOLDS), len(rows)), np.int8), [set[int]() for _ in THRESHOLDS]
     step = max(_MOST_PAIRS // max(len(objects), 1), 1)
     for start in range(0, len(rows) if objects else 0, step):
@@ -54,6 +57,8 @@ def _match(kind: str, objects: list[Object], rows: list[Row], size: Size, orient
         if oriented:
             rectangles: Any = [item.rectangle for item in objects]
             overlaps = rotated.overlaps(np.array(list(map(rotated.from_coco, found))), rectangles, reusable)
+        elif is_huge:
+            overlaps = _window_overlaps(list(map(decode, found)), truth, reusable)
         else:
             overlaps = _similarities(found, objects) if kind == "keypoints" else mask.iou(found, truth, reusable)
         for index in np.flatnonzero(overlaps.max(1) >= THRESHOLDS[0]):
@@ -70,6 +75,17 @@ def _match(kind: str, objects: list[Object], rows: list[Row], size: Size, orient
 
 def _xywh(box: Sequence[float]) -> list[float]:
     return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
+
+
+def _window_overlaps(found: list[Window], truth: list[Window], is_region: list[bool]) -> NDArray[Any]:
+    """What `mask.iou` gives, for an image of more pixels than it can count."""
+    boxes = ([[x.left, x.top, *x.inside.shape[::-1]] for x in side] for side in (found, truth))
+    overlaps: NDArray[Any] = mask.iou(*boxes, is_region)
+    for row, column in np.argwhere(overlaps):
+        own, other = found[row], truth[column]
+        shared, area = np.logical_and(*own.overlap(other.top, other.left, other.inside)).sum(), own.inside.sum()
+        overlaps[row, column] = shared / (area if is_region[column] else area + other.inside.sum() - shared)
+    return overlaps
 
 
 def _similarities(found: list[list[float]], objects: list[Object]) -> NDArray[Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_LONGEST_RUN = 2**31 - 1  # pycocotools counts in 32 bits
+LONGEST_RUN = 2**31 - 1  # pycocotools counts in 32 bits
 
 
 class Window(NamedTuple):
@@ -37,8 +37,8 @@ def encode(window: Window, size: Sequence[int]) -> dict[str, Any]:
         edges = edges[repeats == 1]
     edges = np.concatenate([[0], edges[edges < height * width], [height * width]])
     counts = (edges[1:] - edges[:-1]).tolist()
-    if height * width > _LONGEST_RUN:
-        counts = [n for run in counts for n in (*(_LONGEST_RUN, 0) * (run // _LONGEST_RUN), run % _LONGEST_RUN)]
+    if height * width > LONGEST_RUN:
+        counts = [n for run in counts for n in (*(LONGEST_RUN, 0) * (run // LONGEST_RUN), run % LONGEST_RUN)]
     encoded = frPyObjects({"size": [height, width], "counts": counts}, height, width)
     return {"size": [height, width], "counts": encoded["counts"].decode()}
 

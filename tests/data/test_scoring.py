@@ -12,6 +12,7 @@ from support.datasets import put
 from roihead.data.coco import CocoFile
 from roihead.data.objects import KINDS, Object
 from roihead.data.scoring import Scores, match, mistakes
+from roihead.data.windows import Window, decode, encode
 
 
 def random_case(seed):
@@ -52,6 +53,29 @@ def test_every_kind_equals_pycocotools(seed, tmp_path, monkeypatch):
         evaluation.evaluate(), evaluation.accumulate()
         precision = evaluation.eval["precision"][:, :, :, 0]
         assert 0.01 < ours[name] == pytest.approx(precision[precision >= 0].mean(), abs=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_masks_score_the_same_in_the_far_corner_of_an_image_of_more_than_32_bits_of_pixels(seed):
+    stored, found = random_case(seed)
+
+    def hits(side):
+        def moved(runs):
+            inside, top, left = decode(runs)
+            return encode(Window(inside, top + side - 90, left + side - 90), (side, side))
+
+        objects = [
+            Object(
+                "a", (0, 0, 1, 1), [np.add(row["segmentation"][0], side - 90).tolist()], is_crowd=bool(row["iscrowd"])
+            )
+            for row in stored["annotations"]
+        ]
+        objects[::2] = [item._replace(shape=item.run_lengths((side, side))) for item in objects[::2]]
+        rows = [row | {"category_name": "a", "segmentation": moved(row["segmentation"])} for row in found]
+        return match(objects, rows, (side, side), ["segm"])["segm", "a"].hits
+
+    assert set((near := hits(90)).flat) == {-1, 0, 1}
+    np.testing.assert_array_equal(hits(100_000), near)
 
 
 def test_the_best_f1_and_the_mistakes_worked_by_hand():
