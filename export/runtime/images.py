@@ -17,12 +17,14 @@ from .arrays import Array, DeviceArray, dense_strides
 
 _DARK = "an array has 16 bits, where white is 65535, but stays below 16384. For 12 bits, give value_range=(0, 4095)"
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
+_USUAL_BANDS = 16  # at most
 
 
 def as_frame(image: Any, bands: Bands, index: int) -> Array:
     """An [H, W, C] view of a CHW float image, or of an HWC one of 8 or 16 bits. A grey one serves each channel."""
     array: Array = image if isinstance(image, DeviceArray) else _on_host(image)
     channels, is_float = bands.channels, str(array.dtype) in _FLOATS
+    _check_axes(array, bands, index)
     if not (bands.is_plain or is_float) and len(array.shape) in (2, 3):
         if isinstance(array, DeviceArray):
             raise ValueError(f"image {index} is on the GPU, where a model with bands or a range takes floats in 0..1")
@@ -43,7 +45,19 @@ def as_frame(image: Any, bands: Bands, index: int) -> Array:
                         "a float image has values above 2, but must be in 0..1. Divide it by 255", stacklevel=2
                     )
             return frame if frame.shape[2:] == (channels,) else _repeated(frame, channels)
-    raise ValueError(
+    raise _unlike_an_image(array, channels, index)
+
+
+def _check_axes(array: Array, bands: Bands, index: int) -> None:
+    """Chosen bands would make a thin image of many bands out of an array whose axes are in the other order."""
+    if len(array.shape) == 3:
+        count, _, side = array.shape[:: 1 if str(array.dtype) in _FLOATS else -1]
+        if side <= _USUAL_BANDS < count and count != bands.channels:
+            raise _unlike_an_image(array, "C" if bands.chosen else bands.channels, index)
+
+
+def _unlike_an_image(array: Array, channels: int | str, index: int) -> ValueError:
+    return ValueError(
         f"image {index} is {array.dtype} {list(array.shape)}. "
         f"It must be float [{channels}, H, W] in 0..1, or uint16 or uint8 [H, W, {channels}], or grey"
     )
@@ -53,7 +67,7 @@ class Windows:
     """An array as [H, W, C], of which only the windows that are asked for get their bands and range."""
 
     def __init__(self, image: Any, bands: Bands, index: int) -> None:
-        array = _on_host(image)
+        _check_axes(array := _on_host(image), bands, index)
         self._bands = None if bands.is_plain or array.dtype.kind == "f" else bands
         self._array: Any = np.atleast_3d(array) if self._bands else as_frame(array, bands, index)
         self.shape = self._array.shape

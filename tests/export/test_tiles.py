@@ -112,6 +112,13 @@ def test_predictor_tiles_arrays_and_files_alike(tiny_onnx, tmp_path, monkeypatch
             Predictor(tiny_onnx, **options)
 
 
+@pytest.mark.parametrize("tile", [0, 64])
+@pytest.mark.parametrize("image", [np.ones((5, 70, 90), np.uint16), np.ones((70, 90, 5), np.float32)])
+def test_chosen_bands_do_not_hide_axes_in_the_wrong_order(image, tile, tiny_onnx):
+    with pytest.raises(ValueError, match=r"must be float \[C, H, W\]"):
+        Predictor(tiny_onnx, tile=tile, bands=[1, 2, 3], value_range=(0, 1))([image])
+
+
 def test_no_limit_bites_silently(tiny_onnx, tmp_path):
     with pytest.warns(UserWarning, match="3000x3000 is shrunk to .* use tiles"):
         Predictor(tiny_onnx)([np.zeros((3000, 3000), np.uint8)])
