@@ -1,7 +1,7 @@
 """Measures the bands of a data set's images: their range of values, and which of them show the objects."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..data.bands import AS_STORED, Bands
-from ..data.objects import Example
+from ..data.objects import Example, Size
 from ..data.pixels import has_alpha, has_pages, is_tiff, read_samples
 from ..data.rasters import Raster, open_image
 from ..detector import Detector
 from ..head.oriented import hulls
 from .batches import Batches
 
-_IMAGES, _SIDE = 48, 512
+_IMAGES, _OBJECTS, _SIDE = 48, 16, 512
 _RIDGE = 0.1  # so that bands that are nearly alike share their weight, and their small differences do not decide it
 
 
@@ -26,7 +26,8 @@ def measure_bands(
     examples: Sequence[Example], chosen: Sequence[int] | None, value_range: Sequence[float] | None
 ) -> dict[str, Any]:
     """The fields of a `Plan`, from a sample of the images. There are none for plain 8-bit images."""
-    samples = {x.path: own for x in examples[:: -(-len(examples) // _IMAGES)] if (own := _sample(x)) is not None}
+    read = {x.path: own for x in examples[:: -(-len(examples) // _IMAGES)] if (own := _sample(x)) is not None}
+    samples = {path: own[0] for path, own in read.items()}
     if not samples:
         raise ValueError("none of the training images can be read")
     if chosen is None:
@@ -39,8 +40,9 @@ def measure_bands(
     channels = len(chosen) if chosen and len(chosen) > 1 else 3
     if lacking := [path for path, own in samples.items() if chosen and own.shape[2] < max(chosen)]:
         raise ValueError(f"{lacking[0]} has no band {max(chosen or ())}. Choose the bands that all have with --bands")
-    if value_range is None and (deep := [own for own in samples.values() if own.dtype != np.uint8]):
-        value_range = _range_of([Bands(channels, chosen).select(own) for own in deep])
+    if value_range is None and (deep := [own for own in read.values() if own[0].dtype != np.uint8]):
+        select = Bands(channels, chosen).select
+        value_range = _range_of([select(own[0]) for own in deep], [select(x) for own in deep for x in own[1:]])
     if (bands := Bands(channels, chosen, value_range)).is_plain:
         return {}
     values = np.concatenate([bands.apply(own).reshape(-1, channels) for own in samples.values()])
@@ -54,27 +56,48 @@ def measure_bands(
     }
 
 
-def _sample(example: Example) -> NDArray[Any] | None:
-    """Up to about 256 by 256 of its pixels. Those of a large image are from around its objects."""
-    path = Path(example.path)
+def _sample(example: Example) -> list[NDArray[Any]] | None:
+    """Up to about 256 by 256 of its pixels, and then the middles of some of its objects.
+
+    The pixels of a large image are from around its objects.
+    """
+    path, some = Path(example.path), example.objects[:: -(-len(example.objects) // _OBJECTS) or 1]
+    windows = [_middle(x.box, example.size) for x in some if x.has_size and not x.is_crowd]
     try:
         if isinstance(image := open_image(path, AS_STORED) if is_tiff(path) else None, Raster):
             boxes = [item.box for item in example.objects[:: -(-len(example.objects) // 4) or 1]] or [(0, 0)]
             corners = np.clip([[box[1], box[0]] for box in boxes], 0, np.maximum(np.subtract(example.size, _SIDE), 0))
             whole = np.vstack([image.samples(np.s_[y : y + _SIDE, x : x + _SIDE]) for y, x in corners.astype(int)])
+            middles = list(map(image.samples, windows))
         else:
             whole = read_samples(path, AS_STORED)
             whole = whole if is_tiff(path) else whole[:, :, : 3 if whole.shape[2] > 2 else 1]
+            middles = [whole[window].copy() for window in windows]
     except Exception:  # it is named when a batch needs it
         return None
     step = -(-max(whole.shape[:2]) // 256)
-    return whole[::step, ::step].copy()
+    return [whole[::step, ::step].copy(), *middles]
 
 
-def _range_of(samples: Sequence[NDArray[Any]]) -> tuple[float, float]:
-    """It holds nearly all of each band of each image. A lone extreme, such as the mark for no data, does not count."""
-    lows, highs = list[float](), list[float]()
-    for band in (band[np.isfinite(band)] for own in samples for band in own.reshape(-1, own.shape[2]).T):
+def _middle(box: Sequence[float], size: Size) -> tuple[slice, slice]:
+    low, high = np.array([box[1], box[0]]), np.array([box[3], box[2]])
+    centre, reach = (low + high) / 2, np.minimum((high - low) / 4, 16)
+    (top, left), (bottom, right) = np.clip([centre - reach, centre + reach + 1], 0, size).astype(int)
+    return np.s_[top:bottom, left:right]
+
+
+def _bands_of(samples: Sequence[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+    return (band[np.isfinite(band)] for own in samples for band in own.reshape(-1, own.shape[2]).T)
+
+
+def _range_of(samples: Sequence[NDArray[Any]], objects: Sequence[NDArray[Any]]) -> tuple[float, float]:
+    """It holds nearly all of each band of each image, and most of each object, however rare those are.
+
+    A lone extreme of an image, such as the mark for no data, does not count.
+    """
+    usual = [np.quantile(band, [0.25, 0.75], method="nearest").tolist() for band in _bands_of(objects) if len(band)]
+    lows, highs = [float(low) for low, _ in usual], [float(high) for _, high in usual]
+    for band in _bands_of(samples):
         if len(levels := np.unique(band)) > 1:
             band = band[(band > levels[0]) & (band < levels[-1])] if len(levels) > 8 else band
             low, high = np.quantile(band, [1e-4, 1 - 1e-4])

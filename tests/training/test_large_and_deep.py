@@ -61,6 +61,17 @@ def test_bands_and_range_are_measured(change, bands, limits, tmp_path):
     assert (measured.get("bands"), measured.get("value_range")) == (bands, limits and pytest.approx(limits, abs=0.01))
 
 
+@pytest.mark.parametrize("value", [7, 4000])
+def test_the_range_holds_an_object_however_rare(value, tmp_path):
+    image = NOISE.integers(900, 1100, (2000, 2000), np.uint16)
+    image[1001:1007, 1001:1007] = value
+    tifffile.imwrite(path := str(tmp_path / "a.tif"), image)
+    example = Example(path, image.shape, [Object("a", (1001, 1001, 1007, 1007))])
+    assert measure_bands([example], None, None)["value_range"] == pytest.approx(
+        [min(value, 900), max(value, 1099)], abs=1
+    )
+
+
 @pytest.mark.parametrize(
     ("contrasts", "expected"),
     [
