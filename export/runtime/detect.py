@@ -175,7 +175,7 @@ class Job:
 
     def _run_video(self, path: Path, lines: Path) -> None:
         """The lines are their own record, so a resumed run only draws the finished frames again."""
-        source, entry = video.Video(path), self.journal.get(path)
+        source, entry = video.Video(path, self.predictor.metadata.pixel_format), self.journal.get(path)
         lines.parent.mkdir(exist_ok=True)
         if not (entry and entry["lines"] == lines.name and lines.is_file()):
             lines.write_bytes(b"")
@@ -202,7 +202,7 @@ class Job:
         def to_detect() -> Iterator[Any]:
             for frame in frames:
                 waiting.append(frame)
-                yield frame[1][1]
+                yield as_image(frame[1][1])
 
         with naming(lines), lines.open("r+b") as file:
             length = 0

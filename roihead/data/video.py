@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from .bands import Bands
 from .pixels import Pixels
 
 SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".wmv", ".flv"}
+SUFFIXES |= {".m2ts", ".3gp", ".ogv", ".mxf"}
 _CLOSED = {"protocol_whitelist": "none"}
 _TICK = Fraction(1, 60_000)
 
@@ -27,17 +29,19 @@ def _av() -> Any:
 class Video:
     """Iterating gives each frame's time in seconds and its upright RGB pixels, up to any damage.
 
+    Frames of over 8 bits keep their depth. If `bands` have a range, those frames come as of `read_pixels`.
+
     Attributes:
         damage: what ended the frames early, once they have ended.
         count: of frames, as the file states it, or None.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, bands: Bands | None = None) -> None:
+        self.path, self._bands = path, bands or Bands()
         self.damage: str | None = None
         with self._opened() as container:
             if not container.streams.video:
-                raise ValueError("it has no video")
+                raise ValueError("it has no video, or it is cut short before its index")
             stream = container.streams.video[0]
             self.count, self.rate = stream.frames or None, stream.average_rate or stream.guessed_rate or Fraction(25)
 
@@ -74,7 +78,7 @@ class Video:
                         if frame.time is None or (is_avi and stream.has_b_frames)
                         else frame.time - start
                     )
-                    yield time, _upright(frame)
+                    yield time, _upright(frame, _pixels(frame, self._bands))
                 if packet.is_corrupt:
                     raise ValueError("it is cut short or damaged")
         if is_avi and packets < stream.frames - 2:
@@ -83,9 +87,17 @@ class Video:
             raise ValueError(f"it ends at {end:.1f} s of {container.duration / 1e6:.1f}")
 
 
-def _upright(frame: Any) -> Pixels:
-    """By its display matrix, which may turn and mirror it."""
-    pixels: Pixels = frame.to_ndarray(format="rgb24")
+def _pixels(frame: Any, bands: Bands) -> Pixels:
+    bits, is_grey = frame.format.components[0].bits, len(frame.format.components) < 3
+    pixels: Pixels = frame.to_ndarray(format="rgb24" if bits <= 8 else "gray16le" if is_grey else "rgb48le")
+    if bits <= 8:
+        return pixels
+    pixels = np.atleast_3d(pixels)  # which FFmpeg has spread over 16 bits
+    return bands.apply(pixels >> max(16 - bits, 0)) if bands.value_range else Bands().select(pixels)
+
+
+def _upright(frame: Any, pixels: Pixels) -> Pixels:
+    """By the frame's display matrix, which may turn and mirror it."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     if abs(b) > abs(a):

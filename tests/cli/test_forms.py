@@ -160,6 +160,18 @@ def test_a_videos_frames_give_what_their_arrays_do(rotation, tiny_onnx, tmp_path
     assert (times, drawn[0].shape[0] > drawn[0].shape[1]) == (pytest.approx([i / 10 for i in range(9)]), bool(rotation))
 
 
+@pytest.mark.parametrize(("stored", "white"), [("gray16le", 4080), ("gray12le", 4080), ("gray12le", None)])
+def test_a_deep_video_keeps_its_depth_and_takes_a_range(stored, white, tiny_onnx, tmp_path):
+    grey = PIXELS[:, :, 0].astype(np.uint16) * 16
+    with av.open(str(tmp_path / "a.mkv"), "w") as container:
+        stream = container.add_stream("ffv1", 10, width=160, height=120, pix_fmt=stored)
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(grey, stored)), *stream.encode()])
+    flags = ("--range", f"0,{white}") if white else ()
+    assert run("detect", tiny_onnx, tmp_path / "a.mkv", *flags, "-o", tmp_path)[0] == 0
+    [expected], [line] = Predictor(tiny_onnx, value_range=(0, white or 4095))([grey]), lines_of(tmp_path)
+    np.testing.assert_allclose([row["score"] for row in line["detections"]], expected["scores"], atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
 def test_a_video_that_is_cut_short_keeps_its_first_frames(name, tiny_onnx, tmp_path):
     path = film(tmp_path / name, 30, **({"movflags": "faststart"} if name == "a.mp4" else {}))
