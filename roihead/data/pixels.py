@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from .bands import WHITE, Bands
+from .bands import AS_STORED, WHITE, Bands
 
 Pixels = NDArray[Any]  # [H, W, C] of uint8 or uint16, or of float32 in 0..1
 
 _DARK = 1 << 14  # 16-bit data that stays below this has probably 14 bits or fewer
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PHOTOS = ("label", "macro", "overview", "thumbnail")  # how the names of a slide's other images start
 _KINDS = ("MINISBLACK", "MINISWHITE", "PALETTE", "RGB", "SEPARATED")
 # TIFF's orientations from 1: whether to swap the axes, and then the step along each.
 _TURNS = [(swap, *steps) for swap in (False, True) for steps in ((1, 1), (1, -1), (-1, -1), (-1, 1))]
@@ -57,7 +58,7 @@ def read_size(path: str) -> tuple[tuple[int, int], bool]:
         from tifffile import TiffFile
 
         with TiffFile(path) as file:
-            page, stack = main_page(file), _stack_of_bands(file, True)
+            page, stack = main_page(file), stack_of_bands(file, True)
             size = (page.imagelength, page.imagewidth) if stack != "last" else file.series[0].shape[:2]
             is_turned = page.tags.valueof(274) in (5, 6, 7, 8)
             return (size[is_turned], size[not is_turned]), is_turned
@@ -139,10 +140,13 @@ def count_pages(file: Any) -> int:
     page = main_page(file)
     others = (other.aspage() for other in ([page] if file.is_svs or file.is_ndpi else file.pages))
     pages = [x for x in others if not (x.is_reduced or x.is_mask or _is_preview(x, page))]
+    if file.is_ome and len(pages) > 1:
+        photos = {x.keyframe.offset for x in file.series[1:] if x.name.lower().startswith(_PHOTOS)}
+        pages = [x for x in pages if x.offset not in photos]
     return int(max(len(pages), (file.imagej_metadata or {}).get("images", 1)) * page.imagedepth)
 
 
-def _stack_of_bands(file: Any, are_wanted: bool) -> str | None:
+def stack_of_bands(file: Any, are_wanted: bool) -> str | None:
     """Where pages make up one image of several bands, whether those are the "first" or the "last" axis."""
     if count_pages(file) == 1 or len(shape := file.series[0].shape) != 3 or (axes := file.series[0].axes)[1:] != "YX":
         return None
@@ -156,14 +160,15 @@ def _read_tiff(path: Path, bands: Bands | None) -> Pixels:
 
     with TiffFile(path) as file:
         page = main_page(file)
-        if stack := _stack_of_bands(file, bool(bands and bands.chosen)):
-            _require_small(file.series[0].size // 4, 1)
-            samples = np.moveaxis(file.series[0].asarray(), 0 if stack == "first" else 2, 2)
-            if not bands and samples.shape[2] != 3:
-                raise ValueError(f"it has {samples.shape[2]} bands. Choose the ones to use with --bands")
-            return _in_range(samples, path, bands)
-        _require_one(count_pages(file))
         advice = ". Give --tile" + " and --range" * (page.dtype is not None and page.dtype.name not in WHITE)
+        advice *= bands is not AS_STORED  # a label image is always read whole
+        if stack := stack_of_bands(file, bool(bands and bands.chosen)):
+            series, axis = file.series[0], 0 if stack == "first" else 2
+            if not bands and series.shape[axis] != 3:
+                raise ValueError(f"it has {series.shape[axis]} bands. Choose the ones to use with --bands")
+            _require_small(series.size // series.shape[axis], -(-series.shape[axis] // 4), advice * (stack == "first"))
+            return _in_range(np.moveaxis(series.asarray(), axis, 2), path, bands)
+        _require_one(count_pages(file))
         _require_small(page.imagewidth, page.imagelength * -(-page.samplesperpixel // 4), advice)
         kind, bits = page.photometric, np.max(page.bitspersample)
         if bits < 8 or (getattr(kind, "name", None) not in _KINDS and not is_jpeg_colour(page)):

@@ -54,6 +54,7 @@ def test_pyramids_slides_and_sparse_files(kind, tmp_path):
         elif kind == "ome":
             file.write(pixels, tile=(64, 64), subifds=1)
             file.write(pixels[::2, ::2], tile=(64, 64), subfiletype=1)
+            file.write(pixels[:120, :100], metadata={"Name": "label image"})
         else:
             tiles = [
                 None if (y, x) == (0, 64) else pixels[y : y + 64, x : x + 64] for y in (0, 64) for x in (0, 64, 128)
@@ -68,10 +69,11 @@ def test_pyramids_slides_and_sparse_files(kind, tmp_path):
 def test_pillows_limit_does_not_apply_and_a_file_cut_short_is_named(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", shape=(20000, 20000), dtype=np.uint8)
     assert open_image(tmp_path / "a.tif", Bands())[19990:20500, :5].shape == (10, 5, 3)
-    tifffile.imwrite(tmp_path / "b.tif", DEEP[:, :, 0], tile=(32, 32), compression="zlib")
-    (tmp_path / "b.tif").write_bytes((tmp_path / "b.tif").read_bytes()[:-999])
-    with pytest.raises(ValueError, match="cut short"):
-        open_image(tmp_path / "b.tif", Bands())[:, :]
+    for storage in ({"tile": (32, 32), "compression": "zlib"}, {}):
+        tifffile.imwrite(tmp_path / "b.tif", DEEP[:, :, 0], **storage)
+        (tmp_path / "b.tif").write_bytes((tmp_path / "b.tif").read_bytes()[:-999])
+        with pytest.raises(ValueError, match="cut short"):
+            open_image(tmp_path / "b.tif", Bands())[:, :]
 
 
 @pytest.mark.parametrize("layout", ["as an array", "as pages", "ImageJ", "OME", "RGB and more"])
@@ -81,12 +83,14 @@ def test_bands_however_they_are_stored(layout, tmp_path):
         "as an array": (DEEP, {}),
         "as pages": (planes, {}),
         "ImageJ": (planes, {"imagej": True, "metadata": {"axes": "CYX"}}),
-        "OME": (planes, {"ome": True, "metadata": {"axes": "CYX"}}),
+        "OME": (planes, {"ome": True, "metadata": {"axes": "CYX"}, "tile": (32, 32), "compression": "zlib"}),
         "RGB and more": (DEEP, {"photometric": "rgb", "planarconfig": "contig", "extrasamples": [2, 0]}),
     }[layout]
     tifffile.imwrite(path, stored, **options)
     assert read_size(str(path))[0] == DEEP.shape[:2]
-    np.testing.assert_allclose(open_image(path, Bands(3, [5], (0, 4095)))[:, :], DEEP[:, :, [4] * 3] / 4095, atol=1e-6)
+    image = open_image(path, Bands(3, [5], (0, 4095)))
+    assert isinstance(image, Raster) == (layout != "as an array")
+    np.testing.assert_allclose(image[20:99, 7:], DEEP[20:99, 7:, [4] * 3] / 4095, atol=1e-6)
     with pytest.raises(ValueError, match="takes band 6, but the image has 5"):
         read_pixels(path, Bands(3, [6]))
 
@@ -126,6 +130,12 @@ def test_choosing_bands_keeps_the_files_range_and_its_warnings(tmp_path):
     Image.new("RGB", (4, 4)).save(tmp_path / "c.jpg")
     with pytest.raises(ValueError, match="takes band 4, but the image has 3"):
         read_pixels(tmp_path / "c.jpg", Bands(4, [1, 2, 3, 4]))
+
+
+def test_a_dark_file_gets_its_warning_though_its_middle_is_empty(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.pad(DEEP[:, :, 0], [(0, 999), (0, 999)]), tile=(64, 64))
+    with pytest.warns(UserWarning, match="give --range 0,4095"):
+        open_image(tmp_path / "a.tif", Bands())
 
 
 @pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
