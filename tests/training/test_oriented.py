@@ -190,14 +190,16 @@ def test_an_object_that_two_tiles_cut_is_joined():
 @pytest.mark.parametrize("angle", [45, -30, 70])
 def test_long_objects_side_by_side_stay_apart_in_tiles(angle):
     """The upright boxes around two neighbours are nearly the same."""
-    across = np.sin(np.radians(angle)), np.cos(np.radians(angle))
-    ships = np.array([[250 + 28 * i * across[0], 240 + 28 * i * across[1], 160, 24, angle] for i in range(-6, 7)])
-    grid, found = Grid((500, 500), 256, 0.2), []
+    sin, cos = np.sin(np.radians(angle)), np.cos(np.radians(angle))
+    steps = (np.indices((41, 9)).reshape(2, -1).T - [20, 4]) * [28, 170]
+    ships = np.array([[*centre, 160, 24, angle] for centre in steps @ [[sin, cos], [cos, -sin]] + 400])
+    ships = ships[(np.abs(rotated.hulls(ships) - 400) < 400).all(1)]
+    grid, found = Grid((800, 800), 256, 0.2), []
     for top, left in map(grid.corner, range(len(grid))):
         parts = (shapely.Polygon(x) & shapely.box(0, 0, 256, 256) for x in rotated.to_corners(ships) - [left, top])
         boxes = np.float32([rotated.from_corners(np.array(x.exterior.coords)) for x in parts if x.area > 400])
         found.append({"boxes": boxes.reshape(-1, 5), "scores": np.ones(len(boxes)), "labels": np.ones(len(boxes))})
-    merged = detect_in_tiles(np.indices((500, 500)).T, grid, lambda _: [found.pop(0)], {"boxes": "oriented"}, 1)
+    merged = detect_in_tiles(np.indices(grid.size).T, grid, lambda _: [found.pop(0)], {"boxes": "oriented"}, 1)
     assert len(merged["boxes"]) == len(ships)
     assert rotated.overlaps(ships, merged["boxes"]).max(1).min() > 0.9
 
