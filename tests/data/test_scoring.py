@@ -74,7 +74,8 @@ def test_masks_score_the_same_in_the_far_corner_of_an_image_of_more_than_32_bits
         rows = [row | {"category_name": "a", "segmentation": moved(row["segmentation"])} for row in found]
         return match(objects, rows, (side, side), ["segm"])["segm", "a"].hits
 
-    assert set((near := hits(90)).flat) == {-1, 0, 1}
+    near = hits(90)
+    assert set(near.flat) == {-1, 0, 1}
     np.testing.assert_array_equal(hits(100_000), near)
 
 
