@@ -44,6 +44,10 @@ class Grid:
     def corner(self, tile: int) -> tuple[int, int]:
         return int(self.tops[tile // len(self.lefts)]), int(self.lefts[tile % len(self.lefts)])
 
+    def room(self, boxes: NDArray[Any], tiles: NDArray[Any]) -> NDArray[Any]:
+        """From each box to the nearest edge at which its tile cuts the image."""
+        return np.asarray(((boxes - self.inner_edges[tiles]) * [1, 1, -1, -1]).min(1))
+
     def _rectangles(self, between: Callable[[NDArray[Any]], Sequence[NDArray[Any]]]) -> NDArray[Any]:
         (top, bottom), (left, right) = between(self.tops), between(self.lefts)
         lows, highs = (
@@ -127,19 +131,24 @@ def _merged(every: Found, counts: NDArray[Any], grid: Grid, kinds: Mapping[str, 
     addresses = [0 if x is None else x.ctypes.data for x in (*arrays, corners)]
     group_tiles(addresses, len(grid.tops), len(grid.lefts), grid.side, groups.ctypes.data)
 
-    unions = boxes.copy()
-    np.minimum.at(unions[:, :2], groups, boxes[:, :2])
-    np.maximum.at(unions[:, 2:], groups, boxes[:, 2:])
+    # A part near its tile's edge is left out if another tile is surer, and sees clearly where the object ends.
+    is_clear = grid.room(boxes, tiles) > np.maximum((boxes[:, 2:] - boxes[:, :2]).max(1) / 10, 2)
+    surest_clear = np.full_like(scores, -np.inf)
+    np.maximum.at(surest_clear, groups[is_clear], scores[is_clear])
+    used = np.flatnonzero(is_clear | ~(scores < surest_clear[groups]))
+    unions = np.full_like(boxes, [np.inf, np.inf, -np.inf, -np.inf])
+    np.minimum.at(unions[:, :2], groups[used], boxes[used, :2])
+    np.maximum.at(unions[:, 2:], groups[used], boxes[used, 2:])
     # A group speaks through the tile that has most room around it. If none has any, its parts are joined.
-    room = ((unions[groups] - grid.inner_edges[tiles]) * [1, 1, -1, -1]).min(1)
-    order = np.lexsort((-scores, -room, groups))
+    room = grid.room(unions[groups], tiles)
+    order = used[np.lexsort((-scores[used], -room[used], groups[used]))]
     _, firsts, sizes = np.unique(groups[order], return_index=True, return_counts=True)
     best = order[firsts]
     for first, size in zip(*(x[(sizes > 1) & (room[best] < 1)] for x in (firsts, sizes)), strict=True):
         _join(every, order[first : first + size], unions[groups[order[first]]], kinds)
     # What only one tile found counts if its centre lies in that tile's core.
     centres, cores = (boxes[best, :2] + boxes[best, 2:]) / 2, grid.cores[tiles[best]]
-    best = best[(sizes > 1) | ((centres >= cores[:, :2]) & (centres < cores[:, 2:])).all(1)]
+    best = best[(np.bincount(groups)[groups[best]] > 1) | ((centres >= cores[:, :2]) & (centres < cores[:, 2:])).all(1)]
     best = best[np.argsort(-every["scores"][best], kind="stable")]
     return {name: every.pop(name)[best] for name in list(every)}
 

@@ -71,6 +71,25 @@ def test_each_object_comes_once_and_whole(radii, overlap, seed):
         assert (painted & true).sum() / (painted | true).sum() > 0.9
 
 
+@pytest.mark.parametrize(
+    ("first", "scores", "expected"),
+    [
+        ([30, 10, 56, 30], [0.9, 0.3], [30, 10, 56, 30]),  # the first tile is sure that it ends there
+        ([30, 10, 56, 30], [0.3, 0.9], [30, 10, 66, 30]),
+        ([30, 10, 62, 30], [0.9, 0.3], [30, 10, 66, 30]),  # which may be where the tile cuts it
+    ],
+)
+def test_a_doubtful_part_does_not_spoil_an_object_that_is_seen_whole(first, scores, expected):
+    """The tiles are from 0 to 64 and from 32 to 96."""
+    boxes = first, [0, 10, 34, 30]
+    found = [
+        {"boxes": np.float32([box]), "scores": np.float32([score]), "labels": np.ones(1)}
+        for box, score in zip(boxes, scores, strict=True)
+    ]
+    merged = detect_in_tiles(np.indices((96, 64)).T, Grid((64, 96), 64, 32), lambda _: found, {"boxes": "boxes"}, 2)
+    assert merged["boxes"].tolist() == [expected]
+
+
 def test_tiles_without_data_are_skipped_and_a_small_image_keeps_its_scale():
     image, seen = np.zeros((40, 300, 1), np.int32), []
     for count in (0, 1):
