@@ -1,5 +1,6 @@
 """Models built from configs, against what detectron2 and MMDetection themselves detected."""
 
+import copy
 import json
 import os
 import re
@@ -27,6 +28,7 @@ from support.library_cases import (
 )
 from support.models import random_targets
 from support.null_cuda import assert_stays_on_the_gpu
+from torch.utils._pytree import tree_map
 
 from roihead import library_path
 from roihead.data.comparison import pair_up
@@ -72,13 +74,22 @@ def close_in_onnxruntime(name, request):
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
 
 
-def test_the_model_gives_the_librarys_detections(name, model):
-    assert_as_recorded(detector_on_bytes(model), name)
+@pytest.fixture
+def detect(name, model):
+    if name == "mmdetection_detectors":  # its random weights amplify fp32's rounding 700 times, which differs by CPU
+        model = copy.deepcopy(model)
+        model.backbone.double().register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+        model.backbone.register_forward_hook(lambda _, __, maps: tree_map(torch.Tensor.float, maps))
+    return detector_on_bytes(model)
+
+
+def test_the_model_gives_the_librarys_detections(name, detect):
+    assert_as_recorded(detect, name)
 
 
 @each_export
-def test_on_real_images(name, model, shared):
-    assert_as_recorded(detector_on_bytes(model), name, recordings.REAL_IMAGES, shared)
+def test_on_real_images(name, detect, shared):
+    assert_as_recorded(detect, name, recordings.REAL_IMAGES, shared)
 
 
 @each_export
