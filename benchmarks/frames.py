@@ -96,7 +96,7 @@ def full_size(setup: Setup) -> Iterator[Workload]:
 
 def profile(setup: Setup) -> Iterator[list[str]]:
     """As `roihead bench` prints it."""
-    from roihead.export.runtime.bench import shares
+    from roihead.evaluation.bench import shares
 
     deployed = roihead.export.Predictor(routes.exported(_stock(setup)), provider="cpu", threads=torch.get_num_threads())
     for name, share in sorted(shares(deployed, [_frame(setup)], 2).items(), key=lambda item: -item[1]):
@@ -117,7 +117,7 @@ def around_the_session(setup: Setup, repeats: int) -> Iterator[list[str]]:
 
 
 def encoding(repeats: int) -> Iterator[list[str]]:
-    from roihead.export.runtime.masks import finish_masks
+    from roihead.structures.mask_forms import finish_masks
 
     ramp = np.linspace(-1, 1, 28, dtype=np.float32)
     disc, count = (1 - np.hypot(ramp, ramp[:, None]) / math.sqrt(2))[None], 100

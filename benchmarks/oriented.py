@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from roihead import ops
-from roihead.head.oriented import from_upright
+from roihead.head.box.oriented import from_upright
 
 from . import mmcv_peer
 from .workloads import CLASSES, STRIDES, Setup, Workload

@@ -14,7 +14,7 @@ import tifffile
 
 import roihead
 from roihead.data.coco import CocoFile, result_rows
-from roihead.data.windows import Window, encode
+from roihead.structures.masks import CroppedMask, encode
 
 from .detectors import trained
 from .report import times
@@ -86,7 +86,9 @@ def _sahi(model: Path, pixels: Any) -> tuple[float, list[dict[str, Any]]]:
         outlines = [np.rint(outline).astype(np.int32).reshape(-1, 2) for outline in item.mask.segmentation]
         (left, top), (right, bottom) = np.concatenate(outlines).min(0), np.concatenate(outlines).max(0) + 1
         inside = cv2.fillPoly(np.zeros((bottom - top, right - left), np.uint8), outlines, [1], offset=(-left, -top))
-        shape = encode(Window(inside > 0, top, left), pixels.shape[:2])  # as SAHI fills them, without a whole image
+        shape = encode(
+            CroppedMask(inside > 0, top, left), pixels.shape[:2]
+        )  # as SAHI fills them, without a whole image
         rows.append(
             {
                 "image_id": 1,

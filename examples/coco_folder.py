@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from roihead.export.runtime.masks import run_lengths
 from torch import Tensor
 
 from roihead.data.coco import CocoFile, result_rows
 from roihead.data.images import find_images, read_image
+from roihead.structures.mask_forms import run_lengths
 
 Target = dict[str, Tensor]
 

@@ -15,16 +15,16 @@ from typing import Any
 
 import torch
 from coco_folder import CocoFolder, Target, mirrored
-from roihead.export.format.metadata import OtherFormat
-from roihead.export.loading.sources import read_source
 from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision.ops import FrozenBatchNorm2d
 from tqdm import tqdm
 
 import roihead
-from roihead._files import printable, replacing
+from roihead._files import atomic_write, printable
 from roihead.detector import Detector
+from roihead.models.sources import read_source
+from roihead.upgrades import UnsupportedFormatError
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
@@ -92,7 +92,7 @@ def train(model: Detector, data: CocoFolder, arguments: argparse.Namespace, devi
     if arguments.resume:
         checkpoint = torch.load(arguments.output, map_location="cpu", weights_only=True)
         if checkpoint.get("roihead_format", 1) != 1:
-            raise OtherFormat(arguments.output, checkpoint["roihead_format"])
+            raise UnsupportedFormatError(arguments.output, checkpoint["roihead_format"])
         if checkpoint["schedule"]["total_steps"] != steps:
             raise ValueError(f"{arguments.output} is from a run with --steps {checkpoint['schedule']['total_steps']}")
         for name, part in parts.items():
@@ -124,7 +124,7 @@ def train(model: Detector, data: CocoFolder, arguments: argparse.Namespace, devi
         schedule.step()
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
         if RANK == 0 and (step % arguments.save_every == 0 or step == todo.stop):
-            with replacing(arguments.output) as draft:
+            with atomic_write(arguments.output) as draft:
                 torch.save({name: part.state_dict() for name, part in parts.items()} | notes, draft)
 
 

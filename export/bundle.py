@@ -11,9 +11,8 @@ from typing import Any
 from google.protobuf.text_encoding import CEscape
 
 from roihead import library_path
-from roihead._files import replacing
-
-from .format.metadata import ONNX_KEY, Metadata, Size, is_engine, read_onnx, read_sidecar
+from roihead._files import atomic_write
+from roihead.structures.metadata import ONNX_KEY, Metadata, Size, is_engine, read_onnx, read_sidecar
 
 _TYPES = {
     name: name.replace("float", "fp").upper()
@@ -51,7 +50,7 @@ def bundle(model: Path, folder: Path, name: str, size: Size | None, max_batch: i
     with contextlib.ExitStack() as drafts:
 
         def draft(*path: str) -> Path:
-            return drafts.enter_context(replacing(folder.joinpath(*path)))
+            return drafts.enter_context(atomic_write(folder.joinpath(*path)))
 
         shutil.copyfile(model, draft(name, "1", "model.plan" if engine else "model.onnx"))
         shutil.copyfile(library, draft(library.name))

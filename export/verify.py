@@ -14,19 +14,19 @@ from torch import nn
 
 from roihead.converters import convert, library_of
 from roihead.data.coco import CocoFile, Row, result_rows
-from roihead.data.comparison import TOLERANCES, pair_up
 from roihead.data.images import ImageSet
 from roihead.data.pixels import Pixels, as_image, to_bytes, to_floats
 from roihead.detector import Detector
+from roihead.evaluation.comparison import TOLERANCES, pair_up
+from roihead.inference.predictor import Predictor
+from roihead.models.overrides import Overrides
+from roihead.structures.mask_forms import finish_masks, run_lengths
+from roihead.structures.metadata import Metadata
 
-from .format.metadata import Metadata
-from .graph.jobs import describe
-from .loading.overrides import Overrides
-from .runtime.masks import finish_masks, run_lengths
-from .runtime.predictor import Predictor
+from .graph.inputs import describe
 
-_MOST_SHOWN = 5
-_MOST_PASTED = 1 << 26  # values of an image's masks. Past it, the source's are pasted as Predictor's are
+_MAX_SHOWN = 5
+_MAX_PASTED = 1 << 26  # values of an image's masks. Past it, the source's are pasted as Predictor's are
 
 
 def verify(
@@ -89,7 +89,7 @@ def verify(
         "matched": len(matched),
         "agreeing": agreeing,
         "worst": {kind: max(matched, key=lambda pair: pair["differences"][kind]) for kind in kinds},
-        "unmatched": sorted((pair for pair in pairs if pair["only_in"]), key=lambda pair: -pair["score"])[:_MOST_SHOWN],
+        "unmatched": sorted((pair for pair in pairs if pair["only_in"]), key=lambda pair: -pair["score"])[:_MAX_SHOWN],
         "ap": ap,
         "latency_ms": {name: 1000 * statistics.median(side.seconds) for name, side in sides.items()},
     }
@@ -140,7 +140,7 @@ def run_in_torch(
 ) -> dict[str, Any]:
     """The detections as `Predictor` gives them, with any masks as "rle" or "unpasted"."""
     size = pixels.shape[:2]
-    is_large = form != "rle" or size[0] * size[1] * (metadata.max_detections or 100) > _MOST_PASTED
+    is_large = form != "rle" or size[0] * size[1] * (metadata.max_detections or 100) > _MAX_PASTED
     image = torch.from_numpy(to_floats(pixels)).permute(2, 0, 1)
     with torch.no_grad(), _sparing(model) if is_large else contextlib.nullcontext():
         [found] = model([image.to(device)])

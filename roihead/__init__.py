@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from . import export, head, ops, rotated
     from .converters import convert
     from .detector.build import build_detector
-    from .export.runtime.evaluate import evaluate
+    from .evaluation.report import evaluate
     from .head import RoIHead
     from .training import train
 else:
@@ -19,7 +19,7 @@ else:
             "RoIHead": ".head",
             "build_detector": ".detector.build",
             "convert": ".converters",
-            "evaluate": ".export.runtime.evaluate",
+            "evaluate": ".evaluation.report",
             "train": ".training",
         },
         submodules=("export", "head", "ops", "rotated"),

@@ -24,7 +24,7 @@ def read_text(path: PathLike) -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def atomic_write(path: PathLike) -> Iterator[Path]:
     """Yields a path to write, which takes the place of `path` if the block succeeds.
 
     Enter it before slow work, so that a path that cannot be written is reported at once.
@@ -40,7 +40,18 @@ def replacing(path: PathLike) -> Iterator[Path]:
     with naming(named), tempfile.TemporaryDirectory(dir=target.parent, prefix=DRAFTS) as folder:
         draft = Path(folder, named.name)
         yield draft
+        _fsync(draft)  # or a power cut could leave the new name on an empty file
         draft.replace(target)
+        with contextlib.suppress(OSError):  # not every file system can sync a folder
+            _fsync(target.parent)
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -22,22 +22,6 @@ def lazy_names(package: str, homes: Mapping[str, str], submodules: Sequence[str]
     return resolve
 
 
-def moved_modules(package: str, homes: Mapping[str, str]) -> None:
-    """Makes importing each of these modules of `package` give the module at its present home."""
-    sys.meta_path.append(_MovedModules({f"{package}.{name}": home for name, home in homes.items()}))
-
-
-class _MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self, homes: Mapping[str, str]) -> None:
-        self.homes = homes
-
-    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(fullname, self) if fullname in self.homes else None
-
-    def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(self.homes[module.__name__])
-
-
 def when_imported(name: str, callback: Callable[[], None]) -> None:
     """Calls `callback` once the module `name` has been imported, by anyone. That may be now, or never."""
     if name in sys.modules:

@@ -100,7 +100,7 @@ def from_convention(boxes: ArrayLike, name: str) -> Array:
     return own
 
 
-def hulls(boxes: ArrayLike) -> Array:
+def enclosing_boxes(boxes: ArrayLike) -> Array:
     """The upright boxes around them, as x1, y1, x2, y2."""
     corners = to_corners(boxes)
     return np.concatenate([corners.min(-2), corners.max(-2)], -1)
@@ -113,7 +113,7 @@ def from_coco(box: ArrayLike) -> Array:
 
 
 def scaled(boxes: Array, x: float, y: float) -> Array:
-    """As `scaled` in head/oriented.py."""
+    """As `scaled` in head/box/oriented.py."""
     cos, sin = _cos_and_sin(boxes)
     factors = np.broadcast_arrays(x, y, np.hypot(x * cos, y * sin), np.hypot(x * sin, y * cos), 1)
     result: Array = boxes * np.stack(factors, -1)

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from roihead.export import export_onnx
 from support.cases import assert_agree
 from support.commands import assert_builds, require_builder, run
 from support.models import head_inputs, random_targets, tiny_detector
@@ -18,6 +17,7 @@ from support.stored import RELEASE
 
 from roihead import cli, ops
 from roihead._table import op_table
+from roihead.export import export_onnx
 
 ROOT = Path(__file__).parents[1]
 

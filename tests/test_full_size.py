@@ -8,7 +8,6 @@ import copy
 import onnx
 import pytest
 import torch
-from roihead.export import Predictor, export_onnx
 from support import plain_cascade
 from support.commands import assert_builds, assert_succeeded, each_kind_of_plugin, roihead
 from support.compare import share_matched
@@ -19,8 +18,9 @@ from support.op_inputs.tensors import random_boxes
 from torchvision.models import get_model
 
 from roihead import RoIHead, convert, ops
+from roihead.export import Predictor, export_onnx
 from roihead.head import Sampler
-from roihead.head.mask import own_class
+from roihead.head.branches.mask import own_class
 
 pytestmark = pytest.mark.full_size
 

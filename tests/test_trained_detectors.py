@@ -6,7 +6,6 @@ import onnx
 import pytest
 import torch
 from coco_folder import CocoFolder
-from roihead.export import Predictor
 from support.commands import assert_builds, each_kind_of_plugin, run
 from support.compare import assert_same_detections, assert_same_training_step
 from support.models import take_every_box
@@ -14,6 +13,7 @@ from support.null_cuda import assert_stays_on_the_gpu
 from support.onnx_models import session, with_fp16_rounding
 
 from roihead import convert
+from roihead.export import Predictor
 
 
 @pytest.fixture(

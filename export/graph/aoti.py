@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from roihead._files import PathLike, replacing
+from roihead._files import PathLike, atomic_write
 from roihead.detector import Detector
+from roihead.structures.metadata import ONNX_KEY, Port
 
-from ..format.metadata import ONNX_KEY, Port
-from .jobs import describe, for_inference, make_job
+from .inputs import describe, for_inference, make_job
 
 
 def export_aoti(
@@ -22,7 +22,7 @@ def export_aoti(
     """
     if not str(path).lower().endswith(".pt2"):
         raise ValueError(f"the name of an AOTInductor package must end in .pt2, but is {path}")
-    with replacing(path) as draft, torch.no_grad():
+    with atomic_write(path) as draft, torch.no_grad():
         own = for_inference(model)
         if not isinstance(own, Detector):
             raise TypeError("an AOTInductor package holds a whole detector, and not a bare head or a script")

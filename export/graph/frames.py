@@ -5,8 +5,8 @@ import math
 import onnx
 
 from roihead._table import DOMAIN, op_table
+from roihead.structures.metadata import Metadata, Size, as_size
 
-from ..format.metadata import Metadata, Size, as_size
 from .fallbacks.graph import FLOAT, Graph, Value
 
 
@@ -49,7 +49,7 @@ def take_frames(graph: onnx.GraphProto, metadata: Metadata, batch: int | None, f
 
 
 def _scaled(g: Graph, boxes: Value, ratios: Value) -> Value:
-    """As `scaled` in head/oriented.py."""
+    """As `scaled` in head/box/oriented.py."""
     y, x, angle = ratios.narrow(0, 1), ratios.narrow(1, 2), boxes.narrow(4, 5)
     cos, sin = g.Cos(angle * (math.pi / 180)), g.Sin(angle * (math.pi / 180))
     stretches = (g.Sqrt(a * a + b * b) for a, b in ((x * cos, y * sin), (x * sin, y * cos)))

@@ -22,17 +22,17 @@ from roihead._table import DOMAIN, op_table
 from roihead.data.images import ImageSet, find_images
 from roihead.data.pixels import to_floats
 from roihead.detector import Detector
+from roihead.structures.metadata import Metadata, Size
 
-from ..format.metadata import Metadata, Size
 from .fallbacks import attach_fallbacks
-from .jobs import Job
+from .inputs import Job
 
 try:
     from onnxruntime import quantization
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("--int8 needs ONNX Runtime. Install roihead's extra `cpu` or `gpu`") from error
 
-_MOST_IMAGES = 64
+_MAX_IMAGES = 64
 _LAYERS = ("Conv", "Gemm", "MatMul")
 _UNARY = ("Relu", "MaxPool", "Resize", "Reshape", "Flatten")
 _POOLER = "pyramid_roi_align"
@@ -45,7 +45,7 @@ class Calibration:
         self, folder: PathLike, model: Detector, metadata: Metadata, job: Job, frame_size: Size | None
     ) -> None:
         paths = find_images([Path(folder)])
-        self._images = ImageSet(paths[:: -(-len(paths) // _MOST_IMAGES)], None, metadata.pixel_format)
+        self._images = ImageSet(paths[:: -(-len(paths) // _MAX_IMAGES)], None, metadata.pixel_format)
         self._feeds = self._read(model, job, frame_size)
 
     def _read(self, model: Detector, job: Job, frame_size: Size | None) -> Iterator[dict[str, Any]]:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from roihead.head import RoIHead
-from roihead.head.box import at_most_last
+from roihead.head.box.layers import at_most_last
 
 
 class LeanMaskPredictor(nn.Module):
@@ -19,7 +19,7 @@ class LeanMaskPredictor(nn.Module):
         self.spread.weight.data = upsample.weight.permute(2, 3, 1, 0).reshape(self.spread.weight.shape).clone()
         self.spread.bias = nn.Parameter(upsample.bias.repeat(4))
         self.weights, self.biases = nn.Parameter(logits.weight[:, :, 0, 0].clone()), nn.Parameter(logits.bias.clone())
-        self.takes_labels = True  # see "Note: markers" in head/stage.py
+        self.takes_labels = True  # see "Note: markers" in head/box/stage.py
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         """[N, 1, 2H, 2W]."""

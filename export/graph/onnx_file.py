@@ -12,17 +12,17 @@ import onnx
 import torch
 from torch import nn
 
-from roihead._files import PathLike, replacing
+from roihead._files import PathLike, atomic_write
 from roihead._table import DOMAIN, Kernel, op_table
 from roihead.detector import Detector
 from roihead.head import RoIHead
+from roihead.structures.limits import check_file_size
+from roihead.structures.metadata import ONNX_KEY, Size
 
-from ..format.limits import check_file_size
-from ..format.metadata import ONNX_KEY, Size
 from .fallbacks import OPSET, attach_fallbacks, inlined
 from .frames import take_frames
 from .half import use_half
-from .jobs import Job, describe, for_inference, make_job
+from .inputs import Job, describe, for_inference, make_job
 from .script_dicts import without_dicts
 
 
@@ -74,7 +74,7 @@ def export_onnx(
     if standard and not fallback:
         raise ValueError("a standard file is made of the fallback bodies, so it cannot leave them out")
     check_file_size((2 if half else 4) * sum(parameter.numel() for parameter in model.parameters()))
-    with replacing(path) as draft, torch.no_grad():
+    with atomic_write(path) as draft, torch.no_grad():
         own = for_inference(model)
         if size and input == "images" and isinstance(own, Detector):
             _set_canvas(own, size)

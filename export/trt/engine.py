@@ -10,12 +10,13 @@ from typing import Any
 
 import onnx
 
-from roihead._files import PathLike, replacing
+from roihead._files import PathLike, atomic_write
+from roihead.inference.tensorrt.loading import load_tensorrt, logger
+from roihead.structures.limits import check_input_size
+from roihead.structures.metadata import Builder, Metadata, Resize, Size, read_onnx, sidecar_path
+from roihead.upgrades import adapt_frames_for_tensorrt
 
-from ..format.limits import check_input_size
-from ..format.metadata import Builder, Metadata, Resize, Size, read_onnx, sidecar_path
 from ..graph.fallbacks import strip_fallbacks
-from .host import load_tensorrt, logger
 from .progress import monitor
 from .signed import use_signed
 
@@ -58,14 +59,14 @@ def build_engine(
         Path(path).resolve() for path in (onnx_path, engine_path, sidecar_path(engine_path))
     ):
         raise ValueError(f"the timing cache needs a file of its own, not {cache}")
-    with replacing(sidecar_path(engine_path)) as sidecar, replacing(engine_path) as draft:
+    with atomic_write(sidecar_path(engine_path)) as sidecar, atomic_write(engine_path) as draft:
         model, metadata = read_onnx(onnx_path)
         if not 1 <= opt_batch <= max_batch or max_proposals < 1:
             raise ValueError("need 1 <= opt_batch <= max_batch, and max_proposals of 1 or more")
         axes = _size_ranges(metadata, min_size, opt_size, max_size)
         axes |= {"batch": (1, opt_batch, max_batch), "proposals": (1, max_proposals, max_proposals)}
         strip_fallbacks(model)
-        _adapt_first_frames(model.graph)
+        adapt_frames_for_tensorrt(model.graph)
         if metadata.precision == "int8":
             use_signed(model.graph)
 
@@ -162,26 +163,6 @@ def _timings(trt: Any, config: Any, path: Path | None) -> Iterator[None]:
     else:  # another GPU's or version's
         config.set_timing_cache(cache, False)
         logger(trt).errors.clear()
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         yield
         draft.write_bytes(cache.serialize())
-
-
-def _adapt_first_frames(graph: onnx.GraphProto) -> None:
-    """A frames file of the first release resizes with standard nodes, of which TensorRT cannot take some."""
-    if shapes := [node for node in graph.node if node.op_type == "Shape" and node.input[0] == "frames"]:
-        for node in shapes:  # only a Cast may read uint8
-            node.input[0] = "frames.floats"
-        graph.node.insert(0, onnx.helper.make_node("Cast", ["frames"], ["frames.floats"], to=onnx.TensorProto.FLOAT))
-    for node in graph.node:
-        if node.name == "frames.lost_pixel":  # it follows the rounding of doubles, which TensorRT lacks
-            node.op_type = "Identity"
-            del node.input[:2]
-        for attribute in node.attribute:
-            if attribute.name == "antialias" and attribute.i and node.output[0].startswith("frames."):
-                attribute.i = 0
-                warnings.warn(
-                    "TensorRT cannot antialias, so this engine shrinks large frames more coarsely than detectron2 "
-                    "does. For the same detections, export the model again",
-                    stacklevel=3,
-                )

@@ -10,7 +10,7 @@ from .flags import EXPORTED, add_provider, count, size
 from .output import note, say
 
 SUMMARY = "time a file on this machine, and show where the time goes"
-_MOST_IMAGES = 16
+_MAX_IMAGES = 16
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -29,14 +29,14 @@ def run(arguments: argparse.Namespace) -> int:
 
     from ..data.images import ImageSet, find_images
     from ..data.pixels import as_image
-    from ..export.runtime.bench import measure
-    from ..export.runtime.predictor import Predictor
+    from ..evaluation.bench import measure
+    from ..inference.predictor import Predictor
 
     with contextlib.redirect_stdout(sys.stderr):
         predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider, threads=arguments.threads)
         metadata = predictor.metadata
         if arguments.images:
-            found = ImageSet(find_images(arguments.images)[:_MOST_IMAGES], None, metadata.pixel_format)
+            found = ImageSet(find_images(arguments.images)[:_MAX_IMAGES], None, metadata.pixel_format)
             images = [as_image(pixels) for _, pixels in found]
         else:
             note("on noise a model detects little, so that its masks cost little. Give images for a true figure")

@@ -28,9 +28,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from ..data.coco import CocoFile
-    from ..export.runtime.detect import Job
-    from ..export.runtime.journal import Journal, stamp
-    from ..export.runtime.predictor import Predictor
+    from ..inference.batch_detector import Job
+    from ..inference.journal import Journal, stamp
+    from ..inference.predictor import Predictor
 
     listed = arguments.coco and CocoFile(arguments.coco)
     options = given(arguments, "score_thresh", "nms_thresh", "tile", "overlap", "bands", "value_range")

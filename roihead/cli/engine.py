@@ -40,8 +40,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..export.format.metadata import sidecar_path
     from ..export.trt.engine import build_engine
+    from ..structures.metadata import sidecar_path
 
     refuse_to_replace(arguments.output, arguments.model)
     options = given(arguments, *vars(arguments).keys() - {"run", "model", "output"})

@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..export.runtime.evaluate import evaluate
+    from ..evaluation.report import evaluate
 
     output = arguments.output or (None if arguments.json else Path("evaluation"))
     with contextlib.redirect_stdout(sys.stderr):  # a runtime may print

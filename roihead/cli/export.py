@@ -43,7 +43,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..export.loading.sources import neighbours_of
+    from ..models.sources import neighbours_of
 
     with neighbours_of(arguments.model):
         return _export(arguments)
@@ -53,11 +53,11 @@ def _export(arguments: argparse.Namespace) -> int:
     from ..data.class_names import parse_class_names
     from ..detector import Detector, head_of
     from ..export.graph.aoti import export_aoti
-    from ..export.graph.jobs import describe
+    from ..export.graph.inputs import describe
     from ..export.graph.onnx_file import export_onnx, quietly
     from ..export.graph.torchscript import export_torchscript
-    from ..export.loading.overrides import Overrides
-    from ..export.loading.sources import read_source
+    from ..models.overrides import Overrides
+    from ..models.sources import read_source
 
     refuse_to_replace(arguments.output, arguments.weights, arguments.model.rsplit(":", 1)[0], arguments.classes)
     options = given(arguments, *_ONNX_OPTIONS)

@@ -28,9 +28,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ..data.coco import CocoFile
     from ..data.images import ImageSet, find_images
-    from ..export.loading.sources import neighbours_of, read_source
-    from ..export.runtime.predictor import Predictor
     from ..export.verify import as_lines, verify
+    from ..inference.predictor import Predictor
+    from ..models.sources import neighbours_of, read_source
 
     if not arguments.images and not arguments.coco:
         raise ValueError("give images or a folder to compare on, or --coco FILE")

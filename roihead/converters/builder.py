@@ -9,10 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..detector import Detector, RegionProposals
-from ..detector.given import GivenProposals
 from ..detector.necks import WithNecks
+from ..detector.precomputed_proposals import GivenProposals
 from ..head import CascadeStage, KeypointPredictor, MaskPredictor, RoIHead
-from ..head.hybrid import MaskChain
+from ..head.branches.hybrid import MaskChain
 from ..head.layers import PLAIN, ConvBlock
 from .description import Description, Head, Masks, Proposer, Rename
 

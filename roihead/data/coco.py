@@ -19,8 +19,8 @@ from pycocotools.coco import COCO
 
 from .. import rotated
 from .._files import PathLike, read_text
-from .objects import KINDS, Object, Size, kinds_of
-from .scoring import Scores, match
+from ..evaluation.metrics import Scores, match
+from ..structures.annotations import KINDS, Object, Size, kinds_of
 
 Row = dict[str, Any]
 

@@ -11,15 +11,15 @@ from font_roboto import Roboto
 from PIL import Image, ImageDraw, ImageFont
 
 from .._files import printable
+from ..structures.masks import CroppedMask, decode
 from .coco import Row, outline_of
 from .pixels import Pixels, to_bytes
 from .rasters import Raster, overview
-from .windows import Window, decode
 
-_MOST_LETTERS = 100
-_MOST_NAMES = 300  # more would hide the image
+_MAX_LETTERS = 100
+_MAX_NAMES = 300  # more would hide the image
 _OVERVIEW = 6000  # the longest side of a picture
-_LEAST_SIDE = 800  # a smaller image is enlarged, so that the names do not cover it
+_MIN_SIDE = 800  # a smaller image is enlarged, so that the names do not cover it
 
 
 def draw(
@@ -39,17 +39,17 @@ def draw(
     for row, colour in zip(rows, colours, strict=True):
         if "segmentation" in row:
             mask, top, left = decode(row["segmentation"])
-            part, inside = Window(
+            part, inside = CroppedMask(
                 mask[-top % step :: step, -left % step :: step], -(-top // step), -(-left // step)
             ).overlap(0, 0, canvas)
             part[inside] = part[inside] // 2 + np.array(colour, np.uint8) // 2
 
-    enlarged = -(-_LEAST_SIDE // max(image.shape[:2]))
+    enlarged = -(-_MIN_SIDE // max(image.shape[:2]))
     picture, zoom = (
         Image.fromarray(canvas).resize((enlarged * canvas.shape[1], enlarged * canvas.shape[0])),
         enlarged / step,
     )
-    line = max(picture.size) // 600 + 1 if len(rows) <= _MOST_NAMES else 1
+    line = max(picture.size) // 600 + 1 if len(rows) <= _MAX_NAMES else 1
     pen, font = ImageDraw.Draw(picture), load_font(font_file, 6 * line + 1)
     blank = bytes(font.getmask("\uffff"))  # which no font has
     for row, colour in reversed(list(zip(rows, colours, strict=True))):  # the best ends up on top
@@ -58,9 +58,9 @@ def draw(
         pen.line([tuple(corner) for corner in corners + corners[:2]], colour, line, "curve")
         for point_x, point_y, _ in zoom * np.reshape(row.get("keypoints", []), (-1, 3)):
             pen.circle((point_x, point_y), 2 * line, fill=colour, outline="black")
-        if len(rows) > _MOST_NAMES:
+        if len(rows) > _MAX_NAMES:
             continue
-        name, corner = printable(row["category_name"])[:_MOST_LETTERS], (x + line, max(y - 8 * line, 0))
+        name, corner = printable(row["category_name"])[:_MAX_LETTERS], (x + line, max(y - 8 * line, 0))
         if any(bytes(font.getmask(letter)) == blank for letter in set("".join(name.split()))):
             warnings.warn(
                 f"the font lacks letters of the name {name}. Give one that has them with --font", stacklevel=1

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from tifffile import TiffFile, imwrite
 
 from .. import rotated
-from .._files import replacing
+from .._files import atomic_write
+from ..structures.masks import CroppedMask, decode, rings
 from .coco import Row, outline_of
 from .pixels import is_tiff, main_page
-from .windows import Window, decode, rings
 
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737)
 _OWN_DEFINITION = 32767  # in place of an EPSG code
@@ -27,7 +27,7 @@ _TILE = 512
 COLUMNS = ("file", "number", "class", "score", "x", "y", "area", "map_x", "map_y", "map_area")
 
 
-class Place(NamedTuple):
+class GeoTransform(NamedTuple):
     """Where a GeoTIFF lies."""
 
     matrix: NDArray[Any]  # [2, 3], from x, y and 1 at a pixel's top left corner to the map's coordinates
@@ -39,7 +39,7 @@ class Place(NamedTuple):
         return moved
 
 
-def place_of(path: Path) -> Place | None:
+def place_of(path: Path) -> GeoTransform | None:
     if not is_tiff(path):
         return None
     with TiffFile(path) as file:
@@ -60,10 +60,10 @@ def place_of(path: Path) -> Place | None:
     if keys.get("GTRasterTypeGeoKey") == 2:  # its coordinates are those of the pixels' centres
         matrix[:, 2] -= matrix[:, :2].sum(1) / 2
     code = int(keys.get("GeographicTypeGeoKey" if keys.get("GTModelTypeGeoKey") == 2 else "ProjectedCSTypeGeoKey", 0))
-    return Place(matrix, None if code in (0, _OWN_DEFINITION) else code, tags)
+    return GeoTransform(matrix, None if code in (0, _OWN_DEFINITION) else code, tags)
 
 
-def _window(row: Row) -> Window:
+def _window(row: Row) -> CroppedMask:
     """Its mask or, if it has none, its box."""
     if "segmentation" in row:
         return decode(row["segmentation"])
@@ -71,14 +71,14 @@ def _window(row: Row) -> Window:
         corners = outline_of(row)
         (left, top), (right, bottom) = np.floor(corners.min(0)).astype(int), np.ceil(corners.max(0)).astype(int)
         y, x = np.ogrid[top:bottom, left:right]
-        return Window(shapely.contains_xy(shapely.Polygon(corners), x + 0.5, y + 0.5), top, left)
+        return CroppedMask(shapely.contains_xy(shapely.Polygon(corners), x + 0.5, y + 0.5), top, left)
     x, y, width, height = row["bbox"]
-    return Window(
+    return CroppedMask(
         np.broadcast_to(True, (round(y + height) - round(y), round(x + width) - round(x))), round(y), round(x)
     )
 
 
-def write_geojson(path: Path, rows: Sequence[Row], place: Place | None) -> None:
+def write_geojson(path: Path, rows: Sequence[Row], place: GeoTransform | None) -> None:
     """With the properties that QuPath reads too."""
     start: dict[str, Any] = {"type": "FeatureCollection"}
     if place and place.epsg:
@@ -109,7 +109,7 @@ def _closed(ring: NDArray[Any], is_outline: bool) -> list[list[float]]:
     return [*points, points[0]]
 
 
-def write_labels(path: Path, rows: Sequence[Row], size: Sequence[int], place: Place | None) -> None:
+def write_labels(path: Path, rows: Sequence[Row], size: Sequence[int], place: GeoTransform | None) -> None:
     """A tiled TIFF that numbers the rows from 1. The first wins a pixel. It is never whole in memory."""
     reached, dtype = defaultdict(list), np.uint16 if len(rows) < 1 << 16 else np.uint32
     for number, row in enumerate(rows, start=1):
@@ -131,7 +131,7 @@ def write_labels(path: Path, rows: Sequence[Row], size: Sequence[int], place: Pl
     imwrite(path, tiles(), shape=tuple(size[:2]), dtype=dtype, extratags=place.tags if place else (), **layout)
 
 
-def measure(path: Path, rows: Iterable[Row], place: Place | None) -> Iterator[list[Any]]:
+def measure(path: Path, rows: Iterable[Row], place: GeoTransform | None) -> Iterator[list[Any]]:
     """The COLUMNS. The centre and the area are those of the mask, or else of the box."""
     for number, row in enumerate(rows, start=1):
         x, y, width, height, _ = rotated.from_coco(row["bbox"]).tolist()
@@ -176,5 +176,5 @@ def write_dota(folder: Path, images: Mapping[str, Sequence[Row]], names: Iterabl
             lines[row["category_name"]].append(f"{escaped(stem)} {row['score']:.6f} {corners}\n")
     folder.mkdir(exist_ok=True)
     for name, own in lines.items():
-        with replacing(folder / f"Task1_{escaped(name)}.txt") as draft:
+        with atomic_write(folder / f"Task1_{escaped(name)}.txt") as draft:
             draft.write_text("".join(own), encoding="utf-8", errors="backslashreplace")

@@ -13,7 +13,7 @@ from PIL import UnidentifiedImageError
 from tqdm import tqdm
 
 from .._files import printable
-from .bands import Bands
+from ..structures.bands import Bands
 from .coco import CocoFile
 from .pixels import read_pixels, to_bytes
 from .rasters import open_image

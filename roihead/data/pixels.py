@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from .bands import AS_STORED, WHITE, Bands
+from ..structures.bands import AS_STORED, WHITE, Bands
 
 Pixels = NDArray[Any]  # [H, W, C] of uint8 or uint16, or of float32 in 0..1
 

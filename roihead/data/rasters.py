@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tifffile import TiffFile
 
-from .bands import WHITE, Bands
+from ..structures.bands import WHITE, Bands
 from .pixels import Pixels, count_pages, is_jpeg_colour, is_tiff, main_page, read_pixels, stack_of_bands, warn_if_dark
 
 _WHOLE = 1 << 22  # pixels of an image that is simply read whole

@@ -10,7 +10,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.rpn import RPNHead
 
 from ..head import RoIHead, Sampler, SmoothL1Loss
-from ..head.oriented import MidpointCoder
+from ..head.box.oriented import MidpointCoder
 from ..ops.presets import TORCHVISION
 from .backbone import Pyramid, timm_backbone
 from .model import Detector

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ..head import RoIHead
-from ..head.stage import add_losses
+from ..head.box.stage import add_losses
 from ..head.targets import ignored_regions, is_padded, pad_targets
 from ..ops import paste_masks
-from .given import clipped
+from .precomputed_proposals import clipped
 from .transform import Transform, rescale, resize_target
 
 # What `forward` returns when scripted. Eager, it returns one of the two, as torchvision's detectors do.

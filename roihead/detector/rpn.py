@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..head import BoxCoder, GroundTruth, Sampler, SmoothL1Loss
-from ..head.box import at_least_fp32
-from ..head.coder import constants
-from ..head.oriented import from_upright, hulls
+from ..head.box.coder import constants
+from ..head.box.layers import at_least_fp32
+from ..head.box.oriented import enclosing_boxes, from_upright
 from ..ops import select_oriented_proposals, select_proposals
 from ..ops.presets import TORCHVISION, Preset
 
@@ -28,7 +28,7 @@ class RegionProposals(nn.Module):
         strides: between each level's anchors. By default the padded size over the map's, as in torchvision.
         levels: which of the backbone's maps the head gets. By default all.
         regression_loss: as in `RoIHead`.
-        coder: one of head/oriented.py, for oriented proposals. Then an anchor has `coder.width` deltas.
+        coder: one of head/box/oriented.py, for oriented proposals. Then an anchor has `coder.width` deltas.
         angles: with detectron2's coder, those that a cell's anchors take in turn.
     """
 
@@ -86,7 +86,7 @@ class RegionProposals(nn.Module):
         if gt is not None:
             anchors, matched = self._anchors(images, objectness), gt
             if anchors.size(1) < gt.boxes.size(2):
-                matched = GroundTruth(hulls(gt.boxes), gt.labels, gt.count)
+                matched = GroundTruth(enclosing_boxes(gt.boxes), gt.labels, gt.count)
             image, row, match = self._sample(anchors.expand(gt.boxes.size(0), -1, -1), matched, regions, padded)
             losses = self._losses(anchors[row], objectness, deltas, gt, (image, row, match))
         return proposals, count, losses

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from .._filters import resize_bytes
 from .._resize import resized_size
-from ..head.coder import constants
-from ..head.oriented import by_long_side, scaled
+from ..head.box.coder import constants
+from ..head.box.oriented import by_long_side, scaled
 from ..ops.padding import real_slots
 
 

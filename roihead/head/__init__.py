@@ -1,20 +1,20 @@
 """RoIHead and its parts. Shape letters are those of roihead.ops, with S sampled RoIs and G objects per image."""
 
-from .box import BoxLayers, BoxLoss, BoxPredictor
-from .branch import Branch, RoIs
-from .cascade import CascadeStage
-from .classifier import Classifier, FocalClassifier, SeesawClassifier, SigmoidClassifier
-from .coder import BoxCoder
-from .keypoint import KeypointLayers, KeypointLoss, KeypointPredictor
-from .mask import MaskLayers, MaskLoss, MaskPredictor
-from .mask_scoring import MaskScoring
-from .matcher import Matcher
-from .oriented import RotatedIoULoss
-from .regression import IoULoss, SmoothL1Loss
+from .box.cascade import CascadeStage
+from .box.coder import BoxCoder
+from .box.layers import BoxLayers, BoxLoss, BoxPredictor
+from .box.oriented import RotatedIoULoss
+from .box.suppression import Limits, Suppression
+from .branches.branch import Branch, RoIs
+from .branches.keypoint import KeypointLayers, KeypointLoss, KeypointPredictor
+from .branches.mask import MaskLayers, MaskLoss, MaskPredictor
+from .branches.mask_scoring import MaskScoring
+from .losses.classifier import Classifier, FocalClassifier, SeesawClassifier, SigmoidClassifier
+from .losses.regression import IoULoss, SmoothL1Loss
 from .roi_head import RoIHead
-from .samples import Samples
-from .sampling import IoUBalancedSampler, OHEMSampler, Sampler
-from .suppression import Limits, Suppression
+from .sampling.matcher import Matcher
+from .sampling.samplers import IoUBalancedSampler, OHEMSampler, Sampler
+from .sampling.samples import Samples
 from .targets import GroundTruth
 
 __all__ = [

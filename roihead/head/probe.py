@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_MOST_MAPS = 16
+_MAX_MAPS = 16
 
 
 def dry_run(module: nn.Module, *inputs: Any) -> Any:
@@ -18,7 +18,7 @@ def dry_run(module: nn.Module, *inputs: Any) -> Any:
 
 def probe(pool: nn.Module, layers: Sequence[nn.Module], channels: int, box_width: int = 4) -> Any:
     """What `layers` make of one pooled box."""
-    maps = [torch.zeros(1, channels, 1, 1, dtype=torch.float32, device="cpu")] * _MOST_MAPS
+    maps = [torch.zeros(1, channels, 1, 1, dtype=torch.float32, device="cpu")] * _MAX_MAPS
     x = dry_run(pool, maps, maps[0].new_zeros(1, box_width), maps[0].new_zeros(1, dtype=torch.int32))
     for layer in layers:
         x = dry_run(layer, x)

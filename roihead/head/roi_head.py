@@ -11,21 +11,21 @@ from ..ops import Detections, PyramidRoIAlign
 from ..ops._regions import FirstMap, MapPooler
 from ..ops.padding import into_slots
 from ..ops.presets import TORCHVISION, Preset
-from .box_stages import BoxStages
-from .branches import Branches
-from .cascade import CascadeStage
-from .classifier import Classifier
-from .coder import BoxCoder
-from .mask import LossOfRows
-from .oriented import OrientedCoder, by_long_side
+from .box.cascade import CascadeStage
+from .box.coder import BoxCoder
+from .box.oriented import OrientedCoder, by_long_side
+from .box.stage import LossOfBoxes
+from .box.stages import BoxStages
+from .box.suppression import Suppression
+from .branches.mask import LossOfRows
+from .branches.sequence import Branches
+from .losses.classifier import Classifier
+from .losses.regression import IoULoss
 from .padded import check_padded, stack_targets, uses_batch_statistics
 from .probe import probe
-from .regression import IoULoss
-from .samples import foreground, foreground_rows
-from .sampling import Sampler
-from .stage import LossOfBoxes
+from .sampling.samplers import Sampler
+from .sampling.samples import foreground, foreground_rows
 from .strides import check_strides
-from .suppression import Suppression
 from .targets import (
     GroundTruth,
     all_boxes,

@@ -79,12 +79,12 @@ def _with_usable(boxes: Tensor, min_size: float) -> tuple[Tensor, Tensor]:
 
 
 def _iou_of_hulls(first: Tensor, second: Tensor) -> Tensor:
-    def hulls(boxes: Tensor) -> Tensor:
+    def enclosing_boxes(boxes: Tensor) -> Tensor:
         corners = torch.stack([torch.complex(boxes[:, 2], sign * boxes[:, 3]) / 2 for sign in (-1, 1)])
         reach = torch.view_as_real(corners * _clockwise(boxes[:, 4])).abs().amax(0)
         return torch.cat([boxes[:, :2] - reach, boxes[:, :2] + reach], 1)
 
-    return box_iou(hulls(first), hulls(second))
+    return box_iou(enclosing_boxes(first), enclosing_boxes(second))
 
 
 def oriented_proposals(

@@ -15,27 +15,27 @@ from torchvision.transforms.v2 import functional
 from torchvision.tv_tensors import BoundingBoxFormat
 
 from .._resize import resized_size
-from ..data.bands import Bands
 from ..data.labels.labels import why_unused
-from ..data.objects import Example, Object, Size
 from ..data.pixels import Pixels, to_floats
 from ..data.rasters import Raster
 from ..detector import Detector, Transform
 from ..detector.transform import rescale
-from ..export.loading.plans import Plan
-from ..export.runtime.evaluate import pixels_of
-from ..head.oriented import from_upright, hulls, turned
+from ..evaluation.report import pixels_of
+from ..head.box.oriented import enclosing_boxes, from_upright, turned
+from ..models.spec import ModelSpec
+from ..structures.annotations import Example, Object, Size
+from ..structures.bands import Bands
 from .crops import Crops
 
 Target = dict[str, Tensor]
-_MOST_OPEN = 4
+_MAX_OPEN = 4
 _JITTER = 1.25  # the most that an image is scaled up or down from its size in inference
 
 
 class Targets:
     """Turns an image's objects into what the model trains on."""
 
-    def __init__(self, model: Detector, plan: Plan) -> None:
+    def __init__(self, model: Detector, plan: ModelSpec) -> None:
         self.labels = {
             name: place + (not model.roi_heads.background_last) for place, name in enumerate(plan.class_names)
         }
@@ -95,7 +95,7 @@ def turned_by(image: Tensor, target: Target, degrees: float) -> tuple[Tensor, Ta
     boxes[:, :2] = turned(boxes[:, :2] - extent / 2, torch.tensor(degrees)) + extent / 2
     boxes[:, 4] += degrees
     kept = ((boxes[:, :2] >= 0) & (boxes[:, :2] <= extent)).all(1) & (torch.arange(len(boxes)) < len(target["boxes"]))
-    moved = {"boxes": boxes[kept], "ignore_boxes": hulls(boxes[~kept])}
+    moved = {"boxes": boxes[kept], "ignore_boxes": enclosing_boxes(boxes[~kept])}
     moved["labels"] = target["labels"][kept[: len(target["labels"])]]
     return functional.rotate(image, degrees, v2.InterpolationMode.BILINEAR, fill=image.mean((1, 2)).tolist()), moved
 
@@ -169,7 +169,7 @@ class Batches(Dataset[tuple[list[Tensor], list[Target], list[str]]]):
             else pixels_of(example.path, example.size, bands, bool(self.crops))
         )
         if self.crops:
-            self._opened = dict(list(opened.items())[1 - _MOST_OPEN :]) | {example.path: image}
+            self._opened = dict(list(opened.items())[1 - _MAX_OPEN :]) | {example.path: image}
         return image
 
     def _relit(self, image: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from .. import rotated
-from ..data.objects import Example, Object
-from ..data.windows import Window, decode, encode
+from ..structures.annotations import Example, Object
+from ..structures.masks import CroppedMask, decode, encode
 
-_LEAST_SHARE = 0.1  # of an object's box. A smaller piece is ignored
+_MIN_SHARE = 0.1  # of an object's box. A smaller piece is ignored
 _AROUND_OBJECTS = 0.75  # of the windows. The others lie anywhere
 
 
@@ -58,13 +58,13 @@ class Crops:
         if self.oriented and item.rectangle:
             moved = np.subtract(item.rectangle, [left, top, 0, 0, 0])
             shown = moved if 0 <= whole.min() <= whole.max() <= self.side else rotated.cut(moved, self.side, self.side)
-            is_scrap = np.prod(shown[2:4]) < _LEAST_SHARE * min(np.prod(moved[2:4]), self.side**2)
+            is_scrap = np.prod(shown[2:4]) < _MIN_SHARE * min(np.prod(moved[2:4]), self.side**2)
             return item.with_rectangle(shown)._replace(is_crowd=item.is_crowd or bool(is_scrap))
         box, shape, size = whole.clip(0, self.side), None, (self.side, self.side)
         if isinstance(item.shape, dict):
             part, inside = decode(item.shape).overlap(top, left, canvas := np.zeros(size, bool))
             part[...] = inside
-            shape = encode(Window(canvas, 0, 0), size)
+            shape = encode(CroppedMask(canvas, 0, 0), size)
         elif item.shape:
             outlines = [(np.reshape(outline, (-1, 2)) - [left, top]).ravel().tolist() for outline in item.shape]
             shape = item._replace(shape=outlines).run_lengths(size)
@@ -72,5 +72,5 @@ class Crops:
             inside, y, x = decode(shape)
             box = np.array([x, y, x + inside.shape[1], y + inside.shape[0]])
         points = item.keypoints and (np.reshape(item.keypoints, (-1, 3)) - [left, top, 0]).ravel().tolist()
-        is_scrap = np.prod(box[2:] - box[:2]) < _LEAST_SHARE * min(np.prod(whole[2:] - whole[:2]), self.side**2)
+        is_scrap = np.prod(box[2:] - box[:2]) < _MIN_SHARE * min(np.prod(whole[2:] - whole[:2]), self.side**2)
         return Object(item.name, box.tolist(), shape, points, item.is_crowd or bool(is_scrap))

@@ -14,28 +14,28 @@ from torchvision.ops import FrozenBatchNorm2d
 from .._files import PathLike
 from ..data.coco import result_rows
 from ..data.labels import Labels, read_labels
-from ..data.objects import KINDS, Example
 from ..data.pixels import Pixels
-from ..data.scoring import Scores
 from ..detector import Detector
-from ..export.graph.jobs import describe
+from ..evaluation.metrics import Scores
+from ..evaluation.report import match_each, scored_kinds
+from ..export.graph.inputs import describe
 from ..export.graph.onnx_file import export_onnx, quietly
-from ..export.loading.plans import KEY, Plan
-from ..export.loading.sources import neighbours_of
-from ..export.runtime.evaluate import match_each, scored_kinds
-from ..export.runtime.tiles import Grid, detect_in_tiles, finished
 from ..export.verify import run_in_torch
+from ..inference.tiles import Grid, detect_in_tiles, finished
+from ..models.sources import neighbours_of
+from ..models.spec import KEY, ModelSpec
+from ..structures.annotations import KINDS, Example
 from . import planning
+from .band_statistics import measure_bands, weigh_bands
 from .batches import Batches, Targets
 from .crops import Crops, tiles_in
 from .loop import Trainer, in_words
 from .ranks import Ranks
 from .run import Run, Settings
-from .spectra import measure_bands, weigh_bands
 
 _AXES = {"none": (), "horizontal": (0,), "both": (0, 1)}
 _PRECISIONS = ("float32", "float16", "bfloat16")
-_EPOCHS, _LEAST_STEPS = 12, 1000
+_EPOCHS, _MIN_STEPS = 12, 1000
 
 
 def train(
@@ -196,7 +196,7 @@ def _defaults(asked: Mapping[str, Any], training: list[Example], labels: Labels,
     return {
         "model": planning.default_model(training, on_gpu),
         "weights": None,
-        "steps": max(_EPOCHS * len(_drawn(training, asked.get("tile"))) // (batch * ranks.count), _LEAST_STEPS),
+        "steps": max(_EPOCHS * len(_drawn(training, asked.get("tile"))) // (batch * ranks.count), _MIN_STEPS),
         "batch": batch,
         **dict.fromkeys(("size", "tile", "bands", "value_range")),
         "flips": "horizontal" if can_flip else "none",
@@ -232,7 +232,7 @@ def _recipe(settings: Settings, ranks: Ranks) -> str:
     ) + f", and turns of up to {settings.rotation:g} degrees" * bool(settings.rotation)
 
 
-def _notes(model: Detector, plan: Plan, settings: Settings) -> dict[str, Any]:
+def _notes(model: Detector, plan: ModelSpec, settings: Settings) -> dict[str, Any]:
     """What a checkpoint holds beside the trainer's state."""
     return {
         "roihead_format": 2 if plan.mean or plan.oriented else 1,
@@ -243,7 +243,7 @@ def _notes(model: Detector, plan: Plan, settings: Settings) -> dict[str, Any]:
     }
 
 
-def _validate(model: Detector, plan: Plan, examples: list[Example], ranks: Ranks) -> dict[str, float]:
+def _validate(model: Detector, plan: ModelSpec, examples: list[Example], ranks: Ranks) -> dict[str, float]:
     """Each process takes its share of the images."""
     metadata = describe(model, plan.names_by_label(model))
     categories = {label: {"id": label, "name": name} for label, name in enumerate(plan.names_by_label(model))}

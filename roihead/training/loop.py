@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from ..data.objects import KINDS
 from ..detector import Detector
+from ..structures.annotations import KINDS
 from .batches import Batches, Target
 from .ranks import Ranks
 from .run import Run, Settings
 
 _VALIDATIONS = 10
 _SAVE_SECONDS = 300
-_WEIGHT_DECAY, _MOST_NORM = 0.05, 5.0
+_WEIGHT_DECAY, MAX_GRAD_NORM = 0.05, 5.0
 
 
 class Trainer:
@@ -117,7 +117,7 @@ class Trainer:
             self.optimiser.zero_grad()
             self.scaler.scale(own.sum()).backward()
         self.scaler.unscale_(self.optimiser)
-        norm = nn.utils.clip_grad_norm_(self.model.parameters(), _MOST_NORM)
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
         means = self.ranks.mean(own.detach().clone()).tolist()
         if not math.isfinite(sum(means)) or not (self.scaler.is_enabled() or norm.isfinite()):
             self._stop(files, bool(own.isfinite().all()))

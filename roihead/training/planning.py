@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..data.objects import Example, kinds_of
 from ..detector import Detector
-from ..export.loading.checkpoints import CHECKPOINTS, Checkpoint
-from ..export.loading.described import read_config
-from ..export.loading.plans import TIMM, Plan, anchor_sides, fit, from_timm
-from ..export.loading.sources import is_config, read_source
+from ..models.adapting import adapt_to_dataset, anchor_sides
+from ..models.checkpoints import CHECKPOINTS, Checkpoint
+from ..models.configs import read_config
+from ..models.sources import is_config, read_source
+from ..models.spec import TIMM, ModelSpec, from_timm
+from ..structures.annotations import Example, kinds_of
 from .crops import cells
 
 RANDOM = "none"  # as the weights
@@ -41,7 +42,7 @@ def is_named(source: str) -> bool:
 
 def measure(
     source: str, examples: Sequence[Example], class_names: list[str], size: int | None, tile: int | None = None
-) -> Plan:
+) -> ModelSpec:
     """`size` is the user's choice of the shorter side."""
     examples = list(cells(examples, tile)) if tile else examples
     single = [(x, example.size) for example in examples for x in example.objects if x.has_size and not x.is_crowd]
@@ -53,7 +54,7 @@ def measure(
     stretch = np.quantile([max(example.size) / min(example.size) for example in examples], 0.99)
     flat, tall = np.quantile(height / width, [0.05, 0.95])
     kinds = kinds_of(item for item, _ in single)
-    return Plan(
+    return ModelSpec(
         source,
         class_names,
         tile=tile,
@@ -67,11 +68,11 @@ def measure(
     )
 
 
-def start(plan: Plan, weights: str | None, keeps_size: bool, **of_config: Any) -> tuple[Detector, Plan]:
+def start(plan: ModelSpec, weights: str | None, keeps_size: bool, **of_config: Any) -> tuple[Detector, ModelSpec]:
     """The model to train, and the plan as its checkpoints store it. With `keeps_size`, a model's own size wins."""
     source, files = plan.source, [x for x in (weights, plan.source) if x and Path(x).suffix.lower() in CHECKPOINTS]
     weights = None if weights == RANDOM else weights or ("DEFAULT" if is_named(source) else None)
-    if earlier := Plan.of(Checkpoint.read(files[0]) if files else None):
+    if earlier := ModelSpec.of(Checkpoint.read(files[0]) if files else None):
         kept = {name: getattr(earlier, name) for name in ("source", "config", "aspect_ratios")}
         kept["oriented"] = plan.oriented or earlier.oriented
         plan = dataclasses.replace(plan, detections=max(plan.detections, earlier.detections), **kept)
@@ -102,7 +103,7 @@ def start(plan: Plan, weights: str | None, keeps_size: bool, **of_config: Any) -
         if name in has and not is_labelled:
             raise ValueError(f"{source} trains on {name}s, but the labels have none. Choose another --model")
     plan = dataclasses.replace(plan, masks="mask" in has, keypoints=plan.keypoints * ("keypoint" in has))
-    model = fit(built, plan).train()
+    model = adapt_to_dataset(built, plan).train()
     plan = dataclasses.replace(plan, oriented=model.roi_heads.oriented)
     if is_named(plan.source):
         model.to(memory_format=torch.channels_last)
@@ -112,7 +113,7 @@ def start(plan: Plan, weights: str | None, keeps_size: bool, **of_config: Any) -
     return model, plan
 
 
-def describe(model: Detector, plan: Plan) -> list[str]:
+def describe(model: Detector, plan: ModelSpec) -> list[str]:
     head, sides, transform = model.roi_heads, anchor_sides(model), model.transform
     outputs = [
         "oriented boxes" if plan.oriented else "boxes",

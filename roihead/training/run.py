@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from .._files import DRAFTS, replacing
-from ..data.plots import plot_metrics
-from ..export.format.metadata import FORMAT_VERSION, OtherFormat
-from ..export.loading.plans import KEY
+from .._files import DRAFTS, atomic_write
+from ..evaluation.plots import plot_metrics
+from ..models.spec import KEY
+from ..upgrades import FORMAT_VERSION, UnsupportedFormatError
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Run:
         except Exception as error:  # a damaged file can raise nearly anything
             raise ValueError(f"{self.checkpoint} is damaged, or not from `roihead train`") from error
         if version not in range(1, FORMAT_VERSION + 1):
-            raise OtherFormat(self.checkpoint, version)
+            raise UnsupportedFormatError(self.checkpoint, version)
         if not resume and stored["last"]["step"]:
             raise FileExistsError(f"{self.folder} holds a run. Pass --resume, or another folder with -o")
         return stored if resume else None  # one that never took a step is replaced
@@ -69,16 +69,16 @@ class Run:
         self.folder.mkdir(parents=True, exist_ok=True)
         for draft in self.folder.glob(f"{DRAFTS}*"):  # of a run that was killed
             shutil.rmtree(draft)
-        with replacing(self.folder / "settings.json") as draft:
+        with atomic_write(self.folder / "settings.json") as draft:
             draft.write_text(
                 json.dumps(dataclasses.asdict(settings) | {"plan": notes[KEY]}, indent=2), encoding="utf-8"
             )
 
     def save(self, state: Mapping[str, Any], rows: Sequence[Mapping[str, float]]) -> None:
-        with replacing(self.checkpoint) as draft, draft.open("wb") as file:
+        with atomic_write(self.checkpoint) as draft, draft.open("wb") as file:
             torch.save(state, file)
         if rows:
-            with replacing(self.folder / "metrics.csv") as draft, draft.open("w", newline="") as table:
+            with atomic_write(self.folder / "metrics.csv") as draft, draft.open("w", newline="") as table:
                 writer = csv.DictWriter(table, list(rows[-1]))
                 writer.writeheader()
                 writer.writerows(rows)

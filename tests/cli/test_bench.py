@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from roihead.export.runtime.bench import _by_part
 from support.commands import assert_succeeded, roihead, run
+
+from roihead.evaluation.bench import _by_part
 
 MODEL = Path(__file__).parents[1] / "release/format_1/detector.onnx"
 

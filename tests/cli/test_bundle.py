@@ -6,12 +6,13 @@ import subprocess
 import onnx
 import pytest
 from google.protobuf import text_format
-from roihead.export import export_onnx
-from roihead.export.format.metadata import Metadata, read_sidecar, sidecar_path
 from support.commands import assert_builds, run
 from support.models import tiny_mask_detector
 from support.onnx_models import session
 from tritonclient.grpc import model_config_pb2 as schema
+
+from roihead.export import export_onnx
+from roihead.structures.metadata import Metadata, read_sidecar, sidecar_path
 
 NAMES = ["nothing", 'say "hi" } name: "x', "back\\slash\n", "\N{SNOWMAN}"]
 TYPES = {"tensor(float)": schema.TYPE_FP32, "tensor(int32)": schema.TYPE_INT32, "tensor(uint8)": schema.TYPE_UINT8}

@@ -3,15 +3,15 @@ import os
 
 import pytest
 import torch
-from roihead.export.format.metadata import read_onnx
-from roihead.export.loading.sources import read_source
 from support.commands import assert_succeeded, python, roihead, run
 from support.compare import assert_same_detections
 from support.models import random_images, tiny_detector
 
 from roihead import cli
-from roihead._files import replacing
+from roihead._files import atomic_write
 from roihead.data.class_names import parse_class_names
+from roihead.models.sources import read_source
+from roihead.structures.metadata import read_onnx
 
 
 def test_info_and_help_import_no_framework():
@@ -183,11 +183,11 @@ def test_class_lists_that_would_shift_the_names(tmp_path, name, text, message):
 
 def test_an_output_that_is_a_link_stays_one_and_a_pipe_is_refused(tmp_path):
     (tmp_path / "latest").symlink_to("v1")
-    with replacing(tmp_path / "latest") as draft:
+    with atomic_write(tmp_path / "latest") as draft:
         draft.write_text("new")
     assert ((tmp_path / "latest").is_symlink(), (tmp_path / "v1").read_text()) == (True, "new")
     os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(OSError, match="a device or a pipe"), replacing(tmp_path / "pipe"):
+    with pytest.raises(OSError, match="a device or a pipe"), atomic_write(tmp_path / "pipe"):
         pass
 
 

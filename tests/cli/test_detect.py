@@ -4,13 +4,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from roihead.export import Predictor
-from roihead.export.runtime.masks import run_lengths
 from support.commands import roihead, run
 
 from roihead.data.coco import CocoFile
 from roihead.data.drawing import draw
 from roihead.data.images import find_images, read_image
+from roihead.export import Predictor
+from roihead.structures.mask_forms import run_lengths
 
 COLOURS = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8).repeat(8, 0).repeat(8, 1)
 GREYS = COLOURS[:, :, :1].repeat(3, 2)

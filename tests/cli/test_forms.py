@@ -14,13 +14,13 @@ import shapely
 import tifffile
 from pycocotools import mask
 from rasterio.features import rasterize
-from roihead.export import Predictor
 from support import commands
 from support.commands import python, run
 
 from roihead.data import forms
 from roihead.data.drawing import draw
 from roihead.data.video import Video
+from roihead.export import Predictor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fills the limit")
 PIXELS = np.random.default_rng(0).integers(256, size=(15, 20, 3), dtype=np.uint8).repeat(8, 0).repeat(8, 1)

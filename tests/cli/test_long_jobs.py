@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from roihead.export import Predictor
 from support.commands import assert_succeeded, python, run
+
+from roihead.export import Predictor
 
 FIRST_FORMAT = Path(__file__).parents[1] / "release/format_1"
 FRAMES = list(np.random.default_rng(0).integers(256, size=(6, 30, 40, 3), dtype=np.uint8))

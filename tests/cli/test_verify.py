@@ -10,7 +10,7 @@ from support.commands import run
 from support.models import tiny_detector
 from support.stored import RELEASE
 
-from roihead.data.comparison import pair_up
+from roihead.evaluation.comparison import pair_up
 
 SOURCE = "support.models:tiny_detector"
 

@@ -8,15 +8,15 @@ import pytest
 import torch
 import yaml
 from mmengine.config import Config
-from roihead.export import load_model
-from roihead.export.loading.checkpoints import Checkpoint
-from roihead.export.loading.configs import config_within, read_detectron2
-from roihead.export.loading.described import from_config
-from roihead.export.loading.python_configs import read_mmdetection
-from roihead.export.loading.sources import read_source
 from support.commands import run
 from support.library_cases import CONFIGS, assert_as_recorded, config_of, detector_on_bytes, weights_of
 
+from roihead.converters.detectron2.yaml_file import config_within, read_detectron2
+from roihead.converters.mmdetection.python_file import read_mmdetection
+from roihead.export import load_model
+from roihead.models.checkpoints import Checkpoint
+from roihead.models.configs import from_config
+from roihead.models.sources import read_source
 from roihead.ops.presets import DETECTRON2, MMDETECTION
 
 D2, MM, MM2 = "detectron2_mask", "mmdetection_mask", "mmdetection2_cascade"

@@ -4,12 +4,12 @@ import importlib.util
 
 import pytest
 import torch
-from roihead.export import Predictor, export_onnx
 from support import recordings
 from support.library_cases import PLAIN, assert_as_recorded, config_of, detector_on_bytes, weights_of
 from support.models import random_targets
 
 from roihead import convert
+from roihead.export import Predictor, export_onnx
 
 
 def live(name):

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 from mmengine.config import Config
-from roihead.export.loading.python_configs import read_mmdetection
 from support.commands import assert_succeeded, python
 from support.versions import declared, folder_with
+
+from roihead.converters.mmdetection.python_file import read_mmdetection
 
 CONFIGS = Path(__file__).parent / "configs"
 BASE = "model = dict(neck=dict(a=1, b=dict(c=2)), head=[dict(n=1), dict(n=2)], loss=dict(x=1))\nsizes = [(1, 2)]"

@@ -13,8 +13,6 @@ import onnx
 import pytest
 import torch
 from PIL import Image
-from roihead.export import Predictor, load_model
-from roihead.export.loading.plans import Plan, fit
 from support import recordings
 from support.commands import assert_builds, assert_succeeded, require_builder, run
 from support.library_cases import (
@@ -31,8 +29,11 @@ from support.null_cuda import assert_stays_on_the_gpu
 from torch.utils._pytree import tree_map
 
 from roihead import library_path
-from roihead.data.comparison import pair_up
-from roihead.head.oriented import from_upright
+from roihead.evaluation.comparison import pair_up
+from roihead.export import Predictor, load_model
+from roihead.head.box.oriented import from_upright
+from roihead.models.adapting import adapt_to_dataset
+from roihead.models.spec import ModelSpec
 
 # An export is slow, and these three have each library's box, mask and keypoint branches between them.
 EXPORTED_IN_CI = ("detectron2_keypoint", "mmdetection_cascade")
@@ -132,7 +133,7 @@ def test_each_family_scripts_and_learns_other_classes(name, weights):
     model = load_model(config_of(name), weights)
     assert_as_recorded(detector_on_bytes(torch.jit.script(model)), name)
     if name not in WITHOUT_RPN:
-        model = fit(model, Plan("", list("abcde"), True, 0, [], 20, None, None))
+        model = adapt_to_dataset(model, ModelSpec("", list("abcde"), True, 0, [], 20, None, None))
     images, targets = [torch.rand(3, 128, 160)] * 2, random_targets([4, 0])
     for target in targets:
         target |= {"labels": target["labels"] * 0 + model.roi_heads.num_classes - 2, "proposals": target["boxes"] + 2}

@@ -9,15 +9,15 @@ import onnx
 import pytest
 import torch
 import yaml
-from roihead.export import Predictor, export_onnx, load_model
-from roihead.export.graph.jobs import describe
-from roihead.export.loading.described import from_config, read_config
 from support.commands import run
 from support.library_cases import CONFIGS, assert_as_recorded, config_of, detector_on_bytes, weights_of
 from support.models import random_targets
 
+from roihead.export import Predictor, export_onnx, load_model
+from roihead.export.graph.inputs import describe
 from roihead.head import IoUBalancedSampler, IoULoss, OHEMSampler
-from roihead.head.regression import BalancedL1Loss
+from roihead.head.losses.regression import BalancedL1Loss
+from roihead.models.configs import from_config, read_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:the weights are random", "ignore:training does not follow")
 D2, MM = "detectron2_mask", "mmdetection_mask"

@@ -2,7 +2,6 @@ import copy
 
 import pytest
 import torch
-from roihead.export import Predictor, export_onnx
 from support.commands import assert_succeeded, python
 from support.compare import assert_same_detections, assert_same_training_step
 from support.models import (
@@ -20,6 +19,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead
 from torchvision.ops import MultiScaleRoIAlign
 
 import roihead
+from roihead.export import Predictor, export_onnx
 
 
 def one_map_backbone():

@@ -13,7 +13,7 @@ from support.datasets import HEIGHT, LAYOUTS, NAMES, SPLITS, WIDTH, coco_of, pai
 
 from roihead.data.labels import read_labels
 from roihead.data.labels.folder import stem_of
-from roihead.data.objects import kinds_of
+from roihead.structures.annotations import kinds_of
 
 
 def described(root):

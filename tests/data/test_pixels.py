@@ -6,11 +6,11 @@ import pillow_heif
 import pytest
 import tifffile
 from PIL import Image, ImageOps
-from roihead.export import Predictor
 from support.commands import roihead
 
 from roihead.data.images import read_image
 from roihead.data.pixels import read_pixels
+from roihead.export import Predictor
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*fills the limit")
 

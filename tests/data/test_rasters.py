@@ -7,10 +7,10 @@ import tifffile
 from PIL import Image
 from pycocotools import mask
 
-from roihead.data.bands import Bands
 from roihead.data.pixels import read_pixels, read_size, to_floats
 from roihead.data.rasters import Raster, open_image, overview
-from roihead.data.windows import Window, decode, encode
+from roihead.structures.bands import Bands
+from roihead.structures.masks import CroppedMask, decode, encode
 
 RANDOM = np.random.default_rng(0)
 DEEP = RANDOM.integers(100, 4096, (150, 210, 5), dtype=np.uint16)
@@ -115,7 +115,7 @@ def test_run_lengths_decode_as_pycocotools_does():
 
 
 def test_a_mask_in_an_image_of_more_than_32_bits_of_pixels():
-    inside, top, left = decode(encode(Window(np.eye(3, dtype=bool), 99_000, 98_000), (100_000, 100_000)))
+    inside, top, left = decode(encode(CroppedMask(np.eye(3, dtype=bool), 99_000, 98_000), (100_000, 100_000)))
     assert (inside.tolist(), top, left) == (np.eye(3).tolist(), 99_000, 98_000)
 
 

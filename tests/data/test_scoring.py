@@ -10,9 +10,9 @@ from pycocotools.cocoeval import COCOeval
 from support.datasets import put
 
 from roihead.data.coco import CocoFile
-from roihead.data.objects import KINDS, Object
-from roihead.data.scoring import Scores, match, mistakes
-from roihead.data.windows import Window, decode, encode
+from roihead.evaluation.metrics import Scores, match, mistakes
+from roihead.structures.annotations import KINDS, Object
+from roihead.structures.masks import CroppedMask, decode, encode
 
 
 def random_case(seed):
@@ -42,7 +42,7 @@ def random_case(seed):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_every_kind_equals_pycocotools(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr("roihead.data.scoring._MOST_PAIRS", 999)
+    monkeypatch.setattr("roihead.evaluation.metrics._MAX_PAIRS", 999)
     stored, found = random_case(seed)
     put(tmp_path / "a.json", stored)
     ours = CocoFile(tmp_path / "a.json").average_precision(found, range(4))
@@ -62,7 +62,7 @@ def test_masks_score_the_same_in_the_far_corner_of_an_image_of_more_than_32_bits
     def hits(side):
         def moved(runs):
             inside, top, left = decode(runs)
-            return encode(Window(inside, top + side - 90, left + side - 90), (side, side))
+            return encode(CroppedMask(inside, top + side - 90, left + side - 90), (side, side))
 
         objects = [
             Object(

@@ -12,12 +12,12 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from roihead.export import Predictor, export_onnx
 from support.commands import assert_succeeded
 from support.models import tiny_detector
 from support.onnx_models import session
 
 import roihead
+from roihead.export import Predictor, export_onnx
 
 ROOT = Path(__file__).parents[2]
 PIXELS = np.random.default_rng(0).integers(256, size=(70, 101, 3), dtype=np.uint8)

@@ -11,9 +11,10 @@ import pytest
 import torch
 from coco_folder import CocoFolder
 from PIL import Image, ImageDraw
-from roihead.export.loading.sources import read_source
 from support.commands import assert_succeeded
 from train import build
+
+from roihead.models.sources import read_source
 
 TESTS = Path(__file__).parents[1]
 MODEL = "support.models:tiny_mask_detector"

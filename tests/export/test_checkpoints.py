@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from roihead.export.loading.sources import read_source
 from support.models import tiny_mask_detector
 from torchvision import tv_tensors
 from torchvision.models import get_model
+
+from roihead.models.sources import read_source
 
 SOURCE = "support.models:tiny_mask_detector"
 
@@ -163,7 +164,7 @@ def test_a_whole_model_that_was_compiled_or_traced(state, tmp_path):
 
 @pytest.mark.parametrize("form", ["bare", "reference script", "whole"])
 def test_torchs_own_safe_loader_reads_the_usual_files(form, state, tmp_path, monkeypatch):
-    monkeypatch.delattr("roihead.export.loading.unpickling.Unpickler")
+    monkeypatch.delattr("roihead.models.unpickling.Unpickler")
     torch.save(tiny_mask_detector() if form == "whole" else FORMS[form](state), tmp_path / "w.pth")
     before = set(torch.serialization.get_safe_globals())
     read_source(SOURCE, str(tmp_path / "w.pth"))

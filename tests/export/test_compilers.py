@@ -6,8 +6,6 @@ import sys
 import onnx
 import pytest
 import torch
-from roihead.export import Predictor, export_onnx
-from roihead.export.graph.lean_masks import LeanMaskPredictor, use_lean_masks
 from support import cases
 from support.commands import run
 from support.compare import assert_same_detections
@@ -16,6 +14,8 @@ from torch import nn
 
 from roihead import ops
 from roihead._table import op_table
+from roihead.export import Predictor, export_onnx
+from roihead.export.graph.lean_masks import LeanMaskPredictor, use_lean_masks
 
 BATCHES = [[(40, 60)], [(70, 50), (33, 90), (64, 64)]]
 

@@ -3,13 +3,13 @@
 import onnx
 import pytest
 import torch
-from roihead.export import attach_fallbacks
-from roihead.export.graph.half import use_half
 from support.null_cuda import assert_stays_on_the_gpu
 from support.onnx_models import run_session, session
 from torch import nn
 
 from roihead import ops
+from roihead.export import attach_fallbacks
+from roihead.export.graph.half import use_half
 
 
 class Layers(nn.Module):

@@ -6,11 +6,12 @@ import onnx
 import pytest
 import torch
 from PIL import Image
+from support.commands import assert_builds, each_kind_of_plugin, python, require_builder, roihead, run
+
 from roihead.export import load_tensorrt
-from roihead.export.format.metadata import Metadata, Resize
 from roihead.export.trt import engine
 from roihead.export.trt.engine import _adapt_first_frames
-from support.commands import assert_builds, each_kind_of_plugin, python, require_builder, roihead, run
+from roihead.structures.metadata import Metadata, Resize
 
 
 @each_kind_of_plugin
@@ -72,7 +73,8 @@ def test_only_a_cast_reads_the_frames_of_a_file_of_the_first_release():
 
 def test_a_tensorrt_that_is_too_old_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(
-        "roihead.export.trt.host._import", lambda _: SimpleNamespace(__name__="tensorrt", __version__="10.2.0")
+        "roihead.inference.tensorrt.loading._import",
+        lambda _: SimpleNamespace(__name__="tensorrt", __version__="10.2.0"),
     )
     with pytest.raises(RuntimeError, match=r"10\.3 or later, and this is 10\.2"):
         load_tensorrt()

@@ -5,8 +5,6 @@ import onnx
 import pytest
 import torch
 from pycocotools import mask as rle
-from roihead.export import Predictor, export_onnx
-from roihead.export.format.metadata import ONNX_KEY, Metadata
 from support.commands import assert_builds, each_kind_of_plugin
 from support.compare import assert_same_detections
 from support.models import full_head, head_inputs, random_images, tiny_keypoint_detector, tiny_mask_detector
@@ -15,6 +13,8 @@ from support.onnx_models import run_session, session
 from torch import nn
 
 from roihead import ops
+from roihead.export import Predictor, export_onnx
+from roihead.structures.metadata import ONNX_KEY, Metadata
 
 
 @pytest.fixture(scope="module", params=["eager", "scripted"])

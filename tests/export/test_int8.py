@@ -8,15 +8,15 @@ import onnx
 import onnxruntime
 import pytest
 from PIL import Image
-from roihead.export import Predictor, export_onnx
-from roihead.export.trt.signed import use_signed
 from support.commands import assert_builds, each_kind_of_plugin, run
 from support.models import small_head, tiny_detector
 from support.null_cuda import assert_stays_on_the_gpu
 from support.onnx_models import session
 
 import roihead
-from roihead.data.comparison import TOLERANCES, pair_up
+from roihead.evaluation.comparison import TOLERANCES, pair_up
+from roihead.export import Predictor, export_onnx
+from roihead.export.trt.signed import use_signed
 
 
 @pytest.fixture(

@@ -6,7 +6,8 @@ import tracemalloc
 import numpy as np
 import pytest
 from pycocotools import mask as coco
-from roihead.export.runtime.masks import finish_masks
+
+from roihead.structures.mask_forms import finish_masks
 
 SIZE = 61, 83
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from roihead.export import attach_fallbacks, export_onnx
 from support.commands import assert_succeeded, python
 from support.compare import assert_same_detections
 from support.models import random_images, tiny_mask_detector
 from support.versions import folder_with, oldest
 
 from roihead import ops
+from roihead.export import attach_fallbacks, export_onnx
 
 FIRST_FORMAT = Path(__file__).parents[1] / "release/format_1"
 

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from roihead.export import Predictor
-from roihead.export.runtime.arrays import DeviceArray, dense_strides, host_view
-from roihead.export.runtime.cuda import Gpu
 from support.null_cuda import count, counting, there
 from support.stand_in_engine import engine_of
+
+from roihead.export import Predictor
+from roihead.inference.cuda import Gpu
+from roihead.structures.arrays import DeviceArray, dense_strides, host_view
 
 FIRST_FORMAT = Path(__file__).parents[1] / "release/format_1"
 ONE_GRAPH = {"uploads": 1, "replays": 1, "downloads": 1, "syncs": 1}

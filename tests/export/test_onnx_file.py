@@ -3,13 +3,13 @@ import copy
 import onnx
 import pytest
 import torch
-from roihead.export import Predictor, export_onnx
 from support.cases import assert_agree
 from support.commands import assert_builds, each_kind_of_plugin
 from support.models import head_inputs, small_head, tiny_detector
 from support.onnx_models import run_session, session
 
 import roihead
+from roihead.export import Predictor, export_onnx
 
 
 def signature(values):

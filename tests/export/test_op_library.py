@@ -5,8 +5,6 @@ import copy
 import onnx
 import pytest
 import torch
-from roihead.export import attach_fallbacks, export_onnx
-from roihead.export.format.metadata import ONNX_KEY, Metadata
 from support.commands import assert_builds, each_kind_of_plugin
 from support.models import head_inputs, random_targets, small_head
 from support.null_cuda import assert_stays_on_the_gpu
@@ -16,7 +14,9 @@ from torch import nn
 
 from roihead import ops
 from roihead._table import deployable_ops
+from roihead.export import attach_fallbacks, export_onnx
 from roihead.head import BoxLayers
+from roihead.structures.metadata import ONNX_KEY, Metadata
 
 
 class FixedShapes(nn.Module):

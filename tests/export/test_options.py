@@ -3,8 +3,6 @@
 import onnx
 import pytest
 import torch
-from roihead.export import Predictor, export_onnx
-from roihead.export.format.metadata import read_onnx
 from support.commands import assert_builds, each_kind_of_plugin
 from support.compare import assert_same_detections, share_matched
 from support.models import full_head, head_inputs, tiny_detector, tiny_keypoint_detector, tiny_mask_detector
@@ -12,6 +10,8 @@ from support.null_cuda import assert_stays_on_the_gpu
 from support.onnx_models import run_session, session
 
 from roihead import _native, convert
+from roihead.export import Predictor, export_onnx
+from roihead.structures.metadata import read_onnx
 
 
 def random_frames(*sizes):

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from roihead.export import Predictor, export_onnx
-from roihead.export.graph.inference import Inference
 from support.compare import assert_same_detections
 from support.models import head_inputs, random_images, small_head, tiny_detector
 from support.onnx_models import run_session, session
@@ -11,6 +9,8 @@ from torch import Tensor
 
 from roihead import RoIHead, convert
 from roihead.detector import Detector
+from roihead.export import Predictor, export_onnx
+from roihead.export.graph.inference import Inference
 
 
 class HalvesTensors(RoIHead):

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from roihead.export import Predictor, export_onnx
 from support import parts
 from support.commands import assert_builds, run
 from support.models import built_detector, full_head, head_inputs
 from support.onnx_models import run_session, session
 
 from roihead.data.coco import result_rows
+from roihead.export import Predictor, export_onnx
 from roihead.head import FocalClassifier, MaskScoring, SeesawClassifier, Suppression
 from roihead.ops import PyramidRoIAlign
 

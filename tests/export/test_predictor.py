@@ -5,12 +5,12 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from roihead.export import Predictor
 from support.commands import assert_succeeded, python
 from support.compare import assert_same_detections
 from support.models import random_images, tiny_detector
 
 from roihead import _native
+from roihead.export import Predictor
 
 
 @pytest.mark.parametrize("sizes", [[(96, 96)], [(50, 300), (427, 640), (131, 77)], [(40, 60)] * 8])

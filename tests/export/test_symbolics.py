@@ -3,13 +3,13 @@
 import onnx
 import pytest
 import torch
-from roihead.export import attach_fallbacks
 from support import cases
 from support.models import head_inputs, small_head
 from support.onnx_models import run_session, session
 from torch import nn
 
 from roihead._table import op_table
+from roihead.export import attach_fallbacks
 from roihead.ops import MultiScaleRoIAlign
 
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from roihead.export import Predictor
-from roihead.export.runtime.tiles import Grid, detect_in_tiles, finished
 from support.commands import assert_succeeded, python, run
 from support.mosaics import deep_copy, mosaic
 
 import roihead
-from roihead.data.windows import decode
+from roihead.export import Predictor
+from roihead.inference.tiles import Grid, detect_in_tiles, finished
+from roihead.structures.masks import decode
 
 KINDS = {"boxes": "boxes", "masks": "masks", "keypoints": "points"}
 

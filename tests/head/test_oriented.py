@@ -9,7 +9,7 @@ from support.op_inputs.tensors import random_boxes, turned
 
 from roihead import RoIHead, ops, rotated
 from roihead.head import IoULoss, RotatedIoULoss, Suppression
-from roihead.head.oriented import MidpointCoder, OrientedCoder, by_long_side, hulls, scaled
+from roihead.head.box.oriented import MidpointCoder, OrientedCoder, by_long_side, enclosing_boxes, scaled
 
 ODD = [[30, 20, 40, 1e-3, 33], [30, 20, 10, 10, 45], [30, 20, 10, 10, 0], [9, 9, 4, 8, 90], [5, 6, 7, 8, 36e5 + 30]]
 
@@ -68,7 +68,7 @@ def test_torch_and_numpy_agree_with_moving_the_corners():
     pytest.importorskip("shapely")
     boxes = some_boxes()
     corners = rotated.to_corners(boxes)
-    np.testing.assert_allclose(hulls(boxes), np.hstack([corners.min(1), corners.max(1)]), atol=1e-3)
+    np.testing.assert_allclose(enclosing_boxes(boxes), np.hstack([corners.min(1), corners.max(1)]), atol=1e-3)
     np.testing.assert_allclose(by_long_side(boxes), rotated.by_long_side(boxes), atol=1e-4)
     assert_same_corners(rotated.to_corners(scaled(boxes, 2.5, 2.5)), corners * 2.5)
     np.testing.assert_allclose(scaled(boxes, 2, 3), rotated.scaled(boxes.numpy(), 2, 3), rtol=1e-5, atol=1e-4)

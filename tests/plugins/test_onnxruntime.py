@@ -3,11 +3,11 @@
 import onnx
 import pytest
 import torch
-from roihead.export import attach_fallbacks
 from support.cases import arguments, as_deployed, assert_agree, each_case, split, twin
 from support.onnx_models import one_node_model, run_session, session
 
 from roihead import ops
+from roihead.export import attach_fallbacks
 
 
 @each_case(deployable=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
+
 from roihead.export import Predictor, load_model
 
 pytestmark = [pytest.mark.not_emulated, pytest.mark.filterwarnings("ignore:.*fills the limit")]

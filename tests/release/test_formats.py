@@ -8,10 +8,6 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
-from roihead.export import Predictor, load_model
-from roihead.export.graph.onnx_file import export_onnx
-from roihead.export.metadata import FORMAT_VERSION, Metadata, read_sidecar
-from roihead.export.sources import read_source
 from support.cases import assert_agree
 from support.commands import assert_builds, each_kind_of_plugin, run
 from support.compare import assert_same_detections
@@ -22,6 +18,11 @@ from support.stored import NAMES
 
 from roihead import _native
 from roihead._table import deployable_ops
+from roihead.export import Predictor, load_model
+from roihead.export.graph.onnx_file import export_onnx
+from roihead.models.sources import read_source
+from roihead.structures.metadata import Metadata, read_sidecar
+from roihead.upgrades import FORMAT_VERSION
 
 FOLDER = Path(__file__).parent / "format_1"
 FACTORY = "support.models:tiny_mask_detector"

@@ -8,11 +8,23 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-# Each may import those before it. The first is roihead's top-level modules.
-LAYERS = ["base", "reference", "ops", "head", "detector", "converters", "export"]
-LAYERS.insert(1, "data")
-LAYERS.append("cli")
-LAYERS.insert(-1, "training")
+# Each may import those after it. "base" stands for roihead's top-level modules.
+LAYERS = [
+    "cli",
+    "training",
+    "export",
+    "evaluation",
+    "inference",
+    "models",
+    "converters",
+    "detector",
+    "head",
+    "ops",
+    "reference",
+    "data",
+    "structures",
+    "base",
+]
 
 
 def layer_of(module):
@@ -32,7 +44,7 @@ def imported(source, package):
 def wrong_way(source, package):
     """No layer imports the twins either, since they are the tests' oracle."""
     own = layer_of(package)
-    allowed = {own, *LAYERS[: LAYERS.index(own)]} - ({"reference"} - {own})
+    allowed = {own, *LAYERS[LAYERS.index(own) :]} - ({"reference"} - {own})
     ours = [name for name in imported(source, package) if name.split(".")[0] == "roihead"]
     return [name for name in ours if layer_of(name) not in allowed]
 

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from roihead.export import Predictor
 from support.commands import assert_succeeded, python
 from support.models import random_images
 from support.stored import RELEASE
+
+from roihead.export import Predictor
 
 DETECTOR = RELEASE / "format_1" / "detector"
 

@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from roihead.export import Predictor, build_engine, export_onnx
-from roihead.export.format.metadata import Metadata
 from support.commands import assert_succeeded, python, require_builder
 from support.models import small_head, tiny_detector
 from support.stored import RELEASE
@@ -19,6 +17,8 @@ from support.stored import RELEASE
 import roihead
 from roihead import ops
 from roihead.data.images import read_image
+from roihead.export import Predictor, build_engine, export_onnx
+from roihead.structures.metadata import Metadata
 
 MAP, BOXES, ONE = torch.ones(1, 1, 4, 4), torch.zeros(1, 4), torch.zeros(1, dtype=torch.int32)
 DETECTOR = RELEASE / "format_1" / "detector.onnx"

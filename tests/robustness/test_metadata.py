@@ -2,8 +2,9 @@ import json
 import re
 
 import pytest
-from roihead.export.format.metadata import Metadata
 from support.metadata_fuzz import ABSENT, INTACT, ODD, changed, lighten, places, use
+
+from roihead.structures.metadata import Metadata
 
 
 def test_any_odd_value_in_any_place_is_taken_or_refused(tmp_path, monkeypatch):

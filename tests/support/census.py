@@ -73,10 +73,9 @@ def tell(library, output):
 
 def obstacle(path, shapes, has_run):
     """What keeps a config from counting, if anything."""
-    from roihead.export.loading.described import describe, read_config
-
     from roihead.converters.builder import build, stored_keys
     from roihead.converters.settings import UnsupportedSetting
+    from roihead.models.configs import describe, read_config
 
     try:
         description = describe(path, read_config(path))

@@ -4,10 +4,10 @@ import pickle
 from pathlib import Path
 
 import numpy as np
-from roihead.export import Predictor, load_tensorrt
-from roihead.export.runtime.masks import run_lengths
 
-from roihead.data.comparison import TOLERANCES, pair_up
+from roihead.evaluation.comparison import TOLERANCES, pair_up
+from roihead.export import Predictor, load_tensorrt
+from roihead.structures.mask_forms import run_lengths
 
 
 def assert_finds_what_was_recorded(detect, recorded):

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from roihead.export.runtime.masks import run_lengths
 
-from roihead.data.comparison import pair_up
+from roihead.evaluation.comparison import pair_up
+from roihead.structures.mask_forms import run_lengths
 
 from . import recordings
 

@@ -8,11 +8,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+
 from roihead.export import bundle
-from roihead.export.format import limits
-from roihead.export.format.metadata import Metadata
-from roihead.export.runtime import images, on_host
 from roihead.export.trt import engine
+from roihead.inference import inputs, on_host
+from roihead.structures import limits
+from roihead.structures.metadata import Metadata
 
 INTACT = json.loads((Path(__file__).parents[1] / "release/format_1/sidecar.json").read_text())
 INTACT["builder"]["name"] = "tensorrt"
@@ -52,7 +53,7 @@ def use(text, folder):
     with contextlib.suppress(ValueError):
         if metadata.kind == "detector":
             frame = np.zeros((5, 7, 3), np.uint8)
-            on_host.make_inputs(images.Batch.plan([frame], metadata, (1, 1, 1, 1), False, False))
+            on_host.make_inputs(inputs.Batch.plan([frame], metadata, (1, 1, 1, 1), False, False))
     (folder / "m.engine").touch()
     (folder / "m.engine.json").write_text(text)
     with contextlib.suppress(ValueError):
@@ -62,7 +63,7 @@ def use(text, folder):
 
 def lighten(set_attribute):
     """Keeps each try quick: no large batch is filled, and no library copied."""
-    set_attribute(limits, "MOST_INPUT_VALUES", 2**18)
+    set_attribute(limits, "MAX_INPUT_VALUES", 2**18)
     set_attribute(bundle, "library_path", lambda runtime: __file__)
 
 

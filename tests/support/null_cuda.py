@@ -100,9 +100,9 @@ def check_placement(path):
     """No node on the CPU touches data, nothing is copied or awaited in mid-graph, and a call is one CUDA graph."""
     import onnx
     import onnxruntime
-    from roihead.export import Predictor
 
     import roihead
+    from roihead.export import Predictor
 
     os.environ["NULL_CUDA_IDLE"] = "1"
     options = onnxruntime.SessionOptions()

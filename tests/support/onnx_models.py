@@ -4,12 +4,12 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from roihead.export import attach_fallbacks
-from roihead.export.format.metadata import ONNX_KEY, Metadata, Resize
 
 import roihead
 from roihead._table import op_table
+from roihead.export import attach_fallbacks
 from roihead.ops._library import dtype_name
+from roihead.structures.metadata import ONNX_KEY, Metadata, Resize
 
 ELEMENT_TYPES = {
     torch.float16: onnx.TensorProto.FLOAT16,

@@ -187,7 +187,7 @@ class PythonPlugin:
 
     @classmethod
     def creator(cls, op):
-        from roihead.export.trt.python_plugins import _creator_class
+        from roihead.inference.tensorrt.python_plugins import _creator_class
 
         return _creator_class(cls.trt)(op_table()[op])
 

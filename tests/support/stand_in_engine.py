@@ -12,10 +12,10 @@ from unittest import mock
 
 import numpy as np
 import onnxruntime
-from roihead.export.format.metadata import read_onnx, sidecar_path
-from roihead.export.runtime.arrays import host_view
 
 import roihead
+from roihead.structures.arrays import host_view
+from roihead.structures.metadata import read_onnx, sidecar_path
 
 PROFILE = [(1, 3, 32, 32), (1, 3, 96, 160), (4, 3, 160, 160)]
 _DTYPES = {"tensor(float)": "FLOAT", "tensor(int32)": "INT32", "tensor(uint8)": "UINT8"}
@@ -98,5 +98,5 @@ def engine_of(onnx_path, folder, runtime="tensorrt", profile=PROFILE):
         **{name: getattr(tensorrt_rtx, name) for name in dir(tensorrt_rtx) if name[0] != "_"}
     )
     trt.__name__, trt.Runtime = runtime, lambda logger: loader
-    with mock.patch("roihead.export.runtime.engine_runner.load_tensorrt", return_value=trt):
+    with mock.patch("roihead.inference.runners.engine.load_tensorrt", return_value=trt):
         yield path

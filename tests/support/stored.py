@@ -11,13 +11,15 @@ import zipfile
 from pathlib import Path
 
 import torch
-from roihead.export import export_onnx
-from roihead.export.format.metadata import FORMAT_VERSION, sidecar_path
-from roihead.export.graph.torchscript import export_torchscript
-from roihead.export.loading.plans import KEY, Plan, fit
 
 import roihead
 from roihead._table import deployable_ops
+from roihead.export import export_onnx
+from roihead.export.graph.torchscript import export_torchscript
+from roihead.models.adapting import adapt_to_dataset
+from roihead.models.spec import KEY, ModelSpec
+from roihead.structures.metadata import sidecar_path
+from roihead.upgrades import FORMAT_VERSION
 
 from . import cases, op_inputs
 from .commands import assert_builds
@@ -94,10 +96,15 @@ def add_new_ops(folder, name):
 def write_format_2(folder):
     """A detector with bands and a range, an oriented one, and the checkpoints of their runs."""
     folder.mkdir()
-    plan = Plan(FACTORY, ["cat", "dog"], True, 0, [0.5, 1, 2], 100, None, None, bands=[5, 1], value_range=[100, 4100])
+    plan = ModelSpec(
+        FACTORY, ["cat", "dog"], True, 0, [0.5, 1, 2], 100, None, None, bands=[5, 1], value_range=[100, 4100]
+    )
     plan = dataclasses.replace(plan, mean=[0.5, 0.4], std=[0.2, 0.3])
     torch.manual_seed(0)
-    model, image = fit(tiny_mask_detector(), plan).eval(), torch.randint(4096, (24, 32, 5)).to(torch.uint16)
+    model, image = (
+        adapt_to_dataset(tiny_mask_detector(), plan).eval(),
+        torch.randint(4096, (24, 32, 5)).to(torch.uint16),
+    )
     stored = {"model": model.state_dict(), "roihead_format": 2, KEY: dataclasses.asdict(plan)}
     torch.save(stored, folder / "checkpoint.pth")
     export_onnx(model, folder / "detector.onnx", class_names=plan.names_by_label(model))
@@ -111,9 +118,9 @@ def write_format_2(folder):
 
 @torch.no_grad()
 def write_oriented(folder):
-    plan = Plan("support.runs:upright_detector", ["cat"], False, 0, [0.5, 1, 2], 5, None, None, oriented=True)
+    plan = ModelSpec("support.runs:upright_detector", ["cat"], False, 0, [0.5, 1, 2], 5, None, None, oriented=True)
     torch.manual_seed(0)
-    model, image = fit(upright_detector(), plan).eval(), torch.rand(3, 24, 32)
+    model, image = adapt_to_dataset(upright_detector(), plan).eval(), torch.rand(3, 24, 32)
     expected = {name: value[:5].clone() for name, value in model([image])[0].items()}
     stored = {"model": model.state_dict(), "roihead_format": 2, KEY: dataclasses.asdict(plan)}
     torch.save(stored | {"image": image, "detections": expected}, folder / "oriented.pth")

@@ -4,12 +4,12 @@ import dataclasses
 
 import pytest
 import torch
-from roihead.export.loading.plans import anchor_sides
 from support.datasets import LAYOUTS, put, written
 from support.models import built_detector
 
 from roihead.data.labels import read_labels
-from roihead.data.objects import Example, Object
+from roihead.models.adapting import anchor_sides
+from roihead.structures.annotations import Example, Object
 from roihead.training import planning
 from roihead.training.batches import Batches, Targets
 

@@ -10,16 +10,16 @@ import pytest
 import tifffile
 import torch
 from pycocotools import mask
-from roihead.export import Predictor, load_model
 from support.commands import run
 from support.datasets import SPLITS, coco_of, painted, put, written
 from support.mosaics import deep_copy
 
 import roihead
 from roihead.data.labels import read_labels
-from roihead.data.objects import Example, Object
+from roihead.export import Predictor, load_model
+from roihead.structures.annotations import Example, Object
+from roihead.training.band_statistics import measure_bands, telling_mix, weigh_bands
 from roihead.training.crops import Crops
-from roihead.training.spectra import measure_bands, telling_mix, weigh_bands
 
 NOISE = np.random.default_rng(0)
 

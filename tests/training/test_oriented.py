@@ -10,8 +10,6 @@ import shapely
 import torch
 from PIL import Image, ImageDraw
 from pycocotools import mask
-from roihead.export import Predictor, export_onnx, load_model
-from roihead.export.runtime.tiles import Grid, detect_in_tiles
 from support.commands import assert_builds, run
 from support.compare import assert_same_detections
 from support.datasets import put
@@ -21,8 +19,10 @@ from support.null_cuda import assert_stays_on_the_gpu
 import roihead
 from roihead import rotated
 from roihead.data.labels import read_labels
-from roihead.data.objects import Example, Object
-from roihead.data.scoring import Scores, match
+from roihead.evaluation.metrics import Scores, match
+from roihead.export import Predictor, export_onnx, load_model
+from roihead.inference.tiles import Grid, detect_in_tiles
+from roihead.structures.annotations import Example, Object
 from roihead.training.batches import flipped, turned_by
 from roihead.training.crops import Crops
 
@@ -193,7 +193,7 @@ def test_long_objects_side_by_side_stay_apart_in_tiles(angle):
     sin, cos = np.sin(np.radians(angle)), np.cos(np.radians(angle))
     steps = (np.indices((41, 9)).reshape(2, -1).T - [20, 4]) * [28, 170]
     ships = np.array([[*centre, 160, 24, angle] for centre in steps @ [[sin, cos], [cos, -sin]] + 400])
-    ships = ships[(np.abs(rotated.hulls(ships) - 400) < 400).all(1)]
+    ships = ships[(np.abs(rotated.enclosing_boxes(ships) - 400) < 400).all(1)]
     grid, found = Grid((800, 800), 256, 0.2), []
     for top, left in map(grid.corner, range(len(grid))):
         parts = (shapely.Polygon(x) & shapely.box(0, 0, 256, 256) for x in rotated.to_corners(ships) - [left, top])

@@ -16,7 +16,6 @@ import torch
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from roihead.export import load_model
 from support import commands
 from support.commands import assert_succeeded, run
 from support.datasets import LAYOUTS, SPLITS, coco_of, put, written
@@ -24,6 +23,7 @@ from support.models import built_detector
 
 import roihead
 from roihead.data.labels import read_labels
+from roihead.export import load_model
 
 TESTS = Path(__file__).parents[1]
 TINY = "support.runs:small_detector"

@@ -164,8 +164,8 @@ def oriented_proposals(
         boxes, fit = _with_usable(_decode_midpoints(g, anchors, offsets, max_log_scale), min_size)
         centre, sides, radians = boxes.narrow(0, 2), boxes.narrow(2, 4), boxes.narrow(4, 5) / _DEGREES
         reach = (sides * g.Abs(g.Cos(radians)) + sides.take([1, 0], axis=2) * g.Abs(g.Sin(radians))) * 0.5
-        hulls = g.Where(fit.unsqueeze(2), g.Concat(centre - reach, centre + reach, axis=2), 0.0)
-        return boxes, survives_nms(g, hulls, ranks, usable & fit, [iou_threshold], max_proposals)
+        enclosing_boxes = g.Where(fit.unsqueeze(2), g.Concat(centre - reach, centre + reach, axis=2), 0.0)
+        return boxes, survives_nms(g, enclosing_boxes, ranks, usable & fit, [iou_threshold], max_proposals)
 
     limits = top_per_level, max_proposals, score_threshold
     return proposals.select(g, images, maps, cell_anchors, strides, *limits, len(coder_weights), keep)

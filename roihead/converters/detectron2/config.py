@@ -11,9 +11,9 @@ from torch import Tensor
 from ...detector.backbones.convolutions import Deformable
 from ...detector.backbones.resnet import DEPTHS, Bottleneck, ResNet, Stage, basic_block
 from ...detector.necks.pyramids import FPN
+from ...head.box.oriented import OrientedCoder, from_upright
+from ...head.branches.point_rend import PointRend
 from ...head.layers import ConvFcLayers, Style
-from ...head.oriented import OrientedCoder, from_upright
-from ...head.point_rend import PointRend
 from ...ops import PyramidRoIAlign
 from ...ops.presets import DETECTRON2, just_above
 from ..description import Description, Head, Masks, Part, Proposer

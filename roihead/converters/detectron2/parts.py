@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ...detector import Transform
 from ...head import IoULoss, Sampler, SigmoidClassifier, SmoothL1Loss
+from ...head.box.oriented import OrientedCoder
+from ...head.box.predictors import ClassAndBox
 from ...head.layers import ChannelNorm, FixedBatchNorm, Norm
-from ...head.oriented import OrientedCoder
-from ...head.predictors import ClassAndBox
 from ...ops import PyramidRoIAlign
 from ...ops.oriented import MAX_ANGLES
 from ...ops.presets import DETECTRON2

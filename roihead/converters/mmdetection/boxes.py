@@ -7,10 +7,10 @@ from torch import nn
 
 from ...detector.backbones.resnet import DEPTHS, Stage
 from ...head import Classifier, SeesawClassifier, SigmoidClassifier
-from ...head.double import DoubleLayers
+from ...head.box.double import DoubleLayers
+from ...head.box.predictors import ClassAndBox, NormalisedLinear
 from ...head.layers import PLAIN, ConvFcLayers
 from ...head.poolers import AllLevels, DeformablePooler
-from ...head.predictors import ClassAndBox, NormalisedLinear
 from ...ops import PyramidRoIAlign
 from ..description import BoxStage, Part
 from ..parts import as_it_is, shared_stage

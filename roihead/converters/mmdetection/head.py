@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from ...detector.necks.context import Semantic, WholeImage
-from ...head.double import DoublePooler
-from ...head.hybrid import WithContext, WithRelay
+from ...head.box.double import DoublePooler
+from ...head.branches.hybrid import WithContext, WithRelay
 from ...ops import PyramidRoIAlign
 from ..description import Head, Part
 from ..parts import as_it_is

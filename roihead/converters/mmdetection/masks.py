@@ -4,8 +4,8 @@ import functools
 import math
 
 from ...head import MaskScoring
-from ...head.point_rend import PointRend
-from ...head.predictors import NormalisedConv2d
+from ...head.box.predictors import NormalisedConv2d
+from ...head.branches.point_rend import PointRend
 from ...ops import PyramidRoIAlign
 from ..description import Masks, Part
 from ..settings import Settings

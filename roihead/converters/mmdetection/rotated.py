@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ...head.oriented import MidpointCoder, OrientedCoder
+from ...head.box.oriented import MidpointCoder, OrientedCoder
 from ...ops.presets import MMDETECTION, Preset
 from ..settings import Settings, four
 from .layers import type_of

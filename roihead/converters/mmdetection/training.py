@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from ...head import IoUBalancedSampler, IoULoss, OHEMSampler, Sampler, SmoothL1Loss
-from ...head.regression import BalancedL1Loss
+from ...head.losses.regression import BalancedL1Loss
 from ..settings import Settings
 from .layers import type_of
 

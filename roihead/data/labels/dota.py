@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import rotated
 from ..._files import read_text
-from ..objects import Object
+from ...structures.annotations import Object
 from .folder import CLASS_LISTS, Folder
 from .labels import Labels, numbers
 
@@ -49,5 +49,7 @@ def _objects(path: str) -> list[Object]:
     rectangles = rotated.from_corners(np.reshape(corners, (-1, 4, 2)))
     return [
         item._replace(box=box, rectangle=rectangle)
-        for item, box, rectangle in zip(objects, rotated.hulls(rectangles).tolist(), rectangles.tolist(), strict=True)
+        for item, box, rectangle in zip(
+            objects, rotated.enclosing_boxes(rectangles).tolist(), rectangles.tolist(), strict=True
+        )
     ]

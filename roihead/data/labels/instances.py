@@ -11,10 +11,10 @@ from PIL import Image
 from pycocotools import mask
 from tqdm import tqdm
 
-from ..bands import AS_STORED
-from ..objects import Object
+from ...structures.annotations import Object
+from ...structures.bands import AS_STORED
+from ...structures.masks import decode, rings
 from ..pixels import is_tiff, read_samples
-from ..windows import decode, rings
 from .folder import Folder
 from .labels import Labels
 

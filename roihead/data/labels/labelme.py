@@ -13,7 +13,7 @@ from PIL import Image
 from pycocotools import mask
 
 from ..._files import read_text
-from ..objects import Example, Object, outlined
+from ...structures.annotations import Example, Object, outlined
 from .folder import Folder
 from .labels import UNUSED, Labels, numbers
 

@@ -8,13 +8,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..objects import Example, Object, Size, kinds_of
+from ...structures.annotations import Example, Object, Size, kinds_of
 from ..pixels import read_size
 from .folder import Folder, stem_of
 
 HELD_OUT = 0.2
 UNUSED = "unused"  # in place of a split, for the files that belong to none
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 class Labels:
@@ -159,4 +159,4 @@ def numbers(values: Sequence[Any]) -> list[float]:
 
 def some(names: Sequence[str]) -> str:
     names = list(dict.fromkeys(names))
-    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+    return ", ".join(names[:_MAX_NAMED]) + f" and {len(names) - _MAX_NAMED:,} more" * (len(names) > _MAX_NAMED)

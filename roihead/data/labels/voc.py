@@ -5,7 +5,7 @@ import re
 from xml.etree import ElementTree
 
 from ..._files import read_text
-from ..objects import Object
+from ...structures.annotations import Object
 from .folder import Folder, split_named, stem_of
 from .labels import UNUSED, Labels, numbers
 

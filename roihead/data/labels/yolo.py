@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from ..._files import read_text
-from ..objects import Object, Size, outlined
+from ...structures.annotations import Object, Size, outlined
 from .folder import CLASS_LISTS, Folder, split_named
 from .labels import UNUSED, Labels, numbers
 

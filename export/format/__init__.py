@@ -1,1 +1,0 @@
-"""What a stored file says about itself. No torch."""

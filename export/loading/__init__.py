@@ -1,1 +1,0 @@
-"""From a name, a config or a checkpoint to a model."""

@@ -1,1 +1,0 @@
-"""Predictor, its runners and its masks. No torch."""

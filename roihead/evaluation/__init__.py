@@ -1,0 +1,1 @@
+"""Scores and times a model. No torch."""

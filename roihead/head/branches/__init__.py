@@ -1,0 +1,1 @@
+"""What runs on each detection: masks, keypoints and custom branches."""

@@ -1,0 +1,65 @@
+"""The protocol of a branch: what runs on each detection, and trains on the foreground."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ..sampling.samples import Samples
+
+KINDS = ("values", "points", "boxes", "masks")
+
+
+class RoIs(NamedTuple):
+    """The N rows that a branch runs on: detections or, in training, foreground samples. Some may be padding."""
+
+    boxes: Tensor  # [N, 4]
+    image_index: Tensor  # [N] integers
+    labels: Tensor  # [N] int64: in training the true ones
+    scores: Tensor  # [N], for those labels and without gradient
+
+
+class Branch(nn.Module):
+    """Subclass it, and override `forward` and, if it trains, `losses`.
+
+    Each output and target has a kind, which says how it follows a resize or a flip of the image:
+        "values" stay as they are.
+        "points" are [..., 2 or more], with x and y in pixels first.
+        "boxes" are [..., 4].
+        "masks" are [N, H, W] of bool or uint8 in a target, and in an output probabilities [N, M, M] within each box.
+
+    Args:
+        outputs: the kind of each, by name. One named "scores" replaces the detections' scores.
+        targets: the kind of each that it needs, by its key in the targets. Each has a row for every object.
+        mask_size: the side M at which `losses` gets the targets that are masks.
+    """
+
+    def __init__(
+        self, outputs: Mapping[str, str], targets: Mapping[str, str] | None = None, mask_size: int = 28
+    ) -> None:
+        super().__init__()
+        # Tuples, since TorchScript unrolls loops over those.
+        self.output_kinds, self.target_kinds = tuple(outputs.items()), tuple((targets or {}).items())
+        for name, kind in self.output_kinds + self.target_kinds:
+            if kind not in KINDS:
+                raise ValueError(f"the kind of {name!r} must be one of {', '.join(KINDS)}, not {kind!r}")
+        self.mask_size = mask_size
+        self.is_long_form = True  # see "Note: markers" in stage.py
+
+    def forward(self, features: list[Tensor], rois: RoIs, earlier: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Its outputs, each with a row for every RoI. `earlier` has those of the branches before it.
+
+        Any that it has not declared reach only its own `losses`.
+        """
+        raise NotImplementedError("a Branch must override forward")
+
+    def losses(self, outputs: dict[str, Tensor], targets: dict[str, Tensor], samples: Samples) -> dict[str, Tensor]:
+        """Its losses by name.
+
+        Args:
+            outputs: all that `forward` gave, and the earlier branches'.
+            targets: the row of each sample's object. Masks are [S, M, M] within the samples' boxes, and come with
+                NAME_area [S]: how many pixels each has within its object's own box.
+        """
+        none: dict[str, Tensor] = {}
+        return none

@@ -1,0 +1,1 @@
+"""The classification and box regression losses."""

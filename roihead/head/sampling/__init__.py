@@ -1,0 +1,1 @@
+"""Matches boxes to objects, and draws the ones to train on."""

@@ -1,0 +1,1 @@
+"""Runs an exported model: `Predictor`, its runners, tiling and batch jobs. No torch."""

@@ -1,0 +1,1 @@
+"""Loads TensorRT and registers the plugins."""

@@ -1,0 +1,78 @@
+"""Brings files that an earlier release stored up to the current format. No other module knows an old format.
+
+Nothing here imports torch or onnx at the top, since deployment has no torch and training needs no onnx.
+"""
+
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ._files import PathLike
+
+if TYPE_CHECKING:
+    import onnx
+
+FORMAT_VERSION = 2  # the newest. A file states the oldest format whose readers would use it correctly
+
+
+class UnsupportedFormatError(ValueError):
+    """Raised for a file that a later release wrote."""
+
+    def __init__(self, source: PathLike, version: object) -> None:
+        super().__init__(
+            f"{source} has format {version!r:.20}, and this roihead reads {FORMAT_VERSION}. Upgrade roihead"
+        )
+
+
+def check_format(source: PathLike, version: object) -> None:
+    """Refuses a file whose format this release does not know."""
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise UnsupportedFormatError(source, version)
+
+
+def rename_overloads(model: "onnx.ModelProto") -> bool:
+    """Gives each overload of a function a name of its own, in place. Returns whether there were any.
+
+    Format 1 tells the fallback bodies of one op apart by `overload`, which ONNX Runtime ignores before 1.27. The renamed
+    nodes no longer match the op library, so this is only for a session without it.
+    """
+    overloaded = [function for function in model.functions if function.overload]
+    for function in overloaded:
+        function.name = f"{function.name}_{function.overload}"
+        function.ClearField("overload")
+    for node in _all_nodes(model.graph):
+        if node.overload:
+            node.op_type = f"{node.op_type}_{node.overload}"
+            node.ClearField("overload")
+    return bool(overloaded)
+
+
+def _all_nodes(graph: "onnx.GraphProto") -> Iterator["onnx.NodeProto"]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _all_nodes(attribute.g)
+
+
+def adapt_frames_for_tensorrt(graph: "onnx.GraphProto") -> None:
+    """Rewrites, in place, the standard nodes that resize frames in format 1 and that TensorRT cannot parse."""
+    import onnx
+
+    shapes = [node for node in graph.node if node.op_type == "Shape" and node.input[0] == "frames"]
+    for node in shapes:  # only a Cast may read uint8
+        node.input[0] = "frames.floats"
+    if shapes:
+        graph.node.insert(0, onnx.helper.make_node("Cast", ["frames"], ["frames.floats"], to=onnx.TensorProto.FLOAT))
+    for node in graph.node:
+        if node.name == "frames.lost_pixel":  # it follows the rounding of doubles, which TensorRT lacks
+            node.op_type = "Identity"
+            del node.input[:2]
+        for attribute in node.attribute:
+            if attribute.name == "antialias" and attribute.i and node.output[0].startswith("frames."):
+                attribute.i = 0
+                warnings.warn(
+                    "TensorRT cannot antialias, so this engine shrinks large frames more coarsely than detectron2 "
+                    "does. For the same detections, export the model again",
+                    stacklevel=3,
+                )
