@@ -1,7 +1,7 @@
-"""Each op again in plain, slow PyTorch: its specification, and the tests' oracle.
+"""The reference implementations: each op in plain, slow PyTorch. They define the ops, and the tests compare with them.
 
-A twin has the name and the arguments of its op in `torch.ops.roihead`, except for `channels_last`. The backward ops'
-twin is autograd through the forward one.
+Each has the name and the arguments of its op in `torch.ops.roihead`, except for `channels_last`. `roihead.ops`
+documents the arguments and the shape letters. The reference for a backward op is autograd through its forward op.
 """
 
 from .deform_columns import deform_columns

@@ -1,4 +1,4 @@
-"""The steps that detections and proposals share."""
+"""Steps on upright boxes that several ops share: overlap, decoding, clipping and greedy NMS."""
 
 import math
 from collections.abc import Callable
@@ -6,53 +6,80 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-
-def box_iou(a: Tensor, b: Tensor) -> Tensor:
-    """[N, M] for boxes [N, 4] and [M, 4]."""
-    a = a[:, None]
-    intersection = (torch.minimum(a[..., 2:], b[:, 2:]) - torch.maximum(a[..., :2], b[:, :2])).clamp(min=0).prod(-1)
-    return intersection / ((a[..., 2:] - a[..., :2]).prod(-1) + (b[:, 2:] - b[:, :2]).prod(-1) - intersection)
+# From N boxes and M boxes to their [N, M] overlaps.
+IouFunction = Callable[[Tensor, Tensor], Tensor]
 
 
-def decode(
+def box_area(boxes: Tensor) -> Tensor:
+    """Returns the areas [N] of boxes [N, 4]."""
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def intersection_area(boxes1: Tensor, boxes2: Tensor) -> Tensor:
+    """Returns the area [N, M] that each pair of boxes [N, 4] and [M, 4] shares."""
+    top_left = torch.maximum(boxes1[:, None, :2], boxes2[:, :2])
+    bottom_right = torch.minimum(boxes1[:, None, 2:], boxes2[:, 2:])
+    return (bottom_right - top_left).clamp(min=0).prod(2)
+
+
+def box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
+    """Returns the IoU [N, M] of each pair of boxes [N, 4] and [M, 4]."""
+    intersection = intersection_area(boxes1, boxes2)
+    union = box_area(boxes1)[:, None] + box_area(boxes2) - intersection
+    return intersection / union
+
+
+def decode_boxes(
     references: Tensor,
     deltas: Tensor,
-    image_size: Tensor,
     coder_weights: list[float],
     coder_means: list[float],
     max_log_scale: float,
     clamp_both_signs: bool,
-    min_size: float,
-) -> tuple[Tensor, Tensor]:
-    """The [N, 4] boxes, clipped to the image, and [N] which of them are finite and large enough."""
+) -> Tensor:
+    """Moves and scales the anchors or proposals `references` [N, 4] by `deltas` [N, 4]."""
     references = references.float()
+    reference_size = references[:, 2:] - references[:, :2]
+    reference_centre = references[:, :2] + 0.5 * reference_size
+
     offsets = deltas.float() / references.new_tensor(coder_weights) + references.new_tensor(coder_means)
-    size = references[:, 2:] - references[:, :2]
-    centre = offsets[:, :2] * size + (references[:, :2] + 0.5 * size)
-    half = 0.5 * offsets[:, 2:].clamp(-max_log_scale if clamp_both_signs else -math.inf, max_log_scale).exp() * size
-    return clip(torch.cat([centre - half, centre + half], dim=1), image_size, min_size)
+    min_log_scale = -max_log_scale if clamp_both_signs else -math.inf
+    log_scale = offsets[:, 2:].clamp(min_log_scale, max_log_scale)
+
+    centre = offsets[:, :2] * reference_size + reference_centre
+    half_size = 0.5 * log_scale.exp() * reference_size
+    return torch.cat([centre - half_size, centre + half_size], dim=1)
 
 
-def clip(boxes: Tensor, image_size: Tensor, min_size: float) -> tuple[Tensor, Tensor]:
-    clipped = torch.minimum(boxes.clamp(min=0), image_size.flip(0).repeat(2))
-    return clipped, boxes.isfinite().all(1) & (clipped[:, 2:] - clipped[:, :2] >= min_size).all(1)
+def clip_boxes(boxes: Tensor, image_size: Tensor, min_size: float) -> tuple[Tensor, Tensor]:
+    """Clips boxes [N, 4] to an image's height and width, and tells which are valid [N]: finite, and large enough."""
+    height, width = image_size
+    clipped = torch.minimum(boxes.clamp(min=0), torch.stack([width, height, width, height]))
+    is_large_enough = (clipped[:, 2:] - clipped[:, :2] >= min_size).all(1)
+    return clipped, boxes.isfinite().all(1) & is_large_enough
 
 
-def nms(
+def greedy_nms(
     boxes: Tensor,
     scores: Tensor,
     groups: Tensor,
-    usable: Tensor,
-    threshold: float,
-    limit: int,
-    iou: Callable[[Tensor, Tensor], Tensor] = box_iou,
+    is_valid: Tensor,
+    iou_threshold: float,
+    max_boxes: int,
+    iou_function: IouFunction = box_iou,
 ) -> Tensor:
-    """The indices of up to `limit` survivors among the usable boxes, best first, with ties to the lower index."""
-    order = scores.argsort(descending=True, stable=True)
-    order = order[usable[order]]
-    kept: list[int] = []
-    while len(order) > 0 and len(kept) < limit:
-        best, order = int(order[0]), order[1:]
-        kept.append(best)
-        order = order[~((iou(boxes[best, None], boxes[order])[0] > threshold) & (groups[order] == groups[best]))]
-    return torch.tensor(kept, dtype=torch.int64)
+    """Returns the indices of up to `max_boxes` valid boxes that survive NMS within their group, best first.
+
+    Ties go to the lower index.
+    """
+    candidates = scores.argsort(descending=True, stable=True)
+    candidates = candidates[is_valid[candidates]]
+    keep: list[int] = []
+    while len(candidates) > 0 and len(keep) < max_boxes:
+        best = int(candidates[0])
+        keep.append(best)
+        others = candidates[1:]
+        iou = iou_function(boxes[best, None], boxes[others])[0]
+        is_suppressed = (iou > iou_threshold) & (groups[others] == groups[best])
+        candidates = others[~is_suppressed]
+    return torch.tensor(keep, dtype=torch.int64)

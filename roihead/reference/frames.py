@@ -1,4 +1,4 @@
-"""Resizing frames one at a time, as a detector's own transform does."""
+"""Resizing frames one at a time, as a detector's transform does."""
 
 import math
 from fractions import Fraction
@@ -9,6 +9,10 @@ from torch.nn import functional
 
 from .._filters import resize_bytes
 from .._resize import resized_size
+
+# The op takes these by their positions.
+ROUNDINGS = ("down", "nearest", "detectron2")
+FILTERS = ("bilinear", "pillow", "opencv")
 
 
 def resize_frames(
@@ -25,20 +29,40 @@ def resize_frames(
     bgr: bool,
     white: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    batch, rows, columns, channels = frames.shape
-    size, exact = (height, width), [height, width]
-    if min_size:
-        size = resized_size(rows, columns, min_size, max_size, None, ("down", "nearest", "detectron2")[rounding])
+    """Returns the padded images [B, C, H, W], their sizes before padding [B, 2], and the frames' sizes over those.
+
+    With a `min_size` of 0 the frames are stretched to `height` and `width`. The padded images are at least
+    `least_height` by `least_width`.
+    """
+    batch_size, frame_height, frame_width, channels = frames.shape
+    if min_size > 0:
+        height, width = resized_size(frame_height, frame_width, min_size, max_size, rounding=ROUNDINGS[rounding])
         # The padding follows the exact size, of which doubles can fall short.
-        scale = min(Fraction(min_size, min(rows, columns)), Fraction(max_size, max(rows, columns)))
-        exact = [int(side * scale + Fraction(min(rounding, 1), 2)) for side in (rows, columns)]
-    sides = max(exact[0], least_height, 1), max(exact[1], least_width, 1)
-    images = torch.zeros(batch, channels, *(math.ceil(side / size_multiple) * size_multiple for side in sides))
-    for image, frame in zip(images, frames.float().permute(0, 3, 1, 2) / white, strict=True):
-        if filter:
-            resized = resize_bytes(frame, size, ("pillow", "opencv")[filter - 1])
+        exact_height, exact_width = _exact_size(frame_height, frame_width, min_size, max_size, ROUNDINGS[rounding])
+    else:
+        exact_height = height
+        exact_width = width
+    padded_height = _round_up(max(exact_height, least_height, 1), size_multiple)
+    padded_width = _round_up(max(exact_width, least_width, 1), size_multiple)
+
+    images = torch.zeros(batch_size, channels, padded_height, padded_width)
+    for index, frame in enumerate(frames):
+        image = frame.float().permute(2, 0, 1) / white
+        if FILTERS[filter] == "bilinear":
+            resized = functional.interpolate(image[None], (height, width), mode="bilinear")[0]
         else:
-            resized = functional.interpolate(frame[None], size, mode="bilinear")[0]
-        image[:, : size[0], : size[1]] = resized.flip(0) if bgr else resized
-    image_sizes = torch.tensor(size, dtype=torch.int32).repeat(batch, 1)
-    return images, image_sizes, torch.tensor([rows, columns]) / image_sizes
+            resized = resize_bytes(image, (height, width), FILTERS[filter])
+        images[index, :, :height, :width] = resized.flip(0) if bgr else resized
+    image_sizes = torch.tensor([height, width], dtype=torch.int32).repeat(batch_size, 1)
+    return images, image_sizes, torch.tensor([frame_height, frame_width]) / image_sizes
+
+
+def _exact_size(height: int, width: int, min_size: int, max_size: int, rounding: str) -> tuple[int, int]:
+    """Returns the resized height and width, computed in fractions."""
+    scale = min(Fraction(min_size, min(height, width)), Fraction(max_size, max(height, width)))
+    offset = Fraction(0) if rounding == "down" else Fraction(1, 2)
+    return int(height * scale + offset), int(width * scale + offset)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple

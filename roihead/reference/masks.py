@@ -1,4 +1,4 @@
-"""Mask targets as RoIAlign of a float copy, and pasting with torch's own resampling."""
+"""Mask targets as RoIAlign of a float copy, and pasting with torch's resampling functions."""
 
 import torch
 from torch import Tensor
@@ -10,48 +10,83 @@ from .roi_align import pyramid_roi_align
 def mask_targets(
     boxes: Tensor, mask_index: Tensor, masks: Tensor, output_height: int, output_width: int, aligned: bool
 ) -> Tensor:
+    """Returns each box's crop [K, height, width] of its mask, in which any value but 0 counts as 1."""
     images = (masks != 0).float().unsqueeze(1)
-    return pyramid_roi_align(boxes, mask_index, [images], output_height, output_width, [1.0], [], 0, aligned)[:, 0]
+    crops = pyramid_roi_align(
+        boxes,
+        mask_index,
+        [images],
+        output_height,
+        output_width,
+        scales=[1.0],
+        level_areas=[],
+        sampling_ratio=0,
+        aligned=aligned,
+    )
+    return crops.squeeze(1)
 
 
 def paste_masks(masks: Tensor, boxes: Tensor, canvas: Tensor, aligned: bool) -> Tensor:
-    pasted = torch.zeros(len(masks), *canvas.shape[1:])
+    """Stretches each mask over its box, on zeros [K, H, W]. `canvas` [0, H, W] gives only the size."""
+    _, height, width = canvas.shape
+    pasted = torch.zeros(len(masks), height, width)
     for mask, box, image in zip(masks.float(), boxes.float(), pasted, strict=True):
-        if box.isfinite().all() and image.numel() > 0:
-            (_sample if aligned else _resize)(mask, box, image)
+        if not box.isfinite().all() or image.numel() == 0:
+            continue
+        if aligned:
+            _paste_by_sampling(mask, box, image)
+        else:
+            _paste_by_resizing(mask, box, image)
     return pasted
 
 
 def paste_binary_masks(masks: Tensor, boxes: Tensor, canvas: Tensor, aligned: bool, threshold: float) -> Tensor:
+    """Returns where the pasted masks reach `threshold`."""
     return paste_masks(masks, boxes, canvas, aligned) >= threshold
 
 
 def paste_mask_windows(
     masks: Tensor, boxes: Tensor, canvas: Tensor, corners: Tensor, aligned: bool, threshold: float
 ) -> Tensor:
-    """For corners that are not negative."""
-    windows = torch.zeros(len(masks), *canvas.shape[1:], dtype=torch.bool)
-    for row, (top, left) in enumerate(corners.tolist()):
-        image = torch.zeros(0, top + canvas.size(1), left + canvas.size(2))
-        windows[row] = paste_binary_masks(masks[row, None], boxes[row, None], image, aligned, threshold)[0, top:, left:]
+    """Returns a window of each binary mask, of the size of `canvas`.
+
+    `corners` [K, 2] are the windows' tops and lefts, which must not be negative here.
+    """
+    _, height, width = canvas.shape
+    windows = torch.zeros(len(masks), height, width, dtype=torch.bool)
+    for index, (top, left) in enumerate(corners.tolist()):
+        whole_canvas = torch.zeros(0, top + height, left + width)
+        pasted = paste_binary_masks(masks[index, None], boxes[index, None], whole_canvas, aligned, threshold)
+        windows[index] = pasted[0, top:, left:]
     return windows
 
 
-def _sample(mask: Tensor, box: Tensor, image: Tensor) -> None:
-    """Reads the mask at the centre of each of the image's pixels."""
-    if (box[2:] > box[:2]).all():
-        centres = torch.cartesian_prod(*(torch.arange(size) + 0.5 for size in image.shape)).flip(1)
-        grid = ((centres - box[:2]) / (box[2:] - box[:2]) * 2 - 1).view(1, *image.shape, 2)
-        image[:] = functional.grid_sample(mask[None, None], grid, align_corners=False)[0, 0]
+def _paste_by_sampling(mask: Tensor, box: Tensor, image: Tensor) -> None:
+    """Fills `image` by reading the mask at the centre of each of its pixels."""
+    box_size = box[2:] - box[:2]
+    if (box_size <= 0).any():
+        return
+    height, width = image.shape
+    y, x = torch.meshgrid(torch.arange(height) + 0.5, torch.arange(width) + 0.5, indexing="ij")
+    grid = (torch.stack([x, y], dim=2) - box[:2]) / box_size * 2 - 1  # from -1 to 1 across the box
+    image[:] = functional.grid_sample(mask[None, None], grid[None], align_corners=False)[0, 0]
 
 
-def _resize(mask: Tensor, box: Tensor, image: Tensor) -> None:
+def _paste_by_resizing(mask: Tensor, box: Tensor, image: Tensor) -> None:
     """Gives the mask a border of zeros, grows the box to match, and resizes the mask to that box's whole pixels."""
-    growth = torch.tensor([(size + 2) / size for size in reversed(mask.shape)])
-    centre, half = (box[2:] + box[:2]) * 0.5, (box[2:] - box[:2]) * 0.5 * growth
-    x1, y1, x2, y2 = torch.cat([centre - half, centre + half]).long().tolist()
-    left, top, right, bottom = max(x1, 0), max(y1, 0), min(x2 + 1, image.size(1)), min(y2 + 1, image.size(0))
-    if right > left and bottom > top:
-        bordered = functional.pad(mask, (1, 1, 1, 1))[None, None]
-        resized = functional.interpolate(bordered, (y2 - y1 + 1, x2 - x1 + 1), mode="bilinear")[0, 0]
-        image[top:bottom, left:right] = resized[top - y1 : bottom - y1, left - x1 : right - x1]
+    mask_height, mask_width = mask.shape
+    growth = torch.tensor([(mask_width + 2) / mask_width, (mask_height + 2) / mask_height])
+    centre = (box[2:] + box[:2]) * 0.5
+    half_size = (box[2:] - box[:2]) * 0.5 * growth
+    x1, y1, x2, y2 = torch.cat([centre - half_size, centre + half_size]).long().tolist()
+
+    # The part of the box that is in the image.
+    left = max(x1, 0)
+    top = max(y1, 0)
+    right = min(x2 + 1, image.size(1))
+    bottom = min(y2 + 1, image.size(0))
+    if right <= left or bottom <= top:
+        return
+    bordered = functional.pad(mask, (1, 1, 1, 1))
+    resized = functional.interpolate(bordered[None, None], (y2 - y1 + 1, x2 - x1 + 1), mode="bilinear")[0, 0]
+    image[top:bottom, left:right] = resized[top - y1 : bottom - y1, left - x1 : right - x1]

@@ -1,9 +1,11 @@
-"""Hard and soft NMS: keep the best candidate, lower its rivals' scores, and start again."""
+"""Hard and soft NMS: keep the best candidate, drop or lower those that it overlaps, and start again."""
 
 import torch
 from torch import Tensor
 
-from .boxes import box_iou, clip
+from .boxes import box_iou, clip_boxes
+
+METHODS = ("hard", "linear", "gaussian")  # the op takes one by its position
 
 
 def multiclass_nms(
@@ -21,30 +23,43 @@ def multiclass_nms(
     min_score: float,
     min_size: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    images, rows, classes = class_scores.shape
-    out_boxes, out_scores = torch.zeros(images, max_detections, 4), torch.zeros(images, max_detections)
-    out_labels = torch.zeros(images, max_detections, dtype=torch.int32)
-    out_source, count = torch.zeros_like(out_labels), torch.zeros(images, dtype=torch.int32)
-    source, labels = torch.arange(rows * classes) // classes, torch.arange(rows * classes) % classes
-    thresholds = score_thresholds.float().expand(classes)[labels]
+    """Returns the fields of `roihead.ops.Detections`, for boxes [B, R, classes or 1, 4] and scores [B, R, classes]."""
+    batch_size, num_rois, num_classes = class_scores.shape
+    out_boxes = torch.zeros(batch_size, max_detections, 4)
+    out_scores = torch.zeros(batch_size, max_detections)
+    out_labels = torch.zeros(batch_size, max_detections, dtype=torch.int32)
+    out_source = torch.zeros(batch_size, max_detections, dtype=torch.int32)
+    out_count = torch.zeros(batch_size, dtype=torch.int32)
 
-    for image in range(images):
-        boxes = class_boxes[image, source, labels.clamp(max=class_boxes.size(2) - 1)].float()
-        boxes, alive = clip(boxes, image_sizes[image], min_size)
-        scores = class_scores[image].flatten().float()
-        alive &= (source < row_count[image]) & (labels != background) & (scores > thresholds) & scores.isfinite()
-        while alive.any() and (rank := int(count[image])) < max_detections:
-            best = int(torch.where(alive, scores, -torch.inf).argmax())
-            for out, values in ((out_boxes, boxes), (out_scores, scores), (out_labels, labels), (out_source, source)):
-                out[image, rank] = values[best]
-            count[image] += 1
-            alive[best] = False
-            iou, rivals = box_iou(boxes[best, None], boxes)[0], (labels == labels[best]) | across_classes
-            if method == 0:
-                alive &= ~(rivals & (iou > iou_threshold))
-            elif method == 1:
-                scores = torch.where(rivals & (iou > iou_threshold), scores * (1 - iou), scores)
+    # Each pair of an RoI and a class is a candidate. A class with no box of its own takes the RoI's last one.
+    source, labels = torch.cartesian_prod(torch.arange(num_rois), torch.arange(num_classes)).unbind(1)
+    box_index = labels.clamp(max=class_boxes.size(2) - 1)
+    groups = torch.zeros_like(labels) if across_classes else labels
+    thresholds = score_thresholds.float().expand(num_classes)[labels]
+
+    for image in range(batch_size):
+        boxes, is_candidate = clip_boxes(class_boxes[image, source, box_index].float(), image_sizes[image], min_size)
+        scores = class_scores[image, source, labels].float()
+        is_candidate &= (source < row_count[image]) & (labels != background)
+        is_candidate &= scores.isfinite() & (scores > thresholds)
+        for rank in range(max_detections):
+            if not is_candidate.any():
+                break
+            best = int(torch.where(is_candidate, scores, -torch.inf).argmax())
+            out_boxes[image, rank] = boxes[best]
+            out_scores[image, rank] = scores[best]
+            out_labels[image, rank] = labels[best]
+            out_source[image, rank] = source[best]
+            out_count[image] += 1
+            is_candidate[best] = False
+
+            iou = box_iou(boxes[best, None], boxes)[0]
+            in_same_group = groups == groups[best]
+            if METHODS[method] == "hard":
+                is_candidate &= ~(in_same_group & (iou > iou_threshold))
+            elif METHODS[method] == "linear":
+                scores = torch.where(in_same_group & (iou > iou_threshold), scores * (1 - iou), scores)
             else:
-                scores = torch.where(rivals & (iou > 0), scores * torch.exp(-(iou * iou) / sigma), scores)
-            alive &= scores > thresholds.clamp(max=min_score)
-    return out_boxes, out_scores, out_labels, out_source, count
+                scores = torch.where(in_same_group & (iou > 0), scores * torch.exp(-(iou * iou) / sigma), scores)
+            is_candidate &= scores > thresholds.clamp(max=min_score)
+    return out_boxes, out_scores, out_labels, out_source, out_count

@@ -5,7 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .boxes import box_iou, decode, nms
+from .boxes import IouFunction, box_iou, clip_boxes, decode_boxes, greedy_nms
+
+# From N anchors, each one's index within its cell, their deltas and the image's index to N boxes and whether each is
+# valid.
+AnchorDecoder = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 
 def proposals(
@@ -24,16 +28,29 @@ def proposals(
     clamp_both_signs: bool,
     min_size: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    def decoder(anchors: Tensor, _: Tensor, deltas: Tensor, image: int) -> tuple[Tensor, Tensor]:
-        return decode(
-            anchors, deltas, image_sizes[image], coder_weights, coder_means, max_log_scale, clamp_both_signs, min_size
-        )
+    """Returns upright proposals [B, R, 4], their probabilities [B, R] and their counts [B]."""
 
-    limits = top_per_level, max_proposals, score_threshold, iou_threshold
-    return select(images, maps, cell_anchors, strides, *limits, decoder, box_iou, (4, 4))
+    def decode(anchors: Tensor, index_in_cell: Tensor, deltas: Tensor, image: int) -> tuple[Tensor, Tensor]:
+        boxes = decode_boxes(anchors, deltas, coder_weights, coder_means, max_log_scale, clamp_both_signs)
+        return clip_boxes(boxes, image_sizes[image], min_size)
+
+    return select_proposals(
+        images,
+        maps,
+        cell_anchors,
+        strides,
+        top_per_level,
+        max_proposals,
+        score_threshold,
+        iou_threshold,
+        decode,
+        iou_function=box_iou,
+        deltas_per_anchor=4,
+        box_width=4,
+    )
 
 
-def select(
+def select_proposals(
     images: Tensor,
     maps: list[Tensor],
     cell_anchors: list[float],
@@ -42,35 +59,54 @@ def select(
     max_proposals: int,
     score_threshold: float,
     iou_threshold: float,
-    decoder: Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]],
-    iou: Callable[[Tensor, Tensor], Tensor],
-    widths: tuple[int, int],
+    decode: AnchorDecoder,
+    iou_function: IouFunction,
+    deltas_per_anchor: int,
+    box_width: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`decoder` gets anchors, their places in their cells, deltas and the image. `widths` are of deltas and boxes."""
-    objectness, deltas = maps[: len(maps) // 2], maps[len(maps) // 2 :]
-    cells = torch.tensor(cell_anchors).view(-1, 4).split([level.size(1) for level in objectness])
-    out_boxes, out_scores = torch.zeros(len(images), max_proposals, widths[1]), torch.zeros(len(images), max_proposals)
-    count = torch.zeros(len(images), dtype=torch.int32)
+    """Decodes, filters and suppresses each image's best anchors. Upright and rotated boxes share these steps.
 
-    for image in range(len(images)):
-        found = []
-        for level, cell in enumerate(cells):
-            _, _, height, width = objectness[level].shape
-            stride_y = strides[level] if strides and strides[level] else images.size(2) // max(height, 1)
-            stride_x = strides[level] if strides and strides[level] else images.size(3) // max(width, 1)
-            y, x = torch.cartesian_prod(torch.arange(height) * stride_y, torch.arange(width) * stride_x).unbind(1)
-            anchors = (torch.stack([x, y, x, y], dim=1)[:, None] + cell).flatten(0, 1)
-            logits = objectness[level][image].float().permute(1, 2, 0).flatten()
+    `maps` holds every level's objectness, and then every level's deltas.
+    """
+    batch_size = len(images)
+    num_levels = len(maps) // 2
+    objectness_maps = maps[:num_levels]
+    delta_maps = maps[num_levels:]
+    anchors_per_cell = [objectness.size(1) for objectness in objectness_maps]
+    cell_anchors_by_level = torch.tensor(cell_anchors).view(-1, 4).split(anchors_per_cell)
+    out_boxes = torch.zeros(batch_size, max_proposals, box_width)
+    out_scores = torch.zeros(batch_size, max_proposals)
+    out_count = torch.zeros(batch_size, dtype=torch.int32)
+
+    for image in range(batch_size):
+        candidates = []
+        for level in range(num_levels):
+            stride = strides[level] if strides else 0
+            anchors = _grid_anchors(cell_anchors_by_level[level], objectness_maps[level], images, stride)
+            logits = objectness_maps[level][image].float().permute(1, 2, 0).flatten()
+            deltas = delta_maps[level][image].permute(1, 2, 0).reshape(len(logits), deltas_per_anchor)
             order = logits.argsort(descending=True, stable=True)
-            top = order[~logits[order].isnan()][:top_per_level]
-            offsets = deltas[level][image].permute(1, 2, 0).reshape(len(logits), widths[0])
-            boxes, usable = decoder(anchors[top], top % len(cell), offsets[top], image)
-            found.append((boxes, logits[top], torch.full_like(top, level), usable))
-        boxes, logits, levels, usable = (torch.cat(parts) for parts in zip(*found, strict=True))
-        kept = nms(
-            boxes, logits, levels, usable & (logits.sigmoid() >= score_threshold), iou_threshold, max_proposals, iou
-        )
-        count[image] = len(kept)
-        out_boxes[image, : len(kept)] = boxes[kept]
-        out_scores[image, : len(kept)] = logits[kept].sigmoid()
-    return out_boxes, out_scores, count
+            best = order[~logits[order].isnan()][:top_per_level]
+            boxes, is_valid = decode(anchors[best], best % anchors_per_cell[level], deltas[best], image)
+            candidates.append((boxes, logits[best], torch.full_like(best, level), is_valid))
+
+        all_boxes, all_logits, all_levels, all_valid = zip(*candidates, strict=True)
+        boxes = torch.cat(all_boxes)
+        logits = torch.cat(all_logits)
+        is_valid = torch.cat(all_valid) & (logits.sigmoid() >= score_threshold)
+        keep = greedy_nms(boxes, logits, torch.cat(all_levels), is_valid, iou_threshold, max_proposals, iou_function)
+        count = len(keep)
+        out_boxes[image, :count] = boxes[keep]
+        out_scores[image, :count] = logits[keep].sigmoid()
+        out_count[image] = count
+    return out_boxes, out_scores, out_count
+
+
+def _grid_anchors(cell_anchors: Tensor, level_map: Tensor, images: Tensor, stride: int) -> Tensor:
+    """Returns a level's anchors [H * W * A, 4]. A `stride` of 0 stands for the images' size over the map's."""
+    _, _, height, width = level_map.shape
+    stride_y = stride or images.size(2) // max(height, 1)
+    stride_x = stride or images.size(3) // max(width, 1)
+    y, x = torch.cartesian_prod(torch.arange(height) * stride_y, torch.arange(width) * stride_x).unbind(1)
+    shifts = torch.stack([x, y, x, y], dim=1)
+    return (shifts[:, None] + cell_anchors).flatten(0, 1)

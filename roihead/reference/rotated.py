@@ -1,16 +1,77 @@
-"""The overlap of rotated boxes, by cutting one box's polygon with each side of the other."""
+"""The overlap of rotated boxes, by clipping one box's polygon with each side of the other.
+
+A point here is a complex number x + iy, so that rotating it is a product.
+"""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-def _corners(box: list[float], radians_per_unit: float) -> list[complex]:
-    x, y, width, height, angle = box
-    angle = math.fmod(angle, 360) if abs(radians_per_unit) < 1 else angle
-    turn = complex(math.cos(angle * radians_per_unit), math.sin(angle * radians_per_unit))
-    return [complex(x, y) + turn * complex(i * width, j * height) / 2 for i, j in ((-1, -1), (1, -1), (1, 1), (-1, 1))]
+class _Box(NamedTuple):
+    x: float
+    y: float
+    width: float
+    height: float
+    angle: float
+
+
+def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, degrees: bool, clockwise: bool) -> Tensor:
+    """Returns the IoU [N, M] of each pair of boxes [N, 5] and [M, 5], computed in doubles."""
+    first_boxes = [_Box(*box) for box in boxes1.tolist()]
+    second_boxes = [_Box(*box) for box in boxes2.tolist()]
+    ious = [_iou(box1, box2, degrees, clockwise) for box1 in first_boxes for box2 in second_boxes]
+    return torch.tensor(ious, dtype=torch.float32).view(len(boxes1), len(boxes2))
+
+
+def oriented_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
+    """Returns the IoU [N, M] of an oriented detector's boxes, whose angles are degrees counter-clockwise."""
+    return box_iou_rotated(boxes1, boxes2, degrees=True, clockwise=False)
+
+
+def _iou(box1: _Box, box2: _Box, degrees: bool, clockwise: bool) -> float:
+    if not all(math.isfinite(number) for number in (*box1, *box2)):
+        return 0
+    if min(box1.width, box1.height, box2.width, box2.height) <= 0:
+        return 0
+    max_touching_distance = (math.hypot(box1.width, box1.height) + math.hypot(box2.width, box2.height)) / 2
+    if math.dist((box1.x, box1.y), (box2.x, box2.y)) > max_touching_distance:
+        return 0
+    intersection = _area(_clip_polygon(_corners(box1, degrees, clockwise), _corners(box2, degrees, clockwise)))
+    return intersection / (box1.width * box1.height + box2.width * box2.height - intersection)
+
+
+def _corners(box: _Box, degrees: bool, clockwise: bool) -> list[complex]:
+    radians = math.radians(math.fmod(box.angle, 360)) if degrees else box.angle
+    if not clockwise:
+        radians = -radians
+    rotation = complex(math.cos(radians), math.sin(radians))
+    centre = complex(box.x, box.y)
+    signs = ((-1, -1), (1, -1), (1, 1), (-1, 1))
+    return [centre + rotation * complex(x_sign * box.width, y_sign * box.height) / 2 for x_sign, y_sign in signs]
+
+
+def _clip_polygon(polygon: list[complex], window: list[complex]) -> list[complex]:
+    """Returns the part of `polygon` inside the convex polygon `window`, by the Sutherland-Hodgman algorithm."""
+    for window_start, window_end in _edges(window):
+        direction = window_end - window_start
+        clipped = []
+        for start, end in _edges(polygon):
+            # How far each end lies on the inner side of the window's edge, up to a common factor.
+            start_depth = _cross(direction, start - window_start)
+            end_depth = _cross(direction, end - window_start)
+            if start_depth >= 0:
+                clipped.append(start)
+            if (start_depth >= 0) != (end_depth >= 0):
+                clipped.append(start + (end - start) * start_depth / (start_depth - end_depth))
+        polygon = clipped
+    return polygon
+
+
+def _area(polygon: list[complex]) -> float:
+    return sum(_cross(start - polygon[0], end - polygon[0]) for start, end in _edges(polygon)) / 2
 
 
 def _edges(polygon: list[complex]) -> list[tuple[complex, complex]]:
@@ -18,38 +79,4 @@ def _edges(polygon: list[complex]) -> list[tuple[complex, complex]]:
 
 
 def _cross(a: complex, b: complex) -> float:
-    return (a.conjugate() * b).imag
-
-
-def _shared_area(polygon: list[complex], window: list[complex]) -> float:
-    for start, end in _edges(window):
-        cut = []
-        for a, b in _edges(polygon):
-            side_a, side_b = _cross(end - start, a - start), _cross(end - start, b - start)
-            if side_a >= 0:
-                cut.append(a)
-            if (side_a >= 0) != (side_b >= 0):
-                cut.append(a + (b - a) * side_a / (side_a - side_b))
-        polygon = cut
-    return sum(_cross(a - polygon[0], b - polygon[0]) for a, b in _edges(polygon)) / 2
-
-
-def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, degrees: bool, clockwise: bool) -> Tensor:
-    unit = (math.pi / 180 if degrees else 1) * (1 if clockwise else -1)
-
-    def iou(a: list[float], b: list[float]) -> float:
-        if not all(map(math.isfinite, a + b)) or min(a[2:4] + b[2:4]) <= 0:
-            return 0
-        if math.dist(a[:2], b[:2]) > (math.hypot(*a[2:4]) + math.hypot(*b[2:4])) / 2:
-            return 0
-        shared = _shared_area(_corners(a, unit), _corners(b, unit))
-        return shared / (a[2] * a[3] + b[2] * b[3] - shared)
-
-    second = boxes2.tolist()
-    return torch.tensor([iou(a, b) for a in boxes1.tolist() for b in second], dtype=torch.float32).view(
-        len(boxes1), len(boxes2)
-    )
-
-
-def oriented_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    return box_iou_rotated(boxes1, boxes2, degrees=True, clockwise=False)
+    return a.real * b.imag - a.imag * b.real

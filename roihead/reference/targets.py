@@ -1,57 +1,87 @@
-"""Matching, through each image's whole matrix of overlaps, and sampling and encoding."""
+"""Training targets: matching through each image's whole matrix of overlaps, sampling and encoding."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from .boxes import box_iou
+from .boxes import box_area, box_iou, intersection_area
 from .rotated import oriented_iou
+
+# The matches that are not an object's index.
+BACKGROUND = -1
+IGNORED = -2
+
+NO_OVERLAP = -1  # stands for an overlap that is undefined, and loses to every real one
 
 
 def match_boxes(
     boxes: Tensor, gt_boxes: Tensor, gt_count: Tensor, foreground_iou: float, background_iou: float, keep_best: bool
 ) -> Tensor:
-    overlap = box_iou if boxes.size(2) == 4 else oriented_iou
-    result = torch.full(boxes.shape[:2], -2, dtype=torch.int32)
-    for image in range(len(boxes)):
-        finite = boxes[image].isfinite().all(1)
-        iou = overlap(gt_boxes[image, : max(int(gt_count[image]), 0)].float(), boxes[image, finite].float())
-        iou = iou.nan_to_num(-1)
-        # The padding stands for no object and no box.
-        best, match = torch.nn.functional.pad(iou, (0, 0, 0, 1), value=-1).max(0)
-        highest = torch.nn.functional.pad(iou, (0, 1)).amax(1, keepdim=True)
-        foreground = (best >= foreground_iou) | (keep_best & (iou == highest).any(0))
-        result[image, finite] = torch.where(foreground, match, torch.where(best < background_iou, -1, -2)).int()
-    return result
+    """Returns each box's match [B, N]: the object that it overlaps most, `BACKGROUND` or `IGNORED`."""
+    batch_size, num_boxes, box_width = boxes.shape
+    iou_function = box_iou if box_width == 4 else oriented_iou
+    matches = torch.full((batch_size, num_boxes), IGNORED, dtype=torch.int32)
+    for image in range(batch_size):
+        is_finite = boxes[image].isfinite().all(1)
+        num_objects = max(int(gt_count[image]), 0)
+        iou = iou_function(gt_boxes[image, :num_objects].float(), boxes[image, is_finite].float())  # [objects, boxes]
+        iou = iou.nan_to_num(NO_OVERLAP)
+
+        # The added row and column give a maximum even where there is no object, or no box.
+        best_iou, best_object = functional.pad(iou, (0, 0, 0, 1), value=NO_OVERLAP).max(0)
+        is_foreground = best_iou >= foreground_iou
+        if keep_best:
+            best_iou_per_object = functional.pad(iou, (0, 1)).amax(1, keepdim=True)
+            is_foreground |= (iou == best_iou_per_object).any(0)
+        no_object = torch.where(best_iou < background_iou, BACKGROUND, IGNORED)
+        matches[image, is_finite] = torch.where(is_foreground, best_object, no_object).int()
+    return matches
 
 
 match_oriented = match_boxes
 
 
 def match_regions(boxes: Tensor, regions: Tensor, region_count: Tensor, share: float) -> Tensor:
-    own, others = boxes.float()[:, :, None], regions.float()[:, None]
-    sides = torch.minimum(own[..., 2:], others[..., 2:]) - torch.maximum(own[..., :2], others[..., :2])
-    shares = sides.clamp(min=0).prod(-1) / (own[..., 2:] - own[..., :2]).prod(-1)
-    real = torch.arange(regions.size(1)) < region_count[:, None, None]
-    best, match = torch.nn.functional.pad(torch.where(real, shares.nan_to_num(-1), -1), (0, 1), value=-1).max(2)
-    return torch.where(boxes.isfinite().all(2), torch.where(best > share, match, -1), -2).int()
+    """Returns each box's match [B, N]: the region that covers most of it, if that is more than `share` of its area."""
+    matches = torch.full(boxes.shape[:2], IGNORED, dtype=torch.int32)
+    for image in range(len(boxes)):
+        is_finite = boxes[image].isfinite().all(1)
+        finite_boxes = boxes[image, is_finite].float()
+        num_regions = max(int(region_count[image]), 0)
+        intersection = intersection_area(finite_boxes, regions[image, :num_regions].float())  # [boxes, regions]
+        covered = (intersection / box_area(finite_boxes)[:, None]).nan_to_num(NO_OVERLAP)
+
+        # The added column gives a maximum even where there is no region.
+        best_share, best_region = functional.pad(covered, (0, 1), value=NO_OVERLAP).max(1)
+        matches[image, is_finite] = torch.where(best_share > share, best_region, BACKGROUND).int()
+    return matches
 
 
 def sample_boxes(match: Tensor, priority: Tensor, samples: int, most_foreground: int) -> tuple[Tensor, Tensor]:
-    rows = torch.zeros(len(match), min(samples, match.size(1)), dtype=torch.int32)
-    matched = torch.full_like(rows, -2)
-    for image, own in enumerate(match):
-        order = (
-            priority[image].float().nan_to_num(-torch.inf, torch.inf, -torch.inf).argsort(descending=True, stable=True)
-        )
-        drawn = torch.cat([order[own[order] >= 0][:most_foreground], order[own[order] == -1]])[:samples]
-        rows[image, : len(drawn)], matched[image, : len(drawn)] = drawn, own[drawn]
-    return rows, matched
+    """Returns the sampled boxes' indices and matches [B, S]: foreground by priority, then background, then padding."""
+    batch_size, num_boxes = match.shape
+    out_indices = torch.zeros(batch_size, min(samples, num_boxes), dtype=torch.int32)
+    out_matches = torch.full_like(out_indices, IGNORED)
+    priority = priority.float().masked_fill(priority.isnan(), -torch.inf)
+    for image in range(batch_size):
+        order = priority[image].argsort(descending=True, stable=True)
+        foreground = order[match[image, order] >= 0]
+        background = order[match[image, order] == BACKGROUND]
+        sampled = torch.cat([foreground[:most_foreground], background])[:samples]
+        out_indices[image, : len(sampled)] = sampled
+        out_matches[image, : len(sampled)] = match[image, sampled]
+    return out_indices, out_matches
 
 
 def encode_boxes(references: Tensor, boxes: Tensor, coder_weights: list[float], coder_means: list[float]) -> Tensor:
-    references, boxes = references.float(), boxes.float()
-    reference_size, size = references[:, 2:] - references[:, :2], boxes[:, 2:] - boxes[:, :2]
-    shift = (boxes[:, :2] + 0.5 * size) - (references[:, :2] + 0.5 * reference_size)
-    offsets = torch.cat([shift / reference_size, torch.log(size / reference_size)], dim=1)
+    """Returns the deltas [K, 4] that lead from `references` to `boxes`, or zeros where those are not finite."""
+    reference_centre, reference_size = _centre_and_size(references.float())
+    centre, size = _centre_and_size(boxes.float())
+    offsets = torch.cat([(centre - reference_centre) / reference_size, torch.log(size / reference_size)], dim=1)
     deltas = (offsets - offsets.new_tensor(coder_means)) * offsets.new_tensor(coder_weights)
     return torch.where(deltas.isfinite().all(1, keepdim=True), deltas, 0)
+
+
+def _centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    size = boxes[:, 2:] - boxes[:, :2]
+    return boxes[:, :2] + 0.5 * size, size
