@@ -1,10 +1,10 @@
-"""Bilinear resizing that gives the very bytes that Pillow and OpenCV give.
+"""Bilinear resizing that gives exactly the bytes that Pillow and OpenCV give.
 
 Note: resizing in bytes
 detectron2 resizes 8-bit images with Pillow, and MMDetection with OpenCV. Both work in fixed point, width first, and
-their rounding moves a detection by more than all else in which we differ from them. Pillow widens its triangle as an
-image shrinks, has weights of 22 bits, and rounds to bytes after each axis. OpenCV always mixes two pixels, has weights
-of 11 bits, and drops low bits at three places.
+their rounding moves a detection by more than any other difference from those libraries. Pillow widens its triangular
+filter as an image shrinks, has weights of 22 bits, and rounds to bytes after each axis. OpenCV always mixes two pixels,
+has weights of 11 bits, and drops low bits at three places.
 """
 
 import math
@@ -17,47 +17,73 @@ def resize_bytes(image: Tensor, size: tuple[int, int], filter: str) -> Tensor:
     """Resizes [C, H, W] floats in 0..1 by the filter "pillow" or "opencv". No gradient."""
     if image.size(1) == size[0] and image.size(2) == size[1]:
         return image
-    return torch.cat([_resize_plane(plane, size, filter) for plane in image.split(1)])  # in turn, to save memory
+    # One channel at a time, to save memory.
+    return torch.cat([_resize_channel(channel, size, filter) for channel in image.split(1)])
 
 
-def _resize_plane(image: Tensor, size: tuple[int, int], filter: str) -> Tensor:
-    pixels = image.detach().float().clamp(0, 1).mul_(255).round_().int()
+def _resize_channel(channel: Tensor, size: tuple[int, int], filter: str) -> Tensor:
+    height, width = size
+    pixels = channel.detach().float().clamp(0, 1).mul_(255).round_().int()
+    # The helpers resize the height, so the width goes through them transposed.
     if filter == "pillow":
-        pixels = _pillow_rows(_pillow_rows(pixels.transpose(1, 2), size[1]).transpose(1, 2), size[0])
+        pixels = _pillow_resize_height(pixels.transpose(1, 2), width).transpose(1, 2)
+        pixels = _pillow_resize_height(pixels, height)
     else:
-        left, right = _opencv_rows(pixels.transpose(1, 2), size[1], True)
-        top, bottom = _opencv_rows(((left + right) >> 4).transpose(1, 2), size[0], False)
+        # The three shifts drop 4 + 16 + 2 bits, which the two axes' weights added. The 2 rounds the last shift.
+        left, right = _opencv_height_terms(pixels.transpose(1, 2), width, clamp_position=True)
+        pixels = ((left + right) >> 4).transpose(1, 2)
+        top, bottom = _opencv_height_terms(pixels, height, clamp_position=False)
         pixels = ((top >> 16) + (bottom >> 16) + 2) >> 2
-    return (pixels / 255).to(image.dtype)
+    return (pixels / 255).to(channel.dtype)
 
 
-def _centres(length: int, step: float) -> Tensor:
-    return (torch.arange(length, dtype=torch.float64, device="cpu") + 0.5) * step
+def _pixel_centres(new_height: int, step: float) -> Tensor:
+    """Returns where the new rows' centres lie in the old image."""
+    return (torch.arange(new_height, dtype=torch.float64, device="cpu") + 0.5) * step
 
 
-def _weighted(pixels: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+def _weighted_rows(pixels: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    """Picks `rows` of `pixels` [C, H, W], clamped to the image, and multiplies each by its integer weight."""
     rows = rows.long().clamp(0, pixels.size(1) - 1).to(pixels.device)
     return pixels.index_select(1, rows) * weights.int().to(pixels.device)[:, None]
 
 
-def _pillow_rows(pixels: Tensor, length: int) -> Tensor:
-    pixels, source = pixels.contiguous(), pixels.size(1)
-    centres, reach = _centres(length, source / length)[:, None], max(source / length, 1.0)
-    taps = 2 * math.ceil(reach) + 1
-    rows = (centres - reach + 0.5).floor().clamp(min=0) + torch.arange(taps, device="cpu")
-    weights = (1 - ((rows - centres + 0.5) * (1 / reach)).abs()).clamp(min=0) * (rows < source)
-    weights = (weights / weights.sum(1, keepdim=True) * (1 << 22) + 0.5).floor()
-    total = pixels.new_full([pixels.size(0), length, pixels.size(2)], 1 << 21)
+def _pillow_resize_height(pixels: Tensor, new_height: int) -> Tensor:
+    weight_bits = 22  # a local, since TorchScript reads no globals
+    pixels = pixels.contiguous()
+    old_height = pixels.size(1)
+    centres = _pixel_centres(new_height, old_height / new_height)[:, None]
+    radius = max(old_height / new_height, 1.0)
+    taps = 2 * math.ceil(radius) + 1
+
+    # The old rows that each new one mixes, and their weights: [new_height, taps].
+    rows = (centres - radius + 0.5).floor().clamp(min=0) + torch.arange(taps, device="cpu")
+    weights = (1 - ((rows - centres + 0.5) * (1 / radius)).abs()).clamp(min=0)
+    weights = weights.masked_fill(rows >= old_height, 0.0)
+    weights = (weights / weights.sum(1, keepdim=True) * (1 << weight_bits) + 0.5).floor()
+
+    half = 1 << (weight_bits - 1)  # makes the last shift round to the nearest byte
+    total = pixels.new_full([pixels.size(0), new_height, pixels.size(2)], half)
     for tap in range(taps):
-        total += _weighted(pixels, rows[:, tap], weights[:, tap])
-    return (total >> 22).clamp(max=255)
+        total += _weighted_rows(pixels, rows[:, tap], weights[:, tap])
+    return (total >> weight_bits).clamp(max=255)
 
 
-def _opencv_rows(pixels: Tensor, length: int, clamp: bool) -> tuple[Tensor, Tensor]:
-    """The two terms of each new row. Past an edge both are of its last row, and `clamp` gives one all the weight."""
-    pixels, source = pixels.contiguous(), pixels.size(1)
-    position = (_centres(length, 1 / (length / source)) - 0.5).float()
-    position = position.clamp(0, source - 1) if clamp else position
+def _opencv_height_terms(pixels: Tensor, new_height: int, clamp_position: bool) -> tuple[Tensor, Tensor]:
+    """Returns the two weighted old rows whose sum is each new row.
+
+    Past an edge both are the row at that edge. With `clamp_position` one of them then has all the weight, which rounds
+    differently.
+    """
+    full_weight = 1 << 11
+    pixels = pixels.contiguous()
+    old_height = pixels.size(1)
+    step = 1 / (new_height / old_height)  # as OpenCV rounds it
+    position = (_pixel_centres(new_height, step) - 0.5).float()
+    if clamp_position:
+        position = position.clamp(0, old_height - 1)
     row = position.floor()
-    share = position - row
-    return _weighted(pixels, row, ((1 - share) * 2048).round()), _weighted(pixels, row + 1, (share * 2048).round())
+    fraction = position - row
+    upper = _weighted_rows(pixels, row, ((1 - fraction) * full_weight).round())
+    lower = _weighted_rows(pixels, row + 1, (fraction * full_weight).round())
+    return upper, lower

@@ -10,7 +10,7 @@ from types import ModuleType
 
 
 def lazy_names(package: str, homes: Mapping[str, str], submodules: Sequence[str] = ()) -> Callable[[str], object]:
-    """A module-level `__getattr__` that imports each name from its home on first use."""
+    """Returns a module-level `__getattr__` that imports a name on first use. `homes` has each name's module."""
 
     def resolve(name: str) -> object:
         if name in submodules:
@@ -31,6 +31,8 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
 
 
 class _ImportWatcher(importlib.abc.MetaPathFinder):
+    """Lets the other finders find one module, and wraps its loader so that the callback follows the import."""
+
     def __init__(self, name: str, callback: Callable[[], None]) -> None:
         self.name = name
         self.callback = callback
@@ -39,7 +41,7 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if fullname != self.name or self.searching:
             return None
-        self.searching = True
+        self.searching = True  # the search below asks this finder again
         try:
             spec = importlib.util.find_spec(fullname)
         finally:

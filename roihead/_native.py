@@ -14,13 +14,17 @@ HOW_TO_GET = {
 
 
 def find_library(stem: str) -> Path | None:
+    """Returns the path of the package's lib`stem`.so, or None if it was not built."""
     # An editable install keeps the sources and the libraries in different folders of the package's path.
-    paths = (Path(folder, "lib", f"lib{stem}.so") for folder in sys.modules["roihead"].__path__)
-    return next((path for path in paths if path.is_file()), None)
+    for folder in sys.modules["roihead"].__path__:
+        path = Path(folder, "lib", f"lib{stem}.so")
+        if path.is_file():
+            return path
+    return None
 
 
 def library_path(runtime: Literal["torch", "onnxruntime", "tensorrt"]) -> str:
-    """The shared library that gives a runtime roihead's ops. Raises FileNotFoundError if it was not built."""
+    """Returns the path of the library that gives a runtime roihead's ops. Raises FileNotFoundError if not built."""
     if runtime not in HOW_TO_GET:
         raise ValueError(f"runtime must be one of {', '.join(HOW_TO_GET)}, not {runtime!r}")
     path = find_library(f"roihead_{runtime}")

@@ -11,8 +11,13 @@ from typing import Any, Literal
 from ._native import find_library
 
 DOMAIN = "roihead"
+MAX_RANK = 4  # of a tensor that the C API takes
 
+# TensorProto's codes for two dtypes.
+_ONNX_FLOAT = 1
+_ONNX_INT32 = 6
 
+# The arithmetic of an output's shape rule, by the kind of step.
 Operations = Mapping[str, Callable[[Any, Any], Any]]
 OPERATIONS: Operations = {
     "add": operator.add,
@@ -26,15 +31,19 @@ OPERATIONS: Operations = {
 
 @dataclass(frozen=True)
 class Step:
+    """One step of a size's formula: a value to push on the stack, or an operation on the last two."""
+
     kind: str  # "constant", "attribute", "input", or one of OPERATIONS
-    index: int
-    axis: int
+    index: int  # the constant itself, or which attribute or input
+    axis: int  # of that input
 
 
 @dataclass(frozen=True)
 class Dimension:
+    """The formula for the size of one dimension of an output."""
+
     steps: tuple[Step, ...]  # in postfix order
-    bound: bool
+    bound: bool  # whether the formula is only an upper bound
 
     def size(
         self,
@@ -43,46 +52,67 @@ class Dimension:
         constant: Callable[[int], Any] = int,
         operations: Operations = OPERATIONS,
     ) -> Any:
-        """The size, or its bound, in a host's own arithmetic."""
+        """Evaluates the formula. `constant` and `operations` let a runtime use its symbolic sizes."""
         stack: list[Any] = []
         for step in self.steps:
             if step.kind in operations:
-                stack[-2:] = [operations[step.kind](*stack[-2:])]
+                right = stack.pop()
+                left = stack.pop()
+                stack.append(operations[step.kind](left, right))
             elif step.kind == "input":
                 stack.append(input_shapes[step.index][step.axis])
+            elif step.kind == "attribute":
+                stack.append(constant(int(attributes[step.index])))
             else:
-                stack.append(constant(int(attributes[step.index]) if step.kind == "attribute" else step.index))
+                stack.append(constant(step.index))
         return stack[0]
 
 
 @dataclass(frozen=True)
 class Port:
+    """An input or an output of an op. Its role says which dtypes it may have."""
+
     name: str
     role: Literal["features", "real", "index", "mask", "wide", "pixels"]
     is_list: bool
     shape: tuple[Dimension, ...]
 
     def deployed_dtype(self, features: str) -> str:
-        """The dtype in ONNX and TensorRT, and of an output everywhere."""
-        wide = "float64" if features == "float64" else "float32"
-        return {"features": features, "wide": wide, "index": "int32", "mask": "bool"}.get(self.role, "float32")
+        """Returns its dtype in ONNX and TensorRT, given that of the op's features. An output has it in torch too."""
+        if self.role == "features":
+            return features
+        if self.role == "index":
+            return "int32"
+        if self.role == "mask":
+            return "bool"
+        if self.role == "wide" and features == "float64":
+            return "float64"
+        return "float32"
 
     @property
     def onnx_cast(self) -> int | None:
-        """TensorProto's code for the dtype that an input is cast to. TensorRT gives a plugin no integer pixels."""
-        return {"real": 1, "pixels": 1, "index": 6}.get(self.role)
+        """TensorProto's code for the dtype that this input is cast to, or None if it keeps its dtype."""
+        if self.role in ("real", "pixels"):  # TensorRT gives a plugin no integer pixels
+            return _ONNX_FLOAT
+        if self.role == "index":
+            return _ONNX_INT32
+        return None
 
 
 @dataclass(frozen=True)
 class Attribute:
+    """A setting of an op: one number, or a list of them."""
+
     name: str
     kind: Literal["bool", "int", "float", "ints", "floats"]
     default: float | None
 
     def value_in(self, stored: Mapping[str, Any]) -> Any:
-        """Its number or list among a node's or a plugin's attributes. An empty list stands for one that is missing."""
-        if self.name in stored or self.default is None:
-            return stored.get(self.name, [])
+        """Returns its value among a node's or a plugin's attributes, or else its default, or else an empty list."""
+        if self.name in stored:
+            return stored[self.name]
+        if self.default is None:
+            return []
         return float(self.default) if self.is_float else int(self.default)
 
     @property
@@ -96,9 +126,11 @@ class Attribute:
 
 @dataclass(frozen=True)
 class Backward:
+    """Names the op that computes the gradient of one input."""
+
     input: str
     op: str
-    linear: bool
+    linear: bool  # whether the output is linear in that input, so that the gradient needs only its shape
 
 
 @dataclass(frozen=True)
@@ -117,7 +149,7 @@ class Op:
     quantised: bool
 
     def input(self, index: int) -> Port:
-        """The port of a call's input, counting each tensor of a list."""
+        """Returns the port of a call's input, counting each tensor of a list."""
         return self.inputs[min(index, len(self.inputs) - 1)]
 
     def split(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -125,41 +157,51 @@ class Op:
 
         torch leaves out the last arguments where they have their defaults.
         """
-        count = len(self.inputs)
-        last = arguments[count - 1] if self.inputs[-1].is_list else [arguments[count - 1]]
-        given = dict(zip((attribute.name for attribute in self.attributes), arguments[count:], strict=False))
-        return [*arguments[: count - 1], *last], [attribute.value_in(given) for attribute in self.attributes]
+        num_inputs = len(self.inputs)
+        tensors = list(arguments[:num_inputs])
+        if self.inputs[-1].is_list:
+            tensor_list = tensors.pop()
+            tensors.extend(tensor_list)
+        names = [attribute.name for attribute in self.attributes]
+        values_by_name = dict(zip(names, arguments[num_inputs:], strict=False))
+        return tensors, [attribute.value_in(values_by_name) for attribute in self.attributes]
 
     def node_attributes(self, values: Sequence[Any]) -> dict[str, Any]:
-        """For ONNX, where an empty list has no type and is left out. TensorRT finds a plugin by the last two."""
+        """Returns the attributes of the op's ONNX node, with the two by which TensorRT finds its plugin."""
         attributes: dict[str, Any] = {}
         for attribute, value in zip(self.attributes, values, strict=True):
-            number = float if attribute.is_float else int
+            number_type = float if attribute.is_float else int
             if not attribute.is_list:
-                attributes[attribute.name] = number(value)
-            elif value:
-                attributes[attribute.name] = [number(item) for item in value]
+                attributes[attribute.name] = number_type(value)
+            elif value:  # an empty list has no type in ONNX, and is left out
+                attributes[attribute.name] = [number_type(item) for item in value]
         return attributes | {"plugin_namespace": DOMAIN, "plugin_version": str(self.version)}
 
     def features_index(self) -> int | None:
-        """The input whose dtype the op's features share."""
-        return next((index for index, port in enumerate(self.inputs) if port.role == "features"), None)
+        """Returns the index of the first input that holds features, or None if there is none."""
+        for index, port in enumerate(self.inputs):
+            if port.role == "features":
+                return index
+        return None
 
 
 class Tensor(ctypes.Structure):
+    """The C API's description of a strided tensor. It does not keep the data alive."""
+
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("dtype", ctypes.c_int32),
         ("rank", ctypes.c_int32),
-        ("size", ctypes.c_int64 * 4),
-        ("stride", ctypes.c_int64 * 4),
+        ("size", ctypes.c_int64 * MAX_RANK),
+        ("stride", ctypes.c_int64 * MAX_RANK),
     )
 
     @classmethod
     def of(cls, data: int, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> "Tensor":
+        """Describes the tensor at the address `data`. The kernel refuses an unknown dtype, or too high a rank."""
         dtypes = build_info()["dtypes"]
-        code = dtypes.index(dtype) if dtype in dtypes else len(dtypes)
-        return cls(data, code, len(shape), tuple(shape)[:4], tuple(strides)[:4])
+        dtype_code = dtypes.index(dtype) if dtype in dtypes else len(dtypes)
+        return cls(data, dtype_code, len(shape), tuple(shape)[:MAX_RANK], tuple(strides)[:MAX_RANK])
 
 
 class _Attribute(ctypes.Structure):
@@ -187,37 +229,62 @@ class Kernel:
         self.op = op
         self.on_cuda = on_cuda
         self.threads = threads
-        arrays = [_Attribute((ctypes.c_double * len(values))(*values), len(values)) for values in attributes]
-        self._attributes = (_Attribute * len(arrays))(*arrays)
+        c_attributes = [_Attribute(_c_array(ctypes.c_double, values), len(values)) for values in attributes]
+        self._attributes = _c_array(_Attribute, c_attributes)
         self._call("roihead_check_attributes", [], [])
 
     def workspace_bytes(self, inputs: Sequence[Tensor]) -> int:
+        """Returns how much scratch memory a run on these inputs needs."""
         size = ctypes.c_size_t()
         self._call("roihead_prepare", inputs, [Tensor() for _ in self.op.outputs], ctypes.byref(size))
         return size.value
 
     def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: int, stream: int = 0) -> None:
+        """Fills `outputs`. `workspace` is the address of the scratch memory, and `stream` a CUDA stream's handle."""
         self._call("roihead_run", inputs, outputs, ctypes.c_void_p(workspace), ctypes.c_void_p(stream))
 
     def _call(self, function: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *arguments: object) -> None:
         call = _Call(
-            *(self.op.name.encode(), self._attributes, len(self._attributes)),
-            *((Tensor * len(inputs))(*inputs), len(inputs), (Tensor * len(outputs))(*outputs), len(outputs)),
+            self.op.name.encode(),
+            self._attributes,
+            len(self._attributes),
+            (Tensor * len(inputs))(*inputs),
+            len(inputs),
+            (Tensor * len(outputs))(*outputs),
+            len(outputs),
             self.on_cuda,
             self.threads,
         )
-        if error := getattr(_library(), function)(ctypes.byref(call), *arguments):
+        error = getattr(_library(), function)(ctypes.byref(call), *arguments)
+        if error:
             raise ValueError(error.decode())
 
 
+def _c_array(item_type: Any, items: Sequence[Any]) -> Any:
+    return (item_type * len(items))(*items)
+
+
 class _Tiles(ctypes.Structure):
-    _fields_ = (("arrays", ctypes.c_void_p * 7), ("grid", ctypes.c_int64 * 2), ("side", ctypes.c_double))
+    _fields_ = (
+        ("arrays", ctypes.c_void_p * 7),
+        ("rows", ctypes.c_int64),
+        ("columns", ctypes.c_int64),
+        ("side", ctypes.c_double),
+    )
 
 
 def group_tiles(addresses: Sequence[int], rows: int, columns: int, side: int, groups: int) -> None:
-    """`addresses` are those of the arrays in RoiheadTiles."""
-    tiles = _Tiles(tuple(addresses), (rows, columns), side)
-    if error := _library().roihead_group_tiles(ctypes.byref(tiles), ctypes.c_void_p(groups)):
+    """Gives the detections that are one object, seen in several tiles, the same group number.
+
+    Args:
+        addresses: of the arrays of `RoiheadTiles`: boxes, scores, labels, starts, tops, lefts and corners.
+        rows, columns: of the grid of tiles.
+        side: of a tile, in pixels.
+        groups: the address of the int64 array to fill.
+    """
+    tiles = _Tiles(tuple(addresses), rows, columns, side)
+    error = _library().roihead_group_tiles(ctypes.byref(tiles), ctypes.c_void_p(groups))
+    if error:
         raise MemoryError(error.decode())
 
 
@@ -234,31 +301,40 @@ def _library() -> ctypes.CDLL:
 
 @functools.cache
 def build_info() -> Mapping[str, Any]:
+    """Returns the kernel library's description of itself: its ops, its dtypes and what it was built for."""
     description: dict[str, Any] = json.loads(_library().roihead_describe())
     return description
 
 
-def _ports(rows: Sequence[Mapping[str, Any]]) -> tuple[Port, ...]:
-    def dimension(row: Mapping[str, Any]) -> Dimension:
-        return Dimension(tuple(Step(**step) for step in row["steps"]), row["bound"])
-
-    return tuple(Port(row["name"], row["role"], row["is_list"], tuple(map(dimension, row["shape"]))) for row in rows)
-
-
 @functools.cache
 def op_table() -> Mapping[str, Op]:
-    return {
-        row["name"]: Op(
-            *(row["name"], row["version"], row["deployable"], row["offers_channels_last"]),
-            *(_ports(row["inputs"]), _ports(row["outputs"])),
-            tuple(Attribute(**attribute) for attribute in row["attributes"]),
-            tuple(Backward(**backward) for backward in row["backward"]),
-            row["constant_outputs"],
-            row["quantised"],
-        )
-        for row in build_info()["ops"]
-    }
+    """Returns every op by its name."""
+    return {description["name"]: _parse_op(description) for description in build_info()["ops"]}
 
 
 def deployable_ops() -> list[Op]:
+    """Returns the ops that exist in ONNX Runtime and TensorRT, as well as in torch."""
     return [op for op in op_table().values() if op.deployable]
+
+
+def _parse_op(description: Mapping[str, Any]) -> Op:
+    return Op(
+        name=description["name"],
+        version=description["version"],
+        deployable=description["deployable"],
+        offers_channels_last=description["offers_channels_last"],
+        inputs=tuple(_parse_port(port) for port in description["inputs"]),
+        outputs=tuple(_parse_port(port) for port in description["outputs"]),
+        attributes=tuple(Attribute(**attribute) for attribute in description["attributes"]),
+        backward=tuple(Backward(**backward) for backward in description["backward"]),
+        constant_outputs=description["constant_outputs"],
+        quantised=description["quantised"],
+    )
+
+
+def _parse_port(description: Mapping[str, Any]) -> Port:
+    shape = []
+    for dimension in description["shape"]:
+        steps = tuple(Step(**step) for step in dimension["steps"])
+        shape.append(Dimension(steps, dimension["bound"]))
+    return Port(description["name"], description["role"], description["is_list"], tuple(shape))

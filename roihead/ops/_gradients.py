@@ -11,64 +11,102 @@ from .._table import DOMAIN, Op, op_table
 
 
 def register_gradients(op: Op, library: torch.library.Library) -> None:
+    """Registers the op's backward pass, or an error that says why it has none."""
     register = functools.partial(torch.library.register_autograd, f"{DOMAIN}::{op.name}", lib=library)
-    served = [(other, backward) for other in op_table().values() for backward in other.backward]
-    forward, backward = next(((other, own) for other, own in served if own.op == op.name), (None, None))
+    forward = _forward_of(op)
     if op.constant_outputs:
         library.impl(op.name, torch.library.fallthrough_kernel, "Autograd")
     elif op.backward:
-        register(functools.partial(_first_order, op), setup_context=_saver(op))
-    elif forward is None or backward is None:
-        register(_refusal(f"roihead's {op.name} has no gradient. To use its result as a constant, detach its inputs"))
-    elif len(forward.backward) == 1 and backward.linear:
-        register(functools.partial(_second_order, forward), setup_context=_saver(forward, 1))
+        register(functools.partial(_backward, op), setup_context=_make_setup_context(op, for_backward_op=False))
+    elif forward is None:
+        register(
+            _make_error(f"roihead's {op.name} has no gradient. To use its result as a constant, detach its inputs")
+        )
+    elif len(forward.backward) == 1 and forward.backward[0].linear:
+        setup_context = _make_setup_context(forward, for_backward_op=True)
+        register(functools.partial(_double_backward, forward), setup_context=setup_context)
     else:
-        register(_refusal(f"{forward.name} has no second derivative"))
+        register(_make_error(f"{forward.name} has no second derivative"))
 
 
-def _refusal(message: str) -> Callable[..., None]:
-    def refuse(*_: Any) -> None:
+def _forward_of(op: Op) -> Op | None:
+    """Returns the op whose gradient `op` computes, or None if `op` is no backward op."""
+    for forward in op_table().values():
+        if any(backward.op == op.name for backward in forward.backward):
+            return forward
+    return None
+
+
+def _make_error(message: str) -> Callable[..., None]:
+    def raise_error(*_: Any) -> None:
         raise NotImplementedError(message)
 
-    return refuse
+    return raise_error
 
 
-def _saver(op: Op, further_inputs: int = 0) -> Callable[..., None]:
-    """Keeps the op's inputs, of which the last are the maps. Where their shapes will do, they need not stay alive."""
-    last = len(op.inputs) - 1
+def _make_setup_context(op: Op, for_backward_op: bool) -> Callable[..., None]:
+    """Makes the function that saves what the gradient of `op`, or of its backward op, needs.
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        maps, *ctx.attributes, _ = inputs[last + further_inputs :]
-        maps = maps if op.inputs[last].is_list else [maps]
-        ctx.shapes = [level.shape for level in maps]
+    An op's arguments are its other tensors, its feature maps, its attributes and `channels_last`. Its backward op has
+    the output's gradient before the maps. The maps are large, so they are saved only if a gradient reads their values.
+    """
+    *other_ports, maps_port = op.inputs
+    num_others = len(other_ports)
+    maps_position = num_others + 1 if for_backward_op else num_others
+    nonlinear_inputs = {backward.input for backward in op.backward if not backward.linear}
+    nonlinear_positions = [index for index, port in enumerate(other_ports) if port.name in nonlinear_inputs]
+    always_saves_maps = maps_port.name in nonlinear_inputs
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        maps = inputs[maps_position] if maps_port.is_list else [inputs[maps_position]]
+        ctx.attributes = inputs[maps_position + 1 : -1]
+        ctx.map_shapes = [level.shape for level in maps]
         ctx.channels_last = maps[0].stride(1) == 1 and not maps[0].is_contiguous()
-        moving = {port.name for port, tensor in zip(op.inputs[:last], inputs, strict=False) if tensor.requires_grad}
-        are_read = any(not own.linear and own.input in (*moving, op.inputs[last].name) for own in op.backward)
-        ctx.save_for_backward(*inputs[:last], *(maps if are_read else ()))
+        if always_saves_maps or any(inputs[index].requires_grad for index in nonlinear_positions):
+            ctx.save_for_backward(*inputs[:num_others], *maps)
+        else:
+            ctx.save_for_backward(*inputs[:num_others])
 
-    return save
+    return setup_context
 
 
-def _first_order(op: Op, ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    last, saved = len(op.inputs) - 1, ctx.saved_tensors
-    maps = list(saved[last:]) or [grad.new_empty(()).expand(shape) for shape in ctx.shapes]
-    arguments = *saved[:last], grad, maps if op.inputs[last].is_list else maps[0], *ctx.attributes
-    grads: list[Any] = [None] * len(op.inputs)
+def _backward(op: Op, ctx: Any, output_grad: Tensor) -> tuple[Any, ...]:
+    """Calls the backward op of each input that needs a gradient."""
+    num_others = len(op.inputs) - 1
+    saved = ctx.saved_tensors
+    maps = list(saved[num_others:])
+    if not maps:  # only their shapes are read
+        maps = [output_grad.new_empty(()).expand(shape) for shape in ctx.map_shapes]
+    maps_argument = maps if op.inputs[-1].is_list else maps[0]
+    arguments = (*saved[:num_others], output_grad, maps_argument, *ctx.attributes)
+
+    input_names = [port.name for port in op.inputs]
+    input_grads: list[Any] = [None] * len(op.inputs)
     for backward in op.backward:
-        index = [port.name for port in op.inputs].index(backward.input)
-        if ctx.needs_input_grad[index]:
-            layout = [ctx.channels_last] * op_table()[backward.op].offers_channels_last
-            grads[index] = getattr(torch.ops.roihead, backward.op)(*arguments, *layout)
-    return *grads, *_no_gradients(ctx.attributes)
+        index = input_names.index(backward.input)
+        if not ctx.needs_input_grad[index]:
+            continue
+        backward_op = getattr(torch.ops.roihead, backward.op)
+        if op_table()[backward.op].offers_channels_last:
+            input_grads[index] = backward_op(*arguments, ctx.channels_last)
+        else:
+            input_grads[index] = backward_op(*arguments)
+    return *input_grads, *_attribute_grads(ctx.attributes)
 
 
-def _second_order(op: Op, ctx: Any, grads: Any) -> tuple[Any, ...]:
-    """The backward of a linear op's backward is that op."""
-    pooled = getattr(torch.ops.roihead, op.name)(*ctx.saved_tensors, grads, *ctx.attributes, False)
-    maps = [None] * len(grads) if op.inputs[-1].is_list else None
-    return *[None] * len(ctx.saved_tensors), pooled, maps, *_no_gradients(ctx.attributes)
+def _double_backward(op: Op, ctx: Any, map_grads: Any) -> tuple[Any, ...]:
+    """Differentiates the backward op of a linear `op`, which is done by calling `op` itself."""
+    others = ctx.saved_tensors
+    channels_last = False
+    pooled = getattr(torch.ops.roihead, op.name)(*others, map_grads, *ctx.attributes, channels_last)
+    grads_of_others = [None] * len(others)
+    grads_of_maps = [None] * len(map_grads) if op.inputs[-1].is_list else None
+    return *grads_of_others, pooled, grads_of_maps, *_attribute_grads(ctx.attributes)
 
 
-def _no_gradients(attributes: Sequence[Any]) -> list[Any]:
-    """For the attributes and `channels_last`. torch takes an empty list for one of tensors."""
-    return [*([] if value == [] else None for value in attributes), None]
+def _attribute_grads(attributes: Sequence[Any]) -> list[Any]:
+    """Returns the empty gradients of the attributes and of `channels_last`."""
+    # torch takes an empty list for a list of tensors, and wants a list back.
+    grads: list[Any] = [[] if value == [] else None for value in attributes]
+    grads.append(None)
+    return grads

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch.onnx import register_custom_op_symbolic, symbolic_helper
 
-from .._table import DOMAIN, Op, deployable_ops
+from .._table import DOMAIN, MAX_RANK, Op, Port, deployable_ops
 from . import _library
 
 
 def _constant(op: Op, name: str, value: Any) -> Any:
+    """Returns the Python number or list that the graph holds for the attribute `name`."""
     if symbolic_helper._is_packed_list(value):
         return [_constant(op, name, item) for item in symbolic_helper._unpack_list(value)]
     if value.node().kind() != "onnx::Constant":
@@ -19,38 +20,60 @@ def _constant(op: Op, name: str, value: Any) -> Any:
 
 
 def _symbolic(op: Op) -> Callable[..., Any]:
-    """For `dynamo=False`. A scripted graph is untyped, and fails at the next node unless the outputs get types."""
+    """Makes the function that adds the op's node to a graph."""
 
-    def symbolic(graph: Any, *given: Any) -> Any:
-        arguments = list(given)
+    def symbolic(graph: Any, *graph_values: Any) -> Any:
+        arguments = list(graph_values)
         if op.inputs[-1].is_list:
-            arguments[len(op.inputs) - 1] = symbolic_helper._unpack_list(arguments[len(op.inputs) - 1])
-        tensors, constants = op.split(arguments)
-        values = [_constant(op, a.name, value) for a, value in zip(op.attributes, constants, strict=True)]
-        shapes = [tensor.type().varyingSizes() or [None] * 4 for tensor in tensors]
-        features = op.features_index()
-        features_dtype = (features is not None and tensors[features].type().dtype()) or torch.float32
-
-        inputs = [
-            graph.op("Cast", tensor, to_i=to) if (to := op.input(index).onnx_cast) else tensor
-            for index, tensor in enumerate(tensors)
+            list_position = len(op.inputs) - 1
+            arguments[list_position] = symbolic_helper._unpack_list(arguments[list_position])
+        tensors, attribute_nodes = op.split(arguments)
+        attribute_values = [
+            _constant(op, attribute.name, node) for attribute, node in zip(op.attributes, attribute_nodes, strict=True)
         ]
-        suffixes = {attribute.name: "f" if attribute.is_float else "i" for attribute in op.attributes}
-        attributes = {f"{name}_{suffixes.get(name, 's')}": value for name, value in op.node_attributes(values).items()}
+
+        inputs = []
+        for index, tensor in enumerate(tensors):
+            onnx_dtype = op.input(index).onnx_cast
+            inputs.append(tensor if onnx_dtype is None else graph.op("Cast", tensor, to_i=onnx_dtype))
+        attributes = _attributes_with_type_suffixes(op, attribute_values)
         result = graph.op(f"{DOMAIN}::{op.name}", *inputs, outputs=len(op.outputs), **attributes)
-        for port, output in zip(op.outputs, result if len(op.outputs) > 1 else [result], strict=True):
-            dtype = getattr(torch, port.deployed_dtype(_library.dtype_name(features_dtype)))
-            sizes = [None if d.bound or len(d.steps) > 1 else d.size(shapes, values) for d in port.shape]
-            output.setType(torch._C.TensorType.get().with_dtype(dtype).with_sizes(sizes))
+
+        # A scripted graph is untyped, and fails at the next node unless the outputs get types.
+        outputs = result if len(op.outputs) > 1 else [result]
+        for port, output in zip(op.outputs, outputs, strict=True):
+            output.setType(_output_type(op, port, tensors, attribute_values))
         return result
 
     return symbolic
 
 
+def _attributes_with_type_suffixes(op: Op, values: Sequence[Any]) -> dict[str, Any]:
+    """Returns the node's attributes as `graph.op` takes them: each name ends in _f, _i or, for a string, _s."""
+    suffixes = {attribute.name: "f" if attribute.is_float else "i" for attribute in op.attributes}
+    return {f"{name}_{suffixes.get(name, 's')}": value for name, value in op.node_attributes(values).items()}
+
+
+def _output_type(op: Op, port: Port, tensors: Sequence[Any], attribute_values: Sequence[Any]) -> Any:
+    """Returns an output's dtype and shape, with None for each size that is not simply an input's or a constant."""
+    features_index = op.features_index()
+    features_dtype = torch.float32
+    if features_index is not None:
+        features_dtype = tensors[features_index].type().dtype() or torch.float32
+    dtype = getattr(torch, port.deployed_dtype(_library.dtype_name(features_dtype)))
+
+    input_shapes = [tensor.type().varyingSizes() or [None] * MAX_RANK for tensor in tensors]
+    sizes = []
+    for dimension in port.shape:
+        is_simple = not dimension.bound and len(dimension.steps) == 1
+        sizes.append(dimension.size(input_shapes, attribute_values) if is_simple else None)
+    return torch._C.TensorType.get().with_dtype(dtype).with_sizes(sizes)
+
+
 def _is_tensor(graph: Any, value: Any, types: Sequence[Any]) -> Any:
-    """Settles a scripted `isinstance(boxes, Tensor)`, which `dynamo=False` leaves open though it knows the type."""
+    """Evaluates a scripted `isinstance(boxes, Tensor)`, which `dynamo=False` leaves open though it knows the type."""
     kind = value.type().kind()
-    if list(map(str, types)) != ["Tensor"] or kind not in ("TensorType", "ListType"):
+    if [str(tested_type) for tested_type in types] != ["Tensor"] or kind not in ("TensorType", "ListType"):
         raise NotImplementedError(f"ONNX has no counterpart of {graph.original_node}")
     return graph.op("Constant", value_t=torch.tensor(kind == "TensorType"))
 

@@ -1,4 +1,7 @@
-"""What the ops that pool from one map share: their arguments' forms and their modules' base."""
+"""What the ops that pool from one map share: their arguments' forms and their modules' base class.
+
+Most of their kernels are in csrc/kernels/sampling/.
+"""
 
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
@@ -7,7 +10,7 @@ from torch import Tensor, nn
 
 from . import _library  # noqa: F401
 
-# One number or two, as in torchvision. TorchScript knows the annotation only by this very name.
+# One number or two, as in torchvision. TorchScript knows the annotation only by this exact name.
 if TYPE_CHECKING:
     _T = TypeVar("_T")
     BroadcastingList2: TypeAlias = _T | list[_T] | tuple[_T, _T]
@@ -18,15 +21,16 @@ pair = torch.nn.modules.utils._pair
 
 
 def concatenate_boxes(boxes: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """From each image's [R, 4] boxes to all [K, 4] and their [K] images."""
-    indices = [
-        torch.full([rows.size(0)], image, dtype=torch.int32, device=rows.device) for image, rows in enumerate(boxes)
+    """Joins each image's boxes [R, 4], and returns all boxes [K, 4] and their image indices [K]."""
+    image_indices = [
+        torch.full([image_boxes.size(0)], image, dtype=torch.int32, device=image_boxes.device)
+        for image, image_boxes in enumerate(boxes)
     ]
-    return torch.cat(boxes), torch.cat(indices)
+    return torch.cat(boxes), torch.cat(image_indices)
 
 
 def split_boxes(boxes: Tensor | list[Tensor], columns: int = 4) -> tuple[Tensor, Tensor]:
-    """From either of torchvision's forms to [K, columns] boxes and their [K] images."""
+    """Returns the boxes [K, columns] and their image indices [K], from either of torchvision's forms."""
     if isinstance(boxes, Tensor):
         if not torch.jit.is_scripting() and (boxes.dim() != 2 or boxes.size(1) != columns + 1):
             raise ValueError(
@@ -48,19 +52,20 @@ class MapPooler(nn.Module):
         self.channels_last = channels_last
 
     def extra_repr(self) -> str:
-        return ", ".join(
-            f"{name}={value}" for name, value in vars(self).items() if name[0] != "_" and name != "training"
-        )
+        settings = [name for name in vars(self) if not name.startswith("_") and name != "training"]
+        return ", ".join(f"{name}={getattr(self, name)}" for name in settings)
 
 
 class FirstMap(nn.Module):
-    """Gives a `MapPooler` the call of a head's pooler. It pools from the first feature map."""
+    """Wraps a `MapPooler` so that a head can call it as it calls `PyramidRoIAlign`. It pools from the first map."""
 
     def __init__(self, pooler: MapPooler) -> None:
         super().__init__()
         self.pooler = pooler
-        self.scales, self.levels = [pooler.spatial_scale], (0,)  # as in PyramidRoIAlign
+        self.scales = [pooler.spatial_scale]
+        self.levels = (0,)
 
     def forward(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
-        pooled: Tensor = self.pooler(features[0], torch.cat([image_index.float()[:, None], boxes], dim=1))
+        rois = torch.cat([image_index.float()[:, None], boxes], dim=1)
+        pooled: Tensor = self.pooler(features[0], rois)
         return pooled

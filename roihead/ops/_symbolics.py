@@ -14,19 +14,18 @@ from . import _library  # noqa: F401
 
 
 def _plain_signature():  # type: ignore[no-untyped-def]
-    """What onnxscript sees of a translation. It parses the source, and warns of `*arguments` at every export."""
+    """Stands in for a translation when onnxscript parses its source, which would warn of `*arguments`."""
 
 
 def _translation(op: Op) -> Callable[..., Any]:
-    """For the default exporter, which takes the outputs' types and shapes from the fake rule."""
+    """Makes the function that adds the op's node in the default exporter, which takes its types from the fake rule."""
     import onnxscript
     from onnx.defs import OpSchema
 
-    kinds = {attribute.name: attribute.kind.replace("bool", "int") for attribute in op.attributes}
-    kinds |= {"plugin_namespace": "string", "plugin_version": "string"}
-    any_type = [
-        f"tensor({name})" for name in ("float16", "bfloat16", "float", "double", "int32", "bool", "int8", "uint8")
-    ]
+    attribute_kinds = {attribute.name: attribute.kind.replace("bool", "int") for attribute in op.attributes}
+    attribute_kinds |= {"plugin_namespace": "string", "plugin_version": "string"}
+    dtypes = ("float16", "bfloat16", "float", "double", "int32", "bool", "int8", "uint8")
+    tensor_types = [f"tensor({dtype})" for dtype in dtypes]
     variadic = OpSchema.FormalParameterOption.Variadic
     schema = OpSchema(
         op.name,
@@ -35,10 +34,10 @@ def _translation(op: Op) -> Callable[..., Any]:
         # One variadic parameter for all inputs, since the exporter repeats those that precede one.
         inputs=[OpSchema.FormalParameter("inputs", "T", param_option=variadic, is_homogeneous=False)],
         outputs=[OpSchema.FormalParameter(port.name, "T") for port in op.outputs],
-        type_constraints=[("T", any_type, "")],
+        type_constraints=[("T", tensor_types, "")],
         attributes=[
             OpSchema.Attribute(name, getattr(OpSchema.AttrType, kind.upper()), required=False)
-            for name, kind in kinds.items()
+            for name, kind in attribute_kinds.items()
         ],
     )
     add_node = onnxscript.values.Op(onnxscript.values.Opset(DOMAIN, op.version), op.name, schema)
@@ -47,8 +46,9 @@ def _translation(op: Op) -> Callable[..., Any]:
     def translate(*arguments: Any) -> Any:
         tensors, values = op.split(arguments)
         for index, tensor in enumerate(tensors):
-            if (to := op.input(index).onnx_cast or tensor.dtype) != tensor.dtype:
-                tensors[index] = onnxscript.opset18.Cast(tensor, to=to)
+            onnx_dtype = op.input(index).onnx_cast
+            if onnx_dtype is not None and onnx_dtype != tensor.dtype:
+                tensors[index] = onnxscript.opset18.Cast(tensor, to=onnx_dtype)
         return add_node(*tensors, **op.node_attributes(values))
 
     return translate
@@ -64,5 +64,5 @@ def _register_translations() -> None:
 with contextlib.suppress(ImportError):  # torch is retiring its old exporter
     from . import _old_exporter  # noqa: F401
 
-# The default exporter looks ops up in onnxscript's registry. That takes seconds to import, so it is left to do so.
+# The default exporter looks ops up in onnxscript's registry. That takes seconds to import, so wait until it does.
 when_imported("onnxscript.function_libs.torch_lib.ops", _register_translations)

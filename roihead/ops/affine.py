@@ -3,7 +3,8 @@
 A matrix `theta` [K, 2, 3] takes a point (x, y) of the crop to a point of the image, both running from -1 to 1, as in
 `torch.nn.functional.affine_grid`.
 
-Kernels: csrc/kernels/sampling/. Twin: reference/sampling.py.
+Kernels: csrc/kernels/sampling/.
+Reference implementation: reference/sampling.py.
 """
 
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from ._regions import BroadcastingList2, MapPooler, pair, split_boxes
 
-torch.fx.wrap("roi_crop")  # whose branches it could not follow
+# torch.fx cannot trace through this function's branches, so it records each call as one node.
+torch.fx.wrap("roi_crop")
 
 
 def affine_crop(
@@ -22,7 +24,7 @@ def affine_crop(
     align_corners: bool = False,
     channels_last: bool = False,
 ) -> Tensor:
-    """`affine_grid` and bilinear `grid_sample` in one step, with no grid and no copy of an image.
+    """Does `affine_grid` and bilinear `grid_sample` in one step, with no grid and no copy of an image.
 
     Computed in csrc/kernels/sampling/. Gradients reach `input` and `theta`.
 
@@ -51,14 +53,17 @@ def roi_crop(
     align_corners: bool = False,
     channels_last: bool = False,
 ) -> Tensor:
-    """`affine_crop` from boxes in torchvision's forms, which get gradients. Computed in csrc/kernels/sampling/."""
-    rois, index = split_boxes(boxes)
-    theta = boxes_to_affine(_widened(rois) * spatial_scale, (input.size(2), input.size(3)), align_corners)
-    return affine_crop(input, theta, index, output_size, align_corners, channels_last)
+    """Crops boxes in torchvision's forms with `affine_crop`. Computed in csrc/kernels/sampling/.
+
+    Gradients reach `input` and `boxes`.
+    """
+    rois, image_index = split_boxes(boxes)
+    theta = boxes_to_affine(_at_least_float32(rois) * spatial_scale, (input.size(2), input.size(3)), align_corners)
+    return affine_crop(input, theta, image_index, output_size, align_corners, channels_last)
 
 
 class RoICrop(MapPooler):
-    """See `roi_crop`."""
+    """Calls `roi_crop` with fixed settings."""
 
     def __init__(
         self,
@@ -75,37 +80,40 @@ class RoICrop(MapPooler):
 
 
 def boxes_to_affine(boxes: Tensor, image_size: tuple[int, int], align_corners: bool = False) -> Tensor:
-    """[K, 2, 3] for boxes [K, 4] on an image of this height and width.
+    """Returns the matrices [K, 2, 3] that crop boxes [K, 4] from an image of this height and width.
 
     The whole image is the box (0, 0, width, height), or with `align_corners` (0, 0, width - 1, height - 1).
     """
-    x1, y1, x2, y2 = _widened(boxes).unbind(1)
-    # Tensors, so that an exported graph follows the image's size.
-    height = (torch.zeros_like(x1) + (image_size[0] - int(align_corners))).clamp(min=1)
-    width = (torch.zeros_like(x1) + (image_size[1] - int(align_corners))).clamp(min=1)
+    x1, y1, x2, y2 = _at_least_float32(boxes).unbind(1)
     zero = torch.zeros_like(x1)
-    return _matrices(
-        [(x2 - x1) / width, zero, (x1 + x2) / width - 1], [zero, (y2 - y1) / height, (y1 + y2) / height - 1]
-    )
+    margin = 1 if align_corners else 0
+    # Tensors, so that an exported graph follows the image's size.
+    height = (zero + (image_size[0] - margin)).clamp(min=1)
+    width = (zero + (image_size[1] - margin)).clamp(min=1)
+    first_row = [(x2 - x1) / width, zero, (x1 + x2) / width - 1]
+    second_row = [zero, (y2 - y1) / height, (y1 + y2) / height - 1]
+    return _stack_matrices(first_row, second_row)
 
 
 def invert_affine(theta: Tensor) -> Tensor:
-    """The inverses of [K, 2, 3] matrices. That of a singular one is not finite, and so crops to zeros."""
-    a, b, tx, c, d, ty = _widened(theta).flatten(1).unbind(1)
-    return _matrices([d, -b, b * ty - d * tx], [-c, a, c * tx - a * ty]) / (a * d - b * c)[:, None, None]
+    """Returns the inverses of [K, 2, 3] matrices. That of a singular one is not finite, and so crops to zeros."""
+    a, b, tx, c, d, ty = _at_least_float32(theta).flatten(1).unbind(1)
+    determinant = a * d - b * c
+    return _stack_matrices([d, -b, b * ty - d * tx], [-c, a, c * tx - a * ty]) / determinant[:, None, None]
 
 
 def similarity_matrix(parameters: Tensor) -> Tensor:
-    """From rows [K, 4] of (angle in radians, scale s, tx, ty) to [[s cos, -s sin, tx], [s sin, s cos, ty]]."""
-    angle, scale, tx, ty = _widened(parameters).unbind(1)
-    cos, sin = scale * angle.cos(), scale * angle.sin()
-    return _matrices([cos, -sin, tx], [sin, cos, ty])
+    """Returns [[s cos, -s sin, tx], [s sin, s cos, ty]] for each row [K, 4] of (angle in radians, scale s, tx, ty)."""
+    angle, scale, tx, ty = _at_least_float32(parameters).unbind(1)
+    cos = scale * angle.cos()
+    sin = scale * angle.sin()
+    return _stack_matrices([cos, -sin, tx], [sin, cos, ty])
 
 
-def _matrices(first_row: list[Tensor], second_row: list[Tensor]) -> Tensor:
+def _stack_matrices(first_row: list[Tensor], second_row: list[Tensor]) -> Tensor:
     return torch.stack([torch.stack(first_row, dim=1), torch.stack(second_row, dim=1)], dim=1)
 
 
-def _widened(coordinates: Tensor) -> Tensor:
-    """In at least fp32, by promotion rather than by a branch on the dtype, which ONNX could not follow."""
+def _at_least_float32(coordinates: Tensor) -> Tensor:
+    """Widens half types by type promotion, since ONNX could not follow a branch on the dtype."""
     return coordinates + torch.zeros([1], dtype=torch.float32, device=coordinates.device)

@@ -1,7 +1,7 @@
 """Deformable convolution and deformable RoI pooling (Dai et al., 2017), with the masks of Zhu et al. (2019).
 
 Kernels: csrc/kernels/deform_columns/ and csrc/kernels/sampling/.
-Twins: reference/deform_columns.py and reference/sampling.py.
+Reference implementations: reference/deform_columns.py and reference/sampling.py.
 """
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from ._regions import BroadcastingList2, pair, split_boxes
 from .pooling import roi_align
 
-# torch.fx records a call of these, whose branches it could not follow.
+# torch.fx cannot trace through the branches of these functions, so it records each call as one node.
 torch.fx.wrap("deform_conv2d")
 torch.fx.wrap("_convolve")
 torch.fx.wrap("deform_roi_pool")
@@ -29,7 +29,7 @@ def deform_conv2d(
     mask: Tensor | None = None,
     channels_last: bool = False,
 ) -> Tensor:
-    """A convolution whose taps each move by an offset, as torchvision's. Gradients reach every tensor.
+    """Convolves with taps that each move by an offset, as torchvision does. Gradients reach every tensor.
 
     csrc/kernels/deform_columns/ gathers the samples, and the runtime's own 1x1 convolution weighs them.
 
@@ -44,8 +44,9 @@ def deform_conv2d(
         [B, out channels, h, w], contiguous unless `channels_last`.
     """
     # int() makes them constants in a trace.
-    kernel, groups = [int(weight.size(2)), int(weight.size(3))], int(input.size(1)) // int(weight.size(1))
-    geometry = kernel + list(pair(stride)) + list(pair(padding)) + list(pair(dilation))
+    kernel_size = [int(weight.size(2)), int(weight.size(3))]
+    groups = int(input.size(1)) // int(weight.size(1))
+    geometry = kernel_size + list(pair(stride)) + list(pair(padding)) + list(pair(dilation))
     return _convolve(input, offset, mask, weight, bias, geometry, groups, channels_last)
 
 
@@ -59,13 +60,13 @@ def _convolve(
     groups: int,
     channels_last: bool,
 ) -> Tensor:
-    """`geometry` is the kernel's size, the stride, the padding and the dilation, each as y and x."""
+    """Runs the convolution. `geometry` is the kernel's size, the stride, the padding and the dilation, each y and x."""
     if mask is not None:
         if not torch.jit.is_tracing() and not torch.jit.is_scripting() and offset.size(1) != 2 * mask.size(1):
             raise ValueError(f"mask must have half of offset's {offset.size(1)} channels, but has {mask.size(1)}")
         offset = torch.cat([offset, mask], dim=1)
-    if not torch.jit.is_scripting() and _keeps_columns(weight):
-        output: Tensor = _gathering_again(input, offset, weight, bias, geometry, mask is not None, groups)
+    if not torch.jit.is_scripting() and _autograd_would_save_columns(weight):
+        output: Tensor = _checkpointed_gather_and_weigh(input, offset, weight, bias, geometry, mask is not None, groups)
     else:
         output = _gather_and_weigh(input, offset, weight, bias, geometry, mask is not None, groups)
     return output if channels_last else output.contiguous()
@@ -82,20 +83,20 @@ def _gather_and_weigh(
     return functional.conv2d(columns, weight.reshape(weight.size(0), -1, 1, 1), bias, groups=groups)
 
 
-def _keeps_columns(weight: Tensor) -> bool:
-    """Whether eager autograd would. A compiler decides that for itself."""
+def _autograd_would_save_columns(weight: Tensor) -> bool:
+    """Tells whether eager autograd would keep the columns for the backward pass. A compiler decides for itself."""
     is_eager = not torch.jit.is_tracing() and not torch.compiler.is_compiling()
     return is_eager and torch.is_grad_enabled() and weight.requires_grad
 
 
-def _gathering_again(*arguments: object) -> Tensor:
-    """The columns of a 3x3 kernel are nine times the input, so the backward pass makes them anew."""
+def _checkpointed_gather_and_weigh(*arguments: object) -> Tensor:
+    """Has the backward pass gather the columns again, since those of a 3x3 kernel are nine times the input."""
     output: Tensor = checkpoint(_gather_and_weigh, *arguments, use_reentrant=False, preserve_rng_state=False)
     return output
 
 
 class DeformConv2d(nn.Module):
-    """See `deform_conv2d`. It has the parameters of `nn.Conv2d`, and starts them alike."""
+    """Calls `deform_conv2d` with the parameters of an `nn.Conv2d`, which it initialises in the same way."""
 
     def __init__(
         self,
@@ -110,12 +111,17 @@ class DeformConv2d(nn.Module):
         channels_last: bool = False,
     ) -> None:
         super().__init__()
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.kernel_size, self.stride = pair(kernel_size), pair(stride)
-        self.padding, self.dilation = pair(padding), pair(dilation)
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.groups = groups
+        self.kernel_size = pair(kernel_size)
+        self.stride = pair(stride)
+        self.padding = pair(padding)
+        self.dilation = pair(dilation)
         self.channels_last = channels_last
-        plain = nn.Conv2d(in_channels, out_channels, self.kernel_size, groups=groups, bias=bias)
-        self.weight, self.bias = plain.weight, plain.bias
+        conv = nn.Conv2d(in_channels, out_channels, self.kernel_size, groups=groups, bias=bias)
+        self.weight = conv.weight
+        self.bias = conv.bias
 
     def reset_parameters(self) -> None:
         nn.Conv2d.reset_parameters(self)  # type: ignore[arg-type]
@@ -125,8 +131,10 @@ class DeformConv2d(nn.Module):
         return _convolve(input, offset, mask, self.weight, self.bias, geometry, self.groups, self.channels_last)
 
     def extra_repr(self) -> str:
-        settings = (f"{name}={getattr(self, name)}" for name in ("kernel_size", "stride", "padding", "dilation"))
-        return f"{self.in_channels}, {self.out_channels}, {', '.join(settings)}, groups={self.groups}"
+        return (
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}, "
+            f"padding={self.padding}, dilation={self.dilation}, groups={self.groups}"
+        )
 
 
 def deform_roi_pool(
@@ -139,9 +147,9 @@ def deform_roi_pool(
     gamma: float = 0.1,
     channels_last: bool = False,
 ) -> Tensor:
-    """Aligned `roi_align` in which each bin moves by an offset, as mmcv's. Computed in csrc/kernels/sampling/.
+    """Does an aligned `roi_align` in which each bin moves by an offset, as mmcv does.
 
-    Gradients reach `input` and `offset`.
+    Computed in csrc/kernels/sampling/. Gradients reach `input` and `offset`.
 
     Args:
         input: [B, C, H, W].
@@ -155,9 +163,9 @@ def deform_roi_pool(
     """
     size = pair(output_size)
     if offset is None:
-        return roi_align(input, rois, size, spatial_scale, sampling_ratio, True, "avg", channels_last)
-    boxes, index = split_boxes(rois)
+        return roi_align(input, rois, size, spatial_scale, sampling_ratio, aligned=True, channels_last=channels_last)
+    boxes, image_index = split_boxes(rois)
     pooled: Tensor = torch.ops.roihead.deform_roi_pool(
-        boxes, index, offset, input, size[0], size[1], spatial_scale, max(sampling_ratio, 0), gamma, channels_last
+        boxes, image_index, offset, input, size[0], size[1], spatial_scale, max(sampling_ratio, 0), gamma, channels_last
     )
     return pooled

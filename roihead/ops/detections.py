@@ -1,6 +1,7 @@
 """From a box branch's outputs to detections.
 
-Kernels: csrc/kernels/detections/ and multiclass_nms/. Twins: reference/detections.py and multiclass_nms.py.
+Kernels: csrc/kernels/detections/ and csrc/kernels/multiclass_nms/.
+Reference implementations: reference/detections.py and reference/multiclass_nms.py.
 """
 
 from typing import NamedTuple
@@ -39,7 +40,7 @@ def select_detections(
     clamp_both_signs: bool = TORCHVISION.clamp_both_signs,
     min_size: float = TORCHVISION.min_size,
 ) -> Detections:
-    """Softmax, decoding, clipping, filtering, NMS and top-k in one op. Computed in csrc/kernels/detections/.
+    """Does softmax, decoding, clipping, filtering, NMS and top-k in one op. Computed in csrc/kernels/detections/.
 
     Every pair of a proposal and a class is a candidate, with no cap. Ties go to the lower row, then the lower class.
     The arguments from `background_last` on are those of `Preset`.
@@ -90,7 +91,7 @@ def multiclass_nms(
     min_score: float = 1.0,
     min_size: float = 0.0,
 ) -> Detections:
-    """Clipping, hard or soft NMS and top-k, of any boxes and scores. Computed in csrc/kernels/multiclass_nms/.
+    """Does clipping, hard or soft NMS and top-k of any boxes and scores. Computed in csrc/kernels/multiclass_nms/.
 
     The arguments that are not listed are those of `select_detections`.
 
@@ -99,14 +100,20 @@ def multiclass_nms(
         scores: [B, R, classes].
         score_thresholds: [classes], or [1] for all. A candidate's score is greater.
         background: a column of `scores` that takes no part, or -1.
-        method: what a kept box does to its rivals. "hard" drops those that it overlaps by more than `iou_threshold`,
-            and "linear" multiplies their scores by 1 - IoU. "gaussian" multiplies all by exp(-IoU ** 2 / `sigma`).
-        min_score: a rival is dropped once its score has sunk to its threshold or, where that is lower, to this.
+        method: what a detection does to the remaining candidates. "hard" drops those that it overlaps by more than
+            `iou_threshold`, and "linear" multiplies their scores by 1 - IoU. "gaussian" multiplies every score by
+            exp(-IoU ** 2 / `sigma`).
+        min_score: a candidate is dropped once its score has sunk to the lower of this and its class's threshold.
     """
-    code = 0 if method == "hard" else 1 if method == "linear" else 2
-    if code == 2 and method != "gaussian":
+    if method == "hard":
+        method_code = 0
+    elif method == "linear":
+        method_code = 1
+    elif method == "gaussian":
+        method_code = 2
+    else:
         raise ValueError(f"method must be 'hard', 'linear' or 'gaussian', not '{method}'")
-    kept, kept_scores, labels, source, kept_count = torch.ops.roihead.multiclass_nms(
+    out_boxes, out_scores, labels, source, out_count = torch.ops.roihead.multiclass_nms(
         boxes,
         scores,
         count,
@@ -116,9 +123,9 @@ def multiclass_nms(
         max_detections,
         background,
         across_classes,
-        code,
+        method_code,
         sigma,
         min_score,
         min_size,
     )
-    return Detections(kept, kept_scores, labels, source, kept_count)
+    return Detections(out_boxes, out_scores, labels, source, out_count)

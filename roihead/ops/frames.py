@@ -1,6 +1,7 @@
 """From frames to a network's input.
 
-Kernels: csrc/kernels/resize_frames/. Twin: reference/frames.py.
+Kernels: csrc/kernels/resize_frames/.
+Reference implementation: reference/frames.py.
 """
 
 import torch
@@ -28,7 +29,7 @@ def resize_frames(
         min_size, max_size: the shorter side becomes `min_size`, unless the longer would pass `max_size`.
         size: a height and width to stretch to instead.
         rounding: of the resized size: "down" as in torchvision, "nearest" as in MMDetection, or "detectron2".
-        filter: "bilinear" works in floats, as torchvision does. "pillow" and "opencv" give the very bytes of that
+        filter: "bilinear" works in floats, as torchvision does. "pillow" and "opencv" give the exact bytes of that
             library's bilinear resize, and first round other pixels to 8 bits, unless the size is already right.
         bgr: whether to reverse the channels.
         white: the pixel value that becomes 1, such as 65535 for 16 bits.
@@ -37,11 +38,25 @@ def resize_frames(
         [B, C, height, width] float32, padded with zeros to a multiple of `size_multiple`. Then [B, 2] int32, the height
         and width before padding. And [B, 2] float32, the frame's height and width over those.
     """
-    height, width = 0, 0
+    # The op stretches to a height and a width when its min_size is 0.
+    height = 0
+    width = 0
     if size is not None:
-        min_size, height, width = 0, size[0], size[1]
+        min_size = 0
+        height, width = size
+    min_padded_side = 0
     images, image_sizes, ratios = torch.ops.roihead.resize_frames(
-        frames, min_size, max_size, code_of(rounding, "rounding"), height, width, size_multiple, 0, 0,
-        code_of(filter, "filter"), bgr, white,
-    )  # fmt: skip
+        frames,
+        min_size,
+        max_size,
+        code_of(rounding, "rounding"),
+        height,
+        width,
+        size_multiple,
+        min_padded_side,
+        min_padded_side,
+        code_of(filter, "filter"),
+        bgr,
+        white,
+    )
     return images, image_sizes, ratios

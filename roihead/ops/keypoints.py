@@ -1,6 +1,7 @@
 """From heatmaps to keypoints.
 
-Kernels: csrc/kernels/keypoints/. Twin: reference/keypoints.py.
+Kernels: csrc/kernels/keypoints/.
+Reference implementation: reference/keypoints.py.
 """
 
 import torch
@@ -10,7 +11,7 @@ from . import _library  # noqa: F401
 
 
 def decode_keypoints(heatmaps: Tensor, boxes: Tensor, softmax_score: bool = False) -> Tensor:
-    """The peak of each heatmap, once resized bicubically to its box. Computed in csrc/kernels/keypoints/.
+    """Finds the peak of each heatmap, once resized bicubically to its box. Computed in csrc/kernels/keypoints/.
 
     No resized heatmap is made. A box more than 32 times as large as its heatmap is searched on a grid of that zoom.
 

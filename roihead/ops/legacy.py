@@ -3,7 +3,8 @@
 They sample (height + 1) by (width + 1) points, from a box's scaled first corner to one feature pixel past its second,
 and take the mean or the maximum of each 2 by 2 of them. Here that is one step.
 
-Kernels: csrc/kernels/sampling/. Twin: reference/sampling.py.
+Kernels: csrc/kernels/sampling/.
+Reference implementation: reference/sampling.py.
 """
 
 import torch
@@ -11,27 +12,28 @@ from torch import Tensor
 
 from ._regions import MapPooler, split_boxes
 
-torch.fx.wrap("split_boxes")  # whose branches it could not follow
+# torch.fx cannot trace through this function's branches, so it records each call as one node.
+torch.fx.wrap("split_boxes")
 
 
 class RoIAlignAvg(MapPooler):
-    """From a map [B, C, H, W] and boxes [K, 5] to [K, C, height, width]. Computed in csrc/kernels/sampling/."""
+    """Pools boxes [K, 5] from a map [B, C, H, W] to [K, C, height, width]. Computed in csrc/kernels/sampling/."""
 
     def __init__(self, height: int, width: int, spatial_scale: float, channels_last: bool = False) -> None:
         super().__init__([int(height), int(width)], spatial_scale, channels_last)
         self.takes_max = False
 
     def forward(self, features: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
-        boxes, index = split_boxes(rois)
-        height, width = self.output_size[0], self.output_size[1]
+        boxes, image_index = split_boxes(rois)
+        size = self.output_size
         pooled: Tensor = torch.ops.roihead.legacy_roi_align(
-            boxes, index, features, height, width, self.spatial_scale, self.takes_max, self.channels_last
+            boxes, image_index, features, size[0], size[1], self.spatial_scale, self.takes_max, self.channels_last
         )
         return pooled
 
 
 class RoIAlignMax(RoIAlignAvg):
-    """`RoIAlignAvg` with the maximum in place of the mean. Computed in csrc/kernels/sampling/."""
+    """Pools as `RoIAlignAvg` does, with the maximum in place of the mean. Computed in csrc/kernels/sampling/."""
 
     def __init__(self, height: int, width: int, spatial_scale: float, channels_last: bool = False) -> None:
         super().__init__(height, width, spatial_scale, channels_last)

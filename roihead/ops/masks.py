@@ -1,6 +1,7 @@
-"""Pasting predicted masks into an image, and cropping true masks for training.
+"""Pasting predicted masks into an image, and cropping ground-truth masks for training.
 
-Kernels: csrc/kernels/paste_masks/ and csrc/kernels/mask_targets/. Twins: reference/masks.py.
+Kernels: csrc/kernels/paste_masks/ and csrc/kernels/mask_targets/.
+Reference implementations: reference/masks.py.
 """
 
 import torch
@@ -37,7 +38,7 @@ def paste_masks(
 def mask_targets(
     masks: Tensor, boxes: Tensor, mask_index: Tensor, size: tuple[int, int], aligned: bool = False
 ) -> Tensor:
-    """Adaptive RoIAlign of bool or uint8 masks, with no float copy. Computed in csrc/kernels/mask_targets/.
+    """Crops bool or uint8 masks by adaptive RoIAlign, with no float copy. Computed in csrc/kernels/mask_targets/.
 
     Args:
         masks: [G, H, W]. Any value but 0 counts as 1.

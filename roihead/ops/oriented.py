@@ -1,6 +1,7 @@
 """Proposals and detections of oriented boxes: centre x, centre y, width, height, and degrees counter-clockwise.
 
-Kernels: csrc/kernels/proposals/ and detections/, which decode with oriented.h. Twins: reference/oriented.py.
+Kernels: csrc/kernels/proposals/ and csrc/kernels/detections/, which decode with oriented.h.
+Reference implementations: reference/oriented.py.
 """
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from .detections import Detections
 from .presets import TORCHVISION
-from .proposals import given_strides
+from .proposals import strides_attribute
 
 MAX_ANGLES = 12  # the kernels' limit
 
@@ -30,15 +31,15 @@ def select_oriented_proposals(
     as_detectron2: bool = False,
     angles: list[float] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`select_proposals` with boxes [B, R, 5]. Computed in csrc/kernels/proposals/.
+    """Selects rotated proposals [B, R, 5], as `select_proposals` does upright ones.
 
-    An anchor has Oriented R-CNN's 6 deltas, of which the last two are midpoint offsets. NMS compares the upright boxes
-    around the proposals.
+    Computed in csrc/kernels/proposals/. An anchor has Oriented R-CNN's 6 deltas, of which the last two are midpoint
+    offsets. NMS compares the upright boxes around the proposals.
 
     Args:
         coder_weights: one for each delta.
         as_detectron2: an anchor has the 5 deltas of `select_oriented_detections`, and NMS compares the proposals.
-        angles: with that, a cell's anchors are turned by each of these in turn.
+        angles: with `as_detectron2`, the angles of a cell's anchors. The list repeats if there are more anchors.
     """
     if angles is None:
         angles = torch.jit.annotate(list[float], [])
@@ -47,7 +48,7 @@ def select_oriented_proposals(
         image_sizes,
         objectness + deltas,
         cell_anchors,
-        given_strides(strides, len(objectness)),
+        strides_attribute(strides, len(objectness)),
         top_per_level,
         max_proposals,
         score_threshold,
@@ -77,17 +78,19 @@ def select_oriented_detections(
     min_size: float = TORCHVISION.min_size,
     as_detectron2: bool = False,
 ) -> Detections:
-    """`select_detections` for boxes of 5 numbers, from scores in place of logits. Computed in csrc/kernels/detections/.
+    """Selects rotated detections, as `select_detections` does upright ones. Computed in csrc/kernels/detections/.
 
-    A box's 5 deltas shift it along its own sides, scale it, and turn it clockwise in radians. It comes out with its
+    It takes scores in place of logits.
+
+    A box's 5 deltas shift it along its own sides, scale it, and rotate it clockwise in radians. It comes out with its
     centre in the image, its longer side as the width, and its angle in (-90, 90].
 
     Args:
         coder_weights: one for each delta.
-        as_detectron2: the deltas shift a box along the image's sides, and turn it counter-clockwise. Its angle comes
+        as_detectron2: the deltas shift a box along the image's sides, and rotate it counter-clockwise. Its angle comes
             out in [-180, 180), and it is clipped only if that is within a degree of 0.
     """
-    boxes, kept_scores, labels, source, count = torch.ops.roihead.oriented_detections(
+    boxes, out_scores, labels, source, count = torch.ops.roihead.oriented_detections(
         proposals,
         proposal_count,
         image_sizes,
@@ -103,4 +106,4 @@ def select_oriented_detections(
         min_size,
         as_detectron2,
     )
-    return Detections(boxes, kept_scores, labels, source, count)
+    return Detections(boxes, out_scores, labels, source, count)

@@ -1,6 +1,7 @@
 """From padded rows to a flat list and back, so that layers need not run on the padding.
 
-Kernels: csrc/kernels/valid_rows/. Twin: reference/valid_rows.py.
+Kernels: csrc/kernels/valid_rows/.
+Reference implementation: reference/valid_rows.py.
 """
 
 from typing import NamedTuple
@@ -17,43 +18,50 @@ class Rows(NamedTuple):
     boxes: Tensor  # [N, 4] float32, zero for a row that is not real
     image_index: Tensor  # [N] int32
     slot: Tensor  # [N] int32: image * R + row
-    position: Tensor  # [B, R] int32: a slot's row. That of a padded slot is some row, so mask what it fetches
+    position: Tensor  # [B, R] int32: each slot's row. For padding it is arbitrary, so mask what it fetches
 
 
 def valid_rows(boxes: Tensor, count: Tensor) -> Rows:
-    """Lists at least the first `count` [B] of each image's `boxes` [B, R, 4], and at least one row.
+    """Flattens padded `boxes` [B, R, 4] into a list that holds the first `count` [B] of each image.
 
-    On a CPU those are all it lists, since padding is costly there. On a GPU and under `torch.compile` it lists every
-    slot, so that no shape depends on data. Computed in csrc/kernels/valid_rows/.
+    On a CPU it lists only those, since padding is costly there. On a GPU and under `torch.compile` it lists every slot,
+    so that no shape depends on data. It always lists at least one row. Computed in csrc/kernels/valid_rows/.
     """
     if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript must skip the whole block
         if torch.compiler.is_dynamo_compiling() and boxes.numel() > 0:
             return _all_rows(boxes, count)
-    flat, image_index, slot, position = torch.ops.roihead.valid_rows(boxes, count)
-    return Rows(flat, image_index, slot, position)
+    flat_boxes, image_index, slot, position = torch.ops.roihead.valid_rows(boxes, count)
+    return Rows(flat_boxes, image_index, slot, position)
 
 
 def valid_rows_of_any_width(boxes: Tensor, count: Tensor) -> Rows:
-    """`valid_rows` for `boxes` [B, R, n]."""
+    """Does what `valid_rows` does, for `boxes` [B, R, n] of any n."""
+    # The op takes four columns, so it only picks the slots here.
     rows = valid_rows(boxes[:, :, :1].expand(-1, -1, 4), count)
-    real = torch.where(real_slots(count, boxes.size(1)).unsqueeze(2), boxes.detach().float(), 0.0).flatten(0, 1)
-    spare = real.new_zeros(1, boxes.size(2))  # there may be no slots at all
-    return Rows(torch.cat([real, spare]).index_select(0, rows.slot), rows.image_index, rows.slot, rows.position)
+    spare_row = boxes.new_zeros([1, boxes.size(2)], dtype=torch.float32)  # there may be no slots at all
+    all_boxes = torch.cat([_flatten_with_zero_padding(boxes, count), spare_row])
+    return Rows(all_boxes.index_select(0, rows.slot), rows.image_index, rows.slot, rows.position)
 
 
 def real_slots(count: Tensor, rows: int) -> Tensor:
-    """[B, rows] bool: which slots lie within their image's `count` [B]."""
+    """Returns a bool mask [B, rows] of the slots that lie within their image's `count` [B]."""
     return torch.arange(rows, device=count.device) < count.unsqueeze(1)
 
 
 def into_slots(values: Tensor, rows: Rows, count: Tensor) -> Tensor:
-    """From the rows' results [N, ...] to [B, R, ...], with zeros past each image's `count`."""
+    """Puts the rows' results [N, ...] back in their slots [B, R, ...], with zeros past each image's `count`."""
+    # The padding reads a row of zeros, which goes before the values.
     position = torch.where(real_slots(count, rows.position.size(1)), rows.position.long() + 1, 0)
     return torch.cat([torch.zeros_like(values[:1]), values])[position]
 
 
 def _all_rows(boxes: Tensor, count: Tensor) -> Rows:
-    images, rows, _ = boxes.shape
-    slot = torch.arange(images * rows, dtype=torch.int32, device=boxes.device)
-    flat = torch.where(real_slots(count, rows).unsqueeze(2), boxes.detach().float(), 0).flatten(0, 1)
-    return Rows(flat, slot // rows, slot, slot.view(images, rows))
+    batch_size, slots_per_image, _ = boxes.shape
+    slot = torch.arange(batch_size * slots_per_image, dtype=torch.int32, device=boxes.device)
+    image_index = slot // slots_per_image
+    return Rows(_flatten_with_zero_padding(boxes, count), image_index, slot, slot.view(batch_size, slots_per_image))
+
+
+def _flatten_with_zero_padding(boxes: Tensor, count: Tensor) -> Tensor:
+    is_real = real_slots(count, boxes.size(1)).unsqueeze(2)
+    return torch.where(is_real, boxes.detach().float(), 0.0).flatten(0, 1)

@@ -4,7 +4,8 @@ Each takes a map `input` [B, C, H, W], and `boxes` as [K, 5] with the image's in
 [R, 4]. `spatial_scale` is the map's pixels per image pixel. The result is [K, C, height, width], contiguous unless
 `channels_last`, and gradients reach `input`.
 
-Kernels: csrc/kernels/roi_align/ and csrc/kernels/sampling/. Twins: reference/roi_align.py and reference/sampling.py.
+Kernels: csrc/kernels/roi_align/ and csrc/kernels/sampling/.
+Reference implementations: reference/roi_align.py and reference/sampling.py.
 """
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from ._regions import BroadcastingList2, MapPooler, pair, split_boxes
 from .pyramid import pyramid_roi_align
 
-# torch.fx records a call of these, whose branches it could not follow.
+# torch.fx cannot trace through the branches of these functions, so it records each call as one node.
 torch.fx.wrap("roi_align")
 torch.fx.wrap("roi_pool")
 torch.fx.wrap("ps_roi_align")
@@ -30,22 +31,22 @@ def roi_align(
     mode: str = "avg",
     channels_last: bool = False,
 ) -> Tensor:
-    """The mean of a grid of bilinear samples in each bin. Computed in csrc/kernels/roi_align/.
+    """Takes the mean of a grid of bilinear samples in each bin. Computed in csrc/kernels/roi_align/.
 
     With `mode="max"` it is their maximum, taken after interpolating, and is computed in csrc/kernels/sampling/.
     `sampling_ratio` is the samples per bin and axis, and 0 or less takes about one per pixel.
     """
-    rois, index = split_boxes(boxes)
+    rois, image_index = split_boxes(boxes)
     size = pair(output_size)
     if mode == "avg":
-        no_levels = torch.jit.annotate(list[float], [])
+        no_level_areas = torch.jit.annotate(list[float], [])
         return pyramid_roi_align(
-            [input], rois, index, size, [spatial_scale], no_levels, sampling_ratio, aligned, channels_last
+            [input], rois, image_index, size, [spatial_scale], no_level_areas, sampling_ratio, aligned, channels_last
         )
     if mode != "max":
         raise ValueError(f"mode must be 'avg' or 'max', not '{mode}'")
     pooled: Tensor = torch.ops.roihead.roi_align_max(
-        rois, index, input, size[0], size[1], spatial_scale, max(sampling_ratio, 0), aligned, channels_last
+        rois, image_index, input, size[0], size[1], spatial_scale, max(sampling_ratio, 0), aligned, channels_last
     )
     return pooled
 
@@ -57,10 +58,12 @@ def roi_pool(
     spatial_scale: float = 1.0,
     channels_last: bool = False,
 ) -> Tensor:
-    """The maximum of the pixels in each bin, with the box rounded to pixels. Computed in csrc/kernels/sampling/."""
-    rois, index = split_boxes(boxes)
+    """Takes the maximum of each bin's pixels, with the box rounded to pixels. Computed in csrc/kernels/sampling/."""
+    rois, image_index = split_boxes(boxes)
     size = pair(output_size)
-    pooled: Tensor = torch.ops.roihead.roi_pool(rois, index, input, size[0], size[1], spatial_scale, channels_last)
+    pooled: Tensor = torch.ops.roihead.roi_pool(
+        rois, image_index, input, size[0], size[1], spatial_scale, channels_last
+    )
     return pooled
 
 
@@ -72,14 +75,14 @@ def ps_roi_align(
     sampling_ratio: int = -1,
     channels_last: bool = False,
 ) -> Tensor:
-    """Aligned `roi_align` in which each bin has its own channels, as in R-FCN. Computed in csrc/kernels/sampling/.
+    """Does an aligned `roi_align` in which each bin reads different channels, as in R-FCN.
 
-    The result has C / (height * width) channels.
+    Computed in csrc/kernels/sampling/. The result has C / (height * width) channels.
     """
-    rois, index = split_boxes(boxes)
+    rois, image_index = split_boxes(boxes)
     size = pair(output_size)
     pooled: Tensor = torch.ops.roihead.ps_roi_align(
-        rois, index, input, size[0], size[1], spatial_scale, max(sampling_ratio, 0), channels_last
+        rois, image_index, input, size[0], size[1], spatial_scale, max(sampling_ratio, 0), channels_last
     )
     return pooled
 
@@ -91,18 +94,20 @@ def ps_roi_pool(
     spatial_scale: float = 1.0,
     channels_last: bool = False,
 ) -> Tensor:
-    """The mean of the pixels in each bin, each with its own channels. Computed in csrc/kernels/sampling/.
+    """Takes the mean of each bin's pixels, with each bin reading different channels.
 
-    The result has C / (height * width) channels.
+    Computed in csrc/kernels/sampling/. The result has C / (height * width) channels.
     """
-    rois, index = split_boxes(boxes)
+    rois, image_index = split_boxes(boxes)
     size = pair(output_size)
-    pooled: Tensor = torch.ops.roihead.ps_roi_pool(rois, index, input, size[0], size[1], spatial_scale, channels_last)
+    pooled: Tensor = torch.ops.roihead.ps_roi_pool(
+        rois, image_index, input, size[0], size[1], spatial_scale, channels_last
+    )
     return pooled
 
 
 class RoIAlign(MapPooler):
-    """See `roi_align`."""
+    """Calls `roi_align` with fixed settings."""
 
     def __init__(
         self,
@@ -132,14 +137,14 @@ class RoIAlign(MapPooler):
 
 
 class RoIPool(MapPooler):
-    """See `roi_pool`."""
+    """Calls `roi_pool` with fixed settings."""
 
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         return roi_pool(input, rois, self.output_size, self.spatial_scale, self.channels_last)
 
 
 class PSRoIAlign(MapPooler):
-    """See `ps_roi_align`."""
+    """Calls `ps_roi_align` with fixed settings."""
 
     def __init__(
         self,
@@ -156,7 +161,7 @@ class PSRoIAlign(MapPooler):
 
 
 class PSRoIPool(MapPooler):
-    """See `ps_roi_pool`."""
+    """Calls `ps_roi_pool` with fixed settings."""
 
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         return ps_roi_pool(input, rois, self.output_size, self.spatial_scale, self.channels_last)

@@ -1,6 +1,7 @@
 """Precise RoI pooling (Jiang et al., 2018).
 
-Kernels: csrc/kernels/sampling/. Twin: reference/sampling.py.
+Kernels: csrc/kernels/sampling/.
+Reference implementation: reference/sampling.py.
 """
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from ._regions import BroadcastingList2, MapPooler, pair, split_boxes
 
-torch.fx.wrap("prroi_pool")  # whose branches it could not follow
+# torch.fx cannot trace through this function's branches, so it records each call as one node.
+torch.fx.wrap("prroi_pool")
 
 
 def prroi_pool(
@@ -18,19 +20,21 @@ def prroi_pool(
     spatial_scale: float = 1.0,
     channels_last: bool = False,
 ) -> Tensor:
-    """The exact mean of the interpolated map over each bin. Computed in csrc/kernels/sampling/.
+    """Takes the exact mean of the interpolated map over each bin. Computed in csrc/kernels/sampling/.
 
-    It takes and gives what `roi_pool` does, and gradients reach the boxes too. As in mmcv, pixel i lies at i, the map
-    has zeros all around it, and a box with no area pools to zeros.
+    Its arguments and result are those of `roi_pool`, and gradients reach the boxes too. As in mmcv, pixel i lies at i,
+    the map has zeros all around it, and a box with no area pools to zeros.
     """
-    rois, index = split_boxes(boxes)
+    rois, image_index = split_boxes(boxes)
     size = pair(output_size)
-    pooled: Tensor = torch.ops.roihead.prroi_pool(rois, index, input, size[0], size[1], spatial_scale, channels_last)
+    pooled: Tensor = torch.ops.roihead.prroi_pool(
+        rois, image_index, input, size[0], size[1], spatial_scale, channels_last
+    )
     return pooled
 
 
 class PrRoIPool(MapPooler):
-    """See `prroi_pool`."""
+    """Calls `prroi_pool` with fixed settings."""
 
     def forward(self, input: Tensor, rois: Tensor | list[Tensor]) -> Tensor:
         return prroi_pool(input, rois, self.output_size, self.spatial_scale, self.channels_last)

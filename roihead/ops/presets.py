@@ -7,6 +7,9 @@ from typing import Literal
 
 import torch
 
+_SEARCH_ULPS = 256  # how many float32 values to try on each side of the boundary between two levels
+_SMALLEST_MIN_SIZE = 1e-30  # above the denormals, which a GPU may take for 0
+
 
 @dataclass(frozen=True)
 class Preset:
@@ -41,7 +44,7 @@ class Preset:
     """Whose rounding decides the level of a box that is within a few ulps of a boundary."""
 
     def level_area(self, level: int) -> float:
-        """The least area of a box that belongs on `level` or above."""
+        """Returns the smallest area of a box that belongs on `level` or above."""
         return _level_area(self.canonical_scale, self.canonical_level, level, self.level_formula)
 
 
@@ -49,21 +52,25 @@ class Preset:
 def _level_area(canonical_scale: float, canonical_level: int, level: int, formula: str) -> float:
     # The kernels compare a box's area with these thresholds and take no logarithm, so they agree with each other
     # whatever their maths library. Running the formula on the floats around the boundary finds its exact place.
-    nominal = torch.tensor((canonical_scale * 2.0 ** (level - canonical_level)) ** 2, dtype=torch.float32, device="cpu")
-    areas = (nominal.view(torch.int32) + torch.arange(-256, 256, dtype=torch.int32, device="cpu")).view(torch.float32)
+    side = canonical_scale * 2.0 ** (level - canonical_level)
+    nominal_area = torch.tensor(side**2, dtype=torch.float32, device="cpu")
+    # Neighbouring floats have neighbouring bit patterns.
+    ulps = torch.arange(-_SEARCH_ULPS, _SEARCH_ULPS, dtype=torch.int32, device="cpu")
+    areas = (nominal_area.view(torch.int32) + ulps).view(torch.float32)
     ratios = areas.sqrt() / canonical_scale
-    levels = {
+    levels_by_formula = {
         "torchvision": torch.floor(canonical_level + torch.log2(ratios) + 1e-6),
         "detectron2": torch.floor(canonical_level + torch.log2(ratios + 1e-8)),
         "mmdetection": canonical_level + torch.floor(torch.log2(ratios + 1e-6)),
-    }[formula]
-    return float(areas[levels >= level][0])
+    }
+    return float(areas[levels_by_formula[formula] >= level][0])
 
 
 def just_above(size: float) -> float:
-    """The `min_size` that keeps sides greater than `size`. It is never a denormal, which a GPU may take for 0."""
-    given = torch.tensor(size, dtype=torch.float32, device="cpu")
-    return max(float(given.nextafter(given.new_tensor(math.inf))), 1e-30)
+    """Returns the `min_size` that keeps only the sides greater than `size`: the next float32 after it."""
+    rounded = torch.tensor(size, dtype=torch.float32, device="cpu")
+    next_float = float(rounded.nextafter(rounded.new_tensor(math.inf)))
+    return max(next_float, _SMALLEST_MIN_SIZE)
 
 
 TORCHVISION = Preset()

@@ -1,6 +1,7 @@
 """From an RPN's maps to proposals.
 
-Kernels: csrc/kernels/proposals/. Twin: reference/proposals.py.
+Kernels: csrc/kernels/proposals/.
+Reference implementation: reference/proposals.py.
 """
 
 import torch
@@ -29,7 +30,7 @@ def select_proposals(
     clamp_both_signs: bool = TORCHVISION.clamp_both_signs,
     min_size: float = 0.001,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Anchors, top-k, decoding and NMS on each level, in one op. Computed in csrc/kernels/proposals/.
+    """Does anchors, top-k, decoding and NMS on each level, in one op. Computed in csrc/kernels/proposals/.
 
     Anchors rank by logit, and at equal logits by level, row, column and cell anchor.
     The arguments from `coder_weights` on mean what they do in `Preset`.
@@ -54,7 +55,7 @@ def select_proposals(
         image_sizes,
         objectness + deltas,
         cell_anchors,
-        given_strides(strides, len(objectness)),
+        strides_attribute(strides, len(objectness)),
         top_per_level,
         max_proposals,
         score_threshold,
@@ -68,8 +69,11 @@ def select_proposals(
     return boxes, scores, count
 
 
-def given_strides(strides: list[int] | None, levels: int) -> list[int]:
-    """AOTInductor cannot pass an empty list, so it gets zeros. ONNX files keep the form that every release reads."""
+def strides_attribute(strides: list[int] | None, levels: int) -> list[int]:
+    """Returns `strides` as the op takes them. Both an empty list and zeros make it infer them.
+
+    AOTInductor cannot pass an empty list, so it gets zeros. ONNX files get the empty list, which every release reads.
+    """
     if strides is None:
         strides = torch.jit.annotate(list[int], [])
     if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript must skip the whole block

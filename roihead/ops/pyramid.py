@@ -1,6 +1,7 @@
 """RoIAlign over a feature pyramid.
 
-Kernels: csrc/kernels/roi_align/. Twin: reference/roi_align.py.
+Kernels: csrc/kernels/roi_align/.
+Reference implementation: reference/roi_align.py.
 """
 
 import math
@@ -11,6 +12,9 @@ from torch import Tensor, nn
 
 from ._regions import concatenate_boxes
 from .presets import TORCHVISION, Preset
+
+# An octave is the log2 of a stride.
+_OCTAVES = range(-8, 33)
 
 
 def pyramid_roi_align(
@@ -44,19 +48,21 @@ def pyramid_roi_align(
     Returns:
         [K, C, height, width], in the features' dtype.
     """
-    height, width, ratio = output_size[0], output_size[1], max(sampling_ratio, 0)
+    height = output_size[0]
+    width = output_size[1]
+    sampling_ratio = max(sampling_ratio, 0)
     if oriented:
         pooled: Tensor = torch.ops.roihead.oriented_roi_align(
-            boxes, image_index, features, height, width, scales, level_areas, ratio, aligned, channels_last
+            boxes, image_index, features, height, width, scales, level_areas, sampling_ratio, aligned, channels_last
         )
     else:
         pooled = torch.ops.roihead.pyramid_roi_align(
-            boxes, image_index, features, height, width, scales, level_areas, ratio, aligned, channels_last
+            boxes, image_index, features, height, width, scales, level_areas, sampling_ratio, aligned, channels_last
         )
     return pooled
 
 
-def _pair(size: int | Sequence[int]) -> list[int]:
+def _height_and_width(size: int | Sequence[int]) -> list[int]:
     sizes = [size, size] if isinstance(size, int) else list(size)
     if len(sizes) != 2:
         raise ValueError(f"output_size must be one number, or a height and a width, not {size}")
@@ -90,18 +96,19 @@ class PyramidRoIAlign(nn.Module):
         super().__init__()
         if not strides or min(strides) <= 0 or list(strides) != sorted(strides):
             raise ValueError(f"strides must be positive and go from the finest map to the coarsest, but are {strides}")
-        self.output_size = _pair(output_size)
+        self.output_size = _height_and_width(output_size)
         self.scales = [1 / stride for stride in strides]
         # A tuple, since TorchScript unrolls loops over those and ONNX export needs a list of known length.
         self.levels = tuple(range(len(strides)) if levels is None else levels)
         if len(self.levels) != len(strides):
             raise ValueError(f"got {len(strides)} strides but {len(self.levels)} levels")
-        # A box goes to the finest map whose octave is at least its own, or else to the first of the coarsest.
+        # A box goes to the finest map whose octave is at least the box's level, or else to the first coarsest map.
         octaves = [round(math.log2(stride)) for stride in strides]
         self.level_areas = [preset.level_area(octave + 1) for octave in octaves if octave < octaves[-1]]
         self.sampling_ratio = preset.sampling_ratio
         self.aligned = preset.aligned
-        self.channels_last, self.oriented = channels_last, oriented
+        self.channels_last = channels_last
+        self.oriented = oriented
 
     def forward(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
         """Takes [B, C, H, W] maps, [K, 4] boxes and their [K] images. Returns [K, C, height, width]."""
@@ -126,34 +133,36 @@ class PyramidRoIAlign(nn.Module):
 
 
 def guess_octave(map_height: int, image_height: int) -> int:
-    """log2 of a map's stride, to the nearest integer. It only compares, so that the sizes may be symbolic."""
+    """Returns the log2 of a map's stride, to the nearest integer. It only compares, so the sizes may be symbolic."""
     if map_height < 1 or image_height < 1:
         raise ValueError("cannot infer a stride from an empty map or image")
-    octave = -8
+    octave = -8  # the first of _OCTAVES, which TorchScript cannot read
     while image_height > map_height * 2.0 ** (octave + 0.5):
         octave += 1
     return octave
 
 
 def _infer_levels(
-    x: dict[str, Tensor], names: list[str], image_shapes: list[tuple[int, int]], areas: dict[int, float]
+    maps: dict[str, Tensor], names: list[str], image_shapes: list[tuple[int, int]], area_by_octave: dict[int, float]
 ) -> tuple[list[Tensor], list[float], list[float]]:
-    """The named maps, their scales, and the areas between their levels. `areas` has those by octave."""
+    """Returns the `features`, `scales` and `level_areas` with which `pyramid_roi_align` pools from the named maps."""
     features: list[Tensor] = []
-    for name, level in x.items():
+    for name, level in maps.items():
         if name in names:
             features.append(level)
     if len(features) == 0:
-        raise ValueError(f"none of the maps {list(x.keys())} is in featmap_names {names}")
+        raise ValueError(f"none of the maps {list(maps.keys())} is in featmap_names {names}")
     if len(image_shapes) == 0:
         raise ValueError("image_shapes must hold the size of at least one image")
     height = max([shape[0] for shape in image_shapes])
     octaves = [guess_octave(level.size(2), height) for level in features]
-    steps = min(octaves[-1] - octaves[0], len(features))
-    return features, [0.5**octave for octave in octaves], [areas[octaves[0] + 1 + step] for step in range(steps)]
+    scales = [0.5**octave for octave in octaves]
+    num_boundaries = min(octaves[-1] - octaves[0], len(features))
+    level_areas = [area_by_octave[octaves[0] + 1 + boundary] for boundary in range(num_boundaries)]
+    return features, scales, level_areas
 
 
-# torch.fx records a call of these, whose branches it could not follow.
+# torch.fx cannot trace through the branches of these functions, so it records each call as one node.
 torch.fx.wrap("_infer_levels")
 torch.fx.wrap("concatenate_boxes")
 torch.fx.wrap("pyramid_roi_align")
@@ -184,34 +193,34 @@ class MultiScaleRoIAlign(nn.Module):
     ) -> None:
         super().__init__()
         self.featmap_names = list(featmap_names)
-        self.output_size = tuple(_pair(output_size))
+        self.output_size = tuple(_height_and_width(output_size))
         self.sampling_ratio = sampling_ratio
         self.canonical_scale = canonical_scale
         self.canonical_level = canonical_level
         self.channels_last = channels_last
         preset = Preset(sampling_ratio=sampling_ratio, canonical_scale=canonical_scale, canonical_level=canonical_level)
-        self._names = tuple(featmap_names)
-        self._areas = {octave: preset.level_area(octave) for octave in range(-8, 33)}
-        self._fixed = None
+        self._names = tuple(featmap_names)  # TorchScript unrolls a loop over a tuple
+        self._area_by_octave = {octave: preset.level_area(octave) for octave in _OCTAVES}
+        self._known_strides_pooler = None
         if strides is not None:
             levels = range(len(featmap_names))
-            self._fixed = PyramidRoIAlign(
+            self._known_strides_pooler = PyramidRoIAlign(
                 output_size, strides, levels=levels, preset=preset, channels_last=channels_last
             )
 
     def forward(self, x: dict[str, Tensor], boxes: list[Tensor], image_shapes: list[tuple[int, int]]) -> Tensor:
         """Takes [B, C, H, W] maps by name, and each image's [R, 4] boxes and size. Returns [K, C, height, width]."""
         rois, image_index = concatenate_boxes(boxes)
-        if self._fixed is not None:
+        if self._known_strides_pooler is not None:
             features: list[Tensor] = []
             for name in self._names:
                 features.append(x[name])
-            pooled: Tensor = self._fixed(features, rois, image_index)
+            pooled: Tensor = self._known_strides_pooler(features, rois, image_index)
             return pooled
-        maps, scales, areas = _infer_levels(x, self.featmap_names, image_shapes, self._areas)
+        maps, scales, areas = _infer_levels(x, self.featmap_names, image_shapes, self._area_by_octave)
         size = [self.output_size[0], self.output_size[1]]
         return pyramid_roi_align(
-            maps, rois, image_index, size, scales, areas, self.sampling_ratio, False, self.channels_last
+            maps, rois, image_index, size, scales, areas, self.sampling_ratio, channels_last=self.channels_last
         )
 
     def extra_repr(self) -> str:

@@ -8,6 +8,8 @@ from torch.nn import functional
 
 from .padding import real_slots
 
+_FEATURES_PER_FREQUENCY = 8  # a sine and a cosine of each of the four numbers that relate two boxes
+
 
 class Relation(nn.Module):
     """Adds to each RoI's vector a message from the RoIs of its own image. Padding and other images never reach it.
@@ -30,17 +32,21 @@ class Relation(nn.Module):
         super().__init__()
         if mode not in ("attention", "sum", "mean"):
             raise ValueError(f"mode must be 'attention', 'sum' or 'mean', not {mode!r}")
-        self.attends, self.averages = mode == "attention", mode == "mean"
-        self.heads, self.key_width, self.head_width = heads, key_width, width // heads
+        self.attends = mode == "attention"
+        self.averages = mode == "mean"
+        self.heads = heads
+        self.key_width = key_width
+        self.head_width = width // heads
         self.value = nn.Linear(width, width)
         if self.attends:
-            if width % heads or geometry_width % 8:
-                raise ValueError(
-                    f"heads ({heads}) must divide width ({width}), and 8 geometry_width ({geometry_width})"
-                )
-            self.query, self.key = nn.Linear(width, heads * key_width), nn.Linear(width, heads * key_width)
+            if width % heads != 0:
+                raise ValueError(f"heads ({heads}) must divide width ({width})")
+            if geometry_width % _FEATURES_PER_FREQUENCY != 0:
+                raise ValueError(f"geometry_width ({geometry_width}) must be a multiple of {_FEATURES_PER_FREQUENCY}")
+            self.query = nn.Linear(width, heads * key_width)
+            self.key = nn.Linear(width, heads * key_width)
             self.geometry = nn.Linear(geometry_width, heads)
-            self.frequencies = geometry_width // 8
+            self.frequencies = geometry_width // _FEATURES_PER_FREQUENCY
 
     def forward(
         self,
@@ -49,47 +55,67 @@ class Relation(nn.Module):
         count: Tensor,
         context: tuple[Tensor, Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """Takes vectors [B, R, width], boxes [B, R, 4] and `count` [B]. Gives [B, R, width], zero in the padding.
+        """Takes vectors [B, R, width], boxes [B, R, 4] and `count` [B]. Returns [B, R, width], zero in the padding.
 
         With `context`, the same three for a second set of RoIs, the messages come from those instead.
         """
-        real = real_slots(count, x.size(1))[:, :, None]
-        x, boxes = torch.where(real, x, 0.0), torch.where(real, boxes, 0.0)
-        senders, sender_boxes, sends = x, boxes, real
-        if context is not None:
-            sends = real_slots(context[2], context[0].size(1))[:, :, None]
-            senders, sender_boxes = torch.where(sends, context[0], 0.0), torch.where(sends, context[1], 0.0)
-        values = torch.where(sends, self.value(senders), 0.0)
+        is_real = real_slots(count, x.size(1))[:, :, None]
+        x = torch.where(is_real, x, 0.0)
+        boxes = torch.where(is_real, boxes, 0.0)
+        if context is None:
+            senders = x
+            sender_boxes = boxes
+            is_real_sender = is_real
+        else:
+            senders, sender_boxes, sender_count = context
+            is_real_sender = real_slots(sender_count, senders.size(1))[:, :, None]
+            senders = torch.where(is_real_sender, senders, 0.0)
+            sender_boxes = torch.where(is_real_sender, sender_boxes, 0.0)
+        values = torch.where(is_real_sender, self.value(senders), 0.0)
 
         if self.attends:
-            weights = self._attention(x, boxes, senders, sender_boxes, sends).to(values.dtype)
-            message = (weights @ self._by_head(values, self.head_width)).transpose(1, 2).flatten(2)
+            weights = self._attention_weights(x, boxes, senders, sender_boxes, is_real_sender).to(values.dtype)
+            message = (weights @ self._split_heads(values, self.head_width)).transpose(1, 2).flatten(2)
         else:
-            message, others = values.float().sum(1, keepdim=True), sends.float().sum(1, keepdim=True)
-            if context is None:
-                message, others = message - values, others - 1
+            message = values.float().sum(1, keepdim=True)
+            num_senders = is_real_sender.float().sum(1, keepdim=True)
+            if context is None:  # an RoI sends nothing to itself
+                message = message - values
+                num_senders = num_senders - 1
             if self.averages:
-                message = message / others.clamp(min=1)
-        return torch.where(real, x + message.to(x.dtype), 0.0)
+                message = message / num_senders.clamp(min=1)
+        return torch.where(is_real, x + message.to(x.dtype), 0.0)
 
-    def _by_head(self, x: Tensor, width: int) -> Tensor:
-        return x.reshape(x.size(0), x.size(1), self.heads, width).transpose(1, 2)
+    def _split_heads(self, vectors: Tensor, head_width: int) -> Tensor:
+        """Reshapes [B, R, heads * head_width] to [B, heads, R, head_width]."""
+        return vectors.reshape(vectors.size(0), vectors.size(1), self.heads, head_width).transpose(1, 2)
 
-    def _attention(self, x: Tensor, boxes: Tensor, senders: Tensor, sender_boxes: Tensor, sends: Tensor) -> Tensor:
-        """[B, heads, R, senders]. With no real sender the weights are even, and the values all zero."""
-        queries, keys = self._by_head(self.query(x), self.key_width), self._by_head(self.key(senders), self.key_width)
-        affinity = (queries @ keys.transpose(2, 3)).float() / math.sqrt(self.key_width)
-        closeness = functional.relu(self.geometry(self._embed(boxes.float(), sender_boxes.float()).to(x.dtype))).float()
-        logits = affinity + closeness.clamp(min=1e-6).log().permute(0, 3, 1, 2)
-        return torch.where(sends.transpose(1, 2)[:, None], logits, -1e30).softmax(3)
+    def _attention_weights(
+        self, receivers: Tensor, boxes: Tensor, senders: Tensor, sender_boxes: Tensor, is_real_sender: Tensor
+    ) -> Tensor:
+        """Returns the weights [B, heads, R, senders]. With no real sender they are uniform, and the values all zero."""
+        queries = self._split_heads(self.query(receivers), self.key_width)
+        keys = self._split_heads(self.key(senders), self.key_width)
+        appearance_logits = (queries @ keys.transpose(2, 3)).float() / math.sqrt(self.key_width)
+        embedding = self._embed_box_pairs(boxes.float(), sender_boxes.float()).to(receivers.dtype)
+        geometry_weights = functional.relu(self.geometry(embedding)).float()
+        logits = appearance_logits + geometry_weights.clamp(min=1e-6).log().permute(0, 3, 1, 2)
+        padding_logit = -1e30  # finite, so that a row of nothing but padding gives no NaN
+        return torch.where(is_real_sender.transpose(1, 2)[:, None], logits, padding_logit).softmax(3)
 
-    def _embed(self, boxes: Tensor, sender_boxes: Tensor) -> Tensor:
-        """[B, R, senders, geometry_width]: waves of the logs of a pair's offsets and size ratios."""
-        own, other = boxes[:, :, None], sender_boxes[:, None]
-        size = (own[:, :, :, 2:] - own[:, :, :, :2]).clamp(min=1.0)
-        other_size = (other[:, :, :, 2:] - other[:, :, :, :2]).clamp(min=1.0)
-        offset = (own[:, :, :, :2] + own[:, :, :, 2:] - other[:, :, :, :2] - other[:, :, :, 2:]).abs() / (2 * size)
-        pair = torch.cat([offset.clamp(min=1e-3), other_size / size], dim=3).log()
-        steps = torch.arange(self.frequencies, dtype=torch.float32, device=boxes.device) / self.frequencies
-        angles = (pair[:, :, :, :, None] * (100 * torch.exp(-math.log(1000.0) * steps))).flatten(3)
+    def _embed_box_pairs(self, boxes: Tensor, sender_boxes: Tensor) -> Tensor:
+        """Returns sines and cosines [B, R, senders, geometry_width] of each pair's log offsets and log size ratios."""
+        top_left = boxes[:, :, None, :2]
+        bottom_right = boxes[:, :, None, 2:]
+        sender_top_left = sender_boxes[:, None, :, :2]
+        sender_bottom_right = sender_boxes[:, None, :, 2:]
+        size = (bottom_right - top_left).clamp(min=1.0)
+        sender_size = (sender_bottom_right - sender_top_left).clamp(min=1.0)
+        centre_offset = (top_left + bottom_right - sender_top_left - sender_bottom_right).abs() / (2 * size)
+        log_geometry = torch.cat([centre_offset.clamp(min=1e-3), sender_size / size], dim=3).log()
+
+        # The frequencies fall geometrically, from 100 towards 100 / 1000.
+        exponents = torch.arange(self.frequencies, dtype=torch.float32, device=boxes.device) / self.frequencies
+        frequencies = 100 * torch.exp(-math.log(1000.0) * exponents)
+        angles = (log_geometry[:, :, :, :, None] * frequencies).flatten(3)
         return torch.cat([angles.sin(), angles.cos()], dim=3)

@@ -1,6 +1,7 @@
 """A training step's targets for a whole batch: matching, sampling and encoding boxes.
 
-Kernels: csrc/kernels/match_boxes/, sample_boxes/ and encode_boxes/. Twins: reference/targets.py.
+Kernels: csrc/kernels/match_boxes/, csrc/kernels/sample_boxes/ and csrc/kernels/encode_boxes/.
+Reference implementations: reference/targets.py.
 """
 
 import torch
@@ -22,7 +23,7 @@ def match_boxes(
 
     Args:
         boxes: [B, N, 4], or oriented ones [B, N, 5].
-        gt_boxes: [B, G, the same], padded.
+        gt_boxes: [B, G, 4] or [B, G, 5], padded.
         gt_count: [B] integers.
         foreground_iou: a box with at least this overlap gets the first object that it overlaps most.
         background_iou: a box with less is background.
@@ -44,7 +45,7 @@ def match_regions(boxes: Tensor, regions: Tensor, region_count: Tensor, share: f
     """Finds the boxes that lie in a region, such as a crowd. Computed in csrc/kernels/match_boxes/.
 
     The arguments and the result are those of `match_boxes`. A box gets the region that covers most of it, if that is
-    more than `share` of the box's own area.
+    more than `share` of the box's area.
     """
     match: Tensor = torch.ops.roihead.match_regions(boxes, regions, region_count, share)
     return match
@@ -57,15 +58,16 @@ def sample_boxes(
 
     Args:
         match: [B, N], from `match_boxes`.
-        priority: [B, N]. Each kind goes by falling priority, and then by rising row. Random numbers draw at random.
+        priority: [B, N]. Boxes are taken by falling priority, and then by rising index. Pass random numbers to sample
+            at random.
         samples: the slots of an image, S, unless N is less.
-        most_foreground: how many of them foreground may take.
+        most_foreground: the maximum number of foreground slots.
 
     Returns:
-        Each slot's row and that row's match: two [B, S] int32. Padding has the row 0 and the match -2.
+        The index of each slot's box, and that box's match: two [B, S] int32. Padding has the index 0 and the match -2.
     """
-    rows, matched = torch.ops.roihead.sample_boxes(match, priority, samples, most_foreground)
-    return rows, matched
+    indices, matches = torch.ops.roihead.sample_boxes(match, priority, samples, most_foreground)
+    return indices, matches
 
 
 def encode_boxes(
@@ -74,7 +76,7 @@ def encode_boxes(
     coder_weights: tuple[float, float, float, float] = TORCHVISION.coder_weights,
     coder_means: tuple[float, float, float, float] = TORCHVISION.coder_means,
 ) -> Tensor:
-    """The deltas that lead from `references` to `boxes`, all [K, 4]. Computed in csrc/kernels/encode_boxes/.
+    """Returns the deltas that lead from `references` to `boxes`, all [K, 4]. Computed in csrc/kernels/encode_boxes/.
 
     A row gets zeros where its deltas would not be finite, as for a box of no size. There is no gradient.
     """
