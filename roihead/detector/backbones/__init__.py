@@ -1,1 +1,1 @@
-"""The backbones of other libraries. Each gives a list of maps, and has their `channels`."""
+"""The backbones of other libraries. Each returns a list of feature maps, whose widths are in its `channels`."""

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 
 class GlobalContext(nn.Module):
-    """GCNet's block (Cao et al., 2019)."""
+    """GCNet's block (Cao et al., 2019): adds a function of an attention-weighted mean of the map to every pixel."""
 
     def __init__(self, width: int, ratio: float) -> None:
         super().__init__()
@@ -20,77 +20,106 @@ class GlobalContext(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        context = x.flatten(2) @ self.conv_mask(x).flatten(2).softmax(2).transpose(1, 2)
+        weights = self.conv_mask(x).flatten(2).softmax(2)  # [B, 1, H * W]
+        context = x.flatten(2) @ weights.transpose(1, 2)  # [B, C, 1]
         result: Tensor = x + self.channel_add_conv(context.unsqueeze(3))
         return result
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, with `right` spread first. To broadcast, ONNX Runtime makes uploads that no CUDA graph holds."""
+def expanded_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Returns `left @ right`, with `right` first expanded to the batch dimensions of `left`.
+
+    If ONNX Runtime has to broadcast it, it makes uploads that a CUDA graph cannot capture.
+    """
     return left @ right.expand(list(left.shape[:-2]) + [-1, -1])  # noqa: RUF005, for TorchScript
 
 
 class SpatialAttention(nn.Module):
-    """The generalised attention of Zhu et al. (2019), over every `stride`th pixel.
+    """The generalised attention of Zhu et al. (2019). Every pixel is a query, and every `stride`th pixel a key.
+
+    Shape letters: B images, M heads of width D, queries in H rows and W columns, and keys in h rows and w columns.
 
     Args:
-        terms: four digits, which say whether a weight comes from the query and the key, from the query and their
+        terms: four digits, which say whether a logit has a term from the query and the key, from the query and their
             distance, from the key alone, and from the distance alone.
     """
 
-    def __init__(self, width: int, heads: int, stride: int, terms: str) -> None:
-        super().__init__()
-        self.terms = both, moved, key, distance = tuple(digit == "1" for digit in terms)
-        self.heads, self.stride, inner = heads, stride, width // heads * heads
-        self.query_conv: Any = nn.Conv2d(width, inner, 1, bias=False) if both or moved else None
-        self.key_conv: Any = nn.Conv2d(width, inner, 1, bias=False) if both or key else None
-        self.appr_geom_fc_x: Any = nn.Linear(width // 2, inner, bias=False) if moved or distance else None
-        self.appr_geom_fc_y: Any = nn.Linear(width // 2, inner, bias=False) if moved or distance else None
-        self.register_parameter("appr_bias", nn.Parameter(torch.zeros(inner)) if key else None)
-        self.register_parameter("geom_bias", nn.Parameter(torch.zeros(inner)) if distance else None)
-        self.value_conv, self.proj_conv = nn.Conv2d(width, inner, 1, bias=False), nn.Conv2d(inner, width, 1)
-        self.gamma = nn.Parameter(torch.zeros(1))
-        self.register_buffer("rates", 1000 ** (torch.arange(width / 4) * (-4 / width)), persistent=False)
-
-    if TYPE_CHECKING:  # tensors or None
+    if TYPE_CHECKING:  # the first two are tensors or None
         appr_bias: Any
         geom_bias: Any
-        rates: Tensor
+        frequencies: Tensor
+
+    def __init__(self, width: int, heads: int, stride: int, terms: str) -> None:
+        super().__init__()
+        self.heads = heads
+        self.stride = stride
+        self.has_query_key_term = terms[0] == "1"
+        self.has_query_distance_term = terms[1] == "1"
+        self.has_key_term = terms[2] == "1"
+        self.has_distance_term = terms[3] == "1"
+        needs_queries = self.has_query_key_term or self.has_query_distance_term
+        needs_keys = self.has_query_key_term or self.has_key_term
+        needs_distances = self.has_query_distance_term or self.has_distance_term
+
+        inner_width = width // heads * heads
+        self.query_conv: Any = nn.Conv2d(width, inner_width, 1, bias=False) if needs_queries else None
+        self.key_conv: Any = nn.Conv2d(width, inner_width, 1, bias=False) if needs_keys else None
+        self.appr_geom_fc_x: Any = nn.Linear(width // 2, inner_width, bias=False) if needs_distances else None
+        self.appr_geom_fc_y: Any = nn.Linear(width // 2, inner_width, bias=False) if needs_distances else None
+        # In the two terms without a query, these take its place.
+        self.register_parameter("appr_bias", nn.Parameter(torch.zeros(inner_width)) if self.has_key_term else None)
+        self.register_parameter("geom_bias", nn.Parameter(torch.zeros(inner_width)) if self.has_distance_term else None)
+        self.value_conv = nn.Conv2d(width, inner_width, 1, bias=False)
+        self.proj_conv = nn.Conv2d(inner_width, width, 1)
+        self.gamma = nn.Parameter(torch.zeros(1))
+        self.register_buffer("frequencies", 1000 ** (torch.arange(width / 4) * (-4 / width)), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Its shapes have n images, m heads of width d, queries in y rows and x columns, and k keys."""
-        few = functional.avg_pool2d(x, 1, self.stride)
-        query = x.new_zeros(1, self.heads, 1, 1, 1)  # [n, m, y, x, d], or 1 where it does not vary
+        key_pixels = functional.avg_pool2d(x, kernel_size=1, stride=self.stride)
+        queries = x.new_zeros(1, self.heads, 1, 1, 1)  # [B, M, H, W, D], with 1 where it does not vary
         if self.query_conv is not None:
-            query = self.query_conv(x).unflatten(1, [self.heads, -1]).permute(0, 1, 3, 4, 2)
-        energy = x.new_zeros(1)
+            queries = self.query_conv(x).unflatten(1, [self.heads, -1]).permute(0, 1, 3, 4, 2)
+
+        logits = x.new_zeros(1)  # grows to [B, M, H, W, h * w]
         if self.key_conv is not None:
-            keys = self.key_conv(few).flatten(2).unflatten(1, [self.heads, 1, -1])
-            energy = product(self._asking(query, self.terms[0], self.appr_bias).expand(x.size(0), -1, -1, -1, -1), keys)
+            keys = self.key_conv(key_pixels).flatten(2).unflatten(1, [self.heads, 1, -1])
+            key_queries = self._query_plus_bias(queries, self.has_query_key_term, self.appr_bias)
+            logits = expanded_matmul(key_queries.expand(x.size(0), -1, -1, -1, -1), keys)
         if self.appr_geom_fc_x is not None:
-            asking = self._asking(query, self.terms[1], self.geom_bias).expand(-1, -1, x.size(2), x.size(3), -1)
-            # Without the last term MMDetection transposes the queries here, and its models have learnt that.
-            rows = asking if self.terms[3] else asking.transpose(2, 3)
-            down = product(rows, self._by_head(self.appr_geom_fc_y(self._waves(x.size(2), few.size(2), x))))
-            waves = self._by_head(self.appr_geom_fc_x(self._waves(x.size(3), few.size(3), x)))
-            across = product(asking.transpose(2, 3), waves)
-            energy = energy + (down.unsqueeze(5) + across.transpose(2, 3).unsqueeze(4)).flatten(4)
-        values = self.value_conv(few).flatten(2).unflatten(1, [self.heads, 1, -1])
-        weights = energy.softmax(4).expand(x.size(0), -1, -1, -1, -1)
-        gathered = product(weights, values.transpose(3, 4)).permute(0, 1, 4, 2, 3).flatten(1, 2)
-        result: Tensor = x + self.gamma * self.proj_conv(gathered)
+            y_embedding = self.appr_geom_fc_y(self._encode_distances(x.size(2), key_pixels.size(2), x))
+            x_embedding = self.appr_geom_fc_x(self._encode_distances(x.size(3), key_pixels.size(3), x))
+            distance_queries = self._query_plus_bias(queries, self.has_query_distance_term, self.geom_bias)
+            distance_queries = distance_queries.expand(-1, -1, x.size(2), x.size(3), -1)
+            logits = logits + self._distance_logits(distance_queries, y_embedding, x_embedding)
+
+        values = self.value_conv(key_pixels).flatten(2).unflatten(1, [self.heads, 1, -1])
+        weights = logits.softmax(4).expand(x.size(0), -1, -1, -1, -1)
+        attended = expanded_matmul(weights, values.transpose(3, 4)).permute(0, 1, 4, 2, 3).flatten(1, 2)
+        result: Tensor = x + self.gamma * self.proj_conv(attended)
         return result
 
-    def _asking(self, query: Tensor, takes_query: bool, bias: Tensor | None) -> Tensor:
+    def _query_plus_bias(self, queries: Tensor, uses_queries: bool, bias: Tensor | None) -> Tensor:
+        """Returns what multiplies the keys or the distances: the queries, the bias, or their sum."""
         if bias is None:
-            return query
-        return query + bias.view(1, self.heads, 1, 1, -1) if takes_query else bias.view(1, self.heads, 1, 1, -1)
+            return queries
+        bias_per_head = bias.view(1, self.heads, 1, 1, -1)
+        return queries + bias_per_head if uses_queries else bias_per_head
 
-    def _waves(self, queries: int, keys: int, like: Tensor) -> Tensor:
-        own, theirs = torch.arange(queries, device=like.device), torch.arange(keys, device=like.device)
-        angles = (own.float()[:, None] - theirs.float() * self.stride).unsqueeze(2) * self.rates.float()
+    def _encode_distances(self, num_queries: int, num_keys: int, like: Tensor) -> Tensor:
+        """Returns sines and cosines [queries, keys, width / 2] of the distances along one axis."""
+        query_positions = torch.arange(num_queries, device=like.device).float()
+        key_positions = torch.arange(num_keys, device=like.device).float() * self.stride
+        angles = (query_positions[:, None] - key_positions).unsqueeze(2) * self.frequencies.float()
         return torch.cat([angles.sin(), angles.cos()], dim=2).to(like.dtype)
 
-    def _by_head(self, distances: Tensor) -> Tensor:
-        """From [y, k, m * d] to [m, y, d, k]."""
-        return torch.unflatten(distances, 2, [self.heads, -1]).permute(2, 0, 3, 1) / math.sqrt(2)
+    def _distance_logits(self, queries: Tensor, y_embedding: Tensor, x_embedding: Tensor) -> Tensor:
+        """Returns [B, M, H, W, h * w], the sum of a term for the vertical distance and one for the horizontal."""
+        # Without the distance term MMDetection transposes the queries here, and its models have learnt that.
+        row_queries = queries if self.has_distance_term else queries.transpose(2, 3)
+        y_logits = expanded_matmul(row_queries, self._split_heads(y_embedding))
+        x_logits = expanded_matmul(queries.transpose(2, 3), self._split_heads(x_embedding)).transpose(2, 3)
+        return (y_logits.unsqueeze(5) + x_logits.unsqueeze(4)).flatten(4)
+
+    def _split_heads(self, embedding: Tensor) -> Tensor:
+        """Reshapes [queries, keys, M * D] to [M, queries, D, keys], and scales it for a sum of two axes."""
+        return torch.unflatten(embedding, 2, [self.heads, -1]).permute(2, 0, 3, 1) / math.sqrt(2)

@@ -8,11 +8,17 @@ from torch import Tensor, nn
 from ...head.layers import fix_statistics
 from ..backbone import from_timm
 
-_PARTS = "conv1 bn1 conv2 bn2 layer1 transition1 stage2 transition2 stage3 transition3 stage4"
+_STEM_LAYERS = ("conv1", "bn1", "conv2", "bn2")
+_STAGE_LAYERS = ("layer1", "transition1", "stage2", "transition2", "stage3", "transition3", "stage4")
 
 
 class HRNet(nn.Module):
-    """`stages` are timm's, by name. With `fixed`, BatchNorm keeps its statistics in training."""
+    """Keeps maps of four resolutions side by side, and returns them all.
+
+    Args:
+        stages: timm's settings for each stage, by its name.
+        fixed: whether BatchNorm keeps its statistics in training.
+    """
 
     if TYPE_CHECKING:
 
@@ -20,18 +26,21 @@ class HRNet(nn.Module):
 
     def __init__(self, stages: Mapping[str, Mapping[str, Any]], fixed: bool) -> None:
         super().__init__()
-        whole = from_timm("models.hrnet", "HRNet").HighResolutionNet({"stem_width": 64, **stages}, head="")
-        for name in _PARTS.split():
-            self.add_module(name, getattr(whole, name))
+        timm_model = from_timm("models.hrnet", "HRNet").HighResolutionNet({"stem_width": 64, **stages}, head="")
+        for name in _STEM_LAYERS + _STAGE_LAYERS:
+            self.add_module(name, getattr(timm_model, name))
         self.channels = list(stages["stage4"]["num_channels"])
         if fixed:
             fix_statistics(self)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        x = self.layer1(self.bn2(self.conv2(self.bn1(self.conv1(images)).relu_())).relu_())
+        x = self.bn1(self.conv1(images)).relu_()
+        x = self.bn2(self.conv2(x)).relu_()
+        x = self.layer1(x)
         maps: list[Tensor] = [layers(x) for layers in self.transition1]
-        for block in self.stage2:  # TorchScript cannot call timm's own sequence of them
+        for block in self.stage2:  # TorchScript cannot call timm's sequence of them
             maps = block(maps)
+        # Each later stage adds a coarser map, made from the coarsest so far.
         maps = maps + [self.transition2[-1](maps[-1])]  # noqa: RUF005, since TorchScript has no `*`
         for block in self.stage3:
             maps = block(maps)

@@ -1,4 +1,4 @@
-"""ResNet, and what shares its plan: ResNeXt, RegNet, Res2Net and ResNeSt."""
+"""ResNet, and the networks with the same structure: ResNeXt, RegNet, Res2Net and ResNeSt."""
 
 import collections
 import dataclasses
@@ -15,61 +15,111 @@ from torchvision.ops import SqueezeExcitation
 from ...head.layers import Style, fix_statistics, freeze
 from ..backbone import from_timm
 
-DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
-DEPTHS[200] = 3, 24, 36, 3
+# The number of blocks in each stage, by a ResNet's depth.
+DEPTHS = {
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+    200: (3, 24, 36, 3),
+}
 
-Extras = Mapping[str, Callable[[int], nn.Module]]  # layers by name, each made for a width
+# Layers to add to a block, by name. Each is made by a call with its width.
+ExtraLayers = Mapping[str, Callable[[int], nn.Module]]
 
 
 class Bottleneck(nn.Module):
-    """torchvision's, with any widths and convolutions, and with room for more layers."""
+    """torchvision's bottleneck block, with any widths and convolutions, and with room for extra layers."""
 
     def __init__(self, in_width: int, stride: int, shortcut: nn.Module | None, stage: "Stage") -> None:
         super().__init__()
-        conv, norm, inner = stage.style.conv, stage.norm, stage.inner
-        first, second = (stride, 1) if stage.stride_first else (1, stride)
-        self.conv1, self.bn1 = conv(in_width, inner, 1, first, bias=False), norm(inner)
-        middle = stage.middle or conv
-        self.conv2 = middle(inner, inner, 3, second, stage.dilation, stage.dilation, stage.groups, bias=False)
-        self.bn2 = norm(inner)
-        self.inside = nn.Sequential(OrderedDict((name, make(inner)) for name, make in stage.inside.items()))
-        if squeezed := round(in_width * stage.squeeze):
-            self.inside.add_module("se", SqueezeExcitation(inner, squeezed))
-        self.conv3, self.bn3 = conv(inner, stage.width, 1, bias=False), norm(stage.width)
-        self.after = nn.Sequential(OrderedDict((name, make(stage.width)) for name, make in stage.after.items()))
-        self.downsample = shortcut or nn.Identity()
+        make_conv = stage.style.conv
+        make_middle_conv = stage.middle or make_conv
+        first_stride = stride if stage.stride_first else 1
+        middle_stride = 1 if stage.stride_first else stride
+        padding = stage.dilation
+
+        self.conv1 = make_conv(in_width, stage.inner, 1, first_stride, bias=False)
+        self.bn1 = stage.norm(stage.inner)
+        self.conv2 = make_middle_conv(
+            stage.inner, stage.inner, 3, middle_stride, padding, stage.dilation, stage.groups, bias=False
+        )
+        self.bn2 = stage.norm(stage.inner)
+        self.inside = _build_extra_layers(stage.inside, stage.inner)
+        squeeze_width = round(in_width * stage.squeeze)
+        if squeeze_width > 0:
+            self.inside.add_module("se", SqueezeExcitation(stage.inner, squeeze_width))
+        self.conv3 = make_conv(stage.inner, stage.width, 1, bias=False)
+        self.bn3 = stage.norm(stage.width)
+        self.after = _build_extra_layers(stage.after, stage.width)
+        self.downsample = nn.Identity() if shortcut is None else shortcut
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.summed(x).relu_()
+        return self.residual_sum(x).relu_()
 
-    def summed(self, x: Tensor) -> Tensor:
-        inner = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).relu_()
-        summed: Tensor = self.after(self.bn3(self.conv3(self.inside(inner)))) + self.downsample(x)
-        return summed
+    def residual_sum(self, x: Tensor) -> Tensor:
+        """Returns the block's output before its last ReLU."""
+        residual = self.bn1(self.conv1(x)).relu_()
+        residual = self.bn2(self.conv2(residual)).relu_()
+        residual = self.bn3(self.conv3(self.inside(residual)))
+        result: Tensor = self.after(residual) + self.downsample(x)
+        return result
+
+
+def _build_extra_layers(layers: ExtraLayers, width: int) -> nn.Sequential:
+    return nn.Sequential(OrderedDict((name, make_layer(width)) for name, make_layer in layers.items()))
 
 
 def basic_block(in_width: int, stride: int, shortcut: nn.Module | None, stage: "Stage") -> Any:
+    """Returns the block of two 3 by 3 convolutions that ResNet-18 and ResNet-34 have."""
     return BasicBlock(in_width, stage.width, stride, shortcut, norm_layer=stage.norm)
 
 
 def res2net_block(in_width: int, stride: int, shortcut: nn.Module | None, stage: "Stage", scales: int) -> Any:
-    """`stage.inner` is the width of one scale."""
-    planes, make = stage.width // 4, from_timm("models.res2net", "Res2Net").Bottle2neck
-    options = {"scale": scales, "dilation": stage.dilation, "norm_layer": stage.norm}
-    block = make(in_width, planes, stride, shortcut, base_width=64 * (stage.inner + 0.5) / planes, **options)
-    block.pool = block.pool if stride > 1 else None  # MMDetection's smooths only where it strides
+    """Returns timm's Res2Net block. `stage.inner` is the width of one scale."""
+    planes = stage.width // 4
+    block = from_timm("models.res2net", "Res2Net").Bottle2neck(
+        in_width,
+        planes,
+        stride,
+        shortcut,
+        base_width=_timm_base_width(stage.inner, planes),
+        scale=scales,
+        dilation=stage.dilation,
+        norm_layer=stage.norm,
+    )
+    if stride == 1:
+        block.pool = None  # MMDetection's block pools only where it strides
     return block
 
 
 def resnest_block(in_width: int, stride: int, shortcut: nn.Module | None, stage: "Stage", radix: int) -> Any:
-    planes, make = stage.width // 4, from_timm("models.resnest", "ResNeSt").ResNestBottleneck
-    base = 64 * (stage.inner // stage.groups + 0.5) / planes  # from which timm rounds down to ours
-    options = {"avd": True, "dilation": stage.dilation, "norm_layer": stage.norm}
-    return make(in_width, planes, stride, shortcut, radix, stage.groups, base, **options)
+    """Returns timm's ResNeSt block."""
+    planes = stage.width // 4
+    return from_timm("models.resnest", "ResNeSt").ResNestBottleneck(
+        in_width,
+        planes,
+        stride,
+        shortcut,
+        radix=radix,
+        cardinality=stage.groups,
+        base_width=_timm_base_width(stage.inner // stage.groups, planes),
+        avd=True,
+        dilation=stage.dilation,
+        norm_layer=stage.norm,
+    )
+
+
+def _timm_base_width(width: int, planes: int) -> float:
+    """Inverts timm's `width = floor(planes * base_width / 64)`. The half keeps that floor from falling one short."""
+    return 64 * (width + 0.5) / planes
 
 
 @dataclass(frozen=True)
 class Stage:
+    """Describes one stage of a ResNet. Calling it with the width of its input builds its blocks."""
+
     blocks: int
     width: int
     inner: int  # the width of a bottleneck's 3 by 3 convolution
@@ -77,46 +127,65 @@ class Stage:
     stride: int = 2
     dilation: int = 1
     groups: int = 1
-    stride_first: bool = False  # Caffe's style: a bottleneck strides in its 1 by 1 convolution
-    pools_shortcut: bool = False
-    squeeze: float = 0  # the share of a block's input width that its squeeze and excitation has
+    stride_first: bool = False  # Caffe's style: a bottleneck strides in its first 1 by 1 convolution
+    pools_shortcut: bool = False  # whether the shortcut strides by average pooling
+    squeeze: float = 0  # the width of a block's squeeze-and-excitation layer, as a share of the block's input width
     block: Callable[..., nn.Module] = Bottleneck
-    middle: Callable[..., nn.Module] | None = None  # in place of the 3 by 3 convolution
-    inside: Extras = field(default_factory=dict)  # after that one
-    after: Extras = field(default_factory=dict)  # before the sum
+    middle: Callable[..., nn.Module] | None = None  # replaces the 3 by 3 convolution
+    inside: ExtraLayers = field(default_factory=dict)  # these follow the 3 by 3 convolution
+    after: ExtraLayers = field(default_factory=dict)  # these come last before the shortcut is added
 
     def norm(self, width: int, **_: Any) -> nn.Module:
+        """Makes a norm layer, and ignores the further options that timm's blocks pass."""
         assert self.style.norm is not None
         return self.style.norm(width)
 
     def __call__(self, in_width: int) -> nn.Sequential:
-        shortcut = None
-        if self.stride > 1 or in_width != self.width:
-            pool = [nn.AvgPool2d(self.stride, ceil_mode=True, count_include_pad=False)] * self.pools_shortcut
-            conv = self.style.conv(in_width, self.width, 1, 1 if pool else self.stride, bias=False)
-            shortcut = nn.Sequential(*pool, conv, self.norm(self.width))
-        later = (self.block(self.width, 1, None, self) for _ in range(self.blocks - 1))
-        return nn.Sequential(self.block(in_width, self.stride, shortcut, self), *later)
+        blocks = [self.block(in_width, self.stride, self._build_shortcut(in_width), self)]
+        for _ in range(self.blocks - 1):
+            blocks.append(self.block(self.width, 1, None, self))
+        return nn.Sequential(*blocks)
+
+    def _build_shortcut(self, in_width: int) -> nn.Sequential | None:
+        if self.stride == 1 and in_width == self.width:
+            return None
+        shortcut = nn.Sequential()
+        conv_stride = self.stride
+        if self.pools_shortcut:
+            shortcut.append(nn.AvgPool2d(self.stride, ceil_mode=True, count_include_pad=False))
+            conv_stride = 1
+        shortcut.append(self.style.conv(in_width, self.width, 1, conv_stride, bias=False))
+        shortcut.append(self.norm(self.width))
+        return shortcut
 
 
 def regnet_stages(like: Stage, depth: int, first: int, slope: float, step: float, group: int) -> list[Stage]:
-    """From the parameters w_0, w_a and w_m of Radosavovic et al. (2020), and the width of a group."""
-    powers = collections.Counter(round(math.log(1 + block * slope / first, step)) for block in range(depth))
+    """Returns a RegNet's stages (Radosavovic et al., 2020). torchvision's rounding would give other widths.
+
+    Args:
+        like: gives the settings that do not depend on the widths.
+        depth: the number of blocks in all stages.
+        first, slope, step: the paper's w_0, w_a and w_m.
+        group: the width of a group.
+    """
+    # Widths grow linearly, and are rounded to `first * step**power`. The blocks of one power are a stage.
+    powers = [round(math.log(1 + block * slope / first, step)) for block in range(depth)]
     stages = []
-    for power, blocks in powers.items():  # torchvision's rounding would give other widths
+    for power, num_blocks in collections.Counter(powers).items():
         width = 8 * round(first * step**power / 8)
-        groups = round(width / min(group, width))
-        width = groups * min(group, width)
-        stages.append(dataclasses.replace(like, blocks=blocks, width=width, inner=width, groups=groups))
+        group_width = min(group, width)
+        groups = round(width / group_width)
+        width = groups * group_width
+        stages.append(dataclasses.replace(like, blocks=num_blocks, width=width, inner=width, groups=groups))
     return stages
 
 
 class ResNet(nn.ModuleDict):
-    """It has torchvision's state-dict keys.
+    """A stem and then stages, with torchvision's state-dict keys.
 
     Args:
         stem: "plain", "deep" with three convolutions, or RegNet's "small" one.
-        outputs: the stages whose maps it gives, from 0. With -1 the images come first.
+        outputs: the stages whose maps it returns, counted from 0. With -1 the images come first.
         frozen: this many parts do not train, counting the stem and then the stages.
         fixed: whether BatchNorm keeps its statistics in training.
     """
@@ -132,27 +201,46 @@ class ResNet(nn.ModuleDict):
         in_channels: int = 3,
         stem_style: Style | None = None,
     ) -> None:
-        style, size, half = stem_style or stages[0].style, 3 if stem == "small" else 7, stem_width // 2
-        if stem == "deep":
-            blocks = style.block(in_channels, half, 3, 2), style.block(half, half), style.block(half, stem_width)
-            parts: dict[str, nn.Module] = {"stem": nn.Sequential(*(layer for block in blocks for layer in block))}
-        else:
-            parts = dict(zip(("conv1", "bn1", "relu"), style.block(in_channels, stem_width, size, 2), strict=True))
-        if stem != "small":
-            parts["maxpool"] = nn.MaxPool2d(3, 2, 1)
-        widths = [stem_width, *(stage.width for stage in stages)]
-        layers = {f"layer{index + 1}": stage(widths[index]) for index, stage in enumerate(stages)}
-        super().__init__(parts | layers)
-        freeze(*[nn.ModuleDict(parts), *layers.values()][: max(frozen, 0)])
+        stem_layers = _build_stem(stem, stem_style or stages[0].style, in_channels, stem_width)
+        stage_layers: dict[str, nn.Module] = {}
+        width = stem_width
+        for index, stage in enumerate(stages):
+            stage_layers[f"layer{index + 1}"] = stage(width)
+            width = stage.width
+        super().__init__(stem_layers | stage_layers)
+
+        if frozen > 0:
+            freeze(*stem_layers.values())
+            freeze(*list(stage_layers.values())[: frozen - 1])
         if fixed:
             fix_statistics(self)
-        self.outputs = [f"layer{index + 1}" for index in outputs]
-        self.channels = [widths[index + 1] if index >= 0 else in_channels for index in outputs]
+        self.returns_images = -1 in outputs
+        self.output_names = [f"layer{index + 1}" for index in outputs]
+        self.channels = [stages[index].width if index >= 0 else in_channels for index in outputs]
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        x, maps = images, [images][: int("layer0" in self.outputs)]
-        for name, part in self.items():
-            x = part(x)
-            if name in self.outputs:
+        maps: list[Tensor] = []
+        if self.returns_images:
+            maps.append(images)
+        x = images
+        for name, layer in self.items():
+            x = layer(x)
+            if name in self.output_names:
                 maps.append(x)
         return maps
+
+
+def _build_stem(kind: str, style: Style, in_channels: int, width: int) -> dict[str, nn.Module]:
+    layers: dict[str, nn.Module]
+    if kind == "deep":
+        first = style.block(in_channels, width // 2, 3, stride=2)
+        second = style.block(width // 2, width // 2)
+        third = style.block(width // 2, width)
+        layers = {"stem": nn.Sequential(*first, *second, *third)}
+    else:
+        kernel_size = 3 if kind == "small" else 7
+        conv, norm, relu = style.block(in_channels, width, kernel_size, stride=2)
+        layers = {"conv1": conv, "bn1": norm, "relu": relu}
+    if kind != "small":
+        layers["maxpool"] = nn.MaxPool2d(3, stride=2, padding=1)
+    return layers

@@ -1,4 +1,4 @@
-"""The plan that Swin and ConvNeXt share, and ConvNeXt (Liu et al., 2022), from timm's blocks."""
+"""The structure that Swin and ConvNeXt share, and ConvNeXt (Liu et al., 2022), from timm's blocks."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from ...head.layers import ChannelNorm, freeze
 from ..backbone import from_timm
 
+_CONVNEXT_EPS = 1e-6
+
 
 class Staged(nn.Module):
-    """Each stage has a layer that shrinks the map, its blocks and, if it gives its map, a norm of its own."""
+    """A backbone whose stages each shrink the map and run blocks on it. The maps in `outputs` also get a norm."""
 
     def __init__(
         self,
@@ -22,9 +24,11 @@ class Staged(nn.Module):
         outputs: Sequence[int],
     ) -> None:
         super().__init__()
-        self.shrinks, self.stages = nn.ModuleList(shrinks), nn.ModuleList(stages)
+        self.shrinks = nn.ModuleList(shrinks)
+        self.stages = nn.ModuleList(stages)
         self.norms = nn.ModuleList(norm if index in outputs else nn.Identity() for index, norm in enumerate(norms))
-        self.outputs, self.channels = list(outputs), [widths[index] for index in outputs]
+        self.outputs = list(outputs)
+        self.channels = [widths[index] for index in outputs]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         x = images
@@ -35,21 +39,24 @@ class Staged(nn.Module):
         return [maps[index] for index in self.outputs]
 
 
-def drop_rates(last: float, depths: Sequence[int]) -> list[list[float]]:
-    """How often training skips each block of each stage."""
-    return [part.tolist() for part in torch.linspace(0, last, sum(depths), device="cpu").split(list(depths))]
+def drop_path_rates(last_rate: float, depths: Sequence[int]) -> list[list[float]]:
+    """Returns how often training skips each block of each stage. The rate rises linearly from 0."""
+    rates = torch.linspace(0, last_rate, sum(depths), device="cpu")
+    return [stage_rates.tolist() for stage_rates in rates.split(list(depths))]
 
 
 def convnext(
     depths: Sequence[int], widths: Sequence[int], outputs: Sequence[int], scale: float, drop_path: float, frozen: int
 ) -> Staged:
-    block = from_timm("models.convnext", "ConvNeXt").ConvNeXtBlock
-    shrinks = [nn.Sequential(nn.Conv2d(3, widths[0], 4, 4), ChannelNorm(widths[0], 1e-6))]
-    for before, width in itertools.pairwise(widths):
-        shrinks.append(nn.Sequential(ChannelNorm(before, 1e-6), nn.Conv2d(before, width, 2, 2)))
-    stages = [
-        nn.Sequential(*(block(width, ls_init_value=scale or None, drop_path=rate) for rate in rates))
-        for width, rates in zip(widths, drop_rates(drop_path, depths), strict=True)
-    ]
+    """Builds a ConvNeXt. `scale` is the initial layer scale, or 0 for none. The first `frozen` stages do not train."""
+    make_block = from_timm("models.convnext", "ConvNeXt").ConvNeXtBlock
+    shrinks = [nn.Sequential(nn.Conv2d(3, widths[0], 4, stride=4), ChannelNorm(widths[0], _CONVNEXT_EPS))]
+    for in_width, width in itertools.pairwise(widths):
+        shrinks.append(nn.Sequential(ChannelNorm(in_width, _CONVNEXT_EPS), nn.Conv2d(in_width, width, 2, stride=2)))
+    stages = []
+    for width, rates in zip(widths, drop_path_rates(drop_path, depths), strict=True):
+        blocks = [make_block(width, ls_init_value=scale or None, drop_path=rate) for rate in rates]
+        stages.append(nn.Sequential(*blocks))
     freeze(*shrinks[:frozen], *stages[:frozen])
-    return Staged(shrinks, stages, [ChannelNorm(width, 1e-6) for width in widths], widths, outputs)
+    norms = [ChannelNorm(width, _CONVNEXT_EPS) for width in widths]
+    return Staged(shrinks, stages, norms, widths, outputs)

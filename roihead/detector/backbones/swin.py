@@ -9,47 +9,61 @@ from torch.nn import functional
 from torchvision.ops import Permute
 
 from ...head.layers import freeze
-from .staged import Staged, drop_rates
-from .windows import WindowBlock, distances
+from .staged import Staged, drop_path_rates
+from .windows import WindowBlock, relative_position_index
 
 
-class _Positions(nn.Module):
+class _RelativePositionBias(nn.Module):
+    """A learnt attention bias for each head, and for each offset between two pixels of a window."""
+
     index: Tensor
 
     def __init__(self, side: int, heads: int) -> None:
         super().__init__()
-        self.relative_position_bias_table = nn.Parameter(torch.zeros((2 * side - 1) ** 2, heads))
-        index = distances(side)[:, None, :, None] * (2 * side - 1) + distances(side)[None, :, None, :]
+        offsets_per_axis = 2 * side - 1
+        self.relative_position_bias_table = nn.Parameter(torch.zeros(offsets_per_axis**2, heads))
+        axis_index = relative_position_index(side)
+        # [query row, query column, key row, key column]
+        index = axis_index[:, None, :, None] * offsets_per_axis + axis_index[None, :, None, :]
         self.register_buffer("index", index.reshape(side**2, side**2), persistent=False)
 
     def forward(self, query: Tensor) -> Tensor:
         return self.relative_position_bias_table[self.index].permute(2, 0, 1)
 
 
-class _Patches(nn.Module):
+class _PatchEmbedding(nn.Module):
+    """Turns images [B, 3, H, W] into a vector for each patch of 4 by 4 pixels, channels last."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.projection, self.norm = nn.Conv2d(3, width, 4, 4), nn.LayerNorm(width)
+        self.projection = nn.Conv2d(3, width, 4, stride=4)
+        self.norm = nn.LayerNorm(width)
 
     def forward(self, images: Tensor) -> Tensor:
-        # Three zeros complete the last patch, and make no further one.
-        patches: Tensor = self.norm(self.projection(functional.pad(images, [0, 3, 0, 3])).permute(0, 2, 3, 1))
+        padded = functional.pad(images, [0, 3, 0, 3])  # three zeros complete the last patch, and make no further one
+        patches: Tensor = self.norm(self.projection(padded).permute(0, 2, 3, 1))
         return patches
 
 
-class _Merge(nn.Module):
-    """Makes one pixel of four. Their features are in the order of the channels, or else of the columns."""
+class _PatchMerging(nn.Module):
+    """Merges each 2 by 2 pixels of [B, H, W, C] into one, with twice the channels.
+
+    The four pixels' features are ordered by channel, row and column if `by_channel`, and else by column, row and
+    channel.
+    """
 
     def __init__(self, width: int, by_channel: bool) -> None:
         super().__init__()
         self.order = [0, 1, 3, 5, 2, 4] if by_channel else [0, 1, 3, 4, 2, 5]
-        self.norm, self.reduction = nn.LayerNorm(4 * width), nn.Linear(4 * width, 2 * width, bias=False)
+        self.norm = nn.LayerNorm(4 * width)
+        self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        images, height, width, channels = x.shape
-        down, across = (height + 1) // 2, (width + 1) // 2
-        x = functional.pad(x, [0, 0, 0, 2 * across - width, 0, 2 * down - height])
-        x = x.reshape(images, down, 2, across, 2, channels).permute(self.order)
+        batch_size, height, width, channels = x.shape
+        new_height = (height + 1) // 2
+        new_width = (width + 1) // 2
+        x = functional.pad(x, [0, 0, 0, 2 * new_width - width, 0, 2 * new_height - height])
+        x = x.reshape(batch_size, new_height, 2, new_width, 2, channels).permute(self.order)
         merged: Tensor = self.reduction(self.norm(x.flatten(3)))
         return merged
 
@@ -66,15 +80,28 @@ def swin(
     frozen: int,
     **options: Any,
 ) -> Staged:
-    """`frozen` parts do not train, counting the patches and then the stages. `options` are `WindowBlock`'s."""
-    widths, stages = [width << index for index in range(len(depths))], []
-    for own, count, rates in zip(widths, heads, drop_rates(drop_path, depths), strict=True):
-        blocks = (
-            WindowBlock(own, count, side, index % 2 * (side // 2), _Positions(side, count), drop_path=rate, **options)
-            for index, rate in enumerate(rates)
-        )
-        stages.append(nn.Sequential(*blocks))
-    shrinks = [_Patches(width), *(_Merge(own, merges_by_channel) for own in widths[:-1])]
+    """Builds a Swin transformer.
+
+    Args:
+        width: of the first stage. Each later one doubles it.
+        depths, heads: the numbers of blocks and of attention heads in each stage.
+        side: of a window, in pixels of the map.
+        outputs: the stages whose maps it returns.
+        frozen: this many parts do not train, counting the patch embedding and then the stages.
+        options: for `WindowBlock`.
+    """
+    widths = [width * 2**index for index in range(len(depths))]
+    stages = []
+    for stage_width, num_heads, rates in zip(widths, heads, drop_path_rates(drop_path, depths), strict=True):
+        stage = nn.Sequential()
+        for index, rate in enumerate(rates):
+            shift = side // 2 if index % 2 == 1 else 0
+            positions = _RelativePositionBias(side, num_heads)
+            stage.append(WindowBlock(stage_width, num_heads, side, shift, positions, drop_path=rate, **options))
+        stages.append(stage)
+
+    shrinks: list[nn.Module] = [_PatchEmbedding(width)]
+    shrinks.extend(_PatchMerging(stage_width, merges_by_channel) for stage_width in widths[:-1])
     freeze(*shrinks[:frozen], *stages[: max(frozen - 1, 0)])
-    norms = [nn.Sequential(nn.LayerNorm(own), Permute([0, 3, 1, 2])) for own in widths]
+    norms = [nn.Sequential(nn.LayerNorm(stage_width), Permute([0, 3, 1, 2])) for stage_width in widths]
     return Staged(shrinks, stages, norms, widths, outputs)

@@ -7,37 +7,45 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .attention import product
-from .staged import drop_rates
-from .windows import WindowBlock, distances
+from .attention import expanded_matmul
+from .staged import drop_path_rates
+from .windows import WindowBlock, relative_position_index
 
 
-class _Positions(nn.Module):
+class _DecomposedPositions(nn.Module):
+    """An attention bias from each query's products with embeddings of the vertical and the horizontal offset."""
+
     index: Tensor
 
     def __init__(self, side: int, width: int) -> None:
         super().__init__()
         self.side = side
-        self.rel_pos_h, self.rel_pos_w = (nn.Parameter(torch.zeros(2 * side - 1, width)) for _ in range(2))
-        self.register_buffer("index", distances(side), persistent=False)
+        self.rel_pos_h = nn.Parameter(torch.zeros(2 * side - 1, width))
+        self.rel_pos_w = nn.Parameter(torch.zeros(2 * side - 1, width))
+        self.register_buffer("index", relative_position_index(side), persistent=False)
 
     def forward(self, query: Tensor) -> Tensor:
-        grid = query.flatten(0, 2).unflatten(1, [self.side, self.side])
-        down = product(grid, self.rel_pos_h[self.index].transpose(1, 2))
-        across = product(grid.transpose(1, 2), self.rel_pos_w[self.index].transpose(1, 2)).transpose(1, 2)
+        queries = query.flatten(0, 2).unflatten(1, [self.side, self.side])  # [B * windows * heads, side, side, width]
+        y_embedding = self.rel_pos_h[self.index].transpose(1, 2)
+        x_embedding = self.rel_pos_w[self.index].transpose(1, 2)
+        y_bias = expanded_matmul(queries, y_embedding)
+        x_bias = expanded_matmul(queries.transpose(1, 2), x_embedding).transpose(1, 2)
+        bias: Tensor = y_bias.unsqueeze(4) + x_bias.unsqueeze(3)
         area = self.side * self.side
-        both: Tensor = down.unsqueeze(4) + across.unsqueeze(3)
-        return both.reshape(query.size(0), -1, query.size(2), area, area)
+        return bias.reshape(query.size(0), -1, query.size(2), area, area)
 
 
 class ViT(nn.Module):
-    """It gives one map.
+    """A plain vision transformer, which returns a list of one map.
 
     Args:
-        patch, grid: a patch's side in pixels, and the image's in patches.
-        side, windowed: a window's side in patches, and the blocks that have windows.
-        stored_grid, stored_tokens: the side of the stored positions, and how many others come before them.
-        options: `WindowBlock`'s.
+        patch: a patch's side in pixels.
+        grid: the image's side in patches.
+        side: a window's side in patches, or 0 for no windows.
+        windowed: the blocks that have windows. The others attend to the whole image.
+        stored_grid: the side of the grid of stored position embeddings, which is resized to `grid`.
+        stored_tokens: how many embeddings of other tokens, such as a class token, come before that grid.
+        options: for `WindowBlock`.
     """
 
     def __init__(
@@ -56,20 +64,25 @@ class ViT(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        self.grid, self.stored_grid, self.stored_tokens, self.channels = grid, stored_grid, stored_tokens, [width]
-        self.projection = nn.Conv2d(3, width, patch, patch)
+        self.grid = grid
+        self.stored_grid = stored_grid
+        self.stored_tokens = stored_tokens
+        self.channels = [width]
+        self.projection = nn.Conv2d(3, width, patch, stride=patch)
         self.pos_embed = nn.Parameter(torch.zeros(1, stored_tokens + stored_grid**2, width))
         self.blocks = nn.Sequential()
-        for index, rate in enumerate(drop_rates(drop_path, [depth])[0]):
-            own = side if side and index in windowed else grid
-            positions = _Positions(own, width // heads)
-            self.blocks.append(WindowBlock(width, heads, own, 0, positions, drop_path=rate, **options))
+        for index, rate in enumerate(drop_path_rates(drop_path, [depth])[0]):
+            window_side = side if side > 0 and index in windowed else grid
+            positions = _DecomposedPositions(window_side, width // heads)
+            self.blocks.append(
+                WindowBlock(width, heads, window_side, shift=0, positions=positions, drop_path=rate, **options)
+            )
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        stored = self.pos_embed[:, self.stored_tokens :].transpose(1, 2).unflatten(2, [self.stored_grid, -1])
+        positions = self.pos_embed[:, self.stored_tokens :].transpose(1, 2).unflatten(2, [self.stored_grid, -1])
         x = self.projection(images)
         if x.size(2) != self.grid or x.size(3) != self.grid:
             raise ValueError("an image is larger than the square that this ViT was made for. Lower the max_size")
         x = x.reshape(-1, x.size(1), self.grid, self.grid)  # so that an export's later shapes are constants
-        x = x + functional.interpolate(stored.float(), [self.grid, self.grid], mode="bicubic").to(x.dtype)
+        x = x + functional.interpolate(positions.float(), [self.grid, self.grid], mode="bicubic").to(x.dtype)
         return [self.blocks(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)]

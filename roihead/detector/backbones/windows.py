@@ -1,6 +1,6 @@
 """The transformer block of Swin and ViTDet, whose attention stays within square windows.
 
-torchvision's and timm's branch on the map's size, so that they export for one size alone.
+torchvision's and timm's blocks branch on the map's size, so that they export for one size alone.
 """
 
 import torch
@@ -10,11 +10,12 @@ from torchvision.ops import MLP, StochasticDepth
 
 
 class WindowBlock(nn.Module):
-    """On [B, H, W, C], which it pads to whole windows.
+    """Attention within windows and then an MLP, on a map [B, H, W, C] that it pads to whole windows.
 
     Args:
-        positions: from queries [B, windows, heads, side * side, d] to what their positions add to the attention.
-        shift: moves the windows down and right. What wraps around attends only to itself.
+        side: of a window.
+        shift: moves the windows down and right. The pixels that wrap around attend only to each other.
+        positions: takes the queries [B, windows, heads, side * side, head width], and returns the attention's bias.
     """
 
     __constants__ = ("side", "shift")
@@ -33,9 +34,15 @@ class WindowBlock(nn.Module):
         drop_path: float,
     ) -> None:
         super().__init__()
-        self.heads, self.side, self.shift, self.scale = heads, side, shift, (width // heads) ** -0.5
-        self.norm1, self.norm2 = nn.LayerNorm(width, eps), nn.LayerNorm(width, eps)
-        self.qkv, self.proj, self.positions = nn.Linear(width, 3 * width, qkv_bias), nn.Linear(width, width), positions
+        self.heads = heads
+        self.side = side
+        self.shift = shift
+        self.scale = (width // heads) ** -0.5
+        self.norm1 = nn.LayerNorm(width, eps)
+        self.norm2 = nn.LayerNorm(width, eps)
+        self.qkv = nn.Linear(width, 3 * width, qkv_bias)
+        self.proj = nn.Linear(width, width)
+        self.positions = positions
         self.mlp = MLP(width, [int(width * mlp_ratio), width], activation_layer=nn.GELU, inplace=None)
         self.drop_path = StochasticDepth(drop_path, "row")
 
@@ -45,39 +52,61 @@ class WindowBlock(nn.Module):
         return result
 
     def _attend(self, x: Tensor) -> Tensor:
-        (images, height, width, channels), side = x.shape, self.side
-        down, across = (height + side - 1) // side, (width + side - 1) // side
-        x = functional.pad(x, [0, 0, 0, across * side - width, 0, down * side - height])
+        _, height, width, _ = x.shape
+        window_rows = _ceil_div(height, self.side)
+        window_columns = _ceil_div(width, self.side)
+        x = functional.pad(x, [0, 0, 0, window_columns * self.side - width, 0, window_rows * self.side - height])
         if self.shift > 0:
-            x = _rolled(x, self.shift)
-        parts = self.qkv(self._into_windows(x, down, across)).unflatten(3, [3, self.heads, -1])
-        query, key, value = parts.permute(3, 0, 1, 4, 2, 5).unbind(0)
+            x = _roll(x, self.shift)
+
+        qkv = self.qkv(self._split_windows(x, window_rows, window_columns)).unflatten(3, [3, self.heads, -1])
+        query, key, value = qkv.permute(3, 0, 1, 4, 2, 5).unbind(0)  # each [B, windows, heads, side * side, head width]
         logits = (query * self.scale) @ key.transpose(3, 4) + self.positions(query)
         if self.shift > 0:
-            rows = torch.arange(down * side, 0, -1, device=x.device).float() <= self.shift
-            columns = torch.arange(across * side, 0, -1, device=x.device).float() <= self.shift
-            region = 2 * rows.to(x.dtype)[None, :, None, None] + columns.to(x.dtype)[None, None, :, None]
-            region = self._into_windows(region, down, across).unsqueeze(2)
-            logits = logits - 100 * (region - region.transpose(3, 4)).abs().clamp(max=1)
-        x = self.proj((logits.softmax(4) @ value).transpose(2, 3).flatten(3))
-        x = x.reshape(images, down, across, side, side, channels).transpose(2, 3)
-        x = x.reshape(images, down * side, across * side, channels)
+            logits = logits - self._wrap_penalty(x, window_rows, window_columns)
+        windows = self.proj((logits.softmax(4) @ value).transpose(2, 3).flatten(3))
+
+        x = self._join_windows(windows, window_rows, window_columns)
         if self.shift > 0:
-            x = _rolled(x, -self.shift)
+            x = _roll(x, -self.shift)
         return x.narrow(1, 0, height).narrow(2, 0, width)
 
-    def _into_windows(self, x: Tensor, down: int, across: int) -> Tensor:
-        """[B, windows, side * side, C]."""
-        images, channels, side = x.size(0), x.size(3), self.side
-        x = x.reshape(images, down, side, across, side, channels).transpose(2, 3)
-        return x.reshape(images, down * across, side * side, channels)
+    def _wrap_penalty(self, like: Tensor, window_rows: int, window_columns: int) -> Tensor:
+        """Returns what to subtract from the logits of pixels that share a window only because one wrapped around."""
+        penalty = 100  # as in the original Swin
+        # The last `shift` rows and columns are the ones that wrapped.
+        row_wrapped = torch.arange(window_rows * self.side, 0, -1, device=like.device).float() <= self.shift
+        column_wrapped = torch.arange(window_columns * self.side, 0, -1, device=like.device).float() <= self.shift
+        # They divide the map into four regions, numbered 0 to 3.
+        region = 2 * row_wrapped.to(like.dtype)[None, :, None, None]
+        region = region + column_wrapped.to(like.dtype)[None, None, :, None]
+        region = self._split_windows(region, window_rows, window_columns).unsqueeze(2)
+        regions_differ = (region - region.transpose(3, 4)).abs().clamp(max=1)
+        return penalty * regions_differ
+
+    def _split_windows(self, x: Tensor, window_rows: int, window_columns: int) -> Tensor:
+        """Reshapes a map [B, H, W, C] to [B, windows, side * side, C]."""
+        batch_size, _, _, channels = x.shape
+        x = x.reshape(batch_size, window_rows, self.side, window_columns, self.side, channels).transpose(2, 3)
+        return x.reshape(batch_size, window_rows * window_columns, self.side * self.side, channels)
+
+    def _join_windows(self, windows: Tensor, window_rows: int, window_columns: int) -> Tensor:
+        """Undoes `_split_windows`."""
+        batch_size, _, _, channels = windows.shape
+        x = windows.reshape(batch_size, window_rows, window_columns, self.side, self.side, channels).transpose(2, 3)
+        return x.reshape(batch_size, window_rows * self.side, window_columns * self.side, channels)
 
 
-def _rolled(x: Tensor, start: int) -> Tensor:
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
+
+
+def _roll(x: Tensor, start: int) -> Tensor:
+    """Rolls a map [B, H, W, C] so that row and column `start` come first."""
     x = torch.cat([x[:, start:], x[:, :start]], dim=1)
     return torch.cat([x[:, :, start:], x[:, :, :start]], dim=2)
 
 
-def distances(side: int) -> Tensor:
-    """[side, side]: from 0, how far each place of a row lies past each other."""
+def relative_position_index(side: int) -> Tensor:
+    """Returns each query's position minus each key's [side, side], along one axis, shifted to start from 0."""
     return torch.arange(side)[:, None] - torch.arange(side) + side - 1

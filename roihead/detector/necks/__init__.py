@@ -1,4 +1,4 @@
-"""The necks of other libraries. Each is made for a list of maps' channels, and has the `channels` of its own."""
+"""The necks of other libraries. Each is made for the widths of its input maps, and has its outputs' in `channels`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,15 +7,20 @@ from torch import Tensor, nn
 
 
 class WithNecks(nn.Module):
-    """A body and its necks. The first has the state-dict keys of torchvision's `fpn`."""
+    """Runs a backbone's body and then its necks. The first neck has the state-dict keys of torchvision's `fpn`."""
 
     def __init__(self, body: Any, necks: Sequence[Callable[[list[int]], Any]]) -> None:
         super().__init__()
-        parts = [body]
-        for neck in necks:
-            parts.append(neck(parts[-1].channels))
-        self.body, self.later, self.channels = body, nn.ModuleList(parts[2:]), list(parts[-1].channels)
-        self.fpn: Any = parts[1] if necks else None
+        channels = body.channels
+        modules = []
+        for make_neck in necks:
+            neck = make_neck(channels)
+            modules.append(neck)
+            channels = neck.channels
+        self.channels = list(channels)
+        self.body = body
+        self.later = nn.ModuleList(modules[1:])
+        self.fpn: Any = modules[0] if modules else None
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         maps = self.body(images)
@@ -23,4 +28,4 @@ class WithNecks(nn.Module):
             maps = self.fpn(maps)
         for neck in self.later:
             maps = neck(maps)
-        return {str(level): own for level, own in enumerate(maps)}
+        return {str(level): feature_map for level, feature_map in enumerate(maps)}

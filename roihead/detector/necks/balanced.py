@@ -10,46 +10,72 @@ from ...head.layers import PLAIN, Style
 
 
 class _NonLocal(nn.Module):
+    """Attention from every pixel to every pixel (Wang et al., 2018)."""
+
     def __init__(self, width: int, style: Style) -> None:
         super().__init__()
-        self.g, self.theta, self.phi = (PLAIN.block(width, width, 1, relu=False) for _ in range(3))
+        self.g = PLAIN.block(width, width, 1, relu=False)
+        self.theta = PLAIN.block(width, width, 1, relu=False)
+        self.phi = PLAIN.block(width, width, 1, relu=False)
         self.conv_out = style.block(width, width, 1, relu=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        weights = (self.theta(x).flatten(2).transpose(1, 2) @ self.phi(x).flatten(2)).softmax(2)
-        result: Tensor = x + self.conv_out((self.g(x).flatten(2) @ weights.transpose(1, 2)).reshape_as(x))
+        queries = self.theta(x).flatten(2)
+        keys = self.phi(x).flatten(2)
+        values = self.g(x).flatten(2)
+        weights = (queries.transpose(1, 2) @ keys).softmax(2)
+        result: Tensor = x + self.conv_out((values @ weights.transpose(1, 2)).reshape_as(x))
         return result
 
 
 class Balanced(nn.Module):
-    """The mean has the size of the map at `level`. `refine` is "non_local", "conv" or None."""
+    """Averages the maps at the size of the one at `level`, refines the mean, and adds it to every map.
+
+    `refine` is "non_local", "conv" or None.
+    """
 
     def __init__(self, channels: Sequence[int], level: int, refine: str | None, style: Style) -> None:
         super().__init__()
-        self.channels, self.level, width = list(channels), level, channels[0]
-        plain = style.block(width, width) if refine == "conv" else nn.Identity()
-        self.refine = _NonLocal(width, style) if refine == "non_local" else plain
+        self.channels = list(channels)
+        self.level = level
+        width = channels[0]
+        if refine == "non_local":
+            self.refine: nn.Module = _NonLocal(width, style)
+        elif refine == "conv":
+            self.refine = style.block(width, width)
+        else:
+            self.refine = nn.Identity()
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
-        alike = [_resized(own, maps[self.level], self.level - level) for level, own in enumerate(maps)]
-        mean = self.refine(torch.stack(alike).mean(0))
-        return [own + _resized(mean, own, level - self.level) for level, own in enumerate(maps)]
+        resized = [_resize(maps[level], maps[self.level], self.level - level) for level in range(len(maps))]
+        mean = self.refine(torch.stack(resized).mean(0))
+        return [maps[level] + _resize(mean, maps[level], level - self.level) for level in range(len(maps))]
 
 
-def _resized(x: Tensor, like: Tensor, octaves: int) -> Tensor:
-    """To a map that is `octaves` coarser."""
-    if octaves <= 0:
-        return functional.interpolate(x, like.shape[2:]) if octaves < 0 else x
-    return _maxima(_maxima(x, 2, like.size(2), 1 << octaves), 3, like.size(3), 1 << octaves)
+def _resize(x: Tensor, target: Tensor, levels_coarser: int) -> Tensor:
+    """Resizes a map to the size of `target`: up by nearest neighbours, or down by max pooling."""
+    if levels_coarser == 0:
+        return x
+    if levels_coarser < 0:
+        return functional.interpolate(x, target.shape[2:])
+    max_ratio = 1 << levels_coarser
+    x = _adaptive_max_pool(x, 2, target.size(2), max_ratio)
+    return _adaptive_max_pool(x, 3, target.size(3), max_ratio)
 
 
-def _maxima(x: Tensor, axis: int, size: int, ratio: int) -> Tensor:
-    """Adaptive max pooling, which ONNX lacks. The axis is at most `ratio` times `size`."""
-    cells = torch.arange(size + 1, device=x.device)
-    edges = cells * torch.arange(x.size(axis) + 1, device=x.device)[-1:]  # a size itself would be copied to a GPU
-    first = torch.div(edges[:-1], cells[-1:], rounding_mode="trunc")
-    last = torch.div(edges[1:] - 1, cells[-1:], rounding_mode="trunc")
-    result = x.index_select(axis, first)
-    for step in range(1, ratio + 1):
-        result = torch.maximum(result, x.index_select(axis, torch.minimum(first + step, last)))
+def _adaptive_max_pool(x: Tensor, axis: int, size: int, max_ratio: int) -> Tensor:
+    """Pools one axis to `size` bins, with ops that ONNX has. The axis is at most `max_ratio` times as long."""
+    # Both sizes are made as tensors on the device, since an exported size would be copied to the GPU at every run.
+    bin_edges = torch.arange(size + 1, device=x.device)
+    output_size = bin_edges[-1:]
+    input_size = torch.arange(x.size(axis) + 1, device=x.device)[-1:]
+
+    # Bin i spans the pixels from floor(i * input_size / output_size) to just before the next bin's exact start.
+    scaled_edges = bin_edges * input_size
+    first_pixel = torch.div(scaled_edges[:-1], output_size, rounding_mode="trunc")
+    last_pixel = torch.div(scaled_edges[1:] - 1, output_size, rounding_mode="trunc")
+    result = x.index_select(axis, first_pixel)
+    for step in range(1, max_ratio + 1):
+        pixel = torch.minimum(first_pixel + step, last_pixel)
+        result = torch.maximum(result, x.index_select(axis, pixel))
     return result

@@ -4,39 +4,54 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ...head.layers import ConvBlock, Style
 
 
-def _link(style: Style, in_width: int, width: int, size: int, stride: int = 1) -> ConvBlock:
-    return ConvBlock(nn.ReLU(), *style.block(in_width, width, size, stride, relu=False))
+def _relu_conv(style: Style, in_width: int, width: int, kernel_size: int, stride: int = 1) -> ConvBlock:
+    """Returns a ReLU, a convolution and the style's norm, in that order."""
+    return ConvBlock(nn.ReLU(), *style.block(in_width, width, kernel_size, stride, relu=False))
 
 
 class _Node(nn.Module):
+    """Computes one level of one pyramid, as the sum of up to four paths."""
+
     def __init__(self, width: int, style: Style, has_finer: bool, has_coarser: bool) -> None:
         super().__init__()
-        self.across_lateral, self.across_skip = _link(style, width, width, 1), _link(style, width, width, 1)
-        self.same_up: Any = _link(style, width, width, 3, 2) if has_finer else None
-        coarser = nn.Sequential(nn.Upsample(scale_factor=2), _link(style, width, width, 3))
-        self.across_down: Any = coarser if has_coarser else None
+        self.across_lateral = _relu_conv(style, width, width, 1)
+        self.across_skip = _relu_conv(style, width, width, 1)
+        self.same_up: Any = _relu_conv(style, width, width, 3, stride=2) if has_finer else None
+        across_down = nn.Sequential(nn.Upsample(scale_factor=2), _relu_conv(style, width, width, 3))
+        self.across_down: Any = across_down if has_coarser else None
 
-    def forward(self, first: list[Tensor], before: list[Tensor], finer: list[Tensor]) -> Tensor:
-        level = len(finer)
-        x: Tensor = self.across_lateral(before[level]) + self.across_skip(first[level])
+    def forward(self, first_pyramid: list[Tensor], previous_pyramid: list[Tensor], finer_maps: list[Tensor]) -> Tensor:
+        """`finer_maps` are this pyramid's levels so far, so their number is this node's level."""
+        level = len(finer_maps)
+        x: Tensor = self.across_lateral(previous_pyramid[level]) + self.across_skip(first_pyramid[level])
         if self.same_up is not None:
-            x = x + self.same_up(finer[-1])
+            x = x + self.same_up(finer_maps[-1])
         if self.across_down is not None:
-            x = x + self.across_down(before[level + 1])
+            x = x + self.across_down(previous_pyramid[level + 1])
         return x
 
 
-class _Skipped(nn.Module):
-    def forward(self, first: list[Tensor], before: list[Tensor], finer: list[Tensor]) -> Tensor:
-        return before[len(finer)]
+class _SkippedNode(nn.Module):
+    """Passes on the previous pyramid's map."""
+
+    def forward(self, first_pyramid: list[Tensor], previous_pyramid: list[Tensor], finer_maps: list[Tensor]) -> Tensor:
+        return previous_pyramid[len(finer_maps)]
 
 
 class PyramidGrid(nn.Module):
-    """`skipped` has for each level the pyramids that leave it as it is."""
+    """Refines a pyramid several times over.
+
+    Args:
+        width: of the output maps.
+        inner: the width of the pyramids in between.
+        pyramids: how many follow the first.
+        skipped: for each level, the pyramids that leave it as it is.
+    """
 
     def __init__(
         self,
@@ -50,24 +65,26 @@ class PyramidGrid(nn.Module):
         super().__init__()
         levels = len(skipped)
         self.channels = [width] * levels
-        self.lateral_convs = nn.ModuleList(nn.Conv2d(own, inner, 1) for own in channels)
-        self.fpn_transitions = nn.ModuleList(
-            nn.ModuleList(
-                _Skipped() if pyramid in own else _Node(inner, style, level > 0, level + 1 < levels)
-                for level, own in enumerate(skipped)
-            )
-            for pyramid in range(pyramids)
-        )
-        self.output_transition = nn.ModuleList(_link(Style(), inner, width, 3) for _ in skipped)
+        self.lateral_convs = nn.ModuleList(nn.Conv2d(in_width, inner, 1) for in_width in channels)
+        self.fpn_transitions = nn.ModuleList()
+        for pyramid in range(pyramids):
+            nodes = nn.ModuleList()
+            for level in range(levels):
+                if pyramid in skipped[level]:
+                    nodes.append(_SkippedNode())
+                else:
+                    nodes.append(_Node(inner, style, has_finer=level > 0, has_coarser=level + 1 < levels))
+            self.fpn_transitions.append(nodes)
+        self.output_transition = nn.ModuleList(_relu_conv(Style(), inner, width, 3) for _ in range(levels))
 
-    def forward(self, given: list[Tensor]) -> list[Tensor]:
-        first = [conv(given[level]) for level, conv in enumerate(self.lateral_convs)]
-        for _ in range(len(self.channels) - len(first)):
-            first.append(nn.functional.max_pool2d(first[-1], 1, 2))
-        maps = first
-        for pyramid in self.fpn_transitions:
-            made: list[Tensor] = []
-            for node in pyramid:  # type: ignore[attr-defined]
-                made.append(node(first, maps, made))
-            maps = made
-        return [link(maps[level]) for level, link in enumerate(self.output_transition)]
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        first_pyramid = [conv(inputs[level]) for level, conv in enumerate(self.lateral_convs)]
+        for _ in range(len(self.channels) - len(first_pyramid)):
+            first_pyramid.append(functional.max_pool2d(first_pyramid[-1], kernel_size=1, stride=2))
+        pyramid = first_pyramid
+        for nodes in self.fpn_transitions:
+            next_pyramid: list[Tensor] = []
+            for node in nodes:  # type: ignore[attr-defined]
+                next_pyramid.append(node(first_pyramid, pyramid, next_pyramid))
+            pyramid = next_pyramid
+        return [conv(pyramid[level]) for level, conv in enumerate(self.output_transition)]

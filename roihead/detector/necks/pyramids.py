@@ -1,4 +1,4 @@
-"""Feature pyramids. `levels` is how many maps one gives, and `width` their channels."""
+"""Feature pyramids. Each takes the `channels` of its input maps, and returns `levels` maps of `width` channels."""
 
 from collections.abc import Sequence
 
@@ -10,39 +10,51 @@ from ...head.layers import PLAIN, Style
 
 
 class FPN(nn.Module):
-    """Lin et al. (2017), on the maps from `first`. With `climbs` it is a PAFPN (Liu et al., 2018)."""
+    """The feature pyramid network of Lin et al. (2017).
+
+    Args:
+        first: the index of the finest input map that it uses.
+        climbs: whether a bottom-up path follows the top-down one, which makes it a PAFPN (Liu et al., 2018).
+    """
 
     def __init__(
         self, channels: Sequence[int], width: int, levels: int, style: Style, first: int = 0, climbs: bool = False
     ) -> None:
         super().__init__()
-        self.first, self.channels, taken = first, [width] * levels, channels[first:]
-        self.inner_blocks = nn.ModuleList(style.block(own, width, 1, relu=False) for own in taken)
-        self.layer_blocks = nn.ModuleList(style.block(width, width, relu=False) for _ in taken)
-        steps = range((len(taken) - 1) * climbs)
-        self.downsample_convs = nn.ModuleList(style.block(width, width, 3, 2, relu=False) for _ in steps)
-        self.pafpn_convs = nn.ModuleList(style.block(width, width, relu=False) for _ in steps)
+        self.first = first
+        self.channels = [width] * levels
+        in_widths = channels[first:]
+        self.inner_blocks = nn.ModuleList(style.block(in_width, width, 1, relu=False) for in_width in in_widths)
+        self.layer_blocks = nn.ModuleList(style.block(width, width, relu=False) for _ in in_widths)
+        bottom_up_steps = len(in_widths) - 1 if climbs else 0
+        self.downsample_convs = nn.ModuleList(
+            style.block(width, width, 3, stride=2, relu=False) for _ in range(bottom_up_steps)
+        )
+        self.pafpn_convs = nn.ModuleList(style.block(width, width, relu=False) for _ in range(bottom_up_steps))
 
-    def forward(self, given: list[Tensor]) -> list[Tensor]:
-        maps = [block(given[self.first + level]) for level, block in enumerate(self.inner_blocks)]
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        maps = [block(inputs[self.first + level]) for level, block in enumerate(self.inner_blocks)]
         for level in range(len(maps) - 1, 0, -1):
             maps[level - 1] = maps[level - 1] + functional.interpolate(maps[level], maps[level - 1].shape[2:])
         maps = [block(maps[level]) for level, block in enumerate(self.layer_blocks)]
+
+        # The bottom-up path, whose lists are empty in a plain FPN.
         for level, block in enumerate(self.downsample_convs):
             maps[level + 1] = maps[level + 1] + block(maps[level])
         for level, block in enumerate(self.pafpn_convs):
             maps[level + 1] = block(maps[level + 1])
-        return _subsampled(maps, len(self.channels))
+        return _add_coarser_levels(maps, len(self.channels))
 
 
-def _subsampled(maps: list[Tensor], levels: int) -> list[Tensor]:
+def _add_coarser_levels(maps: list[Tensor], levels: int) -> list[Tensor]:
+    """Appends every other pixel of the last map, until there are `levels` maps."""
     for _ in range(levels - len(maps)):
-        maps.append(functional.max_pool2d(maps[-1], 1, 2))
+        maps.append(functional.max_pool2d(maps[-1], kernel_size=1, stride=2))
     return maps
 
 
 class HRFPN(nn.Module):
-    """HRNet's: it joins all maps at the finest one's size, and averages that down to each level."""
+    """HRNet's pyramid, which joins all maps at the finest one's size, and averages that down to each level."""
 
     def __init__(self, channels: Sequence[int], width: int, levels: int) -> None:
         super().__init__()
@@ -50,31 +62,43 @@ class HRFPN(nn.Module):
         self.reduction_conv = PLAIN.block(sum(channels), width, 1, relu=False)
         self.layer_blocks = nn.ModuleList(PLAIN.block(width, width, relu=False) for _ in range(levels))
 
-    def forward(self, given: list[Tensor]) -> list[Tensor]:
-        wide = [functional.interpolate(own, given[0].shape[2:], mode="bilinear") for own in given[1:]]
-        x = self.reduction_conv(torch.cat(given[:1] + wide, dim=1))
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        upsampled = [inputs[0]]
+        for feature_map in inputs[1:]:
+            upsampled.append(functional.interpolate(feature_map, inputs[0].shape[2:], mode="bilinear"))
+        x = self.reduction_conv(torch.cat(upsampled, dim=1))
         maps: list[Tensor] = []
         for level, block in enumerate(self.layer_blocks):
-            x = functional.avg_pool2d(x, 2) if level > 0 else x
+            if level > 0:
+                x = functional.avg_pool2d(x, 2)
             maps.append(block(x))
         return maps
 
 
 class SimplePyramid(nn.Module):
-    """ViTDet's, from one map. `scales` are of 4, 2, 1 and 0.5."""
+    """ViTDet's pyramid, which resizes one map by each of `scales`. A scale is 4, 2, 1 or 0.5."""
 
     def __init__(self, channels: Sequence[int], width: int, levels: int, style: Style, scales: Sequence[float]) -> None:
         super().__init__()
         assert style.norm is not None
-        self.channels, self.simfp, [wide] = [width] * levels, nn.ModuleList(), channels
+        [in_width] = channels
+        self.channels = [width] * levels
+        self.simfp = nn.ModuleList()
         for scale in scales:
-            layers: list[nn.Module] = [nn.MaxPool2d(2)] * (scale < 1)
+            layers = nn.Sequential()
+            if scale < 1:
+                layers.append(nn.MaxPool2d(2))
+            # Each doubling of the size halves the channels.
             if scale > 1:
-                layers += [nn.ConvTranspose2d(wide, wide // 2, 2, 2)]
+                layers.append(nn.ConvTranspose2d(in_width, in_width // 2, 2, stride=2))
             if scale > 2:
-                layers += [style.norm(wide // 2), nn.GELU(), nn.ConvTranspose2d(wide // 2, wide // 4, 2, 2)]
-            narrow = style.block(int(wide / max(scale, 1)), width, 1, relu=False)
-            self.simfp.append(nn.Sequential(*layers, narrow, style.block(width, width, relu=False)))
+                layers.append(style.norm(in_width // 2))
+                layers.append(nn.GELU())
+                layers.append(nn.ConvTranspose2d(in_width // 2, in_width // 4, 2, stride=2))
+            resized_width = int(in_width / max(scale, 1))
+            layers.append(style.block(resized_width, width, 1, relu=False))
+            layers.append(style.block(width, width, relu=False))
+            self.simfp.append(layers)
 
-    def forward(self, given: list[Tensor]) -> list[Tensor]:
-        return _subsampled([layers(given[0]) for layers in self.simfp], len(self.channels))
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        return _add_coarser_levels([layers(inputs[0]) for layers in self.simfp], len(self.channels))

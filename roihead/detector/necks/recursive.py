@@ -7,21 +7,30 @@ import torch
 from torch import Tensor, nn
 
 
-class _Fed(nn.Module):
-    """A ResNet's stage, whose first block adds a map to its sum."""
+class _FeedbackStage(nn.Module):
+    """A ResNet's stage, whose first block adds a map from the pyramid before its last ReLU."""
 
-    def __init__(self, stage: nn.Sequential, in_width: int, width: int) -> None:
+    def __init__(self, stage: nn.Sequential, feedback_width: int, width: int) -> None:
         super().__init__()
         self.first: Any = stage[0]
-        self.rest, self.rfp_conv = stage[1:], nn.Conv2d(in_width, width, 1)
+        self.rest = stage[1:]
+        self.rfp_conv = nn.Conv2d(feedback_width, width, 1)
 
-    def forward(self, x: Tensor, feed: Tensor) -> Tensor:
-        result: Tensor = self.rest((self.first.summed(x) + self.rfp_conv(feed)).relu_())
+    def forward(self, x: Tensor, feedback: Tensor) -> Tensor:
+        x = self.first.residual_sum(x) + self.rfp_conv(feedback)
+        result: Tensor = self.rest(x.relu_())
         return result
 
 
 class Recursive(nn.Module):
-    """It takes the images and then four maps. `widening` has the dilations of all branches but the global one."""
+    """The recursive feature pyramid. Its inputs are the images, and then the first ResNet's four maps.
+
+    Args:
+        pyramid: makes the FPN, which runs on the maps of both ResNets.
+        second: makes the second ResNet.
+        branch_width: of each branch of the atrous spatial pyramid pooling (ASPP) that computes the feedback.
+        widening: the dilations of those branches. One more branch averages the whole map.
+    """
 
     def __init__(
         self,
@@ -32,18 +41,43 @@ class Recursive(nn.Module):
         widening: Sequence[int],
     ) -> None:
         super().__init__()
-        self.pyramid, net = pyramid(channels[1:]), second()
-        self.channels, width, fed = self.pyramid.channels, self.pyramid.channels[0], branch_width * (len(widening) + 1)
-        self.fed = nn.ModuleList(_Fed(net.pop(f"layer{n + 1}"), fed, net.channels[n]) for n in (1, 2, 3))
-        self.second = net  # what is left of it gives the first map
-        self.aspp = nn.ModuleList(nn.Conv2d(width, branch_width, 1 + 2 * (d > 1), 1, d * (d > 1), d) for d in widening)
-        self.whole, self.rfp_weight = nn.Conv2d(width, branch_width, 1), nn.Conv2d(width, 1, 1)
+        self.pyramid = pyramid(channels[1:])
+        self.channels = self.pyramid.channels
+        width = self.channels[0]
+        feedback_width = branch_width * (len(widening) + 1)
 
-    def forward(self, given: list[Tensor]) -> list[Tensor]:
-        first, again = self.pyramid(given[1:]), self.second(given[0])
+        # The last three stages move out of the second ResNet. What is left of it returns the first stage's map.
+        resnet = second()
+        self.fed = nn.ModuleList()
+        for index in (1, 2, 3):
+            stage = resnet.pop(f"layer{index + 1}")
+            self.fed.append(_FeedbackStage(stage, feedback_width, resnet.channels[index]))
+        self.second = resnet
+
+        self.aspp = nn.ModuleList()
+        for dilation in widening:
+            if dilation > 1:
+                self.aspp.append(nn.Conv2d(width, branch_width, 3, padding=dilation, dilation=dilation))
+            else:
+                self.aspp.append(nn.Conv2d(width, branch_width, 1))
+        self.whole = nn.Conv2d(width, branch_width, 1)
+        self.rfp_weight = nn.Conv2d(width, 1, 1)
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        first_pyramid = self.pyramid(inputs[1:])
+        second_maps = self.second(inputs[0])
         for index, stage in enumerate(self.fed):
-            parts = [branch(first[index + 1]) for branch in self.aspp]
-            parts.append(self.whole(first[index + 1].mean([2, 3], keepdim=True)).expand_as(parts[0]))
-            again.append(stage(again[-1], torch.cat(parts, dim=1).relu_()))
-        second = self.pyramid(again)
-        return [own + self.rfp_weight(second[i]).sigmoid() * (second[i] - own) for i, own in enumerate(first)]
+            feedback = self._feedback(first_pyramid[index + 1])
+            second_maps.append(stage(second_maps[-1], feedback))
+        second_pyramid = self.pyramid(second_maps)
+
+        mixed: list[Tensor] = []
+        for level in range(len(first_pyramid)):
+            gate = self.rfp_weight(second_pyramid[level]).sigmoid()
+            mixed.append(first_pyramid[level] + gate * (second_pyramid[level] - first_pyramid[level]))
+        return mixed
+
+    def _feedback(self, x: Tensor) -> Tensor:
+        branches = [conv(x) for conv in self.aspp]
+        branches.append(self.whole(x.mean([2, 3], keepdim=True)).expand_as(branches[0]))
+        return torch.cat(branches, dim=1).relu_()
