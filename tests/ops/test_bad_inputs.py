@@ -1,4 +1,4 @@
-"""Inputs that break other libraries, through the drop-ins. Where a case belongs to another test, the list says so:
+"""Inputs that break other libraries, through the drop-in ops. Other files test these further ones:
 
 export, a frozen batch, no proposals: export/test_onnx_file.py and export/test_predictor.py
 no objects on one rank: examples/test_train.py
@@ -27,9 +27,9 @@ def test_a_bad_index_is_named(pool):
 
 @pytest.mark.parametrize("op", ["roi_pool_backward", "pyramid_roi_align_backward", "affine_crop_theta_backward"])
 def test_a_gradient_must_have_the_pooled_size(op):
-    given = arguments(op)
+    inputs = arguments(op)
     with pytest.raises(RuntimeError, match="pooled_grad must have shape"):
-        run(op, given | {"pooled_grad": given["pooled_grad"][..., :0]}, torch.device("cpu"))
+        run(op, inputs | {"pooled_grad": inputs["pooled_grad"][..., :0]}, torch.device("cpu"))
 
 
 @each_pooler
@@ -40,10 +40,8 @@ def test_boxes_without_an_index_are_named(pool):
 
 @each_pooler
 def test_a_nan_box_pools_to_zeros_and_leaves_the_others(pool, device):
-    maps, boxes = (
-        torch.rand(1, 4, 6, 6, device=device),
-        torch.tensor([[0, 0, 4, 4], [0, math.nan, 4, 4]], device=device),
-    )
+    maps = torch.rand(1, 4, 6, 6, device=device)
+    boxes = torch.tensor([[0, 0, 4, 4], [0, math.nan, 4, 4]], device=device)
     alone = pool(maps, [boxes[:1]], 2)
     torch.testing.assert_close(pool(maps, [boxes], 2), torch.cat([alone, torch.zeros_like(alone)]))
 
@@ -67,10 +65,8 @@ def test_offsets_pass_two_billion(pool, device):
 
 @each_pooler
 def test_half_features_are_summed_in_fp32(pool, device):
-    ones, box = (
-        torch.ones(1, 1, 64, 64, dtype=torch.float16, device=device),
-        torch.tensor([[0.0, 0, 0, 64, 64]], device=device),
-    )
+    ones = torch.ones(1, 1, 64, 64, dtype=torch.float16, device=device)
+    box = torch.tensor([[0.0, 0, 0, 64, 64]], device=device)
     assert pool(ones, box, 1).item() == 1
 
 
@@ -78,9 +74,8 @@ def test_half_features_are_summed_in_fp32(pool, device):
 @pytest.mark.parametrize(("pool", "expected"), [(ops.roi_align, 2.3), (ops.ps_roi_align, 1.8), (ops.roi_crop, 1.8)])
 def test_fp32_boxes_keep_their_precision_beside_half_features(pool, expected, dtype, device):
     ramp = (torch.arange(1100.0, device=device) - 1000).to(dtype).expand(1, 1, 4, 1100)
-    assert pool(ramp, torch.tensor([[0, 1001.3, 1, 1003.3, 3]], device=device), 1).item() == pytest.approx(
-        expected, abs=0.01
-    )
+    box = torch.tensor([[0, 1001.3, 1, 1003.3, 3]], device=device)
+    assert pool(ramp, box, 1).item() == pytest.approx(expected, abs=0.01)
 
 
 def test_the_same_box_twice_in_a_high_class_under_bfloat16(device):
@@ -96,7 +91,8 @@ def test_max_mode_interpolates_first(device):
 
 @pytest.mark.not_emulated
 def test_nms_has_no_hidden_cap(device):
-    corners = torch.cartesian_prod(*[torch.arange(80.0, device=device)] * 2) * 2
+    axis = torch.arange(80.0, device=device) * 2
+    corners = torch.cartesian_prod(axis, axis)
     assert len(ops.nms(torch.cat([corners, corners + 1], dim=1), torch.rand(6400, device=device), 0.1)) == 6400
 
 

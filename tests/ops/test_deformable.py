@@ -4,15 +4,20 @@ import math
 
 import pytest
 import torch
-from support.op_inputs.tensors import laid_out, random_boxes
+from support.op_inputs.tensors import in_layout, random_boxes
 from torch.nn import functional
 
 from roihead import ops
 
 
 @pytest.fixture
-def theirs():
+def torchvision_ops():
     return pytest.importorskip("torchvision.ops", reason="needs torchvision")
+
+
+def with_gradients(output, leaves):
+    """Returns the output, and the gradients of its sum of squares."""
+    return [output, *torch.autograd.grad(output.square().sum(), leaves)]
 
 
 CONVOLUTIONS = {
@@ -25,40 +30,43 @@ CONVOLUTIONS = {
 
 def convolution(*, groups=1, offset_groups=1, masked=False, layout="contiguous", kernel=(3, 3), spread=2, **settings):
     settings = {"padding": (1, 1)} | settings
-    maps, weight = laid_out(torch.randn(2, 12, 6, 7), layout), torch.randn(12, 12 // groups, *kernel)
-    size, sites = (
-        functional.conv2d(maps, weight, groups=groups, **settings).shape[2:],
-        offset_groups * math.prod(kernel),
-    )
-    tensors = {"input": maps, "offset": torch.randn(2, 2 * sites, *size) * spread, "weight": weight}
-    tensors |= {"bias": torch.randn(12), "mask": torch.rand(2, sites, *size)} if masked else {}
+    maps = in_layout(torch.randn(2, 12, 6, 7), layout)
+    weight = torch.randn(12, 12 // groups, *kernel)
+    size = functional.conv2d(maps, weight, groups=groups, **settings).shape[2:]
+    taps = offset_groups * math.prod(kernel)
+    tensors = {"input": maps, "offset": torch.randn(2, 2 * taps, *size) * spread, "weight": weight}
+    if masked:
+        tensors |= {"bias": torch.randn(12), "mask": torch.rand(2, taps, *size)}
     return {name: tensor.double().requires_grad_() for name, tensor in tensors.items()}, settings
 
 
 @pytest.mark.may_skip
 @pytest.mark.parametrize("case", CONVOLUTIONS)
 @pytest.mark.parametrize("wrap", [lambda function: function, torch.jit.script], ids=["eager", "scripted"])
-def test_convolution_equals_torchvisions(case, wrap, theirs, device):
+def test_convolution_equals_torchvisions(case, wrap, torchvision_ops, device):
     tensors, settings = convolution(**CONVOLUTIONS[case])
     output = wrap(ops.deform_conv2d)(**{name: tensor.to(device) for name, tensor in tensors.items()}, **settings)
     assert output.is_contiguous()
-    results = output.cpu(), theirs.deform_conv2d(**tensors, **settings)
-    torch.testing.assert_close(*([x, *torch.autograd.grad(x.square().sum(), list(tensors.values()))] for x in results))
+    expected = torchvision_ops.deform_conv2d(**tensors, **settings)
+    leaves = list(tensors.values())
+    torch.testing.assert_close(with_gradients(output.cpu(), leaves), with_gradients(expected, leaves))
 
 
 @pytest.mark.may_skip
 @pytest.mark.parametrize("bias", [True, False])
-def test_the_module_starts_as_torchvisions_and_has_its_state(bias, theirs, device):
-    modules = []
-    for home in (ops, theirs):
+def test_the_module_starts_as_torchvisions_and_has_its_state(bias, torchvision_ops, device):
+    def make_module(library):
         torch.manual_seed(0)
-        modules.append(home.DeformConv2d(12, 6, (3, 2), 2, 1, groups=3, bias=bias).double())
-    torch.testing.assert_close(*(module.state_dict() for module in modules))
+        return library.DeformConv2d(12, 6, (3, 2), 2, 1, groups=3, bias=bias).double()
+
+    ours = make_module(ops)
+    theirs = make_module(torchvision_ops)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     tensors, _ = convolution(kernel=(3, 2), stride=2, masked=True)
-    given = [tensors[name] for name in ("input", "offset", "mask")]
-    ours = modules[0].to(device)
+    inputs = [tensors[name] for name in ("input", "offset", "mask")]
+    ours = ours.to(device)
     for module in (ours, torch.jit.script(ours), torch.fx.symbolic_trace(ours)):
-        torch.testing.assert_close(module(*(tensor.to(device) for tensor in given)).cpu(), modules[1](*given))
+        torch.testing.assert_close(module(*(tensor.to(device) for tensor in inputs)).cpu(), theirs(*inputs))
 
 
 def test_one_tap_by_hand(device):
@@ -71,7 +79,8 @@ def test_one_tap_by_hand(device):
 
 
 def test_channels_last_autocast_and_no_images(device):
-    maps, offset = torch.randn(2, 4, 5, 6, device=device), torch.randn(2, 18, 3, 4, device=device)
+    maps = torch.randn(2, 4, 5, 6, device=device)
+    offset = torch.randn(2, 18, 3, 4, device=device)
     layer = ops.DeformConv2d(4, 4, 3, channels_last=True).to(device)
     assert layer(maps, offset).is_contiguous(memory_format=torch.channels_last)
     with torch.autocast(device.type, torch.bfloat16):
@@ -82,9 +91,15 @@ def test_channels_last_autocast_and_no_images(device):
 
 
 def test_training_does_not_keep_the_columns(device):
-    maps, offset = torch.randn(1, 32, 9, 9, device=device), torch.randn(1, 18, 7, 7, device=device)
+    maps = torch.randn(1, 32, 9, 9, device=device)
+    offset = torch.randn(1, 18, 7, 7, device=device)
     sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+
+    def record_size(tensor):
+        sizes.append(tensor.numel())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(record_size, lambda tensor: tensor):
         ops.DeformConv2d(32, 1, 3).to(device)(maps, offset)
     assert max(sizes) == maps.numel()
 
@@ -100,26 +115,28 @@ def test_training_does_not_keep_the_columns(device):
     ],
 )
 def test_wrong_shapes_are_refused(offset, mask, message, device):
-    given = [torch.zeros(shape, device=device) for shape in ((1, 4, 5, 5), offset, mask) if shape]
+    inputs = [torch.zeros(shape, device=device) for shape in ((1, 4, 5, 5), offset, mask) if shape]
     with pytest.raises((RuntimeError, ValueError), match=message):
-        ops.DeformConv2d(4, 4, 3).to(device)(*given)
+        ops.DeformConv2d(4, 4, 3).to(device)(*inputs)
 
 
 @pytest.mark.may_skip
 @pytest.mark.parametrize("ratio", [0, 2])
-def test_deformable_pooling_is_roi_align_of_each_moved_bin(ratio, theirs, device):
-    maps, boxes = torch.randn(1, 3, 11, 13).double().requires_grad_(), random_boxes(9, 22, 26, margin=0.3).double()
-    offset, size = torch.randn(9, 2, 2, 3).double(), (boxes[:, 2:] - boxes[:, :2])[:, :, None, None]
+def test_deformable_pooling_is_roi_align_of_each_moved_bin(ratio, torchvision_ops, device):
+    maps = torch.randn(1, 3, 11, 13).double().requires_grad_()
+    boxes = random_boxes(9, 22, 26, margin=0.3).double()
+    offset = torch.randn(9, 2, 2, 3).double()
+    size = (boxes[:, 2:] - boxes[:, :2])[:, :, None, None]
     bins = torch.stack(torch.meshgrid(torch.arange(3), torch.arange(2), indexing="xy"))
     bin_size = size / torch.tensor([3, 2])[:, None, None]
     start = boxes[:, :2, None, None] + bins * bin_size + 0.3 * size * offset
     moved = torch.cat([start, start + bin_size], dim=1).permute(0, 2, 3, 1).reshape(-1, 4)
-    expected = theirs.roi_align(maps, [moved], 1, 0.5, ratio, True).view(9, 2, 3, 3).permute(0, 3, 1, 2)
+    expected = torchvision_ops.roi_align(maps, [moved], 1, 0.5, ratio, True).view(9, 2, 3, 3).permute(0, 3, 1, 2)
     arguments = maps.to(device), [boxes.to(device)]
     pooled = ops.deform_roi_pool(*arguments, offset.to(device), (2, 3), 0.5, ratio, 0.3).cpu()
-    torch.testing.assert_close(*([x, torch.autograd.grad(x.square().sum(), maps)] for x in (pooled, expected)))
-    still = ops.deform_roi_pool(*arguments, None, (2, 3), 0.5, ratio).cpu()
-    torch.testing.assert_close(still, theirs.roi_align(maps, [boxes], (2, 3), 0.5, ratio, True))
+    torch.testing.assert_close(with_gradients(pooled, maps), with_gradients(expected, maps))
+    unmoved = ops.deform_roi_pool(*arguments, None, (2, 3), 0.5, ratio).cpu()
+    torch.testing.assert_close(unmoved, torchvision_ops.roi_align(maps, [boxes], (2, 3), 0.5, ratio, True))
 
 
 def ramp(device):
@@ -127,7 +144,7 @@ def ramp(device):
 
 
 def test_deformable_pooling_of_a_ramp(device):
-    """The first bin's centre, (8.5, 5.5), moves by a tenth of 10 right and by two tenths of 4 up."""
+    """The first bin's centre, (8.5, 5.5), moves right by 10% of the width of 10, and up by 20% of the height of 4."""
     boxes = torch.tensor([[0, 4, 4, 14, 8], [0, math.nan, math.nan, math.nan, math.nan]], device=device)
     offset = torch.tensor([[1.0, -2]] * 2, device=device).view(2, 2, 1, 1).requires_grad_()
     pooled = ops.deform_roi_pool(ramp(device), boxes, offset, 1)
@@ -138,7 +155,8 @@ def test_deformable_pooling_of_a_ramp(device):
 @pytest.mark.not_emulated
 def test_a_large_output_of_mostly_other_levels_boxes(device):
     """Past 32 MB a CPU leaves their zeros to the system."""
-    boxes, offset = torch.full([700, 4], math.nan, device=device), torch.zeros(700, 2, 7, 7, device=device)
+    boxes = torch.full([700, 4], math.nan, device=device)
+    offset = torch.zeros(700, 2, 7, 7, device=device)
     boxes[[0, 350, -1]] = torch.tensor([0.0, 0, 3, 3], device=device)
     pooled = ops.deform_roi_pool(torch.ones(1, 256, 4, 4, device=device), [boxes], offset, 7)
     torch.testing.assert_close(pooled.sum((1, 2, 3)), boxes[:, 0].isfinite() * 256.0 * 49)
@@ -157,7 +175,8 @@ def test_precise_pooling_by_hand(device):
 
 
 def test_precise_pooling_is_the_limit_of_dense_sampling(device):
-    maps, boxes = torch.randn(1, 2, 6, 7), random_boxes(5, 6, 7, margin=0.2)
+    maps = torch.randn(1, 2, 6, 7)
+    boxes = random_boxes(5, 6, 7, margin=0.2)
     fractions = (torch.arange(200) + 0.5)[:, None] / 200
     x, y = (torch.lerp(boxes[:, None, :2], boxes[:, None, 2:], fractions) / torch.tensor([3, 2.5]) - 1).unbind(2)
     grid = torch.stack(torch.broadcast_tensors(x[:, None], y[:, :, None]), dim=3)

@@ -1,4 +1,4 @@
-"""Each op against its twin, and the rules that every op keeps."""
+"""Each op against its reference implementation, and the rules that every op keeps."""
 
 import copy
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import cases, op_inputs
 from support.cases import arguments, assert_agree, each_case, each_op, map_tensors, run, tensors_of, twin
-from support.op_inputs.tensors import laid_out, spoil
+from support.op_inputs.tensors import in_layout, with_non_finite
 
 from roihead._table import op_table
 
@@ -17,77 +17,80 @@ def assert_identical(actual, expected):
 
 @pytest.mark.every_order
 @each_case()
-def test_equals_its_twin_and_leaves_its_inputs_alone(op, case, device, on_gpu):
-    given = arguments(op, case)
-    moved = map_tensors(lambda tensor: cases.move(tensor, device), given)
+def test_equals_its_reference_and_leaves_its_inputs_alone(op, case, device, on_gpu):
+    inputs = arguments(op, case)
+    moved = map_tensors(lambda tensor: cases.move(tensor, device), inputs)
     before = copy.deepcopy(tensors_of(op, moved))
     outputs = run(op, moved, device)
-    assert_agree(outputs, twin(op, given, on_gpu))
+    assert_agree(outputs, twin(op, inputs, on_gpu))
     assert all(output.is_contiguous() for output in outputs)
     assert_identical(tensors_of(op, moved), before)
 
 
 @pytest.mark.parametrize("op", [op.name for op in op_table().values() if op.offers_channels_last])
 def test_channels_last_changes_only_the_layout(op, device):
-    given = arguments(op)
-    outputs = run(op, given, device, channels_last=True)
+    inputs = arguments(op)
+    outputs = run(op, inputs, device, channels_last=True)
     assert all(output.is_contiguous(memory_format=torch.channels_last) for output in outputs)
-    assert_identical(outputs, run(op, given, device))
+    assert_identical(outputs, run(op, inputs, device))
 
 
 @each_op()
 def test_reads_inputs_through_their_strides(op, device):
-    given = arguments(op)
-    strided = map_tensors(lambda tensor: laid_out(tensor, "strided"), given)
-    assert_identical(run(op, strided, device), run(op, given, device))
+    inputs = arguments(op)
+    strided = map_tensors(lambda tensor: in_layout(tensor, "strided"), inputs)
+    assert_identical(run(op, strided, device), run(op, inputs, device))
 
 
 @each_op()
 def test_result_depends_on_neither_threads_nor_earlier_calls(op, device):
-    given, threads = arguments(op), torch.get_num_threads()
-    expected = run(op, given, device)
+    inputs = arguments(op)
+    threads = torch.get_num_threads()
+    _, options_by_case = op_inputs.CASES[op]
+    other_cases = list(options_by_case)[1:]
+    expected = run(op, inputs, device)
     try:
-        for count, other in zip((1, 3), list(op_inputs.CASES[op][1])[1:], strict=False):
+        for count, other_case in zip((1, 3), other_cases, strict=False):
             torch.set_num_threads(count)
-            run(op, arguments(op, other), device)
-            assert_identical(run(op, given, device), expected)
+            run(op, arguments(op, other_case), device)
+            assert_identical(run(op, inputs, device), expected)
     finally:
         torch.set_num_threads(threads)
 
 
 @each_op()
 @pytest.mark.parametrize("seed", range(3))
-def test_any_float_gives_outputs_of_the_usual_shapes(op, seed, device):
-    given = arguments(op)
-    expected = [output.shape for output in run(op, given, device)]
+def test_any_float_gives_outputs_of_the_same_shapes(op, seed, device):
+    inputs = arguments(op)
+    expected = [output.shape for output in run(op, inputs, device)]
     torch.manual_seed(seed)
 
-    def wild(tensor):
+    def with_extreme_values(tensor):
         if not tensor.is_floating_point():
             return tensor
         extreme = torch.randn(tensor.shape) * 10 ** (40 * torch.rand(tensor.shape) ** 2)
-        return spoil(torch.where(torch.rand(tensor.shape) < 0.4, extreme, tensor))
+        return with_non_finite(torch.where(torch.rand(tensor.shape) < 0.4, extreme, tensor))
 
-    given = map_tensors(wild, given)
-    if "sampling_ratio" in given:
-        given["sampling_ratio"] = seed
-    assert [output.shape for output in run(op, given, device)] == expected
+    inputs = map_tensors(with_extreme_values, inputs)
+    if "sampling_ratio" in inputs:
+        inputs["sampling_ratio"] = seed
+    assert [output.shape for output in run(op, inputs, device)] == expected
 
 
 @each_op()
 def test_wrong_ranks_and_dtypes_are_refused_by_name(op, device):
-    given = arguments(op)
+    inputs = arguments(op)
     for port in op_table()[op].inputs:
-        one = {port.name: given[port.name]}
+        port_input = {port.name: inputs[port.name]}
         with pytest.raises(RuntimeError, match=f"roihead::{op}: {port.name} must have the"):
-            run(op, given | map_tensors(lambda tensor: tensor[None], one), device)
+            run(op, inputs | map_tensors(lambda tensor: tensor[None], port_input), device)
         with pytest.raises(RuntimeError, match=f"roihead::{op}: {port.name} must be"):
-            run(op, given | map_tensors(lambda tensor: tensor.to(torch.int16), one), device)
+            run(op, inputs | map_tensors(lambda tensor: tensor.to(torch.int16), port_input), device)
 
 
 @each_op()
 def test_every_op_has_an_empty_case(op):
-    """The twins' test then shows that it gives empty or zero outputs, and zero gradients."""
+    """The comparison with the reference then shows that it gives empty or zero outputs, and zero gradients."""
     empty = [
         case
         for case in op_inputs.CASES[op][1]
@@ -106,11 +109,20 @@ def test_a_dimension_past_the_limit_is_refused_by_name(op, device):
 
 @pytest.mark.parametrize("op", [op.name for op in op_table().values() if op.input(1).name == "image_index"])
 def test_an_image_does_not_depend_on_the_others(op, device):
-    given = arguments(op)
-    others = given["image_index"] != 0
+    inputs = arguments(op)
+    is_of_first_image = inputs["image_index"] == 0
     factor = 3 if op_table()[op].quantised else 1e6
-    changed = given | map_tensors(lambda x: torch.cat([x[:1], x[1:] * factor]), {"features": given["features"]})
-    if "pooled_grad" in given:
-        changed["pooled_grad"] = torch.where(others[:, None, None, None], 1e6, given["pooled_grad"])
-    own = 0 if op_table()[op].outputs[0].name.startswith("feature") else ~others
-    assert_identical(*([output[own] for output in run(op, call, device)] for call in (changed, given)))
+
+    def scale_other_images(features):
+        return torch.cat([features[:1], features[1:] * factor])
+
+    changed = inputs | map_tensors(scale_other_images, {"features": inputs["features"]})
+    if "pooled_grad" in inputs:
+        changed["pooled_grad"] = torch.where(is_of_first_image[:, None, None, None], inputs["pooled_grad"], 1e6)
+
+    def results_of_first_image(call):
+        has_a_row_per_image = op_table()[op].outputs[0].name.startswith("feature")
+        index = 0 if has_a_row_per_image else is_of_first_image
+        return [output[index] for output in run(op, call, device)]
+
+    assert_identical(results_of_first_image(changed), results_of_first_image(inputs))

@@ -9,7 +9,7 @@ import torch
 from support import op_inputs
 from support.cases import arguments, each_op, map_tensors, schema_arguments
 from support.op_inputs.pyramid import pool
-from support.op_inputs.sampling import MOVING
+from support.op_inputs.sampling import GRID_INPUTS
 
 from roihead import ops
 from roihead._table import build_info, op_table
@@ -21,25 +21,25 @@ pytestmark = pytest.mark.not_emulated
 @each_op()
 @pytest.mark.parametrize("case", [0, 1])
 def test_opcheck(op, case, device):
-    given = arguments(op, list(op_inputs.CASES[op][1])[case])
+    inputs = arguments(op, list(op_inputs.CASES[op][1])[case])
     if (op_table()[op].deployable and not op_table()[op].quantised) or op == "pyramid_roi_align_backward":
-        differentiable = given.keys() & (
-            {"pooled_grad"} if "backward" in op else {"features", MOVING.get(op, "offsets")}
-        )
-        given |= map_tensors(torch.Tensor.requires_grad_, {name: given[name] for name in differentiable})
-    moved = schema_arguments(op, given, device, channels_last=bool(case))
+        candidates = {"pooled_grad"} if "backward" in op else {"features", GRID_INPUTS.get(op, "offsets")}
+        differentiable = inputs.keys() & candidates
+        inputs |= map_tensors(torch.Tensor.requires_grad_, {name: inputs[name] for name in differentiable})
+    moved = schema_arguments(op, inputs, device, channels_last=case == 1)
     results = torch.library.opcheck(getattr(torch.ops.roihead, op).default, moved)
     assert set(results.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(("ratio", "aligned"), [(2, False), (0, True)])
 def test_gradcheck_to_second_order(ratio, aligned, device):
-    given = pool(boxes=5, channels=2, size=(12, 17), strides=(2, 4), output=(2, 3), dtype=torch.float64)
-    boxes, index = given["boxes"].to(device), given["image_index"].to(device)
-    features = [level.to(device).requires_grad_() for level in given["features"]]
+    inputs = pool(boxes=5, channels=2, size=(12, 17), strides=(2, 4), output=(2, 3), dtype=torch.float64)
+    boxes = inputs["boxes"].to(device)
+    index = inputs["image_index"].to(device)
+    features = [level.to(device).requires_grad_() for level in inputs["features"]]
 
     def pooled(*maps):
-        return pyramid_roi_align(list(maps), boxes, index, [2, 3], given["scales"], [40.0], ratio, aligned)
+        return pyramid_roi_align(list(maps), boxes, index, [2, 3], inputs["scales"], [40.0], ratio, aligned)
 
     assert torch.autograd.gradcheck(pooled, features)
     assert torch.autograd.gradgradcheck(pooled, features)
@@ -64,10 +64,8 @@ assert ops.nms(torch.tensor([[0.0, 0, 9, 9]] * 2), torch.tensor([1.0, 2]), 0.5).
 
 
 def test_autocast_keeps_half_features_and_promotes_mixed_levels(device):
-    boxes, index = (
-        torch.tensor([[1001.3, 0, 1003.3, 2]], device=device),
-        torch.zeros(1, dtype=torch.int32, device=device),
-    )
+    boxes = torch.tensor([[1001.3, 0, 1003.3, 2]], device=device)
+    index = torch.zeros(1, dtype=torch.int32, device=device)
     ramp = (torch.arange(1100.0, device=device) - 1000).expand(1, 1, 4, 1100)
     with torch.autocast(device.type, torch.bfloat16):
         half = pyramid_roi_align([ramp.bfloat16()], boxes, index, [1, 1], [1.0], [])
@@ -79,11 +77,11 @@ def test_autocast_keeps_half_features_and_promotes_mixed_levels(device):
 
 
 @pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
-def test_each_instruction_set_equals_the_twins(isa):
+def test_each_instruction_set_equals_the_references(isa):
     order = ["baseline", "avx2", "avx512"]
     if order.index(isa) > order.index(build_info()["cpu_isa"]):
         pytest.skip(f"this CPU cannot run {isa}")
-    test = f"{os.path.dirname(__file__)}/test_every_op.py::test_equals_its_twin_and_leaves_its_inputs_alone"
+    test = f"{os.path.dirname(__file__)}/test_every_op.py::test_equals_its_reference_and_leaves_its_inputs_alone"
     check = f"from roihead._table import build_info; assert build_info()['cpu_isa'] == {isa!r}"
     script = f"{check}; import pytest; raise SystemExit(pytest.main(['-q', '-x', {test!r}]))"
     result = subprocess.run(

@@ -6,8 +6,8 @@ import pytest
 import torch
 from support.cases import schema_arguments
 from support.commands import assert_succeeded, python
-from support.op_inputs.sampling import FLAGS, MOVING, SAMPLING_ATTRIBUTES, sampled
-from support.op_inputs.tensors import random_boxes, turned
+from support.op_inputs.sampling import FLAGS, GRID_INPUTS, SAMPLING_ATTRIBUTES, sampling_inputs
+from support.op_inputs.tensors import DEGREES_PER_RADIAN, random_boxes, turned
 from torch.nn import functional
 
 from roihead import ops
@@ -17,25 +17,24 @@ from roihead import ops
 @pytest.mark.parametrize("op", SAMPLING_ATTRIBUTES)
 @pytest.mark.parametrize("flags", [{}, FLAGS])
 def test_gradcheck(op, flags, device):
-    given = sampled(op, boxes=4, channels=1, size=(12, 14), output=(2, 2), dtype=torch.float64, **flags)
-    names = given.keys() & {"features", MOVING.get(op)}
+    inputs = sampling_inputs(op, boxes=4, channels=1, size=(12, 14), output=(2, 2), dtype=torch.float64, **flags)
+    names = inputs.keys() & {"features", GRID_INPUTS.get(op)}
 
     def pool(*tensors):
-        return getattr(torch.ops.roihead, op)(
-            *schema_arguments(op, given | dict(zip(names, tensors, strict=True)), device)
-        )
+        call = inputs | dict(zip(names, tensors, strict=True))
+        return getattr(torch.ops.roihead, op)(*schema_arguments(op, call, device))
 
-    assert torch.autograd.gradcheck(pool, [given[name].to(device, torch.float64).requires_grad_() for name in names])
+    assert torch.autograd.gradcheck(pool, [inputs[name].to(device, torch.float64).requires_grad_() for name in names])
 
 
 @pytest.mark.parametrize("op", SAMPLING_ATTRIBUTES)
 def test_an_image_index_out_of_range(op, device, on_gpu):
-    given = sampled(op, boxes=2) | {"image_index": torch.tensor([0, 2**33])}
+    inputs = sampling_inputs(op, boxes=2) | {"image_index": torch.tensor([0, 2**33])}
     if on_gpu:
-        assert not getattr(torch.ops.roihead, op)(*schema_arguments(op, given, device))[1].any()
+        assert not getattr(torch.ops.roihead, op)(*schema_arguments(op, inputs, device))[1].any()
     else:
         with pytest.raises(RuntimeError, match="box 1 has image index 8589934592, but the batch size is 2"):
-            getattr(torch.ops.roihead, op)(*schema_arguments(op, given, device))
+            getattr(torch.ops.roihead, op)(*schema_arguments(op, inputs, device))
 
 
 def test_an_infinite_gradient_reaches_a_loss_scaler_and_no_other_image(device):
@@ -48,21 +47,21 @@ def test_an_infinite_gradient_reaches_a_loss_scaler_and_no_other_image(device):
 
 @pytest.mark.parametrize(("module", "expected"), [(ops.RoIAlignAvg, [6, 10]), (ops.RoIAlignMax, [8, 12])])
 def test_legacy_pooling_of_a_ramp(module, expected, device):
-    ramp, box = (
-        torch.arange(16.0, device=device).expand(1, 1, 16, 16),
-        torch.tensor([[0.0, 4, 4, 11, 11]], device=device),
-    )
+    ramp = torch.arange(16.0, device=device).expand(1, 1, 16, 16)
+    box = torch.tensor([[0.0, 4, 4, 11, 11]], device=device)
     assert module(2, 2, 1.0)(ramp, box)[0, 0].tolist() == [expected] * 2
 
 
 def test_cropping_an_expanded_image_equals_cropping_its_clone(device):
-    image, theta = torch.randn(3, 9, 11, device=device, requires_grad=True), torch.randn(6, 2, 3, device=device)
+    image = torch.randn(3, 9, 11, device=device, requires_grad=True)
+    theta = torch.randn(6, 2, 3, device=device)
     batch = image.expand(6, -1, -1, -1)
     crops = [ops.affine_crop(maps, theta, torch.arange(6, device=device), (4, 5)) for maps in (batch, batch.clone())]
     crops.append(functional.grid_sample(batch, functional.affine_grid(theta, [6, 3, 4, 5], False), align_corners=False))
     grads = [torch.autograd.grad(result.square().sum(), image)[0] for result in crops]
     assert grads[0].any()
-    torch.testing.assert_close([crops[0], grads[0]] * 2, [crops[1], grads[1], crops[2], grads[2]], rtol=1e-4, atol=1e-5)
+    for other in (1, 2):
+        torch.testing.assert_close([crops[0], grads[0]], [crops[other], grads[other]], rtol=1e-4, atol=1e-5)
 
 
 def test_many_crops_of_one_map_need_a_fraction_of_grid_samples_memory():
@@ -82,7 +81,8 @@ step(1)
 before = kilobytes("VmRSS")
 step(300)
 print(kilobytes("VmHWM") - before)"""
-    ours, theirs = python(script, "ours"), python(script, "theirs")
+    ours = python(script, "ours")
+    theirs = python(script, "theirs")
     assert_succeeded(ours)
     print(f"peak kB: {ours.stdout} against {theirs.stdout}")
     assert int(ours.stdout) < int(theirs.stdout) / 5
@@ -111,7 +111,8 @@ def test_the_matrix_helpers():
     [(0, True, True, 0), (90, True, True, 1), (math.pi / 2, False, False, -1)],
 )
 def test_a_quarter_turn_of_the_box_turns_the_crop_back(angle, degrees, clockwise, turns, device):
-    image, box = torch.randn(1, 2, 8, 8, device=device), torch.tensor([[0.0, 4, 4, 4, 4, angle]], device=device)
+    image = torch.randn(1, 2, 8, 8, device=device)
+    box = torch.tensor([[0.0, 4, 4, 4, 4, angle]], device=device)
     crop = ops.roi_align_rotated(image, box, 4, degrees, clockwise, sampling_ratio=1)
     torch.testing.assert_close(crop, image[:, :, 2:6, 2:6].rot90(turns, (2, 3)), rtol=0, atol=1e-5)
 
@@ -128,19 +129,21 @@ def test_rotated_iou_equals_shapely(device):
     from shapely import affinity
 
     square = [150.0, 150, 300, 300]
-    special = [[*square, angle] for angle in (0, 90, 45, 1e-4, 30)] + [
-        [450.0, 150, 300, 300, 0],
-        [450, 450, 300, 300, 0],
-    ]
-    special += [[150.0, 150, width, 1000, angle] for width in (1e-6, 1e-2) for angle in (0, 30, 30.00001, 90)]
-    boxes = torch.cat([torch.tensor(special), turned(random_boxes(60, 300, 300), 57)])
+    rotated_squares = [[*square, angle] for angle in (0, 90, 45, 1e-4, 30)]
+    touching_squares = [[450.0, 150, 300, 300, 0], [450, 450, 300, 300, 0]]
+    slivers = [[150.0, 150, width, 1000, angle] for width in (1e-6, 1e-2) for angle in (0, 30, 30.00001, 90)]
+    special = torch.tensor(rotated_squares + touching_squares + slivers)
+    boxes = torch.cat([special, turned(random_boxes(60, 300, 300), DEGREES_PER_RADIAN)])
     shapes = [
-        affinity.rotate(shapely.box(x - w / 2, y - h / 2, x + w / 2, y + h / 2), a, (x, y))
-        for x, y, w, h, a in boxes.tolist()
+        affinity.rotate(shapely.box(x - width / 2, y - height / 2, x + width / 2, y + height / 2), angle, (x, y))
+        for x, y, width, height, angle in boxes.tolist()
     ]
-    expected = torch.tensor(
-        [[(shared := a.intersection(b).area) / (a.area + b.area - shared) for b in shapes] for a in shapes]
-    )
+
+    def shapely_iou(a, b):
+        intersection = a.intersection(b).area
+        return intersection / (a.area + b.area - intersection)
+
+    expected = torch.tensor([[shapely_iou(a, b) for b in shapes] for a in shapes])
     iou = ops.box_iou_rotated(boxes.to(device), boxes.to(device), degrees=True, clockwise=True).cpu()
     torch.testing.assert_close(iou, expected, rtol=0, atol=1e-4)
     assert 0 <= iou.min() <= iou.max() <= 1

@@ -15,7 +15,7 @@ from roihead.ops import select_detections, select_proposals
 
 
 def detect(boxes, probabilities, device, iou=0.5, dtype=torch.float32, **options):
-    """With zero deltas, so that each detection is its proposal."""
+    """Returns each detection's proposal index and label. The deltas are zero, so a detection is its proposal."""
     tensors = (
         torch.tensor([boxes], dtype=torch.float32),
         torch.tensor([len(boxes)]),
@@ -25,12 +25,14 @@ def detect(boxes, probabilities, device, iou=0.5, dtype=torch.float32, **options
         torch.tensor([0.05]),
         torch.tensor([iou]),
     )
-    found = select_detections(*(tensor.to(device) for tensor in tensors), **options)
-    return list(zip(found.source[0].tolist(), found.labels[0].tolist(), strict=True))[: found.count[0]]
+    detections = select_detections(*(tensor.to(device) for tensor in tensors), **options)
+    count = detections.count[0]
+    return list(zip(detections.source[0, :count].tolist(), detections.labels[0, :count].tolist(), strict=True))
 
 
 def test_suppression_needs_more_than_the_threshold(device):
-    boxes, scores = [[0, 0, 10, 10], [0, 0, 10, 5]], [[0.1, 0.9], [0.2, 0.8]]  # an IoU of exactly a half
+    boxes = [[0, 0, 10, 10], [0, 0, 10, 5]]
+    scores = [[0.1, 0.9], [0.2, 0.8]]  # an IoU of exactly a half
     assert detect(boxes, scores, device, iou=0.5) == [(0, 1), (1, 1)]
     assert detect(boxes, scores, device, iou=0.499) == [(0, 1)]
 
@@ -41,7 +43,8 @@ def test_a_suppressed_box_suppresses_nothing(device):
 
 
 def test_classes_compete_only_on_request(device):
-    boxes, scores = [[0, 0, 10, 10]], [[0.1, 0.3, 0.6]]
+    boxes = [[0, 0, 10, 10]]
+    scores = [[0.1, 0.3, 0.6]]
     assert detect(boxes, scores, device) == [(0, 2), (0, 1)]
     assert detect(boxes, scores, device, across_classes=True) == [(0, 2)]
     assert detect(boxes, scores, device, background_last=True) == [(0, 1), (0, 0)]
@@ -54,14 +57,15 @@ def test_the_same_box_twice_in_a_high_class_under_bfloat16(device):
 
 
 def test_a_proposal_is_its_anchor_moved_scaled_and_clipped(device):
-    objectness, deltas = torch.full((1, 1, 2, 2), -9.0), torch.zeros(1, 4, 2, 2)
+    objectness = torch.full((1, 1, 2, 2), -9.0)
+    deltas = torch.zeros(1, 4, 2, 2)
     objectness[0, 0, 1, 0] = 0
     deltas[0, :, 1, 0] = torch.tensor([0.5, 0, math.log(2), 0])
-    images, sizes, objectness, deltas = (
-        x.to(device) for x in (torch.zeros(1, 3, 32, 32), torch.tensor([[18, 32]]), objectness, deltas)
-    )
+    images = torch.zeros(1, 3, 32, 32, device=device)
+    sizes = torch.tensor([[18, 32]], device=device)
+    anchor = [-4.0, -4.0, 4.0, 4.0]
     boxes, scores, count = select_proposals(
-        images, sizes, [objectness], [deltas], [-4.0, -4.0, 4.0, 4.0], max_proposals=2, score_threshold=0.5
+        images, sizes, [objectness.to(device)], [deltas.to(device)], anchor, max_proposals=2, score_threshold=0.5
     )
     assert boxes.tolist() == [[[0, 12, pytest.approx(12), 18], [0, 0, 0, 0]]]
     assert (scores.tolist(), count.tolist()) == ([[0.5, 0]], [1])
@@ -69,9 +73,9 @@ def test_a_proposal_is_its_anchor_moved_scaled_and_clipped(device):
 
 @pytest.mark.parametrize("op", ["detections", "proposals"])
 def test_an_image_does_not_depend_on_its_neighbours(op, device):
-    given = arguments(op)
-    alone = run(op, map_tensors(lambda tensor: tensor[1:] if len(tensor) == 2 else tensor, given), device)
-    torch.testing.assert_close(alone, [output[1:] for output in run(op, given, device)], rtol=0, atol=0)
+    inputs = arguments(op)
+    alone = run(op, map_tensors(lambda tensor: tensor[1:] if len(tensor) == 2 else tensor, inputs), device)
+    torch.testing.assert_close(alone, [output[1:] for output in run(op, inputs, device)], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -109,28 +113,30 @@ def test_mismatched_arguments_are_named(op, change, message, device):
     ],
 )
 def test_nms_of_a_long_list_misses_no_overlap(count, threshold, scale, device):
-    """Long enough for the CPU's grid, and for two of a GPU's chunks. Near-twins lie across cells and octaves."""
+    """The list fills the CPU's grid, and two of a GPU's chunks. Near-duplicates lie across cells and octaves."""
     boxes = random_boxes(count // 2, 300, 400, margin=0.5)
     sides = (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
     boxes = torch.cat([boxes, boxes + sides * (1 - threshold) * (torch.rand_like(boxes) - 0.5)]) * scale
     boxes[::50] = boxes[::50].flip(1)
-    scores, groups = torch.randperm(count).float(), torch.randint(2, [count // 2]).repeat(2)
-    expected = reference.batched_nms(boxes, scores, groups, threshold)
-    kept = ops.batched_nms(boxes.to(device), scores.to(device), groups.to(device), threshold)
-    assert kept.tolist() == expected[0][: expected[1]].tolist()
-    assert len(kept) < 0.9 * count
+    scores = torch.randperm(count).float()
+    groups = torch.randint(2, [count // 2]).repeat(2)
+    expected, expected_count = reference.batched_nms(boxes, scores, groups, threshold)
+    keep = ops.batched_nms(boxes.to(device), scores.to(device), groups.to(device), threshold)
+    assert keep.tolist() == expected[:expected_count].tolist()
+    assert len(keep) < 0.9 * count
 
 
 def test_nms_of_a_list_that_a_gpu_merges_twice(device):
     """By falling score, each 50 boxes are the same, so the first of each stays. Ties go by index."""
     scores = torch.randint(5000, [17500]).float()
-    order, boxes = scores.argsort(descending=True, stable=True), torch.empty(17500, 4)
+    order = scores.argsort(descending=True, stable=True)
+    boxes = torch.empty(17500, 4)
     boxes[order] = (torch.arange(17500) // 50 * 2)[:, None] + torch.tensor([0.0, 0, 1, 1])
     assert ops.nms(boxes.to(device), scores.to(device), 0.5).tolist() == order[::50].tolist()
 
 
 def sparse_rotated(count):
-    """Of 4 to 120 px, and equally dense at any count."""
+    """Returns rotated boxes of 4 to 120 px, equally dense at any count, and their scores."""
     sides = torch.empty(count, 1).uniform_(2, 6).exp2() * torch.empty(count, 2).uniform_(1, 2)
     return torch.cat([torch.rand(count, 2) * 50 * count**0.5, sides, torch.rand(count, 1) * 360], 1), torch.rand(count)
 
@@ -140,9 +146,11 @@ def sparse_rotated(count):
 def test_rotated_nms_of_a_long_list_misses_no_overlap(threshold, device):
     boxes, scores = sparse_rotated(3000)
     boxes[::500, 2] = 2000
-    clashes, expected = ops.box_iou_rotated(boxes, boxes, True, True) > threshold, []
+    overlaps = ops.box_iou_rotated(boxes, boxes, True, True) > threshold
+    expected = []
     for index in scores.argsort(descending=True, stable=True).tolist():
-        expected += [index] * (not clashes[index, expected].any())
+        if not overlaps[index, expected].any():
+            expected.append(index)
     assert ops.nms_rotated(boxes.to(device), scores.to(device), threshold, True, True).tolist() == expected
     assert len(expected) < 2950
 

@@ -13,7 +13,7 @@ def assert_same_detections(actual, expected, pixels=0.01):
 
 
 def share_matched(boxes, expected, pixels, labels=None, expected_labels=None):
-    """The share of rows that have a partner within `pixels`, in whichever direction is worse."""
+    """Returns the share of boxes that have a partner within `pixels`, in whichever of the two lists is worse."""
     close = torch.cdist(torch.as_tensor(boxes), expected, p=torch.inf) <= pixels
     if labels is not None:
         close &= torch.as_tensor(labels)[:, None] == expected_labels
@@ -21,10 +21,11 @@ def share_matched(boxes, expected, pixels, labels=None, expected_labels=None):
 
 
 def assert_same_training_step(ours, theirs, images, targets):
-    """Losses and gradients agree to 1e-3, each gradient relative to its largest element."""
+    """Checks that losses and gradients agree to 1e-3, each gradient relative to its largest element."""
     expected = theirs.train()(images, targets)
     losses = ours.train()(images, targets)
-    losses = losses[0] if isinstance(losses, tuple) else losses
+    if isinstance(losses, tuple):  # a scripted model also returns detections
+        losses = losses[0]
     torch.testing.assert_close(losses, expected, rtol=1e-3, atol=1e-6, check_dtype=False)
     sum(losses.values()).backward()
     sum(expected.values()).backward()

@@ -26,7 +26,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "every_order: in emulation, runs once for each order of threads")
     config.addinivalue_line("markers", "not_emulated: too slow in emulation, or misled by GPU results in CPU tensors")
     config.addinivalue_line("markers", "may_skip: needs a tool or a peer that a GPU machine may lack")
-    if folder := config.getoption("emulated"):
+    folder = config.getoption("emulated")
+    if folder:
         import roihead
 
         roihead.__path__ = [str(folder.resolve()), *roihead.__path__]  # where its lib/ is looked for
@@ -37,40 +38,49 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    marked = any(metafunc.definition.get_closest_marker(name) for name in ("every_order", "emulated_only"))
-    if metafunc.config.getoption("emulated") and marked and "device" in metafunc.fixturenames:
+    needs_every_order = any(metafunc.definition.get_closest_marker(name) for name in ("every_order", "emulated_only"))
+    if metafunc.config.getoption("emulated") and needs_every_order and "device" in metafunc.fixturenames:
         metafunc.parametrize("device", ORDERS, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
-    def wanted(item):
+    def is_selected(item):
         if item.get_closest_marker("emulated_only"):
             return bool(config.getoption("emulated"))
         if config.getoption("emulated"):
             return "device" in item.fixturenames and not item.get_closest_marker("not_emulated")
         return "device" in item.fixturenames or not config.getoption("cuda")
 
-    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-    items[:] = filter(wanted, items)
+    config.hook.pytest_deselected(items=[item for item in items if not is_selected(item)])
+    items[:] = [item for item in items if is_selected(item)]
 
 
 def _fail_if_skipped(report, config):
     if report.skipped and config.getoption("cuda"):
-        report.outcome, report.longrepr = "failed", f"A skip is a failure with --cuda. {report.longrepr[2]}"
+        _, _, reason = report.longrepr
+        report.outcome = "failed"
+        report.longrepr = f"A skip is a failure with --cuda. {reason}"
     return report
+
+
+def _may_skip(item):
+    if item.get_closest_marker("may_skip"):
+        return True
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    waived = item.config.getoption("waive")
+    return parameters.get("runtime") in waived or parameters.get("plugins") in waived
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    needs = getattr(item, "callspec", None) and {item.callspec.params.get(name) for name in ("runtime", "plugins")}
-    excused = item.get_closest_marker("may_skip") or (needs and needs.intersection(item.config.getoption("waive")))
-    return report if excused else _fail_if_skipped(report, item.config)
+    return report if _may_skip(item) else _fail_if_skipped(report, item.config)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
-    return _fail_if_skipped((yield), collector.config)
+    report = yield
+    return _fail_if_skipped(report, collector.config)
 
 
 @pytest.fixture

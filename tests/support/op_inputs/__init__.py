@@ -1,6 +1,7 @@
 """The cases: seeded calls of every op in the table, over dtypes, layouts and awkward sizes.
 
-A case is a function that returns the op's arguments by name, in the schema's order.
+`CASES` has a pair for each op: a function that returns its arguments by name, in the schema's order, and that
+function's options for each case.
 """
 
 import functools
@@ -54,7 +55,6 @@ from .targets import (
 )
 
 CASES = {
-    **{name: cases for op in SAMPLING_ATTRIBUTES for name, cases in sampling_cases(op).items()},
     "deform_columns": (deform_columns, DEFORM_COLUMNS),
     "deform_columns_backward": (functools.partial(deform_columns, backward=True), DEFORM_COLUMNS),
     "deform_columns_offsets_backward": (functools.partial(deform_columns, backward=True), DEFORM_COLUMNS),
@@ -83,6 +83,8 @@ CASES = {
     "proposals": (proposals, PROPOSALS),
     "valid_rows": (valid_rows, VALID_ROWS),
 }
+for _op in SAMPLING_ATTRIBUTES:
+    CASES |= sampling_cases(_op)
 
 # For each deployable op: calls with the same attributes, of which the first has the largest shapes.
 CHANGING_SHAPES = {

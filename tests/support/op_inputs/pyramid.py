@@ -4,19 +4,19 @@ import math
 
 import torch
 
-from .tensors import ODD_BOXES, laid_out, some_boxes
+from .tensors import ODD_BOXES, in_layout, make_boxes
 
 
 def pool(
     *, boxes=19, images=2, channels=19, size=(90, 131), strides=(2, 4, 8), output=(7, 7), ratio=2, aligned=False,
     dtype=torch.float32, layout="contiguous", box_dtype=torch.float32, index_dtype=torch.int32,
 ):  # fmt: skip
-    rois = some_boxes(boxes, size)
+    rois = make_boxes(boxes, size)
     shapes = [(images, channels, math.ceil(size[0] / stride), math.ceil(size[1] / stride)) for stride in strides]
     return {
         "boxes": rois.to(box_dtype),
         "image_index": torch.randint(max(images, 1), [len(rois)], dtype=index_dtype),
-        "features": [laid_out(torch.randn(shape).to(dtype), layout) for shape in shapes],
+        "features": [in_layout(torch.randn(shape).to(dtype), layout) for shape in shapes],
         "output_height": output[0],
         "output_width": output[1],
         "scales": [1 / stride for stride in strides],
@@ -30,14 +30,14 @@ def pool_backward(**options):
     forward = pool(**options)
     first = forward["features"][0]
     grad = torch.randn(len(forward["boxes"]), first.size(1), forward["output_height"], forward["output_width"])
-    grad = laid_out(grad.to(first.dtype), options.get("layout"))
+    grad = in_layout(grad.to(first.dtype), options.get("layout"))
     return {"boxes": forward.pop("boxes"), "image_index": forward.pop("image_index"), "pooled_grad": grad, **forward}
 
 
 POOL = {
     **{
-        f"{str(dtype)[6:]}-{layout}": {"dtype": dtype, "layout": layout, "channels": 40}
-        for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+        f"{dtype}-{layout}": {"dtype": getattr(torch, dtype), "layout": layout, "channels": 40}
+        for dtype in ("float32", "float16", "bfloat16", "float64")
         for layout in ("contiguous", "channels_last")
     },
     "strided": {"layout": "strided", "box_dtype": torch.float64, "index_dtype": torch.int64},
@@ -65,11 +65,10 @@ POOL = {
 
 
 def quantised_pool(dtype=torch.uint8, layout="contiguous", **options):
-    given = pool(**options)
-    levels = [
-        (level.permute(0, 2, 3, 1) * 60).clamp(-128, 127) + 128 * (not dtype.is_signed) for level in given["features"]
-    ]
-    return given | {"features": [laid_out(level.to(dtype).contiguous(), layout) for level in levels]}
+    inputs = pool(**options)
+    zero_point = 0 if dtype.is_signed else 128
+    levels = [(level.permute(0, 2, 3, 1) * 60).clamp(-128, 127) + zero_point for level in inputs["features"]]
+    return inputs | {"features": [in_layout(level.to(dtype).contiguous(), layout) for level in levels]}
 
 
 QUANTISED_POOL = {

@@ -2,15 +2,17 @@
 
 import torch
 
-from .tensors import ODD_BOXES, random_boxes, some_boxes, spoil
+from .tensors import ODD_BOXES, make_boxes, random_boxes, with_non_finite
 
 
 def match_boxes(
     *, counts=(5, 0, 19), rows=111, keep_best=False, ious=(0.5, 0.5), edit=lambda tensor: tensor, dtype=torch.float32
 ):
-    images, most = len(counts), max(counts)
-    # Whole pixels, so that overlaps tie.
-    boxes, objects = (random_boxes(images * n, 40, 50, smallest=8).round().view(images, n, 4) for n in (rows, most))
+    def whole_pixel_boxes(per_image):  # so that overlaps tie
+        return random_boxes(len(counts) * per_image, 40, 50, smallest=8).round().view(len(counts), per_image, 4)
+
+    boxes = whole_pixel_boxes(rows)
+    objects = whole_pixel_boxes(max(counts))
     return {
         "boxes": edit(boxes).to(dtype),
         "gt_boxes": edit(objects),
@@ -22,24 +24,24 @@ def match_boxes(
 
 
 MATCH_BOXES = {
-    "usual": {},
+    "default": {},
     "rpn": {"keep_best": True, "ious": (0.7, 0.3), "rows": 4321, "counts": (7, 3), "dtype": torch.float16},
     "unreached-objects": {"keep_best": True, "rows": 2},
-    "not-finite": {"edit": spoil, "keep_best": True, "counts": (60, -2)},
+    "not-finite": {"edit": with_non_finite, "keep_best": True, "counts": (60, -2)},
     "no-objects": {"counts": (0,), "keep_best": True},
     "no-rows": {"rows": 0, "keep_best": True},
 }
 
 
 def match_regions(*, share=0.5, **options):
-    boxes, regions, count, *_ = match_boxes(**options).values()
-    return {"boxes": boxes, "regions": regions, "region_count": count, "share": share}
+    inputs = match_boxes(**options)
+    return {"boxes": inputs["boxes"], "regions": inputs["gt_boxes"], "region_count": inputs["gt_count"], "share": share}
 
 
 MATCH_REGIONS = {
-    "usual": {},
+    "default": {},
     "any-share": {"share": 0.0, "dtype": torch.float16},
-    "not-finite": {"edit": spoil, "counts": (60, -2)},
+    "not-finite": {"edit": with_non_finite, "counts": (60, -2)},
     "no-regions": {"counts": (0,)},
 }
 
@@ -55,25 +57,25 @@ def sample_boxes(*, rows=111, samples=32, most_foreground=8, objects=1, edit=lam
 
 
 SAMPLE_BOXES = {
-    "usual": {},
+    "default": {},
     "padding": {"samples": 100, "objects": 9, "dtype": torch.int64, "edit": torch.Tensor.half},
     "rpn": {"rows": 9876, "samples": 256, "most_foreground": 128},
     "rising": {"rows": 989, "edit": lambda tensor: tensor.sort().values, "most_foreground": 0},
     "ties": {"edit": torch.Tensor.round, "most_foreground": 40},
-    "everything": {"samples": 10**7, "most_foreground": 10**6, "edit": spoil, "rows": 400},
+    "everything": {"samples": 10**7, "most_foreground": 10**6, "edit": with_non_finite, "rows": 400},
     "no-foreground": {"objects": 0},
     "no-rows": {"rows": 0},
 }
 
 
 def encode_boxes(*, boxes=19, dtype=torch.float32, means=(0.0,) * 4):
-    references = some_boxes(boxes, (90, 131)).to(dtype)
-    given = {"references": references, "boxes": random_boxes(len(references), 90, 131)}
-    return given | {"coder_weights": [10.0, 9.0, 5.0, 4.0], "coder_means": list(means)}
+    references = make_boxes(boxes, (90, 131)).to(dtype)
+    inputs = {"references": references, "boxes": random_boxes(len(references), 90, 131)}
+    return inputs | {"coder_weights": [10.0, 9.0, 5.0, 4.0], "coder_means": list(means)}
 
 
 ENCODE_BOXES = {
-    "usual": {},
+    "default": {},
     "half": {"dtype": torch.float16, "boxes": 989, "means": (0.1, -0.2, 0.05, 0.3)},
     "odd-boxes": {"boxes": ODD_BOXES},
     "no-boxes": {"boxes": 0},
