@@ -1,4 +1,4 @@
-"""The call that gets exported: the model's own, so that subclasses and hooks mean in the file what they do in torch."""
+"""The call that gets exported. It goes through the model's methods, so subclasses and hooks work as in torch."""
 
 import inspect
 import warnings
@@ -8,36 +8,42 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from roihead import upgrades
 from roihead.detector import Detector, head_of
 from roihead.head import RoIHead
 
-DETAILS = ("class_scores", "roi_features")
+DETAILS = ("class_scores", "roi_features")  # the optional outputs, in the order in which `detect_tensors` appends them
 
 
 class Inference(nn.Module):
-    """Takes the model's inputs, then any thresholds, and returns its outputs in a tuple.
+    """Wraps a model so that it takes flat inputs, followed by any thresholds, and returns its outputs in a tuple.
+
+    Args:
+        thresholds: whether the last two inputs are a score and an IoU threshold.
+        details: which of DETAILS to add to the outputs.
 
     Attributes:
-        output_names: gives their names, once it has been called. An override may add its own.
+        output_names: returns the outputs' names, once the module has been called. An override may add outputs.
     """
 
     def __init__(self, model: Detector | RoIHead, thresholds: bool, details: Sequence[str]) -> None:
         super().__init__()
-        head = head_of(model)
-        if unknown := [name for name in details if name not in DETAILS or name in head.output_names]:
-            raise ValueError(f"cannot add the output {unknown[0]!r}. There are {' and '.join(DETAILS)}, once each")
-        self.model, self.thresholds, self.details = model, thresholds, list(dict.fromkeys(details))
-        self.takes_proposals = hasattr(getattr(model, "rpn", None), "is_given")
-        if (thresholds or details) and (obstacle := _obstacle_to_options(model)):
-            raise ValueError(
-                f"{'threshold_inputs' if thresholds else 'outputs'} would bypass {obstacle}. Export without that "
-                "option, or make the change in an override of RoIHead.detect_tensors that takes `thresholds` and "
-                "`details`"
-            )
-        if isinstance(model, Detector) and _is_changed(model, Detector, "forward"):
+        for name in details:
+            if name not in DETAILS or name in head_of(model).output_names:
+                raise ValueError(f"cannot add the output {name!r}. There are {' and '.join(DETAILS)}, once each")
+        self.model = model
+        self.takes_thresholds = thresholds
+        self.details = list(dict.fromkeys(details))
+        self.has_options = thresholds or len(details) > 0
+        self.takes_proposals = isinstance(model, Detector) and model.rpn.takes_proposals
+
+        if self.has_options:
+            _refuse_bypassed_overrides(model, option="threshold_inputs" if thresholds else "outputs")
+        if isinstance(model, Detector) and (_overrides(model, Detector, "forward") or _has_hooks(model)):
+            method = _exported_method(model)
             warnings.warn(
-                "the file holds the detector's `detect`, without your change to its `forward`. To export that change, "
-                "make it in `detect`",
+                f"the file holds the detector's `{method}`, without your change to its `forward`. To export that "
+                f"change, make it in `{method}`",
                 stacklevel=4,
             )
         # A closure, since torch.export undoes what `forward` does to attributes.
@@ -45,66 +51,96 @@ class Inference(nn.Module):
         self.output_names: Callable[[], list[str]] = lambda: names
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        thresholds = (inputs[-2], inputs[-1]) if self.thresholds else None
-        *given, image_sizes = inputs[:-2] if self.thresholds else inputs
-        if not isinstance(self.model, Detector):
-            found = self._run_head(given[:-2], given[-2], given[-1], image_sizes, thresholds=thresholds)
-        elif self.takes_proposals:
-            taken = self.model.take_given(given[0], given[1], given[2], image_sizes)
-            found = self._run_head(*taken, image_sizes, thresholds=thresholds)
-        elif self.thresholds or self.details:
-            found = self._run_head(*self.model.propose(given[0], image_sizes), image_sizes, thresholds=thresholds)
+        thresholds = None
+        if self.takes_thresholds:
+            thresholds = (inputs[-2], inputs[-1])
+            inputs = inputs[:-2]
+        if isinstance(self.model, Detector):
+            outputs = self._run_detector(self.model, inputs, thresholds)
+            # The proposals are no output of a detector's file, so an index into them would mean nothing.
+            outputs = {name: values for name, values in outputs.items() if name != "source"}
         else:
-            found = self.model.detect(given[0], image_sizes)
+            *features, proposals, count, image_sizes = inputs
+            outputs = self._run_head((features, proposals, count, image_sizes), thresholds)
         names = self.output_names()
-        names[:] = [name for name in found if name != "source" or not isinstance(self.model, Detector)]
-        return tuple(found[name] for name in names)
+        names[:] = list(outputs)
+        return tuple(outputs.values())
 
-    def _run_head(self, *inputs: Any, thresholds: tuple[Tensor, Tensor] | None) -> dict[str, Tensor]:
+    def _run_detector(
+        self, detector: Detector, inputs: Sequence[Tensor], thresholds: tuple[Tensor, Tensor] | None
+    ) -> dict[str, Tensor]:
+        """Runs a detector on the arguments of its `detect` or, if it has no RPN, of its `detect_given`."""
+        if not self.has_options:
+            detect = detector.detect_given if self.takes_proposals else detector.detect
+            outputs: dict[str, Tensor] = detect(*inputs)
+            return outputs
+        first_half = detector.take_given if self.takes_proposals else detector.propose
+        features, proposals, count = first_half(*inputs)
+        image_sizes = inputs[-1]
+        return self._run_head((features, proposals, count, image_sizes), thresholds)
+
+    def _run_head(self, inputs: Sequence[Any], thresholds: tuple[Tensor, Tensor] | None) -> dict[str, Tensor]:
         head: Any = head_of(self.model)
-        if self.thresholds or self.details:
-            # A head that the first release scripted has the options under another name.
-            method = head.detect_tensors if _takes_options(head) else head._detect_tensors
-            values = dict(
-                zip([*head.output_names, *DETAILS], method(*inputs, thresholds, bool(self.details)), strict=False)
-            )
-            return {name: values[name] for name in (*head.output_names, *self.details)}
-        if isinstance(head, torch.jit.ScriptModule) and not _changes_call(head):  # whose dict ONNX cannot follow
+        if self.has_options:
+            detect_tensors = _detect_with_options(head)
+            assert detect_tensors is not None  # the constructor has checked
+            tensors = detect_tensors(*inputs, thresholds, len(self.details) > 0)
+            by_name = dict(zip([*head.output_names, *DETAILS], tensors, strict=False))
+            return {name: by_name[name] for name in (*head.output_names, *self.details)}
+        if isinstance(head, torch.jit.ScriptModule) and not _changes_call(head):
+            # The exporter cannot follow the dict that a scripted `detect` builds.
             return dict(zip(head.output_names, head.detect_tensors(*inputs), strict=True))
-        found: dict[str, Tensor] = head(*inputs)
-        return found
+        outputs: dict[str, Tensor] = head(*inputs)
+        return outputs
 
 
-def _is_changed(module: nn.Module, base: type, method: str) -> bool:
-    hooked = method == "forward" and bool(module._forward_hooks or module._forward_pre_hooks)
-    return hooked or getattr(getattr(module, method), "__func__", None) is not getattr(base, method)
+def _exported_method(detector: Detector) -> str:
+    return "detect_given" if detector.rpn.takes_proposals else "detect"
+
+
+def _overrides(module: nn.Module, base: type, method: str) -> bool:
+    """Returns whether a subclass, or an assignment to the instance, has replaced this method of `base`."""
+    function = getattr(getattr(module, method), "__func__", None)
+    return function is not getattr(base, method)
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _changes_call(head: Any) -> bool:
-    """Whether calling the head does more than name the results of its `detect_tensors`."""
+    """Returns whether calling the head does more than name the results of its `detect_tensors`."""
+    if _has_hooks(head):
+        return True
     if isinstance(head, torch.jit.ScriptModule):
-        overrides = getattr(head, "overrides_call", head.original_name != "RoIHead")
-        return bool(overrides or head._forward_hooks or head._forward_pre_hooks)
-    return _is_changed(head, RoIHead, "forward") or _is_changed(head, RoIHead, "detect")
+        return upgrades.scripted_head_overrides_call(head)
+    return _overrides(head, RoIHead, "forward") or _overrides(head, RoIHead, "detect")
 
 
-def _takes_options(head: Any) -> bool:
+def _detect_with_options(head: Any) -> Callable[..., Any] | None:
+    """Returns the head's `detect_tensors`, or None if an override of it lacks `thresholds` and `details`."""
     if isinstance(head, torch.jit.ScriptModule):
-        return "details" in (argument.name for argument in head.detect_tensors.schema.arguments)
+        return upgrades.scripted_detect_with_options(head)
+    method: Callable[..., Any] = head.detect_tensors
     try:
-        inspect.signature(head.detect_tensors).bind(*[None] * 6)
+        inspect.signature(method).bind("features", "proposals", "count", "image_sizes", "thresholds", "details")
     except TypeError:
-        return False
-    return True
+        return None
+    return method
 
 
-def _obstacle_to_options(model: Detector | RoIHead) -> str | None:
-    """The options go straight to `detect_tensors`. So nothing on the way there may have been changed."""
+def _refuse_bypassed_overrides(model: Detector | RoIHead, option: str) -> None:
+    """Raises an error if something overrides the way to `detect_tensors`, which an option calls directly."""
     head = head_of(model)
-    if isinstance(model, Detector) and _is_changed(model, Detector, "detect"):
-        return "the detector's own `detect`"
-    if _changes_call(head):
-        return "the head's own `forward`, `detect` or hooks"
-    if not _takes_options(head) and getattr(head, "original_name", None) != "RoIHead":
-        return "the head's own `detect_tensors`"
-    return None
+    if isinstance(model, Detector) and _overrides(model, Detector, _exported_method(model)):
+        bypassed = f"the detector's custom `{_exported_method(model)}`"
+    elif _changes_call(head):
+        bypassed = "the head's custom `forward`, `detect` or hooks"
+    elif _detect_with_options(head) is None:
+        bypassed = "the head's custom `detect_tensors`"
+    else:
+        return
+    raise ValueError(
+        f"{option} would bypass {bypassed}. Export without that option, or make the change in an override of "
+        "RoIHead.detect_tensors that takes `thresholds` and `details`"
+    )

@@ -1,11 +1,11 @@
-"""What there is to export: a detector or a bare head with flat inputs and outputs, and its metadata."""
+"""Prepares a detector or a bare head for export: a copy for inference, its metadata, and example inputs."""
 
 import copy
 import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,63 +13,96 @@ from torch import Tensor, nn
 from roihead.converters import convert
 from roihead.detector import Detector, head_of
 from roihead.head import RoIHead
+from roihead.structures.kinds import KINDS, Masks
 from roihead.structures.limits import check_input_size
 from roihead.structures.metadata import BUILT_IN_KINDS, Metadata, Resize, Size
+from roihead.upgrades import read_head_settings
 
 from .inference import Inference
 from .lean_masks import use_lean_masks
 
-_FIXED_PROPOSALS = 1000
+_FIXED_PROPOSALS = 1000  # of a bare head at a fixed size
+# The examples for dynamic axes. None is 1, which torch.export would take for a constant.
+_EXAMPLE_BATCH = 2
+_EXAMPLE_PROPOSALS = 11
+_EXAMPLE_PROPOSAL_COUNT = 6
+_EXAMPLE_COARSEST_MAP = (4, 5)
+_MIN_EXAMPLE_SIDE = 256
+_MAX_EXAMPLE_ASPECT_RATIO = 4
 
 Input = tuple[Tensor, dict[int, str]]  # an example, and the names of its dynamic axes
 
 
 @dataclass
 class Job:
+    """The module to export, and its inputs by name."""
+
     module: Inference
     inputs: dict[str, Input]
 
 
 def for_inference(model: nn.Module) -> Detector | RoIHead:
-    """A copy on the CPU in fp32, with what only training needs worked out."""
-    is_own = isinstance(model, Detector | RoIHead | torch.jit.ScriptModule)
-    own = cast(Detector | RoIHead, (copy.deepcopy(model) if is_own else convert(model)).to("cpu", torch.float32).eval())
-    for layer in own.modules():
+    """Returns a copy in eval mode, on the CPU in fp32, with its layers rearranged for inference."""
+    needs_conversion = not isinstance(model, Detector | RoIHead | torch.jit.ScriptModule)
+    model_copy = cast(Detector | RoIHead, convert(model) if needs_conversion else copy.deepcopy(model))
+    model_copy.to("cpu", torch.float32).eval()
+    for layer in model_copy.modules():
         if hasattr(layer, "is_folded"):  # a convolution that standardises its weights
             layer.fold()  # type: ignore[operator]
-    use_lean_masks(head_of(own))
-    return own
+    use_lean_masks(head_of(model_copy))
+    return model_copy
 
 
 def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Metadata:
+    """Returns the metadata that an export of this model stores."""
     head = head_of(model)
+    settings = read_head_settings(head)
     if isinstance(model, Detector):
-        transform = model.transform
-        fixed_size, canvas = (size and list(map(int, size)) for size in (transform.fixed_size, transform.canvas))
-        least, most = int(transform.min_size[-1]), int(transform.max_size)
-        resize = Resize(least, most, fixed_size, transform.filter, canvas, transform.rounding)  # type: ignore[arg-type]
-        metadata = Metadata("detector", len(transform.image_mean), transform.size_multiple, resize=resize)
-        told = {name: getattr(transform, name, None) for name in ("bands", "value_range", "tile")}
-        metadata = dataclasses.replace(metadata, max_proposals=int(model.rpn.max_proposals[1]), **told)  # type: ignore[arg-type]
+        metadata = _describe_detector(model)
     else:
         metadata = Metadata("head", head.in_channels, 1, strides=list(head.strides))
-    kinds = getattr(head, "output_kinds", {})  # which a head that an earlier release scripted lacks
-    own: Any = {name: kind for name, kind in kinds.items() if name not in BUILT_IN_KINDS}
-    has_masks = head.mask_head is not None or "masks" in kinds.values()
-    described = dataclasses.replace(
+    custom_kinds = {name: kind for name, kind in settings.output_kinds.items() if name not in BUILT_IN_KINDS}
+    metadata = dataclasses.replace(
         metadata,
         class_names=None if class_names is None else [str(name) for name in class_names],
-        output_kinds=own or None,
-        paste=None if not has_masks else "aligned" if head.aligned_masks else "torchvision",
-        mask_threshold=getattr(head, "mask_threshold", 0.5) if has_masks else 0.5,
-        oriented=getattr(head, "oriented", False),
+        output_kinds=custom_kinds or None,
+        oriented=settings.oriented,
         num_classes=head.num_classes,
         background=head.num_classes - 1 if head.background_last else 0,
         score_threshold=head.score_thresh,
         iou_threshold=head.nms_thresh,
         max_detections=head.detections_per_img,
     )
-    return Metadata.from_json(described.to_json(), "this model")  # so that no file is written that would be refused
+    if head.mask_head is not None or any(isinstance(KINDS.get(kind), Masks) for kind in settings.output_kinds.values()):
+        paste: Literal["aligned", "torchvision"] = "aligned" if head.aligned_masks else "torchvision"
+        metadata = dataclasses.replace(metadata, paste=paste, mask_threshold=settings.mask_threshold)
+    return Metadata.from_json(metadata.to_json(), "this model")  # so that no file is written that a reader would refuse
+
+
+def _describe_detector(detector: Detector) -> Metadata:
+    transform = detector.transform
+    resize = Resize(
+        min_size=int(transform.min_size[-1]),
+        max_size=int(transform.max_size),
+        fixed_size=_as_list(transform.fixed_size),
+        filter=transform.filter,  # type: ignore[arg-type]
+        canvas=_as_list(transform.canvas),
+        rounding=transform.rounding,  # type: ignore[arg-type]
+    )
+    return Metadata(
+        "detector",
+        len(transform.image_mean),
+        transform.size_multiple,
+        resize=resize,
+        max_proposals=int(detector.rpn.max_proposals[1]),  # in inference
+        bands=transform.bands,
+        value_range=transform.value_range,
+        tile=transform.tile,
+    )
+
+
+def _as_list(size: Size | None) -> list[int] | None:
+    return None if size is None else [int(side) for side in size]
 
 
 def make_job(
@@ -80,38 +113,63 @@ def make_job(
     thresholds: bool,
     details: Sequence[str],
 ) -> Job:
-    """`batch` and the padded `size` are fixed where they are given."""
+    """Wraps the model and makes its example inputs. Where `batch` or the padded `size` is None, it is dynamic."""
     head = head_of(model)
     module = Inference(model, thresholds, details).eval()
-    # Examples have no size of 1, since torch.export would take that for a constant.
-    images = batch or 2
-
-    def example(channels: int, sides: Sequence[float], suffix: str = "") -> Input:
-        axes = {} if size else {2: f"height{suffix}", 3: f"width{suffix}"}
-        shape = images, channels, *map(math.ceil, sides)
-        check_input_size(shape, "Export it for smaller images or batches")
-        return torch.zeros(shape), axes
-
-    if rule := metadata.resize:
-        longer = min(rule.max_size, 4 * rule.min_size)  # a huge max_size is a way to say that there is none
-        sides = size or metadata.padded(rule.fixed_size or (max(rule.min_size, 256), max(longer, 256)))
-        inputs = {"images": example(metadata.channels, sides)}
-        if module.takes_proposals:
-            inputs["proposals"] = torch.zeros(images, metadata.max_proposals or 1, 4), {}
-            inputs["proposal_count"] = torch.ones(images, dtype=torch.int32), {}
+    num_images = batch or _EXAMPLE_BATCH
+    if isinstance(model, Detector):
+        inputs = _detector_inputs(metadata, num_images, size, module.takes_proposals)
     else:
-        sides = size or (int(max(head.strides) * 4), int(max(head.strides) * 5))
-        inputs = {
-            f"features_{level}": example(head.in_channels, [side / stride for side in sides], f"_{level}")
-            for level, stride in enumerate(head.strides)
-        }
-        rows, width = _FIXED_PROPOSALS if size else 11, getattr(head.coder, "box_width", 4)
-        inputs["proposals"] = torch.zeros(images, rows, width), {} if size else {1: "proposals"}
-        inputs["proposal_count"] = torch.full([images], 6, dtype=torch.int32), {}
-    inputs["image_sizes"] = torch.tensor([sides] * images, dtype=torch.int32), {}
+        inputs = _head_inputs(head, num_images, size)
     if batch is None:
-        inputs = {name: (value, {0: "batch"} | axes) for name, (value, axes) in inputs.items()}
+        inputs = {name: (example, {0: "batch"} | axes) for name, (example, axes) in inputs.items()}
     if thresholds:
-        inputs["score_threshold"] = torch.tensor([head.score_thresh]), {}
-        inputs["iou_threshold"] = torch.tensor([head.nms_thresh]), {}
+        inputs["score_threshold"] = (torch.tensor([head.score_thresh]), {})
+        inputs["iou_threshold"] = (torch.tensor([head.nms_thresh]), {})
     return Job(module, inputs)
+
+
+def _detector_inputs(
+    metadata: Metadata, num_images: int, fixed_size: Size | None, takes_proposals: bool
+) -> dict[str, Input]:
+    size = fixed_size or _example_image_size(metadata)
+    axes = {} if fixed_size else {2: "height", 3: "width"}
+    inputs = {"images": (_zero_batch(num_images, metadata.channels, size), axes)}
+    if takes_proposals:
+        inputs["proposals"] = (torch.zeros(num_images, metadata.max_proposals or 1, 4), {})
+        inputs["proposal_count"] = (torch.ones(num_images, dtype=torch.int32), {})
+    inputs["image_sizes"] = (torch.tensor([size] * num_images, dtype=torch.int32), {})
+    return inputs
+
+
+def _example_image_size(metadata: Metadata) -> Size:
+    resize = metadata.resize
+    assert resize is not None  # a detector has one
+    # A huge max_size is a way to say that there is no limit.
+    longer_side = min(resize.max_size, _MAX_EXAMPLE_ASPECT_RATIO * resize.min_size)
+    default_size = (max(resize.min_size, _MIN_EXAMPLE_SIDE), max(longer_side, _MIN_EXAMPLE_SIDE))
+    return metadata.padded(resize.fixed_size or default_size)
+
+
+def _head_inputs(head: RoIHead, num_images: int, fixed_size: Size | None) -> dict[str, Input]:
+    rows, columns = _EXAMPLE_COARSEST_MAP
+    height, width = fixed_size or (int(max(head.strides) * rows), int(max(head.strides) * columns))
+    inputs: dict[str, Input] = {}
+    for level, stride in enumerate(head.strides):
+        map_size = (math.ceil(height / stride), math.ceil(width / stride))
+        axes = {} if fixed_size else {2: f"height_{level}", 3: f"width_{level}"}
+        inputs[f"features_{level}"] = (_zero_batch(num_images, head.in_channels, map_size), axes)
+    box_width = read_head_settings(head).box_width
+    if fixed_size:
+        inputs["proposals"] = (torch.zeros(num_images, _FIXED_PROPOSALS, box_width), {})
+    else:
+        inputs["proposals"] = (torch.zeros(num_images, _EXAMPLE_PROPOSALS, box_width), {1: "proposals"})
+    inputs["proposal_count"] = (torch.full([num_images], _EXAMPLE_PROPOSAL_COUNT, dtype=torch.int32), {})
+    inputs["image_sizes"] = (torch.tensor([(height, width)] * num_images, dtype=torch.int32), {})
+    return inputs
+
+
+def _zero_batch(num_images: int, channels: int, size: Size) -> Tensor:
+    shape = (num_images, channels, *size)
+    check_input_size(shape, "Export it for smaller images or batches")
+    return torch.zeros(shape)

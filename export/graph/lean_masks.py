@@ -1,4 +1,4 @@
-"""The usual mask predictor, rearranged for inference."""
+"""The default mask predictor, rearranged so that inference computes less."""
 
 from typing import Any
 
@@ -6,41 +6,66 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from roihead.head import RoIHead
-from roihead.head.box.layers import at_most_last
+from roihead.head.tensors import clamp_index
 
 
 class LeanMaskPredictor(nn.Module):
-    """It gives only each row's own class. Its upsampling is a plain convolution, which every runtime does best."""
+    """Predicts only the mask of each row's label, and upsamples by a 1 by 1 convolution, which runtimes do best.
+
+    Args:
+        upsample, logits: the 2 by 2 transposed convolution and the 1 by 1 convolution of a `MaskPredictor`.
+    """
 
     def __init__(self, upsample: Any, logits: Any) -> None:
         super().__init__()
-        self.spread = nn.Conv2d(upsample.in_channels, 4 * upsample.out_channels, 1)
-        # Its channels are those of the four pixels that each one becomes, in turn.
-        self.spread.weight.data = upsample.weight.permute(2, 3, 1, 0).reshape(self.spread.weight.shape).clone()
-        self.spread.bias = nn.Parameter(upsample.bias.repeat(4))
-        self.weights, self.biases = nn.Parameter(logits.weight[:, :, 0, 0].clone()), nn.Parameter(logits.bias.clone())
-        self.takes_labels = True  # see "Note: markers" in head/box/stage.py
+        # Each pixel becomes four. The output channels are those of the first of them, then the second, and so on.
+        self.subpixels = nn.Conv2d(upsample.in_channels, 4 * upsample.out_channels, 1)
+        self.subpixels.weight.data = upsample.weight.permute(2, 3, 1, 0).reshape(self.subpixels.weight.shape).clone()
+        self.subpixels.bias = nn.Parameter(upsample.bias.repeat(4))
+        self.class_weights = nn.Parameter(logits.weight[:, :, 0, 0].clone())
+        self.class_biases = nn.Parameter(logits.bias.clone())
+        self.takes_labels = True  # tells the head to pass them
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        """[N, 1, 2H, 2W]."""
-        height, width, own = x.size(2), x.size(3), at_most_last(labels, self.weights.size(0))
-        pixels = self.spread(x).relu().permute(0, 2, 3, 1).reshape(-1, height * width * 4, self.weights.size(1))
-        logits = (pixels @ self.weights[own].unsqueeze(2) + self.biases[own][:, None, None]).view(-1, height, width, 4)
-        return functional.pixel_shuffle(logits.permute(0, 3, 1, 2), 2)
+        """Returns the logits [N, 1, 2H, 2W] for features [N, C, H, W]."""
+        height = x.size(2)
+        width = x.size(3)
+        num_masks, channels = self.class_weights.shape
+        index = clamp_index(labels, num_masks)
+        pixels = self.subpixels(x).relu().permute(0, 2, 3, 1).reshape(-1, height * width * 4, channels)
+        logits = pixels @ self.class_weights[index].unsqueeze(2) + self.class_biases[index][:, None, None]
+        return functional.pixel_shuffle(logits.view(-1, height, width, 4).permute(0, 3, 1, 2), 2)
 
 
 def use_lean_masks(head: Any) -> None:
-    """Only in place of stock layers with no hooks, and of a copy that will not train."""
-    predictor = head.mask_predictor
-    # A subclass of the head may call its predictor.
-    if type(head) is not RoIHead or not isinstance(predictor, nn.Sequential) or len(predictor) != 3:
+    """Replaces the mask predictor if it is the default one. Call it only on a copy that will not train."""
+    if type(head) is not RoIHead:  # a subclass may call its predictor without labels
         return
-    layers: list[Any] = list(predictor)
-    kinds, (upsample, _, logits) = list(map(type, layers)), layers
-    is_stock = kinds == [nn.ConvTranspose2d, nn.ReLU, nn.Conv2d] and type(predictor).forward is nn.Sequential.forward
-    if not is_stock or any(x._forward_hooks or x._forward_pre_hooks for x in predictor.modules()):
-        return
-    shapes = [(x.kernel_size, x.stride, x.padding, x.dilation, x.groups, x.bias is None) for x in (upsample, logits)]
-    if shapes == [((side, side), (side, side), (0, 0), (1, 1), 1, False) for side in (2, 1)]:
-        head._check_mask_count(logits.bias[None], head.num_classes)
+    if _is_default_predictor(head.mask_predictor):
+        upsample, _, logits = head.mask_predictor
+        head.check_mask_count(len(logits.bias), head.num_classes)
         head.mask_predictor = LeanMaskPredictor(upsample, logits).eval()
+
+
+def _is_default_predictor(predictor: Any) -> bool:
+    """Returns whether it has exactly the layers of a `MaskPredictor`, with no hook and no override."""
+    if not isinstance(predictor, nn.Sequential) or type(predictor).forward is not nn.Sequential.forward:
+        return False
+    if [type(layer) for layer in predictor] != [nn.ConvTranspose2d, nn.ReLU, nn.Conv2d]:
+        return False
+    if any(module._forward_hooks or module._forward_pre_hooks for module in predictor.modules()):
+        return False
+    upsample, _, logits = predictor
+    return _is_plain_convolution(upsample, size=2) and _is_plain_convolution(logits, size=1)
+
+
+def _is_plain_convolution(layer: Any, size: int) -> bool:
+    """Returns whether its kernel and stride have this size, and it has a bias and no padding, dilation or groups."""
+    return (
+        layer.kernel_size == (size, size)
+        and layer.stride == (size, size)
+        and layer.padding == (0, 0)
+        and layer.dilation == (1, 1)
+        and layer.groups == 1
+        and layer.bias is not None
+    )

@@ -13,7 +13,7 @@ from .inputs import describe
 
 
 def export_torchscript(model: Detector | RoIHead, path: PathLike, class_names: Sequence[str] | None) -> None:
-    """The metadata is an extra file in the archive, under the same key as in ONNX."""
+    """Scripts and saves the model. The metadata is an extra file in the archive, under the same key as in ONNX."""
     with atomic_write(path) as draft:
-        extras = {ONNX_KEY: describe(model, class_names).to_json()}
-        torch.jit.save(torch.jit.script(model.cpu().eval()), draft, _extra_files=extras)
+        extra_files = {ONNX_KEY: describe(model, class_names).to_json()}
+        torch.jit.save(torch.jit.script(model.cpu().eval()), draft, _extra_files=extra_files)

@@ -1,4 +1,4 @@
-"""Any module that gives feature maps, or a timm model, under a feature pyramid."""
+"""Puts a feature pyramid on a timm model, or on any module that gives feature maps."""
 
 import importlib
 from typing import Any
@@ -11,9 +11,11 @@ from .._files import require_file
 from ..head.probe import dry_run
 from ..ops.pyramid import guess_octave
 
+_MIN_STRIDE = 4
+
 
 def timm_backbone(name: str, pretrained: bool, channels: int, file: str | None = None) -> nn.Module:
-    """`file` has its weights, in place of those that timm would download."""
+    """Creates a timm model that returns its feature maps. `file` has weights in place of those timm would download."""
     overlay = {"file": str(require_file(file))} if file else None
     model: nn.Module = from_timm("models", name).create_model(
         name.removeprefix("timm:"), pretrained, pretrained_cfg_overlay=overlay, features_only=True, in_chans=channels
@@ -22,6 +24,7 @@ def timm_backbone(name: str, pretrained: bool, channels: int, file: str | None =
 
 
 def from_timm(module: str, backbone: str) -> Any:
+    """Imports a module of timm. Without timm, the error names the `backbone` that needs it."""
     try:
         importlib.import_module("timm")
     except ImportError as error:
@@ -46,27 +49,37 @@ class Pyramid(nn.Module):
         super().__init__()
         self.body = body
         self.channels_last = getattr(body, "output_fmt", None) == "NHWC"  # as timm says of Swin
-        maps = dry_run(body, torch.zeros(1, *shape, dtype=torch.float32, device="cpu"))
-        maps = [maps] if isinstance(maps, Tensor) else list(maps.values() if isinstance(maps, dict) else maps)
+        maps = _as_list(dry_run(body, torch.zeros(1, *shape, dtype=torch.float32, device="cpu")))
         if not maps or not all(isinstance(level, Tensor) and level.dim() == 4 for level in maps):
             shapes = [list(getattr(level, "shape", ())) for level in maps]
             raise ValueError(f"the backbone must give [B, C, H, W] maps, but gives {shapes}. Leave out its classifier")
-        maps = [level.permute(0, 3, 1, 2) if self.channels_last else level for level in maps]
-        by_stride = {2.0 ** guess_octave(level.size(2), shape[1]): index for index, level in enumerate(maps)}
-        self.strides = sorted([stride for stride in by_stride if stride >= 4] or by_stride)
-        self.levels = tuple(by_stride[stride] for stride in self.strides)
+        if self.channels_last:
+            maps = [level.permute(0, 3, 1, 2) for level in maps]
+        index_by_stride = {2.0 ** guess_octave(level.size(2), shape[1]): index for index, level in enumerate(maps)}
+        coarse_strides = [stride for stride in index_by_stride if stride >= _MIN_STRIDE]
+        self.strides = sorted(coarse_strides or index_by_stride)
+        self.levels = tuple(index_by_stride[stride] for stride in self.strides)
         self.fpn = FeaturePyramidNetwork([maps[level].size(1) for level in self.levels], width, LastLevelMaxPool())
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        given = self.body(images)
-        if isinstance(given, Tensor):
-            maps = [given]
-        elif isinstance(given, (list, tuple)):
-            maps = list(given)
+        output = self.body(images)
+        # This repeats `_as_list`, since a scripted function takes only one type of argument.
+        if isinstance(output, Tensor):
+            maps = [output]
+        elif isinstance(output, (list, tuple)):
+            maps = list(output)
         else:
-            maps = list(given.values())
-        taken: dict[str, Tensor] = {}
+            maps = list(output.values())
+        fpn_inputs: dict[str, Tensor] = {}
         for index, level in enumerate(self.levels):
-            taken[str(index)] = maps[level].permute(0, 3, 1, 2) if self.channels_last else maps[level]
-        pyramid: dict[str, Tensor] = self.fpn(taken)
+            fpn_inputs[str(index)] = maps[level].permute(0, 3, 1, 2) if self.channels_last else maps[level]
+        pyramid: dict[str, Tensor] = self.fpn(fpn_inputs)
         return pyramid
+
+
+def _as_list(output: Any) -> list[Any]:
+    if isinstance(output, Tensor):
+        return [output]
+    if isinstance(output, dict):
+        return list(output.values())
+    return list(output)

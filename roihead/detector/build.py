@@ -1,23 +1,29 @@
-"""A whole detector from a backbone."""
+"""Builds a whole detector around a backbone."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.rpn import RPNHead
 
-from ..head import RoIHead, Sampler, SmoothL1Loss
-from ..head.box.oriented import MidpointCoder
+from ..head import RoIHead, Sampler
 from ..ops.presets import TORCHVISION
 from .backbone import Pyramid, timm_backbone
 from .model import Detector
 from .rpn import RegionProposals
-from .transform import Transform
+from .transform import Transform, round_up
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_MIN_SIZE_MULTIPLE = 32
+_PROBE_SIDE = 256  # of the image that shows the backbone's strides
+# torchvision's anchors: five sizes, each 8 times its level's stride.
+_NUM_ANCHOR_SIZES = 5
+_MIN_ANCHOR_SIZE = 32
+_MAX_ANCHOR_SIZE = 512
+_ANCHOR_SIZE_PER_STRIDE = 8
 
 
 def build_detector(
@@ -56,8 +62,9 @@ def build_detector(
         proposals: how many the RPN gives for an image, in training and in inference.
         head: any other arguments of `RoIHead`.
     """
-    if measured := head.keys() & {"in_channels", "strides"}:
-        raise TypeError(f"build_detector works out {measured.pop()} itself")
+    for name in ("in_channels", "strides"):
+        if name in head:
+            raise TypeError(f"build_detector works out {name} itself")
     if "coder" in head and getattr(head["coder"], "box_width", 4) != 4:
         raise ValueError(
             "the RPN proposes boxes of 4 numbers, so the coder's box_width must be 4. Or give oriented=True"
@@ -66,51 +73,58 @@ def build_detector(
         backbone = timm_backbone(backbone, pretrained, 3 if image_mean is None else len(image_mean))
     elif pretrained:
         raise ValueError("pretrained is for a timm name. A module keeps the weights that it has")
-    usual = _IMAGENET | getattr(backbone, "pretrained_cfg", {})
-    mean, std = (usual[name] if given is None else given for name, given in (("mean", image_mean), ("std", image_std)))
+    default_statistics = _IMAGENET | getattr(backbone, "pretrained_cfg", {})
+    mean = default_statistics["mean"] if image_mean is None else image_mean
+    std = default_statistics["std"] if image_std is None else image_std
     if len(mean) != len(std):
         raise ValueError(f"got {len(mean)} numbers in image_mean, but {len(std)} in image_std")
-    least = [min_size] if isinstance(min_size, int) else list(min_size)
-    side = -(-max_size // 32) * 32 if least == [max_size] else 256  # a backbone may be made for one size
-    pyramid = Pyramid(backbone, (len(mean), side, side), width)
+
+    min_sizes = [min_size] if isinstance(min_size, int) else list(min_size)
+    # Equal limits may mean that the backbone is made for that one size.
+    probe_side = round_up(max_size, _MIN_SIZE_MULTIPLE) if min_sizes == [max_size] else _PROBE_SIDE
+    pyramid = Pyramid(backbone, (len(mean), probe_side, probe_side), width)
     strides = pyramid.strides
-    transform = Transform(least, max_size, mean, std, max(32, int(strides[-1])))
-    rpn = _rpn([*strides, 2 * strides[-1]], width, anchor_sizes, aspect_ratios, proposals)
+    transform = Transform(min_sizes, max_size, mean, std, size_multiple=max(_MIN_SIZE_MULTIPLE, int(strides[-1])))
+    rpn = _build_rpn([*strides, 2 * strides[-1]], width, anchor_sizes, aspect_ratios, proposals)
     if oriented:
-        orient(rpn)
-    return Detector(
-        transform, pyramid, rpn, RoIHead(width, num_classes, strides, masks=masks, oriented=oriented, **head)
-    )
+        rpn.make_oriented()
+    roi_heads = RoIHead(width, num_classes, strides, masks=masks, oriented=oriented, **head)
+    return Detector(transform, pyramid, rpn, roi_heads)
 
 
-def orient(rpn: RegionProposals) -> None:
-    """Makes an upright RPN propose by midpoint offsets. Its last layer keeps what it knows of the upright boxes."""
-    layer = [layer for layer in rpn.head.modules() if isinstance(layer, nn.Conv2d)][-1]
-    for name, values in list(layer.named_parameters()):
-        by_anchor = values.detach().unflatten(0, (-1, 4))
-        setattr(layer, name, nn.Parameter(torch.cat([by_anchor, by_anchor[:, :2] * 0], dim=1).flatten(0, 1)))
-    layer.out_channels = len(layer.weight)
-    # Slanted neighbours have much the same upright box, so NMS must allow more.
-    rpn.coder, rpn.nms_thresh = MidpointCoder((*rpn.coder.weights, 2.0, 2.0)), 0.8
-    rpn.regression_loss = SmoothL1Loss()
+def _default_anchor_sizes(strides: list[float]) -> list[list[float]]:
+    """Returns the sizes for each level. With fewer than five levels, each gets several, so that they span the range."""
+    per_level = math.ceil(_NUM_ANCHOR_SIZES / len(strides))
+    if per_level == 1:
+        return [[_ANCHOR_SIZE_PER_STRIDE * stride] for stride in strides]
+    count = per_level * len(strides)
+    growth = _MAX_ANCHOR_SIZE / _MIN_ANCHOR_SIZE
+    sizes = [_MIN_ANCHOR_SIZE * growth ** (step / (count - 1)) for step in range(count)]
+    return [sizes[start : start + per_level] for start in range(0, count, per_level)]
 
 
-def _rpn(
+def _build_rpn(
     strides: list[float],
     width: int,
-    sizes: Sequence[float | Sequence[float]] | None,
-    ratios: Sequence[float],
+    anchor_sizes: Sequence[float | Sequence[float]] | None,
+    aspect_ratios: Sequence[float],
     proposals: tuple[int, int],
 ) -> RegionProposals:
-    if sizes is None:
-        each = -(-5 // len(strides))
-        steps = [32 * 16 ** (step / max(each * len(strides) - 1, 1)) for step in range(each * len(strides))]
-        sizes = [8 * s for s in strides] if each == 1 else [steps[i : i + each] for i in range(0, len(steps), each)]
-    by_level = [tuple(size) if isinstance(size, Sequence) else (size,) for size in sizes]
-    if len(by_level) != len(strides) or len({len(size) for size in by_level}) != 1:
-        raise ValueError(f"anchor_sizes needs equally many for each of the strides {strides}, but is {sizes}")
-    anchors = AnchorGenerator(by_level, [tuple(ratios)] * len(strides)).cell_anchors
-    preset = dataclasses.replace(TORCHVISION, coder_weights=(1.0, 1.0, 1.0, 1.0), min_size=0.001)
-    sampler = Sampler(256, 0.5, 0.7, 0.3, keep_best=True)
-    layers = RPNHead(width, len(anchors[0]))
-    return RegionProposals(layers, anchors, sampler, proposals, proposals, 0.7, 0.0, preset, [int(s) for s in strides])
+    """Builds an RPN with torchvision's layers and settings."""
+    if anchor_sizes is None:
+        anchor_sizes = _default_anchor_sizes(strides)
+    by_level = [tuple(sizes) if isinstance(sizes, Sequence) else (sizes,) for sizes in anchor_sizes]
+    if len(by_level) != len(strides) or len({len(sizes) for sizes in by_level}) != 1:
+        raise ValueError(f"anchor_sizes needs equally many for each of the strides {strides}, but is {anchor_sizes}")
+    cell_anchors = AnchorGenerator(by_level, [tuple(aspect_ratios)] * len(strides)).cell_anchors
+    return RegionProposals(
+        RPNHead(width, len(cell_anchors[0])),
+        cell_anchors,
+        Sampler(samples_per_image=256, positive_fraction=0.5, foreground_iou=0.7, background_iou=0.3, keep_best=True),
+        top_per_level=proposals,
+        max_proposals=proposals,
+        nms_thresh=0.7,
+        score_thresh=0.0,
+        preset=dataclasses.replace(TORCHVISION, coder_weights=(1.0, 1.0, 1.0, 1.0), min_size=0.001),
+        strides=[int(stride) for stride in strides],
+    )

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from ..head import RoIHead
 from ..head.box.stage import add_losses
+from ..head.branches.keypoint import split_keypoint_scores
 from ..head.targets import ignored_regions, is_padded, pad_targets
 from ..ops import paste_masks
-from .precomputed_proposals import clipped
-from .transform import Transform, rescale, resize_target
+from .precomputed_proposals import clip_proposals
+from .rescaling import Rescaler
+from .transform import Transform
 
 # What `forward` returns when scripted. Eager, it returns one of the two, as torchvision's detectors do.
 if TYPE_CHECKING:
@@ -36,8 +38,15 @@ class Detector(nn.Module):
         self.backbone = backbone
         self.rpn = rpn
         self.roi_heads = roi_heads
+        self.rescaler = Rescaler()
         self.loss_weights: tuple[tuple[str, float], ...] = ()
         self.advice = ""
+
+    def __prepare_scriptable__(self) -> "Detector":
+        """Tells the rescaler which kinds it will meet. `torch.jit.script` calls this."""
+        kinds = [*self._output_kinds().values(), *self.roi_heads.target_kinds().values()]
+        self.rescaler.prepare_for_script(["values", "boxes", "oriented", *kinds])
+        return self
 
     def forward(self, images: list[Tensor], targets: list[dict[str, Tensor]] | None = None) -> _Result:
         """Returns a dict of losses in training, and a dict of detections for each image otherwise.
@@ -46,8 +55,8 @@ class Detector(nn.Module):
 
         Args:
             images: [C, H, W] each, in 0..1, of any sizes.
-            targets: for each image, `boxes` [N, 4] in its own pixels and `labels` [N] and, for those branches,
-                `masks` [N, H, W] and `keypoints` [N, K, 3]. Or both arguments are what `pad` makes of them, which a
+            targets: for each image, `boxes` [N, 4] in that image's pixels and `labels` [N] and, for those branches,
+                `masks` [N, H, W] and `keypoints` [N, K, 3]. Or both arguments are the results of `pad`, which a
                 script takes in lists of one. A model with no RPN needs their `proposals` [R, 4], to detect too.
         """
         losses: dict[str, Tensor] = {}
@@ -65,11 +74,12 @@ class Detector(nn.Module):
 
     @torch.jit.export
     def losses(self, images: list[Tensor], targets: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-        """The losses in either mode. In eval mode they are validation losses, and no statistics are updated."""
+        """Returns the losses in either mode. In eval mode they are validation losses, and no statistics change."""
         if not torch.jit.is_scripting():
             if isinstance(targets, dict):
-                images, targets = [images], [targets]
-            if self.advice and not torch.compiler.is_compiling():
+                images = [images]
+                targets = [targets]
+            if self.advice != "" and not torch.compiler.is_compiling():
                 warnings.warn(self.advice, stacklevel=2)
         elif self.advice != "":
             warnings.warn(self.advice, stacklevel=2)
@@ -81,16 +91,14 @@ class Detector(nn.Module):
             image_sizes = targets[0]["image_sizes"]
             batch = self.transform.normalise_batch(images[0], image_sizes)
         else:
-            batch, image_sizes, targets = self._resize(images, targets, True)
-        gt, regions = (
-            pad_targets(targets, batch.device, self.roi_heads.coder.box_width),
-            ignored_regions(targets, batch.device),
-        )
+            batch, image_sizes, targets = self._resize(images, targets, normalise=True)
+        gt = pad_targets(targets, batch.device, self.roi_heads.coder.box_width)
+        regions = ignored_regions(targets, batch.device)
         features = self._features(batch)
         rpn_losses: dict[str, Tensor] = {}
-        if hasattr(self.rpn, "is_given"):
+        if self.rpn.takes_proposals:
             proposals, count = self.rpn.pad(images, image_sizes, targets)
-            proposals = clipped(proposals, image_sizes)
+            proposals = clip_proposals(proposals, image_sizes)
         else:
             proposals, count, rpn_losses = self.rpn(batch, image_sizes, features, gt, regions, padded)
         losses: dict[str, Tensor] = self.roi_heads(features, proposals, count, image_sizes, targets)
@@ -112,55 +120,65 @@ class Detector(nn.Module):
 
         Args:
             max_objects, max_ignored: the slots of an image, for objects and for `ignore_boxes`. More is an error.
-            size: the batch's height and width. By default the least that holds its images.
+            size: the batch's height and width. By default the smallest that holds its images.
 
         Returns:
             The images as `detect` takes them, and the targets of `RoIHead.pad` with their `image_sizes`.
         """
-        batch, image_sizes, targets = self._resize(images, targets, False)
-        least, multiple = batch.shape[2:], self.transform.size_multiple
-        height, width = size or least
-        if height < least[0] or width < least[1] or height % multiple or width % multiple:
+        batch, image_sizes, targets = self._resize(images, targets, normalise=False)
+        min_height, min_width = batch.shape[2:]
+        height, width = size or (min_height, min_width)
+        multiple = self.transform.size_multiple
+        if height < min_height or width < min_width or height % multiple != 0 or width % multiple != 0:
             raise ValueError(
                 f"the size {height}x{width} must be a multiple of {multiple} each way, and hold the resized images, "
-                f"which need {least[0]}x{least[1]}"
+                f"which need {min_height}x{min_width}"
             )
-        batch = nn.functional.pad(batch, (0, width - least[1], 0, height - least[0]))
+        batch = nn.functional.pad(batch, (0, width - min_width, 0, height - min_height))
         padded = self.roi_heads.pad(targets, max_objects, (height, width), max_ignored)
         return batch, padded | {"image_sizes": image_sizes}
 
     def _resize(
         self, images: list[Tensor], targets: list[dict[str, Tensor]], normalise: bool
     ) -> tuple[Tensor, Tensor, list[dict[str, Tensor]]]:
+        """Checks the targets. Returns the padded batch, each image's size within it, and the resized targets."""
         self.roi_heads.check_targets(targets, len(images))
         batch, sizes = self.transform(images, normalise)
         kinds = self.roi_heads.target_kinds()
-        resized = [resize_target(target, kinds, i, _size_of(images[i]), sizes[i]) for i, target in enumerate(targets)]
+        resized: list[dict[str, Tensor]] = []
+        for index, target in enumerate(targets):
+            resized.append(self.rescaler.resize_target(target, kinds, index, _size_of(images[index]), sizes[index]))
         return batch, _as_tensor(sizes, batch.device), resized
 
     @torch.jit.export
     def detect(self, images: Tensor, image_sizes: Tensor) -> dict[str, Tensor]:
-        """What gets exported: from a resized and padded [B, C, H, W] batch in 0..1 to RoIHead's padded detections."""
+        """Returns RoIHead's padded detections for a resized and padded [B, C, H, W] batch in 0..1.
+
+        This is the method that gets exported.
+        """
         features, proposals, count = self.propose(images, image_sizes)
-        found: dict[str, Tensor] = self.roi_heads(features, proposals, count, image_sizes)
-        return found
+        outputs: dict[str, Tensor] = self.roi_heads(features, proposals, count, image_sizes)
+        return outputs
 
     @torch.jit.export
     def detect_given(self, images: Tensor, proposals: Tensor, count: Tensor, image_sizes: Tensor) -> dict[str, Tensor]:
-        """`detect` from `count` [B] precomputed `proposals` [B, R, 4], in the resized images' pixels."""
+        """Detects as `detect` does, from `count` [B] precomputed `proposals` [B, R, 4] in the resized images' pixels.
+
+        This is the method that gets exported for a model with no RPN.
+        """
         features, proposals, count = self.take_given(images, proposals, count, image_sizes)
-        found: dict[str, Tensor] = self.roi_heads(features, proposals, count, image_sizes)
-        return found
+        outputs: dict[str, Tensor] = self.roi_heads(features, proposals, count, image_sizes)
+        return outputs
 
     def take_given(
         self, images: Tensor, proposals: Tensor, count: Tensor, image_sizes: Tensor
     ) -> tuple[list[Tensor], Tensor, Tensor]:
-        """The first half of `detect_given`."""
+        """Runs the first half of `detect_given`. Returns the features, the clipped proposals and their count."""
         features = self._features(self.transform.normalise_batch(images, image_sizes))
-        return features, clipped(proposals, image_sizes), count
+        return features, clip_proposals(proposals, image_sizes), count
 
     def propose(self, images: Tensor, image_sizes: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
-        """The first half of `detect`: the head's features, proposals and their count."""
+        """Runs the first half of `detect`. Returns the features, the proposals and their count."""
         features = self._features(self.transform.normalise_batch(images, image_sizes))
         # The proposals op reads only the shape of `images`, so an engine need not copy the normalised batch for it.
         proposals, count, _ = self.rpn(images, image_sizes, features)
@@ -174,44 +192,56 @@ class Detector(nn.Module):
             return list(features.values())
 
     def _detect_each(self, images: list[Tensor], targets: list[dict[str, Tensor]] | None) -> list[dict[str, Tensor]]:
+        """Returns the detections of each image, without padding."""
         batch, sizes = self.transform(images, normalise=False)
         image_sizes = _as_tensor(sizes, batch.device)
-        if hasattr(self.rpn, "is_given"):
-            proposals, given = self.rpn.pad(images, image_sizes, targets)
-            found = self.detect_given(batch, proposals, given, image_sizes)
+        if self.rpn.takes_proposals:
+            proposals, proposal_count = self.rpn.pad(images, image_sizes, targets)
+            outputs = self.detect_given(batch, proposals, proposal_count, image_sizes)
         else:
-            found = self.detect(batch, image_sizes)
-        counts: list[int] = found["count"].long().tolist()
+            outputs = self.detect(batch, image_sizes)
+        counts: list[int] = outputs["count"].long().tolist()
+        outputs = _without(outputs, ["count", "source"])
         detections: list[dict[str, Tensor]] = []
-        for i, count in enumerate(counts):
-            own = {name: value[i, :count] for name, value in _without(found, ["count", "source"]).items()}
-            detections.append(self._finish(own, sizes[i], _size_of(images[i])))
+        for index, count in enumerate(counts):
+            image_outputs = {name: values[index, :count] for name, values in outputs.items()}
+            detections.append(self._postprocess(image_outputs, sizes[index], _size_of(images[index])))
         return detections
 
-    def _finish(self, found: dict[str, Tensor], size: tuple[int, int], original: tuple[int, int]) -> dict[str, Tensor]:
-        """One image's detections in its own pixels, and in torchvision's form."""
-        kinds = self.roi_heads.output_kinds.copy()
-        result = {"boxes": rescale(found["boxes"], kinds["boxes"], size, original), "labels": found["labels"].long()}
-        boxes = result["boxes"].detach()
-        kinds.update({"masks": "masks", "keypoints": "points"})  # which an override may add
-        for name, values in _without(found, ["boxes", "labels"]).items():
+    def _output_kinds(self) -> dict[str, str]:
+        """Returns the head's output kinds, and those of masks and keypoints, which an override of `detect` may add."""
+        kinds = {"masks": "masks", "keypoints": "points"}
+        kinds.update(self.roi_heads.output_kinds)
+        return kinds
+
+    def _postprocess(
+        self, outputs: dict[str, Tensor], resized_size: tuple[int, int], original_size: tuple[int, int]
+    ) -> dict[str, Tensor]:
+        """Returns one image's detections in its original pixels, and in torchvision's form."""
+        kinds = self._output_kinds()
+        boxes = self.rescaler.rescale(outputs["boxes"], kinds["boxes"], resized_size, original_size)
+        result = {"boxes": boxes, "labels": outputs["labels"].long()}
+        for name, values in _without(outputs, ["boxes", "labels"]).items():
             kind = kinds.get(name, "values")
-            if kind == "masks":
-                values = paste_masks(values.detach(), boxes, original, aligned=self.roi_heads.aligned_masks)[:, None]
-            result[name] = rescale(values, kind, size, original) if kind in ["boxes", "points"] else values
-        if "keypoints" in result:  # torchvision has their scores apart
-            points, scores = result["keypoints"][:, :, :2], result["keypoints"][:, :, 2]
-            result["keypoints"] = torch.cat([points, torch.ones_like(scores)[:, :, None]], dim=2)
-            result["keypoints_scores"] = scores
+            if self.rescaler.is_mask(kind):
+                aligned = self.roi_heads.aligned_masks
+                result[name] = paste_masks(values.detach(), boxes.detach(), original_size, aligned=aligned)[:, None]
+            else:
+                result[name] = self.rescaler.rescale(values, kind, resized_size, original_size)
+        if "keypoints" in result:
+            keypoints, keypoint_scores = split_keypoint_scores(result["keypoints"])
+            result["keypoints"] = keypoints
+            result["keypoints_scores"] = keypoint_scores
         return result
 
 
 def head_of(model: Detector | RoIHead) -> RoIHead:
+    """Returns a detector's head, or the model itself if it is a bare head."""
     return model.roi_heads if isinstance(model, Detector) else model
 
 
 def _without(tensors: dict[str, Tensor], names: list[str]) -> dict[str, Tensor]:
-    """A new dict, since `pop` fails in TorchScript's optimised graphs."""
+    """Returns a new dict without these names, since `pop` fails in TorchScript's optimised graphs."""
     rest: dict[str, Tensor] = {}
     for name, value in tensors.items():
         if name not in names:

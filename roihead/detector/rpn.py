@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..head import BoxCoder, GroundTruth, Sampler, SmoothL1Loss
-from ..head.box.coder import constants
-from ..head.box.layers import at_least_fp32
-from ..head.box.oriented import enclosing_boxes, from_upright
+from ..head.box.oriented import MidpointCoder, enclosing_boxes, from_upright
+from ..head.tensors import at_least_fp32, constant_vector
 from ..ops import select_oriented_proposals, select_proposals
 from ..ops.presets import TORCHVISION, Preset
+
+_MIDPOINT_OFFSET_WEIGHTS = (2.0, 2.0)
+_ORIENTED_NMS_THRESH = 0.8  # slanted neighbours have much the same upright box, so NMS must allow more
 
 
 class RegionProposals(nn.Module):
@@ -24,13 +26,15 @@ class RegionProposals(nn.Module):
         sampler: picks the anchors to train on.
         top_per_level: how many anchors of a level go into NMS, in training and in inference.
         max_proposals: how many come out, in training and in inference.
-        preset: gives the box coder, the least size and the loss's beta.
+        preset: gives the box coder, the minimum size and the loss's beta.
         strides: between each level's anchors. By default the padded size over the map's, as in torchvision.
         levels: which of the backbone's maps the head gets. By default all.
         regression_loss: as in `RoIHead`.
         coder: one of head/box/oriented.py, for oriented proposals. Then an anchor has `coder.width` deltas.
         angles: with detectron2's coder, those that a cell's anchors take in turn.
     """
+
+    __constants__ = ("takes_proposals",)  # see "Note: conditions in TorchScript" in head/box/stage.py
 
     strides: list[int]
     levels: list[int]
@@ -66,6 +70,19 @@ class RegionProposals(nn.Module):
         self.angles = [float(angle) for angle in angles]
         self.min_size = float(preset.min_size)
         self.regression_loss = regression_loss or SmoothL1Loss(preset.box_loss_beta)
+        self.takes_proposals = False  # unlike GivenProposals
+
+    def make_oriented(self) -> None:
+        """Makes an upright RPN propose rotated boxes, by two more deltas for each anchor. Those start at zero."""
+        delta_layer = [layer for layer in self.head.modules() if isinstance(layer, nn.Conv2d)][-1]
+        for name, parameter in list(delta_layer.named_parameters()):
+            box_rows = parameter.detach().unflatten(0, (-1, 4))
+            midpoint_rows = torch.zeros_like(box_rows[:, :2])
+            setattr(delta_layer, name, nn.Parameter(torch.cat([box_rows, midpoint_rows], dim=1).flatten(0, 1)))
+        delta_layer.out_channels = len(delta_layer.weight)
+        self.coder = MidpointCoder((*self.coder.weights, *_MIDPOINT_OFFSET_WEIGHTS))
+        self.nms_thresh = _ORIENTED_NMS_THRESH
+        self.regression_loss = SmoothL1Loss()
 
     def forward(
         self,
@@ -80,23 +97,24 @@ class RegionProposals(nn.Module):
 
         No background is drawn from `regions` [B, M, 4]. With `padded` the losses need no sync.
         """
-        objectness, deltas = self.head([features[level] for level in self.levels] if len(self.levels) else features)
+        if len(self.levels) > 0:
+            features = [features[level] for level in self.levels]
+        objectness, deltas = self.head(features)
         proposals, _, count = self._select(images, image_sizes, objectness, deltas)
         losses: dict[str, Tensor] = {}
         if gt is not None:
-            anchors, matched = self._anchors(images, objectness), gt
-            if anchors.size(1) < gt.boxes.size(2):
-                matched = GroundTruth(enclosing_boxes(gt.boxes), gt.labels, gt.count)
-            image, row, match = self._sample(anchors.expand(gt.boxes.size(0), -1, -1), matched, regions, padded)
-            losses = self._losses(anchors[row], objectness, deltas, gt, (image, row, match))
+            anchors = self._anchors(images, objectness)
+            image_index, row, match = self._sample(anchors, gt, regions, padded)
+            losses = self._losses(anchors, objectness, deltas, gt, image_index, row, match)
         return proposals, count, losses
 
     def _select(
         self, images: Tensor, image_sizes: Tensor, objectness: list[Tensor], deltas: list[Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
-        top = self.top_per_level[0] if self.training else self.top_per_level[1]
-        most = self.max_proposals[0] if self.training else self.max_proposals[1]
-        if hasattr(self.coder, "is_oriented"):
+        """Decodes the best anchors and runs NMS. Returns the proposals, their scores and their count."""
+        top_per_level = self.top_per_level[0] if self.training else self.top_per_level[1]
+        max_proposals = self.max_proposals[0] if self.training else self.max_proposals[1]
+        if self.coder.is_oriented:
             return select_oriented_proposals(
                 images,
                 image_sizes,
@@ -105,8 +123,8 @@ class RegionProposals(nn.Module):
                 self.cell_anchors,
                 self.strides,
                 self.coder.weights,
-                top_per_level=top,
-                max_proposals=most,
+                top_per_level=top_per_level,
+                max_proposals=max_proposals,
                 score_threshold=self.score_thresh,
                 iou_threshold=self.nms_thresh,
                 max_log_scale=self.coder.max_log_scale,
@@ -122,8 +140,8 @@ class RegionProposals(nn.Module):
                 deltas,
                 self.cell_anchors,
                 self.strides,
-                top_per_level=top,
-                max_proposals=most,
+                top_per_level=top_per_level,
+                max_proposals=max_proposals,
                 score_threshold=self.score_thresh,
                 iou_threshold=self.nms_thresh,
                 coder_weights=self.coder.weights,
@@ -134,35 +152,37 @@ class RegionProposals(nn.Module):
             )
 
     def _anchors(self, images: Tensor, objectness: list[Tensor]) -> Tensor:
-        """[N, 4], or [N, 5] with angles. By level, cell anchor, row and column: the order of the maps' own elements."""
+        """Returns [N, 4], or [N, 5] with angles. They run by level, cell anchor, row and column, as the maps do."""
         device = images.device
-        cells = constants(self.cell_anchors, torch.empty(0, dtype=torch.float32, device=device)).view(-1, 1, 1, 4)
-        anchors: list[Tensor] = []
-        for level, cell in enumerate(cells.split([logits.size(1) for logits in objectness])):
-            height, width = objectness[level].size(2), objectness[level].size(3)
-            step_y = self.strides[level] if len(self.strides) else images.size(2) // height
-            step_x = self.strides[level] if len(self.strides) else images.size(3) // width
-            y = (torch.arange(height, device=device) * step_y)[:, None].expand(height, width)
-            x = (torch.arange(width, device=device) * step_x)[None, :].expand(height, width)
-            anchors.append((cell + torch.stack([x, y, x, y], dim=2)).view(-1, 4))
-            if len(self.angles):
-                angles = constants(self.angles, cells).repeat(cell.size(0))[: cell.size(0), None]
-                anchors[-1] = from_upright(anchors[-1], angles.expand(-1, height * width).flatten())
-        return torch.cat(anchors)
+        like = torch.empty(0, dtype=torch.float32, device=device)
+        all_cell_anchors = constant_vector(self.cell_anchors, like).view(-1, 1, 1, 4)
+        by_level: list[Tensor] = []
+        for level, cell_anchors in enumerate(all_cell_anchors.split([logits.size(1) for logits in objectness])):
+            height = objectness[level].size(2)
+            width = objectness[level].size(3)
+            stride_y = self.strides[level] if len(self.strides) > 0 else images.size(2) // height
+            stride_x = self.strides[level] if len(self.strides) > 0 else images.size(3) // width
+            y = (torch.arange(height, device=device) * stride_y)[:, None].expand(height, width)
+            x = (torch.arange(width, device=device) * stride_x)[None, :].expand(height, width)
+            anchors = (cell_anchors + torch.stack([x, y, x, y], dim=2)).view(-1, 4)
+            if len(self.angles) > 0:
+                per_cell = cell_anchors.size(0)
+                angles = constant_vector(self.angles, like).repeat(per_cell)[:per_cell, None]  # the angles in turn
+                anchors = from_upright(anchors, angles.expand(-1, height * width).flatten())
+            by_level.append(anchors)
+        return torch.cat(by_level)
 
     def _sample(
         self, anchors: Tensor, gt: GroundTruth, regions: Tensor | None, padded: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """Draws the anchors to train on. Returns each sample's image, its row in `anchors`, and its object."""
+        if anchors.size(1) < gt.boxes.size(2):  # upright anchors are matched to the boxes around rotated objects
+            gt = GroundTruth(enclosing_boxes(gt.boxes), gt.labels, gt.count)
+        anchors = anchors.expand(gt.boxes.size(0), -1, -1)
         if regions is not None:
-            if hasattr(self.sampler, "outside"):
-                anchors = self.sampler.outside(regions, anchors, gt)
-            else:
-                raise ValueError("ignore_boxes need a sampler that is a roihead.head.Sampler")
-        if hasattr(self.sampler, "is_stock"):
-            image, row, match = self.sampler(anchors, gt, None, padded)
-        else:
-            image, row, match = self.sampler(anchors, gt)
-        return image, row, match
+            anchors = self.sampler.outside(regions, anchors, gt)
+        image_index, row, match = self.sampler(anchors, gt, None, padded)
+        return image_index, row, match
 
     def _losses(
         self,
@@ -170,21 +190,29 @@ class RegionProposals(nn.Module):
         objectness: list[Tensor],
         deltas: list[Tensor],
         gt: GroundTruth,
-        drawn: tuple[Tensor, Tensor, Tensor],
+        image_index: Tensor,
+        row: Tensor,
+        match: Tensor,
     ) -> dict[str, Tensor]:
-        image, row, match = drawn
-        real, positive = match >= -1, match >= 0
-        logits = at_least_fp32(torch.cat([level.flatten(1) for level in objectness], dim=1)[image, row])
-        offsets = torch.cat(
+        """Returns the losses of the samples, which the last three arguments give as `Sampler.forward` does."""
+        is_real = match >= -1
+        is_foreground = match >= 0
+        all_logits = torch.cat([level.flatten(1) for level in objectness], dim=1)  # [B, N]
+        all_deltas = torch.cat(  # [B, width, N]
             [level.unflatten(1, [-1, self.coder.width]).transpose(1, 2).flatten(2) for level in deltas], dim=2
         )
-        wanted = gt.boxes[image, match.clamp(min=0)]
-        predicted = torch.where(positive[:, None], at_least_fp32(offsets[image, :, row]), 0.0)
+        logits = at_least_fp32(all_logits[image_index, row])
+        predicted = torch.where(is_foreground[:, None], at_least_fp32(all_deltas[image_index, :, row]), 0.0)
+        target = gt.boxes[image_index, match.clamp(min=0)]
         if hasattr(self.regression_loss, "takes_boxes"):
-            predicted = self.coder.decode(anchors, predicted)
+            predicted = self.coder.decode(anchors[row], predicted)
         else:
-            wanted = torch.where(positive[:, None], self.coder.encode(anchors, wanted), 0.0)
-        box_loss = torch.where(positive, self.regression_loss(predicted, wanted.to(predicted.dtype)), 0.0).sum()
-        losses = functional.binary_cross_entropy_with_logits(logits, positive.to(logits.dtype), reduction="none")
-        total = real.sum().clamp(min=1)
-        return {"loss_objectness": (losses * real).sum() / total, "loss_rpn_box_reg": box_loss / total}
+            target = torch.where(is_foreground[:, None], self.coder.encode(anchors[row], target), 0.0)
+        box_losses = torch.where(is_foreground, self.regression_loss(predicted, target.to(predicted.dtype)), 0.0)
+        labels = is_foreground.to(logits.dtype)
+        objectness_losses = functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+        num_samples = is_real.sum().clamp(min=1)
+        return {
+            "loss_objectness": (objectness_losses * is_real).sum() / num_samples,
+            "loss_rpn_box_reg": box_losses.sum() / num_samples,
+        }

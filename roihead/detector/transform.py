@@ -1,4 +1,4 @@
-"""From a list of images to one padded batch, and from the batch's pixels back to each image's."""
+"""Turns a list of images into one padded batch."""
 
 from collections.abc import Sequence
 
@@ -8,9 +8,9 @@ from torch.nn import functional
 
 from .._filters import resize_bytes
 from .._resize import resized_size
-from ..head.box.coder import constants
-from ..head.box.oriented import by_long_side, scaled
+from ..head.tensors import constant_vector
 from ..ops.padding import real_slots
+from ..structures.kinds import kind_named
 
 
 class Transform(nn.Module):
@@ -61,20 +61,25 @@ class Transform(nn.Module):
         self.rounding = rounding
         self.filter = filter
         self.bgr = bgr
-        self.canvas = self.bands = self.value_range = self.tile = None
+        self.canvas = None
+        self.bands = None
+        self.value_range = None
+        self.tile = None
 
     def forward(self, images: list[Tensor], normalise: bool = True) -> tuple[Tensor, list[tuple[int, int]]]:
         """Takes [C, H, W] images in 0..1. Returns the [B, C, H, W] batch, and each image's size within it."""
         if len(images) == 0:
             raise ValueError("got no images")
         sizes = [self._size_for(image, index) for index, image in enumerate(images)]
-        height = -(-max([size[0] for size in sizes]) // self.size_multiple) * self.size_multiple
-        width = -(-max([size[1] for size in sizes]) // self.size_multiple) * self.size_multiple
+        height = round_up(max([size[0] for size in sizes]), self.size_multiple)
+        width = round_up(max([size[1] for size in sizes]), self.size_multiple)
         canvas = self.canvas
         if canvas is not None:
-            height, width = max(height, canvas[0]), max(width, canvas[1])
+            height = max(height, canvas[0])
+            width = max(width, canvas[1])
         batch = images[0].new_zeros(len(images), len(self.image_mean), height, width)
-        for index, (image, size) in enumerate(zip(images, sizes)):  # noqa: B905, since TorchScript has no `strict`
+        for index, image in enumerate(images):
+            size = sizes[index]
             if self.filter == "bilinear":
                 resized = functional.interpolate(image[None], [size[0], size[1]], mode="bilinear")[0]
             else:
@@ -84,15 +89,21 @@ class Transform(nn.Module):
 
     def normalise_batch(self, images: Tensor, image_sizes: Tensor) -> Tensor:
         """Normalises a batch that is already resized and padded, and zeroes its padding."""
-        rows, columns = real_slots(image_sizes[:, 0], images.size(2)), real_slots(image_sizes[:, 1], images.size(3))
-        return torch.where(rows[:, None, :, None] & columns[:, None, None, :], self._normalise(images), 0.0)
+        is_real_row = real_slots(image_sizes[:, 0], images.size(2))
+        is_real_column = real_slots(image_sizes[:, 1], images.size(3))
+        is_real = is_real_row[:, None, :, None] & is_real_column[:, None, None, :]
+        return torch.where(is_real, self._normalise(images), 0.0)
 
     def _normalise(self, images: Tensor) -> Tensor:
-        mean, std = constants(self.image_mean, images), constants(self.image_std, images)
+        """Normalises one image or a batch."""
+        mean = constant_vector(self.image_mean, images)
+        std = constant_vector(self.image_std, images)
         normalised = (images - mean[:, None, None]) / std[:, None, None]
-        return normalised.flip(normalised.dim() - 3) if self.bgr else normalised
+        channel_axis = normalised.dim() - 3
+        return normalised.flip(channel_axis) if self.bgr else normalised
 
     def _size_for(self, image: Tensor, index: int) -> tuple[int, int]:
+        """Checks an image, and returns the height and width to resize it to."""
         channels = len(self.image_mean)
         if image.dim() != 3 or image.size(0) not in [1, channels] or image.numel() == 0:
             raise ValueError(f"image {index} must have shape [{channels}, H, W], but has {list(image.shape)}")
@@ -103,43 +114,24 @@ class Transform(nn.Module):
         fixed_size = self.fixed_size
         if fixed_size is not None:
             return fixed_size
-        choice = int(torch.randint(len(self.min_size), [1])) if self.training and len(self.min_size) > 1 else -1
-        return resized_size(
-            image.size(1), image.size(2), self.min_size[choice], self.max_size, self.canvas, self.rounding
-        )
+        min_size = self.min_size[-1]
+        if self.training and len(self.min_size) > 1:
+            min_size = self.min_size[int(torch.randint(len(self.min_size), [1]))]
+        return resized_size(image.size(1), image.size(2), min_size, self.max_size, self.canvas, self.rounding)
 
 
-def rescale(values: Tensor, kind: str, source: tuple[int, int], target: tuple[int, int]) -> Tensor:
-    """Moves "boxes", "oriented" boxes or "points" from an image of one height and width to one of another."""
-    x, y = target[1] / source[1], target[0] / source[0]
-    if kind == "oriented":
-        return scaled(values, x, y)
-    ratios = [x, y, x, y] if kind == "boxes" else [x, y] + [1.0] * (values.size(-1) - 2)
-    return values * torch.tensor(ratios, dtype=torch.float32, device=values.device)
+def round_up(size: int, multiple: int) -> int:
+    """Rounds `size` up to a multiple of `multiple`."""
+    return (size + multiple - 1) // multiple * multiple
 
 
-def resize_target(
-    target: dict[str, Tensor], kinds: dict[str, str], image: int, source: tuple[int, int], size: tuple[int, int]
-) -> dict[str, Tensor]:
-    """A copy with its boxes and the keys in `kinds` on the resized image. Any other keys pass as they are."""
-    resized = target.copy()
-    if "ignore_boxes" in target and target["ignore_boxes"].numel() > 0:
-        resized["ignore_boxes"] = rescale(target["ignore_boxes"], "boxes", source, size)
-    if target["labels"].numel() == 0:
-        return resized
-    if target["boxes"].size(-1) == 5:
-        resized["boxes"] = rescale(by_long_side(target["boxes"].float()), "oriented", source, size)
-    else:
-        resized["boxes"] = rescale(target["boxes"], "boxes", source, size)
-    for key, kind in kinds.items():
-        values = target[key]
-        if kind == "masks":
-            if values.size(-2) != source[0] or values.size(-1) != source[1]:
-                raise ValueError(
-                    f"image {image} is {source[0]} by {source[1]}, but its {key} have shape {list(values.shape)}"
-                )
-            if source[0] != size[0] or source[1] != size[1]:
-                resized[key] = functional.interpolate(values.to(torch.uint8)[:, None], [size[0], size[1]])[:, 0]
-        elif kind != "values":
-            resized[key] = rescale(values, kind, source, size)
-    return resized
+def stretch_factors(old_size: tuple[int, int], new_size: tuple[int, int]) -> tuple[float, float]:
+    """Returns the factors along x and y that lead from one height and width to another."""
+    return new_size[1] / old_size[1], new_size[0] / old_size[0]
+
+
+def rescale(values: Tensor, kind: str, old_size: tuple[int, int], new_size: tuple[int, int]) -> Tensor:
+    """Moves values of this kind from an image of one height and width to one of another. Scripts use `Rescaler`."""
+    x, y = stretch_factors(old_size, new_size)
+    result: Tensor = kind_named(kind).scale(values, x, y)
+    return result

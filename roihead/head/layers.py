@@ -1,5 +1,6 @@
 """The plain layers that other libraries' backbones, necks and heads are made of."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,27 +9,36 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-Norm = Callable[[int], nn.Module]
+Norm = Callable[[int], nn.Module]  # makes a normalisation layer for this many channels
 
 
 class FixedBatchNorm(nn.BatchNorm2d):
     """Uses its stored statistics in training too. Unlike a BatchNorm left in eval mode, it stays so once scripted."""
-
-    is_fixed = True  # so that a head with such layers trains on padding
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
 
 
 def fix_statistics(module: nn.Module) -> None:
+    """Turns each `BatchNorm2d` within `module` into a `FixedBatchNorm`, in place."""
     for layer in module.modules():
         if type(layer) is nn.BatchNorm2d:
             layer.__class__ = FixedBatchNorm
 
 
 def freeze(*modules: nn.Module) -> None:
+    """Keeps training from changing the parameters and the BatchNorm statistics of these modules."""
     for module in modules:
-        fix_statistics(module.requires_grad_(False))
+        module.requires_grad_(False)
+        fix_statistics(module)
+
+
+def kaiming_init(module: nn.Module) -> None:
+    """Initialises each convolution with a bias as torchvision does in its mask and keypoint heads."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) and layer.bias is not None:
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+            nn.init.zeros_(layer.bias)
 
 
 class ChannelNorm(nn.LayerNorm):
@@ -40,25 +50,35 @@ class ChannelNorm(nn.LayerNorm):
 
 
 class ConvBlock(nn.Sequential):
-    """A convolution with any norm and ReLU. Each library has its own names for those."""
+    """A convolution, followed by an optional norm and an optional ReLU. The converters find these by their class."""
 
 
 @dataclass(frozen=True)
 class Style:
-    """The kind of a part's convolutions and norms. `conv` is called as `nn.Conv2d` is."""
+    """Makes convolution blocks with one type of convolution and norm. `conv` takes the arguments of `nn.Conv2d`."""
 
     norm: Norm | None = None
     conv: Callable[..., nn.Module] = nn.Conv2d
 
     def block(self, in_width: int, width: int, size: int = 3, stride: int = 1, relu: bool = True) -> ConvBlock:
-        conv = self.conv(in_width, width, size, stride, (size - 1) // 2, bias=self.norm is None)
-        return ConvBlock(conv, *([self.norm(width)] if self.norm else []), *[nn.ReLU(inplace=True)] * relu)
+        """Makes one block from `in_width` to `width` channels, with a kernel of `size` by `size`."""
+        padding = (size - 1) // 2
+        layers = [self.conv(in_width, width, size, stride, padding, bias=self.norm is None)]
+        if self.norm is not None:
+            layers.append(self.norm(width))
+        if relu:
+            layers.append(nn.ReLU(inplace=True))
+        return ConvBlock(*layers)
 
     def blocks(self, in_width: int, widths: Sequence[int], size: int = 3) -> nn.Sequential:
-        inputs = [in_width, *widths]
-        return nn.Sequential(*(self.block(inputs[index], width, size) for index, width in enumerate(widths)))
+        """Makes a chain with one block for each of `widths`."""
+        blocks = nn.Sequential()
+        for block_in_width, width in itertools.pairwise([in_width, *widths]):
+            blocks.append(self.block(block_in_width, width, size))
+        return blocks
 
     def residual_blocks(self, width: int, convolutions: int) -> nn.Sequential:
+        """Makes a chain of residual blocks, which have two of the convolutions each."""
         return nn.Sequential(*(_Residual(width, self) for _ in range(convolutions // 2)))
 
 
@@ -70,15 +90,21 @@ class _Residual(nn.Module):
 
     def __init__(self, width: int, style: Style) -> None:
         super().__init__()
-        self.first, self.second = style.block(width, width), style.block(width, width, relu=False)
+        self.first = style.block(width, width)
+        self.second = style.block(width, width, relu=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        summed: Tensor = x + self.second(self.first(x))
-        return summed
+        output: Tensor = x + self.second(self.first(x))
+        return output
 
 
 class ConvFcLayers(nn.Module):
-    """A box head: convolutions, and then linear layers with ReLUs. With no `size`, it averages in between."""
+    """A box head of convolutions, and then linear layers with ReLUs.
+
+    Args:
+        size: the height and width of the pooled features. With None, they are averaged before the linear layers.
+        widths, fc_widths: the outputs of each convolution, and of each linear layer.
+    """
 
     def __init__(
         self,
@@ -91,9 +117,14 @@ class ConvFcLayers(nn.Module):
         super().__init__()
         self.convs = style.blocks(channels, widths)
         self.pool: Any = nn.Identity() if size else nn.AdaptiveAvgPool2d(1)
-        features = [[channels, *widths][-1] * math.prod(size or ()), *fc_widths]
-        self.fcs = nn.ModuleList(nn.Linear(features[i], width) for i, width in enumerate(fc_widths))
-        self.out_features = features[-1]
+        features = widths[-1] if widths else channels
+        if size:
+            features *= math.prod(size)
+        self.fcs = nn.ModuleList()
+        for width in fc_widths:
+            self.fcs.append(nn.Linear(features, width))
+            features = width
+        self.out_features = features
 
     def forward(self, pooled: Tensor) -> Tensor:
         x: Tensor = self.pool(self.convs(pooled)).flatten(1)

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..structures.kinds import Masks, Values, kind_named
+from .layers import FixedBatchNorm
 from .targets import ignored_regions, require
 
 
@@ -14,63 +16,78 @@ def stack_targets(
     row_shapes: Mapping[str, Sequence[int]],
     max_objects: int,
     max_ignored: int,
-    size: tuple[int, int] | None,
+    mask_size: tuple[int, int] | None,
 ) -> dict[str, Tensor]:
-    """Takes checked targets. `row_shapes` has the shape of one object's values, for the keys where that is known."""
-    device, counts = targets[0]["boxes"].device, [target["labels"].numel() for target in targets]
-    if max_objects < max(*counts, 1):
-        raise ValueError(
-            f"image {counts.index(max(counts))} needs {max(*counts, 1)} slots, but max_objects is {max_objects}"
-        )
+    """Stacks a checked list of targets into one padded dict.
+
+    Args:
+        kinds: the kind of each key that the branches need.
+        row_shapes: the shape of one object's values, for the keys where the head knows it.
+    """
+    device = targets[0]["boxes"].device
+    counts = [target["labels"].numel() for target in targets]
+    needed_slots = max(*counts, 1)
+    if max_objects < needed_slots:
+        fullest_image = counts.index(max(counts))
+        raise ValueError(f"image {fullest_image} needs {needed_slots} slots, but max_objects is {max_objects}")
+    slots = (len(targets), max_objects)
+
     padded = {"count": torch.tensor(counts, device=device)}
-    for key, kind in {"boxes": "boxes", "labels": "values", **kinds}.items():
-        present = {image: target[key].detach() for image, target in enumerate(targets) if counts[image]}
-        if kind == "masks":
-            padded[key] = _stack_masks(present, (len(targets), max_objects), size, device)
+    for key, kind_name in {"boxes": "boxes", "labels": "values", **kinds}.items():
+        kind = kind_named(kind_name)
+        by_image = {image: target[key].detach() for image, target in enumerate(targets) if counts[image] > 0}
+        if isinstance(kind, Masks):
+            padded[key] = _stack_masks(by_image, slots, mask_size, device)
             continue
         if key in row_shapes:
-            shape, dtype = row_shapes[key], torch.int64 if key == "labels" else torch.float32
+            row_shape = row_shapes[key]
+            dtype = torch.int64 if key == "labels" else torch.float32
         else:
-            example = next(iter(present.values())) if present else require(targets[0], key, 0)
-            shape, dtype = example.shape[1:], example.dtype if kind == "values" else torch.float32
-        padded[key] = torch.zeros(len(targets), max_objects, *shape, dtype=dtype, device=device)
-        for image, values in present.items():
+            example = next(iter(by_image.values())) if by_image else require(targets[0], key, 0)
+            row_shape = example.shape[1:]
+            dtype = example.dtype if isinstance(kind, Values) else torch.float32
+        padded[key] = torch.zeros(*slots, *row_shape, dtype=dtype, device=device)
+        for image, values in by_image.items():
             padded[key][image, : len(values)] = values
 
     regions = ignored_regions(targets, device)
-    regions = torch.zeros(len(targets), 0, 4, device=device) if regions is None else regions
+    if regions is None:
+        regions = torch.zeros(len(targets), 0, 4, device=device)
     if regions.size(1) > max_ignored:
         raise ValueError(f"an image has {regions.size(1)} ignore_boxes, but max_ignored is {max_ignored}")
-    if max_ignored:
-        padded["ignore_boxes"] = torch.nn.functional.pad(regions, (0, 0, 0, max_ignored - regions.size(1)))
+    if max_ignored > 0:
+        padded["ignore_boxes"] = nn.functional.pad(regions, (0, 0, 0, max_ignored - regions.size(1)))
     return padded
 
 
 def _stack_masks(
-    present: Mapping[int, Tensor], slots: tuple[int, int], size: tuple[int, int] | None, device: torch.device
+    by_image: Mapping[int, Tensor], slots: tuple[int, int], size: tuple[int, int] | None, device: torch.device
 ) -> Tensor:
-    least = [max((masks.size(axis) for masks in present.values()), default=1) for axis in (1, 2)]
-    height, width = size or least
-    if height < least[0] or width < least[1]:
-        raise ValueError(f"the masks need a size of {least[0]}x{least[1]}, but it is {height}x{width}")
+    min_height = max((masks.size(1) for masks in by_image.values()), default=1)
+    min_width = max((masks.size(2) for masks in by_image.values()), default=1)
+    height, width = size or (min_height, min_width)
+    if height < min_height or width < min_width:
+        raise ValueError(f"the masks need a size of {min_height}x{min_width}, but it is {height}x{width}")
     stacked = torch.zeros(*slots, height, width, dtype=torch.bool, device=device)
-    for image, masks in present.items():
-        own, (rows, columns) = stacked[image, : len(masks)], masks.shape[1:]
-        own[:, :rows, :columns] = masks.to(torch.uint8)
+    for image, masks in by_image.items():
+        num_objects, rows, columns = masks.shape
+        destination = stacked[image, :num_objects]
+        destination[:, :rows, :columns] = masks.to(torch.uint8)
         # RoIAlign repeats the edge of a mask by one pixel, and must still find that within the padding.
-        own[:, rows : rows + 1] = own[:, rows - 1 : rows]
-        own[:, :, columns : columns + 1] = own[:, :, columns - 1 : columns]
+        destination[:, rows : rows + 1] = destination[:, rows - 1 : rows]
+        destination[:, :, columns : columns + 1] = destination[:, :, columns - 1 : columns]
     return stacked
 
 
-def check_padded(padded: dict[str, Tensor], kinds: dict[str, str], images: int, width: int) -> None:
-    """Reads only shapes, so that it costs no sync."""
-    slots = [images, max(padded["boxes"].size(1), 1)]
-    if list(padded["boxes"].shape) != slots + [width] or list(padded["count"].shape) != [images]:  # noqa: RUF005
+def check_padded(padded: dict[str, Tensor], kinds: dict[str, str], num_images: int, box_width: int) -> None:
+    """Checks the shapes of padded targets. It reads no value, so it costs no sync."""
+    num_slots = max(padded["boxes"].size(1), 1)
+    if list(padded["boxes"].shape) != [num_images, num_slots, box_width] or list(padded["count"].shape) != [num_images]:
         raise ValueError(
-            f"padded targets need boxes of shape [{images}, G, {width}], with G at least 1, and a count of shape "
-            f"[{images}], but have {list(padded['boxes'].shape)} and {list(padded['count'].shape)}"
+            f"padded targets need boxes of shape [{num_images}, G, {box_width}], with G at least 1, and a count of "
+            f"shape [{num_images}], but have {list(padded['boxes'].shape)} and {list(padded['count'].shape)}"
         )
+    slots = [num_images, num_slots]
     for key in ["labels"] + list(kinds.keys()):  # noqa: RUF005, since TorchScript cannot unpack
         if key not in padded:
             raise ValueError(f"the padded targets have no '{key}'")
@@ -79,6 +96,9 @@ def check_padded(padded: dict[str, Tensor], kinds: dict[str, str], images: int, 
 
 
 def uses_batch_statistics(module: nn.Module, in_any_mode: bool = False) -> bool:
-    """Whether padding would change what its layers make of the real rows."""
-    norms = [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]
-    return any((in_any_mode or layer.training) and not hasattr(layer, "is_fixed") for layer in norms)
+    """Returns whether a layer normalises over the batch, so that padding would change its results for real rows."""
+    for layer in module.modules():
+        is_batch_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm) and not isinstance(layer, FixedBatchNorm)
+        if is_batch_norm and (in_any_mode or layer.training):
+            return True
+    return False

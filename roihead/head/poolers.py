@@ -1,7 +1,7 @@
-"""Poolers with layers of their own, which pool each level apart."""
+"""Poolers that have learned layers, and that pool each level of the pyramid separately."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,11 @@ from ..ops import PyramidRoIAlign, deform_roi_pool, pyramid_roi_align
 
 
 class AllLevels(nn.Module):
-    """GRoIE (Rossi et al., 2020): pools a box from every level of `pool`, with layers before and after their sum."""
+    """GRoIE (Rossi et al., 2020): pools a box from every level of `pool`, and sums the results.
+
+    Args:
+        before, after: make the layers that run before and after the sum, from the number of channels.
+    """
 
     def __init__(
         self,
@@ -21,60 +25,85 @@ class AllLevels(nn.Module):
         after: Callable[[int], nn.Module],
     ) -> None:
         super().__init__()
-        self.pool, self.pre_module, self.post_module = pool, before(channels), after(channels)
+        self.pool = pool
+        self.pre_module = before(channels)
+        self.post_module = after(channels)
 
     def forward(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
-        parts: list[Tensor] = []
-        no_areas: list[float] = []
+        by_level: list[Tensor] = []
+        no_level_areas: list[float] = []
         for index, level in enumerate(self.pool.levels):
-            size, scale, ratio = self.pool.output_size, self.pool.scales[index], self.pool.sampling_ratio
-            one = pyramid_roi_align(
-                [features[level]], boxes, image_index, size, [scale], no_areas, ratio, self.pool.aligned
+            pooled = pyramid_roi_align(
+                [features[level]],
+                boxes,
+                image_index,
+                self.pool.output_size,
+                [self.pool.scales[index]],
+                no_level_areas,
+                self.pool.sampling_ratio,
+                self.pool.aligned,
             )
-            parts.append(self.pre_module(one))
-        pooled: Tensor = self.post_module(torch.stack(parts).sum(0))
-        return pooled
+            by_level.append(self.pre_module(pooled))
+        output: Tensor = self.post_module(torch.stack(by_level).sum(0))
+        return output
 
 
-class _Offsets(nn.Module):
-    """One level's layers. They start out moving nothing."""
+def _zero_initialised_mlp(widths: Sequence[int]) -> list[nn.Module]:
+    """Makes linear layers with ReLUs between them. The last layer starts at zero."""
+    layers: list[nn.Module] = []
+    for in_width, width in itertools.pairwise(widths):
+        if layers:
+            layers.append(nn.ReLU())
+        layers.append(nn.Linear(in_width, width))
+    for parameter in layers[-1].parameters():
+        nn.init.zeros_(parameter)
+    return layers
+
+
+class _OffsetLayers(nn.Module):
+    """Predicts each bin's offset and, if `modulated`, its weight. The offsets start at zero."""
 
     def __init__(self, features: int, hidden: int, bins: int, modulated: bool) -> None:
         super().__init__()
-
-        def layers(*widths: int) -> list[Any]:
-            linear = [nn.Linear(before, width) for before, width in itertools.pairwise(widths)]
-            for parameter in linear[-1].parameters():
-                nn.init.zeros_(parameter)
-            return [part for layer in linear for part in (layer, nn.ReLU())][:-1]
-
-        self.offset_fc = nn.Sequential(*layers(features, hidden, hidden, 2 * bins))
-        self.mask_fc: Any = nn.Sequential(*layers(features, hidden, bins), nn.Sigmoid()) if modulated else None
+        self.offset_fc = nn.Sequential(*_zero_initialised_mlp([features, hidden, hidden, 2 * bins]))
+        self.mask_fc: Any = None
+        if modulated:
+            self.mask_fc = nn.Sequential(*_zero_initialised_mlp([features, hidden, bins]), nn.Sigmoid())
 
 
 class DeformablePooler(nn.Module):
-    """Deformable RoI pooling (Dai et al., 2017) on the levels of `pool`: what that gives says how to move each bin."""
+    """Deformable RoI pooling (Dai et al., 2017): pools, predicts an offset for each bin, and pools again."""
 
     def __init__(self, channels: int, pool: PyramidRoIAlign, hidden: int, gamma: float, modulated: bool) -> None:
         super().__init__()
         bins = pool.output_size[0] * pool.output_size[1]
-        self.pool, self.gamma = pool, gamma
-        self.roi_layers: Any = nn.ModuleList(_Offsets(channels * bins, hidden, bins, modulated) for _ in pool.scales)
+        self.pool = pool
+        self.gamma = gamma
+        self.roi_layers: Any = nn.ModuleList(
+            _OffsetLayers(channels * bins, hidden, bins, modulated) for _ in pool.scales
+        )
 
     def forward(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
-        plain, (height, width) = self.pool(features, boxes, image_index), self.pool.output_size
-        x, total, sides = plain.flatten(1), torch.zeros_like(plain), boxes[:, 2:] - boxes[:, :2]
-        area, level = sides[:, :1] * sides[:, 1:], torch.zeros_like(sides[:, :1])
-        for least in self.pool.level_areas:
-            level = level + (area >= least).to(level.dtype)
+        height, width = self.pool.output_size
+        undeformed = self.pool(features, boxes, image_index)
+        vectors = undeformed.flatten(1)
+        output = torch.zeros_like(undeformed)
+
+        sides = boxes[:, 2:] - boxes[:, :2]
+        area = sides[:, :1] * sides[:, 1:]
+        level = torch.zeros_like(sides[:, :1])
+        for min_area in self.pool.level_areas:
+            level = level + (area >= min_area).to(level.dtype)
+
         for index, layers in enumerate(self.roi_layers):
-            own = torch.where(level == index, boxes, float("nan"))  # the others pool to zeros
-            rois = torch.cat([image_index[:, None].to(own.dtype), own], dim=1)
-            offset, scale = layers.offset_fc(x).unflatten(1, [2, height, width]), self.pool.scales[index]
+            level_boxes = torch.where(level == index, boxes, float("nan"))  # boxes of other levels pool to zeros
+            rois = torch.cat([image_index[:, None].to(level_boxes.dtype), level_boxes], dim=1)
+            offset = layers.offset_fc(vectors).unflatten(1, [2, height, width])
+            scale = self.pool.scales[index]
             pooled = deform_roi_pool(
                 features[index], rois, offset, [height, width], scale, self.pool.sampling_ratio, self.gamma
             )
             if layers.mask_fc is not None:
-                pooled = pooled * layers.mask_fc(x).unflatten(1, [1, height, width])
-            total = total + pooled
-        return total
+                pooled = pooled * layers.mask_fc(vectors).unflatten(1, [1, height, width])
+            output = output + pooled
+        return output

@@ -1,4 +1,4 @@
-"""Finds the shapes that a user's modules give, by a dry run that leaves them as they were."""
+"""Finds the output shapes of a user's modules, by a dry run that leaves them unchanged."""
 
 import copy
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_MAX_MAPS = 16
+_MAX_MAPS = 16  # more than any pooler reads
 
 
 def dry_run(module: nn.Module, *inputs: Any) -> Any:
@@ -17,9 +17,11 @@ def dry_run(module: nn.Module, *inputs: Any) -> Any:
 
 
 def probe(pool: nn.Module, layers: Sequence[nn.Module], channels: int, box_width: int = 4) -> Any:
-    """What `layers` make of one pooled box."""
-    maps = [torch.zeros(1, channels, 1, 1, dtype=torch.float32, device="cpu")] * _MAX_MAPS
-    x = dry_run(pool, maps, maps[0].new_zeros(1, box_width), maps[0].new_zeros(1, dtype=torch.int32))
+    """Pools one box, passes it through `layers` in turn, and returns the result."""
+    feature_map = torch.zeros(1, channels, 1, 1, dtype=torch.float32, device="cpu")
+    boxes = feature_map.new_zeros(1, box_width)
+    image_index = feature_map.new_zeros(1, dtype=torch.int32)
+    output = dry_run(pool, [feature_map] * _MAX_MAPS, boxes, image_index)
     for layer in layers:
-        x = dry_run(layer, x)
-    return x
+        output = dry_run(layer, output)
+    return output

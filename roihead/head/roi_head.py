@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,37 +13,29 @@ from ..ops.presets import TORCHVISION, Preset
 from .box.cascade import CascadeStage
 from .box.coder import BoxCoder
 from .box.oriented import OrientedCoder, by_long_side
-from .box.stage import LossOfBoxes
+from .box.stage import BoxLossFunction
 from .box.stages import BoxStages
 from .box.suppression import Suppression
-from .branches.mask import LossOfRows
+from .branches.branch import BranchLossFunction
 from .branches.sequence import Branches
 from .losses.classifier import Classifier
 from .losses.regression import IoULoss
 from .padded import check_padded, stack_targets, uses_batch_statistics
-from .probe import probe
 from .sampling.samplers import Sampler
-from .sampling.samples import foreground, foreground_rows
+from .sampling.samples import foreground_rows, foreground_samples
 from .strides import check_strides
-from .targets import (
-    GroundTruth,
-    all_boxes,
-    check_kind,
-    check_per_object,
-    check_shapes,
-    check_values,
-    ignored_regions,
-    is_padded,
-    pad_targets,
-)
+from .targets import GroundTruth, all_boxes, check_shapes, check_values, ignored_regions, is_padded, pad_targets
+
+_BOX_POOL_SIZE = 7
+_BRANCH_POOL_SIZE = 14
 
 
 class RoIHead(BoxStages, Branches):
     """The second stage of a detector: from features and proposals to detections or, given targets, to losses.
 
-    Each branch is a pooler, a head, a predictor and a loss. Any that you leave out is the usual one, sized to fit the
+    Each branch is a pooler, a head, a predictor and a loss. Any that you leave out is the default one, sized to fit the
     rest. A pooler is called with (features, boxes [K, 4], image_index [K]). One of roihead.ops' poolers of a
-    single map, such as `RoIPool`, also serves, and gets the first.
+    single map, such as `RoIPool`, also serves, and gets the first map.
 
     Args:
         in_channels: of each feature map.
@@ -52,8 +43,8 @@ class RoIHead(BoxStages, Branches):
         strides: of the feature maps, finest first.
         masks: whether there is a mask branch. Giving any of its parts also makes one.
         num_keypoints: if not 0, there is a keypoint branch. Giving its predictor also makes one.
-        cascade: True adds the usual second and third box stages. Or give the stages after the first.
-        branches: your own, which run in this order after masks and keypoints. docs/changing.md describes them.
+        cascade: True adds the default second and third box stages. Or give the stages after the first.
+        branches: custom ones, which run in this order after masks and keypoints. docs/changing.md describes them.
         relation: a `roihead.ops.Relation`, between the first stage's box head and its predictor.
         box_predictor: gives logits [K, num_classes], and deltas [K, 4 * num_classes] or [K, 4].
         box_loss: from (logits, deltas, samples) to a dict of losses.
@@ -62,23 +53,25 @@ class RoIHead(BoxStages, Branches):
         keypoint_predictor: gives heatmaps [K, num_keypoints, H, W].
         keypoint_loss: from (heatmaps, true keypoints [S, num_keypoints, 3], samples) to a loss.
         sampler: picks the RoIs to train on.
-        score_thresh: a detection's score is greater.
-        nms_thresh: a detection overlaps no better one of its class by more.
-        detections_per_img: D.
+        score_thresh: a detection's score must be greater than this.
+        nms_thresh: NMS drops a detection whose IoU with a better one of its class is greater than this.
+        detections_per_img: D, the number of rows that each image's detections are padded to.
         nms_across_classes: whether detections of different classes suppress each other too.
         preset: the conventions of the library whose results to reproduce.
-        coder: between boxes and deltas.
-        classifier: its loss, and the activation that goes with it.
+        coder: converts between boxes and deltas.
+        classifier: the classification loss, and the activation that goes with it.
         regression_loss: the loss of a box, such as `IoULoss`.
-        suppression: in place of hard NMS.
+        suppression: replaces hard NMS.
         oriented: whether every box is centre x, centre y, width, height, and degrees counter-clockwise.
 
     Attributes:
-        mask_threshold: the least probability of a pixel within a mask, which an export tells its clients.
+        output_names: the keys of the detections, in the order of `detect_tensors`.
+        output_kinds: the name of each output's kind, for those that are not "values".
+        mask_threshold: the minimum probability of a pixel within a mask, which an export tells its clients.
     """
 
-    # TorchScript compiles no code for what these rule out.
-    __constants__ = ("_has_instance_branches", "_shares_outputs", "_rescores")
+    # See "Note: conditions in TorchScript" in box/stage.py.
+    __constants__ = ("_has_cascade", "_has_branches", "_shares_outputs", "_rescores")
 
     def __init__(
         self,
@@ -94,15 +87,15 @@ class RoIHead(BoxStages, Branches):
         box_pool: nn.Module | None = None,
         box_head: nn.Module | None = None,
         box_predictor: nn.Module | None = None,
-        box_loss: LossOfBoxes | None = None,
+        box_loss: BoxLossFunction | None = None,
         mask_pool: nn.Module | None = None,
         mask_head: nn.Module | None = None,
         mask_predictor: nn.Module | None = None,
-        mask_loss: LossOfRows | None = None,
+        mask_loss: BranchLossFunction | None = None,
         keypoint_pool: nn.Module | None = None,
         keypoint_head: nn.Module | None = None,
         keypoint_predictor: nn.Module | None = None,
-        keypoint_loss: LossOfRows | None = None,
+        keypoint_loss: BranchLossFunction | None = None,
         sampler: Sampler | None = None,
         score_thresh: float = 0.05,
         nms_thresh: float = 0.5,
@@ -118,20 +111,19 @@ class RoIHead(BoxStages, Branches):
         super().__init__()
         if num_classes < 2:
             raise ValueError(f"num_classes includes the background, so it must be at least 2, not {num_classes}")
+        if sampler is not None and not isinstance(sampler, Sampler):
+            raise TypeError(f"sampler must be a roihead.head.Sampler or a subclass, not {type(sampler).__name__}")
+        has_masks = masks or any(part is not None for part in (mask_pool, mask_head, mask_predictor, mask_loss))
+        has_keypoints = num_keypoints != 0 or keypoint_predictor is not None
+        if not has_keypoints and any(part is not None for part in (keypoint_pool, keypoint_head, keypoint_loss)):
+            raise ValueError("a keypoint branch needs num_keypoints or keypoint_predictor")
+
         self.oriented = oriented or isinstance(coder, OrientedCoder)
         if self.oriented:
-            coder = OrientedCoder(preset) if coder is None else coder
-            for name, is_upright in {
-                "masks": masks or any(part is not None for part in (mask_pool, mask_head, mask_predictor, mask_loss)),
-                "keypoints": num_keypoints or keypoint_predictor is not None,
-                "relation": relation is not None,
-                "coder of your own": type(coder) is not OrientedCoder,
-                "Suppression": isinstance(suppression, Suppression),
-                "IoULoss (use RotatedIoULoss)": isinstance(regression_loss, IoULoss),
-            }.items():
-                if is_upright:
-                    raise ValueError(f"an oriented head takes no {name}, which would need upright boxes")
-            preset = dataclasses.replace(preset, aligned=True)  # or the half pixel would turn with each box
+            if coder is None:
+                coder = OrientedCoder(preset)
+            _refuse_upright_parts(has_masks, has_keypoints, relation, coder, suppression, regression_loss)
+            preset = dataclasses.replace(preset, aligned=True)  # or the half-pixel offset would rotate with each box
         self.in_channels = in_channels
         self.num_classes = num_classes
         self.strides = [float(stride) for stride in strides]
@@ -140,52 +132,32 @@ class RoIHead(BoxStages, Branches):
         self.nms_thresh = float(nms_thresh)
         self.detections_per_img = detections_per_img
         self.nms_across_classes = nms_across_classes
-        self.min_size = float(preset.min_size)
-        self.aligned_masks, self.mask_threshold = preset.aligned, 0.5
-        self.binary_mask_targets = preset.binary_mask_targets
-        self.softmax_keypoint_scores = preset.softmax_keypoint_scores
-        self.average_logits = preset.average_logits
-
-        def pooler(given: nn.Module | None, size: int) -> nn.Module:
-            if given is None:
-                return PyramidRoIAlign(size, strides, preset=preset, oriented=self.oriented)
-            return FirstMap(given) if isinstance(given, MapPooler) else given
 
         # The layers are direct children under torchvision's names, so that the state dicts agree even once scripted.
-        self._set_rules(preset, coder, classifier, regression_loss, box_loss)
-        self._add_stages(pooler(box_pool, 7), box_head, relation, box_predictor, cascade, suppression, preset)
+        self._init_stage(preset, coder, classifier, regression_loss, box_loss)
+        box_pool = self._make_pooler(box_pool, _BOX_POOL_SIZE, preset)
+        self._init_box_layers(box_pool, box_head, relation, box_predictor, cascade, suppression, preset)
+        mask_pool = self._make_pooler(mask_pool, _BRANCH_POOL_SIZE, preset) if has_masks else None
+        self._init_masks(mask_pool, mask_head, mask_predictor, mask_loss, preset)
+        keypoint_pool = self._make_pooler(keypoint_pool, _BRANCH_POOL_SIZE, preset) if has_keypoints else None
+        self._init_keypoints(keypoint_pool, keypoint_head, keypoint_predictor, keypoint_loss, num_keypoints, preset)
+        self._init_branches(branches or {}, box_kind="oriented" if self.oriented else "boxes")
 
-        self.mask_roi_pool = self.mask_head = self.mask_predictor = self.mask_loss = None
-        if masks or any(part is not None for part in (mask_pool, mask_head, mask_predictor, mask_loss)):
-            self._add_masks(pooler(mask_pool, 14), mask_head, mask_predictor, mask_loss)
-        elif any(stage.mask_layers is not None for stage in self.cascade):
-            raise ValueError("a cascade stage has mask_layers, so the head needs a mask branch")
-
-        self.num_keypoints = 0
-        self.keypoint_roi_pool = self.keypoint_head = self.keypoint_predictor = self.keypoint_loss = None
-        if num_keypoints or keypoint_predictor is not None:
-            pool = pooler(keypoint_pool, 14)
-            self._add_keypoints(pool, keypoint_head, keypoint_predictor, keypoint_loss, num_keypoints)
-        elif any(part is not None for part in (keypoint_pool, keypoint_head, keypoint_loss)):
-            raise ValueError("a keypoint branch needs num_keypoints or keypoint_predictor")
-
-        outputs = self._built_in_kinds() | self._add_branches(branches or {}, self._built_in_kinds())
-        self.output_names = [*Detections._fields, *outputs]
-        self.output_kinds = {"boxes": "oriented" if self.oriented else "boxes"} | {
-            name: kind for name, kind in outputs.items() if kind != "values"
-        }
-        self._branch_places = tuple(range(len(Detections._fields), len(self.output_names)))
-        self._has_instance_branches = bool(outputs or branches)
-        self._has_batch_norm = False  # for a script
-        # For the export of a scripted head, whose class is gone.
+        self._has_batch_norm = False  # set by `__prepare_scriptable__`
+        # The export must know this of a scripted head too, which has lost its class.
         self.overrides_call = type(self).forward is not RoIHead.forward or type(self).detect is not RoIHead.detect
 
+    def _make_pooler(self, pooler: nn.Module | None, default_size: int, preset: Preset) -> nn.Module:
+        if pooler is None:
+            return PyramidRoIAlign(default_size, self.strides, preset=preset, oriented=self.oriented)
+        if isinstance(pooler, MapPooler):
+            return FirstMap(pooler)
+        return pooler
+
     def __prepare_scriptable__(self) -> "RoIHead":
-        """Settles what a script cannot look up as it runs."""
+        """Works out what a script cannot look up as it runs. `torch.jit.script` calls this."""
         self._has_batch_norm = uses_batch_statistics(self, in_any_mode=True)
-        if self.mask_head is not None:
-            logits = probe(self.mask_roi_pool, [self.mask_head, self.mask_predictor], self.in_channels)
-            self._check_mask_count(logits, self.num_classes)
+        self._check_masks_for_script()
         return self
 
     def forward(
@@ -206,35 +178,38 @@ class RoIHead(BoxStages, Branches):
             targets: for each image, `boxes` [N, 4] and `labels` [N] and, for those branches, `masks` [N, H, W] of
                 bool or uint8 and `keypoints` [N, num_keypoints, 3] as x, y and whether each is labelled.
                 `ignore_boxes` [M, 4] are regions, such as crowds, from which no background is drawn.
-                Or what `pad` makes of them, which a script takes in a list of one.
+                Or the result of `pad`, which a script takes in a list of one.
 
         Returns:
             The scalar losses by name. Or the fields of `roihead.ops.Detections` by name, with `masks` [B, D, M, M] as
-            probabilities within each box, `keypoints` [B, D, num_keypoints, 3] as x, y and score, and your branches'.
+            probabilities within each box, `keypoints` [B, D, num_keypoints, 3] as x, y and score, and the outputs of
+            custom branches.
         """
         if targets is None:
             return self.detect(features, proposals, proposal_count, image_sizes)
         if not torch.jit.is_scripting():
-            targets = [targets] if isinstance(targets, dict) else targets
-            if torch.compiler.is_compiling() and not is_padded(targets):  # whose checks read values
-                gt = torch.compiler.disable(self._ground_truth)(features, image_sizes, targets)
+            if isinstance(targets, dict):
+                targets = [targets]
+            if torch.compiler.is_compiling() and not is_padded(targets):  # the checks of a list read its values
+                gt = torch.compiler.disable(self.ground_truth)(features, image_sizes, targets)
                 return self.losses(features, proposals, proposal_count, image_sizes, gt, targets)
-        gt = self._ground_truth(features, image_sizes, targets)
+        gt = self.ground_truth(features, image_sizes, targets)
         return self.losses(features, proposals, proposal_count, image_sizes, gt, targets)
 
     def detect(
         self, features: list[Tensor], proposals: Tensor, proposal_count: Tensor, image_sizes: Tensor
     ) -> dict[str, Tensor]:
-        values = self.detect_tensors(features, proposals, proposal_count, image_sizes)
-        if self._has_instance_branches:
-            return {name: values[index] for index, name in enumerate(self.output_names)}
-        else:  # a literal, which ONNX can follow when it is scripted
+        """Returns the results of `detect_tensors` by name."""
+        outputs = self.detect_tensors(features, proposals, proposal_count, image_sizes)
+        if self._has_branches:
+            return {name: outputs[index] for index, name in enumerate(self.output_names)}
+        else:  # a literal, which the ONNX exporter can follow in a script
             return {
-                "boxes": values[0],
-                "scores": values[1],
-                "labels": values[2],
-                "source": values[3],
-                "count": values[4],
+                "boxes": outputs[0],
+                "scores": outputs[1],
+                "labels": outputs[2],
+                "source": outputs[3],
+                "count": outputs[4],
             }
 
     # Not torch.jit.export, which would hide the defaults from `detect`. A scripted head has it all the same.
@@ -247,40 +222,41 @@ class RoIHead(BoxStages, Branches):
         thresholds: tuple[Tensor, Tensor] | None = None,
         details: bool = False,
     ) -> list[Tensor]:
-        """The detections in the order of `output_names`, since ONNX cannot follow a dict that TorchScript adds to.
+        """Returns the detections as a list in the order of `output_names`, which ONNX can follow in a script.
 
         Only the export passes the last two arguments, so an override that serves none of its options may lack them.
 
         Args:
-            thresholds: a score and an IoU threshold, [1] each, in place of the head's own.
+            thresholds: a score and an IoU threshold, [1] each, in place of `score_thresh` and `nms_thresh`.
             details: appends each detection's probability for every class [B, D, num_classes], and the last box
                 head's output for its RoI [B, D, F].
         """
-        return self._detect_tensors(features, proposals, proposal_count, image_sizes, thresholds, details)
+        return self.default_detect_tensors(features, proposals, proposal_count, image_sizes, thresholds, details)
 
-    def _detect_tensors(
+    def default_detect_tensors(
         self,
         features: list[Tensor],
         proposals: Tensor,
         proposal_count: Tensor,
         image_sizes: Tensor,
-        thresholds: tuple[Tensor, Tensor] | None,
-        details: bool,
+        thresholds: tuple[Tensor, Tensor] | None = None,
+        details: bool = False,
     ) -> list[Tensor]:
-        """Apart, since an override cannot call `super()` in TorchScript."""
-        scored = self._score(features, proposals, proposal_count, image_sizes)
-        found = self._select(scored, proposal_count, image_sizes, thresholds)
-        outputs = [found.boxes, found.scores, found.labels, found.source, found.count]
-        if self._has_instance_branches:
-            rows = self._valid_rows(found.boxes, found.count)
-            scores = self._run_branches(features, found, rows, scored.logits.size(1), outputs)
+        """Does the work of `detect_tensors`. An override calls this, since TorchScript has no `super()`."""
+        predictions = self._predict_boxes(features, proposals, proposal_count, image_sizes)
+        detections = self._select_detections(predictions, proposal_count, image_sizes, thresholds)
+        count = detections.count
+        outputs = [detections.boxes, detections.scores, detections.labels, detections.source, count]
+        if self._has_branches:
+            rows = self._valid_rows(detections.boxes, count)
+            scores = self._run_branches(features, detections, rows, predictions.logits.size(1), outputs)
             if self._rescores:
-                outputs = self._reranked(outputs, into_slots(scores, rows, found.count), found.count)
-                found = Detections(outputs[0], outputs[1], outputs[2], outputs[3], found.count)
+                outputs = self._sort_by_scores(outputs, into_slots(scores, rows, count), count)
+                detections = Detections(outputs[0], outputs[1], outputs[2], outputs[3], count)
         if details:
-            class_scores, vectors = self._details(scored, found)
+            class_scores, roi_features = self._detection_details(predictions, detections)
             outputs.append(class_scores)
-            outputs.append(vectors)
+            outputs.append(roi_features)
         return outputs
 
     def losses(
@@ -292,30 +268,59 @@ class RoIHead(BoxStages, Branches):
         gt: GroundTruth,
         targets: list[dict[str, Tensor]],
     ) -> dict[str, Tensor]:
-        padded, images = is_padded(targets) and self._can_pad(), proposals.size(0)
+        """Returns the losses by name. `gt` comes from `ground_truth`, and the other arguments are as in `forward`."""
+        return self.default_losses(features, proposals, proposal_count, image_sizes, gt, targets)
+
+    def default_losses(
+        self,
+        features: list[Tensor],
+        proposals: Tensor,
+        proposal_count: Tensor,
+        image_sizes: Tensor,
+        gt: GroundTruth,
+        targets: list[dict[str, Tensor]],
+    ) -> dict[str, Tensor]:
+        """Does the work of `losses`. An override calls this, since TorchScript has no `super()`."""
+        padded = is_padded(targets) and self._can_train_on_padding()
         regions = ignored_regions(targets, proposals.device)
         samples = self._sample(features, proposals, proposal_count, gt, regions, padded)
-        losses, trained = self._train_stages(features, samples, image_sizes, gt, padded)
-        if self._has_instance_branches:
-            rows = foreground_rows(samples, images, self._most_foreground() if padded else None)
-            objects = foreground(samples, rows, gt)
-            scores = self._own_scores(trained.logits, rows, objects) if self._shares_outputs else objects.weights
-            self._train_branches(features, objects, scores, losses, trained, gt, targets)
+        losses, stage_results = self._train_stages(features, samples, image_sizes, gt, padded)
+        if self._has_branches:
+            rows = foreground_rows(samples, proposals.size(0), self.sampler.max_foreground() if padded else None)
+            foreground = foreground_samples(samples, rows, gt)
+            if self._shares_outputs:
+                scores = self._true_class_scores(stage_results.logits, rows, foreground)
+            else:
+                scores = foreground.weights  # a stand-in that no branch reads
+            self._train_branches(features, foreground, scores, losses, stage_results, gt, targets)
         return losses
+
+    def ground_truth(
+        self, features: list[Tensor], image_sizes: Tensor, targets: list[dict[str, Tensor]]
+    ) -> GroundTruth:
+        """Checks the targets and the strides, and returns the padded boxes and labels."""
+        self.check_targets(targets, image_sizes.size(0))
+        for pool in (self.box_roi_pool, self.mask_roi_pool, self.keypoint_roi_pool):
+            if pool is not None:  # noqa: SIM102, since TorchScript must skip the whole block
+                if hasattr(pool, "levels") and hasattr(pool, "scales"):  # a custom pooler may have neither
+                    check_strides(features, pool.scales, list(pool.levels), None if is_padded(targets) else image_sizes)
+        gt = pad_targets(targets, features[0].device, self.coder.box_width)
+        if self.oriented:  # the objects' boxes are pooled too, so each must have one canonical form
+            return GroundTruth(by_long_side(gt.boxes), gt.labels, gt.count)
+        return gt
 
     def check_targets(self, targets: list[dict[str, Tensor]], images: int) -> None:
         """Raises an error that names the image and the object. Of padded targets it checks only the shapes."""
-        width = self.coder.box_width
+        box_width = self.coder.box_width
         if is_padded(targets):
-            check_padded(targets[0], self.target_kinds(), images, width)
+            check_padded(targets[0], self.target_kinds(), images, box_width)
             return
-        check_shapes(targets, images, width)
-        if self.keypoint_head is not None:
-            check_per_object(targets, "keypoints", [self.num_keypoints, 3])
-        for key, kind in self.target_kinds().items():
-            check_kind(targets, key, kind)
-        boxes, first_label = all_boxes(targets, width), 0 if self.background_last else 1
-        check_values(targets, boxes, self.coder.has_size(boxes), first_label, first_label + self.num_classes - 2)
+        check_shapes(targets, images, box_width)
+        self._check_branch_targets(targets)
+        boxes = all_boxes(targets, box_width)
+        first_label = 0 if self.background_last else 1
+        last_label = self.num_classes - 2 if self.background_last else self.num_classes - 1
+        check_values(targets, boxes, self.coder.has_size(boxes), first_label, last_label)
 
     def pad(
         self,
@@ -334,27 +339,61 @@ class RoIHead(BoxStages, Branches):
             `count` [B], and each key that the head needs as [B, max_objects, ...].
         """
         self.check_targets(targets, len(targets))
-        shapes: dict[str, Any] = {"boxes": [self.coder.box_width], "labels": []}
-        shapes |= {"keypoints": [self.num_keypoints, 3]} if self.num_keypoints else {}
-        return stack_targets(targets, self.target_kinds(), shapes, max_objects, max_ignored, size)
+        row_shapes = {"boxes": [self.coder.box_width], "labels": [], **self._keypoint_row_shapes()}
+        return stack_targets(targets, self.target_kinds(), row_shapes, max_objects, max_ignored, size)
 
-    def _ground_truth(
-        self, features: list[Tensor], image_sizes: Tensor, targets: list[dict[str, Tensor]]
-    ) -> GroundTruth:
-        self.check_targets(targets, image_sizes.size(0))
-        for pool in (self.box_roi_pool, self.mask_roi_pool, self.keypoint_roi_pool):
-            if pool is not None:  # noqa: SIM102, since TorchScript must skip the whole block
-                if hasattr(pool, "levels") and hasattr(pool, "scales"):
-                    check_strides(features, pool.scales, list(pool.levels), None if is_padded(targets) else image_sizes)
-        gt = pad_targets(targets, features[0].device, self.coder.box_width)
-        # The objects are pooled too, so their form must not matter.
-        return GroundTruth(by_long_side(gt.boxes), gt.labels, gt.count) if self.oriented else gt
+    def set_classes(self, num_classes: int) -> None:
+        """Gives new random weights to the layers that depend on the number of classes, unless that is unchanged.
 
-    def _can_pad(self) -> bool:
-        """Whether its layers may see padding. If not, they get only the real rows, at the cost of syncs."""
-        if not hasattr(self.sampler, "is_stock"):
+        Args:
+            num_classes: with the background.
+        """
+        if num_classes == self.num_classes:
+            return
+        for stage in (self, *self.cascade):
+            stage._set_stage_classes(self.num_classes, num_classes)
+        self._set_branch_classes(self.num_classes, num_classes)
+        self.num_classes = num_classes
+
+    def make_oriented(self) -> None:
+        """Turns an upright head into an oriented one. It keeps all its weights but those that predict deltas."""
+        if len(self.output_names) > len(Detections._fields) or type(self.box_roi_pool) is not PyramidRoIAlign:
+            raise ValueError("only a model that finds boxes alone, by RoIAlign, can be made oriented")
+        for stage in (self, *self.cascade):
+            stage._make_stage_oriented()
+        self.oriented = True
+        self.box_roi_pool.oriented = True
+        self.box_roi_pool.aligned = True
+        self.output_kinds["boxes"] = "oriented"
+        self.suppression = None
+
+    def _can_train_on_padding(self) -> bool:
+        """Returns whether the layers may see padding. If not, they get only the real rows, at the cost of syncs."""
+        if not self.sampler.has_fixed_layout:
             return False
-        elif torch.jit.is_scripting():
+        if torch.jit.is_scripting():
             return not (self._has_batch_norm and self.training)
         else:
             return not uses_batch_statistics(self)
+
+
+def _refuse_upright_parts(
+    has_masks: bool,
+    has_keypoints: bool,
+    relation: nn.Module | None,
+    coder: BoxCoder,
+    suppression: nn.Module | None,
+    regression_loss: nn.Module | None,
+) -> None:
+    """Raises an error if an oriented head has a part that works only on upright boxes."""
+    upright_parts = {
+        "masks": has_masks,
+        "keypoints": has_keypoints,
+        "relation": relation is not None,
+        "custom coder": type(coder) is not OrientedCoder,
+        "Suppression": isinstance(suppression, Suppression),
+        "IoULoss (use RotatedIoULoss)": isinstance(regression_loss, IoULoss),
+    }
+    for name, is_present in upright_parts.items():
+        if is_present:
+            raise ValueError(f"an oriented head takes no {name}, which would need upright boxes")

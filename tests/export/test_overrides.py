@@ -9,14 +9,29 @@ from torch import Tensor
 
 from roihead import RoIHead, convert
 from roihead.detector import Detector
+from roihead.detector.precomputed_proposals import GivenProposals
 from roihead.export import Predictor, export_onnx
 from roihead.export.graph.inference import Inference
 
 
 class HalvesTensors(RoIHead):
     def detect_tensors(self, features: list[Tensor], proposals, proposal_count, image_sizes) -> list[Tensor]:
-        found = self._detect_tensors(features, proposals, proposal_count, image_sizes, None, False)
-        return [found[0], found[1] / 2, found[2], found[3], found[4]]
+        outputs = self.default_detect_tensors(features, proposals, proposal_count, image_sizes)
+        return [outputs[0], outputs[1] / 2, outputs[2], outputs[3], outputs[4]]
+
+
+class HalvesWithThresholds(RoIHead):
+    def detect_tensors(
+        self,
+        features: list[Tensor],
+        proposals,
+        proposal_count,
+        image_sizes,
+        thresholds: tuple[Tensor, Tensor] | None = None,
+        details: bool = False,
+    ) -> list[Tensor]:
+        outputs = self.default_detect_tensors(features, proposals, proposal_count, image_sizes, thresholds, details)
+        return [outputs[0], outputs[1] / 2, outputs[2], outputs[3], outputs[4]]
 
 
 class HalvesWithOptions(RoIHead):
@@ -27,32 +42,38 @@ class HalvesWithOptions(RoIHead):
 
 class HalvesDict(RoIHead):
     def detect(self, features: list[Tensor], proposals, proposal_count, image_sizes) -> dict[str, Tensor]:
-        found = self.detect_tensors(features, proposals, proposal_count, image_sizes)
+        outputs = self.detect_tensors(features, proposals, proposal_count, image_sizes)
         return {
-            "boxes": found[0],
-            "scores": found[1] / 2,
-            "labels": found[2],
-            "count": found[4],
-            "top": found[1][:, :1],
+            "boxes": outputs[0],
+            "scores": outputs[1] / 2,
+            "labels": outputs[2],
+            "count": outputs[4],
+            "top": outputs[1][:, :1],
         }
 
 
 class HalvingDetector(Detector):
     def detect(self, images, image_sizes):
-        found = super().detect(images, image_sizes)
-        return found | {"scores": found["scores"] / 2}
+        outputs = super().detect(images, image_sizes)
+        return outputs | {"scores": outputs["scores"] / 2}
 
 
-def as_a(kind, module):
-    """A head of this class and the same parts, or the same detector as one."""
+class HalvingFastRCNN(Detector):
+    def detect_given(self, images, proposals, count, image_sizes):
+        outputs = super().detect_given(images, proposals, count, image_sizes)
+        return outputs | {"scores": outputs["scores"] / 2}
+
+
+def as_a(subclass, module):
+    """Returns an instance of `subclass` with the parts of a head or a detector."""
     if isinstance(module, Detector):
-        return kind(module.transform, module.backbone, module.rpn, module.roi_heads).eval()
+        return subclass(module.transform, module.backbone, module.rpn, module.roi_heads).eval()
     parts = {"box_head": module.box_head, "box_predictor": module.box_predictor, "detections_per_img": 20}
-    return kind(8, 4, (4, 8), **parts).eval()
+    return subclass(8, 4, (4, 8), **parts).eval()
 
 
 def hooked(head):
-    head.register_forward_hook(lambda module, inputs, found: found | {"scores": found["scores"] / 2})
+    head.register_forward_hook(lambda module, inputs, outputs: outputs | {"scores": outputs["scores"] / 2})
     return head
 
 
@@ -73,41 +94,77 @@ def outputs_of(path, inputs):
 @pytest.mark.parametrize("name", HEADS)
 @torch.no_grad()
 def test_a_heads_change_is_in_the_file_and_options_that_would_bypass_it_are_refused(name, tmp_path):
-    head, (features, *rest) = HEADS[name](), head_inputs()
+    head = HEADS[name]()
+    features, *rest = head_inputs()
     export_onnx(head, tmp_path / "m.onnx")
-    found = outputs_of(tmp_path / "m.onnx", [*features, *rest])
-    torch.testing.assert_close(found, head(features, *rest), rtol=1e-4, atol=1e-4)
-    assert 0.3 < found["scores"].max() <= 0.5
+    outputs = outputs_of(tmp_path / "m.onnx", [*features, *rest])
+    torch.testing.assert_close(outputs, head(features, *rest), rtol=1e-4, atol=1e-4)
+    assert 0.3 < outputs["scores"].max() <= 0.5
     for options in ({"threshold_inputs": True}, {"outputs": ["class_scores"]}):
-        with pytest.raises(ValueError, match=f"{next(iter(options))} would bypass the head's own"):
+        with pytest.raises(ValueError, match=f"{next(iter(options))} would bypass the head's custom"):
             export_onnx(head, tmp_path / "m.onnx", **options)
 
 
 @torch.no_grad()
-def test_an_override_that_takes_the_options_gets_them(tmp_path):
-    head, (features, *rest) = as_a(HalvesWithOptions, small_head()), head_inputs()
-    export_onnx(head, tmp_path / "m.onnx", threshold_inputs=True, outputs=["class_scores"])
-    found = outputs_of(tmp_path / "m.onnx", [*features, *rest, torch.tensor([0.6]), torch.tensor([0.3])])
-    head.score_thresh, head.nms_thresh = 0.6, 0.3
-    assert found.pop("class_scores").shape == (2, 20, 4)
-    torch.testing.assert_close(found, head(features, *rest), rtol=1e-4, atol=1e-4)
+def test_a_scripted_override_gets_the_thresholds_through_a_public_method(tmp_path):
+    head = as_a(HalvesWithThresholds, small_head())
+    features, *rest = head_inputs()
+    export_onnx(torch.jit.script(head), tmp_path / "m.onnx", threshold_inputs=True)
+    outputs = outputs_of(tmp_path / "m.onnx", [*features, *rest, torch.tensor([0.6]), torch.tensor([0.3])])
+    head.score_thresh = 0.6
+    head.nms_thresh = 0.3
+    assert 0.3 < outputs["scores"].max() <= 0.5
+    torch.testing.assert_close(outputs, head(features, *rest), rtol=1e-4, atol=1e-4)
 
 
 @torch.no_grad()
-def test_a_detectors_own_detect_and_its_heads_hook_serve_torch_and_the_file(tmp_path):
-    model, images = as_a(HalvingDetector, convert(tiny_detector())), random_images((60, 80))
+def test_an_override_that_takes_the_options_gets_them(tmp_path):
+    head = as_a(HalvesWithOptions, small_head())
+    features, *rest = head_inputs()
+    export_onnx(head, tmp_path / "m.onnx", threshold_inputs=True, outputs=["class_scores"])
+    outputs = outputs_of(tmp_path / "m.onnx", [*features, *rest, torch.tensor([0.6]), torch.tensor([0.3])])
+    head.score_thresh = 0.6
+    head.nms_thresh = 0.3
+    assert outputs.pop("class_scores").shape == (2, 20, 4)
+    assert 0.3 < outputs["scores"].max() <= 0.5
+    torch.testing.assert_close(outputs, head(features, *rest), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_a_detectors_custom_detect_and_its_heads_hook_serve_torch_and_the_file(tmp_path):
+    model = as_a(HalvingDetector, convert(tiny_detector()))
+    images = random_images((60, 80))
     hooked(model.roi_heads)
     [expected] = tiny_detector()(images)
     expected["scores"] /= 4
     export_onnx(model, tmp_path / "m.onnx")
     assert_same_detections(model(images), [expected])
     assert_same_detections(Predictor(tmp_path / "m.onnx")(images), [expected])
-    with pytest.raises(ValueError, match="would bypass the detector's own `detect`"):
+    with pytest.raises(ValueError, match="would bypass the detector's custom `detect`"):
         export_onnx(model, tmp_path / "m.onnx", threshold_inputs=True)
+
+
+@torch.no_grad()
+def test_an_override_of_detect_given_is_in_the_file_and_options_that_would_bypass_it_are_refused(tmp_path):
+    plain = convert(tiny_detector())
+    plain.rpn = GivenProposals(30)
+    model = as_a(HalvingFastRCNN, plain)
+    _, proposals, count, image_sizes = head_inputs(size=(96, 128))
+    inputs = [torch.rand(2, 3, 96, 128), proposals, count, image_sizes]
+    expected = plain.detect_given(*inputs)
+    expected["scores"] /= 2
+    del expected["source"]
+    assert expected["scores"].max() > 0.1
+
+    export_onnx(model, tmp_path / "m.onnx")
+    torch.testing.assert_close(outputs_of(tmp_path / "m.onnx", inputs), expected, rtol=1e-3, atol=1e-3)
+    for options in ({"threshold_inputs": True}, {"outputs": ["class_scores"]}):
+        with pytest.raises(ValueError, match="would bypass the detector's custom `detect_given`"):
+            export_onnx(model, tmp_path / "m.onnx", **options)
 
 
 def test_a_change_to_a_detectors_lists_is_said_to_be_left_out():
     model = convert(tiny_detector())
-    model.register_forward_hook(lambda module, inputs, found: found[:1])
+    model.register_forward_hook(lambda module, inputs, outputs: outputs[:1])
     with pytest.warns(UserWarning, match="without your change to its `forward`"):
         Inference(model, thresholds=False, details=())

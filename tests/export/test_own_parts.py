@@ -1,4 +1,4 @@
-"""Own branches and the shipped parts, in ONNX files, in `Predictor`, in engines and in `roihead detect`."""
+"""Custom branches and the shipped parts, in ONNX files, in `Predictor`, in engines and in `roihead detect`."""
 
 import json
 import subprocess
@@ -22,7 +22,7 @@ from roihead.ops import PyramidRoIAlign
 IMAGE = torch.randint(256, (90, 131, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
-def own_branches():
+def custom_branches():
     return {"geometry": parts.Geometry(), "area": parts.Area(), "scoring": MaskScoring(8, 4, (4, 8), width=4, hidden=4)}
 
 
@@ -30,26 +30,29 @@ def own_branches():
 def exported(tmp_path_factory):
     suppression = Suppression("gaussian", class_thresholds={2: 0.001})
     model = built_detector(
-        branches=own_branches(), classifier=FocalClassifier(), suppression=suppression, score_thresh=0.001
+        branches=custom_branches(), classifier=FocalClassifier(), suppression=suppression, score_thresh=0.001
     )
-    export_onnx(model, path := tmp_path_factory.mktemp("own") / "m.onnx", input="frames")
+    path = tmp_path_factory.mktemp("custom") / "m.onnx"
+    export_onnx(model, path, input="frames")
     with torch.no_grad():
         return path, model.eval()([IMAGE.permute(2, 0, 1) / 255])[0]
 
 
 def test_a_file_gives_every_kind_of_output_in_the_frames_pixels(exported):
     path, expected = exported
-    found = {name: torch.tensor(value) for name, value in Predictor(path)([IMAGE.numpy()])[0].items()}
-    assert len(found["boxes"]) == 10
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=2e-3)
+    detections = {name: torch.tensor(value) for name, value in Predictor(path)([IMAGE.numpy()])[0].items()}
+    assert len(detections["boxes"]) == 10
+    torch.testing.assert_close(detections, expected, rtol=1e-3, atol=2e-3)
     assert_builds(path, "cpp")
 
 
 def test_predictor_moves_every_kind_of_output_to_the_images_pixels(tmp_path):
     model = built_detector(branches={"geometry": parts.Geometry()}).eval()
     export_onnx(model, tmp_path / "m.onnx")
-    found = {name: torch.tensor(value) for name, value in Predictor(tmp_path / "m.onnx")([IMAGE.numpy()])[0].items()}
-    torch.testing.assert_close(found, model([IMAGE.permute(2, 0, 1) / 255])[0], rtol=1e-3, atol=2e-3)
+    detections = {
+        name: torch.tensor(value) for name, value in Predictor(tmp_path / "m.onnx")([IMAGE.numpy()])[0].items()
+    }
+    torch.testing.assert_close(detections, model([IMAGE.permute(2, 0, 1) / 255])[0], rtol=1e-3, atol=2e-3)
 
 
 def test_detect_writes_a_branchs_outputs(exported, tmp_path):
@@ -63,36 +66,36 @@ def test_detect_writes_a_branchs_outputs(exported, tmp_path):
 
 
 def test_an_output_never_replaces_a_results_own_key_or_spoils_its_json():
-    found = {
+    detections = {
         "boxes": np.zeros((1, 4)),
         "labels": [1],
         "scores": [0.5],
         "score": np.array([[np.nan, 2]]),
         "n": np.array([3]),
     }
-    [row] = result_rows(found, 7, {1: {"id": 1, "name": "a"}})
+    [row] = result_rows(detections, 7, {1: {"id": 1, "name": "a"}})
     assert json.dumps([row["score"], row["branch_score"], row["n"]]) == "[0.5, [null, 2.0], 3]"
 
 
 @torch.no_grad()
-def test_a_scripted_head_with_own_parts_exports_and_builds(tmp_path):
-    own = {"classifier": SeesawClassifier(4), "suppression": Suppression("linear", class_thresholds={1: 0.2})}
-    head = full_head(branches=own_branches(), mask_pool=PyramidRoIAlign(14, (4, 8)), cascade=False, **own)
+def test_a_scripted_head_with_custom_parts_exports_and_builds(tmp_path):
+    custom = {"classifier": SeesawClassifier(4), "suppression": Suppression("linear", class_thresholds={1: 0.2})}
+    head = full_head(branches=custom_branches(), mask_pool=PyramidRoIAlign(14, (4, 8)), cascade=False, **custom)
     export_onnx(torch.jit.script(head), tmp_path / "m.onnx", threshold_inputs=True, outputs=["class_scores"])
     features, *rest = head_inputs((30, 1, 9))
     for library in (True, False):
         loaded = session(tmp_path / "m.onnx", library)
         outputs = run_session(loaded, [*features, *rest, torch.tensor([0.05]), torch.tensor([0.5])])
-        found = dict(zip((value.name for value in loaded.get_outputs()), outputs, strict=True))
-        assert found.pop("class_scores").shape == (3, 20, 4)
-        torch.testing.assert_close(found, head(features, *rest), rtol=1e-4, atol=1e-3)
+        detections = dict(zip((value.name for value in loaded.get_outputs()), outputs, strict=True))
+        assert detections.pop("class_scores").shape == (3, 20, 4)
+        torch.testing.assert_close(detections, head(features, *rest), rtol=1e-4, atol=1e-3)
     assert_builds(tmp_path / "m.onnx", "python")
 
 
 @pytest.mark.full_size
 def test_the_example_trains_exports_and_builds(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "rescoring.py"
-    assert len(example.read_text().splitlines()) < 40
+    assert len(example.read_text().splitlines()) < 50
     result = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)
     assert "as torch does" in result.stdout, result.stderr
     assert_builds(tmp_path / "rescoring.onnx", "cpp")

@@ -1,20 +1,19 @@
 """The mask, keypoint, cascade and custom branches of a bare head."""
 
-import copy
-
 import pytest
 import torch
 from support.compare import assert_same_detections
 from support.models import full_head, head_inputs, random_targets, step, to_device
 
 from roihead import RoIHead
-from roihead.head import BoxPredictor, MaskPredictor, Sampler
+from roihead.head import BoxPredictor, Branch, MaskPredictor, MaskScoring, Sampler, SeesawClassifier
 from roihead.ops import Preset, PyramidRoIAlign
 
 
 @pytest.mark.not_emulated
 def test_scripted_exported_and_compiled_infer_as_eager(device):
-    head, inputs = full_head().to(device), head_inputs((30, 1), device=device)
+    head = full_head().to(device)
+    inputs = head_inputs((30, 1), device=device)
     with torch.no_grad():
         expected = head(*inputs)
         assert [expected[name].shape[2:] for name in ("masks", "keypoints", "size")] == [(8, 8), (3, 3), (2,)]
@@ -31,12 +30,15 @@ def test_scripted_exported_and_compiled_infer_as_eager(device):
 @pytest.mark.parametrize("route", ["script", "compile", "deterministic", "eval"])
 def test_every_route_trains_as_eager(route, device):
     head = full_head(sampler=Sampler(12)).to(device).train()
-    inputs, targets = head_inputs(device=device), to_device(random_targets(), device)
+    inputs = head_inputs(device=device)
+    targets = to_device(random_targets(), device)
     expected = step(head, inputs, targets)
     assert len(expected[0]) == 9
     assert step(head, inputs, targets, seed=1)[0]["loss_classifier"] != expected[0]["loss_classifier"]
-    if route in ("script", "compile"):
-        head = torch.jit.script(head) if route == "script" else torch.compile(head, backend="aot_eager")
+    if route == "script":
+        head = torch.jit.script(head)
+    elif route == "compile":
+        head = torch.compile(head, backend="aot_eager")
     torch.use_deterministic_algorithms(route == "deterministic")
     try:
         for _ in range(3):  # TorchScript optimises a graph after its first calls
@@ -51,32 +53,35 @@ def test_every_route_trains_as_eager(route, device):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("script", [False, True])
 def test_autocast_stays_close_to_fp32(dtype, script, device):
-    head, (features, *rest) = full_head(cascade=False).to(device), head_inputs(device=device)
+    head = full_head(cascade=False).to(device)
+    features, *rest = head_inputs(device=device)
     targets = to_device(random_targets(), device)
     expected, _ = step(head, (features, *rest), targets)
     head = torch.jit.script(head) if script else head
     with torch.autocast(device.type, dtype):
         losses, grads = step(head, ([level.to(dtype) for level in features], *rest), targets)
-        found = head([level.to(dtype) for level in features], *rest)
+        detections = head([level.to(dtype) for level in features], *rest)
     torch.testing.assert_close(losses, expected, rtol=0.03, atol=0.01)
     assert all(grad.isfinite().all() for grad in grads)
-    assert {found[name].dtype for name in ("boxes", "scores", "masks", "keypoints")} == {torch.float32}
+    assert {detections[name].dtype for name in ("boxes", "scores", "masks", "keypoints")} == {torch.float32}
 
 
 @pytest.mark.parametrize("proposals", [(30, 12), (0, 0)])
 def test_with_no_objects_every_branch_gives_zero_gradients(proposals, device):
     head = full_head().to(device).train()
     losses, grads = step(head, head_inputs(proposals, device=device), to_device(random_targets((0, 0)), device))
-    assert [name for name, loss in losses.items() if loss != 0] == [
-        name for name in losses if "classifier" in name and any(proposals)
-    ]
+    for name, loss in losses.items():
+        trains_on_background = "classifier" in name and any(proposals)
+        assert (loss != 0) == trains_on_background
     for (name, _), grad in zip(head.named_parameters(), grads[2:], strict=True):
         assert grad.isfinite().all()
         assert name.startswith(("box", "cascade")) or not grad.any()
 
 
 def test_instance_layers_see_only_real_rows():
-    head, inputs, rows = full_head(), head_inputs((2, 0)), []
+    head = full_head()
+    inputs = head_inputs((2, 0))
+    rows = []
     for layers in (head.mask_head, head.keypoint_head):
         layers.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     count = int(head(*inputs)["count"].sum())
@@ -94,8 +99,10 @@ def test_a_cascade_equals_a_plain_one():
     for stage in (head, *head.cascade):
         stage.box_predictor.cls_score.weight.data *= 50
         stage.box_predictor.bbox_pred.weight.data *= 500
-    inputs, targets = head_inputs((300, 120), 300), random_targets()
-    features, boxes = [level.requires_grad_() for level in inputs[0]], [inputs[1][0], inputs[1][1, :120]]
+    inputs = head_inputs((300, 120), 300)
+    targets = random_targets()
+    features = [level.requires_grad_() for level in inputs[0]]
+    boxes = [inputs[1][0], inputs[1][1, :120]]
     expected = plain_cascade.losses(head, features, boxes, (128, 160), targets)
     grads = torch.autograd.grad(sum(expected.values()), [*features, *head.parameters()])
     assert all(loss > 0 for loss in expected.values())
@@ -104,8 +111,8 @@ def test_a_cascade_equals_a_plain_one():
     # By norm, since a refined box that rounds differently can flip one unit's ReLU.
     assert max((ours - theirs).norm() / theirs.norm() for ours, theirs in zip(our_grads, grads, strict=True)) < 2e-3
     with torch.no_grad():
-        found = plain_cascade.unpadded(head(*inputs))
-        assert_same_detections(found, plain_cascade.detections(head, features, boxes, (128, 160)))
+        detections = plain_cascade.unpadded(head(*inputs))
+        assert_same_detections(detections, plain_cascade.detections(head, features, boxes, (128, 160)))
 
 
 def total_of_targets(logits, targets, samples):
@@ -128,13 +135,41 @@ def test_a_few_arguments_make_torchvisions_layers():
         theirs = getattr(detection, f"{name}_resnet50_fpn")(weights_backbone=None, num_classes=3).roi_heads
         ours = RoIHead(256, 3, **options)
         ours.load_state_dict(theirs.state_dict())
-        pooled, branch = torch.randn(2, 256, 14, 14), name.removesuffix("rcnn")
+        pooled = torch.randn(2, 256, 14, 14)
+        branch = name.removesuffix("rcnn")
         outputs = [getattr(h, f"{branch}_predictor")(getattr(h, f"{branch}_head")(pooled)) for h in (ours, theirs)]
         torch.testing.assert_close(*outputs)
 
 
+class RecordsClasses(Branch):
+    def set_classes(self, labels):
+        self.labels = labels
+
+
+@pytest.mark.parametrize(("background_last", "num_labels"), [(False, 7), (True, 6)])
+def test_each_part_follows_a_new_class_count(background_last, num_labels):
+    head = RoIHead(
+        8,
+        4,
+        (4, 8),
+        masks=True,
+        cascade=True,
+        classifier=SeesawClassifier(4, class_weights=[1, 2, 3, 4]),
+        branches={"scoring": MaskScoring(8, 4, (4, 8), width=2, hidden=2), "recorder": RecordsClasses({})},
+        preset=Preset(background_last=background_last),
+    )
+    head.set_classes(7)
+    for stage in (head, *head.cascade):
+        assert stage.box_predictor.cls_score.out_features == len(stage.classifier.seen) == 7
+        assert stage.box_predictor.bbox_pred.out_features == 4  # still class-agnostic
+        assert stage.classifier.class_weights is None
+    assert head.mask_predictor.mask_fcn_logits.out_channels == num_labels
+    assert head.branches["scoring"].predictor.out_features == num_labels
+    assert head.branches["recorder"].labels == num_labels
+
+
 def test_a_new_predictor_changes_the_class_count():
-    head = copy.deepcopy(full_head(cascade=False))
+    head = full_head(cascade=False)
     head.box_predictor = BoxPredictor(32, 2)
     with pytest.raises(ValueError, match="Labels run from 1 to 1"):
         head(*head_inputs(), random_targets())

@@ -20,9 +20,20 @@ def batch():
     return random_images(*SIZES), [parts.with_geometry(random_targets([2], size)[0]) for size in SIZES]
 
 
+def record_targets(branch, seen):
+    """Makes the branch append its targets to `seen`, in place of computing losses."""
+
+    def losses(outputs, targets, samples):
+        seen.append(targets)
+        return {}
+
+    branch.losses = losses
+
+
 @pytest.mark.parametrize("body", [models.TinyBody, models.TupleBody, models.DictBody, models.OneMapBody])
 def test_any_container_of_maps_is_a_backbone(body):
-    model, (images, targets) = built_detector(body), batch()
+    model = built_detector(body)
+    images, targets = batch()
     assert model.roi_heads.strides == ([8] if body is models.OneMapBody else [4, 8])
     scripted = torch.jit.script(model)
     torch.autograd.grad(sum(scripted(images, targets)[0].values()), list(model.parameters()))
@@ -57,26 +68,31 @@ def test_bad_backbones_and_arguments_are_named():
 
 def test_targets_and_outputs_follow_the_resize():
     model = built_detector(branches={"geometry": parts.Geometry(), "area": parts.Area()})
-    (images, targets), seen = batch(), []
-    model.roi_heads.mask_loss.register_forward_pre_hook(lambda _, given: seen.append(given))
+    images, targets = batch()
+    seen = []
+    model.roi_heads.mask_loss.register_forward_pre_hook(lambda _, inputs: seen.append(inputs))
     branch = model.roi_heads.branches["geometry"]
-    branch.mask_size, branch.losses = 28, lambda outputs, wanted, samples: seen.append(wanted) or {}
+    branch.mask_size = 28
+    record_targets(branch, seen)
     model(images, targets)
-    (_, masks, samples), wanted = seen
+    (_, masks, samples), branch_targets = seen
     assert samples.image_index.unique().tolist() == [0, 1]
-    torch.testing.assert_close(wanted["whole"], samples.gt_boxes)
-    torch.testing.assert_close(wanted["tip"][:, 0], torch.cat([samples.gt_boxes[:, :2], samples.weights[:, None]], 1))
-    torch.testing.assert_close(wanted["amodal"], masks)
+    torch.testing.assert_close(branch_targets["whole"], samples.gt_boxes)
+    torch.testing.assert_close(
+        branch_targets["tip"][:, 0], torch.cat([samples.gt_boxes[:, :2], samples.weights[:, None]], 1)
+    )
+    torch.testing.assert_close(branch_targets["amodal"], masks)
 
-    for found, size in zip(model.eval()(images), SIZES, strict=True):
-        assert found["amodal"].shape == found["masks"].shape == (len(found["boxes"]), 1, *size)
-        torch.testing.assert_close(found["whole"], found["boxes"] / 2)
-        torch.testing.assert_close(found["tip"][:, 0, :2], found["boxes"][:, :2])
+    for detections, size in zip(model.eval()(images), SIZES, strict=True):
+        assert detections["amodal"].shape == detections["masks"].shape == (len(detections["boxes"]), 1, *size)
+        torch.testing.assert_close(detections["whole"], detections["boxes"] / 2)
+        torch.testing.assert_close(detections["tip"][:, 0, :2], detections["boxes"][:, :2])
 
 
 def test_a_mask_targets_area_is_its_objects():
-    head, seen = full_head(branches={"geometry": parts.Geometry()}), []
-    head.branches["geometry"].losses = lambda outputs, wanted, samples: seen.append(wanted) or {}
+    head = full_head(branches={"geometry": parts.Geometry()})
+    seen = []
+    record_targets(head.branches["geometry"], seen)
     target = random_targets([1])[0] | {"boxes": torch.tensor([[10.0, 20, 70, 50]]), "masks": torch.zeros(1, 128, 160)}
     target["masks"][:, 20:50, 10:40] = 1
     head(*head_inputs([0]), [parts.with_geometry(target)])
@@ -84,26 +100,30 @@ def test_a_mask_targets_area_is_its_objects():
 
 
 def test_rescoring_reorders_every_output():
-    head, inputs = full_head(branches={"geometry": parts.Geometry(), "area": parts.Area()}), head_inputs((30, 2))
-    found = head(*inputs)
+    head = full_head(branches={"geometry": parts.Geometry(), "area": parts.Area()})
+    inputs = head_inputs((30, 2))
+    detections = head(*inputs)
     plain = full_head(branches={})
     plain.load_state_dict(head.state_dict(), strict=False)
     before = plain(*inputs)
     scores = before["scores"] * (before["boxes"][..., 2] - before["boxes"][..., 0]) / 200
     expected, order = scores.sort(descending=True, stable=True)
     assert order[0].tolist() != sorted(order[0].tolist())
-    torch.testing.assert_close(found["scores"], expected)
+    torch.testing.assert_close(detections["scores"], expected)
     for name in ("boxes", "labels", "source", "masks", "keypoints"):
-        torch.testing.assert_close(found[name], before[name][torch.arange(2)[:, None], order])
-    torch.testing.assert_close(found["filled"], found["masks"].mean([2, 3]))
-    torch.testing.assert_close(found["area"], (found["boxes"][..., 2:] - found["boxes"][..., :2]).prod(2))
+        torch.testing.assert_close(detections[name], before[name][torch.arange(2)[:, None], order])
+    torch.testing.assert_close(detections["filled"], detections["masks"].mean([2, 3]))
+    torch.testing.assert_close(
+        detections["area"], (detections["boxes"][..., 2:] - detections["boxes"][..., :2]).prod(2)
+    )
 
 
 @pytest.mark.parametrize(
     "name", ["mask", "keypoint", "classifier", "box_reg", "box_reg_2", "objectness", "rpn_box_reg"]
 )
 def test_two_losses_of_one_name_are_an_error(name):
-    model, (images, targets) = built_detector(), batch()
+    model = built_detector()
+    images, targets = batch()
     model.roi_heads = full_head(branches={name: SizeBranch()})
     with pytest.raises(ValueError, match=f"gives a 'loss_{name}', and so does another"):
         model(images, [target | {name: target["size"]} for target in targets])
@@ -129,13 +149,15 @@ def test_masks_for_the_short_form_are_sent_to_the_long_one():
 
 
 def test_a_swapped_predictor_must_fit_the_others():
-    head, inputs = full_head(cascade=False), head_inputs()
+    head = full_head(cascade=False)
+    inputs = head_inputs()
     head.box_predictor = BoxPredictor(32, 9)
     for call in (lambda: head(*inputs), lambda: head(*inputs, random_targets()), lambda: torch.jit.script(head)):
         with pytest.raises(ValueError, match="gives 9 classes, but mask_predictor only 4"):
             call()
     head = full_head()
-    head.box_predictor, head.keypoint_predictor = BoxPredictor(32, 3), KeypointPredictor(8, 5)
+    head.box_predictor = BoxPredictor(32, 3)
+    head.keypoint_predictor = KeypointPredictor(8, 5)
     for targets in (None, random_targets(classes=3, keypoints=5)):
         with pytest.raises(ValueError, match=r"gives 3 classes, but that of cascade\[0\] gives 4"):
             head(*inputs, targets)
@@ -143,17 +165,24 @@ def test_a_swapped_predictor_must_fit_the_others():
 
 @pytest.mark.parametrize("path", ["roi_heads", "roi_heads.cascade.0", "roi_heads.cascade.1"])
 def test_hooks_and_compile_run_in_training_and_inference(path):
-    model, (images, targets), calls = built_detector(), batch(), []
+    model = built_detector()
+    images, targets = batch()
+    calls = []
     model.roi_heads = full_head()
     module = model.get_submodule(path)
     module.register_forward_hook(lambda *_: calls.append("hook"))
-    model(images, targets), model.eval()(images)
+    model(images, targets)
+    model.eval()(images)
     assert calls == ["hook"] * 2
     module._forward_hooks.clear()
-    module._compiled_call_impl = lambda *given: (
-        calls.append("compiled") or module._call_impl(*given)
-    )  # as compile() sets
-    model(images), model.train()(images, targets)
+
+    def compiled_call(*arguments):
+        calls.append("compiled")
+        return module._call_impl(*arguments)
+
+    module._compiled_call_impl = compiled_call  # as compile() sets it
+    model(images)
+    model.train()(images, targets)
     assert calls[2:] == ["compiled"] * 2
 
 
@@ -182,8 +211,10 @@ def test_strides_that_only_much_padding_would_explain_are_pointed_out():
 
 
 def test_the_rpn_draws_no_background_from_an_ignored_region():
-    model, (images, targets), drawn = built_detector(sampler=Sampler(999)), batch(), []
-    model.rpn.sampler.register_forward_hook(lambda _, given, result: drawn.append(result))
+    model = built_detector(sampler=Sampler(999))
+    images, targets = batch()
+    drawn = []
+    model.rpn.sampler.register_forward_hook(lambda _, inputs, result: drawn.append(result))
     model(images, [targets[0] | {"ignore_boxes": torch.tensor([[-999.0, -999, 999, 999]])}, targets[1]])
     [(image, _, match)] = drawn
     assert match[image == 0].min() >= 0 > match[image == 1].min()

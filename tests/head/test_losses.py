@@ -28,25 +28,28 @@ from roihead.ops import DETECTRON2
 pytestmark = [pytest.mark.not_emulated, pytest.mark.may_skip]
 
 
-def with_gradient(loss, given):
-    given = given.clone().requires_grad_()
-    values = loss(given)
-    return values, torch.autograd.grad(values.sum(), given)[0]
+def with_gradient(loss, inputs):
+    inputs = inputs.clone().requires_grad_()
+    values = loss(inputs)
+    return values, torch.autograd.grad(values.sum(), inputs)[0]
 
 
 @pytest.mark.parametrize(("kind", "name"), [("giou", "generalized"), ("diou", "distance"), ("ciou", "complete")])
 def test_iou_losses_equal_torchvisions(kind, name):
     theirs = getattr(pytest.importorskip("torchvision.ops", reason="needs torchvision"), f"{name}_box_iou_loss")
-    predicted, wanted, ours = random_boxes(200, 60, 80), random_boxes(200, 60, 80), torch.jit.script(IoULoss(kind))
+    predicted = random_boxes(200, 60, 80)
+    gt_boxes = random_boxes(200, 60, 80)
+    ours = torch.jit.script(IoULoss(kind))
     torch.testing.assert_close(
-        with_gradient(lambda boxes: ours(boxes, wanted), predicted),
-        with_gradient(lambda boxes: theirs(boxes, wanted), predicted),
+        with_gradient(lambda boxes: ours(boxes, gt_boxes), predicted),
+        with_gradient(lambda boxes: theirs(boxes, gt_boxes), predicted),
     )
 
 
 def test_a_box_loss_worked_by_hand():
     """The first box moves a tenth of its width, to cover 60 of its object's 100 pixels. The second is background."""
-    boxes, objects = torch.tensor([[0.0, 0, 10, 10], [5, 5, 5, 5]]), torch.tensor([[5.0, 0, 15, 10], [0, 0, 0, 0]])
+    boxes = torch.tensor([[0.0, 0, 10, 10], [5, 5, 5, 5]])
+    objects = torch.tensor([[5.0, 0, 15, 10], [0, 0, 0, 0]])
     samples = Samples(boxes, torch.zeros(2).long(), torch.tensor([0, -1]), objects, torch.tensor([1, 0]), torch.ones(2))
     deltas = torch.tensor([[1.0, 0, 0, 0], [9, 9, 9, 9]], requires_grad=True)
     loss = BoxLoss(classifier=Classifier([0.5, 3]), regression_loss=IoULoss("ciou", weight=7))
@@ -59,7 +62,9 @@ def test_a_box_loss_worked_by_hand():
 @pytest.mark.parametrize("background", [0, 4])
 def test_sigmoid_and_focal_equal_torchs_and_torchvisions(background):
     focal = pytest.importorskip("torchvision.ops", reason="needs torchvision").sigmoid_focal_loss
-    logits, labels, real = torch.randn(50, 5) * 8, torch.randint(5, [50]), torch.ones(50).bool()
+    logits = torch.randn(50, 5) * 8
+    labels = torch.randint(5, [50])
+    real = torch.ones(50).bool()
     columns = [column for column in range(5) if column != background]
     truth = functional.one_hot(labels, 5).float()[:, columns]
     for ours, theirs in (
@@ -80,7 +85,8 @@ def test_seesaw_equals_mmdetections_over_several_steps():
         return torch.cat([logits[:, :5], logits[:, 6:] - logits[:, 5:6]], dim=1)
 
     for case in recorded("seesaw"):
-        labels, real = case["labels"], torch.ones(40).bool()
+        labels = case["labels"]
+        real = torch.ones(40).bool()
         loss, grad = with_gradient(lambda x, y=labels, z=real: classifier.loss(ours(x), y, z, 5).mean(), case["logits"])
         torch.testing.assert_close((loss, grad), (case["loss"], case["grad"]))
         torch.testing.assert_close(classifier.scores(ours(case["logits"]), 5), case["scores"])
@@ -92,10 +98,12 @@ def test_seesaw_equals_mmdetections_over_several_steps():
 
 def test_mask_scorings_loss_worked_by_hand():
     """The box holds the left half of its object, and the predicted mask the top half of the box: an IoU of 1/4."""
-    branch, boxes = MaskScoring(8, 2, (4,), width=2, hidden=2), torch.tensor([[0.0, 0, 10, 10]] * 2)
+    branch = MaskScoring(8, 2, (4,), width=2, hidden=2)
+    boxes = torch.tensor([[0.0, 0, 10, 10]] * 2)
     masks = torch.zeros(2, 28, 28)
     masks[0, :14] = 0.9  # the second touches nothing, and so does not count
-    samples = Samples(boxes, *[torch.zeros(2).long()] * 2, boxes, torch.ones(2).long(), torch.ones(2))
+    zeros = torch.zeros(2).long()
+    samples = Samples(boxes, zeros, zeros, boxes, torch.ones(2).long(), torch.ones(2))
     targets = {"masks": torch.ones(2, 28, 28), "masks_area": torch.tensor([200.0, 200])}
     losses = branch.losses({"masks": masks, "estimate": torch.tensor([0.75, 9])}, targets, samples)
     assert losses["loss_mask_iou"].item() == pytest.approx(0.5 * 0.5**2)
@@ -103,7 +111,8 @@ def test_mask_scorings_loss_worked_by_hand():
 
 def test_the_coder_equals_torchvisions_and_inverts_itself():
     theirs = pytest.importorskip("torchvision.models.detection._utils", reason="needs torchvision").BoxCoder
-    references, boxes = random_boxes(99, 60, 80, smallest=9), random_boxes(99, 60, 80, smallest=9)
+    references = random_boxes(99, 60, 80, smallest=9)
+    boxes = random_boxes(99, 60, 80, smallest=9)
     deltas = BoxCoder().encode(references, boxes)
     torch.testing.assert_close(deltas, theirs((10, 10, 5, 5)).encode_single(boxes, references))
     torch.testing.assert_close(BoxCoder().decode(references, deltas), boxes, rtol=0, atol=1e-3)
@@ -117,16 +126,18 @@ def best_score(head):
 
 
 def test_the_activation_follows_the_loss_however_that_is_given():
-    assigned, swapped = small_head(), small_head()
-    assigned.box_loss, swapped.classifier = BoxLoss(classifier=FocalClassifier()), SigmoidClassifier()
-    given = small_head(classifier=SigmoidClassifier(), cascade=True)
-    for head in (given, small_head(box_loss=BoxLoss(classifier=SigmoidClassifier())), assigned, swapped):
+    assigned = small_head()
+    swapped = small_head()
+    assigned.box_loss = BoxLoss(classifier=FocalClassifier())
+    swapped.classifier = SigmoidClassifier()
+    constructed = small_head(classifier=SigmoidClassifier(), cascade=True)
+    for head in (constructed, small_head(box_loss=BoxLoss(classifier=SigmoidClassifier())), assigned, swapped):
         assert best_score(head) == pytest.approx([0.9526] * 2, abs=1e-4)
         assert isinstance(head.box_loss.classifier, SigmoidClassifier)
     assert best_score(small_head()) == pytest.approx([0.5] * 2, abs=1e-4)
 
 
-def test_an_own_sigmoid_loss_under_a_softmax_is_pointed_out():
+def test_a_custom_sigmoid_loss_under_a_softmax_is_pointed_out():
     def binary(logits, deltas, samples):
         return {"loss": functional.binary_cross_entropy_with_logits(logits, torch.zeros_like(logits))}
 

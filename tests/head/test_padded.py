@@ -19,7 +19,7 @@ from roihead.head import (
 from roihead.ops import PyramidRoIAlign, Relation
 
 OPTIONS = {
-    "usual": lambda: {},
+    "default": lambda: {},
     "few": lambda: {"sampler": Sampler(12), "relation": Relation(32, heads=2)},
     "ohem": lambda: {"sampler": OHEMSampler(12), "classifier": SeesawClassifier(4), "relation": Relation(32, "mean")},
     "balanced": lambda: {
@@ -40,10 +40,11 @@ def targets_for(counts, device):
     return to_device(targets, device)
 
 
-def spoilt(padded):
-    """With junk in the slots past the count."""
-    for name, values in padded.items():
-        for image, count in enumerate(padded["count"] if name not in ("count", "ignore_boxes", "image_sizes") else ()):
+def with_junk(padded):
+    """Writes junk into the slots past each image's count."""
+    for name in padded.keys() - {"count", "ignore_boxes", "image_sizes"}:
+        values = padded[name]
+        for image, count in enumerate(padded["count"]):
             values[image, count:] = torch.nan if values.is_floating_point() else 99
     return padded
 
@@ -51,9 +52,10 @@ def spoilt(padded):
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize("counts", [(3, 0), (0, 0)])
 def test_the_losses_and_gradients_are_those_of_lists(name, counts, device):
-    head, inputs = full_head(**OPTIONS[name]()).to(device), head_inputs(device=device)
+    head = full_head(**OPTIONS[name]()).to(device)
+    inputs = head_inputs(device=device)
     targets = targets_for(counts, device)
-    padded = spoilt(head.pad(targets, 3, max_ignored=2))
+    padded = with_junk(head.pad(targets, 3, max_ignored=2))
     torch.testing.assert_close(step(head, inputs, padded), step(head, inputs, targets), rtol=2e-3, atol=2e-3)
 
 
@@ -70,26 +72,27 @@ class Recorder(TorchDispatchMode):
 @pytest.mark.not_emulated
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_step_scripts_reads_no_value_and_does_not_grow_with_the_batch(name, device):
-    head, calls = full_head(**OPTIONS[name]()).to(device), []
+    head = full_head(**OPTIONS[name]()).to(device)
+    calls = []
     for counts in ((3, 1), (2, 0, 1, 3, 1)):
-        inputs, padded = (
-            head_inputs([20] * len(counts), device=device),
-            head.pad(targets_for(counts, device), 4, None, 1),
-        )
+        inputs = head_inputs([20] * len(counts), device=device)
+        padded = head.pad(targets_for(counts, device), 4, None, 1)
         with Recorder() as recorder:
             expected = step(head, inputs, padded)
         calls.append(recorder.calls)
     assert calls[0] == calls[1]
     torch.testing.assert_close(step(torch.jit.script(head), inputs, [padded]), expected, rtol=1e-3, atol=1e-3)
     # Meta tensors have no values, so any read or any size that depends on them is an error.
-    features, *rest = ([x.to("meta") for x in part] if isinstance(part, list) else part.to("meta") for part in inputs)
+    features = [level.to("meta") for level in inputs[0]]
+    rest = [tensor.to("meta") for tensor in inputs[1:]]
     losses, _ = step(head.to("meta"), (features, *rest), to_device([padded], "meta"))
     assert losses.keys() == expected[0].keys()
 
 
 def test_batch_norm_still_sees_only_real_rows(device):
     layers = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
-    head, inputs = full_head(mask_head=layers).to(device).train(), head_inputs(device=device)
+    head = full_head(mask_head=layers).to(device).train()
+    inputs = head_inputs(device=device)
     targets = targets_for((3, 1), device)
     expected = step(head, inputs, targets)[0]
     for module in (head, torch.jit.script(head)):
@@ -108,22 +111,26 @@ def batch(sizes=((50, 70), (90, 60)), counts=(3, 2)):
 @pytest.mark.may_skip
 def test_a_whole_mask_rcnn_compiles_into_one_graph_of_fixed_sizes(device):
     pytest.importorskip("torchvision", reason="needs torchvision")
-    model, graphs = built_detector(sampler=Sampler(999, 1.0)).to(device), []
+    model = built_detector(sampler=Sampler(999, 1.0)).to(device)
+    graphs = []
     model.rpn.sampler.samples_per_image = 10**7  # so that chance plays no part
 
     def backend(graph, inputs):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    compiled, scripted = torch.compile(model, fullgraph=True, dynamic=False, backend=backend), torch.jit.script(model)
+    compiled = torch.compile(model, fullgraph=True, dynamic=False, backend=backend)
+    scripted = torch.jit.script(model)
     for counts in ((3, 2), (0, 5)):
         images, targets = batch(counts=counts)
-        images, targets = [image.to(device) for image in images], to_device(targets, device)
-        expected, (images, padded) = model(images, targets), model.pad(images, targets, 5, (96, 96), 1)
+        images = [image.to(device) for image in images]
+        targets = to_device(targets, device)
+        expected = model(images, targets)
+        images, padded = model.pad(images, targets, 5, (96, 96), 1)
         losses = compiled(images, padded)
         torch.testing.assert_close(losses, expected, rtol=1e-4, atol=1e-5)
         torch.testing.assert_close(scripted([images], [padded])[0], expected, rtol=1e-4, atol=1e-5)
-        grads = [torch.autograd.grad(sum(x.values()), list(model.parameters())) for x in (losses, expected)]
+        grads = [torch.autograd.grad(sum(result.values()), list(model.parameters())) for result in (losses, expected)]
         torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
     [graph] = graphs
     values = [node.meta.get("example_value") for node in graph.graph.nodes]

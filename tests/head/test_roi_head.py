@@ -1,17 +1,18 @@
-import dataclasses
+"""The box stage of a bare head: padding, sampling, learning, and the checks of its targets."""
 
 import pytest
 import torch
 from support.models import head_inputs, random_targets, small_head, to_device
 
 from roihead import RoIHead
-from roihead.head import BoxPredictor, Sampler
+from roihead.head import BoxPredictor, GroundTruth, Sampler
 from roihead.head.targets import pad_targets
-from roihead.ops import Preset
+from roihead.ops import Preset, PyramidRoIAlign
 
 
 def test_padding_is_never_read_and_on_a_cpu_never_computed(device, on_gpu):
-    head, (features, proposals, count, sizes) = small_head().to(device), head_inputs(device=device)
+    head = small_head().to(device)
+    features, proposals, count, sizes = head_inputs(device=device)
     rows = []
     head.box_head.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     expected = head(features, proposals, count, sizes)
@@ -27,26 +28,26 @@ def test_padding_is_never_read_and_on_a_cpu_never_computed(device, on_gpu):
 def test_learns_to_find_its_objects(preset):
     head = RoIHead(8, 3, (4, 8), box_head=torch.nn.Flatten(), box_predictor=BoxPredictor(392, 3), preset=preset)
     features, _, count, sizes = head_inputs(counts=[2])
-    boxes, labels = (
-        torch.tensor([[10.0, 10, 50, 60], [80, 50, 150, 120]]),
-        torch.tensor([1, 2]) - int(preset.background_last),
-    )
+    boxes = torch.tensor([[10.0, 10, 50, 60], [80, 50, 150, 120]])
+    labels = torch.tensor([0, 1] if preset.background_last else [1, 2])
     proposals = (boxes + torch.tensor([4.0, -3, 2, 5]))[None]
-    scripted, optimiser = torch.jit.script(head), torch.optim.SGD(head.parameters(), 0.02, momentum=0.5)
+    scripted = torch.jit.script(head)
+    optimiser = torch.optim.SGD(head.parameters(), 0.02, momentum=0.5)
     for step in range(200):
         optimiser.param_groups[0]["lr"] = 0.02 * 0.98**step
         optimiser.zero_grad()
         sum(scripted(features, proposals, count, sizes, [{"boxes": boxes, "labels": labels}]).values()).backward()
         optimiser.step()
-    found = head(features, proposals, count, sizes)
-    order = found["source"][0, :2].argsort()
-    assert found["labels"][0, order].tolist() == labels.tolist()
-    torch.testing.assert_close(found["boxes"][0, order], boxes, atol=0.5, rtol=0)
+    detections = head(features, proposals, count, sizes)
+    order = detections["source"][0, :2].argsort()
+    assert detections["labels"][0, order].tolist() == labels.tolist()
+    torch.testing.assert_close(detections["boxes"][0, order], boxes, atol=0.5, rtol=0)
 
 
 @pytest.mark.parametrize(("proposals", "objects"), [((30, 12), (0, 0)), ((0, 0), (0, 0)), ((0, 0), (2, 0))])
 def test_empty_batches_give_every_input_and_parameter_a_gradient(proposals, objects, device):
-    head, (features, *rest) = small_head().to(device).train(), head_inputs(proposals, device=device)
+    head = small_head().to(device).train()
+    features, *rest = head_inputs(proposals, device=device)
     features = [level.requires_grad_() for level in features]
     targets = to_device(random_targets(objects), device)
     losses = head(features, *rest, targets)
@@ -58,7 +59,9 @@ def test_empty_batches_give_every_input_and_parameter_a_gradient(proposals, obje
 
 @pytest.mark.parametrize(("positives", "negatives", "expected"), [(50, 50, (4, 12)), (2, 50, (2, 14)), (50, 3, (4, 3))])
 def test_the_sampler_balances_and_a_seed_repeats_it(positives, negatives, expected, device):
-    hit, ignored, miss = [0.0, 0, 10, 10], [0.0, 0, 10, 4], [50.0, 50, 60, 60]
+    hit = [0.0, 0, 10, 10]
+    ignored = [0.0, 0, 10, 4]
+    miss = [50.0, 50, 60, 60]
     boxes = torch.tensor([[hit] * positives + [ignored] * 20 + [miss] * negatives], device=device)
     gt = pad_targets([{"boxes": torch.tensor([hit]), "labels": torch.tensor([1])}], device)
     draws = []
@@ -86,16 +89,38 @@ def test_the_sampler_balances_and_a_seed_repeats_it(positives, negatives, expect
     ],
 )
 def test_bad_targets_are_named(change, message, script):
-    head, targets = small_head(), random_targets()
+    head = small_head()
+    targets = random_targets()
     targets[1] |= change
     with pytest.raises(torch.jit.Error if script else ValueError, match=message):
         (torch.jit.script(head) if script else head)(*head_inputs(), targets)
 
 
 def test_default_layers_fit_the_pooler():
-    from roihead.ops import PyramidRoIAlign
-
-    pool = PyramidRoIAlign((2, 3), (8,), levels=[1], preset=dataclasses.replace(Preset(), aligned=True))
+    pool = PyramidRoIAlign((2, 3), (8,), levels=[1], preset=Preset(aligned=True))
     head = RoIHead(8, 5, (4, 8), box_pool=pool)
     assert head.box_head.fc6.weight.shape == (1024, 8 * 2 * 3)
     assert head(*head_inputs())["boxes"].shape == (2, 100, 4)
+
+
+class DoublesLosses(RoIHead):
+    def losses(
+        self,
+        features: list[torch.Tensor],
+        proposals,
+        proposal_count,
+        image_sizes,
+        gt: GroundTruth,
+        targets: list[dict[str, torch.Tensor]],
+    ) -> dict[str, torch.Tensor]:
+        losses = self.default_losses(features, proposals, proposal_count, image_sizes, gt, targets)
+        return {name: 2 * loss for name, loss in losses.items()}
+
+
+def test_an_override_of_losses_scripts_with_public_methods_only():
+    plain = small_head(sampler=Sampler(999, 1.0))
+    doubling = DoublesLosses(8, 4, (4, 8), box_head=plain.box_head, box_predictor=plain.box_predictor)
+    doubling.sampler = plain.sampler
+    inputs = (*head_inputs(), random_targets())
+    expected = {name: 2 * loss for name, loss in plain(*inputs).items()}
+    torch.testing.assert_close(torch.jit.script(doubling)(*inputs), expected)

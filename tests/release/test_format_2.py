@@ -14,8 +14,8 @@ FOLDER = Path(__file__).parent / "format_2"
 STORED = torch.load(FOLDER / "expected.pth")
 
 
-def assert_as_stored(found):
-    first = {name: torch.as_tensor(value[:5]) for name, value in found.items()}
+def assert_as_stored(detections):
+    first = {name: torch.as_tensor(value[:5]) for name, value in detections.items()}
     torch.testing.assert_close(first, STORED["detections"], rtol=1e-4, atol=1e-3)
 
 

@@ -27,8 +27,10 @@ from roihead.upgrades import FORMAT_VERSION
 FOLDER = Path(__file__).parent / "format_1"
 FACTORY = "support.models:tiny_mask_detector"
 STORED = torch.load(FOLDER / "expected.pth")
-STORED["ops"] |= {op: stored for path in sorted(FOLDER.glob("ops_*.pth")) for op, stored in torch.load(path).items()}
-IMAGE, DETECTIONS = STORED["detector"]["image"], STORED["detector"]["detections"]
+for ops_file in sorted(FOLDER.glob("ops_*.pth")):
+    STORED["ops"] |= torch.load(ops_file)
+IMAGE = STORED["detector"]["image"]
+DETECTIONS = STORED["detector"]["detections"]
 
 assert_close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-3)
 
@@ -55,7 +57,8 @@ def test_a_scripted_detector():
 
 @pytest.mark.parametrize("name", ["head.pth", "head.pt"])
 def test_a_head_with_every_branch_detects_and_trains(name):
-    head, stored = full_head(detections_per_img=4), STORED["head"]
+    head = full_head(detections_per_img=4)
+    stored = STORED["head"]
     if name == "head.pt":
         head = torch.jit.load(FOLDER / name)
     else:
@@ -127,7 +130,8 @@ def test_a_plugins_fields(op, kind):
 )
 def test_a_newer_format_is_refused_by_its_version(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model, newer = onnx.load(FOLDER / "detector.onnx"), FORMAT_VERSION + 1
+    model = onnx.load(FOLDER / "detector.onnx")
+    newer = FORMAT_VERSION + 1
     model.graph.node[-1].op_type = "AnOpToCome"
     onnx.helper.set_model_props(model, {"roihead": json.dumps({"format": newer, "kind": "a kind to come"})})
     onnx.save(model, "m.onnx")
@@ -165,10 +169,15 @@ def test_a_file_that_resizes_frames_with_standard_nodes(tmp_path):
 
 
 def test_a_scripted_head_exports_with_options(tmp_path):
-    head, (features, *rest) = torch.jit.load(FOLDER / "head.pt"), STORED["head"]["inputs"]
+    head = torch.jit.load(FOLDER / "head.pt")
+    features, *rest = STORED["head"]["inputs"]
     export_onnx(head, tmp_path / "m.onnx", threshold_inputs=True, outputs=["class_scores"])
     loaded = session(tmp_path / "m.onnx", library=True)
-    outputs = run_session(loaded, [*features, *rest, *torch.tensor([[head.score_thresh], [head.nms_thresh]])])
-    found = dict(zip((value.name for value in loaded.get_outputs()), outputs, strict=True))
-    assert_close(found.pop("class_scores").gather(2, found["labels"][..., None].long())[0, 0, 0], found["scores"][0, 0])
-    assert_close(found, STORED["head"]["outputs"])
+    thresholds = [torch.tensor([head.score_thresh]), torch.tensor([head.nms_thresh])]
+    outputs = run_session(loaded, [*features, *rest, *thresholds])
+    detections = dict(zip((value.name for value in loaded.get_outputs()), outputs, strict=True))
+    assert_close(
+        detections.pop("class_scores").gather(2, detections["labels"][..., None].long())[0, 0, 0],
+        detections["scores"][0, 0],
+    )
+    assert_close(detections, STORED["head"]["outputs"])

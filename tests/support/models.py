@@ -11,7 +11,7 @@ from .op_inputs.tensors import random_boxes
 
 
 def small_head(**options):
-    """Its predictor's weights are large enough for varied scores and boxes."""
+    """Returns a head whose predictor has weights large enough for varied scores and boxes."""
     head = RoIHead(8, 4, (4, 8), **{"box_head": BoxLayers(8 * 49, 32), "detections_per_img": 20} | options)
     for layer in head.box_predictor.children():
         nn.init.normal_(layer.weight, std=1.0)
@@ -43,7 +43,7 @@ def random_targets(counts=(3, 2), size=(128, 160), classes=4, keypoints=3):
 
 
 def tiny_parts(num_classes=4):
-    """Arguments for a torchvision R-CNN that runs in milliseconds, with no setting at its default."""
+    """Returns arguments for a torchvision R-CNN that runs in milliseconds, with no setting at its default."""
     from torchvision.models.detection.anchor_utils import AnchorGenerator
     from torchvision.models.detection.backbone_utils import BackboneWithFPN
     from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
@@ -103,11 +103,12 @@ def to_device(targets, device):
 
 
 class SizeBranch(nn.Module):
-    """A branch of the user's own, which regresses two numbers for each object."""
+    """A custom branch in the short form, which regresses two numbers for each object."""
 
     def __init__(self):
         super().__init__()
-        self.pool, self.linear = PyramidRoIAlign(2, (4, 8)), nn.Linear(32, 2)
+        self.pool = PyramidRoIAlign(2, (4, 8))
+        self.linear = nn.Linear(32, 2)
 
     def forward(self, features: list[torch.Tensor], boxes, image_index, labels):
         return self.linear(self.pool(features, boxes, image_index).flatten(1))
@@ -117,7 +118,7 @@ class SizeBranch(nn.Module):
 
 
 def step(head, inputs, targets, seed=0):
-    """The losses, and the gradients of the features and the parameters."""
+    """Returns the losses, and the gradients of the features and the parameters."""
     torch.manual_seed(seed)
     features = [level.detach().requires_grad_() for level in inputs[0]]
     losses = head(features, *inputs[1:], targets)
@@ -158,7 +159,7 @@ class OneMapBody(TinyBody):
 
 
 def built_detector(body=TinyBody, **options):
-    """A Mask R-CNN from `build_detector` that runs in milliseconds."""
+    """Returns a Mask R-CNN from `build_detector` that runs in milliseconds."""
     from roihead import build_detector
 
     torch.manual_seed(0)
@@ -175,7 +176,7 @@ def built_detector(body=TinyBody, **options):
 
 
 def full_head(**options):
-    """A small head with every kind of branch."""
+    """Returns a small head with every kind of branch."""
     stages = [
         CascadeStage(BoxLayers(8 * 49, 16), BoxPredictor(16, 4, class_agnostic=agnostic), iou, (20.0, 20.0, 10.0, 10.0))
         for iou, agnostic in ((0.6, False), (0.7, True))

@@ -13,7 +13,8 @@ class Geometry(Branch):
     def __init__(self, channels=8):
         kinds = {"tip": "points", "whole": "boxes", "amodal": "masks"}
         super().__init__(kinds | {"filled": "values", "scores": "values"}, kinds, mask_size=6)
-        self.pool, self.conv = ops.PyramidRoIAlign(6, (4, 8)), nn.Conv2d(channels, 1, 1)
+        self.pool = ops.PyramidRoIAlign(6, (4, 8))
+        self.conv = nn.Conv2d(channels, 1, 1)
 
     def forward(self, features: list[Tensor], rois: RoIs, earlier: dict[str, Tensor]) -> dict[str, Tensor]:
         logits = self.conv(self.pool(features, rois.boxes, rois.image_index))[:, 0]
@@ -38,7 +39,7 @@ class Geometry(Branch):
 
 
 def with_geometry(target):
-    """The targets of `Geometry`: each object's own corner, box and mask."""
+    """Adds the targets of `Geometry`: each object's corner, box and mask."""
     tip = torch.cat([target["boxes"][:, None, :2], torch.ones(len(target["boxes"]), 1, 1)], dim=2)
     return target | {"tip": tip, "whole": target["boxes"], "amodal": target["masks"]}
 
@@ -53,7 +54,7 @@ class Area(nn.Module):
 class ShuffledSampler(Sampler):
     """Takes every box, in any order."""
 
-    def forward(self, boxes: Tensor, gt: GroundTruth):
+    def forward(self, boxes: Tensor, gt: GroundTruth, losses: Tensor | None = None, padded: bool = False):
         match = self.matcher(boxes, gt)
         drawn = (match >= -1).nonzero()
         drawn = drawn[torch.randperm(drawn.size(0), device=boxes.device)]
@@ -103,7 +104,15 @@ class DepthMatcher(nn.Module):
 class DepthSuppression(nn.Module):
     def forward(self, boxes, scores, count, image_sizes, limits: Limits):
         thresholds = limits.score_threshold, limits.iou_threshold
-        found = ops.multiclass_nms(boxes[:, :, :, :4], scores, count, image_sizes, thresholds[0], thresholds[1], 5, 0)
+        detections = ops.multiclass_nms(
+            boxes[:, :, :, :4], scores, count, image_sizes, thresholds[0], thresholds[1], 5, 0
+        )
         image = torch.arange(boxes.size(0), device=boxes.device)[:, None]
-        depth = boxes[image, found.source.long(), found.labels.long()][:, :, 4:]
-        return ops.Detections(torch.cat([found.boxes, depth], 2), found.scores, found.labels, found.source, found.count)
+        depth = boxes[image, detections.source.long(), detections.labels.long()][:, :, 4:]
+        return ops.Detections(
+            torch.cat([detections.boxes, depth], 2),
+            detections.scores,
+            detections.labels,
+            detections.source,
+            detections.count,
+        )

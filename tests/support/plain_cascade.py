@@ -17,22 +17,25 @@ def _run_stage(head, stage, features, boxes, size):
         pooled.register_hook(lambda grad: grad / 3)
     logits, deltas = layers.box_predictor(layers.box_head(pooled))
     refined = clip_boxes_to_image(CODERS[stage].decode_single(deltas.detach(), torch.cat(boxes)), size)
-    return logits, deltas, refined.split([len(rows) for rows in boxes])
+    return logits, deltas, refined.split([len(image_boxes) for image_boxes in boxes])
 
 
 def losses(head, features, boxes, size, targets):
-    boxes, result = [torch.cat([rows, target["boxes"]]) for rows, target in zip(boxes, targets, strict=True)], {}
+    boxes = [torch.cat([image_boxes, target["boxes"]]) for image_boxes, target in zip(boxes, targets, strict=True)]
+    result = {}
     for stage, suffix in enumerate(("", "_2", "_3")):
-        labels, wanted = [], []
-        for rows, target in zip(boxes, targets, strict=True):
-            iou, match = box_iou(target["boxes"], rows).max(0)
+        labels = []
+        gt_deltas = []
+        for image_boxes, target in zip(boxes, targets, strict=True):
+            iou, match = box_iou(target["boxes"], image_boxes).max(0)
             labels.append(target["labels"][match] * (iou >= IOUS[stage]))
-            wanted.append(CODERS[stage].encode_single(target["boxes"][match], rows))
-        labels, wanted = torch.cat(labels), torch.cat(wanted)
+            gt_deltas.append(CODERS[stage].encode_single(target["boxes"][match], image_boxes))
+        labels = torch.cat(labels)
+        gt_deltas = torch.cat(gt_deltas)
         logits, deltas, boxes = _run_stage(head, stage, features, boxes, size)
-        boxes = [rows[(rows[:, 2:] > rows[:, :2]).all(1)] for rows in boxes]
+        boxes = [image_boxes[(image_boxes[:, 2:] > image_boxes[:, :2]).all(1)] for image_boxes in boxes]
         result[f"loss_classifier{suffix}"] = functional.cross_entropy(logits, labels)
-        errors = functional.smooth_l1_loss(deltas[labels > 0], wanted[labels > 0], beta=1 / 9, reduction="sum")
+        errors = functional.smooth_l1_loss(deltas[labels > 0], gt_deltas[labels > 0], beta=1 / 9, reduction="sum")
         result[f"loss_box_reg{suffix}"] = errors / len(labels)
     return result
 
@@ -42,21 +45,21 @@ def detections(head, features, boxes, size):
     for stage in range(3):
         logits, _, boxes = _run_stage(head, stage, features, boxes, size)
         total = total + logits.softmax(1)
-    found = []
-    for rows, scores in zip(boxes, (total / 3).split([len(rows) for rows in boxes]), strict=True):
+    by_image = []
+    for image_boxes, scores in zip(boxes, (total / 3).split([len(image_boxes) for image_boxes in boxes]), strict=True):
         usable = (
             (scores > 0.05)
-            & (rows[:, 2:] - rows[:, :2] >= 0.01).all(1, keepdim=True)
+            & (image_boxes[:, 2:] - image_boxes[:, :2] >= 0.01).all(1, keepdim=True)
             & (torch.arange(scores.size(1)) > 0)
         )
         row, label = usable.nonzero().unbind(1)
-        kept = batched_nms(rows[row], scores[row, label], label, 0.5)[: head.detections_per_img]
-        found.append({"boxes": rows[row[kept]], "labels": label[kept], "scores": scores[row, label][kept]})
-    return found
+        keep = batched_nms(image_boxes[row], scores[row, label], label, 0.5)[: head.detections_per_img]
+        by_image.append({"boxes": image_boxes[row[keep]], "labels": label[keep], "scores": scores[row, label][keep]})
+    return by_image
 
 
-def unpadded(found):
+def unpadded(padded):
     return [
-        {"boxes": found["boxes"][i, :n], "labels": found["labels"][i, :n].long(), "scores": found["scores"][i, :n]}
-        for i, n in enumerate(found["count"])
+        {"boxes": padded["boxes"][i, :n], "labels": padded["labels"][i, :n].long(), "scores": padded["scores"][i, :n]}
+        for i, n in enumerate(padded["count"])
     ]

@@ -9,17 +9,23 @@ from torch import Tensor, nn
 
 from ...ops.presets import TORCHVISION, Preset
 from ..losses.classifier import Classifier
-from ..sampling.matcher import Matcher, of_the_matcher
-from ..sampling.samples import Samples, gather_samples, into_images, real_rows
+from ..sampling.matcher import Matcher
+from ..sampling.samples import Samples, gather_samples, pad_by_image, real_rows
 from ..targets import GroundTruth
 from .coder import BoxCoder
-from .layers import BoxLayers, usual_predictor
+from .layers import DEFAULT_BOX_FEATURES, BoxLayers, default_predictor
 from .oriented import OrientedCoder
 from .stage import Stage
 
+# The IoU threshold and the coder weights of Cascade R-CNN's second and third stages.
+_DEFAULT_STAGES = (
+    (0.6, (20.0, 20.0, 10.0, 10.0)),
+    (0.7, (30.0, 30.0, 15.0, 15.0)),
+)
+
 
 class CascadeStage(Stage):
-    """A box stage after the first. It pools with the head's own box pooler.
+    """A box stage after the first. It pools with the head's box pooler.
 
     Args:
         box_head, box_predictor, box_loss, classifier, regression_loss: as in `RoIHead`.
@@ -28,11 +34,8 @@ class CascadeStage(Stage):
         loss_weight: scales this stage's losses.
         mask_layers: from the head's pooled mask features to logits, like its mask head and predictor together.
             They train on this stage's foreground, and a detection's mask is the mean of all stages' probabilities.
-        coder, matcher: your own, in place of `coder_weights` and of `iou`.
+        coder, matcher: custom ones, in place of `coder_weights` and of `iou`.
     """
-
-    iou = of_the_matcher("foreground_iou", "background_iou")
-    __jit_unused_properties__ = ("iou",)
 
     if TYPE_CHECKING:  # modules or None, whose exact types TorchScript must infer from each instance
         mask_layers: Any
@@ -59,11 +62,9 @@ class CascadeStage(Stage):
         self.box_predictor = box_predictor
         self.mask_layers = mask_layers
         preset = dataclasses.replace(preset, coder_weights=coder_weights)
-        self._set_rules(preset, coder, classifier, regression_loss, box_loss)
+        self._init_stage(preset, coder, classifier, regression_loss, box_loss)
         self.matcher = matcher or Matcher(iou, iou)
         self.loss_weight = float(loss_weight)
-        if type(self).rematch is CascadeStage.rematch:
-            self.is_stock = True  # see "Note: markers" in stage.py
 
     def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
         logits, deltas = self.box_predictor(self.box_head(pooled))
@@ -72,42 +73,53 @@ class CascadeStage(Stage):
     def rematch(
         self, boxes: Tensor, before: Samples, gt: GroundTruth, samples_per_image: int, padded: bool = False
     ) -> Samples:
-        """The samples for the refined `boxes` [S, 4] of `before`, without those that have lost their size.
+        """Matches the refined boxes to the objects, and returns them as this stage's samples.
 
-        With `padded`, which an override does not get, those stay as padding.
+        Args:
+            boxes: [S, 4], refined from the previous stage's samples, which are `before`.
+            padded: whether a box that has lost its size stays as padding. Otherwise it is dropped.
         """
-        image = before.image_index
-        slots, row = into_images(boxes, before, gt.boxes.size(0), samples_per_image)
-        usable = self.coder.has_size(boxes) & (before.weights > 0)
-        match = torch.where(usable, self.matcher(slots, gt)[image, row].long(), -2)
+        image_index = before.image_index
+        padded_boxes, row = pad_by_image(boxes, before, gt.boxes.size(0), samples_per_image)
+        is_usable = self.coder.has_size(boxes) & (before.weights > 0)
+        match = self.matcher(padded_boxes, gt)[image_index, row].long()
+        match = torch.where(is_usable, match, -2)  # -2 marks padding
         if padded:
-            return gather_samples(boxes, image, match, gt)
-        kept = real_rows(match, image)
-        return gather_samples(boxes[kept], image[kept], match[kept], gt)
+            return gather_samples(boxes, image_index, match, gt)
+        keep = real_rows(match, image_index)
+        return gather_samples(boxes[keep], image_index[keep], match[keep], gt)
 
 
-def scale_gradient(x: Tensor, scale: float) -> Tensor:
-    """`x` itself, but only `scale` of its gradient flows back, so that more stages do not mean larger steps."""
-    return x.detach() + (x - x.detach()) * scale
+def scale_gradient(values: Tensor, scale: float) -> Tensor:
+    """Returns `values` unchanged, but scales their gradient, so that more stages do not mean larger steps."""
+    return values.detach() + (values - values.detach()) * scale
 
 
-def usual_stages(first: Stage, in_features: int, num_classes: int, preset: Preset) -> list[CascadeStage]:
-    """The second and third stages of Cascade R-CNN (Cai and Vasconcelos, 2018), with copies of the first's parts."""
-    coder, classifier = first.coder, first.classifier
-    is_oriented = isinstance(coder, OrientedCoder)
-    if coder.box_width != 4 and not is_oriented:
-        raise ValueError(f"boxes of {coder.box_width} numbers need their own matchers. Give the cascade's stages")
-    own = {"classifier": classifier, "regression_loss": getattr(first.box_loss, "regression_loss", None)}
-    own |= {} if type(coder) is BoxCoder or is_oriented else {"coder": coder}
-    return [
-        CascadeStage(
+def default_stages(first: Stage, in_features: int, num_classes: int, preset: Preset) -> list[CascadeStage]:
+    """Makes the later stages of Cascade R-CNN (Cai and Vasconcelos, 2018), with copies of the first stage's parts."""
+    if first.coder.box_width != 4 and not first.coder.is_oriented:
+        raise ValueError(f"boxes of {first.coder.box_width} numbers need custom matchers. Give the cascade's stages")
+    regression_loss = getattr(first.box_loss, "regression_loss", None)  # a custom box loss may have none
+    stages = []
+    for iou, coder_weights in _DEFAULT_STAGES:
+        stage = CascadeStage(
             BoxLayers(in_features),
-            usual_predictor(1024, num_classes, True, coder, classifier),
+            default_predictor(DEFAULT_BOX_FEATURES, num_classes, first.coder, first.classifier, class_agnostic=True),
             iou,
-            weights,
+            coder_weights,
             preset=preset,
-            **({"coder": OrientedCoder(dataclasses.replace(preset, coder_weights=weights))} if is_oriented else {}),  # type: ignore[arg-type]
-            **copy.deepcopy(own),  # type: ignore[arg-type]
+            coder=_later_coder(first.coder, dataclasses.replace(preset, coder_weights=coder_weights)),
+            classifier=copy.deepcopy(first.classifier),
+            regression_loss=copy.deepcopy(regression_loss),
         )
-        for iou, weights in ((0.6, (20.0, 20.0, 10.0, 10.0)), (0.7, (30.0, 30.0, 15.0, 15.0)))
-    ]
+        stages.append(stage)
+    return stages
+
+
+def _later_coder(first_coder: BoxCoder, preset: Preset) -> BoxCoder:
+    """Makes a built-in coder with the preset's weights. A custom coder is copied, since it may have no weights."""
+    if isinstance(first_coder, OrientedCoder):
+        return OrientedCoder(preset)
+    if type(first_coder) is BoxCoder:
+        return BoxCoder(preset)
+    return copy.deepcopy(first_coder)

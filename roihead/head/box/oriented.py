@@ -1,6 +1,7 @@
-"""The parts that make a head oriented. Its boxes are centre x, centre y, width, height, and degrees counter-clockwise.
+"""The geometry, the coders and the IoU loss of rotated boxes.
 
-A box that is turned half a circle, or a quarter with its sides swapped, is the same box to each of them.
+A box is centre x, centre y, width, height, and degrees counter-clockwise. A box that is rotated by 180 degrees, or by
+90 with its sides swapped, counts as the same box throughout.
 """
 
 import math
@@ -9,24 +10,31 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from ...ops import Detections, select_oriented_detections
 from ...ops.presets import TORCHVISION, Preset
-from .coder import BoxCoder, constants
+from ..tensors import constant_vector
+from .coder import BoxCoder, BoxPredictions
+from .suppression import Limits
 
 
-def _from_angle(boxes: Tensor, least: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The width, the height and the angle of the same boxes [..., 5], with the angle in [least, least + 90)."""
-    width, height, angle = boxes[..., 2], boxes[..., 3], boxes[..., 4].fmod(180.0)
-    quarters = ((angle - least) / 90).floor()
-    swaps = quarters.fmod(2.0) != 0
-    return torch.where(swaps, height, width), torch.where(swaps, width, height), angle - 90 * quarters
+def _wrap_angle(boxes: Tensor, min_angle: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the width, height and angle of the same boxes [..., 5], with the angle in [min_angle, min_angle + 90)."""
+    width = boxes[..., 2]
+    height = boxes[..., 3]
+    angle = boxes[..., 4].fmod(180.0)
+    quarter_turns = ((angle - min_angle) / 90).floor()
+    swaps_sides = quarter_turns.fmod(2.0) != 0
+    return torch.where(swaps_sides, height, width), torch.where(swaps_sides, width, height), angle - 90 * quarter_turns
 
 
 def by_long_side(boxes: Tensor) -> Tensor:
-    """One form for each box: its longer side is the width, and its angle is in (-90, 90]. A square's is the least."""
-    width, height, angle = _from_angle(boxes, -45.0)
-    angle = torch.where(height > width, torch.where(angle > 0, angle - 90, angle + 90), angle)
-    sides = [torch.maximum(width, height), torch.minimum(width, height)]
-    return torch.stack([boxes[..., 0], boxes[..., 1], sides[0], sides[1], angle], dim=-1)
+    """Returns the same boxes with the longer side as the width, and the angle in (-90, 90], or nearest 0 if square."""
+    width, height, angle = _wrap_angle(boxes, -45.0)
+    perpendicular_angle = torch.where(angle > 0, angle - 90, angle + 90)
+    angle = torch.where(height > width, perpendicular_angle, angle)
+    long_side = torch.maximum(width, height)
+    short_side = torch.minimum(width, height)
+    return torch.stack([boxes[..., 0], boxes[..., 1], long_side, short_side, angle], dim=-1)
 
 
 def _cos_and_sin(degrees: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,39 +43,49 @@ def _cos_and_sin(degrees: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def turned(points: Tensor, degrees: Tensor) -> Tensor:
-    """`points` [..., 2] about the origin, counter-clockwise on the image."""
-    (cos, sin), x, y = _cos_and_sin(degrees), points[..., 0], points[..., 1]
+    """Rotates `points` [..., 2] about the origin, counter-clockwise on the image."""
+    cos, sin = _cos_and_sin(degrees)
+    x = points[..., 0]
+    y = points[..., 1]
     return torch.stack([x * cos + y * sin, y * cos - x * sin], dim=-1)
 
 
 def enclosing_boxes(boxes: Tensor) -> Tensor:
-    """The upright boxes [..., 4] around them."""
-    (cos, sin), sides = _cos_and_sin(boxes[..., 4:]), boxes[..., 2:4]
-    reach = (sides * cos.abs() + sides.flip(-1) * sin.abs()) / 2
-    return torch.cat([boxes[..., :2] - reach, boxes[..., :2] + reach], dim=-1)
+    """Returns the upright boxes [..., 4] around rotated ones."""
+    cos, sin = _cos_and_sin(boxes[..., 4:])
+    sides = boxes[..., 2:4]
+    half_size = (sides * cos.abs() + sides.flip(-1) * sin.abs()) / 2
+    return torch.cat([boxes[..., :2] - half_size, boxes[..., :2] + half_size], dim=-1)
 
 
 def from_upright(boxes: Tensor, angles: Tensor) -> Tensor:
-    """`boxes` [K, 4], turned about their centres by `angles` [K]."""
-    return torch.cat([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2], angles[:, None]], dim=1)
+    """Rotates upright `boxes` [K, 4] about their centres by `angles` [K]. Returns [K, 5]."""
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    sides = boxes[:, 2:] - boxes[:, :2]
+    return torch.cat([centres, sides, angles[:, None]], dim=1)
 
 
-def scaled(boxes: Tensor, x: float, y: float) -> Tensor:
-    """On a resized image. Where `x` and `y` differ a box would shear, so it follows the direction of its height."""
+def scale_rotated_boxes(boxes: Tensor, x: float, y: float) -> Tensor:
+    """Does in TorchScript what the kind "oriented" does when an image is stretched by `x` and `y`.
+
+    Where the two differ a box would shear, so its angle follows the direction of its height.
+    """
     cos, sin = _cos_and_sin(boxes[..., 4])
-    width, height = boxes[..., 2] * torch.hypot(x * cos, y * sin), boxes[..., 3] * torch.hypot(x * sin, y * cos)
-    turn = ((x - y) * sin * cos / (y * cos * cos + x * sin * sin)).atan().rad2deg()
-    return torch.stack([boxes[..., 0] * x, boxes[..., 1] * y, width, height, boxes[..., 4] + turn], dim=-1)
+    width = boxes[..., 2] * torch.hypot(x * cos, y * sin)
+    height = boxes[..., 3] * torch.hypot(x * sin, y * cos)
+    rotation = ((x - y) * sin * cos / (y * cos * cos + x * sin * sin)).atan().rad2deg()
+    return torch.stack([boxes[..., 0] * x, boxes[..., 1] * y, width, height, boxes[..., 4] + rotation], dim=-1)
 
 
 class OrientedCoder(BoxCoder):
-    """The deltas of `roihead.ops.select_oriented_detections`. A box is reached by the least turn.
+    """Encodes the deltas of `roihead.ops.select_oriented_detections`, with the smallest rotation that reaches a box.
 
     Args:
-        turn_weight: that of the fifth delta. By default that of the first.
+        turn_weight: the weight of the fifth delta, the angle. By default that of the first.
+        as_detectron2: whether shifts run along the image's axes and not the box's, and the angle has the other sign.
     """
 
-    if TYPE_CHECKING:  # a list here
+    if TYPE_CHECKING:  # a list of five here
         weights: Any
 
     def __init__(
@@ -75,86 +93,150 @@ class OrientedCoder(BoxCoder):
     ) -> None:
         super().__init__(preset, width=5, box_width=5)
         self.weights = [*self.weights, float(turn_weight or self.weights[0])]
-        self.as_detectron2, self.is_oriented = as_detectron2, True  # see "Note: markers" in stage.py
+        self.as_detectron2 = as_detectron2
+        self.is_oriented = True
 
     def encode(self, references: Tensor, boxes: Tensor) -> Tensor:
-        relative = torch.cat([boxes[:, :4], boxes[:, 4:].fmod(180.0) - references[:, 4:].fmod(180.0)], dim=1)
-        (width, height, turn), shift = _from_angle(relative, -45.0), boxes[:, :2] - references[:, :2]
+        relative_angle = boxes[:, 4:].fmod(180.0) - references[:, 4:].fmod(180.0)
+        width, height, rotation = _wrap_angle(torch.cat([boxes[:, :4], relative_angle], dim=1), -45.0)
+        shift = boxes[:, :2] - references[:, :2]
         if not self.as_detectron2:
-            shift, turn = turned(shift, -references[:, 4]), -turn
+            shift = turned(shift, -references[:, 4])
+            rotation = -rotation
         sides = references[:, 2:4]
-        offsets = [shift / sides, (torch.stack([width, height], dim=1) / sides).log(), turn.deg2rad()[:, None]]
-        return torch.cat(offsets, dim=1) * constants(self.weights, references)
+        log_scale = (torch.stack([width, height], dim=1) / sides).log()
+        offsets = torch.cat([shift / sides, log_scale, rotation.deg2rad()[:, None]], dim=1)
+        return offsets * constant_vector(self.weights, references)
 
     def decode(self, references: Tensor, deltas: Tensor) -> Tensor:
-        offsets, sides, angle = deltas / constants(self.weights, deltas), references[:, 2:4], references[:, 4]
-        shift, turn = offsets[:, :2] * sides, offsets[:, 4] * (180 / math.pi)
+        offsets = deltas / constant_vector(self.weights, deltas)
+        sides = references[:, 2:4]
+        angle = references[:, 4]
+        shift = offsets[:, :2] * sides
+        rotation = offsets[:, 4] * (180 / math.pi)
         log_scale = offsets[:, 2:4].clamp(max=self.max_log_scale)
         if not self.as_detectron2:
-            shift, turn, log_scale = turned(shift, angle), -turn, log_scale.clamp(min=-self.max_log_scale)
-        return torch.cat(
-            [references[:, :2] + shift, sides * log_scale.exp(), (angle.fmod(360.0) + turn)[:, None]], dim=1
-        )
+            shift = turned(shift, angle)
+            rotation = -rotation
+            log_scale = log_scale.clamp(min=-self.max_log_scale)
+        new_angle = angle.fmod(360.0) + rotation
+        return torch.cat([references[:, :2] + shift, sides * log_scale.exp(), new_angle[:, None]], dim=1)
 
     def clip(self, boxes: Tensor, image_sizes: Tensor) -> Tensor:
+        """Moves each box's centre into its image."""
         centre = torch.minimum(boxes[:, :2].clamp(min=0.0), image_sizes.float().flip(1) - 1)
         return by_long_side(torch.cat([centre, boxes[:, 2:]], dim=1))
 
     def has_size(self, boxes: Tensor) -> Tensor:
         return (boxes[:, 2:4] > 0).all(1)
 
+    def nms_from_scores(
+        self,
+        predictions: BoxPredictions,
+        scores: Tensor,
+        count: Tensor,
+        image_sizes: Tensor,
+        limits: Limits,
+        background_last: bool,
+    ) -> Detections:
+        """Decodes the boxes and runs rotated NMS, in one op."""
+        return select_oriented_detections(
+            predictions.padded_rois,
+            count,
+            image_sizes,
+            scores,
+            predictions.deltas[predictions.position],
+            limits.score_threshold,
+            limits.iou_threshold,
+            self.weights,
+            limits.max_detections,
+            limits.across_classes,
+            background_last,
+            self.max_log_scale,
+            limits.min_size,
+            self.as_detectron2,
+        )
+
 
 class MidpointCoder(nn.Module):
-    """The deltas of `roihead.ops.select_oriented_proposals`: Oriented R-CNN's (Xie et al., 2021)."""
+    """Encodes the deltas of `roihead.ops.select_oriented_proposals`, from Oriented R-CNN (Xie et al., 2021)."""
+
+    __constants__ = ("is_oriented",)  # see "Note: conditions in TorchScript" in stage.py
 
     def __init__(self, weights: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0, 2.0, 2.0)) -> None:
         super().__init__()
-        self.weights, self.width, self.box_width = [float(weight) for weight in weights], 6, 5
-        self.max_log_scale, self.as_detectron2, self.is_oriented = TORCHVISION.max_log_scale, False, True
+        self.weights = [float(weight) for weight in weights]
+        self.width = 6
+        self.box_width = 5
+        self.max_log_scale = TORCHVISION.max_log_scale
+        self.as_detectron2 = False
+        self.is_oriented = True
 
     def encode(self, anchors: Tensor, boxes: Tensor) -> Tensor:
-        """From upright `anchors` [K, 4] to `boxes` [K, 5]."""
-        width, height, angle = _from_angle(boxes, -90.0)
+        """Returns the deltas [K, 6] that lead from upright `anchors` [K, 4] to rotated `boxes` [K, 5]."""
+        width, height, angle = _wrap_angle(boxes, -90.0)
         cos, sin = _cos_and_sin(-angle)
-        hull = torch.stack([width * cos + height * sin, width * sin + height * cos], dim=1)
-        # How far the top corner is to the right of the centre, and the right one below it.
-        slides = torch.stack([height * sin - width * cos, width * sin - height * cos], dim=1) / 2
-        sides = anchors[:, 2:] - anchors[:, :2]
-        offsets = [(boxes[:, :2] - anchors[:, :2]) / sides - 0.5, (hull / sides).log(), slides / hull]
-        return torch.cat(offsets, dim=1) * constants(self.weights, anchors)
+        enclosing_size = torch.stack([width * cos + height * sin, width * sin + height * cos], dim=1)
+        # How far the top corner is to the right of the centre, and the right corner below it.
+        corner_offsets = torch.stack([height * sin - width * cos, width * sin - height * cos], dim=1) / 2
+        anchor_size = anchors[:, 2:] - anchors[:, :2]
+        shift = (boxes[:, :2] - anchors[:, :2]) / anchor_size - 0.5
+        offsets = torch.cat([shift, (enclosing_size / anchor_size).log(), corner_offsets / enclosing_size], dim=1)
+        return offsets * constant_vector(self.weights, anchors)
 
 
 class RotatedIoULoss(nn.Module):
-    """Compares oriented boxes [K, 5]: `weight` times one minus their IoU. Boxes that are apart get no gradient."""
+    """Compares rotated boxes [K, 5]: `weight` times one minus their IoU. Boxes that are apart get no gradient."""
 
     def __init__(self, weight: float = 1.0) -> None:
         super().__init__()
-        self.weight, self.takes_boxes = float(weight), True
+        self.weight = float(weight)
+        self.takes_boxes = True  # as in IoULoss
 
     def forward(self, predicted: Tensor, wanted: Tensor) -> Tensor:
-        """By the integral of csrc/kernels/rotated_iou, in the frame of `wanted`, with a column for each edge."""
-        own, other = predicted.double(), wanted.double()
-        first, second = own[:, 2:4] / 2, torch.cat([own[:, 2:3], -own[:, 3:4]], dim=1) / 2
-        turn = own[:, 4:].fmod(360.0) - other[:, 4:].fmod(360.0)
-        start = turned(own[:, :2] - other[:, :2], -other[:, 4])[:, None]
-        start = start + turned(torch.stack([first, second, -first, -second], dim=1), turn)
-        x0, y0, (x1, y1) = start[:, :, 0], start[:, :, 1], start.roll(-1, 1).unbind(2)
-        across, down = other[:, 2:3] / 2, other[:, 3:4] / 2
-        begin, end = _within(x0, across), _within(x1, across)
-        slope = _ratio(y1 - y0, x1 - x0, torch.zeros_like(x0))
-        a, b = y0 + slope * (begin - x0), y1 + slope * (end - x1)
-        low, high = _within(a, down), _within(b, down)
-        mean = _ratio(high * (b - high / 2) - low * (a - low / 2), b - a, (low + high) / 2)
-        shared = ((end - begin) * mean).sum(1).abs()
-        union = own[:, 2] * own[:, 3] + other[:, 2] * other[:, 3] - shared
-        return (self.weight * (1 - shared / union.clamp(min=1e-30))).to(predicted.dtype)
+        boxes = predicted.double()
+        targets = wanted.double()
+        intersection = _intersection_area(boxes, targets)
+        union = boxes[:, 2] * boxes[:, 3] + targets[:, 2] * targets[:, 3] - intersection
+        return (self.weight * (1 - intersection / union.clamp(min=1e-30))).to(predicted.dtype)
 
 
-def _within(values: Tensor, bound: Tensor) -> Tensor:
+def _intersection_area(boxes: Tensor, targets: Tensor) -> Tensor:
+    """Returns the area [K] that each box shares with its target, by the integral of csrc/kernels/rotated_iou.
+
+    In the target's frame, the target is upright and centred. There the area is the integral of y along the box's
+    outline, with both x and y clamped to the target.
+    """
+    diagonal = boxes[:, 2:4] / 2
+    other_diagonal = torch.cat([boxes[:, 2:3], -boxes[:, 3:4]], dim=1) / 2
+    relative_angle = boxes[:, 4:].fmod(360.0) - targets[:, 4:].fmod(360.0)
+    centre = turned(boxes[:, :2] - targets[:, :2], -targets[:, 4])[:, None]
+    corners = torch.stack([diagonal, other_diagonal, -diagonal, -other_diagonal], dim=1)
+    corners = centre + turned(corners, relative_angle)
+
+    # Each of the following is [K, 4], with a column for each edge from (x0, y0) to (x1, y1).
+    x0, y0 = corners.unbind(2)
+    x1, y1 = corners.roll(-1, 1).unbind(2)
+    half_width = targets[:, 2:3] / 2
+    half_height = targets[:, 3:4] / 2
+    start_x = _clamp_symmetric(x0, half_width)
+    end_x = _clamp_symmetric(x1, half_width)
+    slope = _safe_divide(y1 - y0, x1 - x0, torch.zeros_like(x0))
+    start_y = y0 + slope * (start_x - x0)
+    end_y = y1 + slope * (end_x - x1)
+    start_clamped = _clamp_symmetric(start_y, half_height)
+    end_clamped = _clamp_symmetric(end_y, half_height)
+    # The antiderivative of clamp(y) is clamp(y) * (y - clamp(y) / 2).
+    integral = end_clamped * (end_y - end_clamped / 2) - start_clamped * (start_y - start_clamped / 2)
+    mean_y = _safe_divide(integral, end_y - start_y, (start_clamped + end_clamped) / 2)
+    return ((end_x - start_x) * mean_y).sum(1).abs()
+
+
+def _clamp_symmetric(values: Tensor, bound: Tensor) -> Tensor:
     return torch.minimum(torch.maximum(values, -bound), bound)
 
 
-def _ratio(top: Tensor, bottom: Tensor, otherwise: Tensor) -> Tensor:
-    """It never divides by nothing, which would spoil the gradient even where it is not chosen."""
-    is_safe = bottom.abs() > 1e-7
-    return torch.where(is_safe, top / torch.where(is_safe, bottom, 1.0), otherwise)
+def _safe_divide(numerator: Tensor, denominator: Tensor, fallback: Tensor) -> Tensor:
+    """Divides, or returns `fallback` near zero. Dividing there would spoil the gradient even if it were not chosen."""
+    is_safe = denominator.abs() > 1e-7
+    return torch.where(is_safe, numerator / torch.where(is_safe, denominator, 1.0), fallback)

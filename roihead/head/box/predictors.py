@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .layers import init_predictor
+
 
 class ClassAndBox(nn.Module):
-    """From [K, features] to logits [K, classes + 1] and deltas.
+    """Predicts logits [K, classes + 1] and deltas from [K, features].
 
     Args:
         background_logits: how many `cls_score` has for the background. A sigmoid classifier needs none. Seesaw's has
@@ -30,17 +32,18 @@ class ClassAndBox(nn.Module):
         super().__init__()
         self.cls_score = classifier(features - box_features, classes + background_logits)
         self.bbox_pred = nn.Linear(box_features or features, width if class_agnostic else width * classes)
-        self.background_logits, self.box_features = background_logits, box_features
-        for layer, spread in ((self.cls_score, 0.01), (self.bbox_pred, 0.001)):
-            nn.init.normal_(layer.weight, std=spread)
-            nn.init.zeros_(layer.bias)
+        self.background_logits = background_logits
+        self.box_features = box_features
+        init_predictor(self.cls_score, self.bbox_pred)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         x = x.flatten(1)
         if self.box_features > 0:
-            logits, deltas = self.cls_score(x[:, self.box_features :]), self.bbox_pred(x[:, : self.box_features])
+            logits = self.cls_score(x[:, self.box_features :])
+            deltas = self.bbox_pred(x[:, : self.box_features])
         else:
-            logits, deltas = self.cls_score(x), self.bbox_pred(x)
+            logits = self.cls_score(x)
+            deltas = self.bbox_pred(x)
         if self.background_logits == 0:
             logits = functional.pad(logits, [0, 1])
         elif self.background_logits == 2:
@@ -48,10 +51,11 @@ class ClassAndBox(nn.Module):
         return logits, deltas
 
 
-def _unit(x: Tensor, power: float, eps: float) -> Tensor:
-    """In fp32, since squares overflow fp16."""
-    wide = x.float()
-    return (wide / (wide.square().sum(1, keepdim=True).clamp(min=1e-30).pow(power / 2) + eps)).to(x.dtype)
+def _normalise(values: Tensor, power: float, eps: float) -> Tensor:
+    """Divides by the norm over the channels, raised to `power`. It works in fp32, since squares overflow fp16."""
+    values_fp32 = values.float()
+    squared_norm = values_fp32.square().sum(1, keepdim=True).clamp(min=1e-30)
+    return (values_fp32 / (squared_norm.pow(power / 2) + eps)).to(values.dtype)
 
 
 class NormalisedLinear(nn.Linear):
@@ -59,20 +63,26 @@ class NormalisedLinear(nn.Linear):
 
     def __init__(self, *sizes: Any, temperature: float, power: float, eps: float) -> None:
         super().__init__(*sizes)
-        self.temperature, self.power, self.eps = temperature, power, eps
+        self.temperature = temperature
+        self.power = power
+        self.eps = eps
 
     def forward(self, input: Tensor) -> Tensor:
-        x, weight = _unit(input, self.power, self.eps), _unit(self.weight, self.power, self.eps)
+        x = _normalise(input, self.power, self.eps)
+        weight = _normalise(self.weight, self.power, self.eps)
         return functional.linear(x * self.temperature, weight, self.bias)
 
 
 class NormalisedConv2d(nn.Conv2d):
-    """`NormalisedLinear` at each pixel."""
+    """Applies `NormalisedLinear` at each pixel."""
 
     def __init__(self, in_width: int, width: int, *, temperature: float, power: float, eps: float) -> None:
         super().__init__(in_width, width, 1)
-        self.temperature, self.power, self.eps = temperature, power, eps
+        self.temperature = temperature
+        self.power = power
+        self.eps = eps
 
     def forward(self, input: Tensor) -> Tensor:
-        x, weight = _unit(input, self.power, self.eps), _unit(self.weight, self.power, self.eps)
+        x = _normalise(input, self.power, self.eps)
+        weight = _normalise(self.weight, self.power, self.eps)
         return functional.conv2d(x * self.temperature, weight, self.bias)

@@ -5,35 +5,27 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ...ops import Detections, multiclass_nms, select_detections, select_oriented_detections
+from ...ops import Detections
 from ...ops.presets import Preset
 from ..losses.classifier import Classifier
+from ..losses.regression import SmoothL1Loss
+from ..resizing import resize_for_classes, resize_layer
 from ..sampling.samples import Samples
-from .coder import BoxCoder
-from .layers import BoxLoss, deltas_of
+from .coder import BoxCoder, BoxPredictions
+from .layers import DELTA_WEIGHT_STD, BoxLoss, select_class_deltas
+from .oriented import OrientedCoder
 from .suppression import Limits
 
-LossOfBoxes = Callable[[Tensor, Tensor, Samples], dict[str, Tensor]]
+BoxLossFunction = Callable[[Tensor, Tensor, Samples], dict[str, Tensor]]
 
-# Note: markers
-# TorchScript compiles both sides of an `if`, unless it tests `hasattr`, `is None` or a constant. So where parts differ
-# in what they can be asked, an attribute marks them. `is_stock` marks a part whose behaviour no subclass has changed.
-
-
-class Scored(NamedTuple):
-    """What the last stage makes of N real proposals."""
-
-    boxes: Tensor  # [N, 4]: those that it pooled
-    slots: Tensor  # [B, R, 4]: the same in their slots
-    position: Tensor  # [B, R] int64: each slot's row among the N
-    vectors: Tensor  # [N, ...]
-    logits: Tensor  # [N, num_classes]
-    deltas: Tensor  # [N, 4 * n]
-    is_vote: bool  # whether `logits` are in fact the logarithms of a cascade's mean scores
+# Note: conditions in TorchScript
+# TorchScript compiles both sides of an `if`, unless it tests `is None`, `hasattr`, or an attribute that its module
+# lists in `__constants__`. So a flag that guards code which only some heads can compile is such a constant. Where a
+# part may be any module of the user's, no base class can declare the flag, and `hasattr` is the only test that scripts.
 
 
-class Trained(NamedTuple):
-    """What the stages make of a training step. Change nothing within it, since TorchScript would not notice."""
+class StageResults(NamedTuple):
+    """What the branches need from the stages' training step. Change nothing within it: a script would not notice."""
 
     samples: list[Samples]  # each stage's
     logits: Tensor  # the first stage's
@@ -41,123 +33,103 @@ class Trained(NamedTuple):
 
 
 class Stage(nn.Module):
-    """A coder, a classifier and the loss that trains both. Replacing one of them keeps the others in step."""
+    """Holds a coder, a classifier and the loss that uses both. Replacing one of them keeps the others in step."""
 
     if TYPE_CHECKING:  # modules, whose exact types TorchScript must infer from each instance
         coder: BoxCoder
         classifier: Classifier
         box_loss: Any
+        box_predictor: Any
         background_last: bool
 
-    def _set_rules(
+    def _init_stage(
         self,
         preset: Preset,
         coder: BoxCoder | None,
         classifier: Classifier | None,
         regression_loss: nn.Module | None,
-        box_loss: LossOfBoxes | None,
+        box_loss: BoxLossFunction | None,
     ) -> None:
         if box_loss is not None and regression_loss is not None:
             raise ValueError("box_loss would replace regression_loss. Give one of them")
         self.background_last = preset.background_last
-        self.coder, self.classifier = coder or BoxCoder(preset), Classifier()
+        self.coder = coder or BoxCoder(preset)
+        # By `__setattr__`, the classifier within `box_loss` replaces this one, and an explicit one replaces both.
+        self.classifier = Classifier()
         self.box_loss = box_loss or BoxLoss(preset, coder=self.coder, regression_loss=regression_loss)
         if classifier is not None:
             self.classifier = classifier
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "box_loss" and isinstance(value, nn.Module):
-            for part in value.modules():
-                if isinstance(part, BoxLoss) and _conventions(part) != _conventions(self):
+        if name == "box_loss":
+            for loss in _modules_of_type(value, BoxLoss):
+                if _describe_conventions(loss) != _describe_conventions(self):
                     raise ValueError(
-                        f"the BoxLoss has {_conventions(part)}, but its stage has {_conventions(self)}. Give both the "
-                        "same preset and coder"
+                        f"the BoxLoss has {_describe_conventions(loss)}, but its stage has "
+                        f"{_describe_conventions(self)}. Give both the same preset and coder"
                     )
-                if isinstance(part, Classifier):
-                    super().__setattr__("classifier", part)
-        elif name in ("coder", "classifier") and isinstance(loss := getattr(self, "box_loss", None), nn.Module):
-            for part in [part for part in loss.modules() if isinstance(part, BoxLoss)]:
-                setattr(part, name, value)
+            for classifier in _modules_of_type(value, Classifier):
+                super().__setattr__("classifier", classifier)
+        elif name in ("coder", "classifier"):
+            for loss in _modules_of_type(getattr(self, "box_loss", None), BoxLoss):
+                setattr(loss, name, value)
         super().__setattr__(name, value)
 
+    def _set_stage_classes(self, old_classes: int, new_classes: int) -> None:
+        """Resizes a predictor whose layers have torchvision's names, and resets the classifier."""
+        cls_score = getattr(self.box_predictor, "cls_score", None)
+        bbox_pred = getattr(self.box_predictor, "bbox_pred", None)
+        resize_for_classes(cls_score, old_classes, new_classes, may_be_agnostic=False)
+        resize_for_classes(bbox_pred, old_classes, new_classes, outputs_per_class=self.coder.width)
+        self.classifier.set_classes(new_classes)
+
+    def _make_stage_oriented(self) -> None:
+        bbox_pred = self.box_predictor.bbox_pred
+        boxes_per_roi = bbox_pred.out_features // self.coder.width
+        self.coder = OrientedCoder(Preset(coder_weights=self.coder.weights))
+        self.box_loss.regression_loss = SmoothL1Loss()
+        resize_layer(bbox_pred, boxes_per_roi * self.coder.width, DELTA_WEIGHT_STD)
+
     def _refine(self, boxes: Tensor, logits: Tensor, deltas: Tensor, image_sizes: Tensor) -> Tensor:
-        """[K, 4], without gradient: each box as moved for its most likely class but the background."""
-        best = logits[:, :-1].argmax(1) if self.background_last else logits[:, 1:].argmax(1) + 1
-        own = deltas_of(deltas.detach().float(), best, self.coder.width)
-        return self.coder.clip(self.coder.decode(boxes, own), image_sizes)
+        """Moves each box by the deltas of its most likely foreground class. The result [K, 4] has no gradient."""
+        labels = logits[:, :-1].argmax(1) if self.background_last else logits[:, 1:].argmax(1) + 1
+        class_deltas = select_class_deltas(deltas.detach().float(), labels, self.coder.width)
+        return self.coder.clip(self.coder.decode(boxes, class_deltas), image_sizes)
 
-    def _scores(self, scored: Scored, background: int) -> Tensor:
-        """[N, num_classes]."""
-        logits = scored.logits.detach().float()
-        return logits.exp() if scored.is_vote else self.classifier.scores(logits, background)
+    def _class_scores(self, predictions: BoxPredictions, background: int) -> Tensor:
+        """Returns the scores [N, num_classes] of the real proposals."""
+        logits = predictions.logits.detach().float()
+        return logits.exp() if predictions.are_log_scores else self.classifier.scores(logits, background)
 
-    def _decoded(self, scored: Scored, background: int) -> tuple[Tensor, Tensor]:
-        """The boxes and the scores that a suppression takes."""
-        deltas, width = scored.deltas.detach().float(), self.coder.width
-        references = scored.boxes.unsqueeze(1).expand(-1, deltas.size(1) // width, -1)
-        boxes = self.coder.decode(references.reshape(-1, self.coder.box_width), deltas.reshape(-1, width))
-        boxes = boxes.reshape_as(references)
-        return boxes[scored.position], self._scores(scored, background)[scored.position]
+    def _boxes_and_scores(self, predictions: BoxPredictions, background: int) -> tuple[Tensor, Tensor]:
+        """Returns the padded boxes and scores that a suppression takes."""
+        boxes = self.coder.decode_all_classes(predictions)
+        return boxes, self._class_scores(predictions, background)[predictions.position]
 
-    def _hard_nms(self, scored: Scored, count: Tensor, image_sizes: Tensor, limits: Limits) -> Detections:
-        if hasattr(self.coder, "is_oriented"):
-            return select_oriented_detections(
-                scored.slots,
-                count,
-                image_sizes,
-                self._scores(scored, limits.background)[scored.position],
-                scored.deltas[scored.position],
-                limits.score_threshold,
-                limits.iou_threshold,
-                self.coder.weights,  # type: ignore[arg-type]
-                limits.max_detections,
-                limits.across_classes,
-                self.background_last,
-                self.coder.max_log_scale,
-                limits.min_size,
-                self.coder.as_detectron2,  # type: ignore[arg-type]
-            )
-        elif hasattr(self.coder, "is_stock") and hasattr(self.classifier, "is_stock"):  # then one op does it all
-            return select_detections(
-                scored.slots,
-                count,
-                image_sizes,
-                scored.logits[scored.position],
-                scored.deltas[scored.position],
-                limits.score_threshold,
-                limits.iou_threshold,
-                limits.max_detections,
-                limits.across_classes,
-                self.background_last,
-                self.coder.weights,
-                self.coder.means,
-                self.coder.max_log_scale,
-                self.coder.clamp_both_signs,
-                limits.min_size,
-            )
+    def _hard_nms(self, predictions: BoxPredictions, count: Tensor, image_sizes: Tensor, limits: Limits) -> Detections:
+        if self.coder.has_fused_nms and self.classifier.is_softmax:
+            return self.coder.nms_from_logits(predictions, count, image_sizes, limits, self.background_last)
         else:
-            boxes, scores = self._decoded(scored, limits.background)
-            return multiclass_nms(
-                boxes,
-                scores,
-                count,
-                image_sizes,
-                limits.score_threshold,
-                limits.iou_threshold,
-                limits.max_detections,
-                limits.background,
-                limits.across_classes,
-                min_size=limits.min_size,
-            )
+            scores = self._class_scores(predictions, limits.background)[predictions.position]
+            return self.coder.nms_from_scores(predictions, scores, count, image_sizes, limits, self.background_last)
 
 
-def _conventions(owner: Stage | BoxLoss) -> str:
-    coder, place = owner.coder, "last" if owner.background_last else "first"
+def _modules_of_type(part: object, module_type: type[nn.Module]) -> list[Any]:
+    """Returns the modules of this type within `part`, itself included. A function or None has none."""
+    if not isinstance(part, nn.Module):
+        return []
+    return [module for module in part.modules() if isinstance(module, module_type)]
+
+
+def _describe_conventions(owner: Stage | BoxLoss) -> str:
+    coder = owner.coder
+    place = "last" if owner.background_last else "first"
     return f"a {type(coder).__name__} with weights {coder.weights} and means {coder.means}, and the background {place}"
 
 
-def add_losses(losses: dict[str, Tensor], more: dict[str, Tensor], owner: str) -> None:
-    for name, loss in more.items():
+def add_losses(losses: dict[str, Tensor], new_losses: dict[str, Tensor], owner: str) -> None:
+    """Adds `new_losses` to `losses`, and refuses a name that is taken. `owner` names their source in the error."""
+    for name, loss in new_losses.items():
         if name in losses:
             raise ValueError(f"{owner} gives a '{name}', and so does another part of the model. Rename yours")
         losses[name] = loss

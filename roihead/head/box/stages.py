@@ -1,6 +1,5 @@
-"""The part of `RoIHead` that runs its box stages: its own layers as the first, and then any cascade's."""
+"""The part of `RoIHead` that runs its box stages: the head's layers as the first stage, and then any cascade's."""
 
-import functools
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,22 +11,26 @@ from ...ops import Detections, valid_rows
 from ...ops.padding import Rows, real_slots, valid_rows_of_any_width
 from ...ops.presets import Preset
 from ..probe import probe
-from ..sampling.samples import Samples, candidates, gather_samples, into_images, real_rows
+from ..sampling.samples import Samples, candidate_boxes, gather_samples, pad_by_image, real_rows
 from ..targets import GroundTruth
-from .cascade import CascadeStage, scale_gradient, usual_stages
-from .layers import BoxLayers, BoxLoss, at_least_fp32, usual_predictor
-from .stage import Scored, Stage, Trained, add_losses
+from ..tensors import at_least_fp32
+from .cascade import CascadeStage, default_stages, scale_gradient
+from .coder import BoxPredictions
+from .layers import BoxLayers, BoxLoss, default_predictor
+from .stage import Stage, StageResults, add_losses
 from .suppression import Limits, Suppression
+
+# A softmax loss has a gradient that sums to 0 over each row. A sum above this share of its magnitude is no rounding.
+_MAX_SOFTMAX_GRADIENT_SUM = 0.1
 
 
 class BoxStages(Stage):
-    """`hasattr(self.cascade, "0")` asks whether there is a cascade, as TorchScript can settle while compiling."""
+    """Goes from proposals to detections, or to the box losses. It is a mixin of `RoIHead`."""
 
     if TYPE_CHECKING:  # modules or None, whose exact types TorchScript must infer from each instance
         box_roi_pool: Any
         box_head: Any
         relation: Any
-        box_predictor: Any
         cascade: Any
         sampler: Any
         suppression: Any
@@ -37,16 +40,17 @@ class BoxStages(Stage):
         nms_thresh: float
         detections_per_img: int
         nms_across_classes: bool
-        min_size: float
-        average_logits: bool
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name == "box_predictor" and isinstance(getattr(value, "cls_score", None), nn.Linear):
+        if name == "cascade":
+            self._has_cascade = len(value) > 0
+        elif name == "box_predictor" and isinstance(getattr(value, "cls_score", None), nn.Linear):
             # Swapping the predictor is how fine-tuning usually starts.
-            self.num_classes = value.cls_score.out_features + 1 - getattr(value, "background_logits", 1)
+            foreground_classes = value.cls_score.out_features - getattr(value, "background_logits", 1)
+            self.num_classes = foreground_classes + 1
 
-    def _add_stages(
+    def _init_box_layers(
         self,
         pool: nn.Module,
         head: nn.Module | None,
@@ -56,27 +60,36 @@ class BoxStages(Stage):
         suppression: nn.Module | None,
         preset: Preset,
     ) -> None:
-        """The layers that are not given are the usual ones, sized to fit."""
-        classes, run = (
-            self.num_classes,
-            functools.partial(probe, pool, channels=self.in_channels, box_width=self.coder.box_width),
-        )
+        """Adds the layers of all stages. Those that are None become the default ones, sized to fit."""
+        num_classes = self.num_classes
+
+        def output_of(*layers: nn.Module) -> Any:
+            return probe(pool, layers, self.in_channels, self.coder.box_width)
+
         if head is None:
-            head = BoxLayers(run([]).numel())
+            head = BoxLayers(output_of().numel())
         if predictor is None:
-            predictor = usual_predictor(run([head]).numel(), classes, bool(cascade), self.coder, self.classifier)
-        if (columns := run([head, predictor])[0].size(1)) != classes:
-            raise ValueError(f"box_predictor gives {columns} logits, but num_classes is {classes}")
-        if isinstance(cascade, bool):
-            cascade = usual_stages(self, run([]).numel(), classes, preset) if cascade else []
-        labels = suppression.labels if isinstance(suppression, Suppression) else None
-        if labels is not None and not all(0 <= label < classes and label != self._background() for label in labels):
-            raise ValueError(
-                f"class_thresholds has the labels {labels.tolist()}, but num_classes is {classes}, and "
-                f"{self._background()} is the background"
+            in_features = output_of(head).numel()
+            predictor = default_predictor(
+                in_features, num_classes, self.coder, self.classifier, class_agnostic=bool(cascade)
             )
-        self.box_roi_pool, self.box_head, self.relation, self.box_predictor = pool, head, relation, predictor
-        self.cascade, self.suppression = nn.ModuleList(cascade), suppression
+        logits = output_of(head, predictor)[0]
+        if logits.size(1) != num_classes:
+            raise ValueError(f"box_predictor gives {logits.size(1)} logits, but num_classes is {num_classes}")
+        if isinstance(cascade, bool):
+            cascade = default_stages(self, output_of().numel(), num_classes, preset) if cascade else []
+        if isinstance(suppression, Suppression):
+            suppression.check_labels(num_classes, self._background())
+
+        self.box_roi_pool = pool
+        self.box_head = head
+        self.relation = relation
+        self.box_predictor = predictor
+        self.cascade = nn.ModuleList(cascade)
+        self.suppression = suppression
+        self.min_size = float(preset.min_size)
+        self.average_logits = preset.average_logits
+        self._has_checked_activation = False
 
     def _background(self) -> int:
         return self.num_classes - 1 if self.background_last else 0
@@ -84,63 +97,91 @@ class BoxStages(Stage):
     def _valid_rows(self, boxes: Tensor, count: Tensor) -> Rows:
         return valid_rows(boxes, count) if self.coder.box_width == 4 else valid_rows_of_any_width(boxes, count)
 
-    def _score(self, features: list[Tensor], proposals: Tensor, count: Tensor, image_sizes: Tensor) -> Scored:
+    # Inference
+
+    def _predict_boxes(
+        self, features: list[Tensor], proposals: Tensor, count: Tensor, image_sizes: Tensor
+    ) -> BoxPredictions:
+        """Runs every stage on the real proposals."""
         rows = self._valid_rows(proposals, count)
-        boxes, position = rows.boxes, rows.position.long()
-        x = self.box_head(self.box_roi_pool(features, boxes, rows.image_index))
+        position = rows.position.long()
+        roi_features = self.box_head(self.box_roi_pool(features, rows.boxes, rows.image_index))
         if self.relation is not None:
-            related = self.relation(x.flatten(1)[position], proposals, count).flatten(0, 1)
-            spare = torch.zeros_like(x[:1].flatten(1))  # there may be no slots at all
-            x = torch.cat([related, spare])[rows.slot.long()]
-        logits, deltas = self.box_predictor(x)
-        if hasattr(self.cascade, "0"):
-            sizes, background = image_sizes.index_select(0, rows.image_index), self._background()
-            total = logits.float() if self.average_logits else self.classifier.scores(logits.float(), background)
-            refined = self._refine(boxes, logits, deltas, sizes)
-            for index, stage in enumerate(self.cascade):
-                boxes, x = refined, self.box_roi_pool(features, refined, rows.image_index)
-                logits, deltas = stage(x)
-                if not torch.jit.is_scripting():
-                    _check_classes(logits.size(1), total.size(1), index)
-                vote = logits.float() if self.average_logits else stage.classifier.scores(logits.float(), background)
-                total = total + vote
-                if index + 1 < len(self.cascade):
-                    refined = stage._refine(boxes, logits, deltas, sizes)
-            mean = total / (1 + len(self.cascade))
-            logits = mean if self.average_logits else mean.log()
-            return Scored(boxes, boxes[position], position, x, logits, deltas, not self.average_logits)
-        else:
-            return Scored(boxes, proposals, position, x, logits, deltas, False)
+            related = self.relation(roi_features.flatten(1)[position], proposals, count).flatten(0, 1)
+            spare_row = torch.zeros_like(roi_features[:1].flatten(1))  # there may be no slots at all
+            roi_features = torch.cat([related, spare_row])[rows.slot.long()]
+        logits, deltas = self.box_predictor(roi_features)
+        predictions = BoxPredictions(rows.boxes, proposals, position, roi_features, logits, deltas, False)
+        if self._has_cascade:
+            predictions = self._predict_cascade(features, predictions, rows.image_index, image_sizes)
+        return predictions
 
-    def _select(
-        self, scored: Scored, count: Tensor, image_sizes: Tensor, thresholds: tuple[Tensor, Tensor] | None
-    ) -> Detections:
-        if thresholds is None:
-            thresholds = _threshold(self.score_thresh, count), _threshold(self.nms_thresh, count)
-        background, most = self._background(), self.detections_per_img
-        limits = Limits(thresholds[0], thresholds[1], most, background, self.nms_across_classes, self.min_size)
-        if self.suppression is not None:
-            if hasattr(self.cascade, "0"):
-                boxes, scores = self.cascade[-1]._decoded(scored, background)
+    def _predict_cascade(
+        self, features: list[Tensor], first: BoxPredictions, image_index: Tensor, image_sizes: Tensor
+    ) -> BoxPredictions:
+        """Runs the later stages. Returns the last stage's boxes, with the mean of all stages' logits or scores."""
+        sizes = image_sizes.index_select(0, image_index)
+        background = self._background()
+        rois = first.rois
+        pooled = first.roi_features
+        deltas = first.deltas
+        total = first.logits.float()
+        if not self.average_logits:
+            total = self.classifier.scores(total, background)
+        refined = self._refine(rois, first.logits, deltas, sizes)
+        for index, stage in enumerate(self.cascade):
+            rois = refined
+            pooled = self.box_roi_pool(features, rois, image_index)
+            logits, deltas = stage(pooled)
+            if not torch.jit.is_scripting():  # the ONNX exporter cannot follow this check in a script
+                _check_stage_classes(logits.size(1), total.size(1), index)
+            if self.average_logits:
+                total = total + logits.float()
             else:
-                boxes, scores = self._decoded(scored, background)
-            found: Detections = self.suppression(boxes, scores, count, image_sizes, limits)
-        elif hasattr(self.cascade, "0"):
-            found = self.cascade[-1]._hard_nms(scored, count, image_sizes, limits)
-        else:
-            found = self._hard_nms(scored, count, image_sizes, limits)
-        return found
+                total = total + stage.classifier.scores(logits.float(), background)
+            if index + 1 < len(self.cascade):
+                refined = stage._refine(rois, logits, deltas, sizes)
+        mean = total / (1 + len(self.cascade))
+        mean_logits = mean if self.average_logits else mean.log()
+        position = first.position
+        return BoxPredictions(rois, rois[position], position, pooled, mean_logits, deltas, not self.average_logits)
 
-    def _details(self, scored: Scored, found: Detections) -> tuple[Tensor, Tensor]:
-        """Each detection's score for every class, and the last box head's output for its RoI."""
-        vectors = scored.vectors
-        if hasattr(self.cascade, "0"):  # a stage's call does not give them, so these are its pooled features
-            vectors = self.cascade[-1].box_head(vectors)
-        spare = torch.zeros_like(found.source[:, :1]).long()  # there may be no slots at all
-        row = torch.cat([scored.position, spare], dim=1).gather(1, found.source.long())
-        real = real_slots(found.count, row.size(1)).unsqueeze(2)
-        scores = self._scores(scored, self._background())
-        return torch.where(real, scores[row], 0.0), torch.where(real, vectors.flatten(1).float()[row], 0.0)
+    def _select_detections(
+        self, predictions: BoxPredictions, count: Tensor, image_sizes: Tensor, thresholds: tuple[Tensor, Tensor] | None
+    ) -> Detections:
+        """Runs the suppression or else hard NMS, with the last stage's coder and classifier."""
+        if thresholds is None:
+            thresholds = _as_tensor(self.score_thresh, count), _as_tensor(self.nms_thresh, count)
+        score_threshold, iou_threshold = thresholds
+        background = self._background()
+        limits = Limits(
+            score_threshold, iou_threshold, self.detections_per_img, background, self.nms_across_classes, self.min_size
+        )
+        # TorchScript cannot hold a module in a variable, so each call is written out for both cases.
+        if self.suppression is not None:
+            if self._has_cascade:
+                boxes, scores = self.cascade[-1]._boxes_and_scores(predictions, background)
+            else:
+                boxes, scores = self._boxes_and_scores(predictions, background)
+            detections: Detections = self.suppression(boxes, scores, count, image_sizes, limits)
+        elif self._has_cascade:
+            detections = self.cascade[-1]._hard_nms(predictions, count, image_sizes, limits)
+        else:
+            detections = self._hard_nms(predictions, count, image_sizes, limits)
+        return detections
+
+    def _detection_details(self, predictions: BoxPredictions, detections: Detections) -> tuple[Tensor, Tensor]:
+        """Returns each detection's score for every class, and the last box head's output for its RoI."""
+        roi_features = predictions.roi_features
+        if self._has_cascade:  # a stage's call does not return its box head's output, so that runs again
+            roi_features = self.cascade[-1].box_head(roi_features)
+        spare_slot = torch.zeros_like(detections.source[:, :1]).long()  # there may be no slots at all
+        row = torch.cat([predictions.position, spare_slot], dim=1).gather(1, detections.source.long())
+        is_real = real_slots(detections.count, row.size(1)).unsqueeze(2)
+        scores = self._class_scores(predictions, self._background())
+        return torch.where(is_real, scores[row], 0.0), torch.where(is_real, roi_features.flatten(1).float()[row], 0.0)
+
+    # Training
 
     def _sample(
         self,
@@ -151,114 +192,121 @@ class BoxStages(Stage):
         regions: Tensor | None,
         padded: bool,
     ) -> Samples:
-        boxes = candidates(proposals, proposal_count, gt)
+        """Draws the first stage's samples from the proposals and the objects' boxes."""
+        boxes = candidate_boxes(proposals, proposal_count, gt)
         if regions is not None:
-            if hasattr(self.sampler, "outside"):
-                boxes = self.sampler.outside(regions, boxes, gt)
-            else:
-                raise ValueError("ignore_boxes need a sampler that is a roihead.head.Sampler")
-        if not hasattr(self.sampler, "is_stock"):
-            image, row, match = self.sampler(boxes, gt)
-        elif hasattr(self.sampler, "needs_losses"):
-            image, row, match = self.sampler(boxes, gt, self._class_losses(features, boxes, gt, padded), padded)
-        else:
-            image, row, match = self.sampler(boxes, gt, None, padded)
-        if not padded:  # an own sampler, or a hook, may give them in any order
-            kept = real_rows(match, image)
-            image, row, match = image[kept].long(), row[kept], match[kept].long()
-        return gather_samples(boxes[image, row], image, match, gt)
+            boxes = self.sampler.outside(regions, boxes, gt)
+        class_losses: Tensor | None = None
+        if self.sampler.needs_losses:
+            class_losses = self._candidate_losses(features, boxes, gt, padded)
+        image_index, row, match = self.sampler(boxes, gt, class_losses, padded)
+        if not padded:  # a custom sampler, or a hook, may return the samples in any order
+            keep = real_rows(match, image_index)
+            image_index = image_index[keep].long()
+            row = row[keep]
+            match = match[keep].long()
+        return gather_samples(boxes[image_index, row], image_index, match, gt)
 
-    def _class_losses(self, features: list[Tensor], boxes: Tensor, gt: GroundTruth, padded: bool) -> Tensor:
-        """[B, N]. It detaches, since under `no_grad` autocast would keep weights that have no gradient."""
-        images, most, match = boxes.size(0), boxes.size(1), self.sampler.matcher(boxes, gt).flatten().long()
-        rows = torch.arange(images * most, device=boxes.device)
-        rows = rows if padded else rows[match >= -1]
-        every = gather_samples(boxes.flatten(0, 1)[rows], rows // most, match[rows], gt)
-        logits, _ = self._predict([level.detach() for level in features], every, images, most)
-        labels, uncounted = torch.where(every.gt_index >= 0, every.gt_labels, self._background()), every.weights < 0
-        losses = self.classifier.weighted_loss(at_least_fp32(logits.detach()), labels, uncounted, self._background())
-        return losses.new_zeros(images * most).index_put([rows], losses[: rows.size(0)]).view(images, most)
+    def _candidate_losses(self, features: list[Tensor], boxes: Tensor, gt: GroundTruth, padded: bool) -> Tensor:
+        """Returns the first stage's classification loss [B, N] for each of `boxes` [B, N, 4], with no gradient."""
+        num_images = boxes.size(0)
+        per_image = boxes.size(1)
+        match = self.sampler.matcher(boxes, gt).flatten().long()
+        rows = torch.arange(num_images * per_image, device=boxes.device)
+        if not padded:
+            rows = rows[match >= -1]
+        samples = gather_samples(boxes.flatten(0, 1)[rows], rows // per_image, match[rows], gt)
+        # It detaches, since under `no_grad` autocast would cache weights that have no gradient.
+        logits, _ = self._run_first_stage([level.detach() for level in features], samples, num_images, per_image)
+        labels = torch.where(samples.gt_index >= 0, samples.gt_labels, self._background())
+        is_real = torch.zeros_like(labels, dtype=torch.bool)  # so that this pass enters no classifier's statistics
+        losses = self.classifier.weighted_loss(at_least_fp32(logits.detach()), labels, is_real, self._background())
+        all_losses = losses.new_zeros(num_images * per_image).index_put([rows], losses[: rows.size(0)])
+        return all_losses.view(num_images, per_image)
 
-    def _predict(self, features: list[Tensor], samples: Samples, images: int, most: int) -> tuple[Tensor, Tensor]:
-        """The first stage's logits and deltas, for at most `most` samples of each image."""
-        x = self.box_head(self._pool_samples(features, samples))
+    def _run_first_stage(
+        self, features: list[Tensor], samples: Samples, num_images: int, max_per_image: int
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the first stage's logits and deltas for the samples."""
+        roi_features = self.box_head(self._pool_samples(features, samples))
         if self.relation is not None:
-            vectors, row = into_images(x.flatten(1), samples, images, most)
-            real = into_images(samples.weights[:, None] > 0, samples, images, most)[0][:, :, 0]
-            # The relation takes an image's real rows first.
-            order = (~real).int().argsort(dim=1, stable=True)
-            boxes = into_images(samples.boxes, samples, images, most)[0]
-            related = self.relation(_rows_of(vectors, order), _rows_of(boxes, order), real.sum(1))
-            x = _rows_of(related, order.argsort(dim=1))[samples.image_index, row]
-        logits, deltas = self.box_predictor(x)
+            padded_features, row = pad_by_image(roi_features.flatten(1), samples, num_images, max_per_image)
+            padded_boxes, _ = pad_by_image(samples.boxes, samples, num_images, max_per_image)
+            is_real, _ = pad_by_image(samples.weights[:, None] > 0, samples, num_images, max_per_image)
+            is_real = is_real[:, :, 0]
+            order = (~is_real).int().argsort(dim=1, stable=True)  # the relation takes an image's real rows first
+            related = self.relation(_reorder(padded_features, order), _reorder(padded_boxes, order), is_real.sum(1))
+            roi_features = _reorder(related, order.argsort(dim=1))[samples.image_index, row]
+        logits, deltas = self.box_predictor(roi_features)
         return logits, deltas
 
     def _pool_samples(self, features: list[Tensor], samples: Samples) -> Tensor:
         pooled: Tensor = self.box_roi_pool(features, samples.boxes, samples.image_index)
-        return scale_gradient(pooled, 1 / (1 + len(self.cascade))) if hasattr(self.cascade, "0") else pooled
+        if self._has_cascade:
+            pooled = scale_gradient(pooled, 1 / (1 + len(self.cascade)))
+        return pooled
 
     def _train_stages(
         self, features: list[Tensor], samples: Samples, image_sizes: Tensor, gt: GroundTruth, padded: bool
-    ) -> tuple[dict[str, Tensor], Trained]:
-        most = samples.boxes.size(0)
-        if hasattr(self.sampler, "is_stock"):
-            most = self.sampler.samples_per_image
-        logits, deltas = self._predict(features, samples, gt.boxes.size(0), most)
-        losses, every, first = self.box_loss(logits, deltas, samples), [samples], logits
+    ) -> tuple[dict[str, Tensor], StageResults]:
+        """Returns the losses of all stages, and what the branches need from them."""
+        max_per_image = self.sampler.samples_per_image if self.sampler.has_fixed_layout else samples.boxes.size(0)
+        first_logits, first_deltas = self._run_first_stage(features, samples, gt.boxes.size(0), max_per_image)
+        losses = self.box_loss(first_logits, first_deltas, samples)
         if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript must skip the whole block
             if not padded and not torch.compiler.is_compiling():
-                self._check_activation(logits, losses)
-        if hasattr(self.cascade, "0"):
-            refined = self._refine(samples.boxes, logits, deltas, image_sizes[samples.image_index])
+                self._check_activation(first_logits, losses)
+
+        samples_by_stage = [samples]
+        if self._has_cascade:
+            refined = self._refine(samples.boxes, first_logits, first_deltas, image_sizes[samples.image_index])
             for index, stage in enumerate(self.cascade):
-                if hasattr(stage, "is_stock"):
-                    samples = stage.rematch(refined, samples, gt, most, padded)
-                else:
-                    samples = stage.rematch(refined, samples, gt, most)
-                every.append(samples)
+                samples = stage.rematch(refined, samples, gt, max_per_image, padded)
+                samples_by_stage.append(samples)
                 logits, deltas = stage(self._pool_samples(features, samples))
-                _check_classes(logits.size(1), first.size(1), index)
+                _check_stage_classes(logits.size(1), first_logits.size(1), index)
+                stage_number = index + 2
                 for name, loss in stage.box_loss(logits, deltas, samples).items():
-                    add_losses(losses, {f"{name}_{index + 2}": loss * stage.loss_weight}, "a cascade stage")
+                    add_losses(losses, {f"{name}_{stage_number}": loss * stage.loss_weight}, "a cascade stage")
                 if index + 1 < len(self.cascade):
                     refined = stage._refine(samples.boxes, logits, deltas, image_sizes[samples.image_index])
-        return losses, Trained(every, first, padded)
+        return losses, StageResults(samples_by_stage, first_logits, padded)
 
-    def _most_foreground(self) -> int:
-        """How many of an image's samples can be."""
-        if hasattr(self.sampler, "is_stock"):
-            return int(self.sampler.samples_per_image * self.sampler.positive_fraction)
-        else:
-            return 0
-
-    def _own_scores(self, logits: Tensor, rows: Tensor, objects: Samples) -> Tensor:
-        """The first stage's score for each of `objects`, which are these `rows` of its samples."""
-        logits = logits.detach().float()[rows if rows.size(0) > 0 else objects.image_index]
-        return self.classifier.scores(logits, self._background()).gather(1, objects.gt_labels[:, None])[:, 0]
+    def _true_class_scores(self, logits: Tensor, rows: Tensor, foreground: Samples) -> Tensor:
+        """Returns the first stage's score for the true class of each `foreground` sample, at these `rows`."""
+        if rows.size(0) == 0:  # then `foreground` is one row of padding, for which any score will do
+            rows = rows.new_zeros(1)
+        scores = self.classifier.scores(logits.detach().float()[rows], self._background())
+        return scores.gather(1, foreground.gt_labels[:, None])[:, 0]
 
     def _check_activation(self, logits: Tensor, losses: dict[str, Tensor]) -> None:
-        """Once for a loss of the user's own. One that suits a softmax ignores a shift of all a row's logits."""
-        is_own = type(self.box_loss) is not BoxLoss and hasattr(self.classifier, "is_stock")
-        total = sum(loss.sum() for loss in losses.values()) if is_own and not vars(self).get("_is_checked") else None
-        if isinstance(total, Tensor) and total.requires_grad and logits.requires_grad:
-            self._is_checked = True
-            [grad] = torch.autograd.grad(total, logits, retain_graph=True, materialize_grads=True)
-            if grad.float().sum(1).abs().sum() > 0.1 * grad.float().abs().sum():
-                warnings.warn(
-                    "box_loss is no softmax loss, but inference applies a softmax. Give the head the `classifier` that "
-                    "goes with it, such as roihead.head.SigmoidClassifier()",
-                    stacklevel=2,
-                )
+        """Warns, once, if inference applies a softmax but a custom `box_loss` is no softmax loss."""
+        if self._has_checked_activation or type(self.box_loss) is BoxLoss or not self.classifier.is_softmax:
+            return
+        total = sum(loss.sum() for loss in losses.values())
+        if not isinstance(total, Tensor) or not total.requires_grad or not logits.requires_grad:
+            return
+        self._has_checked_activation = True
+        gradient = torch.autograd.grad(total, logits, retain_graph=True, materialize_grads=True)[0].float()
+        if gradient.sum(1).abs().sum() > _MAX_SOFTMAX_GRADIENT_SUM * gradient.abs().sum():
+            warnings.warn(
+                "box_loss is no softmax loss, but inference applies a softmax. Give the head the `classifier` that "
+                "goes with it, such as roihead.head.SigmoidClassifier()",
+                stacklevel=2,
+            )
 
 
-def _threshold(value: float, like: Tensor) -> Tensor:
-    return torch.full([1], value, dtype=torch.float32, device=like.device)
+def _as_tensor(threshold: float, like: Tensor) -> Tensor:
+    return torch.full([1], threshold, dtype=torch.float32, device=like.device)
 
 
-def _rows_of(values: Tensor, order: Tensor) -> Tensor:
+def _reorder(values: Tensor, order: Tensor) -> Tensor:
+    """Puts each image's rows of `values` [B, R, n] in its `order` [B, R]."""
     return values.gather(1, order.unsqueeze(2).expand_as(values))
 
 
-def _check_classes(classes: int, first: int, index: int) -> None:
-    if classes != first:
-        raise ValueError(f"box_predictor gives {first} classes, but that of cascade[{index}] gives {classes}")
+def _check_stage_classes(stage_classes: int, first_classes: int, index: int) -> None:
+    if stage_classes != first_classes:
+        raise ValueError(
+            f"box_predictor gives {first_classes} classes, but that of cascade[{index}] gives {stage_classes}"
+        )

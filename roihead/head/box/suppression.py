@@ -1,4 +1,4 @@
-"""From every proposal's boxes and scores to detections."""
+"""Selects the detections from every proposal's boxes and scores."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,7 +15,7 @@ class Limits(NamedTuple):
     score_threshold: Tensor  # [1]
     iou_threshold: Tensor  # [1]
     max_detections: int
-    background: int  # its column
+    background: int  # the background's column in the scores
     across_classes: bool
     min_size: float
 
@@ -40,14 +40,27 @@ class Suppression(nn.Module):
         class_thresholds: Mapping[int, float] | None = None,
     ) -> None:
         super().__init__()
-        own = {int(label): float(value) for label, value in (class_thresholds or {}).items()}
+        by_label = {int(label): float(threshold) for label, threshold in (class_thresholds or {}).items()}
         if method not in ("hard", "linear", "gaussian"):
             raise ValueError(f"method must be 'hard', 'linear' or 'gaussian', not {method!r}")
-        if not sigma > 0 or not all(0 <= value <= 1 for value in (min_score, *own.values())):
+        if not sigma > 0 or not all(0 <= threshold <= 1 for threshold in (min_score, *by_label.values())):
             raise ValueError("sigma must be positive, and min_score and class_thresholds within 0..1")
-        self.method, self.sigma, self.min_score = method, float(sigma), float(min_score)
-        self.register_buffer("labels", torch.tensor(list(own)) if own else None, persistent=False)
-        self.register_buffer("thresholds", torch.tensor(list(own.values())) if own else None, persistent=False)
+        self.method = method
+        self.sigma = float(sigma)
+        self.min_score = float(min_score)
+        labels = torch.tensor(list(by_label)) if by_label else None
+        thresholds = torch.tensor(list(by_label.values())) if by_label else None
+        self.register_buffer("labels", labels, persistent=False)
+        self.register_buffer("thresholds", thresholds, persistent=False)
+
+    def check_labels(self, num_classes: int, background: int) -> None:
+        """Raises an error unless every label in `class_thresholds` is a foreground class."""
+        labels = [] if self.labels is None else self.labels.tolist()
+        if not all(0 <= label < num_classes and label != background for label in labels):
+            raise ValueError(
+                f"class_thresholds has the labels {labels}, but num_classes is {num_classes}, and {background} is the "
+                "background"
+            )
 
     def forward(self, boxes: Tensor, scores: Tensor, count: Tensor, image_sizes: Tensor, limits: Limits) -> Detections:
         """Takes unclipped `boxes` [B, R, classes or 1, 4] and `scores` [B, R, classes], with `count` [B] real rows."""

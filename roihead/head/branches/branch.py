@@ -1,13 +1,14 @@
 """The protocol of a branch: what runs on each detection, and trains on the foreground."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from ...structures.kinds import KINDS
 from ..sampling.samples import Samples
 
-KINDS = ("values", "points", "boxes", "masks")
+BranchLossFunction = Callable[[Tensor, Tensor, Samples], Tensor]  # takes the predictions, their targets and the samples
 
 
 class RoIs(NamedTuple):
@@ -20,13 +21,15 @@ class RoIs(NamedTuple):
 
 
 class Branch(nn.Module):
-    """Subclass it, and override `forward` and, if it trains, `losses`.
+    """The base class of a custom branch. Override `forward` and, if it trains, `losses`.
 
     Each output and target has a kind, which says how it follows a resize or a flip of the image:
         "values" stay as they are.
         "points" are [..., 2 or more], with x and y in pixels first.
         "boxes" are [..., 4].
+        "oriented" are rotated boxes [..., 5].
         "masks" are [N, H, W] of bool or uint8 in a target, and in an output probabilities [N, M, M] within each box.
+    Any other name in `roihead.structures.KINDS` serves too.
 
     Args:
         outputs: the kind of each, by name. One named "scores" replaces the detections' scores.
@@ -39,27 +42,31 @@ class Branch(nn.Module):
     ) -> None:
         super().__init__()
         # Tuples, since TorchScript unrolls loops over those.
-        self.output_kinds, self.target_kinds = tuple(outputs.items()), tuple((targets or {}).items())
+        self.output_kinds = tuple(outputs.items())
+        self.target_kinds = tuple((targets or {}).items())
         for name, kind in self.output_kinds + self.target_kinds:
             if kind not in KINDS:
                 raise ValueError(f"the kind of {name!r} must be one of {', '.join(KINDS)}, not {kind!r}")
         self.mask_size = mask_size
-        self.is_long_form = True  # see "Note: markers" in stage.py
+        self.is_long_form = True  # a script has no isinstance: see "Note: conditions in TorchScript" in box/stage.py
 
     def forward(self, features: list[Tensor], rois: RoIs, earlier: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Its outputs, each with a row for every RoI. `earlier` has those of the branches before it.
+        """Returns its outputs, each with a row for every RoI. `earlier` has those of the branches before it.
 
-        Any that it has not declared reach only its own `losses`.
+        An output that it has not declared reaches only its `losses`.
         """
         raise NotImplementedError("a Branch must override forward")
 
     def losses(self, outputs: dict[str, Tensor], targets: dict[str, Tensor], samples: Samples) -> dict[str, Tensor]:
-        """Its losses by name.
+        """Returns its losses by name.
 
         Args:
             outputs: all that `forward` gave, and the earlier branches'.
             targets: the row of each sample's object. Masks are [S, M, M] within the samples' boxes, and come with
-                NAME_area [S]: how many pixels each has within its object's own box.
+                NAME_area [S]: how many pixels each has within its object's box.
         """
-        none: dict[str, Tensor] = {}
-        return none
+        no_losses: dict[str, Tensor] = {}
+        return no_losses
+
+    def set_classes(self, labels: int) -> None:
+        """Remakes any layers that depend on the classes, when the head gets new ones. Labels are below `labels`."""

@@ -3,47 +3,64 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from ...ops import Detections
 from ...ops.padding import Rows, into_slots
+from ...structures.kinds import Masks, kind_named
 from ..box.stage import add_losses
-from ..sampling.samples import Samples, matched, matched_masks
-from ..targets import GroundTruth
+from ..sampling.samples import Samples, crop_target_masks, gather_targets
+from ..targets import GroundTruth, describe_width, has_width
 from .branch import Branch, RoIs
 
-_TAKEN_NAMES = {*Detections._fields, "masks", "keypoints", "keypoints_scores", "images", "image_sizes"}
+_RESERVED_OUTPUTS = frozenset([*Detections._fields, "masks", "keypoints", "keypoints_scores", "images", "image_sizes"])
+_RESERVED_TARGETS = frozenset(["count", "image_sizes", "ignore_boxes"])
 
 
 class CustomBranches(nn.Module):
+    """Predicts and trains the modules in `branches`. It is a mixin of `RoIHead`.
+
+    A script has no `isinstance` for modules, so it knows a `Branch` by the attribute `is_long_form`.
+    """
+
     if TYPE_CHECKING:
         branches: Any
         aligned_masks: bool
+        _mask_kind_names: list[str]
 
-    def _add_branches(self, branches: Mapping[str, nn.Module], built_in_targets: dict[str, str]) -> dict[str, str]:
-        """Returns the kind of each of their outputs."""
+    def _init_custom_branches(self, branches: Mapping[str, nn.Module], built_in: dict[str, str]) -> dict[str, str]:
+        """Adds the branches, and returns the kind of each of their outputs.
+
+        Args:
+            built_in: the kinds of the mask and keypoint branches' targets, which are also their outputs.
+        """
         self.branches = nn.ModuleDict(branches)
-        outputs: dict[str, str] = {}
-        targets = {"boxes": "boxes", "labels": "values", **built_in_targets}
+        target_kinds = {"boxes": "boxes", "labels": "values", **built_in}
+        output_kinds: dict[str, str] = {}
         for name, branch in branches.items():
-            own = dict(branch.output_kinds) if isinstance(branch, Branch) else {name: "values"}
             if isinstance(branch, Branch):
-                own.pop("scores", None)
                 for key, kind in branch.target_kinds:
-                    if key in ("count", "image_sizes", "ignore_boxes") or targets.setdefault(key, kind) != kind:
+                    if key in _RESERVED_TARGETS or target_kinds.get(key, kind) != kind:
                         raise ValueError(f"the target {key!r} of the branch {name!r} already has another meaning")
-            is_the_mask_branch = own.get("masks") == "masks" and "masks" not in built_in_targets
-            if taken := own.keys() & {*_TAKEN_NAMES - ({"masks"} if is_the_mask_branch else set()), *outputs}:
-                raise ValueError(
-                    f"the output of a branch cannot be named {taken.pop()!r}, which is already an input or an output"
-                )
-            outputs |= own
-        long_forms = [branch for branch in branches.values() if isinstance(branch, Branch)]
-        self._shares_outputs = bool(long_forms)
-        self._rescores = any("scores" in dict(branch.output_kinds) for branch in long_forms)
-        return outputs
+                    target_kinds[key] = kind
+                new_outputs = {key: kind for key, kind in branch.output_kinds if key != "scores"}
+            else:
+                new_outputs = {name: "values"}
+            for key, kind in new_outputs.items():
+                replaces_mask_branch = key == "masks" and isinstance(kind_named(kind), Masks) and key not in built_in
+                if key in output_kinds or (key in _RESERVED_OUTPUTS and not replaces_mask_branch):
+                    raise ValueError(
+                        f"the output of a branch cannot be named {key!r}, which is already an input or an output"
+                    )
+                output_kinds[key] = kind
 
-    def _own_targets(self) -> dict[str, str]:
+        long_forms = [branch for branch in branches.values() if isinstance(branch, Branch)]
+        self._shares_outputs = len(long_forms) > 0  # only a `Branch` reads the outputs of earlier branches
+        self._rescores = any("scores" in dict(branch.output_kinds) for branch in long_forms)
+        return output_kinds
+
+    def _custom_target_kinds(self) -> dict[str, str]:
         kinds: dict[str, str] = {}
         for name, branch in self.branches.items():
             if hasattr(branch, "is_long_form"):
@@ -54,74 +71,97 @@ class CustomBranches(nn.Module):
                 kinds[name] = "values"
         return kinds
 
-    def _own_outputs(
+    def _set_custom_classes(self, num_labels: int) -> None:
+        for branch in self.branches.values():
+            if isinstance(branch, Branch):
+                branch.set_classes(num_labels)
+
+    def _predict_custom(
         self,
         features: list[Tensor],
         rois: RoIs,
         earlier: dict[str, Tensor],
-        values: list[Tensor],
+        outputs: list[Tensor],
         rows: Rows,
         count: Tensor,
     ) -> Tensor:
-        """Appends their padded outputs to `values`, and returns the scores."""
+        """Appends the branches' padded outputs to `outputs`. Returns the scores, which a branch may have replaced."""
         for name, branch in self.branches.items():
             if hasattr(branch, "is_long_form"):
-                outputs = branch(features, rois, earlier)
-                for key, _ in branch.output_kinds:
-                    earlier[key] = outputs[key]
+                branch_outputs = branch(features, rois, earlier)
+                for key, kind in branch.output_kinds:
+                    output = branch_outputs[key]
+                    if not torch.jit.is_scripting():  # the ONNX exporter cannot follow this check in a script
+                        _check_output_width(key, kind, output)
+                    earlier[key] = output
                     if key == "scores":
-                        rois = RoIs(rois.boxes, rois.image_index, rois.labels, outputs[key].detach().float())
+                        rois = _with_scores(rois, output)
                     else:
-                        values.append(into_slots(outputs[key], rows, count))
+                        outputs.append(into_slots(output, rows, count))
             else:
-                value = branch(features, rois.boxes, rois.image_index, rois.labels)
-                values.append(into_slots(value, rows, count))
+                output = branch(features, rois.boxes, rois.image_index, rois.labels)
+                outputs.append(into_slots(output, rows, count))
                 if self._shares_outputs:
-                    earlier[name] = value
+                    earlier[name] = output
         return rois.scores
 
-    def _own_losses(
+    def _train_custom(
         self,
         features: list[Tensor],
         rois: RoIs,
-        earlier: dict[str, Tensor],
         samples: Samples,
         gt: GroundTruth,
         targets: list[dict[str, Tensor]],
         losses: dict[str, Tensor],
+        earlier: dict[str, Tensor],
     ) -> None:
-        """Adds theirs to `losses`."""
+        """Adds the branches' losses to `losses`."""
         for name, branch in self.branches.items():
             if hasattr(branch, "is_long_form"):
                 outputs = earlier.copy()
-                wanted: dict[str, Tensor] = {}
                 outputs.update(branch(features, rois, earlier))
                 for key, _ in branch.output_kinds:
                     earlier[key] = outputs[key]
                     if key == "scores":
-                        rois = RoIs(rois.boxes, rois.image_index, rois.labels, outputs[key].detach().float())
+                        rois = _with_scores(rois, outputs[key])
+                sample_targets: dict[str, Tensor] = {}
                 for key, kind in branch.target_kinds:
-                    if kind == "masks":
-                        wanted.update(_masks_and_areas(targets, key, samples, branch.mask_size, self.aligned_masks))
+                    if kind in self._mask_kind_names:
+                        masks, areas = _masks_and_areas(targets, key, samples, branch.mask_size, self.aligned_masks)
+                        sample_targets[key] = masks
+                        sample_targets[key + "_area"] = areas
                     else:
-                        wanted[key] = matched(targets, key, samples, gt)
-                add_losses(losses, branch.losses(outputs, wanted, samples), f"the branch '{name}'")
+                        sample_targets[key] = gather_targets(targets, key, samples, gt)
+                add_losses(losses, branch.losses(outputs, sample_targets, samples), f"the branch '{name}'")
             elif hasattr(branch, "loss"):
                 earlier[name] = branch(features, rois.boxes, rois.image_index, rois.labels)
-                loss = branch.loss(earlier[name], matched(targets, name, samples, gt), samples)
+                loss = branch.loss(earlier[name], gather_targets(targets, name, samples, gt), samples)
                 add_losses(losses, {"loss_" + name: loss}, f"the branch '{name}'")
             elif self._shares_outputs:
                 earlier[name] = branch(features, rois.boxes, rois.image_index, rois.labels)
 
 
+def _with_scores(rois: RoIs, scores: Tensor) -> RoIs:
+    return RoIs(rois.boxes, rois.image_index, rois.labels, scores.detach().float())
+
+
+def _check_output_width(key: str, kind_name: str, output: Tensor) -> None:
+    kind = kind_named(kind_name)
+    width_limits = (kind.min_width, kind.max_width)
+    if not has_width(list(output.shape), width_limits):
+        raise ValueError(
+            f"the output '{key}' holds {kind_name}, so its shape {list(output.shape)} must end in "
+            f"{describe_width(width_limits)}"
+        )
+
+
 def _masks_and_areas(
     targets: list[dict[str, Tensor]], key: str, samples: Samples, side: int, aligned: bool
-) -> dict[str, Tensor]:
+) -> tuple[Tensor, Tensor]:
+    """Returns each object's mask within its sample's box, and the mask's area in pixels within the object's box."""
     if samples.boxes.size(1) != 4:
         raise ValueError(f"the masks of '{key}' need upright boxes")
-    size = samples.gt_boxes[:, 2:] - samples.gt_boxes[:, :2]
-    share = matched_masks(targets, key, samples, samples.gt_boxes, (side, side), True).mean([1, 2])
-    return {
-        key: matched_masks(targets, key, samples, samples.boxes, (side, side), aligned),
-        key + "_area": share * size[:, 0] * size[:, 1],
-    }
+    masks = crop_target_masks(targets, key, samples, samples.boxes, (side, side), aligned)
+    gt_size = samples.gt_boxes[:, 2:] - samples.gt_boxes[:, :2]
+    covered_share = crop_target_masks(targets, key, samples, samples.gt_boxes, (side, side), True).mean([1, 2])
+    return masks, covered_share * gt_size[:, 0] * gt_size[:, 1]

@@ -1,5 +1,6 @@
 """The head's side of Hybrid Task Cascade (Chen et al., 2019) and of SCNet (Vu et al., 2021)."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,45 +9,64 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..layers import Style
+from ..resizing import last_layer, resize_for_classes
 
 
 class WithContext(nn.Module):
-    """Adds to what `pool` gives the box's part of a semantic map, and the mean of its image's map at `whole`."""
+    """Pools with `pool`, and adds the box's part of a semantic map, and its image's global context.
 
-    __constants__ = ("whole",)
+    Args:
+        semantic: the pooler of the semantic map, if there is one.
+        shrink: how many times larger its output is than that of `pool`.
+        whole: the index of the map whose mean is the global context. 0 means that there is none.
+    """
+
+    __constants__ = ("context_level",)
 
     def __init__(self, pool: nn.Module, semantic: nn.Module | None, shrink: int, whole: int = 0) -> None:
         super().__init__()
-        self.pool, self.whole = pool, whole
+        self.pool = pool
+        self.context_level = whole
         self.semantic: Any = semantic
         self.shrink = nn.AvgPool2d(shrink) if shrink > 1 else nn.Identity()
 
     def forward(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
-        x: Tensor = self.pool(features, boxes, image_index)
+        pooled: Tensor = self.pool(features, boxes, image_index)
         if self.semantic is not None:
-            x = x + self.shrink(self.semantic(features, boxes, image_index))
-        if self.whole > 0:
-            x = x + features[self.whole].mean([2, 3], keepdim=True).index_select(0, image_index)
-        return x
+            pooled = pooled + self.shrink(self.semantic(features, boxes, image_index))
+        if self.context_level > 0:
+            context = features[self.context_level].mean([2, 3], keepdim=True)
+            pooled = pooled + context.index_select(0, image_index)
+        return pooled
 
 
 class WithRelay(nn.Module):
-    """Adds to what the masks' `pool` gives a map that is made from the last box head's output for the same box."""
+    """SCNet's feature relay: pools for the masks, and adds a map made from the last box head's output for that box.
+
+    Args:
+        shape, scale: the channels, height and width of that map, and the factor by which it is then enlarged.
+    """
 
     def __init__(self, pool: nn.Module, box_pool: nn.Module, box_head: Any, shape: Sequence[int], scale: int) -> None:
         super().__init__()
-        self.pool, self.box_pool, self.box_head = pool, box_pool, box_head
-        self.relay = nn.Linear(box_head.out_features, shape[0] * shape[1] * shape[2])
-        self.shape, self.scale = list(shape), float(scale)
+        self.pool = pool
+        self.box_pool = box_pool
+        self.box_head = box_head
+        self.relay = nn.Linear(box_head.out_features, math.prod(shape))
+        self.shape = list(shape)
+        self.scale = float(scale)
 
     def forward(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
-        relayed = self.relay(self.box_head(self.box_pool(features, boxes, image_index))).unflatten(1, self.shape)
+        box_features = self.box_head(self.box_pool(features, boxes, image_index))
+        relayed = self.relay(box_features).unflatten(1, self.shape)
         relayed = functional.interpolate(relayed, scale_factor=self.scale, mode="bilinear", align_corners=True)
         pooled: Tensor = self.pool(features, boxes, image_index) + relayed
         return pooled
 
 
-class _Link(nn.Module):
+class _MaskStage(nn.Module):
+    """One mask head of a `MaskChain`. `conv_res` takes the features of the one before."""
+
     def __init__(self, convs: nn.Module, conv_res: nn.Module | None, predictor: nn.Module | None) -> None:
         super().__init__()
         self.convs = convs
@@ -55,10 +75,10 @@ class _Link(nn.Module):
 
 
 class MaskChain(nn.Module):
-    """Mask heads of which each also gets the features of the one before. It gives the logits of their mean mask.
+    """Runs mask heads of which each also gets the features of the one before. Returns the logits of their mean mask.
 
     Args:
-        stages: each makes a head's layers and its predictor, from the channels. One with no predictor does not vote.
+        stages: each makes a head's layers and its predictor, from the channels. One with no predictor gives no mask.
     """
 
     def __init__(
@@ -66,18 +86,29 @@ class MaskChain(nn.Module):
     ) -> None:
         super().__init__()
         self.stages: Any = nn.ModuleList()
-        for index, stage in enumerate(stages):
-            layers, predictor = stage(channels)
-            self.stages.append(_Link(layers, style.block(channels, channels, 1) if index else None, predictor))
+        for index, make_stage in enumerate(stages):
+            layers, predictor = make_stage(channels)
+            conv_res = style.block(channels, channels, 1) if index > 0 else None
+            self.stages.append(_MaskStage(layers, conv_res, predictor))
+
+    def set_classes(self, old_classes: int, new_classes: int) -> None:
+        """Resizes each predictor's last layer. Both counts include the background."""
+        for stage in self.stages:
+            if stage.predictor is not None:
+                resize_for_classes(last_layer(stage.predictor), old_classes, new_classes)
 
     def forward(self, pooled: Tensor) -> Tensor:
         x = pooled
-        votes: list[Tensor] = []
+        logits: list[Tensor] = []
         for stage in self.stages:
-            x = stage.convs(pooled + stage.conv_res(x) if stage.conv_res is not None else pooled)
+            stage_input = pooled
+            if stage.conv_res is not None:
+                stage_input = pooled + stage.conv_res(x)
+            x = stage.convs(stage_input)
             if stage.predictor is not None:
-                votes.append(stage.predictor(x))
-        if len(votes) == 1:
-            return votes[0]
-        mean = torch.stack(votes).float().sigmoid().mean(0).clamp(1e-6, 1 - 1e-6)
+                logits.append(stage.predictor(x))
+        if len(logits) == 1:
+            return logits[0]
+        eps = 1e-6  # keeps the logit finite
+        mean = torch.stack(logits).float().sigmoid().mean(0).clamp(eps, 1 - eps)
         return (mean / (1 - mean)).log()

@@ -7,12 +7,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...ops import decode_keypoints
-from ..box.layers import at_least_fp32
+from ...ops.presets import Preset
+from ..box.stage import add_losses
+from ..layers import kaiming_init
 from ..probe import probe
-from ..sampling.samples import Samples, matched
-from ..targets import GroundTruth
-from .branch import RoIs
-from .mask import LossOfRows, kaiming_init
+from ..resizing import last_layer, resize_layer
+from ..sampling.samples import Samples, gather_targets
+from ..targets import GroundTruth, check_per_object
+from ..tensors import at_least_fp32
+from .branch import BranchLossFunction, RoIs
 
 
 class KeypointLayers(nn.Sequential):
@@ -20,13 +23,13 @@ class KeypointLayers(nn.Sequential):
 
     def __init__(self, in_channels: int, width: int = 512, depth: int = 8) -> None:
         super().__init__()
-        for size in [in_channels] + [width] * (depth - 1):
-            self.extend([nn.Conv2d(size, width, 3, padding=1), nn.ReLU(inplace=True)])
+        for channels in [in_channels] + [width] * (depth - 1):
+            self.extend([nn.Conv2d(channels, width, 3, padding=1), nn.ReLU(inplace=True)])
         kaiming_init(self)
 
 
 class KeypointPredictor(nn.Module):
-    """[N, C, H, W] to heatmaps [N, num_keypoints, 4H, 4W]."""
+    """Predicts heatmaps [N, num_keypoints, 4H, 4W] from [N, C, H, W]."""
 
     def __init__(self, in_channels: int, num_keypoints: int) -> None:
         super().__init__()
@@ -41,22 +44,33 @@ class KeypointLoss(nn.Module):
     """The mean cross entropy of heatmaps [S, K, H, W], over the keypoints [S, K, 3] labelled within their box."""
 
     def forward(self, heatmaps: Tensor, keypoints: Tensor, samples: Samples) -> Tensor:
-        x = _cell(keypoints[:, :, 0], samples.boxes[:, 0:1], samples.boxes[:, 2:3], heatmaps.size(3))
-        y = _cell(keypoints[:, :, 1], samples.boxes[:, 1:2], samples.boxes[:, 3:4], heatmaps.size(2))
-        counts = ((x >= 0) & (y >= 0) & (keypoints[:, :, 2] > 0)).flatten()
-        cells = torch.where(counts, (y * heatmaps.size(3) + x).flatten(), 0)
-        losses = functional.cross_entropy(at_least_fp32(heatmaps).flatten(2).flatten(0, 1), cells, reduction="none")
-        return (losses * counts).sum() / counts.sum().clamp(min=1)
+        height = heatmaps.size(2)
+        width = heatmaps.size(3)
+        column = _cell_index(keypoints[:, :, 0], samples.boxes[:, 0:1], samples.boxes[:, 2:3], width)
+        row = _cell_index(keypoints[:, :, 1], samples.boxes[:, 1:2], samples.boxes[:, 3:4], height)
+        is_valid = ((column >= 0) & (row >= 0) & (keypoints[:, :, 2] > 0)).flatten()
+        true_cell = torch.where(is_valid, (row * width + column).flatten(), 0)
+        logits = at_least_fp32(heatmaps).flatten(2).flatten(0, 1)
+        losses = functional.cross_entropy(logits, true_cell, reduction="none")
+        return (losses * is_valid).sum() / is_valid.sum().clamp(min=1)
 
 
-def _cell(position: Tensor, low: Tensor, high: Tensor, cells: int) -> Tensor:
-    """A position's cell along one side of its box, or -1 outside. The far edge belongs to the last cell."""
-    cell = torch.where(position == high, cells - 1.0, ((position - low) * (cells / (high - low))).floor())
-    return torch.where((cell >= 0) & (cell < cells), cell, -1.0).long()
+def _cell_index(position: Tensor, low: Tensor, high: Tensor, num_cells: int) -> Tensor:
+    """Returns a position's cell along one side of its box, or -1 outside. The far edge belongs to the last cell."""
+    cell = ((position - low) * (num_cells / (high - low))).floor()
+    cell = torch.where(position == high, num_cells - 1.0, cell)
+    return torch.where((cell >= 0) & (cell < num_cells), cell, -1.0).long()
+
+
+def split_keypoint_scores(keypoints: Tensor) -> tuple[Tensor, Tensor]:
+    """Converts x, y and score [N, K, 3] to torchvision's form: x, y and a visibility of 1, and the scores [N, K]."""
+    scores = keypoints[:, :, 2]
+    visibility = torch.ones_like(scores)[:, :, None]
+    return torch.cat([keypoints[:, :, :2], visibility], dim=2), scores
 
 
 class KeypointBranch(nn.Module):
-    """Its target and its output are "keypoints". Its layers are the head's own children, as in torchvision."""
+    """Predicts and trains "keypoints". It is a mixin of `RoIHead`, so that its layers have torchvision's keys."""
 
     if TYPE_CHECKING:  # modules or None, whose exact types TorchScript must infer from each instance
         keypoint_roi_pool: Any
@@ -65,37 +79,84 @@ class KeypointBranch(nn.Module):
         keypoint_loss: Any
         in_channels: int
         num_keypoints: int
-        softmax_keypoint_scores: bool
+        _shares_outputs: bool
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "keypoint_predictor" and isinstance(getattr(value, "kps_score_lowres", None), nn.ConvTranspose2d):
             self.num_keypoints = value.kps_score_lowres.out_channels
 
-    def _add_keypoints(
-        self, pool: nn.Module, head: nn.Module | None, predictor: nn.Module | None, loss: LossOfRows | None, count: int
+    def _init_keypoints(
+        self,
+        pool: nn.Module | None,
+        head: nn.Module | None,
+        predictor: nn.Module | None,
+        loss: BranchLossFunction | None,
+        num_keypoints: int,
+        preset: Preset,
     ) -> None:
-        """Those that are not given are the usual ones, sized to fit."""
-        if head is None:
-            head = KeypointLayers(probe(pool, [], self.in_channels).size(1))
-        if predictor is None:
-            predictor = KeypointPredictor(probe(pool, [head], self.in_channels).size(1), count)
-        self.keypoint_roi_pool, self.keypoint_head, self.keypoint_predictor = pool, head, predictor
-        self.num_keypoints = probe(pool, [head, predictor], self.in_channels).size(1)
-        self.keypoint_loss = loss or KeypointLoss()
+        """Adds the branch, if there is a `pool`. Other parts that are None become the default ones, sized to fit."""
+        if pool is not None:
+            if head is None:
+                head = KeypointLayers(probe(pool, [], self.in_channels).size(1))
+            if predictor is None:
+                predictor = KeypointPredictor(probe(pool, [head], self.in_channels).size(1), num_keypoints)
+            num_keypoints = probe(pool, [head, predictor], self.in_channels).size(1)
+            loss = loss or KeypointLoss()
+        self.keypoint_roi_pool = pool
+        self.keypoint_head = head
+        self.keypoint_predictor = predictor
+        self.keypoint_loss = loss
+        self.num_keypoints = num_keypoints
+        self.softmax_keypoint_scores = preset.softmax_keypoint_scores
 
-    def _heatmaps(self, features: list[Tensor], rois: RoIs) -> Tensor:
+    def set_keypoints(self, num_keypoints: int) -> None:
+        """Gives the keypoint predictor a new last layer, if there is one and it has another number of keypoints."""
+        if self.keypoint_head is not None and num_keypoints != self.num_keypoints:
+            resize_layer(last_layer(self.keypoint_predictor), num_keypoints)
+            self.num_keypoints = num_keypoints
+
+    def _keypoint_kinds(self) -> dict[str, str]:
+        """Returns the kind of the branch's target, which is also its output, by name."""
+        kinds: dict[str, str] = {}
+        if self.keypoint_head is not None:
+            kinds["keypoints"] = "points"
+        return kinds
+
+    def _keypoint_row_shapes(self) -> dict[str, list[int]]:
+        """Returns the shape of one object's target, by name."""
+        return {} if self.keypoint_head is None else {"keypoints": [self.num_keypoints, 3]}
+
+    def _check_keypoint_targets(self, targets: list[dict[str, Tensor]]) -> None:
+        if self.keypoint_head is not None:
+            check_per_object(targets, "keypoints", [self.num_keypoints, 3])
+
+    def _predict_keypoints(self, features: list[Tensor], rois: RoIs) -> Tensor:
+        """Returns [N, num_keypoints, 3]: x, y and score."""
+        return self._decode_heatmaps(self._predict_heatmaps(features, rois), rois)
+
+    def _predict_heatmaps(self, features: list[Tensor], rois: RoIs) -> Tensor:
         pooled = self.keypoint_roi_pool(features, rois.boxes, rois.image_index)
         heatmaps: Tensor = self.keypoint_predictor(self.keypoint_head(pooled))
         return heatmaps
 
-    def _keypoints(self, heatmaps: Tensor, rois: RoIs) -> Tensor:
-        """[N, num_keypoints, 3]: x, y and score."""
+    def _decode_heatmaps(self, heatmaps: Tensor, rois: RoIs) -> Tensor:
         return decode_keypoints(heatmaps.detach(), rois.boxes, self.softmax_keypoint_scores)
 
-    def _keypoint_loss(
-        self, heatmaps: Tensor, samples: Samples, gt: GroundTruth, targets: list[dict[str, Tensor]]
-    ) -> Tensor:
-        keypoints = matched(targets, "keypoints", samples, gt, [self.num_keypoints, 3])
-        loss: Tensor = self.keypoint_loss(heatmaps, keypoints.float(), samples)
-        return loss
+    def _train_keypoints(
+        self,
+        features: list[Tensor],
+        rois: RoIs,
+        samples: Samples,
+        gt: GroundTruth,
+        targets: list[dict[str, Tensor]],
+        losses: dict[str, Tensor],
+        earlier: dict[str, Tensor],
+    ) -> None:
+        """Adds the keypoint loss to `losses`, and the predicted keypoints to `earlier`."""
+        heatmaps = self._predict_heatmaps(features, rois)
+        gt_keypoints = gather_targets(targets, "keypoints", samples, gt, [self.num_keypoints, 3])
+        loss = self.keypoint_loss(heatmaps, gt_keypoints.float(), samples)
+        add_losses(losses, {"loss_keypoint": loss}, "the keypoint branch")
+        if self._shares_outputs:
+            earlier["keypoints"] = self._decode_heatmaps(heatmaps, rois)

@@ -1,43 +1,36 @@
 """The mask branch: its default layers, its loss, and the part of `RoIHead` that runs them."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..box.layers import at_least_fp32, at_most_last
-from ..box.stage import Trained, add_losses
+from ...ops.presets import Preset
+from ..box.stage import StageResults, add_losses
+from ..layers import kaiming_init
 from ..probe import probe
-from ..sampling.samples import Samples, foreground, foreground_rows, matched_masks
+from ..resizing import last_layer, resize_for_classes
+from ..sampling.samples import Samples, crop_target_masks, foreground_rows, foreground_samples
 from ..targets import GroundTruth
-from .branch import RoIs
-
-LossOfRows = Callable[[Tensor, Tensor, Samples], Tensor]
-
-
-def kaiming_init(module: nn.Module) -> None:
-    for layer in module.modules():
-        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d) and layer.bias is not None:
-            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
-            nn.init.zeros_(layer.bias)
+from ..tensors import at_least_fp32, clamp_index
+from .branch import BranchLossFunction, RoIs
+from .hybrid import MaskChain
 
 
 class MaskLayers(nn.Sequential):
     """3 by 3 convolutions, named as in torchvision: [N, C, H, W] to [N, width, H, W]."""
 
     def __init__(self, in_channels: int, width: int = 256, depth: int = 4) -> None:
-        inputs = [in_channels] + [width] * (depth - 1)
-        super().__init__(
-            *(nn.Sequential(nn.Conv2d(size, width, 3, padding=1), nn.ReLU(inplace=True)) for size in inputs)
-        )
+        super().__init__()
+        for channels in [in_channels] + [width] * (depth - 1):
+            self.append(nn.Sequential(nn.Conv2d(channels, width, 3, padding=1), nn.ReLU(inplace=True)))
         kaiming_init(self)
 
 
 class MaskPredictor(nn.Sequential):
-    """[N, C, H, W] to logits [N, num_classes, 2H, 2W]. With `num_classes` 1, one mask serves every class."""
+    """Predicts logits [N, num_classes, 2H, 2W] from [N, C, H, W]. With `num_classes` 1, one mask serves every class."""
 
     def __init__(self, in_channels: int, num_classes: int, width: int = 256) -> None:
         layers: OrderedDict[str, nn.Module] = OrderedDict(
@@ -50,9 +43,10 @@ class MaskPredictor(nn.Sequential):
 
 
 def own_class(logits: Tensor, labels: Tensor) -> Tensor:
-    """From [N, classes, M, M] to each row's [N, M, M] for its label, in at least fp32."""
-    channel = at_most_last(labels.long(), logits.size(1))[:, None, None, None]
-    return at_least_fp32(logits.gather(1, channel.expand(-1, 1, logits.size(2), logits.size(3)))[:, 0])
+    """Selects each row's mask for its label: from [N, classes or 1, M, M] to [N, M, M], in at least fp32."""
+    channel = clamp_index(labels.long(), logits.size(1))[:, None, None, None]
+    index = channel.expand(-1, 1, logits.size(2), logits.size(3))
+    return at_least_fp32(logits.gather(1, index)[:, 0])
 
 
 class MaskLoss(nn.Module):
@@ -64,7 +58,7 @@ class MaskLoss(nn.Module):
 
 
 class MaskBranch(nn.Module):
-    """Its target and its output are "masks". Its layers are the head's own children, as in torchvision."""
+    """Predicts and trains "masks". It is a mixin of `RoIHead`, so that its layers have torchvision's keys."""
 
     if TYPE_CHECKING:  # modules or None, whose exact types TorchScript must infer from each instance
         mask_roi_pool: Any
@@ -75,75 +69,130 @@ class MaskBranch(nn.Module):
         in_channels: int
         num_classes: int
         background_last: bool
-        aligned_masks: bool
-        binary_mask_targets: bool
+        _shares_outputs: bool
 
-    def _add_masks(
-        self, pool: nn.Module, head: nn.Module | None, predictor: nn.Module | None, loss: LossOfRows | None
+    def _init_masks(
+        self,
+        pool: nn.Module | None,
+        head: nn.Module | None,
+        predictor: nn.Module | None,
+        loss: BranchLossFunction | None,
+        preset: Preset,
     ) -> None:
-        """Those that are not given are the usual ones, sized to fit. A last background needs no mask."""
-        channels, classes, least = self.in_channels, self.num_classes, self.num_classes - self.background_last
-        if head is None:
-            head = MaskLayers(probe(pool, [], channels).size(1))
-        if predictor is None:
-            predictor = MaskPredictor(probe(pool, [head], channels).size(1), least)
-        if (masks := probe(pool, [head, predictor], channels).size(1)) not in (1, classes, least):
-            raise ValueError(f"mask_predictor gives {masks} masks, but must give 1, or {classes} for the classes")
-        self.mask_roi_pool, self.mask_head, self.mask_predictor = pool, head, predictor
-        self.mask_loss = loss or MaskLoss()
+        """Adds the branch, if there is a `pool`. Other parts that are None become the default ones, sized to fit."""
+        self.aligned_masks = preset.aligned
+        self.binary_mask_targets = preset.binary_mask_targets
+        self.mask_threshold = 0.5
+        if pool is None:
+            if any(stage.mask_layers is not None for stage in self.cascade):
+                raise ValueError("a cascade stage has mask_layers, so the head needs a mask branch")
+        else:
+            min_masks = self._min_masks(self.num_classes)
+            if head is None:
+                head = MaskLayers(probe(pool, [], self.in_channels).size(1))
+            if predictor is None:
+                predictor = MaskPredictor(probe(pool, [head], self.in_channels).size(1), min_masks)
+            num_masks = probe(pool, [head, predictor], self.in_channels).size(1)
+            if num_masks not in (1, min_masks, self.num_classes):
+                raise ValueError(
+                    f"mask_predictor gives {num_masks} masks, but must give 1, or {self.num_classes} for the classes"
+                )
+            loss = loss or MaskLoss()
+        self.mask_roi_pool = pool
+        self.mask_head = head
+        self.mask_predictor = predictor
+        self.mask_loss = loss
 
-    def _check_mask_count(self, logits: Tensor, classes: int) -> None:
-        if logits.size(1) > 1 and logits.size(1) < classes - int(self.background_last):
+    def _mask_kinds(self) -> dict[str, str]:
+        """Returns the kind of the branch's target, which is also its output, by name."""
+        kinds: dict[str, str] = {}
+        if self.mask_head is not None:
+            kinds["masks"] = "masks"
+        return kinds
+
+    def _min_masks(self, num_classes: int) -> int:
+        """Returns how many masks give one for each class. A background that comes last needs none."""
+        return num_classes - 1 if self.background_last else num_classes
+
+    def check_mask_count(self, num_masks: int, num_classes: int) -> None:
+        """Raises an error unless a predictor of this many masks is class-agnostic, or has one for each class."""
+        if num_masks > 1 and num_masks < self._min_masks(num_classes):
             raise ValueError(
-                f"box_predictor gives {classes} classes, but mask_predictor only {logits.size(1)} masks. Replace both"
+                f"box_predictor gives {num_classes} classes, but mask_predictor only {num_masks} masks. Replace both"
             )
 
-    def _masks(self, features: list[Tensor], rois: RoIs, classes: int) -> Tensor:
-        """[N, M, M] probabilities."""
+    def _check_masks_for_script(self) -> None:
+        """Checks the count of masks ahead of time, since the ONNX exporter cannot follow that check in a script."""
+        if self.mask_head is not None:
+            logits = probe(self.mask_roi_pool, [self.mask_head, self.mask_predictor], self.in_channels)
+            self.check_mask_count(logits.size(1), self.num_classes)
+
+    def _set_mask_classes(self, old_classes: int, new_classes: int) -> None:
+        if isinstance(self.mask_head, MaskChain):  # it holds the predictors
+            self.mask_head.set_classes(old_classes, new_classes)
+            return
+        for layers in (self.mask_predictor, *(stage.mask_layers for stage in self.cascade)):
+            if layers is not None:
+                resize_for_classes(last_layer(layers), old_classes, new_classes)
+
+    def _predict_masks(self, features: list[Tensor], rois: RoIs, num_classes: int) -> Tensor:
+        """Returns the probabilities [N, M, M], averaged over the stages that have masks."""
         pooled = self.mask_roi_pool(features, rois.boxes, rois.image_index)
-        if hasattr(self.mask_predictor, "takes_labels"):  # as an export's does
-            total, stages = torch.sigmoid(self.mask_predictor(self.mask_head(pooled), rois.labels)[:, 0]), 1
+        mask_features = self.mask_head(pooled)
+        if hasattr(self.mask_predictor, "takes_labels"):  # as the export's LeanMaskPredictor does
+            total = torch.sigmoid(self.mask_predictor(mask_features, rois.labels)[:, 0])
         else:
-            total, stages = self._own_mask(self.mask_predictor(self.mask_head(pooled)), rois, classes), 1
+            total = self._mask_probabilities(self.mask_predictor(mask_features), rois, num_classes)
+        num_stages = 1
         for stage in self.cascade:
             if stage.mask_layers is not None:
-                total, stages = total + self._own_mask(stage.mask_layers(pooled), rois, classes), stages + 1
-        return total if stages == 1 else total / stages
+                total = total + self._mask_probabilities(stage.mask_layers(pooled), rois, num_classes)
+                num_stages += 1
+        return total if num_stages == 1 else total / num_stages
 
-    def _own_mask(self, logits: Tensor, rois: RoIs, classes: int) -> Tensor:
-        if not torch.jit.is_scripting():  # ONNX cannot follow it, so a script is checked when it is made
-            self._check_mask_count(logits, classes)
+    def _mask_probabilities(self, logits: Tensor, rois: RoIs, num_classes: int) -> Tensor:
+        if not torch.jit.is_scripting():  # a script has passed `_check_masks_for_script`
+            self.check_mask_count(logits.size(1), num_classes)
         return own_class(logits, rois.labels).sigmoid()
 
     def _train_masks(
-        self, features: list[Tensor], samples: Samples, targets: list[dict[str, Tensor]], classes: int
-    ) -> tuple[Tensor, Tensor]:
-        """The loss, and each sample's logits [S, M, M]."""
-        pooled = self.mask_roi_pool(features, samples.boxes, samples.image_index)
-        return self._mask_loss(self.mask_predictor(self.mask_head(pooled)), samples, targets, classes)
-
-    def _train_stage_masks(
         self,
         features: list[Tensor],
-        losses: dict[str, Tensor],
-        trained: Trained,
+        samples: Samples,
+        stage_results: StageResults,
         gt: GroundTruth,
         targets: list[dict[str, Tensor]],
+        losses: dict[str, Tensor],
+        earlier: dict[str, Tensor],
     ) -> None:
-        """Adds the losses of a cascade's own mask layers."""
+        """Adds the mask losses of all stages to `losses`, and the first stage's masks to `earlier`."""
+        num_classes = stage_results.logits.size(1)
+        pooled = self.mask_roi_pool(features, samples.boxes, samples.image_index)
+        logits = self.mask_predictor(self.mask_head(pooled))
+        loss, true_class_logits = self._compute_mask_loss(logits, samples, targets, num_classes)
+        add_losses(losses, {"loss_mask": loss}, "the mask branch")
+        if self._shares_outputs:
+            earlier["masks"] = true_class_logits.sigmoid()
+
         for index, stage in enumerate(self.cascade):
             if stage.mask_layers is not None:
-                every = trained.samples[index + 1]  # of which any may now be foreground
-                own = foreground(every, foreground_rows(every, 1, every.boxes.size(0) if trained.padded else None), gt)
-                logits = stage.mask_layers(self.mask_roi_pool(features, own.boxes, own.image_index))
-                loss = self._mask_loss(logits, own, targets, trained.logits.size(1))[0] * stage.loss_weight
-                add_losses(losses, {f"loss_mask_{index + 2}": loss}, "a cascade stage")
+                stage_samples = stage_results.samples[index + 1]
+                # After rematching, any row may be foreground. So a padded step takes them all, as if of one image.
+                max_rows = stage_samples.boxes.size(0) if stage_results.padded else None
+                foreground = foreground_samples(stage_samples, foreground_rows(stage_samples, 1, max_rows), gt)
+                logits = stage.mask_layers(self.mask_roi_pool(features, foreground.boxes, foreground.image_index))
+                loss, _ = self._compute_mask_loss(logits, foreground, targets, num_classes)
+                stage_number = index + 2
+                add_losses(losses, {f"loss_mask_{stage_number}": loss * stage.loss_weight}, "a cascade stage")
 
-    def _mask_loss(
-        self, logits: Tensor, samples: Samples, targets: list[dict[str, Tensor]], classes: int
+    def _compute_mask_loss(
+        self, logits: Tensor, samples: Samples, targets: list[dict[str, Tensor]], num_classes: int
     ) -> tuple[Tensor, Tensor]:
-        self._check_mask_count(logits, classes)
+        """Returns the loss, and each sample's logits [S, M, M] for its true class."""
+        self.check_mask_count(logits.size(1), num_classes)
         logits = own_class(logits, samples.gt_labels)
-        size = logits.size(1), logits.size(2)
-        wanted = matched_masks(targets, "masks", samples, samples.boxes, size, self.aligned_masks)
-        return self.mask_loss(logits, (wanted >= 0.5).float() if self.binary_mask_targets else wanted, samples), logits
+        size = (logits.size(1), logits.size(2))
+        gt_masks = crop_target_masks(targets, "masks", samples, samples.boxes, size, self.aligned_masks)
+        if self.binary_mask_targets:
+            gt_masks = (gt_masks >= 0.5).float()
+        return self.mask_loss(logits, gt_masks, samples), logits

@@ -8,14 +8,16 @@ from torch.nn import functional
 
 from ...ops import PyramidRoIAlign
 from ...ops.presets import TORCHVISION, Preset
-from ..box.layers import at_least_fp32
+from ..layers import kaiming_init
 from ..sampling.samples import Samples
+from ..tensors import at_least_fp32
 from .branch import Branch, RoIs
-from .mask import kaiming_init
+
+_POOLED_SIDE = 14  # half that of the masks
 
 
 class MaskScoring(Branch):
-    """Gives `mask_iou`, and multiplies the scores by it. The head needs masks of 28 by 28.
+    """Predicts `mask_iou`, and multiplies the scores by it. The head needs masks of 28 by 28.
 
     Args:
         in_channels, num_classes, strides, preset: the head's.
@@ -34,16 +36,29 @@ class MaskScoring(Branch):
         rescore: bool = True,
         preset: Preset = TORCHVISION,
     ) -> None:
-        super().__init__({"mask_iou": "values"} | ({"scores": "values"} if rescore else {}), {"masks": "masks"})
-        self.pool = PyramidRoIAlign(14, strides, preset=preset)
-        self.layers = nn.Sequential()
-        for channels, stride in ((in_channels + 1, 1), (width, 1), (width, 1), (width, 2)):
-            self.layers.extend([nn.Conv2d(channels, width, 3, stride, 1), nn.ReLU()])
-        self.layers.extend(
-            [nn.Flatten(), nn.Linear(width * 49, hidden), nn.ReLU(), nn.Linear(hidden, hidden), nn.ReLU()]
+        outputs = {"mask_iou": "values"}
+        if rescore:
+            outputs["scores"] = "values"
+        super().__init__(outputs, targets={"masks": "masks"})
+        self.pool = PyramidRoIAlign(_POOLED_SIDE, strides, preset=preset)
+        self.layers = nn.Sequential(
+            nn.Conv2d(in_channels + 1, width, 3, padding=1),  # the mask is one more channel
+            nn.ReLU(),
+            nn.Conv2d(width, width, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(width, width, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(width, width, 3, stride=2, padding=1),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Linear(width * (_POOLED_SIDE // 2) ** 2, hidden),
+            nn.ReLU(),
+            nn.Linear(hidden, hidden),
+            nn.ReLU(),
         )
         kaiming_init(self)
-        self.hidden, self.bounds = hidden, (0.0, 1.0)
+        self.hidden = hidden
+        self.bounds = (0.0, 1.0)  # of `mask_iou`
         self.set_classes(num_classes)
 
     def set_classes(self, labels: int) -> None:
@@ -55,20 +70,22 @@ class MaskScoring(Branch):
     def forward(self, features: list[Tensor], rois: RoIs, earlier: dict[str, Tensor]) -> dict[str, Tensor]:
         pooled = self.pool(features, rois.boxes, rois.image_index)
         masks = functional.max_pool2d(earlier["masks"][:, None], 2).to(pooled.dtype)
-        every = self.predictor(self.layers(torch.cat([pooled, masks], dim=1)))
-        estimate = at_least_fp32(every.gather(1, rois.labels[:, None])[:, 0])
+        by_class = self.predictor(self.layers(torch.cat([pooled, masks], dim=1)))
+        estimate = at_least_fp32(by_class.gather(1, rois.labels[:, None])[:, 0])
         iou = estimate.clamp(self.bounds[0], self.bounds[1])
         return {"mask_iou": iou, "scores": rois.scores * iou, "estimate": estimate}
 
     def losses(self, outputs: dict[str, Tensor], targets: dict[str, Tensor], samples: Samples) -> dict[str, Tensor]:
-        """Half the mean squared error, over the masks that touch their object."""
-        predicted, true = (outputs["masks"] > 0.5).float(), (targets["masks"] >= 0.5).float()
-        size = samples.boxes[:, 2:] - samples.boxes[:, :2]
-        pixels_inside = targets["masks"].mean([1, 2]) * size[:, 0] * size[:, 1]
-        # In cells of the mask, with the part of the object that the box misses.
-        whole = true.sum([1, 2]) * (targets["masks_area"] / pixels_inside.clamp(min=1e-7)).clamp(min=1)
-        shared = (predicted * true).sum([1, 2])
-        iou = shared / (predicted.sum([1, 2]) + whole - shared).clamp(min=1e-7)
-        weights = samples.weights * (iou > 0)
+        """Returns half the mean squared error of the IoU, over the masks that touch their object."""
+        eps = 1e-7
+        pred_masks = (outputs["masks"] > 0.5).float()
+        gt_masks = (targets["masks"] >= 0.5).float()
+        box_size = samples.boxes[:, 2:] - samples.boxes[:, :2]
+        gt_pixels_in_box = targets["masks"].mean([1, 2]) * box_size[:, 0] * box_size[:, 1]
+        # The object's area in cells of the mask, including the part that the box misses.
+        gt_area = gt_masks.sum([1, 2]) * (targets["masks_area"] / gt_pixels_in_box.clamp(min=eps)).clamp(min=1)
+        intersection = (pred_masks * gt_masks).sum([1, 2])
+        iou = intersection / (pred_masks.sum([1, 2]) + gt_area - intersection).clamp(min=eps)
+        weights = torch.where(iou > 0, samples.weights, 0.0)
         errors = (outputs["estimate"] - iou).square()
-        return {"loss_mask_iou": 0.5 * (errors * weights).sum() / weights.sum().clamp(min=1e-7)}
+        return {"loss_mask_iou": 0.5 * (errors * weights).sum() / weights.sum().clamp(min=eps)}

@@ -1,4 +1,4 @@
-"""PointRend (Kirillov et al., 2020): a coarse mask, which is enlarged and predicted again where it is least sure."""
+"""PointRend (Kirillov et al., 2020): a coarse mask, which is enlarged and predicted again where it is uncertain."""
 
 from collections.abc import Sequence
 
@@ -7,26 +7,32 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...ops import pyramid_roi_align
-from ..box.layers import at_least_fp32
 from ..layers import PLAIN, ConvFcLayers
 from ..sampling.samples import Samples
+from ..tensors import at_least_fp32
 from .branch import Branch, RoIs
 from .mask import own_class
 
+_TARGET_UPSAMPLING = 16  # the target masks are this many times finer than the coarse mask
+
 
 class PointRend(Branch):
-    """Gives `masks`, from the one map at `level`.
+    """Predicts `masks` from the one feature map at `level`.
 
     Args:
         classes: without the background.
-        pooled, side: the sides of what is pooled, and of the coarse mask.
-        width, fc_widths: of the coarse head. With `narrows` it starts with a 1 by 1 convolution.
-        point_widths: of the point head, whose layers each get the coarse logits again with `repeats`.
+        pooled: the side of the pooled features.
+        side: the side of the coarse mask.
+        width, fc_widths: the coarse head's channels, and the outputs of its linear layers.
+        narrows: whether the coarse head starts with a 1 by 1 convolution.
+        point_widths: the outputs of the point head's layers.
+        repeats: whether each of those layers gets the coarse logits, and not only the first.
         counts: how many points are predicted at the coarse side, and after each doubling of it.
-        training_points: how many train a mask, what share of them are the least sure, and of how many times as many.
+        training_points: how many points train a mask, the share of them that is chosen for its uncertainty, and the
+            oversampling ratio of the candidates for that choice.
     """
 
-    __constants__ = ("level", "repeats")
+    __constants__ = ("level", "repeats_coarse_logits")
 
     def __init__(
         self,
@@ -45,84 +51,118 @@ class PointRend(Branch):
         counts: Sequence[int],
         training_points: tuple[int, float, float],
     ) -> None:
-        super().__init__({"masks": "masks"}, {"masks": "masks"}, 16 * side)
-        self.level, self.stride, self.pooled, self.side = level, float(stride), pooled, side
-        self.counts, self.training_points, self.repeats = tuple(counts), training_points, repeats
+        super().__init__({"masks": "masks"}, {"masks": "masks"}, _TARGET_UPSAMPLING * side)
+        self.level = level
+        self.stride = float(stride)
+        self.pooled_side = pooled
+        self.coarse_side = side
+        self.point_counts = tuple(counts)
+        self.training_points = training_points
+        self.repeats_coarse_logits = repeats
+        self.channels = channels
+        self.point_widths = tuple(point_widths)
         self.narrow = PLAIN.block(channels, width, 1) if narrows else nn.Identity()
         self.halve = PLAIN.block(width if narrows else channels, width, 2, 2)
-        self.coarse = ConvFcLayers(width, [pooled // 2] * 2, (), fc_widths)
-        self.widths = [channels, *point_widths]
+        self.coarse = ConvFcLayers(width, (pooled // 2, pooled // 2), (), fc_widths)
         self.set_classes(classes)
 
-    def set_classes(self, classes: int) -> None:
-        """Makes the layers that depend on their number."""
-        self.prediction = nn.Linear(self.coarse.out_features, classes * self.side**2)
-        inputs = [width + classes * (self.repeats or not index) for index, width in enumerate(self.widths)]
-        self.fcs = nn.ModuleList(nn.Conv1d(inputs[index], width, 1) for index, width in enumerate(self.widths[1:]))
-        self.predictor = nn.Conv1d(inputs[-1], classes, 1)
+    def set_classes(self, labels: int) -> None:
+        """Makes the coarse mask's last layer and the point head, which depend on the number of labels."""
+        self.prediction = nn.Linear(self.coarse.out_features, labels * self.coarse_side**2)
+        self.fcs = nn.ModuleList()
+        in_width = self.channels + labels
+        for width in self.point_widths:
+            self.fcs.append(nn.Conv1d(in_width, width, 1))
+            in_width = width + labels if self.repeats_coarse_logits else width
+        self.predictor = nn.Conv1d(in_width, labels, 1)
 
     def forward(self, features: list[Tensor], rois: RoIs, earlier: dict[str, Tensor]) -> dict[str, Tensor]:
         # RoIAlign repeats a map's edge, and PointRend takes what lies past it for zeros.
-        padded = functional.pad(features[self.level], [1, 1, 1, 1])
-        pooled = self._sample(padded, rois.boxes, rois.image_index, self.pooled)
-        every = self.prediction(self.coarse(self.halve(self.narrow(pooled)))).unflatten(1, [-1, self.side, self.side])
-        coarse = own_class(every, rois.labels)
-        logits, points, predicted = coarse, coarse, coarse
+        padded_map = functional.pad(features[self.level], [1, 1, 1, 1])
+        pooled = self._pool(padded_map, rois.boxes, rois.image_index, self.pooled_side)
+        coarse_features = self.coarse(self.halve(self.narrow(pooled)))
+        coarse_by_class = self.prediction(coarse_features).unflatten(1, [-1, self.coarse_side, self.coarse_side])
+        coarse = own_class(coarse_by_class, rois.labels)
+        logits = coarse
+        # Only `losses` reads these two, but TorchScript needs them to have a value on every path.
+        points = coarse
+        point_logits = coarse
         if self.training:
-            points = self._draw(coarse.detach())
-            predicted = self._predict(padded, every, rois, points)
+            points = self._draw_training_points(coarse.detach())
+            point_logits = self._predict_points(padded_map, coarse_by_class, rois, points)
         else:
-            for step, count in enumerate(self.counts):
-                side = self.side * (1 << step)
+            for step, count in enumerate(self.point_counts):
+                side = self.coarse_side * (1 << step)  # in TorchScript, 2**step is a float
                 if step > 0:
                     logits = functional.interpolate(logits[:, None], [side, side], mode="bilinear")[:, 0]
                 if count > 0:
-                    index = logits.flatten(1).abs().topk(count, dim=1, largest=False)[1]
-                    row = ((index.float() + 0.5) / side).floor()
-                    points = (torch.stack([index.float() - row * side, row], dim=2) + 0.5) / side
-                    predicted = self._predict(padded, every, rois, points)
-                    logits = logits.flatten(1).scatter(1, index, predicted).unflatten(1, [side, side])
-        return {"masks": logits.sigmoid(), "coarse": coarse, "points": points, "point_logits": predicted}
+                    uncertain_cells = logits.flatten(1).abs().topk(count, dim=1, largest=False)[1]
+                    points = _cell_centres(uncertain_cells, side)
+                    point_logits = self._predict_points(padded_map, coarse_by_class, rois, points)
+                    logits = logits.flatten(1).scatter(1, uncertain_cells, point_logits).unflatten(1, [side, side])
+        return {"masks": logits.sigmoid(), "coarse": coarse, "points": points, "point_logits": point_logits}
 
-    def _sample(self, padded: Tensor, boxes: Tensor, image_index: Tensor, side: int) -> Tensor:
-        no_areas: list[float] = []
-        moved, scale = boxes + self.stride, 1 / self.stride
-        return pyramid_roi_align([padded], moved, image_index, [side, side], [scale], no_areas, 1, True)
+    def _pool(self, padded_map: Tensor, boxes: Tensor, image_index: Tensor, side: int) -> Tensor:
+        """Runs aligned RoIAlign with one sample for each bin."""
+        no_level_areas: list[float] = []
+        shifted_boxes = boxes + self.stride  # by the map's one cell of padding
+        scales = [1 / self.stride]
+        return pyramid_roi_align(
+            [padded_map], shifted_boxes, image_index, [side, side], scales, no_level_areas, 1, True
+        )
 
-    def _predict(self, padded: Tensor, every: Tensor, rois: RoIs, points: Tensor) -> Tensor:
-        """[N, P] logits at `points` [N, P, 2], which are shares of their box."""
-        start, count = rois.boxes[:, None, :2], points.size(1)
-        places = (start + points * (rois.boxes[:, None, 2:] - start)).flatten(0, 1)
-        images = rois.image_index[:, None].expand(-1, count).flatten()
-        fine = self._sample(padded, torch.cat([places, places], dim=1), images, 1)
-        coarse = _at(every, points)
-        x = torch.cat([fine.reshape(-1, count, fine.size(1)).transpose(1, 2), coarse], dim=1)
+    def _predict_points(self, padded_map: Tensor, coarse_by_class: Tensor, rois: RoIs, points: Tensor) -> Tensor:
+        """Returns the logits [N, P] at `points` [N, P, 2], which run from 0 to 1 within their box."""
+        num_points = points.size(1)
+        top_left = rois.boxes[:, None, :2]
+        image_points = (top_left + points * (rois.boxes[:, None, 2:] - top_left)).flatten(0, 1)
+        image_index = rois.image_index[:, None].expand(-1, num_points).flatten()
+        point_boxes = torch.cat([image_points, image_points], dim=1)  # a box of no size pools one point
+        fine_features = self._pool(padded_map, point_boxes, image_index, 1)
+        fine_features = fine_features.reshape(-1, num_points, fine_features.size(1)).transpose(1, 2)
+        coarse_logits = _sample_points(coarse_by_class, points)
+        x = torch.cat([fine_features, coarse_logits], dim=1)
         for layer in self.fcs:
-            x = torch.cat([layer(x).relu(), coarse], dim=1) if self.repeats else layer(x).relu()
+            x = layer(x).relu()
+            if self.repeats_coarse_logits:
+                x = torch.cat([x, coarse_logits], dim=1)
         return own_class(self.predictor(x)[:, :, None], rois.labels)[:, 0]
 
-    def _draw(self, coarse: Tensor) -> Tensor:
-        count, share, times = self.training_points
-        drawn = torch.rand(coarse.size(0), int(count * times) + count, 2, device=coarse.device)
-        unsure = _at(coarse[:, None], drawn[:, count:])[:, 0].abs().topk(int(count * share), 1, False)[1]
-        chosen = drawn[:, count:].gather(1, unsure[:, :, None].expand(-1, -1, 2))
-        return torch.cat([chosen, drawn[:, : count - unsure.size(1)]], dim=1)
+    def _draw_training_points(self, coarse: Tensor) -> Tensor:
+        """Returns [N, P, 2]: the most uncertain of many random points, filled up with uniformly random ones."""
+        num_points, uncertain_share, oversampling = self.training_points
+        num_candidates = int(num_points * oversampling)
+        num_uncertain = int(num_points * uncertain_share)
+        random_points = torch.rand(coarse.size(0), num_points + num_candidates, 2, device=coarse.device)
+        candidates = random_points[:, num_points:]
+        certainty = _sample_points(coarse[:, None], candidates)[:, 0].abs()
+        index = certainty.topk(num_uncertain, dim=1, largest=False)[1]
+        uncertain_points = candidates.gather(1, index[:, :, None].expand(-1, -1, 2))
+        return torch.cat([uncertain_points, random_points[:, : num_points - num_uncertain]], dim=1)
 
     def losses(self, outputs: dict[str, Tensor], targets: dict[str, Tensor], samples: Samples) -> dict[str, Tensor]:
-        true = targets["masks"][:, None]
-        coarse = (functional.avg_pool2d(true, 16)[:, 0] >= 0.5).float()
+        gt_masks = targets["masks"][:, None]
+        gt_coarse = (functional.avg_pool2d(gt_masks, self.mask_size // self.coarse_side)[:, 0] >= 0.5).float()
+        gt_points = _sample_points(gt_masks, outputs["points"])[:, 0]
         return {
-            "loss_mask": _loss(outputs["coarse"], coarse, samples),
-            "loss_mask_point": _loss(outputs["point_logits"], _at(true, outputs["points"])[:, 0], samples),
+            "loss_mask": _binary_loss(outputs["coarse"], gt_coarse, samples),
+            "loss_mask_point": _binary_loss(outputs["point_logits"], gt_points, samples),
         }
 
 
-def _at(masks: Tensor, points: Tensor) -> Tensor:
-    """From [N, C, M, M] to [N, C, P]."""
+def _cell_centres(cells: Tensor, side: int) -> Tensor:
+    """Returns x and y [N, P, 2], from 0 to 1, for flat indices [N, P] into a square of this side."""
+    row = ((cells.float() + 0.5) / side).floor()
+    column = cells.float() - row * side
+    return (torch.stack([column, row], dim=2) + 0.5) / side
+
+
+def _sample_points(masks: Tensor, points: Tensor) -> Tensor:
+    """Interpolates `masks` [N, C, M, M] at `points` [N, P, 2], which run from 0 to 1. Returns [N, C, P]."""
     grid = 2 * points[:, None] - 1
     return functional.grid_sample(at_least_fp32(masks), grid, align_corners=False)[:, :, 0].to(masks.dtype)
 
 
-def _loss(logits: Tensor, true: Tensor, samples: Samples) -> Tensor:
-    losses = functional.binary_cross_entropy_with_logits(logits, true.to(logits.dtype), reduction="none")
+def _binary_loss(logits: Tensor, targets: Tensor, samples: Samples) -> Tensor:
+    losses = functional.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="none")
     return (losses.flatten(1).mean(1) * samples.weights).mean()

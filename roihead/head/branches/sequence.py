@@ -1,15 +1,16 @@
 """The part of `RoIHead` that runs its branches in turn: masks, keypoints, and then the user's."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...ops import Detections
 from ...ops.padding import Rows, into_slots, real_slots
-from ..box.stage import Trained, add_losses
+from ...structures.kinds import KINDS, VALUES, Masks
+from ..box.stage import StageResults
 from ..sampling.samples import Samples
-from ..targets import GroundTruth
+from ..targets import GroundTruth, check_per_object, check_row_shapes
 from .branch import RoIs
 from .custom import CustomBranches
 from .keypoint import KeypointBranch
@@ -17,55 +18,78 @@ from .mask import MaskBranch
 
 
 class Branches(MaskBranch, KeypointBranch, CustomBranches):
-    if TYPE_CHECKING:
-        _branch_places: tuple[int, ...]  # their outputs' indices, as a tuple that TorchScript unrolls
+    """Calls each branch in order, and knows the names and kinds of their targets and outputs."""
 
-    def _built_in_kinds(self) -> dict[str, str]:
-        """Each has one target and one output, of the same name."""
-        kinds: dict[str, str] = {}
-        if self.mask_head is not None:
-            kinds["masks"] = "masks"
-        if self.keypoint_head is not None:
-            kinds["keypoints"] = "points"
-        return kinds
+    def _init_branches(self, custom_branches: Mapping[str, nn.Module], box_kind: str) -> None:
+        """Adds the custom branches after the built-in ones, and lists the outputs of all."""
+        built_in = self._mask_kinds() | self._keypoint_kinds()
+        branch_outputs = built_in | self._init_custom_branches(custom_branches, built_in)
+        self.output_names = [*Detections._fields, *branch_outputs]
+        self.output_kinds = {"boxes": box_kind}
+        for name, kind in branch_outputs.items():
+            if KINDS[kind] is not VALUES:
+                self.output_kinds[name] = kind
+        self._has_branches = len(branch_outputs) > 0 or len(custom_branches) > 0
+        # A tuple, since TorchScript unrolls loops over those.
+        self._branch_output_indices = tuple(range(len(Detections._fields), len(self.output_names)))
+        # A script cannot read KINDS, so the head keeps what it needs from that table.
+        self._width_limits = {name: (kind.min_width, kind.max_width) for name, kind in KINDS.items()}
+        self._mask_kind_names = [name for name, kind in KINDS.items() if isinstance(kind, Masks)]
 
     def target_kinds(self) -> dict[str, str]:
-        """The keys that the branches need in a target, each with its kind as in `roihead.head.Branch`."""
-        kinds = self._built_in_kinds()
-        kinds.update(self._own_targets())
+        """Returns the keys that the branches need in a target, each with its kind as in `roihead.head.Branch`."""
+        kinds = self._mask_kinds()
+        kinds.update(self._keypoint_kinds())
+        kinds.update(self._custom_target_kinds())
         return kinds
 
+    def _check_branch_targets(self, targets: list[dict[str, Tensor]]) -> None:
+        self._check_keypoint_targets(targets)
+        for key, kind in self.target_kinds().items():
+            if kind in self._mask_kind_names:
+                check_per_object(targets, key, [-1, -1])  # each image's masks have that image's size
+            else:
+                check_per_object(targets, key)
+                check_row_shapes(targets, key, kind, self._width_limits[kind])
+
+    def _set_branch_classes(self, old_classes: int, new_classes: int) -> None:
+        self._set_mask_classes(old_classes, new_classes)
+        self._set_custom_classes(new_classes - 1 if self.background_last else new_classes)
+
     def _run_branches(
-        self, features: list[Tensor], found: Detections, rows: Rows, classes: int, outputs: list[Tensor]
+        self, features: list[Tensor], detections: Detections, rows: Rows, num_classes: int, outputs: list[Tensor]
     ) -> Tensor:
-        """Appends their padded outputs to `outputs`. Returns each row's score, which a branch may have changed."""
-        labels, scores = found.labels.flatten().index_select(0, rows.slot), found.scores.flatten()
-        rois = RoIs(rows.boxes, rows.image_index, labels.long(), scores.index_select(0, rows.slot))
+        """Appends the branches' padded outputs to `outputs`. Returns each row's score, which a branch may replace."""
+        labels = detections.labels.flatten().index_select(0, rows.slot)
+        scores = detections.scores.flatten().index_select(0, rows.slot)
+        rois = RoIs(rows.boxes, rows.image_index, labels.long(), scores)
         earlier: dict[str, Tensor] = {}
         if self.mask_head is not None:
-            masks = self._masks(features, rois, classes)
-            outputs.append(into_slots(masks, rows, found.count))
+            masks = self._predict_masks(features, rois, num_classes)
+            outputs.append(into_slots(masks, rows, detections.count))
             if self._shares_outputs:
                 earlier["masks"] = masks
         if self.keypoint_head is not None:
-            keypoints = self._keypoints(self._heatmaps(features, rois), rois)
-            outputs.append(into_slots(keypoints, rows, found.count))
+            keypoints = self._predict_keypoints(features, rois)
+            outputs.append(into_slots(keypoints, rows, detections.count))
             if self._shares_outputs:
                 earlier["keypoints"] = keypoints
-        return self._own_outputs(features, rois, earlier, outputs, rows, found.count)
+        return self._predict_custom(features, rois, earlier, outputs, rows, detections.count)
 
-    def _reranked(self, outputs: list[Tensor], scores: Tensor, count: Tensor) -> list[Tensor]:
-        """By their new `scores` [B, D], of which NaN counts as the lowest."""
-        ranks = torch.where(
-            real_slots(count, scores.size(1)), torch.where(scores > -3e38, scores, -3e38), -float("inf")
-        )
-        order = ranks.sort(dim=1, descending=True)[1]
-        rows = order + torch.arange(order.size(0), device=order.device).unsqueeze(1) * order.size(1)
-        boxes, labels, source = outputs[0].flatten(0, 1)[rows], outputs[2].gather(1, order), outputs[3].gather(1, order)
-        ranked = [boxes, scores.gather(1, order), labels, source, count]
-        for place in self._branch_places:
-            ranked.append(outputs[place].flatten(0, 1)[rows])
-        return ranked
+    def _sort_by_scores(self, outputs: list[Tensor], scores: Tensor, count: Tensor) -> list[Tensor]:
+        """Sorts each image's `outputs` by new `scores` [B, D]. A score of NaN comes last, but before the padding."""
+        lowest_score = -3e38  # about the lowest finite float32
+        sort_keys = torch.where(scores > lowest_score, scores, lowest_score)
+        sort_keys = torch.where(real_slots(count, scores.size(1)), sort_keys, -float("inf"))
+        order = sort_keys.sort(dim=1, descending=True)[1]
+        flat_order = order + torch.arange(order.size(0), device=order.device).unsqueeze(1) * order.size(1)
+        boxes = outputs[0].flatten(0, 1)[flat_order]
+        labels = outputs[2].gather(1, order)
+        source = outputs[3].gather(1, order)
+        sorted_outputs = [boxes, scores.gather(1, order), labels, source, count]
+        for index in self._branch_output_indices:
+            sorted_outputs.append(outputs[index].flatten(0, 1)[flat_order])
+        return sorted_outputs
 
     def _train_branches(
         self,
@@ -73,23 +97,15 @@ class Branches(MaskBranch, KeypointBranch, CustomBranches):
         samples: Samples,
         scores: Tensor,
         losses: dict[str, Tensor],
-        trained: Trained,
+        stage_results: StageResults,
         gt: GroundTruth,
         targets: list[dict[str, Tensor]],
     ) -> None:
-        """Adds their losses on the foreground `samples` to those of the stages."""
+        """Adds the branches' losses on the foreground `samples` to `losses`."""
         rois = RoIs(samples.boxes, samples.image_index, samples.gt_labels, scores)
         earlier: dict[str, Tensor] = {}
         if self.mask_head is not None and self.mask_loss is not None:
-            loss, logits = self._train_masks(features, samples, targets, trained.logits.size(1))
-            add_losses(losses, {"loss_mask": loss}, "the mask branch")
-            self._train_stage_masks(features, losses, trained, gt, targets)
-            if self._shares_outputs:
-                earlier["masks"] = logits.sigmoid()
+            self._train_masks(features, samples, stage_results, gt, targets, losses, earlier)
         if self.keypoint_head is not None and self.keypoint_loss is not None:
-            heatmaps = self._heatmaps(features, rois)
-            loss = self._keypoint_loss(heatmaps, samples, gt, targets)
-            add_losses(losses, {"loss_keypoint": loss}, "the keypoint branch")
-            if self._shares_outputs:
-                earlier["keypoints"] = self._keypoints(heatmaps, rois)
-        self._own_losses(features, rois, earlier, samples, gt, targets, losses)
+            self._train_keypoints(features, rois, samples, gt, targets, losses, earlier)
+        self._train_custom(features, rois, samples, gt, targets, losses, earlier)

@@ -16,7 +16,12 @@ class Classifier(nn.Module):
 
     Args:
         class_weights: by label, with the background's. A sample's loss is scaled by that of its label.
+
+    Attributes:
+        is_softmax: whether `scores` is known to be a softmax, which an op can fuse. It is False for every subclass.
     """
+
+    __constants__ = ("is_softmax",)  # see "Note: conditions in TorchScript" in box/stage.py
 
     initial_logit = 0.0  # the bias of a predictor that the head makes
 
@@ -29,18 +34,22 @@ class Classifier(nn.Module):
         if weights is not None and not (weights.isfinite() & (weights >= 0)).all():
             raise ValueError(f"class_weights must be finite and not negative, but are {class_weights}")
         self.register_buffer("class_weights", weights, persistent=False)
-        if type(self) is Classifier:
-            self.is_stock = True  # see "Note: markers" in stage.py
+        self.is_softmax = type(self) is Classifier
+
+    def set_classes(self, num_classes: int) -> None:
+        """Forgets what belongs to the old classes, when the head gets new ones. The count includes the background."""
+        self.class_weights = None
 
     def scores(self, logits: Tensor, background: int) -> Tensor:
-        """[K, num_classes], for inference."""
+        """Returns the scores [K, num_classes] for inference."""
         return logits.softmax(1)
 
     def loss(self, logits: Tensor, labels: Tensor, real: Tensor, background: int) -> Tensor:
-        """[K]: each row's loss for its label. Only rows that are `real` [K] may enter any statistics."""
+        """Returns each row's loss [K] for its label. Only rows that are `real` [K] may enter any statistics."""
         return functional.cross_entropy(logits, labels, reduction="none")
 
     def weighted_loss(self, logits: Tensor, labels: Tensor, real: Tensor, background: int) -> Tensor:
+        """Returns `loss`, scaled by any `class_weights`."""
         losses = self.loss(logits, labels, real, background)
         if self.class_weights is not None:
             if self.class_weights.size(0) != logits.size(1):
@@ -67,7 +76,7 @@ class SigmoidClassifier(Classifier):
         return torch.where(_is_column(logits, background), 0.0, losses).sum(1)
 
     def _binary_loss(self, margins: Tensor, is_label: Tensor) -> Tensor:
-        """`margins` are the logits of the right answers."""
+        """Returns the loss for each class. `margins` are the logits, negated for the classes that are absent."""
         return -functional.logsigmoid(margins)
 
 
@@ -75,17 +84,19 @@ class FocalClassifier(SigmoidClassifier):
     """The focal loss (Lin et al., 2017), which scales each binary loss by its error to the power `gamma`.
 
     Args:
-        alpha: the weight of a sample's own class. The others have 1 - `alpha`.
+        alpha: the weight of a sample's true class. The others have 1 - `alpha`.
     """
 
     def __init__(self, alpha: float = 0.25, gamma: float = 2.0, class_weights: Sequence[float] | None = None) -> None:
         super().__init__(class_weights)
         if not 0 <= alpha <= 1 or not gamma >= 0:
             raise ValueError(f"alpha must be within 0..1 and gamma at least 0, not {alpha} and {gamma}")
-        self.alpha, self.gamma = float(alpha), float(gamma)
+        self.alpha = float(alpha)
+        self.gamma = float(gamma)
 
     def _binary_loss(self, margins: Tensor, is_label: Tensor) -> Tensor:
-        losses = -functional.logsigmoid(margins) * (self.gamma * functional.logsigmoid(-margins)).exp()
+        focal_weights = (self.gamma * functional.logsigmoid(-margins)).exp()  # (1 - p) ** gamma, with a finite gradient
+        losses = -functional.logsigmoid(margins) * focal_weights
         return torch.where(is_label, self.alpha * losses, (1 - self.alpha) * losses)
 
 
@@ -96,8 +107,8 @@ class SeesawClassifier(Classifier):
 
     Args:
         num_classes: with the background.
-        mitigation: the power p, by which a sample spares the classes that are rarer than its own.
-        compensation: the power q, by which it presses harder on those that outscore its own.
+        mitigation: the power p, by which a sample spares the classes that are rarer than its true class.
+        compensation: the power q, by which it presses harder on those that outscore its true class.
     """
 
     seen: Tensor
@@ -110,31 +121,43 @@ class SeesawClassifier(Classifier):
         class_weights: Sequence[float] | None = None,
     ) -> None:
         super().__init__(class_weights)
-        self.mitigation, self.compensation = float(mitigation), float(compensation)
+        self.mitigation = float(mitigation)
+        self.compensation = float(compensation)
         self.register_buffer("seen", torch.zeros(num_classes, dtype=torch.int64))
 
+    def set_classes(self, num_classes: int) -> None:
+        super().set_classes(num_classes)
+        self.seen = torch.zeros(num_classes, dtype=torch.int64)
+
     def scores(self, logits: Tensor, background: int) -> Tensor:
-        is_background, nothing = _is_column(logits, background), logits[:, background : background + 1]
-        classes = logits.masked_fill(is_background, -math.inf).softmax(1)
-        return torch.where(is_background, nothing.sigmoid(), classes * (-nothing).sigmoid())
+        is_background = _is_column(logits, background)
+        background_logit = logits[:, background : background + 1]
+        class_scores = logits.masked_fill(is_background, -math.inf).softmax(1)
+        return torch.where(is_background, background_logit.sigmoid(), class_scores * (-background_logit).sigmoid())
 
     def loss(self, logits: Tensor, labels: Tensor, real: Tensor, background: int) -> Tensor:
         if self.seen.size(0) != logits.size(1):
             raise ValueError(f"the Seesaw classifier has {self.seen.size(0)} classes, but got {logits.size(1)} logits")
         if self.training:
             self.seen.index_add_(0, labels, real.long())
-        is_object, own = labels != background, labels[:, None]
-        classes = logits.masked_fill(_is_column(logits, background), -1e30)
-        seen = self.seen.clamp(min=1).to(logits.dtype).log()
-        rarity = (seen - seen[own]).clamp(max=0)
-        log_scores = classes.detach().log_softmax(1)
-        lead = (log_scores - log_scores.gather(1, own).clamp(min=math.log(0.01))).clamp(min=0)
-        which = functional.cross_entropy(
-            classes + self.mitigation * rarity + self.compensation * lead, labels, reduction="none"
-        )
-        nothing = logits[:, background]
-        return torch.where(is_object, which - functional.logsigmoid(-nothing), -functional.logsigmoid(nothing))
+        true_class = labels[:, None]
+        class_logits = logits.masked_fill(_is_column(logits, background), -1e30)  # -inf would give NaN gradients
+
+        # The paper's two factors, as logarithms that are added to the logits.
+        log_counts = self.seen.clamp(min=1).to(logits.dtype).log()
+        log_mitigation = (log_counts - log_counts[true_class]).clamp(max=0)
+        min_true_score = 0.01  # as in MMDetection
+        log_scores = class_logits.detach().log_softmax(1)
+        log_true_score = log_scores.gather(1, true_class).clamp(min=math.log(min_true_score))
+        log_compensation = (log_scores - log_true_score).clamp(min=0)
+        class_logits = class_logits + self.mitigation * log_mitigation + self.compensation * log_compensation
+        class_loss = functional.cross_entropy(class_logits, labels, reduction="none")
+
+        background_logit = logits[:, background]
+        foreground_loss = class_loss - functional.logsigmoid(-background_logit)
+        return torch.where(labels != background, foreground_loss, -functional.logsigmoid(background_logit))
 
 
 def _is_column(logits: Tensor, column: int) -> Tensor:
+    """Returns [num_classes] bool, which is True only at `column`."""
     return torch.arange(logits.size(1), device=logits.device) == column

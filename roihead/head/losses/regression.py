@@ -1,4 +1,4 @@
-"""Losses for a box. Each is called with what was predicted and what was wanted, and gives a loss for each row."""
+"""Losses for a box. Each is called with the predictions and their targets, and returns a loss for each row."""
 
 import math
 
@@ -29,43 +29,59 @@ class IoULoss(nn.Module):
         super().__init__()
         if kind not in ("iou", "giou", "diou", "ciou"):
             raise ValueError(f"kind must be 'iou', 'giou', 'diou' or 'ciou', not {kind!r}")
-        self.kind, self.weight, self.takes_boxes = kind, float(weight), True
+        self.kind = kind
+        self.weight = float(weight)
+        self.takes_boxes = True
 
     def forward(self, predicted: Tensor, wanted: Tensor) -> Tensor:
-        tiny = 1e-7
-        low, high, other_low, other_high = predicted[:, :2], predicted[:, 2:], wanted[:, :2], wanted[:, 2:]
-        shared = _area((torch.minimum(high, other_high) - torch.maximum(low, other_low)).clamp(min=0))
-        union = _area(high - low) + _area(other_high - other_low) - shared
-        hull = torch.maximum(high, other_high) - torch.minimum(low, other_low)
-        miss = 1 - shared / (union + tiny)
-        loss = miss
+        eps = 1e-7
+        top_left = predicted[:, :2]
+        bottom_right = predicted[:, 2:]
+        target_top_left = wanted[:, :2]
+        target_bottom_right = wanted[:, 2:]
+        size = bottom_right - top_left
+        target_size = target_bottom_right - target_top_left
+
+        overlap = torch.minimum(bottom_right, target_bottom_right) - torch.maximum(top_left, target_top_left)
+        intersection = _area(overlap.clamp(min=0))
+        union = _area(size) + _area(target_size) - intersection
+        enclosing_size = torch.maximum(bottom_right, target_bottom_right) - torch.minimum(top_left, target_top_left)
+        iou_loss = 1 - intersection / (union + eps)
+
+        loss = iou_loss
         if self.kind == "giou":
-            loss = loss + (_area(hull) - union) / (_area(hull) + tiny)
-        elif self.kind != "iou":
-            loss = loss + (low + high - other_low - other_high).square().sum(1) / (4 * (hull.square().sum(1) + tiny))
+            loss = loss + (_area(enclosing_size) - union) / (_area(enclosing_size) + eps)
+        elif self.kind == "diou" or self.kind == "ciou":
+            twice_centre_offset = top_left + bottom_right - target_top_left - target_bottom_right
+            squared_diagonal = enclosing_size.square().sum(1) + eps
+            loss = loss + twice_centre_offset.square().sum(1) / (4 * squared_diagonal)
         if self.kind == "ciou":
-            aspect = (_slant(high - low) - _slant(other_high - other_low)).square() * (4 / math.pi**2)
-            loss = loss + (aspect / (miss + aspect + tiny)).detach() * aspect
+            aspect_error = (_aspect_angle(size) - _aspect_angle(target_size)).square() * (4 / math.pi**2)
+            aspect_weight = (aspect_error / (iou_loss + aspect_error + eps)).detach()
+            loss = loss + aspect_weight * aspect_error
         return self.weight * loss
 
 
-def _area(sides: Tensor) -> Tensor:
-    return sides[:, 0] * sides[:, 1]
+def _area(size: Tensor) -> Tensor:
+    return size[:, 0] * size[:, 1]
 
 
-def _slant(sides: Tensor) -> Tensor:
-    return torch.atan(sides[:, 0] / sides[:, 1].clamp(min=1e-7))
+def _aspect_angle(size: Tensor) -> Tensor:
+    return torch.atan(size[:, 0] / size[:, 1].clamp(min=1e-7))
 
 
 class BalancedL1Loss(nn.Module):
-    """Libra R-CNN's (Pang et al., 2019), which gives small errors a larger gradient than `SmoothL1Loss` does."""
+    """Libra R-CNN's loss (Pang et al., 2019), which gives small errors a larger gradient than `SmoothL1Loss`."""
 
     def __init__(self, alpha: float, gamma: float, beta: float) -> None:
         super().__init__()
-        self.alpha, self.gamma, self.beta, self.rate = alpha, gamma, beta, math.expm1(gamma / alpha)
+        self.alpha = alpha
+        self.gamma = gamma
+        self.beta = beta
+        self.rate = math.expm1(gamma / alpha)  # the paper's b, which makes the gradient continuous at `beta`
 
     def forward(self, predicted: Tensor, wanted: Tensor) -> Tensor:
         error = (predicted - wanted).abs()
-        near = (error + 1 / self.rate) * (self.rate * error / self.beta).log1p() - error
-        far = self.gamma * (error + 1 / self.rate) - self.alpha * self.beta
-        return torch.where(error < self.beta, self.alpha * near, far).sum(1)
+        inlier_loss = (error + 1 / self.rate) * (self.rate * error / self.beta).log1p() - error
+        outlier_loss = self.gamma * (error + 1 / self.rate) - self.alpha * self.beta
+        return torch.where(error < self.beta, self.alpha * inlier_loss, outlier_loss).sum(1)

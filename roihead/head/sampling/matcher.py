@@ -1,7 +1,5 @@
 """Says which object, if any, each box should learn to find."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from ...ops import match_boxes
@@ -20,15 +18,5 @@ class Matcher(nn.Module):
         self.keep_best = keep_best
 
     def forward(self, boxes: Tensor, gt: GroundTruth) -> Tensor:
-        """[B, N] integers for `boxes` [B, N, 4]: the object, -1 for the background, or -2 for a box to leave out."""
+        """Returns [B, N] integers for `boxes` [B, N, 4]: the object, -1 for the background, or -2 to leave it out."""
         return match_boxes(boxes, gt.boxes, gt.count, self.foreground_iou, self.background_iou, self.keep_best)
-
-
-def of_the_matcher(*names: str) -> Any:
-    """A property that stands for these attributes of its module's matcher."""
-
-    def change(module: Any, value: Any) -> None:
-        for name in names:
-            setattr(module.matcher, name, value)
-
-    return property(lambda module: getattr(module.matcher, names[0]), change)

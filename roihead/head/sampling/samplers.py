@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from ...ops import match_boxes, match_regions, sample_boxes
 from ..box.oriented import enclosing_boxes
 from ..targets import GroundTruth
-from .matcher import Matcher, of_the_matcher
+from .matcher import Matcher
 from .samples import real_rows
 
 
 class Sampler(nn.Module):
-    """Matches boxes to objects, and draws each image's at random from torch's generator. Override `priority` to choose.
+    """Matches boxes to objects, and draws samples at random from torch's generator. Override `priority` to choose.
 
     Args:
         samples_per_image: at most this many.
@@ -21,14 +21,18 @@ class Sampler(nn.Module):
         foreground_iou: a box with at least this overlap is foreground.
         background_iou: a box with less is background. Those in between are ignored.
         keep_best: whether each object's best boxes are foreground however low their overlap.
-        matcher: your own, in place of those three.
+        matcher: a custom one, in place of those three.
         ignore_share: a box is no background if more than this share of it lies in one of a target's `ignore_boxes`.
+
+    Attributes:
+        needs_losses: set it to True to get each box's classification loss in `forward` and `priority`.
+        has_fixed_layout: whether `forward` is this class's, whose padded result a head can use with no sync.
     """
 
-    foreground_iou = of_the_matcher("foreground_iou")
-    background_iou = of_the_matcher("background_iou")
-    keep_best = of_the_matcher("keep_best")
+    __constants__ = ("needs_losses",)  # see "Note: conditions in TorchScript" in box/stage.py
     __jit_unused_properties__ = ("foreground_iou", "background_iou", "keep_best")
+
+    needs_losses = False
 
     if TYPE_CHECKING:  # a module, whose exact type TorchScript must infer from each instance
         matcher: Any
@@ -51,50 +55,64 @@ class Sampler(nn.Module):
         self.positive_fraction = float(positive_fraction)
         self.matcher = matcher or Matcher(foreground_iou, background_iou, keep_best)
         self.ignore_share = float(ignore_share)
-        if isinstance(self, OHEMSampler):
-            self.needs_losses = True  # a script does not see the attributes of a class
-        if type(self).forward is Sampler.forward:
-            self.is_stock = True  # see "Note: markers" in stage.py
+        self.needs_losses = type(self).needs_losses  # a script does not see the attributes of a class
+        self.has_fixed_layout = type(self).forward is Sampler.forward
+
+    @property
+    def foreground_iou(self) -> float:
+        return float(self.matcher.foreground_iou)
+
+    @property
+    def background_iou(self) -> float:
+        return float(self.matcher.background_iou)
+
+    @property
+    def keep_best(self) -> bool:
+        return bool(self.matcher.keep_best)
 
     def forward(
         self, boxes: Tensor, gt: GroundTruth, losses: Tensor | None = None, padded: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Samples `boxes` [B, N, 4], leaving out those that are not finite. An override gets only those and `gt`.
+        """Samples `boxes` [B, N, 4], leaving out those that are not finite.
+
+        An override takes the same arguments. It may ignore `padded`, and return its samples in any order.
 
         Args:
-            losses: [B, N], the classifier's for each box, if the sampler has the attribute `needs_losses`.
+            losses: [B, N], the classifier's loss for each box, if `needs_losses` is set.
             padded: gives every image equally many rows, with its foreground first and padding last.
 
         Returns:
             Each sample's image, its row, and its object, or -1 for the background and -2 for padding: three [S] int64.
         """
         match = self.matcher(boxes, gt)
-        most = 0x7FFFFFFF
-        rows, matched = sample_boxes(
-            match,
-            self.priority(boxes, gt, match, losses),
-            min(self.samples_per_image, most),
-            min(int(self.samples_per_image * self.positive_fraction), most),
+        priority = self.priority(boxes, gt, match, losses)
+        max_int32 = 0x7FFFFFFF
+        rows, sample_match = sample_boxes(
+            match, priority, min(self.samples_per_image, max_int32), min(self.max_foreground(), max_int32)
         )
-        image = torch.arange(rows.size(0), device=rows.device)[:, None].expand_as(rows).contiguous().flatten()
-        rows, matched = rows.flatten().long(), matched.flatten().long()
+        image_index = torch.arange(rows.size(0), device=rows.device)[:, None].expand_as(rows).contiguous().flatten()
+        rows = rows.flatten().long()
+        sample_match = sample_match.flatten().long()
         if padded:
-            return image, rows, matched
-        real = real_rows(matched, image)
-        return image[real], rows[real], matched[real]
+            return image_index, rows, sample_match
+        keep = real_rows(sample_match, image_index)
+        return image_index[keep], rows[keep], sample_match[keep]
+
+    def max_foreground(self) -> int:
+        """Returns how many of an image's samples can be foreground."""
+        return int(self.samples_per_image * self.positive_fraction)
 
     def priority(self, boxes: Tensor, gt: GroundTruth, match: Tensor, losses: Tensor | None) -> Tensor:
-        """[B, N] floats. The foreground and the background of the highest priority are drawn."""
+        """Returns [B, N] floats. The foreground and the background boxes of the highest priority are drawn."""
         return torch.rand(match.shape, device=match.device)
 
     def outside(self, regions: Tensor, boxes: Tensor, gt: GroundTruth) -> Tensor:
-        """`boxes`, with NaN for those that lie in one of `regions` [B, M, 4] and have no object."""
-        count = torch.full_like(gt.count, regions.size(1))
-        is_inside = (
-            match_regions(enclosing_boxes(boxes) if boxes.size(2) == 5 else boxes, regions, count, self.ignore_share)
-            >= 0
-        )
-        return boxes.masked_fill((is_inside & (self.matcher(boxes, gt) < 0)).unsqueeze(2), float("nan"))
+        """Returns `boxes`, with NaN for those that lie in one of `regions` [B, M, 4] and match no object."""
+        upright_boxes = enclosing_boxes(boxes) if boxes.size(2) == 5 else boxes
+        region_count = torch.full_like(gt.count, regions.size(1))
+        is_inside = match_regions(upright_boxes, regions, region_count, self.ignore_share) >= 0
+        has_no_object = self.matcher(boxes, gt) < 0
+        return boxes.masked_fill((is_inside & has_no_object).unsqueeze(2), float("nan"))
 
 
 class OHEMSampler(Sampler):
@@ -103,6 +121,8 @@ class OHEMSampler(Sampler):
     That takes one more pass of the first stage, over all proposals.
     """
 
+    needs_losses = True
+
     def priority(self, boxes: Tensor, gt: GroundTruth, match: Tensor, losses: Tensor | None) -> Tensor:
         if losses is None:
             raise ValueError("an OHEMSampler needs the classifier's losses, which only a RoIHead gives it")
@@ -110,7 +130,7 @@ class OHEMSampler(Sampler):
 
 
 class IoUBalancedSampler(Sampler):
-    """Libra R-CNN's (Pang et al., 2019): draws the background evenly from equal ranges of overlap.
+    """Libra R-CNN's sampler (Pang et al., 2019): draws the background evenly from equal ranges of overlap.
 
     Where a range runs out, the others make up for it evenly. The other arguments are those of `Sampler`.
 
@@ -137,13 +157,15 @@ class IoUBalancedSampler(Sampler):
         self.bins = bins
 
     def priority(self, boxes: Tensor, gt: GroundTruth, match: Tensor, losses: Tensor | None) -> Tensor:
-        bins = torch.zeros_like(match)
+        bin_index = torch.zeros_like(match)
         for step in range(1, self.bins):
-            edge = self.matcher.background_iou * step / self.bins
-            bins += match_boxes(boxes, gt.boxes, gt.count, edge, edge) >= 0
-        # In a random order each box takes its turn within its range, and all first turns come before any second.
+            min_iou = self.matcher.background_iou * step / self.bins
+            bin_index += match_boxes(boxes, gt.boxes, gt.count, min_iou, min_iou) >= 0
+        bin_index = torch.where(match == -1, bin_index, -1)  # only the background is binned
+
+        # Number the boxes of each bin in a random order. Every bin's first box is then drawn before any second box.
         order = torch.rand(match.shape, device=match.device).argsort(dim=1)
-        ranges = torch.arange(self.bins, device=match.device)
-        is_in = torch.where(match == -1, bins, -1).gather(1, order).unsqueeze(2) == ranges
-        turn = torch.zeros_like(order).scatter(1, order, (is_in.cumsum(1) * is_in).sum(2))
-        return torch.rand(match.shape, device=match.device) - turn
+        is_in_bin = bin_index.gather(1, order).unsqueeze(2) == torch.arange(self.bins, device=match.device)
+        shuffled_rank = (is_in_bin.cumsum(1) * is_in_bin).sum(2)
+        rank_in_bin = torch.zeros_like(order).scatter(1, order, shuffled_rank)
+        return torch.rand(match.shape, device=match.device) - rank_in_bin

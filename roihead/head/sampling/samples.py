@@ -25,93 +25,101 @@ class Samples(NamedTuple):
     weights: Tensor  # [S]
 
 
-def candidates(proposals: Tensor, proposal_count: Tensor, gt: GroundTruth) -> Tensor:
-    """[B, R + G, 4]: the proposals and then the objects' own boxes, with NaN for padding."""
-    real = torch.cat([real_slots(proposal_count, proposals.size(1)), real_slots(gt.count, gt.boxes.size(1))], dim=1)
-    return torch.where(real.unsqueeze(2), torch.cat([proposals.detach().float(), gt.boxes], dim=1), float("nan"))
+def candidate_boxes(proposals: Tensor, proposal_count: Tensor, gt: GroundTruth) -> Tensor:
+    """Returns [B, R + G, 4]: the proposals and then the objects' boxes, with NaN for padding."""
+    is_real = torch.cat([real_slots(proposal_count, proposals.size(1)), real_slots(gt.count, gt.boxes.size(1))], dim=1)
+    boxes = torch.cat([proposals.detach().float(), gt.boxes], dim=1)
+    return torch.where(is_real.unsqueeze(2), boxes, float("nan"))
 
 
 def real_rows(match: Tensor, image_index: Tensor) -> Tensor:
-    """The rows that are not padding, by image. It costs a sync."""
+    """Returns the indices of the rows that are not padding, sorted by image. It costs a sync."""
     order = image_index.argsort(stable=True)
     return order[match[order] >= -1]
 
 
 def gather_samples(boxes: Tensor, image_index: Tensor, match: Tensor, gt: GroundTruth) -> Samples:
-    """`match` [S] is each box's object, -1 for the background, or -2 for padding."""
-    if boxes.size(0) == 0:
-        boxes, image_index, match = boxes.new_zeros(1, boxes.size(1)), image_index.new_zeros(1), match.new_full([1], -2)
-    real, has_object, slot = match >= -1, match >= 0, match.clamp(min=0)
-    boxes = torch.where(real[:, None], boxes, 0.0)
-    return Samples(
-        boxes,
-        image_index,
-        match.clamp(min=-1),
-        torch.where(has_object[:, None], gt.boxes[image_index, slot], boxes),
-        gt.labels[image_index, slot] * has_object,
-        real.float() * boxes.size(0) / real.sum().clamp(min=1),
-    )
+    """Makes `Samples` of `boxes`. `match` [S] is each box's object, -1 for the background, or -2 for padding."""
+    if boxes.size(0) == 0:  # one row of padding, so that every layer still runs
+        boxes = boxes.new_zeros(1, boxes.size(1))
+        image_index = image_index.new_zeros(1)
+        match = match.new_full([1], -2)
+    is_real = match >= -1
+    has_object = match >= 0
+    gt_slot = match.clamp(min=0)
+    boxes = torch.where(is_real[:, None], boxes, 0.0)
+    gt_boxes = torch.where(has_object[:, None], gt.boxes[image_index, gt_slot], boxes)
+    gt_labels = torch.where(has_object, gt.labels[image_index, gt_slot], 0)
+    weights = is_real.float() * boxes.size(0) / is_real.sum().clamp(min=1)
+    return Samples(boxes, image_index, match.clamp(min=-1), gt_boxes, gt_labels, weights)
 
 
-def foreground_rows(samples: Samples, images: int, most: int | None) -> Tensor:
-    """Exactly those or, given how many an image has at most, that many of each image's first rows, with no sync."""
-    if most is None:
+def foreground_rows(samples: Samples, num_images: int, max_per_image: int | None) -> Tensor:
+    """Returns the indices of the foreground samples, at the cost of a sync.
+
+    With `max_per_image` it returns each image's first rows, with no sync. In padded samples those hold all foreground.
+    """
+    if max_per_image is None:
         return (samples.gt_index >= 0).nonzero()[:, 0]
-    return torch.arange(samples.boxes.size(0), device=samples.boxes.device).view(images, -1)[:, :most].flatten()
+    all_rows = torch.arange(samples.boxes.size(0), device=samples.boxes.device)
+    return all_rows.view(num_images, -1)[:, :max_per_image].flatten()
 
 
-def foreground(samples: Samples, rows: Tensor, gt: GroundTruth) -> Samples:
-    """The `foreground_rows`, of which any without an object become padding."""
+def foreground_samples(samples: Samples, rows: Tensor, gt: GroundTruth) -> Samples:
+    """Selects the `foreground_rows`. Any of them that has no object becomes padding."""
     match = samples.gt_index[rows]
     return gather_samples(samples.boxes[rows], samples.image_index[rows], torch.where(match >= 0, match, -2), gt)
 
 
-def into_images(values: Tensor, samples: Samples, images: int, samples_per_image: int) -> tuple[Tensor, Tensor]:
-    """From the samples' `values` [S, n] to padded [B, R, n], and each sample's row there [S]."""
-    image = samples.image_index.contiguous()
-    row = torch.arange(image.size(0), device=image.device) - torch.searchsorted(image, image)
-    padded = values.new_zeros(images, min(samples_per_image, image.size(0)), values.size(1))
-    return padded.index_put([image, row], values), row
+def pad_by_image(values: Tensor, samples: Samples, num_images: int, max_per_image: int) -> tuple[Tensor, Tensor]:
+    """Returns the samples' `values` [S, n] as padded [B, R, n], and each sample's row there [S]."""
+    image_index = samples.image_index.contiguous()
+    first_of_image = torch.searchsorted(image_index, image_index)  # since the samples are sorted by image
+    row = torch.arange(image_index.size(0), device=image_index.device) - first_of_image
+    padded = values.new_zeros(num_images, min(max_per_image, image_index.size(0)), values.size(1))
+    return padded.index_put([image_index, row], values), row
 
 
-def matched(
-    targets: list[dict[str, Tensor]], key: str, samples: Samples, gt: GroundTruth, shape: list[int] | None = None
+def gather_targets(
+    targets: list[dict[str, Tensor]], key: str, samples: Samples, gt: GroundTruth, row_shape: list[int] | None = None
 ) -> Tensor:
-    """[S, ...]: the row of `key` for each foreground sample's object, and zeros for padding.
+    """Returns [S, ...]: the row of `key` for each foreground sample's object, and zeros for padding.
 
-    With no objects at all, a row has `shape`, or else the shape that the first image's empty tensor shows.
+    With no objects at all, a row has `row_shape`, or else the shape that the first image's empty tensor shows.
     """
     if is_padded(targets):
         rows = targets[0][key][samples.image_index, samples.gt_index.clamp(min=0)]
     else:
-        present: list[Tensor] = []
+        by_image: list[Tensor] = []
         for target in targets:
             if target["labels"].numel() > 0:
-                present.append(target[key])
-        if len(present) > 0:
-            rows = torch.cat(present)[(gt.count.cumsum(0) - gt.count)[samples.image_index] + samples.gt_index]
-        elif shape is not None:
-            rows = samples.boxes.new_zeros([1] + shape)  # noqa: RUF005, since TorchScript cannot unpack
+                by_image.append(target[key])
+        if len(by_image) > 0:
+            first_of_image = gt.count.cumsum(0) - gt.count
+            rows = torch.cat(by_image)[first_of_image[samples.image_index] + samples.gt_index]
+        elif row_shape is not None:
+            rows = samples.boxes.new_zeros([1] + row_shape)  # noqa: RUF005, since TorchScript cannot unpack
         else:
             empty = require(targets[0], key, 0)
             rows = empty.new_zeros([samples.boxes.size(0)] + list(empty.shape[1:]))  # noqa: RUF005
-    return rows.masked_fill((samples.gt_index < 0).view([-1] + [1] * (rows.dim() - 1)), 0)
+    broadcast_shape = [-1] + [1] * (rows.dim() - 1)
+    return rows.masked_fill((samples.gt_index < 0).view(broadcast_shape), 0)
 
 
-def matched_masks(
+def crop_target_masks(
     targets: list[dict[str, Tensor]], key: str, samples: Samples, boxes: Tensor, size: tuple[int, int], aligned: bool
 ) -> Tensor:
-    """[S, M, M]: each foreground sample's object's mask, within its row of `boxes`."""
+    """Returns [S, M, M]: the mask of each foreground sample's object, cropped to its row of `boxes`."""
     if is_padded(targets):
         masks = _as_bytes(targets[0][key])
         index = samples.image_index * masks.size(1) + samples.gt_index.clamp(min=0)
         return mask_targets(masks.flatten(0, 1), boxes, index, size, aligned)
     crops = boxes.new_zeros(boxes.size(0), size[0], size[1])
-    images: list[int] = torch.where(samples.gt_index >= 0, samples.image_index, -1).tolist()
+    image_of_sample: list[int] = torch.where(samples.gt_index >= 0, samples.image_index, -1).tolist()
     for image, target in enumerate(targets):  # their masks differ in size, so each takes a call
-        if image in images:
-            start = images.index(image)
-            end = start + images.count(image)
+        if image in image_of_sample:
+            start = image_of_sample.index(image)
+            end = start + image_of_sample.count(image)
             crops[start:end] = mask_targets(
                 _as_bytes(target[key]), boxes[start:end], samples.gt_index[start:end], size, aligned
             )
