@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from roihead.converters import convert
 from roihead.detector import Detector, head_of
+from roihead.detector.backbones.convolutions import Standardised
 from roihead.head import RoIHead
 from roihead.structures.kinds import KINDS, Masks
 from roihead.structures.limits import check_input_size
@@ -47,8 +48,8 @@ def for_inference(model: nn.Module) -> Detector | RoIHead:
     model_copy = cast(Detector | RoIHead, convert(model) if needs_conversion else copy.deepcopy(model))
     model_copy.to("cpu", torch.float32).eval()
     for layer in model_copy.modules():
-        if hasattr(layer, "is_folded"):  # a convolution that standardises its weights
-            layer.fold()  # type: ignore[operator]
+        if isinstance(layer, Standardised):
+            layer.fold()
     use_lean_masks(head_of(model_copy))
     return model_copy
 
