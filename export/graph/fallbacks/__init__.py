@@ -1,14 +1,19 @@
 """Standard-ONNX bodies for roihead's nodes, so that a file also runs where the op library is not loaded.
 
-A body is a function of a `Graph`, the node's inputs and its attributes by name, which become constants. A runtime that
-has the kernel prefers that.
+A body is a Python function with its op's name, in any module of this folder. It takes a `Graph`, the node's inputs, and
+the node's attributes by name, which become constants. A runtime that has the op's kernel prefers the kernel.
 
-Where nodes of one op need different bodies, the op's function holds them all, and each node's attribute `body` picks
-one. Runtimes fold that choice away. ONNX's own way is `overload`, which ONNX Runtime ignores before 1.27.
+Where nodes of one op need different bodies, the op's ONNX function holds them all, and each node's attribute `body`
+picks one. Runtimes fold that choice away. ONNX's way to do this is `overload`, which ONNX Runtime ignores before 1.27.
+
+Shapes in this folder use these letters:
+    B: images    N: boxes or candidates    K: selected boxes    C: channels    H, W: a map's height and width
 """
 
+import functools
 import importlib
 import pkgutil
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import onnx
@@ -20,112 +25,162 @@ from .graph import OPSET, Graph, Value
 
 __all__ = ["OPSET", "attach_fallbacks", "inlined", "strip_fallbacks"]
 
-# A body is the function with its op's name, in any module of this folder.
-_HOMES = [importlib.import_module(f".{home.name}", __name__) for home in pkgutil.iter_modules(__path__)]
-BODIES: dict[str, Callable[..., Sequence[Value]]] = {
-    name: body for home in _HOMES for name, body in vars(home).items() if name in op_table() and callable(body)
-}
 _FIRST_IR_WITH_OVERLOADS = 10
+_BODY_ATTRIBUTE = "body"
 
 
 def attach_fallbacks(model: onnx.ModelProto) -> None:
-    """Gives each roihead node in `model` a body, in place. For files from your own `torch.onnx.export` call."""
+    """Gives each roihead node in `model` a body, in place. Use it on a file from your own `torch.onnx.export` call."""
     opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
     if opset < OPSET:
         raise ValueError(f"the fallback bodies need opset {OPSET} or later, but the model has {opset}")
     strip_fallbacks(model)
-    nodes = list(_our_nodes(model.graph))
-    for op in op_table().values():
-        if any(attribute.name == "level_areas" for attribute in op.attributes):
-            _even_out([node for node in nodes if node.op_type == op.name])
-    groups: dict[str, dict[int, list[onnx.NodeProto]]] = {}
-    for node in nodes:
-        groups.setdefault(node.op_type, {}).setdefault(len(node.input), []).append(node)
-    for by_count in groups.values():
-        for count, group in by_count.items():
-            for node in group if len(by_count) > 1 else ():  # a function has one count of inputs
-                node.overload = str(count)
-            model.functions.append(_function(group, opset))
+
+    nodes_by_op = defaultdict(list)
+    for node in _roihead_nodes(model.graph):
+        nodes_by_op[node.op_type].append(node)
+    for op_name, nodes in nodes_by_op.items():
+        if any(attribute.name == "level_areas" for attribute in op_table()[op_name].attributes):
+            _equalise_level_counts(nodes)
+        # An ONNX function has a fixed number of inputs, so each number needs a function.
+        nodes_by_input_count = defaultdict(list)
+        for node in nodes:
+            nodes_by_input_count[len(node.input)].append(node)
+        if len(nodes_by_input_count) > 1:
+            for node in nodes:
+                node.overload = str(len(node.input))
+        for group in nodes_by_input_count.values():
+            model.functions.append(_make_function(group, opset))
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_OVERLOADS)
 
 
 def strip_fallbacks(model: onnx.ModelProto) -> None:
-    """Removes the bodies. Before 10.7, TensorRT would parse them in place of the plugins."""
-    others = [function for function in model.functions if function.domain != DOMAIN]
+    """Removes the bodies, in place. Before 10.7, TensorRT would parse them in place of the plugins."""
+    other_functions = [function for function in model.functions if function.domain != DOMAIN]
     del model.functions[:]
-    model.functions.extend(others)
-    for node in _our_nodes(model.graph):
+    model.functions.extend(other_functions)
+    for node in _roihead_nodes(model.graph):
         node.ClearField("overload")
-        for attribute in [attribute for attribute in node.attribute if attribute.name == "body"]:
-            node.attribute.remove(attribute)
+        for attribute in list(node.attribute):
+            if attribute.name == _BODY_ATTRIBUTE:
+                node.attribute.remove(attribute)
 
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    """With its bodies in place of roihead's nodes."""
-    plain = inline_local_functions(model)
-    opsets = [entry for entry in plain.opset_import if entry.domain != DOMAIN]
-    del plain.opset_import[:]
-    plain.opset_import.extend(opsets)
-    return plain
+    """Returns a copy of `model` in which each roihead node is replaced by its body."""
+    standard = inline_local_functions(model)
+    opsets = [entry for entry in standard.opset_import if entry.domain != DOMAIN]
+    del standard.opset_import[:]
+    standard.opset_import.extend(opsets)
+    return standard
 
 
-def _our_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def _roihead_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """Yields roihead's nodes, including those in subgraphs."""
     for node in graph.node:
         if node.domain == DOMAIN:
             yield node
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from _our_nodes(attribute.g)
+                yield from _roihead_nodes(attribute.g)
 
 
-def _even_out(poolers: list[onnx.NodeProto]) -> None:
-    """Gives them equally many maps, by repeating the last one at levels that no box reaches."""
-    most = max((len(node.input) for node in poolers), default=0)
+def _equalise_level_counts(poolers: list[onnx.NodeProto]) -> None:
+    """Gives pyramid poolers equally many maps, by repeating the last one at levels that no box reaches."""
+    max_inputs = max(len(node.input) for node in poolers)
     for node in poolers:
-        lists = {attribute.name: attribute.floats for attribute in node.attribute}
-        while len(node.input) < most and len(lists.get("level_areas", ())) < len(lists["scales"]):
+        float_lists = {attribute.name: attribute.floats for attribute in node.attribute}
+        scales = float_lists["scales"]
+        level_areas = float_lists.get("level_areas", ())
+        while len(node.input) < max_inputs and len(level_areas) < len(scales):
             node.input.append(node.input[-1])
-            lists["scales"].append(lists["scales"][-1])
+            scales.append(scales[-1])
 
 
-def _function(nodes: list[onnx.NodeProto], opset: int) -> onnx.FunctionProto:
-    """For nodes of one op, with as many inputs each. It gives them the attribute `body`, if they need it."""
-    keys = [frozenset(attribute.SerializeToString() for attribute in node.attribute) for node in nodes]
-    kinds = dict(zip(keys, nodes, strict=True))
-    unlike, graph = list(kinds.values()), Graph()
+def _make_function(nodes: list[onnx.NodeProto], opset: int) -> onnx.FunctionProto:
+    """Returns the one function that serves `nodes`, which share an op and a number of inputs.
 
-    def choose(g: Graph, first: int, end: int) -> Sequence[Value]:
-        if end - first == 1:
-            return _body(g, unlike[first])
-        middle, branches = (first + end) // 2, {}
-        for name, span in (("then_branch", (first, middle)), ("else_branch", (middle, end))):
-            inner = Graph(f"body_{span[0]}_{span[1]}_")
-            outputs = [onnx.ValueInfoProto(name=value.name) for value in choose(inner, *span)]
-            branches[name] = onnx.helper.make_graph(inner.nodes, inner.prefix, [], outputs)
-        return g.node("If", g.Less(chosen, middle), outputs=len(outputs), **branches)
-
-    if len(unlike) > 1:
-        chosen = graph.Constant()
-        graph.nodes[-1].attribute.add(name="value_int", ref_attr_name="body", type=onnx.AttributeProto.INT)
-    results = choose(graph, 0, len(unlike))
-    for node, key in zip(nodes, keys, strict=True):
-        node.attribute.extend([onnx.helper.make_attribute("body", list(kinds).index(key))] * (len(unlike) > 1))
+    If their attributes differ, it also gives each node the attribute `body`.
+    """
+    variants, variant_of_node = _distinct_nodes(nodes)
+    g = Graph()
+    if len(variants) == 1:
+        results = _write_body(g, variants[0])
+    else:
+        # A constant whose value is the calling node's attribute.
+        selector = g.Constant()
+        g.nodes[-1].attribute.add(name="value_int", ref_attr_name=_BODY_ATTRIBUTE, type=onnx.AttributeProto.INT)
+        results = _write_choice(g, selector, variants, 0, len(variants))
+        for node, variant in zip(nodes, variant_of_node, strict=True):
+            node.attribute.append(onnx.helper.make_attribute(_BODY_ATTRIBUTE, variant))
     return onnx.helper.make_function(
         DOMAIN,
         nodes[0].op_type,
-        [f"input_{index}" for index in range(len(nodes[0].input))],
+        _input_names(nodes[0]),
         [value.name for value in results],
-        graph.nodes,
+        g.nodes,
         [onnx.helper.make_opsetid("", opset)],
         attributes=sorted({attribute.name for node in nodes for attribute in node.attribute}),
         overload=nodes[0].overload or None,
     )
 
 
-def _body(g: Graph, node: onnx.NodeProto) -> Sequence[Value]:
+def _distinct_nodes(nodes: list[onnx.NodeProto]) -> tuple[list[onnx.NodeProto], list[int]]:
+    """Returns one node for each distinct set of attributes, and for every node the index of its set."""
+    variants: list[onnx.NodeProto] = []
+    index_by_attributes: dict[frozenset[bytes], int] = {}
+    indices = []
+    for node in nodes:
+        attributes = frozenset(attribute.SerializeToString() for attribute in node.attribute)
+        if attributes not in index_by_attributes:
+            index_by_attributes[attributes] = len(variants)
+            variants.append(node)
+        indices.append(index_by_attributes[attributes])
+    return variants, indices
+
+
+def _write_choice(g: Graph, selector: Value, variants: list[onnx.NodeProto], start: int, stop: int) -> Sequence[Value]:
+    """Writes a binary tree of If nodes that runs the body of `variants[selector]`, for start <= selector < stop."""
+    if stop - start == 1:
+        return _write_body(g, variants[start])
+
+    def branch(start: int, stop: int) -> onnx.GraphProto:
+        subgraph = Graph(f"body_{start}_{stop}_")
+        results = _write_choice(subgraph, selector, variants, start, stop)
+        outputs = [onnx.ValueInfoProto(name=value.name) for value in results]
+        return onnx.helper.make_graph(subgraph.nodes, subgraph.prefix, [], outputs)
+
+    middle = (start + stop) // 2
+    lower = branch(start, middle)
+    upper = branch(middle, stop)
+    return g.node("If", g.Less(selector, middle), outputs=len(upper.output), then_branch=lower, else_branch=upper)
+
+
+def _write_body(g: Graph, node: onnx.NodeProto) -> Sequence[Value]:
+    """Writes the standard nodes that compute `node`, and returns their results."""
     op = op_table()[node.op_type]
     stored = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-    inputs = [Value(g, f"input_{index}") for index in range(len(node.input))]
-    last = len(op.inputs) - 1
-    arguments = [*inputs[:last], inputs[last:] if op.inputs[last].is_list else inputs[last]]
-    return BODIES[op.name](g, *arguments, **{a.name: a.value_in(stored) for a in op.attributes})
+    attributes = {attribute.name: attribute.value_in(stored) for attribute in op.attributes}
+    inputs = [Value(g, name) for name in _input_names(node)]
+    body = _bodies()[op.name]
+    if op.inputs[-1].is_list:
+        list_start = len(op.inputs) - 1
+        return body(g, *inputs[:list_start], inputs[list_start:], **attributes)
+    return body(g, *inputs, **attributes)
+
+
+def _input_names(node: onnx.NodeProto) -> list[str]:
+    """Returns the names that a node's inputs have inside its function."""
+    return [f"input_{index}" for index in range(len(node.input))]
+
+
+@functools.cache
+def _bodies() -> dict[str, Callable[..., Sequence[Value]]]:
+    """Finds each op's body among the modules of this folder."""
+    bodies = {}
+    for module_info in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f".{module_info.name}", __name__)
+        for name, member in vars(module).items():
+            if name in op_table() and callable(member):
+                bodies[name] = member
+    return bodies

@@ -23,29 +23,59 @@ def deform_columns(
     dilation_x: int,
     modulated: int,
 ) -> list[Value]:
-    images, channels, height, width = map(features.size, range(4))
-    rows, columns, taps = offsets.size(2), offsets.size(3), kernel_height * kernel_width
-    groups = offsets.size(1) // (taps * (2 + modulated))
-    parts, samples, depth, split = images * groups, rows * columns * taps, channels // groups, groups * (2 * taps)
+    batch_size = features.size(0)
+    channels = features.size(1)
+    out_height = offsets.size(2)
+    out_width = offsets.size(3)
+    taps = kernel_height * kernel_width
+    # The channels of `offsets` are a (y, x) pair for each group and tap, then, if modulated, a mask value for each.
+    numbers_per_tap = 3 if modulated else 2
+    groups = offsets.size(1) // (taps * numbers_per_tap)
+    mask_start = groups * (2 * taps)
+    # Each group of each image is sampled as an image of its own.
+    num_maps = batch_size * groups
+    num_samples = out_height * out_width * taps
 
-    # [B * groups, taps, h, w]
-    pairs = g.Slice(offsets, [0], split, [1]).reshape(parts, taps, 2, rows, columns)
+    # The positions are [num_maps, taps, out_height, out_width] before they are flattened.
+    pairs = g.Slice(offsets, [0], mask_start, [1]).reshape(num_maps, taps, 2, out_height, out_width)
     tap_y, tap_x = np.divmod(np.arange(taps)[:, None, None], kernel_width)
-    y = (g.arange(rows).unsqueeze(1) * stride_y + (tap_y * dilation_y - padding_y)).to(FLOAT) + pairs.take(0, axis=2)
-    x = (g.arange(columns) * stride_x + (tap_x * dilation_x - padding_x)).to(FLOAT) + pairs.take(1, axis=2)
-    y, x = y.reshape(parts, 1, samples), x.reshape(parts, 1, samples)
-    inside = (y >= -1.0) & (y < height.to(FLOAT)) & (x >= -1.0) & (x < width.to(FLOAT))
-    y, x = g.Where(inside, y, -1.0), g.Where(inside, x, -1.0)
-    mask = g.Slice(offsets, split, offsets.size(1), [1]).reshape(parts, 1, samples) if modulated else 1.0
+    grid_y = g.arange(out_height).unsqueeze(1) * stride_y + (tap_y * dilation_y - padding_y)
+    grid_x = g.arange(out_width) * stride_x + (tap_x * dilation_x - padding_x)
+    y = (grid_y.to(FLOAT) + pairs.take(0, axis=2)).reshape(num_maps, 1, num_samples)
+    x = (grid_x.to(FLOAT) + pairs.take(1, axis=2)).reshape(num_maps, 1, num_samples)
+    mask: Value | float = 1.0
+    if modulated:
+        mask = g.Slice(offsets, mask_start, offsets.size(1), [1]).reshape(num_maps, 1, num_samples)
 
-    pitch, top, left = width + 2, g.Floor(y), g.Floor(x)
-    maps = g.Pad(features.to(FLOAT), [0, 0, 1, 1] * 2).reshape(parts, depth, (height + 2) * pitch)
-    first = (top.to(INT64) + 1) * pitch + left.to(INT64) + 1
-    down, across = y - top, x - left
-    corners = [
-        g.GatherElements(maps, g.full([parts, depth, samples], row + step), axis=2)
-        * g.Where(inside, row_weight * column_weight * mask, 0.0)
-        for row, row_weight in ((first, g.Sub(1.0, down)), (first + pitch, down))
-        for step, column_weight in ((0, g.Sub(1.0, across)), (1, across))
-    ]
-    return [g.CastLike(g.Sum(*corners).reshape(images, channels * taps, rows, columns), features)]
+    samples = _sample(g, features, y, x, mask, [num_maps, channels // groups, num_samples])
+    return [g.CastLike(samples.reshape(batch_size, channels * taps, out_height, out_width), features)]
+
+
+def _sample(g: Graph, features: Value, y: Value, x: Value, mask: Value | float, shape: list[Value]) -> Value:
+    """Interpolates `features` at `y` and `x`, and multiplies by `mask`. The maps are zero beyond their edges.
+
+    The result has `shape`, which is [maps, channels of each, samples]. The positions are [maps, 1, samples].
+    """
+    num_maps, channels_per_map, _ = shape
+    height = features.size(2)
+    width = features.size(3)
+    inside = (y >= -1.0) & (y < height.to(FLOAT)) & (x >= -1.0) & (x < width.to(FLOAT))
+    y = g.Where(inside, y, -1.0)
+    x = g.Where(inside, x, -1.0)
+
+    # With a border of zeros, all four pixels of a sample exist.
+    padded_width = width + 2
+    padded = g.Pad(features.to(FLOAT), [0, 0, 1, 1, 0, 0, 1, 1])
+    pixels = padded.reshape(num_maps, channels_per_map, (height + 2) * padded_width)
+    top = g.Floor(y)
+    left = g.Floor(x)
+    top_left = (top.to(INT64) + 1) * padded_width + left.to(INT64) + 1
+    fraction_y = y - top
+    fraction_x = x - left
+
+    terms = []
+    for row_start, row_weight in ((top_left, 1.0 - fraction_y), (top_left + padded_width, fraction_y)):
+        for column, column_weight in ((0, 1.0 - fraction_x), (1, fraction_x)):
+            values = g.GatherElements(pixels, g.full(shape, row_start + column), axis=2)
+            terms.append(values * g.Where(inside, row_weight * column_weight * mask, 0.0))
+    return g.Sum(*terms)

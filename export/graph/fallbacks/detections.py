@@ -1,10 +1,23 @@
-"""Detections in standard ONNX. Each class of each image is its own batch entry for NonMaxSuppression."""
+"""Detections in standard ONNX. Each class of each image is a batch entry of its own for NonMaxSuppression."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from .boxes import Best, decode, survives_nms
+from .boxes import TopCandidates, decode_boxes, nms_mask
 from .graph import INT32, INT64, Graph, Value
+
+
+@dataclass
+class Candidates:
+    """Every pair of a proposal and a class. There are N of them in each image, ordered by proposal."""
+
+    references: Value  # [B, N, box width]: each one's proposal
+    deltas: Value  # [B, N, box width]
+    scores: Value  # [B, N]
+    valid: Value  # [B, N] bool: a real proposal, a foreground class, and a score above the threshold
+    proposal_index: Value  # [N]
+    labels: Value  # [N]
+    num_classes: Value
 
 
 def detections(
@@ -20,58 +33,85 @@ def detections(
     max_detections: int,
     background_last: int,
     across_classes: int,
-    **decoder: Any,
+    **coder_attributes: Any,
 ) -> list[Value]:
-    def suppress(boxes: Value, scores: Value, usable: Value, row: Value, label: Value) -> Value:
-        if across_classes:
-            return survives_nms(g, boxes, scores, usable, iou_threshold, max_detections)
-        images, total, classes = scores.size(0), scores.size(1), logits.size(2)
-        rows = total // classes
-        order = g.Transpose(g.arange(total).reshape(rows, classes))
-
-        def by_class(values: Value, *tail: int) -> Value:
-            return values.take(order, axis=1).reshape(images * classes, rows, *tail)
-
-        kept = survives_nms(g, by_class(boxes, 4), by_class(scores), by_class(usable), iou_threshold, max_detections)
-        return kept.reshape(images, total).take(label * rows + row, axis=1)
-
-    given = proposals, proposal_count, logits, deltas, score_threshold
-    steps = g.Softmax, lambda references, own: decode(g, references, own, image_sizes, **decoder), suppress
-    return select(g, given, 4, max_detections, background_last, *steps)
+    candidates = list_candidates(
+        g, proposals, proposal_count, logits, deltas, score_threshold, background_last, box_width=4, softmax=True
+    )
+    boxes, valid = decode_boxes(g, candidates.references, candidates.deltas, image_sizes, **coder_attributes)
+    valid &= candidates.valid
+    if across_classes:
+        keep = nms_mask(g, boxes, candidates.scores, valid, iou_threshold, max_detections)
+    else:
+        keep = _nms_mask_per_class(g, candidates, boxes, valid, iou_threshold, max_detections)
+    return top_detections(g, candidates, boxes, keep, max_detections)
 
 
-def select(
+def list_candidates(
     g: Graph,
-    given: tuple[Value, Value, Value, Value, Value],
-    width: int,
-    max_detections: int,
+    proposals: Value,
+    proposal_count: Value,
+    class_scores: Value,
+    deltas: Value,
+    score_threshold: Value,
     background_last: int,
-    activate: Callable[[Value], Value],
-    decoder: Callable[..., tuple[Value, Value]],
-    suppress: Callable[..., Value],
-) -> list[Value]:
-    """For boxes of `width` numbers. `decoder` gets references and deltas, and `suppress` says which candidates stay."""
-    proposals, proposal_count, logits, deltas, score_threshold = given
-    # One more row, which is never real, spares every step below the case of no rows.
-    proposals, logits, deltas = (g.Pad(value, [0, 0, 0, 0, 1, 0]) for value in (proposals, logits, deltas))
-    images, rows, classes = logits.size(0), logits.size(1), logits.size(2)
-    total = rows * classes
-    row, label = g.arange(total) // classes, g.arange(total) % classes
-    scores = activate(logits).reshape(images, total)
+    *,
+    box_width: int,
+    softmax: bool,
+) -> Candidates:
+    """Pairs each proposal with each class. With `softmax`, the `class_scores` are logits."""
+    # One more proposal, which is never valid, spares every step below the case of no proposals.
+    one_more_row = [0, 0, 0, 0, 1, 0]
+    proposals = g.Pad(proposals, one_more_row)
+    class_scores = g.Pad(class_scores, one_more_row)
+    deltas = g.Pad(deltas, one_more_row)
 
-    boxes_per_row = deltas.size(2) // width
-    delta_index = row * boxes_per_row + g.Min(label, boxes_per_row - 1)
-    deltas = deltas.reshape(images, rows * boxes_per_row, width).take(delta_index, axis=1)
-    boxes, usable = decoder(proposals.take(row, axis=1), deltas)
-    usable &= (row < g.Min(proposal_count.to(INT64), rows - 1).unsqueeze(1)) & (scores > score_threshold)
-    usable &= label < classes - 1 if background_last else label > 0
+    batch_size = class_scores.size(0)
+    num_proposals = class_scores.size(1)
+    num_classes = class_scores.size(2)
+    num_candidates = num_proposals * num_classes
+    proposal_index = g.arange(num_candidates) // num_classes
+    labels = g.arange(num_candidates) % num_classes
+    if softmax:
+        class_scores = g.Softmax(class_scores)
+    scores = class_scores.reshape(batch_size, num_candidates)
 
-    best = Best(g, scores, suppress(boxes, scores, usable, row, label), max_detections)
-    index = g.Where(best.real, best.index, 0)
-    return [
-        best.take(boxes, True),
-        best.take(scores),
-        (index % classes).to(INT32),
-        (index // classes).to(INT32),
-        best.count,
-    ]
+    # A proposal has deltas for each class, or one set for them all.
+    boxes_per_proposal = deltas.size(2) // box_width
+    delta_index = proposal_index * boxes_per_proposal + g.Min(labels, boxes_per_proposal - 1)
+    deltas = deltas.reshape(batch_size, num_proposals * boxes_per_proposal, box_width).take(delta_index, axis=1)
+
+    is_real = proposal_index < g.Min(proposal_count.to(INT64), num_proposals - 1).unsqueeze(1)
+    is_foreground = (labels < num_classes - 1) if background_last else (labels > 0)
+    valid = is_real & (scores > score_threshold) & is_foreground
+    references = proposals.take(proposal_index, axis=1)
+    return Candidates(references, deltas, scores, valid, proposal_index, labels, num_classes)
+
+
+def top_detections(g: Graph, candidates: Candidates, boxes: Value, keep: Value, max_detections: int) -> list[Value]:
+    """Returns the op's outputs, for the best of the candidates that `keep` marks."""
+    top = TopCandidates(g, candidates.scores, keep, max_detections)
+    index = g.Where(top.valid, top.index, 0)
+    labels = (index % candidates.num_classes).to(INT32)
+    proposal_index = (index // candidates.num_classes).to(INT32)
+    return [top.take_boxes(boxes), top.take_scores(candidates.scores), labels, proposal_index, top.count]
+
+
+def _nms_mask_per_class(
+    g: Graph, candidates: Candidates, boxes: Value, valid: Value, iou_threshold: Value, limit: int
+) -> Value:
+    """Returns [B, N] bool: which candidates survive NMS among those of their class."""
+    batch_size = candidates.scores.size(0)
+    num_candidates = candidates.scores.size(1)
+    num_classes = candidates.num_classes
+    num_proposals = num_candidates // num_classes
+    num_groups = batch_size * num_classes
+
+    by_class = g.Transpose(g.arange(num_candidates).reshape(num_proposals, num_classes))
+    boxes = boxes.take(by_class, axis=1).reshape(num_groups, num_proposals, 4)
+    scores = candidates.scores.take(by_class, axis=1).reshape(num_groups, num_proposals)
+    valid = valid.take(by_class, axis=1).reshape(num_groups, num_proposals)
+    keep = nms_mask(g, boxes, scores, valid, iou_threshold, limit)
+
+    by_proposal = candidates.labels * num_proposals + candidates.proposal_index
+    return keep.reshape(batch_size, num_candidates).take(by_proposal, axis=1)

@@ -1,11 +1,23 @@
-"""Resizing frames in standard ONNX. csrc/kernels/resize_frames has the geometry."""
+"""Resizing frames in standard ONNX. csrc/kernels/resize_frames has the geometry.
 
-import onnx
+Pillow's and OpenCV's filters work on bytes in fixed point. They are followed here step by step, to give the same bytes.
+"""
 
-from .graph import FLOAT, INT32, INT64, Graph, Value
+from .graph import DOUBLE, FLOAT, INT32, INT64, Graph, Value
 
-_DOUBLE = onnx.TensorProto.DOUBLE
-_PILLOW, _DETECTRON2 = 1, 2
+# The values of the attributes `filter` and `rounding`.
+_FILTER_BILINEAR = 0
+_FILTER_PILLOW = 1
+_ROUND_DOWN = 0
+_ROUND_AS_DETECTRON2 = 2
+
+# The axes of [B, C, H, W].
+_HEIGHT_AXIS = 2
+_WIDTH_AXIS = 3
+
+# The fractional bits of each library's weights.
+_PILLOW_BITS = 22
+_OPENCV_BITS = 11
 
 
 def resize_frames(
@@ -24,75 +36,126 @@ def resize_frames(
     bgr: int,
     white: float,
 ) -> list[Value]:
-    sides, channels = g.Shape(frames, start=1, end=3), frames.size(3)
-    size, exact = _sizes(g, sides, min_size, max_size, rounding) if min_size else [g.constant([height, width])] * 2
-    planes = g.Transpose(frames.take(channels - 1 - g.arange(channels), 3) if bgr else frames, perm=[0, 3, 1, 2])
-    planes = planes / white
-    resized = g.Resize(planes, None, None, g.vector(frames.size(0), channels, size), mode="linear")
-    if filter:
+    batch_size = frames.size(0)
+    frame_size = g.Shape(frames, start=1, end=3)
+    channels = frames.size(3)
+    if min_size:
+        image_size = _resized_size(g, frame_size, min_size, max_size, rounding)
+        size_to_pad = _exact_resized_size(g, frame_size, min_size, max_size, rounding)
+    else:
+        image_size = g.constant([height, width])
+        size_to_pad = image_size
+
+    if bgr:
+        frames = frames.take(channels - 1 - g.arange(channels), axis=3)
+    planes = g.Transpose(frames, perm=[0, 3, 1, 2]) / white
+    images = g.Resize(planes, None, None, g.vector(batch_size, channels, image_size), mode="linear")
+    if filter != _FILTER_BILINEAR:
+        resize_axis = _resize_as_pillow if filter == _FILTER_PILLOW else _resize_as_opencv
         pixels = g.Round(g.Clip(planes * 255.0, 0.0, 255.0)).to(INT32)
-        for axis in (3, 2):
-            along = _pillow if filter == _PILLOW else _opencv
-            pixels = along(g, pixels, axis, size.narrow(axis - 2, axis - 1))
-        resized = g.Where(g.Equal(size, sides).all(0), resized, pixels.to(FLOAT) / 255.0)
-    padded = (g.Max(exact, [max(least_height, 1), max(least_width, 1)]) + (size_multiple - 1)) // size_multiple
-    padding = g.Concat([0] * 6, padded * size_multiple - size, axis=0)
-    each = (g.full([frames.size(0), 2], pair) for pair in (size.to(INT32), sides.to(FLOAT) / size.to(FLOAT)))
-    return [g.Pad(resized, padding), *each]
+        pixels = resize_axis(g, pixels, _WIDTH_AXIS, image_size[..., 1:2])
+        pixels = resize_axis(g, pixels, _HEIGHT_AXIS, image_size[..., 0:1])
+        # A frame that keeps its size is not rounded to bytes.
+        images = g.Where(g.Equal(image_size, frame_size).all(0), images, pixels.to(FLOAT) / 255.0)
+
+    size_to_pad = g.Max(size_to_pad, [max(least_height, 1), max(least_width, 1)])
+    padded_size = (size_to_pad + (size_multiple - 1)) // size_multiple * size_multiple
+    # Pad takes the starts of the four axes and then their ends, of which only the last two grow.
+    padding = g.Concat([0, 0, 0, 0, 0, 0], padded_size - image_size, axis=0)
+    image_sizes = g.full([batch_size, 2], image_size.to(INT32))
+    ratios = g.full([batch_size, 2], frame_size.to(FLOAT) / image_size.to(FLOAT))
+    return [g.Pad(images, padding), image_sizes, ratios]
 
 
 def _double(g: Graph, value: float) -> Value:
-    """Of a number that a float holds exactly."""
-    return g.constant(float(value)).to(_DOUBLE)
+    """Returns a float64 constant. A float32 must hold `value` exactly."""
+    return g.constant(float(value)).to(DOUBLE)
 
 
-def _sizes(g: Graph, sides: Value, min_size: int, max_size: int, rounding: int) -> list[Value]:
-    """The resized size as doubles give it, and in exact arithmetic."""
-    shorter, longer, half = g.ReduceMin(sides), g.ReduceMax(sides), min(rounding, 1)
-    exact = g.Min(*((sides * (2 * to) + of * half) // (of * 2) for to, of in ((min_size, shorter), (max_size, longer))))
-    least, most = _double(g, min_size), _double(g, max_size)
-    scale = least / shorter.to(_DOUBLE)
-    if rounding == _DETECTRON2:
-        stretched = longer.to(_DOUBLE) * scale
-        scaled = g.Where(sides > shorter, stretched, least) * g.Min(most / stretched, _double(g, 1))
+def _int32(g: Graph, value: int) -> Value:
+    return g.constant(value).to(INT32)
+
+
+def _shift_right(g: Graph, value: Value, bits: int) -> Value:
+    return value // _int32(g, 1 << bits)
+
+
+def _resized_size(g: Graph, frame_size: Value, min_size: int, max_size: int, rounding: int) -> Value:
+    """Returns the resized height and width, worked out in float64 as `resized_size` in roihead/_resize.py does."""
+    shorter = g.ReduceMin(frame_size)
+    longer = g.ReduceMax(frame_size)
+    min_side = _double(g, min_size)
+    max_side = _double(g, max_size)
+    scale = min_side / shorter.to(DOUBLE)
+    if rounding == _ROUND_AS_DETECTRON2:
+        scaled_longer = longer.to(DOUBLE) * scale
+        shrink = g.Min(max_side / scaled_longer, _double(g, 1))
+        size = g.Where(frame_size > shorter, scaled_longer, min_side) * shrink
     else:
-        scaled = sides.to(_DOUBLE) * g.Min(scale, most / longer.to(_DOUBLE))
-    return [g.Max((scaled + _double(g, half / 2)).to(INT64), 1), exact]
+        size = frame_size.to(DOUBLE) * g.Min(scale, max_side / longer.to(DOUBLE))
+    rounding_offset = 0.0 if rounding == _ROUND_DOWN else 0.5
+    return g.Max((size + _double(g, rounding_offset)).to(INT64), 1)
 
 
-def _terms(g: Graph, pixels: Value, axis: int, index: Value, weights: Value) -> Value:
-    """`pixels` with `axis` replaced by [size, taps], as `index` and `weights` are."""
-    taken = pixels.take(g.Min(g.Max(index, 0), pixels.size(axis) - 1), axis)
-    return taken * (weights.unsqueeze(2) if axis == 2 else weights).to(INT32)
+def _exact_resized_size(g: Graph, frame_size: Value, min_size: int, max_size: int, rounding: int) -> Value:
+    """Returns the resized height and width, worked out in integers. The padded size follows from this one."""
+    rounding_halves = 0 if rounding == _ROUND_DOWN else 1
+
+    def scale(numerator: int, denominator: Value) -> Value:
+        return (frame_size * (2 * numerator) + denominator * rounding_halves) // (denominator * 2)
+
+    return g.Min(scale(min_size, g.ReduceMin(frame_size)), scale(max_size, g.ReduceMax(frame_size)))
 
 
-def _shift(value: Value, bits: int) -> Value:
-    return value // value.graph.constant(1 << bits).to(INT32)
+def _pixel_centres(g: Graph, size: Value) -> Value:
+    """Returns the centres [size, 1] of the pixels along an axis, in float64."""
+    return g.arange(size).to(DOUBLE).unsqueeze(1) + _double(g, 0.5)
 
 
-def _centres(g: Graph, size: Value) -> Value:
-    return g.arange(size).to(_DOUBLE).unsqueeze(1) + _double(g, 0.5)
+def _weighted_taps(g: Graph, pixels: Value, axis: int, index: Value, weights: Value) -> Value:
+    """Gathers `pixels` along `axis` and weights them. That axis becomes [size, taps], as `index` and `weights` are."""
+    taps = pixels.take(g.Min(g.Max(index, 0), pixels.size(axis) - 1), axis)
+    if axis == _HEIGHT_AXIS:
+        weights = weights.unsqueeze(2)
+    return taps * weights.to(INT32)
 
 
-def _pillow(g: Graph, pixels: Value, axis: int, size: Value) -> Value:
-    source, zero, half, one = pixels.size(axis), _double(g, 0), _double(g, 0.5), _double(g, 1)
-    step = source.to(_DOUBLE) / size.to(_DOUBLE)
-    reach, centres = g.Max(step, one), _centres(g, size) * step
-    index = g.Max(centres - reach + half, zero).to(INT64) + g.arange(g.Max((source * 2 + size - 1) // size, 2))
-    heights = g.Max(one - g.Abs((index.to(_DOUBLE) - centres + half) * (one / reach)), zero)
-    heights = g.Where(index < source, heights, zero)
-    weights = heights / g.ReduceSum(heights, [1]) * _double(g, 1 << 22) + half
-    total = g.ReduceSum(_terms(g, pixels, axis, index, weights), [axis + 1], keepdims=0)
-    return g.Min(_shift(total + g.constant(1 << 21).to(INT32), 22), g.constant(255).to(INT32))
+def _resize_as_pillow(g: Graph, pixels: Value, axis: int, size: Value) -> Value:
+    """Resizes one axis with a triangle filter, which widens where the image shrinks."""
+    zero = _double(g, 0)
+    half = _double(g, 0.5)
+    one = _double(g, 1)
+    source_size = pixels.size(axis)
+    step = source_size.to(DOUBLE) / size.to(DOUBLE)
+    radius = g.Max(step, one)
+    centres = _pixel_centres(g, size) * step
+
+    num_taps = g.Max((source_size * 2 + size - 1) // size, 2)
+    index = g.Max(centres - radius + half, zero).to(INT64) + g.arange(num_taps)
+    weights = g.Max(one - g.Abs((index.to(DOUBLE) - centres + half) * (one / radius)), zero)
+    weights = g.Where(index < source_size, weights, zero)
+    weights = weights / g.ReduceSum(weights, [1]) * _double(g, 1 << _PILLOW_BITS) + half
+
+    total = g.ReduceSum(_weighted_taps(g, pixels, axis, index, weights), [axis + 1], keepdims=0)
+    rounded = _shift_right(g, total + _int32(g, 1 << (_PILLOW_BITS - 1)), _PILLOW_BITS)
+    return g.Min(rounded, _int32(g, 255))
 
 
-def _opencv(g: Graph, pixels: Value, axis: int, size: Value) -> Value:
-    source = pixels.size(axis)
-    at = (_centres(g, size) * (_double(g, 1) / (size.to(_DOUBLE) / source.to(_DOUBLE))) - _double(g, 0.5)).to(FLOAT)
-    at = g.Min(g.Max(at, 0.0), (source - 1).to(FLOAT)) if axis == 3 else at
-    low = g.Floor(at)
-    weights = g.Round(g.Concat(g.Sub(1.0, at - low), at - low, axis=1) * 2048.0)
-    terms = _terms(g, pixels, axis, low.to(INT64) + [0, 1], weights)  # noqa: RUF005, since it is a sum
-    if axis == 3:
-        return _shift(g.ReduceSum(terms, [4], keepdims=0), 4)
-    return _shift(g.ReduceSum(_shift(terms, 16), [3], keepdims=0) + g.constant(2).to(INT32), 2)
+def _resize_as_opencv(g: Graph, pixels: Value, axis: int, size: Value) -> Value:
+    """Resizes one axis with two taps. The width must come first."""
+    source_size = pixels.size(axis)
+    step = _double(g, 1) / (size.to(DOUBLE) / source_size.to(DOUBLE))
+    position = (_pixel_centres(g, size) * step - _double(g, 0.5)).to(FLOAT)
+    if axis == _WIDTH_AXIS:
+        position = g.Min(g.Max(position, 0.0), (source_size - 1).to(FLOAT))
+    first_tap = g.Floor(position)
+    fraction = position - first_tap
+    weights = g.Round(g.Concat(1.0 - fraction, fraction, axis=1) * float(1 << _OPENCV_BITS))
+    terms = _weighted_taps(g, pixels, axis, g.Add(first_tap.to(INT64), [0, 1]), weights)
+
+    # The two passes add 22 fractional bits. OpenCV drops 4 after the first, 16 from each term of the second, and
+    # rounds the last 2 away.
+    if axis == _WIDTH_AXIS:
+        return _shift_right(g, g.ReduceSum(terms, [axis + 1], keepdims=0), 4)
+    total = g.ReduceSum(_shift_right(g, terms, 16), [axis + 1], keepdims=0)
+    return _shift_right(g, total + _int32(g, 2), 2)

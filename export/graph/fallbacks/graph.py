@@ -1,69 +1,112 @@
-"""Writes ONNX nodes as Python expressions: `g.Where(x > 0.0, x, 0.0)`."""
+"""Writes ONNX nodes as Python expressions: `g.Where(x > 0.0, x, 0.0)`.
+
+As in torch's symbolic functions, `g` is the graph that is being written.
+
+Note: values in loops
+An operator or a method of a `Value` adds its node to that value's graph, and for `a + b` that is the graph of `a`. So
+in the body of a loop, start each expression with a value of the body, or call the body's graph: `step.Add(a, b)`.
+"""
 
 from collections.abc import Callable, Sequence
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx.helper import make_tensor_value_info
 
 # TensorRT 10.3 reads up to 20, and ONNX Runtime 1.18 up to 21.
 OPSET = 18
 
-FLOAT, INT32, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64
+BOOL = onnx.TensorProto.BOOL
+DOUBLE = onnx.TensorProto.DOUBLE
+FLOAT = onnx.TensorProto.FLOAT
+INT32 = onnx.TensorProto.INT32
+INT64 = onnx.TensorProto.INT64
 
 
-def _operator(op_type: str) -> Callable[["Value", Any], "Value"]:
-    return lambda value, other: value.graph.node(op_type, value, other)[0]
+def _binary_operator(op_type: str) -> Callable[["Value", Any], "Value"]:
+    def apply(left: "Value", right: Any) -> "Value":
+        return left.graph.node(op_type, left, right)[0]
+
+    return apply
 
 
 class Value:
+    """A named tensor in a graph, with the operators and a few of the methods of a torch tensor."""
+
     def __init__(self, graph: "Graph", name: str) -> None:
         self.graph = graph
         self.name = name
 
-    __add__ = _operator("Add")
-    __sub__ = _operator("Sub")
-    __mul__ = _operator("Mul")
-    __truediv__ = _operator("Div")
-    __floordiv__ = _operator("Div")  # of integers that are not negative
-    __mod__ = _operator("Mod")
-    __and__ = _operator("And")
-    __or__ = _operator("Or")
-    __lt__ = _operator("Less")
-    __le__ = _operator("LessOrEqual")
-    __gt__ = _operator("Greater")
-    __ge__ = _operator("GreaterOrEqual")
+    __add__ = _binary_operator("Add")
+    __sub__ = _binary_operator("Sub")
+    __mul__ = _binary_operator("Mul")
+    __truediv__ = _binary_operator("Div")
+    __floordiv__ = _binary_operator("Div")  # only for integers that are not negative
+    __mod__ = _binary_operator("Mod")
+    __and__ = _binary_operator("And")
+    __or__ = _binary_operator("Or")
+    __lt__ = _binary_operator("Less")
+    __le__ = _binary_operator("LessOrEqual")
+    __gt__ = _binary_operator("Greater")
+    __ge__ = _binary_operator("GreaterOrEqual")
+
+    def __rsub__(self, left: float) -> "Value":
+        return self.graph.Sub(left, self)
+
+    def __neg__(self) -> "Value":
+        return self.graph.Neg(self)
+
+    def __invert__(self) -> "Value":
+        return self.graph.Not(self)
+
+    def __getitem__(self, index: tuple[EllipsisType, slice]) -> "Value":
+        """Slices the last axis. The only form is `value[..., start:stop]`, with both ends."""
+        _, span = index
+        return self.slice(span.start, span.stop, axis=-1)
+
+    def slice(self, start: int, stop: int, axis: int) -> "Value":
+        return self.graph.Slice(self, [start], [stop], [axis])
+
+    def columns(self, count: int) -> list["Value"]:
+        """Splits off the first `count` entries of the last axis. Each keeps that axis, with a size of 1."""
+        return [self[..., column : column + 1] for column in range(count)]
 
     def to(self, element_type: int) -> "Value":
         return self.graph.Cast(self, to=element_type)
 
     def size(self, axis: int) -> "Value":
-        """The size along an axis, as a vector of one."""
+        """Returns the size along an axis, as a vector of one element."""
         return self.graph.Shape(self, start=axis, end=axis + 1)
 
     def reshape(self, *sizes: "Value | int") -> "Value":
-        """Give every size, since -1 is ambiguous for an empty tensor."""
+        """Reshapes to `sizes`. Avoid -1, which is ambiguous for an empty tensor."""
         return self.graph.Reshape(self, self.graph.vector(*sizes), allowzero=1)
 
     def unsqueeze(self, *axes: int) -> "Value":
         return self.graph.Unsqueeze(self, axes)
 
-    def narrow(self, start: int, end: int, axis: int = -1) -> "Value":
-        return self.graph.Slice(self, [start], [end], [axis])
-
     def take(self, index: Any, axis: int = 0) -> "Value":
+        """Selects entries along an axis, as `np.take` does."""
         return self.graph.Gather(self, index, axis=axis)
 
-    def all(self, axis: int = 1) -> "Value":
-        """Older releases of ONNX Runtime ignore a negative axis of an empty tensor."""
-        return self.graph.ReduceMin(self.to(INT32), [axis], keepdims=0).to(onnx.TensorProto.BOOL)
+    def all(self, axis: int) -> "Value":
+        """Returns whether all entries along an axis are true.
+
+        The axis must not be negative: older releases of ONNX Runtime ignore such an axis of an empty tensor.
+        """
+        return self.graph.ReduceMin(self.to(INT32), [axis], keepdims=0).to(BOOL)
 
     def is_finite(self) -> "Value":
         return self.graph.Abs(self) < np.inf
 
 
 class Graph:
-    """Any capitalised method adds a node of that type. Python floats become float32 constants, and ints int64."""
+    """A growing list of nodes. Any capitalised method adds a node of that type, such as `g.Relu(x)`.
+
+    Among a node's inputs, Python floats become float32 constants, ints become int64, and None leaves an input out.
+    """
 
     def __init__(self, prefix: str = "") -> None:
         self.prefix = prefix
@@ -75,21 +118,29 @@ class Graph:
         return lambda *inputs, **attributes: self.node(op_type, *inputs, **attributes)[0]
 
     def node(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Value]:
-        names = ["" if x is None else (x if isinstance(x, Value) else self.constant(x)).name for x in inputs]
-        results = [Value(self, f"{self.prefix}{op_type}_{len(self.nodes)}_{index}") for index in range(outputs)]
-        self.nodes.append(
-            onnx.helper.make_node(op_type, names, [result.name for result in results], results[0].name, **attributes)
-        )
-        return results
+        """Adds a node, and returns its `outputs` results."""
+        input_names = [self._input_name(value) for value in inputs]
+        output_names = [f"{self.prefix}{op_type}_{len(self.nodes)}_{index}" for index in range(outputs)]
+        self.nodes.append(onnx.helper.make_node(op_type, input_names, output_names, output_names[0], **attributes))
+        return [Value(self, name) for name in output_names]
+
+    def _input_name(self, value: Any) -> str:
+        if value is None:
+            return ""
+        if isinstance(value, Value):
+            return value.name
+        return self.constant(value).name
 
     def constant(self, value: Any) -> Value:
         array = np.asarray(value)
-        return self.Constant(
-            value=onnx.numpy_helper.from_array(array.astype(np.float32) if array.dtype == float else array)
-        )
+        if array.dtype == np.float64:
+            array = array.astype(np.float32)
+        return self.Constant(value=onnx.numpy_helper.from_array(array))
 
     def vector(self, *sizes: Value | int) -> Value:
-        return self.Concat(*([size] if isinstance(size, int) else size for size in sizes), axis=0)
+        """Joins ints and vectors into one vector."""
+        parts = [[size] if isinstance(size, int) else size for size in sizes]
+        return self.Concat(*parts, axis=0)
 
     def full(self, sizes: Sequence[Value | int], value: Any) -> Value:
         return self.Expand(value, self.vector(*sizes))
@@ -97,26 +148,36 @@ class Graph:
     def arange(self, size: Value) -> Value:
         return self.Range(0, self.Squeeze(size), 1)
 
-    def where_true(self, mask: Value) -> Value:
-        """The indices at which a vector is true."""
+    def nonzero(self, mask: Value) -> Value:
+        """Returns the indices at which a vector is true."""
         return self.Squeeze(self.NonZero(mask), [0])
 
     def loop(
-        self, count: Value, body: Callable[..., list[Value]], types: Sequence[int], carried: Value | None = None
+        self, count: Value, body: Callable[..., list[Value]], types: Sequence[int], state: Value | None = None
     ) -> list[Value]:
-        """Stacks the vectors that body(graph, i) gives for each i. It must add its nodes to that graph.
+        """Runs `body(step, i)` for each i below `count`, and stacks each of the vectors that it returns.
 
-        With `carried`, it is body(graph, i, vector), whose first result is the next vector and in the end the loop's.
+        Args:
+            body: must add its nodes to the graph `step`. See "Note: values in loops".
+            types: the element type of each vector that `body` returns.
+            state: a vector that is carried from step to step. The call is then `body(step, i, state)`, and its first
+                result is the next state. The loop's first result is the last state.
         """
         step = Graph(f"{self.prefix}step_{len(self.nodes)}_")
-        index, proceed, state = (Value(step, step.prefix + name) for name in ("index", "proceed", "state"))
-        describe, boolean = onnx.helper.make_tensor_value_info, onnx.TensorProto.BOOL
-        inputs, initial = [describe(index.name, INT64, []), describe(proceed.name, boolean, [])], []
-        if carried is not None:
-            inputs.append(describe(state.name, types[0], [None]))
-            initial.append(carried)
-        results = body(step, index, *[state] * len(initial))
-        outputs = [describe(step.Identity(proceed).name, boolean, [])]
-        outputs += [describe(value.name, kind, [None]) for value, kind in zip(results, types, strict=True)]
-        graph = onnx.helper.make_graph(step.nodes, step.prefix, inputs, outputs)
-        return self.node("Loop", self.Squeeze(count), True, *initial, outputs=len(types), body=graph)
+        index = Value(step, f"{step.prefix}index")
+        proceed = Value(step, f"{step.prefix}proceed")
+        step_inputs = [make_tensor_value_info(index.name, INT64, []), make_tensor_value_info(proceed.name, BOOL, [])]
+        loop_inputs = [self.Squeeze(count), True]
+        if state is None:
+            results = body(step, index)
+        else:
+            step_state = Value(step, f"{step.prefix}state")
+            step_inputs.append(make_tensor_value_info(step_state.name, types[0], [None]))
+            loop_inputs.append(state)
+            results = body(step, index, step_state)
+
+        step_outputs = [make_tensor_value_info(step.Identity(proceed).name, BOOL, [])]
+        for result, element_type in zip(results, types, strict=True):
+            step_outputs.append(make_tensor_value_info(result.name, element_type, [None]))
+        step_graph = onnx.helper.make_graph(step.nodes, step.prefix, step_inputs, step_outputs)
+        return self.node("Loop", *loop_inputs, outputs=len(types), body=step_graph)

@@ -2,8 +2,12 @@
 
 import numpy as np
 
-from .boxes import clip, take_boxes, top_k
+from .boxes import box_sizes, clip_boxes, gather_boxes, intersection_sizes, top_k
 from .graph import FLOAT, INT32, INT64, Graph, Value
+
+# The values of the attribute `method`, other than 0 for hard NMS.
+_LINEAR = 1
+_GAUSSIAN = 2
 
 
 def multiclass_nms(
@@ -23,55 +27,102 @@ def multiclass_nms(
     min_score: float,
     min_size: float,
 ) -> list[Value]:
-    # One more row, which is never real, spares every step below the case of no rows.
-    class_boxes, class_scores = (g.Pad(value, [0, 1], None, [1]) for value in (class_boxes, class_scores))
-    images, rows, classes, columns = *(class_scores.size(axis) for axis in range(3)), class_boxes.size(2)
-    row, label = g.arange(rows * classes) // classes, g.arange(rows * classes) % classes
-    boxes = class_boxes.reshape(images, rows * columns, 4).take(row * columns + g.Min(label, columns - 1), axis=1)
-    boxes, usable = clip(g, boxes, image_sizes, min_size)
-    scores, thresholds = class_scores.reshape(images, rows * classes), g.Expand(score_thresholds, classes)
-    usable &= (row < g.Min(row_count.to(INT64), rows - 1).unsqueeze(1)) & g.Not(g.Equal(label, background))
-    usable &= (scores > thresholds.take(label)) & scores.is_finite()
-
-    # The loop sees only as many candidates as any image has, by rising index. One that is gone has a score of -inf.
-    width = g.ReduceMax(g.vector(g.ReduceSum(usable.to(INT64), [1], keepdims=0), 1))
-    _, index = top_k(g, usable.to(FLOAT), width)
-    boxes, labels = take_boxes(g, boxes, index), index % classes
-    scores = g.GatherElements(g.Where(usable, scores, -np.inf), index, axis=1)
-    floors, places = g.Min(thresholds, min_score).take(labels), g.arange(width)
-
-    def keep_one(step: Graph, _: Value, state: Value) -> list[Value]:
-        now, rivals = step.Reshape(state, step.Shape(scores), allowzero=1), Value(step, boxes.name)
-        score, place = top_k(step, now, [1])
-        iou = _overlap(step, take_boxes(step, rivals, place), rivals)
-        touched = iou > 0.0 if method == 2 else iou > iou_threshold
-        if not across_classes:
-            touched &= step.Equal(labels, step.GatherElements(labels, place, axis=1))
-        lowered = now * (step.Exp(step.Neg(iou * iou) / sigma) if method == 2 else step.Sub(1.0, iou))
-        now = step.Where(touched, lowered if method else -np.inf, now)
-        now = step.Where((now > floors) & step.Not(step.Equal(places, place)), now, -np.inf)
-        return [step.Reshape(value, [-1]) for value in (now, score, place)]
-
-    steps = g.Min(width, max_detections)
-    _, *stacked = g.loop(steps, keep_one, [FLOAT, FLOAT, INT64], scores.reshape(images * width))
-    best, place = (g.Transpose(value) for value in stacked)
-    real, kept = best > -np.inf, g.GatherElements(index, place, axis=1)
-    outputs = (
-        g.Where(real.unsqueeze(2), take_boxes(g, boxes, place), 0.0),
-        g.Where(real, best, 0.0),
-        g.Where(real, kept % classes, 0).to(INT32),
-        g.Where(real, kept // classes, 0).to(INT32),
+    num_classes = class_scores.size(2)
+    class_thresholds = g.Expand(score_thresholds, num_classes)
+    boxes, scores, valid = _list_candidates(
+        g, class_boxes, class_scores, row_count, image_sizes, class_thresholds, background, min_size
     )
-    padding = g.vector(0, g.Sub(max_detections, steps))
-    return [*(g.Pad(value, padding, None, [1]) for value in outputs), g.ReduceSum(real.to(INT32), [1], keepdims=0)]
+
+    # The loop sees only as many candidates as any image has valid ones, by rising index.
+    # One that is invalid, suppressed or already kept has a score of -inf.
+    num_candidates = g.ReduceMax(g.vector(g.ReduceSum(valid.to(INT64), [1], keepdims=0), 1))
+    _, candidate_index = top_k(g, valid.to(FLOAT), num_candidates)
+    boxes = gather_boxes(g, boxes, candidate_index)
+    scores = g.GatherElements(g.Where(valid, scores, -np.inf), candidate_index, axis=1)
+    labels = candidate_index % num_classes
+    min_scores = g.Min(class_thresholds, min_score).take(labels)
+    positions = g.arange(num_candidates)
+
+    def keep_best(step: Graph, _: Value, flat_scores: Value) -> list[Value]:
+        current_scores = step.Reshape(flat_scores, step.Shape(scores), allowzero=1)
+        step_boxes = Value(step, boxes.name)  # see "Note: values in loops" in graph.py
+        best_score, best = top_k(step, current_scores, [1])
+        iou = _box_iou(step, gather_boxes(step, step_boxes, best), step_boxes)
+
+        lowered_scores: Value | float
+        if method == _GAUSSIAN:
+            overlaps = iou > 0.0
+            lowered_scores = current_scores * step.Exp(-(iou * iou) / sigma)
+        elif method == _LINEAR:
+            overlaps = iou > iou_threshold
+            lowered_scores = current_scores * (1.0 - iou)
+        else:
+            overlaps = iou > iou_threshold
+            lowered_scores = -np.inf
+        if not across_classes:
+            overlaps &= step.Equal(labels, step.GatherElements(labels, best, axis=1))
+
+        next_scores = step.Where(overlaps, lowered_scores, current_scores)
+        remains = (next_scores > min_scores) & ~step.Equal(positions, best)
+        next_scores = step.Where(remains, next_scores, -np.inf)
+        return [step.Reshape(value, [-1]) for value in (next_scores, best_score, best)]
+
+    num_steps = g.Min(num_candidates, max_detections)
+    flat_scores = scores.reshape(scores.size(0) * num_candidates)
+    _, scores_by_step, best_by_step = g.loop(num_steps, keep_best, [FLOAT, FLOAT, INT64], flat_scores)
+
+    best_scores = g.Transpose(scores_by_step)
+    best = g.Transpose(best_by_step)
+    is_real = best_scores > -np.inf
+    index = g.GatherElements(candidate_index, best, axis=1)
+    outputs = [
+        g.Where(is_real.unsqueeze(2), gather_boxes(g, boxes, best), 0.0),
+        g.Where(is_real, best_scores, 0.0),
+        g.Where(is_real, index % num_classes, 0).to(INT32),  # labels
+        g.Where(is_real, index // num_classes, 0).to(INT32),  # the row that each came from
+    ]
+    padding = g.vector(0, max_detections - num_steps)
+    padded_outputs = [g.Pad(value, padding, None, [1]) for value in outputs]
+    return [*padded_outputs, g.ReduceSum(is_real.to(INT32), [1], keepdims=0)]
 
 
-def _overlap(g: Graph, one: Value, others: Value) -> Value:
-    """The [B, N] IoU of [B, 1, 4] and [B, N, 4]."""
+def _list_candidates(
+    g: Graph,
+    class_boxes: Value,
+    class_scores: Value,
+    row_count: Value,
+    image_sizes: Value,
+    class_thresholds: Value,
+    background: int,
+    min_size: float,
+) -> tuple[Value, Value, Value]:
+    """Pairs each row with each class. Returns clipped boxes [B, N, 4], scores [B, N], and which are valid [B, N]."""
+    num_classes = class_scores.size(2)
+    # One more row, which is never valid, spares every later step the case of no rows.
+    class_boxes = g.Pad(class_boxes, [0, 1], None, [1])
+    class_scores = g.Pad(class_scores, [0, 1], None, [1])
+    batch_size = class_scores.size(0)
+    num_rows = class_scores.size(1)
+    num_candidates = num_rows * num_classes
+    row = g.arange(num_candidates) // num_classes
+    label = g.arange(num_candidates) % num_classes
 
-    def area(sides: Value) -> Value:
-        return sides.take(0, 2) * sides.take(1, 2)
+    # A row has a box for each class, or one for them all.
+    boxes_per_row = class_boxes.size(2)
+    box_index = row * boxes_per_row + g.Min(label, boxes_per_row - 1)
+    boxes = class_boxes.reshape(batch_size, num_rows * boxes_per_row, 4).take(box_index, axis=1)
+    boxes, valid = clip_boxes(g, boxes, image_sizes, min_size)
+    scores = class_scores.reshape(batch_size, num_candidates)
+    valid &= (row < g.Min(row_count.to(INT64), num_rows - 1).unsqueeze(1)) & ~g.Equal(label, background)
+    valid &= (scores > class_thresholds.take(label)) & scores.is_finite()
+    return boxes, scores, valid
 
-    shared = area(g.Relu(g.Min(one.narrow(2, 4), others.narrow(2, 4)) - g.Max(one.narrow(0, 2), others.narrow(0, 2))))
-    own, theirs = (area(boxes.narrow(2, 4) - boxes.narrow(0, 2)) for boxes in (one, others))
-    return shared / (own + theirs - shared)
+
+def _box_iou(g: Graph, box: Value, boxes: Value) -> Value:
+    """Returns the IoU [B, N] of each image's one box [B, 1, 4] with its boxes [B, N, 4]."""
+
+    def area(sizes: Value) -> Value:
+        return sizes.take(0, axis=2) * sizes.take(1, axis=2)
+
+    intersection = area(intersection_sizes(g, box, boxes))
+    return intersection / (area(box_sizes(box)) + area(box_sizes(boxes)) - intersection)

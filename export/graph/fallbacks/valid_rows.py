@@ -4,13 +4,17 @@ from .graph import INT32, INT64, Graph, Value
 
 
 def valid_rows(g: Graph, padded: Value, count: Value) -> list[Value]:
-    images, rows = padded.size(0), padded.size(1)
-    slots = images * rows
-    real = (g.arange(rows) < count.to(INT64).unsqueeze(1)).reshape(slots)
-    # A last slot of zeros stands in when none is real.
-    none_real = g.Equal(g.where_true(real).size(0), 0)
-    slot = g.where_true(g.Concat(real, none_real, axis=0))
-    boxes = g.Concat(padded.reshape(slots, 4), [[0.0] * 4], axis=0).take(slot)
-    slot = g.Where(none_real, 0, slot)
-    position = g.Where(real, g.CumSum(real.to(INT64), 0, exclusive=1), 0).reshape(images, rows)
-    return [boxes, (slot // g.Max(rows, 1)).to(INT32), slot.to(INT32), position.to(INT32)]
+    batch_size = padded.size(0)
+    slots_per_image = padded.size(1)
+    num_slots = batch_size * slots_per_image
+    is_real = (g.arange(slots_per_image) < count.to(INT64).unsqueeze(1)).reshape(num_slots)
+
+    # The result is never empty. If no slot is real, it is one extra slot of zeros, which is reported as slot 0.
+    none_is_real = g.Equal(g.nonzero(is_real).size(0), 0)
+    slot = g.nonzero(g.Concat(is_real, none_is_real, axis=0))
+    boxes = g.Concat(padded.reshape(num_slots, 4), [[0.0, 0.0, 0.0, 0.0]], axis=0).take(slot)
+    slot = g.Where(none_is_real, 0, slot)
+
+    image_index = slot // g.Max(slots_per_image, 1)
+    row_of_slot = g.Where(is_real, g.CumSum(is_real.to(INT64), 0, exclusive=1), 0).reshape(batch_size, slots_per_image)
+    return [boxes, image_index.to(INT32), slot.to(INT32), row_of_slot.to(INT32)]
