@@ -8,9 +8,9 @@ from torch import nn
 
 from roihead._files import PathLike, atomic_write
 from roihead.detector import Detector
-from roihead.structures.metadata import ONNX_KEY, Port
+from roihead.structures.metadata import ONNX_KEY, Port, Signature
 
-from .inputs import describe, for_inference, make_job
+from .inputs import Job, describe, for_inference, make_job
 
 
 def export_aoti(
@@ -23,27 +23,43 @@ def export_aoti(
     if not str(path).lower().endswith(".pt2"):
         raise ValueError(f"the name of an AOTInductor package must end in .pt2, but is {path}")
     with atomic_write(path) as draft, torch.no_grad():
-        own = for_inference(model)
-        if not isinstance(own, Detector):
+        detector = for_inference(model)
+        if not isinstance(detector, Detector):
             raise TypeError("an AOTInductor package holds a whole detector, and not a bare head or a script")
-        metadata = describe(own, class_names)
-        # Inductor cannot choose layouts for the head, whose count of rows depends on data. It also misreads the output
-        # of a 1x1 convolution there if the weights are channels-last.
-        for part in (own.backbone, own.rpn):
-            part.to(memory_format=torch.channels_last)
-        own.roi_heads.to(memory_format=torch.contiguous_format)
-        job = make_job(own.to(device), metadata, None, None, False, ())
+        metadata = describe(detector, class_names)
+        _choose_layouts(detector)
+        job = make_job(detector.to(device), metadata, batch=None, size=None, thresholds=False, details=())
         examples = tuple(example.to(device) for example, _ in job.inputs.values())
-        shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in job.inputs.values())
-        program = torch.export.export(job.module, examples, dynamic_shapes=(shapes,))
-        results = [node.meta["val"] for node in program.graph.output_node().args[0]]
-        inputs = {name: _port(example, axes) for name, (example, axes) in job.inputs.items()}
-        outputs = {name: _port(x, {0: "batch"}) for name, x in zip(job.module.output_names(), results, strict=True)}
-        stored = dataclasses.replace(metadata, signature={"inputs": inputs, "outputs": outputs}).to_json(None)
-        options = {"layout_optimization": False, "aot_inductor.metadata": {ONNX_KEY: stored.encode().hex()}}
+        dynamic_shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in job.inputs.values())
+        program = torch.export.export(job.module, examples, dynamic_shapes=(dynamic_shapes,))
+
+        metadata = dataclasses.replace(metadata, signature=_describe_signature(job, program))
+        hex_metadata = metadata.to_json(indent=None).encode().hex()
+        options = {"layout_optimization": False, "aot_inductor.metadata": {ONNX_KEY: hex_metadata}}
         torch._inductor.aoti_compile_and_package(program, package_path=str(draft), inductor_configs=options)
 
 
-def _port(tensor: torch.Tensor, axes: dict[int, str]) -> Port:
-    shape = [axes.get(axis) or int(size) for axis, size in enumerate(tensor.shape)]
+def _choose_layouts(detector: Detector) -> None:
+    """Makes the backbone and the RPN channels-last, and the head contiguous.
+
+    Inductor cannot choose layouts for the head, whose number of RoIs depends on data. It also misreads the output of a
+    1x1 convolution there if the weights are channels-last.
+    """
+    for part in (detector.backbone, detector.rpn):
+        part.to(memory_format=torch.channels_last)
+    detector.roi_heads.to(memory_format=torch.contiguous_format)
+
+
+def _describe_signature(job: Job, program: torch.export.ExportedProgram) -> Signature:
+    """Returns the dtype and shape of each input and output."""
+    inputs = {name: _describe_tensor(example, axis_names) for name, (example, axis_names) in job.inputs.items()}
+    output_nodes = program.graph.output_node().args[0]
+    outputs = {}
+    for name, node in zip(job.module.output_names(), output_nodes, strict=True):
+        outputs[name] = _describe_tensor(node.meta["val"], {0: "batch"})
+    return {"inputs": inputs, "outputs": outputs}
+
+
+def _describe_tensor(tensor: torch.Tensor, axis_names: dict[int, str]) -> Port:
+    shape = [axis_names.get(axis) or int(size) for axis, size in enumerate(tensor.shape)]
     return {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(shape)}

@@ -1,97 +1,132 @@
 """Moves a graph's layers and features to fp16.
 
 It works on the exported graph, where frozen normalisation has been worked out in fp32 already. Convolutions and linear
-layers start fp16, and it lasts through the nodes listed here and through our poolers. Every other node, and so every
-box, score and output, stays in fp32.
+layers start fp16, and it lasts through the nodes listed here and through roihead's poolers. Every other node, and so
+every box, score and output, stays in fp32.
 """
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 from onnxscript.optimizer import remove_unused_nodes
 
 from roihead._table import DOMAIN, op_table
 
-from .fallbacks.graph import FLOAT
-
+_FLOAT = onnx.TensorProto.FLOAT
 _HALF = onnx.TensorProto.FLOAT16
+
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
-# Nodes whose first input and output share a type, and those where all do.
-_UNARY = {
-    *("Relu", "LeakyRelu", "HardSigmoid", "HardSwish", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize"),
-    *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity"),
-}
-_UNIFORM = {"Add", "Sub", "Mul", "Clip", "Concat"}
+_ACTIVATIONS = {"Relu", "LeakyRelu", "HardSigmoid", "HardSwish"}
+_RESAMPLING = {"MaxPool", "AveragePool", "GlobalAveragePool", "Resize"}
+_RESHAPING = {"Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Identity"}
+# Nodes whose output has the type of their first input, and nodes whose output and inputs all share one type.
+_TYPED_BY_FIRST_INPUT = _ACTIVATIONS | _RESAMPLING | _RESHAPING
+_TYPED_BY_ALL_INPUTS = {"Add", "Sub", "Mul", "Clip", "Concat"}
 
 
 def use_half(model: onnx.ModelProto) -> None:
-    """Gives each value that can be fp16 a twin, and casts that back under the old name, for whatever needs fp32."""
+    """Rewrites a model for fp16, in place.
+
+    Each value that can be fp16 gets a version named `<name>.half`. That is cast back to fp32 under the old name, for
+    whatever needs fp32, and the casts that nothing reads are then removed.
+    """
     graph = model.graph
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    constants |= {
-        n.output[0]: a.t for n in graph.node if n.op_type == "Constant" for a in n.attribute if a.HasField("t")
-    }
+    constants = _find_constants(graph)
     _fold_reshapes(graph, constants)
-    described = {value.name: value for value in graph.value_info}
-    computed: set[str] = set()  # in fp16
-    twins: set[str] = set()
+    value_infos = {value.name: value for value in graph.value_info}
+    computed_in_half: set[str] = set()
+    available_in_half: set[str] = set()  # those, and the values that were converted
     nodes = []
 
-    def twin(name: str) -> str:
-        if name not in twins and name in constants:
-            graph.initializer.append(_narrowed(constants[name], name))
-        elif name not in twins:
-            nodes.append(onnx.helper.make_node("Cast", [name], [f"{name}.half"], to=_HALF))
-        twins.add(name)
-        return f"{name}.half"
-
     for node in graph.node:
-        inputs, outputs = _half_ports(node, computed, set(constants))
-        for index in inputs:
-            node.input[index] = twin(node.input[index])
+        input_indices, output_indices = _half_ports(node, computed_in_half, set(constants))
+        for index in input_indices:
+            name = node.input[index]
+            node.input[index] = _half_name(name)
+            if name in available_in_half:
+                continue
+            available_in_half.add(name)
+            if name in constants:
+                graph.initializer.append(_constant_to_half(constants[name], name))
+            else:
+                nodes.append(helper.make_node("Cast", [name], [_half_name(name)], to=_HALF))
         nodes.append(node)
-        for index in outputs:
+        for index in output_indices:
             name = node.output[index]
-            node.output[index] = f"{name}.half"
-            nodes.append(onnx.helper.make_node("Cast", [f"{name}.half"], [name], to=FLOAT))
-            computed.add(name)
-            twins.add(name)
-            if name in described:  # no runtime can infer the shapes of our ops
-                graph.value_info.append(described[name])
-                graph.value_info[-1].name, graph.value_info[-1].type.tensor_type.elem_type = f"{name}.half", _HALF
+            node.output[index] = _half_name(name)
+            nodes.append(helper.make_node("Cast", [_half_name(name)], [name], to=_FLOAT))
+            computed_in_half.add(name)
+            available_in_half.add(name)
+            if name in value_infos:  # no runtime can infer the shapes of roihead's ops
+                graph.value_info.append(_value_info_to_half(value_infos[name]))
+
     del graph.node[:]
     graph.node.extend(nodes)
     remove_unused_nodes(model)
 
 
+def _half_name(name: str) -> str:
+    return f"{name}.half"
+
+
+def _find_constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    """Returns the initializers and the tensors of Constant nodes, by name."""
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        for attribute in node.attribute:
+            if node.op_type == "Constant" and attribute.HasField("t"):
+                constants[node.output[0]] = attribute.t
+    return constants
+
+
 def _fold_reshapes(graph: onnx.GraphProto, constants: dict[str, onnx.TensorProto]) -> None:
-    """A deformable convolution reshapes its weight, and the exporter folds that only for a small one."""
-    for node in [node for node in graph.node if node.op_type == "Reshape" and set(node.input) <= constants.keys()]:
-        values, shape = (onnx.numpy_helper.to_array(constants[name]) for name in node.input)
-        if shape.all():  # a 0 may stand for the input's size
-            graph.initializer.append(onnx.numpy_helper.from_array(values.reshape(shape), node.output[0]))
-            constants[node.output[0]] = graph.initializer[-1]
-            graph.node.remove(node)
+    """Replaces each Reshape of a constant with its result, which is also added to `constants`.
+
+    A deformable convolution reshapes its weight, and the exporter folds that only for a small one.
+    """
+    reshapes = [node for node in graph.node if node.op_type == "Reshape" and set(node.input) <= constants.keys()]
+    for node in reshapes:
+        values = numpy_helper.to_array(constants[node.input[0]])
+        shape = numpy_helper.to_array(constants[node.input[1]])
+        if 0 in shape:  # which may stand for the input's size
+            continue
+        graph.initializer.append(numpy_helper.from_array(values.reshape(shape), node.output[0]))
+        constants[node.output[0]] = graph.initializer[-1]
+        graph.node.remove(node)
 
 
-def _half_ports(node: onnx.NodeProto, computed: set[str], constants: set[str]) -> tuple[list[int], list[int]]:
-    """Which of a node's inputs and outputs become fp16."""
-    given = [index for index, name in enumerate(node.input) if name]
-    varying = {node.input[index] for index in given} - constants
+def _half_ports(node: onnx.NodeProto, computed_in_half: set[str], constants: set[str]) -> tuple[list[int], list[int]]:
+    """Returns the indices of a node's inputs that become fp16, and those of its outputs."""
+    present_inputs = [index for index, name in enumerate(node.input) if name]  # an optional one may be left out
     if node.domain == DOMAIN:
         op = op_table()[node.op_type]
+        inputs = [index for index in present_inputs if op.input(index).role == "features"]
         outputs = [index for index, port in enumerate(op.outputs) if port.role == "features"]
-        return [index for index in given if op.input(index).role == "features"], outputs
+        return inputs, outputs
     if node.op_type in _LAYERS and node.input[1] in constants:
-        return given, [0]
-    if node.op_type in _UNIFORM and varying and varying <= computed:
-        return given, [0]
-    if node.op_type in (*_UNARY, "Shape") and node.input[0] in computed:
-        return [0], [0] * (node.op_type != "Shape")
+        return present_inputs, [0]
+    if node.op_type in _TYPED_BY_ALL_INPUTS:
+        variable_inputs = {node.input[index] for index in present_inputs} - constants
+        if variable_inputs and variable_inputs <= computed_in_half:
+            return present_inputs, [0]
+    if node.op_type in _TYPED_BY_FIRST_INPUT and node.input[0] in computed_in_half:
+        return [0], [0]
+    if node.op_type == "Shape" and node.input[0] in computed_in_half:
+        return [0], []
     return [], []
 
 
-def _narrowed(tensor: onnx.TensorProto, name: str) -> onnx.TensorProto:
-    values = onnx.numpy_helper.to_array(tensor)
-    if (largest := np.abs(values[np.isfinite(values)]).max(initial=0)) > np.finfo(np.float16).max:
+def _constant_to_half(tensor: onnx.TensorProto, name: str) -> onnx.TensorProto:
+    values = numpy_helper.to_array(tensor)
+    largest = np.abs(values[np.isfinite(values)]).max(initial=0)
+    if largest > np.finfo(np.float16).max:
         raise ValueError(f"{name} holds {largest:.3g}, which is too large for fp16. Export without --half")
-    return onnx.numpy_helper.from_array(values.astype(np.float16), f"{name}.half")
+    return numpy_helper.from_array(values.astype(np.float16), _half_name(name))
+
+
+def _value_info_to_half(value_info: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    half_info = onnx.ValueInfoProto()
+    half_info.CopyFrom(value_info)
+    half_info.name = _half_name(value_info.name)
+    half_info.type.tensor_type.elem_type = _HALF
+    return half_info

@@ -6,6 +6,7 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import onnx
@@ -17,13 +18,48 @@ from roihead._table import DOMAIN, Kernel, op_table
 from roihead.detector import Detector
 from roihead.head import RoIHead
 from roihead.structures.limits import check_file_size
-from roihead.structures.metadata import ONNX_KEY, Size
+from roihead.structures.metadata import ONNX_KEY, Metadata, Size
 
 from .fallbacks import OPSET, attach_fallbacks, inlined
 from .frames import take_frames
 from .half import use_half
 from .inputs import Job, describe, for_inference, make_job
 from .script_dicts import without_dicts
+
+_MAX_CAUSE_LENGTH = 300  # how much of torch's error message is repeated
+
+
+@dataclass(frozen=True)
+class _Options:
+    """The arguments of `export_onnx` that shape the file, checked against each other."""
+
+    half: bool
+    input: str
+    size: Size | None
+    batch: int | None
+    fallback: bool
+    int8: PathLike | None
+    standard: bool
+
+    def __post_init__(self) -> None:
+        if (self.size and min(self.size) < 1) or (self.batch is not None and self.batch < 1):
+            raise ValueError("a fixed size and batch must be at least 1")
+        if self.standard and not self.fallback:
+            raise ValueError("a standard file is made of the fallback bodies, so it cannot leave them out")
+
+    @property
+    def takes_frames(self) -> bool:
+        return self.input == "frames"
+
+    @property
+    def frame_size(self) -> Size | None:
+        return self.size if self.takes_frames else None
+
+    @property
+    def precision(self) -> Literal["float32", "float16", "int8"]:
+        if self.int8 is not None:
+            return "int8"
+        return "float16" if self.half else "float32"
 
 
 def export_onnx(
@@ -47,169 +83,228 @@ def export_onnx(
         model: an eager detector, from torchvision or from `convert`, or a `RoIHead`, eager or scripted.
             It is left as it was: a copy is exported, in eval mode.
         path: is replaced only if the export succeeds.
-        class_names: by label, with the background's. They are stored in the metadata.
+        class_names: by label, including the background's. They are stored in the metadata.
         half: runs the layers and holds the features in fp16. Boxes, scores, inputs and outputs stay in fp32.
         input: with "frames" the one input is uint8 [batch, height, width, 3], and results are in its pixels.
         size: fixes the input's height and width. Frames must have it. Images are padded to it, and shrink to fit.
         batch: fixes the batch size.
         threshold_inputs: adds the inputs `score_threshold` and `iou_threshold`.
-        outputs: further ones, of "class_scores" and "roi_features".
+        outputs: extra outputs, out of "class_scores" and "roi_features".
         fallback: False leaves out the standard-ONNX bodies, so that the file needs the op library.
         int8: a folder of typical images, on which to calibrate 8-bit layers. It needs ONNX Runtime.
-        standard: writes those bodies in place of roihead's nodes, for runtimes such as OpenVINO.
+        standard: writes the standard-ONNX bodies in place of roihead's nodes, for runtimes such as OpenVINO.
     """
-    scripted = isinstance(model, torch.jit.ScriptModule)
-    is_head = isinstance(model, RoIHead) or (scripted and hasattr(model, "box_roi_pool") and hasattr(model, "strides"))
-    if scripted and not is_head:
-        raise TypeError(
-            "a scripted detector cannot be exported, since neither exporter takes a scripted FPN. Pass the eager "
-            "module that was scripted: it shares its parameters. Or load its state_dict into an eager one"
-        )
-    if input not in (("images",) if is_head else ("images", "frames")):
-        raise ValueError(f"input must be 'images' or, for a whole detector, 'frames', not {input!r}")
-    if min(*size or (1, 1), 1 if batch is None else batch) < 1:
-        raise ValueError("a fixed size and batch must be at least 1")
-    if int8 is not None and (half or is_head or hasattr(getattr(model, "rpn", None), "is_given")):
-        raise ValueError("--int8 is for a whole detector with an RPN, and does not go with --half")
-    if standard and not fallback:
-        raise ValueError("a standard file is made of the fallback bodies, so it cannot leave them out")
-    check_file_size((2 if half else 4) * sum(parameter.numel() for parameter in model.parameters()))
+    options = _Options(half=half, input=input, size=size, batch=batch, fallback=fallback, int8=int8, standard=standard)
+    _check_model(model, options)
     with atomic_write(path) as draft, torch.no_grad():
-        own = for_inference(model)
-        if size and input == "images" and isinstance(own, Detector):
-            _set_canvas(own, size)
+        inference_model = for_inference(model)
+        if size and not options.takes_frames and isinstance(inference_model, Detector):
+            _set_canvas(inference_model, size)
         metadata = dataclasses.replace(
-            describe(own, class_names),
-            precision="int8" if int8 is not None else "float16" if half else "float32",
-            exact_frames=input == "frames",
+            describe(inference_model, class_names), precision=options.precision, exact_frames=options.takes_frames
         )
-        if input == "frames" and not metadata.pixel_format.is_plain:
-            raise ValueError(
-                "frames are 8-bit RGB, but this model has bands or a range of its own. Export it for images"
-            )
-        if input == "frames" and isinstance(own, Detector):
-            if hasattr(own.rpn, "is_given"):
-                raise ValueError("this model takes proposals, so it cannot take frames. Export it for images")
-            if not (size or own.transform.min_size[-1] or own.transform.fixed_size):
-                raise ValueError("this model does not resize, so it takes frames only of a fixed --size")
-        padded = size
-        if size and input == "frames" and metadata.resize:
-            padded = metadata.padded(metadata.resize.size_for(*size))
-        job = make_job(own, metadata, batch, padded, threshold_inputs, outputs)
-        if int8 is not None:
-            from .int8 import Calibration, use_int8
-
-            assert isinstance(own, Detector)
-            calibration = Calibration(int8, own, metadata, job, size if input == "frames" else None)
-        try:
-            proto = _export_scripted(job) if scripted else _export_eager(job)
-        except torch.onnx.OnnxExporterError as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
-            advice = "" if size else ". Some backbones export only at a fixed --size and --batch"
-            raise RuntimeError(f"torch cannot export this model: {cause}{advice}") from error
-        _check_attributes(proto.graph)
-        if half:
-            use_half(proto)
-        if int8 is not None:
-            proto = use_int8(proto, calibration, keeps_float_pooling=standard)
-        if input == "frames":
-            take_frames(proto.graph, metadata, batch, size)
-        if fallback:
-            attach_fallbacks(proto)
-        if standard:
-            proto = inlined(proto)
-        onnx.helper.set_model_props(proto, {ONNX_KEY: metadata.to_json()})
+        if options.takes_frames:
+            _check_can_take_frames(inference_model, metadata, size)
+        job = make_job(
+            inference_model, metadata, batch, _fixed_image_size(metadata, options), threshold_inputs, outputs
+        )
+        proto = _make_proto(inference_model, job, metadata, options)
         draft.write_bytes(proto.SerializeToString())
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Hides torch's notes on its exporters and on TorchScript, which are nothing that a user can act on."""
+    """Hides torch's warnings about its exporters and about TorchScript, which a user cannot act on."""
     logger = logging.getLogger("torch.onnx")
-    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
-        stack.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.ERROR)
-        warnings.simplefilter("ignore", FutureWarning)
-        warnings.simplefilter("ignore", DeprecationWarning)
-        yield
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.simplefilter("ignore", DeprecationWarning)
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _is_head(model: nn.Module) -> bool:
+    if isinstance(model, torch.jit.ScriptModule):  # which has lost its class
+        return hasattr(model, "box_roi_pool") and hasattr(model, "strides")
+    return isinstance(model, RoIHead)
+
+
+def _takes_proposals(model: nn.Module) -> bool:
+    """Returns whether the model is a detector that takes precomputed proposals, in place of running an RPN."""
+    return hasattr(getattr(model, "rpn", None), "is_given")
+
+
+def _check_model(model: nn.Module, options: _Options) -> None:
+    """Refuses a model that cannot be exported with these options."""
+    is_head = _is_head(model)
+    if isinstance(model, torch.jit.ScriptModule) and not is_head:
+        raise TypeError(
+            "a scripted detector cannot be exported, since neither exporter takes a scripted FPN. Pass the eager "
+            "module that was scripted: it shares its parameters. Or load its state_dict into an eager one"
+        )
+    if options.input not in ("images", "frames") or (options.takes_frames and is_head):
+        raise ValueError(f"input must be 'images' or, for a whole detector, 'frames', not {options.input!r}")
+    if options.int8 is not None and (options.half or is_head or _takes_proposals(model)):
+        raise ValueError("--int8 is for a whole detector with an RPN, and does not go with --half")
+    bytes_per_parameter = 2 if options.half else 4
+    check_file_size(bytes_per_parameter * sum(parameter.numel() for parameter in model.parameters()))
+
+
+def _check_can_take_frames(model: Detector | RoIHead, metadata: Metadata, size: Size | None) -> None:
+    assert isinstance(model, Detector)
+    if not metadata.pixel_format.is_plain:
+        raise ValueError("frames are 8-bit RGB, but this model has bands or a range of its own. Export it for images")
+    if _takes_proposals(model):
+        raise ValueError("this model takes proposals, so it cannot take frames. Export it for images")
+    resizes = model.transform.min_size[-1] or model.transform.fixed_size
+    if not resizes and not size:
+        raise ValueError("this model does not resize, so it takes frames only of a fixed --size")
 
 
 def _set_canvas(detector: Detector, size: Size) -> None:
-    multiple, stretched = detector.transform.size_multiple, detector.transform.fixed_size or (0, 0)
-    if size[0] % multiple or size[1] % multiple:
-        raise ValueError(f"the size {size[0]}x{size[1]} must be a multiple of {multiple} each way")
-    if size[0] < stretched[0] or size[1] < stretched[1]:
-        raise ValueError(f"the size {size[0]}x{size[1]} is less than the model's own, {stretched[0]}x{stretched[1]}")
-    detector.transform.canvas = size[0], size[1]
+    """Makes the detector pad every batch to `size`."""
+    height, width = size
+    multiple = detector.transform.size_multiple
+    if height % multiple or width % multiple:
+        raise ValueError(f"the size {height}x{width} must be a multiple of {multiple} each way")
+    min_height, min_width = detector.transform.fixed_size or (0, 0)
+    if height < min_height or width < min_width:
+        raise ValueError(f"the size {height}x{width} is less than the model's own, {min_height}x{min_width}")
+    detector.transform.canvas = (height, width)
+
+
+def _fixed_image_size(metadata: Metadata, options: _Options) -> Size | None:
+    """Returns the height and width of the padded images that reach the backbone, if the options fix them."""
+    if options.frame_size and metadata.resize:
+        return metadata.padded(metadata.resize.size_for(*options.frame_size))
+    return options.size
+
+
+def _make_proto(model: Detector | RoIHead, job: Job, metadata: Metadata, options: _Options) -> onnx.ModelProto:
+    """Runs torch's exporter, and then rewrites its graph as the options ask."""
+    calibration = None
+    if options.int8 is not None:  # before the export, which is slow, so that a bad folder fails at once
+        from .int8 import Calibration, use_int8
+
+        assert isinstance(model, Detector)
+        calibration = Calibration(options.int8, model, metadata, job, options.frame_size)
+    try:
+        proto = _export_scripted(job) if isinstance(model, torch.jit.ScriptModule) else _export_eager(job)
+    except torch.onnx.OnnxExporterError as error:
+        first_line = str(error.__cause__ or error).strip().partition("\n")[0]
+        advice = "" if options.size else ". Some backbones export only at a fixed --size and --batch"
+        raise RuntimeError(f"torch cannot export this model: {first_line[:_MAX_CAUSE_LENGTH]}{advice}") from error
+    _check_attributes(proto.graph)
+
+    if options.half:
+        use_half(proto)
+    if calibration is not None:
+        proto = use_int8(proto, calibration, keeps_float_pooling=options.standard)
+    if options.takes_frames:
+        take_frames(proto.graph, metadata, options.batch, options.size)
+    if options.fallback:
+        attach_fallbacks(proto)
+    if options.standard:
+        proto = inlined(proto)
+    onnx.helper.set_model_props(proto, {ONNX_KEY: metadata.to_json()})
+    return proto
 
 
 def _check_attributes(graph: onnx.GraphProto) -> None:
-    """Exporting runs no kernel, so a value past an op's limit would otherwise show only when the file is loaded."""
-    for node in (node for node in graph.node if node.domain == DOMAIN):
-        op, stored = op_table()[node.op_type], {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-        Kernel(op, [a.value_in(stored) if a.is_list else [a.value_in(stored)] for a in op.attributes], on_cuda=False)
+    """Checks the attributes of roihead's nodes against each op's limits.
+
+    Exporting runs no kernel, so a bad value would otherwise show only when the file is loaded.
+    """
+    for node in graph.node:
+        if node.domain != DOMAIN:
+            continue
+        op = op_table()[node.op_type]
+        stored = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+        values = []
+        for attribute in op.attributes:
+            value = attribute.value_in(stored)
+            values.append(value if attribute.is_list else [value])
+        Kernel(op, values, on_cuda=False)  # which checks them
 
 
 def _export_eager(job: Job) -> onnx.ModelProto:
-    # AUTO, since a backbone may be made for one size. The axes are named afterwards.
-    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in job.inputs.values())
+    """Exports with the exporter that is built on `torch.export`."""
+    # Dim.AUTO lets an axis stay fixed, since a backbone may be made for one size. The axes are named afterwards.
+    dynamic_shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in job.inputs.values())
     program = torch.onnx.export(
         job.module,
         tuple(example for example, _ in job.inputs.values()),
         input_names=list(job.inputs),
-        dynamic_shapes=(shapes,),
+        dynamic_shapes=(dynamic_shapes,),
         opset_version=OPSET,
         dynamo=True,
         verbose=False,
     )
     assert program is not None
+
     # The exporter names values after their ops, and would not notice that an output's name is taken.
     graph = program.model.graph
-    for value in (
-        value for node in graph.all_nodes() for value in node.outputs if value.name in job.module.output_names()
-    ):
-        value.name = f"{value.name}.inner"
-    for value, name in zip(graph.outputs, job.module.output_names(), strict=True):
+    output_names = job.module.output_names()
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            if value.name in output_names:
+                value.name = f"{value.name}.inner"
+    for value, name in zip(graph.outputs, output_names, strict=True):
         value.name = name
+
     proto: onnx.ModelProto = program.model_proto
     _name_axes(proto.graph, job)
-    for node in proto.graph.node:  # stack traces, with the paths of the exporting machine
-        del node.metadata_props[:]
+    for proto_node in proto.graph.node:
+        del proto_node.metadata_props[:]  # stack traces, with the paths of the exporting machine
     return proto
 
 
 def _export_scripted(job: Job) -> onnx.ModelProto:
-    file = io.BytesIO()
+    """Exports with the TorchScript exporter."""
     examples = tuple(example for example, _ in job.inputs.values())
     traced = torch.jit.trace(job.module, examples, check_trace=False)
-    if any(hasattr(part, "is_long_form") for part in job.module.modules()):
+    if any(hasattr(module, "is_long_form") for module in job.module.modules()):  # a Branch, which returns a dict
         traced = without_dicts(traced)
+
+    output_names = job.module.output_names()
+    _, batch_axis = job.inputs["image_sizes"]  # empty if the batch size is fixed
+    dynamic_axes = {name: axes for name, (_, axes) in job.inputs.items()}
+    dynamic_axes |= dict.fromkeys(output_names, batch_axis)
+    file = io.BytesIO()
     torch.onnx.export(
         traced,
         examples,
         file,  # type: ignore[arg-type]
         input_names=list(job.inputs),
-        output_names=job.module.output_names(),
-        dynamic_axes={name: axes for name, (_, axes) in job.inputs.items()}
-        | dict.fromkeys(job.module.output_names(), job.inputs["image_sizes"][1]),
+        output_names=output_names,
+        dynamic_axes=dynamic_axes,
         opset_version=OPSET,
         dynamo=False,
     )
     proto = onnx.load_from_string(file.getvalue())
-    for value, example in zip(proto.graph.output, job.module(*examples), strict=True):  # which this exporter forgets
+
+    # This exporter forgets the fixed sizes of the outputs.
+    for output, example in zip(proto.graph.output, job.module(*examples), strict=True):
         for axis, size in enumerate(example.shape):
-            if axis not in job.inputs["image_sizes"][1]:
-                value.type.tensor_type.shape.dim[axis].dim_value = size
+            if axis not in batch_axis:
+                output.type.tensor_type.shape.dim[axis].dim_value = size
     return proto
 
 
 def _name_axes(graph: onnx.GraphProto, job: Job) -> None:
-    renamed = {}
+    """Replaces the exporter's symbols for the dynamic axes with names such as "batch" and "height"."""
+    name_of_symbol = {}
     for value in graph.input:
-        for axis, name in job.inputs[value.name][1].items():
-            if symbol := value.type.tensor_type.shape.dim[axis].dim_param:
-                renamed[symbol] = name
+        _, axis_names = job.inputs[value.name]
+        for axis, name in axis_names.items():
+            symbol = value.type.tensor_type.shape.dim[axis].dim_param
+            if symbol:
+                name_of_symbol[symbol] = name
     for value in (*graph.input, *graph.output, *graph.value_info):
         for dimension in value.type.tensor_type.shape.dim:
-            if dimension.dim_param in renamed:
-                dimension.dim_param = renamed[dimension.dim_param]
+            if dimension.dim_param in name_of_symbol:
+                dimension.dim_param = name_of_symbol[dimension.dim_param]

@@ -75,7 +75,7 @@ def oriented_detections(
     candidates = list_candidates(
         g, proposals, proposal_count, class_scores, deltas, score_threshold, background_last, box_width=5, softmax=False
     )
-    decode = _decode_as_detectron2 if as_detectron2 else _decode_as_mmrotate
+    decode = _decode_as_detectron2 if as_detectron2 else _decode_as_oriented_rcnn
     boxes = decode(g, candidates.references, candidates.deltas / coder_weights, image_sizes, max_log_scale)
     valid = _is_valid(boxes, min_size) & candidates.valid
     groups = g.constant(0) if across_classes else candidates.labels
@@ -146,7 +146,9 @@ def _decode_as_detectron2(
     return g.Where(finite, boxes, np.nan)
 
 
-def _decode_as_mmrotate(g: Graph, references: Value, offsets: Value, image_sizes: Value, max_log_scale: float) -> Value:
+def _decode_as_oriented_rcnn(
+    g: Graph, references: Value, offsets: Value, image_sizes: Value, max_log_scale: float
+) -> Value:
     """Applies offsets [B, N, 5] along each reference's axes. A box that is not finite becomes all NaN."""
     reference_size = references[..., 2:4]
     reference_angle = _drop_whole_turns(g, references[..., 4:5])

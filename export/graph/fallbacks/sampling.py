@@ -124,7 +124,7 @@ def _round_to_pixels(g: Graph, box: Value, spatial_scale: float) -> Value:
 def _pixels_in_bins(g: Graph, start: Value, end: Value, size: Value, bins: int, includes_end: bool) -> Value:
     """Returns [bins, size] bool: which pixels along one axis each bin holds.
 
-    Without `includes_end`, neither the pixel at `end` nor the map's last one is in a bin, as in torchvision's PSRoIPool.
+    Without `includes_end`, neither the pixel at `end` nor the map's last one is in a bin, as in PSRoIPool.
     """
     extent = end - start
     limit = size.to(FLOAT)
@@ -307,7 +307,7 @@ def _integral_weights(g: Graph, start: Value, end: Value, size: Value, bins: int
     high = g.Min(g.Max(bin_end, cell_start), cell_start + 1.0)
     cell_weight = g.Where(bin_end > bin_start, (high - low) / (bin_end - bin_start), 0.0)
 
-    # The pixels at a cell's two ends share its weight. So a pixel gets a part from the cell after it and the one before.
+    # The pixels at a cell's two ends share its weight, so each pixel gets a part from the cells on both its sides.
     end_weight = cell_weight * (low - cell_start + (high - cell_start)) * 0.5
     start_weight = cell_weight - end_weight
     return g.Slice(start_weight, [1], size + 1, [1]) + end_weight[..., 0:-1]
