@@ -4,30 +4,69 @@ import contextlib
 import dataclasses
 import re
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from google.protobuf.text_encoding import CEscape
 
 from roihead import library_path
 from roihead._files import atomic_write
-from roihead.structures.metadata import ONNX_KEY, Metadata, Size, is_engine, read_onnx, read_sidecar
+from roihead.structures.metadata import ONNX_KEY, Metadata, Port, Signature, Size, is_engine, read_onnx, read_sidecar
 
-_TYPES = {
-    name: name.replace("float", "fp").upper()
-    for name in ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
+_TRITON_TYPES = {
+    "float16": "TYPE_FP16",
+    "float32": "TYPE_FP32",
+    "float64": "TYPE_FP64",
+    "int8": "TYPE_INT8",
+    "int16": "TYPE_INT16",
+    "int32": "TYPE_INT32",
+    "int64": "TYPE_INT64",
+    "uint8": "TYPE_UINT8",
+    "bool": "TYPE_BOOL",
 }
-_DEFAULT_BATCH = 8
-_PLUGINS = "libroihead_tensorrt.so"
+_DEFAULT_MAX_BATCH = 8
+_PLUGIN_LIBRARY = "libroihead_tensorrt.so"
 
 
 def bundle(model: Path, folder: Path, name: str, size: Size | None, max_batch: int | None) -> str:
-    """Adds the model to the repository `folder`, whose other files stay. Returns what a client must send."""
+    """Adds the model to the repository `folder`, whose other files stay. Returns what a client must send, in words."""
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise ValueError(f"Triton takes the name {name!r} into URLs. Give one of letters, digits, - and _ with --name")
-    engine = is_engine(model)
-    metadata = read_sidecar(model) if engine else read_onnx(model)[1]
+    model_is_engine = is_engine(model)
+    metadata = read_sidecar(model) if model_is_engine else read_onnx(model)[1]
+    signature = metadata.signature or {"inputs": {}, "outputs": {}}
+    image_input = "frames" if "frames" in signature["inputs"] else "images"
+    _check_model(model, metadata, signature, image_input)
+    library = Path(library_path("tensorrt" if model_is_engine else "onnxruntime"))
+    image_shape = signature["inputs"][image_input]["shape"]
+    axis_sizes = _fix_image_axes(metadata, image_input, image_shape, size)
+    max_batch = _max_batch_size(metadata, signature, max_batch)
+
+    config = _model_config(name, metadata, axis_sizes, max_batch, None if model_is_engine else library.name)
+    script = _serve_script(loads_plugins=model_is_engine or (folder / _PLUGIN_LIBRARY).exists())
+    version_folder = folder / name / "1"
+    version_folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:  # so that no file is replaced until all are written
+
+        def draft(path: Path) -> Path:
+            return stack.enter_context(atomic_write(path))
+
+        shutil.copyfile(model, draft(version_folder / ("model.plan" if model_is_engine else "model.onnx")))
+        shutil.copyfile(library, draft(folder / library.name))
+        draft(folder / name / "config.pbtxt").write_text(config, encoding="ascii")
+        script_draft = draft(folder / "serve.sh")
+        script_draft.write_text(script, encoding="ascii")
+        script_draft.chmod(0o755)
+
+    client_shape = ", ".join(str(axis_sizes.get(axis, axis)) for axis in image_shape)
+    if max_batch:
+        batching = f"Triton batches up to {max_batch}"
+    else:
+        batching = "A fixed batch or threshold inputs rule out dynamic batching"
+    return f"Clients send {image_input} of shape [{client_shape}]. {batching}"
+
+
+def _check_model(model: Path, metadata: Metadata, signature: Signature, image_input: str) -> None:
+    """Refuses a model that Triton cannot serve."""
     if metadata.builder and metadata.builder["name"] != "tensorrt":
         raise ValueError(
             f"TensorRT-RTX built {model}, and Triton's TensorRT cannot load that. Bundle the ONNX file, or build the "
@@ -35,102 +74,107 @@ def bundle(model: Path, folder: Path, name: str, size: Size | None, max_batch: i
         )
     if metadata.kind != "detector":
         raise ValueError(f"{model} holds a bare RoIHead, whose features have no one size. Bundle a whole detector")
-    signature = metadata.signature or {"inputs": {}, "outputs": {}}
-    inputs, outputs = signature["inputs"], signature["outputs"]
-    pictures = "frames" if "frames" in inputs else "images"
-    if pictures not in inputs or len(inputs[pictures]["shape"]) != 4:
+    inputs = signature["inputs"]
+    if image_input not in inputs or len(inputs[image_input]["shape"]) != 4:
         raise ValueError(f"{model} does not list a detector's inputs. Export or build it again")
-    if others := [name for name, tensor in (inputs | outputs).items() if tensor["dtype"] not in _TYPES]:
-        raise ValueError(f"Triton takes {', '.join(_TYPES)}, and {others[0]} of {model} has another type")
-    library = Path(library_path("tensorrt" if engine else "onnxruntime"))
-    axes = _size_axes(metadata, inputs[pictures]["shape"], pictures, size)
-    batch = _batch_limit(metadata, inputs, max_batch)
-
-    (folder / name / "1").mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as drafts:
-
-        def draft(*path: str) -> Path:
-            return drafts.enter_context(atomic_write(folder.joinpath(*path)))
-
-        shutil.copyfile(model, draft(name, "1", "model.plan" if engine else "model.onnx"))
-        shutil.copyfile(library, draft(library.name))
-        config = _config(name, metadata, axes, batch, None if engine else library.name)
-        draft(name, "config.pbtxt").write_text(config, encoding="ascii")
-        script = draft("serve.sh")
-        script.write_text(_serve_script(engine or (folder / _PLUGINS).exists()), encoding="ascii")
-        script.chmod(0o755)
-    shape = [axes.get(str(side), side) for side in inputs[pictures]["shape"]]
-    batching = (
-        f"Triton batches up to {batch}" if batch else "A fixed batch or threshold inputs rule out dynamic batching"
-    )
-    return f"Clients send {pictures} of shape [{', '.join(map(str, shape))}]. {batching}"
+    for name, port in (inputs | signature["outputs"]).items():
+        if port["dtype"] not in _TRITON_TYPES:
+            raise ValueError(f"Triton takes {', '.join(_TRITON_TYPES)}, and {name} of {model} has another type")
 
 
-def _size_axes(metadata: Metadata, shape: list[Any], pictures: str, size: Size | None) -> dict[str, int]:
-    """The one size of the input's named height and width. By default every resized image fits it."""
-    sides, rule = shape[1:3] if pictures == "frames" else shape[2:], metadata.resize
-    assert rule is not None
-    if all(isinstance(side, int) for side in sides):
-        if size and list(size) != sides:
-            raise ValueError(f"the model takes only the size {sides[0]}x{sides[1]}. Leave out --size")
+def _fix_image_axes(
+    metadata: Metadata, image_input: str, shape: list[str | int], size: Size | None
+) -> dict[str | int, int]:
+    """Returns the size that every request has along the input's dynamic height and width, by those axes' names.
+
+    By default every resized image fits that size.
+    """
+    takes_frames = image_input == "frames"
+    axes = shape[1:3] if takes_frames else shape[2:4]
+    if all(isinstance(axis, int) for axis in axes):
+        if size and list(size) != axes:
+            raise ValueError(f"the model takes only the size {axes[0]}x{axes[1]}. Leave out --size")
         return {}
-    if pictures == "frames" and size is None:
-        raise ValueError("requests of one batch share a size. Give the frames' with --size, such as 1080x1920")
-    size = size or metadata.padded(rule.fixed_size or [rule.max_size] * 2)
-    if pictures == "images" and metadata.padded(size) != size:
+
+    if size is None:
+        if takes_frames:
+            raise ValueError("requests of one batch share a size. Give the frames' with --size, such as 1080x1920")
+        resize = metadata.resize
+        assert resize is not None
+        size = metadata.padded(resize.fixed_size or (resize.max_size, resize.max_size))
+    if not takes_frames and metadata.padded(size) != size:
         raise ValueError(f"--size must be a multiple of {metadata.size_multiple} each way")
-    axes = dict(zip(sides, size, strict=True))
-    for axis, value in axes.items():
-        least, _, most = (metadata.profile or {}).get(axis, (value,) * 3)
-        if not least <= value <= most:
-            raise ValueError(f"the engine takes a {axis} of {least} to {most}, not {value}. Give another --size")
-    return axes
+
+    axis_sizes = dict(zip(axes, size, strict=True))
+    for axis, (min_side, _, max_side) in (metadata.profile or {}).items():
+        if axis in axis_sizes and not min_side <= axis_sizes[axis] <= max_side:
+            raise ValueError(
+                f"the engine takes a {axis} of {min_side} to {max_side}, not {axis_sizes[axis]}. Give another --size"
+            )
+    return axis_sizes
 
 
-def _batch_limit(metadata: Metadata, inputs: Mapping[str, Any], asked: int | None) -> int:
-    """Triton's max_batch_size. It is 0, for no batching, unless every input has the batch axis."""
-    if any(tensor["shape"][:1] != ["batch"] for tensor in inputs.values()):
-        if asked:
+def _max_batch_size(metadata: Metadata, signature: Signature, requested: int | None) -> int:
+    """Returns Triton's max_batch_size. It is 0, for no batching, unless every input has the batch axis."""
+    if any(port["shape"][:1] != ["batch"] for port in signature["inputs"].values()):
+        if requested:
             raise ValueError("a fixed batch or threshold inputs rule out dynamic batching. Leave out --max-batch")
         return 0
-    most = metadata.profile["batch"][2] if metadata.profile and "batch" in metadata.profile else None
-    if asked and most and asked > most:
-        raise ValueError(f"the engine takes batches of up to {most}. Build it again with --max-batch {asked}")
-    return asked or most or _DEFAULT_BATCH
+    if not metadata.profile or "batch" not in metadata.profile:
+        return requested or _DEFAULT_MAX_BATCH
+    _, _, engine_limit = metadata.profile["batch"]
+    if requested and requested > engine_limit:
+        raise ValueError(
+            f"the engine takes batches of up to {engine_limit}. Build it again with --max-batch {requested}"
+        )
+    return requested or engine_limit
 
 
-def _config(name: str, metadata: Metadata, axes: Mapping[str, int], batch: int, op_library: str | None) -> str:
+def _model_config(
+    name: str, metadata: Metadata, axis_sizes: dict[str | int, int], max_batch: int, op_library: str | None
+) -> str:
+    """Returns the text of config.pbtxt. An ONNX file has an `op_library`, and an engine has none."""
     assert metadata.signature is not None
     platform = "onnxruntime_onnx" if op_library else "tensorrt_plan"
-    lines = [f"name: {_quoted(name)}", f'platform: "{platform}"', f"max_batch_size: {batch}"]
-    for side, tensors in (("input", metadata.signature["inputs"]), ("output", metadata.signature["outputs"])):
-        for tensor_name, tensor in tensors.items():
-            dims = [axes.get(size, -1) if isinstance(size, str) else size for size in tensor["shape"][bool(batch) :]]
-            # Triton wants a dimension beside the batch, which `count` lacks.
-            shape = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
-            lines.append(f"{side} {{ name: {_quoted(tensor_name)} data_type: TYPE_{_TYPES[tensor['dtype']]} {shape} }}")
-    if batch:
+    lines = [f"name: {_quote(name)}", f'platform: "{platform}"', f"max_batch_size: {max_batch}"]
+    for port_name, port in metadata.signature["inputs"].items():
+        lines.append(f"input {_tensor_config(port_name, port, axis_sizes, max_batch)}")
+    for port_name, port in metadata.signature["outputs"].items():
+        lines.append(f"output {_tensor_config(port_name, port, axis_sizes, max_batch)}")
+    if max_batch:
         lines.append("dynamic_batching { max_queue_delay_microseconds: 1000 }")
     if op_library:  # serve.sh puts its folder on the loader's path
-        lines.append(f"model_operations {{ op_library_filename: {_quoted(op_library)} }}")
+        lines.append(f"model_operations {{ op_library_filename: {_quote(op_library)} }}")
+
     resize = metadata.resize
-    if resize and axes.keys() == {"height", "width"}:  # so that a client shrinks an image to fit
-        resize = dataclasses.replace(resize, canvas=[axes["height"], axes["width"]])
-    for_clients = dataclasses.replace(metadata, signature=None, resize=resize).to_json(indent=None)
-    lines.append(f"parameters {{ key: {_quoted(ONNX_KEY)} value {{ string_value: {_quoted(for_clients)} }} }}")
+    if resize and axis_sizes.keys() == {"height", "width"}:  # so that a client shrinks an image to fit
+        resize = dataclasses.replace(resize, canvas=[axis_sizes["height"], axis_sizes["width"]])
+    client_metadata = dataclasses.replace(metadata, signature=None, resize=resize).to_json(indent=None)
+    lines.append(f"parameters {{ key: {_quote(ONNX_KEY)} value {{ string_value: {_quote(client_metadata)} }} }}")
     return "\n".join(lines) + "\n"
 
 
-def _quoted(text: str) -> str:
+def _tensor_config(name: str, port: Port, axis_sizes: dict[str | int, int], max_batch: int) -> str:
+    """Returns the entry of one input or output."""
+    shape = port["shape"][1:] if max_batch else port["shape"]  # Triton adds the batch axis itself
+    dims = [axis_sizes.get(axis, -1) if isinstance(axis, str) else axis for axis in shape]
+    # Triton wants a dimension beside the batch, which `count` lacks.
+    dims_text = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
+    return f"{{ name: {_quote(name)} data_type: {_TRITON_TYPES[port['dtype']]} {dims_text} }}"
+
+
+def _quote(text: str) -> str:
     return f'"{CEscape(text.encode(), as_utf8=False)}"'
 
 
-def _serve_script(plugins: bool) -> str:
-    flag = f' --backend-config=tensorrt,plugins="$here/{_PLUGINS}"' * plugins
+def _serve_script(loads_plugins: bool) -> str:
+    flags = '--model-repository="$here"'
+    if loads_plugins:
+        flags += f' --backend-config=tensorrt,plugins="$here/{_PLUGIN_LIBRARY}"'
     return (
         "#!/bin/sh\n"
         "# Serves this repository where tritonserver is installed, as in NVIDIA's container. Flags pass through.\n"
         'here=$(dirname -- "$(readlink -f -- "$0")")\n'
         'export LD_LIBRARY_PATH="$here${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"\n'
-        f'exec tritonserver --model-repository="$here"{flag} "$@"\n'
+        f'exec tritonserver {flags} "$@"\n'
     )

@@ -1,1 +1,1 @@
-"""Building TensorRT engines, and the Python plugins. No torch."""
+"""Builds TensorRT engines from exported ONNX files. It needs no torch."""

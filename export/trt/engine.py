@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,18 +11,15 @@ import onnx
 
 from roihead._files import PathLike, atomic_write
 from roihead.inference.tensorrt.loading import load_tensorrt, logger
-from roihead.structures.limits import check_input_size
-from roihead.structures.metadata import Builder, Metadata, Resize, Size, read_onnx, sidecar_path
+from roihead.structures.metadata import Builder, Metadata, Size, read_onnx, sidecar_path
 from roihead.upgrades import adapt_frames_for_tensorrt
 
 from ..graph.fallbacks import strip_fallbacks
-from .progress import monitor
+from .profile import AxisRange, ProfileOptions, axis_ranges, input_ranges
+from .progress import progress_monitor
 from .signed import use_signed
 
-# A bare head does not know its images, so its default profile is that of torchvision's detectors.
-_HEAD_RESIZE = Resize(800, 1333, None)
-# For the height and the width of frames: up to full HD either way round, tuned for landscape.
-_FRAME_SIZES = ((32, 1080, 1920), (32, 1920, 1920))
+_CACHE_MAGIC_LENGTH = 4  # the bytes with which every timing cache begins
 
 
 def build_engine(
@@ -50,65 +46,47 @@ def build_engine(
         opt_batch, max_batch: the batch size to tune for, and the largest.
         min_size, opt_size, max_size: heights and widths of the padded batch. By default they cover every image
             that the model's resize rule can give, and tune for a landscape one of full size. For a file that takes
-            frames they are the frames' own, up to 1920. A size or batch that the file fixes stays as it is.
-        max_proposals: for a bare head, the most per image.
+            frames they are the frames' sizes, up to 1920. A size or batch that the file fixes stays as it is.
+        max_proposals: for a bare head, the maximum number for each image.
         timing_cache: a file that keeps TensorRT's timings of its kernels, so that a later build skips them.
     """
-    cache = None if timing_cache is None else Path(timing_cache)
-    if cache and cache.resolve() in (
-        Path(path).resolve() for path in (onnx_path, engine_path, sidecar_path(engine_path))
-    ):
-        raise ValueError(f"the timing cache needs a file of its own, not {cache}")
-    with atomic_write(sidecar_path(engine_path)) as sidecar, atomic_write(engine_path) as draft:
+    options = ProfileOptions(opt_batch, max_batch, min_size, opt_size, max_size, max_proposals)
+    if arch is not None:
+        if runtime == "tensorrt":
+            raise ValueError("only TensorRT-RTX builds for a given architecture. TensorRT builds for the GPU at hand")
+        runtime = "tensorrt_rtx"
+    cache_path = None if timing_cache is None else Path(timing_cache)
+    other_files = [Path(path).resolve() for path in (onnx_path, engine_path, sidecar_path(engine_path))]
+    if cache_path and cache_path.resolve() in other_files:
+        raise ValueError(f"the timing cache needs a file of its own, not {cache_path}")
+
+    with atomic_write(sidecar_path(engine_path)) as sidecar_draft, atomic_write(engine_path) as engine_draft:
         model, metadata = read_onnx(onnx_path)
-        if not 1 <= opt_batch <= max_batch or max_proposals < 1:
-            raise ValueError("need 1 <= opt_batch <= max_batch, and max_proposals of 1 or more")
-        axes = _size_ranges(metadata, min_size, opt_size, max_size)
-        axes |= {"batch": (1, opt_batch, max_batch), "proposals": (1, max_proposals, max_proposals)}
+        ranges = axis_ranges(metadata, options)
         strip_fallbacks(model)
         adapt_frames_for_tensorrt(model.graph)
         if metadata.precision == "int8":
             use_signed(model.graph)
 
-        if arch is not None and runtime == "tensorrt":
-            raise ValueError("only TensorRT-RTX builds for a given architecture. TensorRT builds for the GPU at hand")
-        trt = load_tensorrt(runtime if arch is None else "tensorrt_rtx", plugins)
-        draft.write_bytes(_build(trt, model, axes, arch, cache))
+        trt = load_tensorrt(runtime, plugins)
+        engine_draft.write_bytes(_build_plan(trt, model, ranges, arch, cache_path))
+
         builder: Builder = {"name": trt.__name__, "version": trt.__version__}
-        used = {size.dim_param for value in model.graph.input for size in value.type.tensor_type.shape.dim}
-        profile = {name: list(sizes) for name, sizes in axes.items() if name in used}
-        sidecar.write_text(dataclasses.replace(metadata, builder=builder, profile=profile).to_json(), encoding="utf-8")
+        input_axes = {axis.dim_param for value in model.graph.input for axis in value.type.tensor_type.shape.dim}
+        profile = {name: list(sizes) for name, sizes in ranges.items() if name in input_axes}
+        metadata = dataclasses.replace(metadata, builder=builder, profile=profile)
+        sidecar_draft.write_text(metadata.to_json(), encoding="utf-8")
 
 
 def _size_ranges(
-    metadata: Metadata, least: Size | None, best: Size | None, most: Size | None
-) -> dict[str, tuple[int, ...]]:
-    """The least, best and greatest size of each spatial axis, by its name in the file."""
-    rule, multiple = metadata.resize or _HEAD_RESIZE, metadata.size_multiple
-    names = "height", "width"
-    usual = [(multiple, side, rule.max_size) for side in (rule.min_size or rule.max_size, rule.max_size)]
-    if metadata.signature and "frames" in metadata.signature["inputs"]:
-        names, usual, multiple = ("frame_height", "frame_width"), list(_FRAME_SIZES), 1
-    elif rule.fixed_size:
-        usual = [(side, side, side) for side in rule.fixed_size]
-    ranges: dict[str, tuple[int, ...]] = {}
-    for axis, name in enumerate(names):
-        low, middle, high = usual[axis]
-        # A default gives way to the sizes that were asked for.
-        asked = [size[axis] for size in (least, best, most) if size]
-        low = least[axis] if least else min([low, *asked])
-        high = most[axis] if most else max([high, *asked])
-        middle = best[axis] if best else min(max(middle, low), high)
-        if not 1 <= low <= middle <= high:
-            raise ValueError(f"need 1 <= min <= opt <= max for the {name}, but got {low}, {middle} and {high}")
-        ranges[name] = tuple(math.ceil(size / multiple) * multiple for size in (low, middle, high))
-        for level, stride in enumerate(metadata.strides or []):
-            ranges[f"{name}_{level}"] = tuple(math.ceil(size / stride) for size in ranges[name])
-    return ranges
+    metadata: Metadata, min_size: Size | None, opt_size: Size | None, max_size: Size | None
+) -> dict[str, AxisRange]:
+    """Returns the axis ranges for these sizes and the default batch. The metadata fuzzer calls it."""
+    return axis_ranges(metadata, ProfileOptions(min_size=min_size, opt_size=opt_size, max_size=max_size))
 
 
-def _build(
-    trt: Any, model: onnx.ModelProto, axes: dict[str, tuple[int, ...]], arch: int | None, cache: Path | None
+def _build_plan(
+    trt: Any, model: onnx.ModelProto, ranges: dict[str, AxisRange], arch: int | None, cache_path: Path | None
 ) -> bytes:
     log = logger(trt)
     try:
@@ -117,51 +95,57 @@ def _build(
         raise log.failure("TensorRT cannot start. It needs a GPU; TensorRT-RTX with --arch does not") from error
     config = builder.create_builder_config()
     if arch is not None:
-        known = sorted(int(name[2:]) for name in dir(trt.ComputeCapability) if name.startswith("SM"))
-        if arch not in known:
-            raise ValueError(f"TensorRT-RTX builds for the architectures {known}, not for {arch}")
-        config.num_compute_capabilities = 1
-        config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{arch}"), 0)
+        _set_architecture(trt, config, arch)
 
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, log)
     if not parser.parse(model.SerializeToString()):
-        log.errors[:0] = [parser.get_error(index).desc() for index in range(parser.num_errors)]
+        parser_errors = [parser.get_error(index).desc() for index in range(parser.num_errors)]
+        log.errors = parser_errors + log.errors
         raise log.failure("TensorRT cannot parse the model")
+
     profile = builder.create_optimization_profile()
-    for value in model.graph.input:
-        dimensions = value.type.tensor_type.shape.dim
-        if not all(size.dim_value or size.dim_param in axes for size in dimensions):
-            raise ValueError(f"the input {value.name} has an axis that roihead did not write. Export the model again")
-        if any(size.dim_param for size in dimensions):
-            ranges = [axes[size.dim_param] if size.dim_param else (size.dim_value,) * 3 for size in dimensions]
-            check_input_size([most for _, _, most in ranges], "Give a smaller --max-batch or --max-size")
-            profile.set_shape(value.name, *zip(*ranges, strict=True))
+    for name, axes in input_ranges(model.graph, ranges).items():
+        min_shape, opt_shape, max_shape = zip(*axes, strict=True)
+        profile.set_shape(name, min_shape, opt_shape, max_shape)
     if config.add_optimization_profile(profile) < 0:
         raise log.failure("TensorRT refused the optimisation profile")
-    with _timings(trt, config, cache), monitor(trt) as progress:
-        config.progress_monitor = progress
+
+    with _use_timing_cache(trt, config, cache_path), progress_monitor(trt) as monitor:
+        config.progress_monitor = monitor
         plan = builder.build_serialized_network(network, config)
         if plan is None:
             raise log.failure("TensorRT cannot build the engine")
     return bytes(plan)
 
 
+def _set_architecture(trt: Any, config: Any, arch: int) -> None:
+    supported = sorted(int(name.removeprefix("SM")) for name in dir(trt.ComputeCapability) if name.startswith("SM"))
+    if arch not in supported:
+        raise ValueError(f"TensorRT-RTX builds for the architectures {supported}, not for {arch}")
+    config.num_compute_capabilities = 1
+    config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{arch}"), 0)
+
+
 @contextlib.contextmanager
-def _timings(trt: Any, config: Any, path: Path | None) -> Iterator[None]:
-    """Starts a build from the timing cache at `path`, and stores it again if the build succeeds."""
-    stored = path.read_bytes() if path and path.exists() else b""
-    cache = config.create_timing_cache(b"")
-    if path is None or stored[:4] not in (b"", bytes(cache.serialize())[:4]):
-        if path:  # it may be any file of the user's
-            warnings.warn(f"{path} is no timing cache, so it stays as it is and the build uses none", stacklevel=5)
+def _use_timing_cache(trt: Any, config: Any, path: Path | None) -> Iterator[None]:
+    """Starts a build from the timing cache at `path`, if any, and stores the cache again if the build succeeds."""
+    if path is None:
         yield
         return
-    earlier = config.create_timing_cache(stored)
-    if earlier is not None and config.set_timing_cache(earlier, False):
-        cache = earlier
-    else:  # another GPU's or version's
-        config.set_timing_cache(cache, False)
+    stored = path.read_bytes() if path.exists() else b""
+    empty_cache = config.create_timing_cache(b"")
+    magic = bytes(empty_cache.serialize())[:_CACHE_MAGIC_LENGTH]
+    if stored and not stored.startswith(magic):  # it may be any file of the user's
+        warnings.warn(f"{path} is no timing cache, so it stays as it is and the build uses none", stacklevel=5)
+        yield
+        return
+
+    cache = config.create_timing_cache(stored)
+    ignore_mismatch = False
+    if cache is None or not config.set_timing_cache(cache, ignore_mismatch):  # it is from another GPU or version
+        cache = empty_cache
+        config.set_timing_cache(cache, ignore_mismatch)
         logger(trt).errors.clear()
     with atomic_write(path) as draft:
         yield

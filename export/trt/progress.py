@@ -10,38 +10,49 @@ from tqdm import tqdm
 
 
 @contextlib.contextmanager
-def monitor(trt: Any) -> Iterator[Any]:
-    """Yields an IProgressMonitor.
-
-    TensorRT swallows what a callback raises, as a signal's handler would there. So a signal is only noted, which
-    cancels the build, and is raised again afterwards.
-    """
+def progress_monitor(trt: Any) -> Iterator[Any]:
+    """Yields an IProgressMonitor that draws the bars, and cancels the build on SIGINT or SIGTERM."""
     bars: dict[str, Any] = {}
-    noted: list[int] = []
+    with _defer_signals() as pending_signals:
 
-    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
-        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
-            bars[phase] = tqdm(desc=phase, total=steps, unit="step", disable=None, leave=False)
+        class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+            def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+                bars[phase] = tqdm(desc=phase, total=steps, unit="step", disable=None, leave=False)
 
-        def step_complete(self, phase: str, step: int) -> bool:
-            if (bar := bars.get(phase)) is not None:
-                bar.update(step + 1 - bar.n)
-            return not noted
+            def step_complete(self, phase: str, step: int) -> bool:
+                """Advances a bar, and returns whether the build should go on."""
+                bar = bars.get(phase)
+                if bar is not None:
+                    bar.update(step + 1 - bar.n)
+                return not pending_signals
 
-        def phase_finish(self, phase: str) -> None:
-            if phase in bars:
-                bars.pop(phase).close()
+            def phase_finish(self, phase: str) -> None:
+                if phase in bars:
+                    bars.pop(phase).close()
 
-    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: handler for number in signals if callable(handler := signal.getsignal(number))}
-    for number in handlers:
-        signal.signal(number, lambda number, _: noted.append(number))
+        try:
+            yield Monitor()
+        finally:
+            for bar in bars.values():
+                bar.close()
+
+
+@contextlib.contextmanager
+def _defer_signals() -> Iterator[list[int]]:
+    """Yields a list that collects SIGINT and SIGTERM. The first that arrived is raised again afterwards.
+
+    During a build, a signal's handler would run inside a callback, and TensorRT swallows what a callback raises.
+    """
+    pending_signals: list[int] = []
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(signal.getsignal(number)):
+                previous_handlers[number] = signal.signal(number, lambda received, _: pending_signals.append(received))
     try:
-        yield Monitor()
+        yield pending_signals
     finally:
-        for bar in bars.values():
-            bar.close()
-        for number, handler in handlers.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
-        for received in noted[:1]:
-            signal.raise_signal(received)
+        if pending_signals:
+            signal.raise_signal(pending_signals[0])

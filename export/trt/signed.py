@@ -4,28 +4,43 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+_MAX_INT8 = 127
+_MAX_UINT8 = 255
+_SYMMETRIC_ZERO_POINT = 128
+
 
 def use_signed(graph: onnx.GraphProto) -> None:
-    """A range that starts at 0 stands for a ReLU too, which comes back as a node. Such a tensor loses one bit."""
+    """Turns every uint8 tensor into a symmetric int8 one, in place.
+
+    A range that starts at 0 also does the work of a ReLU, which comes back as a node. Such a tensor loses one bit.
+    """
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     nodes = []
     for node in graph.node:
-        zero = (
-            constants.get(node.input[2]) if node.op_type.lower().endswith("quantizelinear") and node.input[2:] else None
-        )
-        if zero is not None and zero.dtype == np.uint8:
-            name, reach = node.output[0], 127 if zero == 128 else max(int(zero), 255 - int(zero))
-            if node.op_type == "QuantizeLinear" and zero == 0:
-                nodes.append(helper.make_node("Relu", node.input[:1], [f"{name}.relu"]))
+        zero_point = None
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear") and len(node.input) > 2:
+            zero_point = constants.get(node.input[2])
+        if zero_point is not None and zero_point.dtype == np.uint8:
+            name = node.output[0]
+            if node.op_type == "QuantizeLinear" and zero_point == 0:
+                nodes.append(helper.make_node("Relu", [node.input[0]], [f"{name}.relu"]))
                 node.input[0] = f"{name}.relu"
-            scale = np.asarray(constants[node.input[1]] * (reach / 127), np.float32)
-            node.input[1:] = f"{name}.scale", f"{name}.zero"
+            scale = np.asarray(constants[node.input[1]] * _scale_factor(int(zero_point)), np.float32)
+            node.input[1] = f"{name}.scale"
+            node.input[2] = f"{name}.zero"
             graph.initializer.append(numpy_helper.from_array(scale, node.input[1]))
             graph.initializer.append(numpy_helper.from_array(np.zeros((), np.int8), node.input[2]))
         nodes.append(node)
     del graph.node[:]
     graph.node.extend(nodes)
-    for value in (
-        x.type.tensor_type for x in graph.value_info if x.type.tensor_type.elem_type == onnx.TensorProto.UINT8
-    ):
-        value.elem_type = onnx.TensorProto.INT8
+
+    for value in graph.value_info:
+        if value.type.tensor_type.elem_type == onnx.TensorProto.UINT8:
+            value.type.tensor_type.elem_type = onnx.TensorProto.INT8
+
+
+def _scale_factor(zero_point: int) -> float:
+    """Returns how much larger a step must be, for int8 to cover the range of uint8 with this zero point."""
+    if zero_point == _SYMMETRIC_ZERO_POINT:
+        return 1.0
+    return max(zero_point, _MAX_UINT8 - zero_point) / _MAX_INT8

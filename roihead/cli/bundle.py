@@ -1,4 +1,4 @@
-"""`roihead bundle`."""
+"""`roihead bundle`: writes a model repository for Triton Inference Server."""
 
 import argparse
 from pathlib import Path
@@ -21,6 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..export.bundle import bundle
 
     name = arguments.name or arguments.file.stem
-    contract = bundle(arguments.file, arguments.output, name, arguments.size, arguments.max_batch)
-    say(f"wrote the model {name} to {arguments.output}. {contract}", f"Serve it with {arguments.output / 'serve.sh'}")
+    client_instructions = bundle(arguments.file, arguments.output, name, arguments.size, arguments.max_batch)
+    say(f"wrote the model {name} to {arguments.output}. {client_instructions}")
+    say(f"Serve it with {arguments.output / 'serve.sh'}")
     return 0

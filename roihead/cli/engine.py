@@ -1,4 +1,4 @@
-"""`roihead engine`."""
+"""`roihead engine`: builds a TensorRT engine from an ONNX file."""
 
 import argparse
 import re
@@ -8,9 +8,12 @@ from .flags import count, given, refuse_to_replace, size
 from .output import say
 
 SUMMARY = "build a TensorRT engine"
+_DEFAULT_MAX_BATCH = 4  # as in build_engine
+_PROFILE_FLAGS = ("opt_batch", "max_batch", "min_size", "opt_size", "max_size", "max_proposals")
 
 
 def architecture(text: str) -> int:
+    """Parses a compute capability that is written as 89, 8.9 or sm_89."""
     match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)", text.lower())
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a compute capability, such as 89")
@@ -34,7 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     profile = parser.add_argument_group("optimisation profile", "The sizes default to what the resize rule gives.")
     profile.add_argument("--opt-batch", type=count, metavar="N", help="the batch size to tune for (default: 1)")
     profile.add_argument("--max-batch", type=count, metavar="N", help="the largest batch (default: 4)")
-    for name, meaning in (("min", "smallest"), ("opt", "usual"), ("max", "largest")):
+    for name, meaning in (("min", "smallest"), ("opt", "typical"), ("max", "largest")):
         profile.add_argument(f"--{name}-size", type=size, metavar="HxW", help=f"the {meaning} padded image, or frame")
     profile.add_argument("--max-proposals", type=count, metavar="N", help="per image, for a bare head (default: 1000)")
 
@@ -44,10 +47,10 @@ def run(arguments: argparse.Namespace) -> int:
     from ..structures.metadata import sidecar_path
 
     refuse_to_replace(arguments.output, arguments.model)
-    options = given(arguments, *vars(arguments).keys() - {"run", "model", "output"})
+    options = given(arguments, "arch", "runtime", "plugins", "timing_cache", *_PROFILE_FLAGS)
     options.setdefault("timing_cache", f"{arguments.output}.timing")
     if arguments.opt_batch:
-        options.setdefault("max_batch", max(arguments.opt_batch, 4))
+        options.setdefault("max_batch", max(arguments.opt_batch, _DEFAULT_MAX_BATCH))
     build_engine(arguments.model, arguments.output, **options)
     say(f"wrote {arguments.output} and {sidecar_path(arguments.output)}")
     return 0

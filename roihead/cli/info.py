@@ -1,6 +1,7 @@
 """`roihead info`: what is installed and built, and how to get what is not."""
 
 import argparse
+import contextlib
 import platform
 from importlib import metadata
 
@@ -10,7 +11,8 @@ from .._table import build_info, deployable_ops
 from .output import say
 
 SUMMARY = "show versions, and which libraries were built"
-# Each package's distributions, and how to get one.
+_LABEL_WIDTH = 21
+# For each package: the distributions that provide it, and how to get one.
 _PACKAGES = {
     "torch": (["torch"], "pip install torch"),
     "torchvision": (["torchvision"], "pip install torchvision"),
@@ -21,30 +23,32 @@ _PACKAGES = {
 }
 
 
-def _version(distributions: list[str], how: str) -> str:
-    versions = (found.version for name in distributions for found in metadata.distributions(name=name))
-    return next(versions, f"not installed: {how}")
-
-
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """Adds nothing, since this command has no flags."""
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Imports none of the packages that it lists."""
-    build = build_info()
-    rows = {
-        "roihead": __version__,
-        "python": f"{platform.python_version()} on {platform.machine()}",
-        **{name: _version(*how) for name, how in _PACKAGES.items()},
-        "ops": ", ".join(op.name for op in deployable_ops()),
-        "CPU kernels": build["cpu_isa"] or "none: ROIHEAD_CPU_ISA names a build that this CPU cannot run",
-        "CUDA kernels": build["cuda_architectures"].replace("-real", "")
-        or "not built. Put nvcc on the PATH and install roihead again.",
-        **{
-            f"{runtime} library": find_library(f"roihead_{runtime}") or f"not built. {how}"
-            for runtime, how in HOW_TO_GET.items()
-        },
-    }
-    say(*(f"{name:<21}{value}" for name, value in rows.items()))
+    """Prints the report, without importing any of the packages that it lists."""
+    report = {"roihead": __version__, "python": f"{platform.python_version()} on {platform.machine()}"}
+    for package, (distributions, how_to_get) in _PACKAGES.items():
+        report[package] = _installed_version(distributions) or f"not installed: {how_to_get}"
+
+    report["ops"] = ", ".join(op.name for op in deployable_ops())
+    report["CPU kernels"] = build_info()["cpu_isa"] or "none: ROIHEAD_CPU_ISA names a build that this CPU cannot run"
+    cuda_architectures = build_info()["cuda_architectures"].replace("-real", "")
+    report["CUDA kernels"] = cuda_architectures or "not built. Put nvcc on the PATH and install roihead again."
+    for runtime, how_to_get in HOW_TO_GET.items():
+        library = find_library(f"roihead_{runtime}")
+        report[f"{runtime} library"] = str(library) if library else f"not built. {how_to_get}"
+
+    for label, value in report.items():
+        say(f"{label:<{_LABEL_WIDTH}}{value}")
     return 0
+
+
+def _installed_version(distributions: list[str]) -> str | None:
+    """Returns the version of the first of these distributions that is installed."""
+    for name in distributions:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return None
