@@ -7,31 +7,35 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-_POOL_KEEPS = 1 << 30  # bytes of freed results, for later ones
-_DEFAULT_STREAM = 1
+from ..structures.arrays import DEFAULT_STREAM
+
+_POOL_RESERVE_BYTES = 1 << 30  # how much freed memory the pool holds on to, for later results
+_MAX_CAUSE_LENGTH = 80  # how much of the driver's error message is repeated
 
 
 @dataclass(eq=False)
 class Handle:
-    """Something of the driver's, which is released when this goes."""
+    """A stream, an event, a graph or a block of memory, which is released when this object is collected."""
 
     value: Any
-    size: int = 0
+    size: int = 0  # of memory, in bytes
 
     def __int__(self) -> int:
         return int(self.value)
 
 
 class Gpu:
-    """Every method but `current` is for use within that one.
+    """One GPU and its two streams. Call its methods inside `with gpu.current():`.
+
+    Args:
+        index: the GPU's number, or None for the thread's current GPU.
 
     Attributes:
         stream: runs the model.
-        intake: brings frames, so that they arrive while the model runs or is being captured.
+        upload_stream: brings frames, so that they arrive while the model runs or is being captured.
     """
 
     def __init__(self, index: int | None) -> None:
-        """By default it is the thread's current GPU."""
         try:
             from cuda.bindings import driver
         except ModuleNotFoundError as error:
@@ -40,118 +44,149 @@ class Gpu:
         try:
             self.call("cuInit", 0)
         except RuntimeError as error:  # also where there is no driver to load
-            raise RuntimeError(f"no NVIDIA GPU is usable ({str(error).strip().splitlines()[0][:80]})") from error
+            first_line = str(error).strip().splitlines()[0]
+            raise RuntimeError(f"no NVIDIA GPU is usable ({first_line[:_MAX_CAUSE_LENGTH]})") from error
         if index is None:
-            index = int(self.call("cuCtxGetDevice")) if int(self.call("cuCtxGetCurrent")) else 0
-        if index >= (count := self.call("cuDeviceGetCount")):
+            has_context = int(self.call("cuCtxGetCurrent")) != 0
+            index = int(self.call("cuCtxGetDevice")) if has_context else 0
+        count = self.call("cuDeviceGetCount")
+        if index >= count:
             raise ValueError(f"there is no GPU {index}. They are numbered from 0, and there are {count}")
         self.index = index
-        self._context = self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", index))  # every library's
+        # The primary context is the one that every library shares.
+        self._context = self.call("cuDevicePrimaryCtxRetain", self.call("cuDeviceGet", index))
         self._pool: Handle | None = None
         with self.current():
-            flags = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-            self.stream, self.intake = (
-                self._own(self.call("cuStreamCreate", flags), "cuStreamDestroy") for _ in range(2)
-            )
+            self.stream = self._create_stream()
+            self.upload_stream = self._create_stream()
 
     def call(self, function: str, *arguments: Any) -> Any:
-        plain = (value.value if isinstance(value, Handle) else value for value in arguments)
-        status, *results = getattr(self._driver, function)(*plain)
+        """Calls a function of the driver, and returns its results after the status. Raises if it fails."""
+        values = [argument.value if isinstance(argument, Handle) else argument for argument in arguments]
+        status, *results = getattr(self._driver, function)(*values)
         if status:
             raise RuntimeError(f"{function} failed: {status.name}")
         return results[0] if len(results) == 1 else results
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Makes this the thread's GPU, for every library, and then puts back whichever was."""
+        """Makes this the thread's GPU, for every library, and afterwards restores the previous one."""
         self.call("cuCtxPushCurrent", self._context)
         try:
             yield
         finally:
             self.call("cuCtxPopCurrent")
 
-    def _own(self, value: Any, release: str, size: int = 0) -> Handle:
-        handle = Handle(value, size)
-        weakref.finalize(handle, _release, self._driver, self._context, release, value).atexit = False
-        return handle
-
     def memory(self, size: int) -> Handle:
-        return self._own(self.call("cuMemAlloc", max(size, 1)), "cuMemFree", size=size)
+        """Allocates memory on the GPU."""
+        return self._make_handle(self.call("cuMemAlloc", max(size, 1)), "cuMemFree", size)
 
     def pinned(self, size: int) -> Handle:
-        return self._own(self.call("cuMemAllocHost", max(size, 1)), "cuMemFreeHost", size=size)
+        """Allocates pinned memory on the host."""
+        return self._make_handle(self.call("cuMemAllocHost", max(size, 1)), "cuMemFreeHost", size)
 
-    def pooled(self, size: int, done: Handle) -> Handle:
-        """Memory for work on `stream`, with no sync to get it or to free it.
+    def pooled_memory(self, size: int, done: Handle) -> Handle:
+        """Allocates memory for work on `stream`, with no sync to get it or to free it.
 
-        It is freed after the event `done` and after the default stream's work, as its takers' own memory would be.
+        It is freed after the event `done` and after the default stream's work, so a library that was handed the memory
+        can use it as it would its own.
         """
-        driver = self._driver
         if self._pool is None:
-            properties = driver.CUmemPoolProps()
-            properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-            properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            properties.location.id = self.index
-            self._pool = self._own(self.call("cuMemPoolCreate", properties), "cuMemPoolDestroy")
-            threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-            self.call("cuMemPoolSetAttribute", self._pool, threshold, driver.cuuint64_t(_POOL_KEEPS))
+            self._pool = self._create_pool()
         address = self.call("cuMemAllocFromPoolAsync", max(size, 1), self._pool, self.stream)
         handle = Handle(address, size)
-        weakref.finalize(handle, self._free_after, address, done).atexit = False
+        _when_collected(handle, self._free_after, address, done)
         return handle
 
-    def _free_after(self, address: Any, done: Handle) -> None:
-        self.wait_on(_DEFAULT_STREAM, done)
-        _release(self._driver, self._context, "cuMemFreeAsync", address, _DEFAULT_STREAM)
-
     def event(self) -> Handle:
+        """Creates an event."""
         flags = int(self._driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        return self._own(self.call("cuEventCreate", flags), "cuEventDestroy")
+        return self._make_handle(self.call("cuEventCreate", flags), "cuEventDestroy")
 
     def wait_on(self, stream: Handle | int, event: Handle) -> None:
-        """The stream waits, and the host does not."""
+        """Makes a stream wait for an event. The host does not wait."""
         with self.current():
             self.call("cuStreamWaitEvent", stream, event, 0)
 
-    def copy(self, to: int, source: int, size: int, stream: Handle) -> None:
+    def copy(self, destination: int, source: int, size: int, stream: Handle) -> None:
+        """Puts a copy of `size` bytes on a stream."""
         if size:
-            self.call("cuMemcpyAsync", to, source, size, stream)
+            self.call("cuMemcpyAsync", destination, source, size, stream)
 
     def capture(self, launch: Callable[[], None], may_use_host: bool) -> Callable[[], None] | None:
-        """Returns a replay of what `launch` puts on `stream`, or None if it cannot be replayed. Nothing runs."""
+        """Captures what `launch` puts on `stream` as a CUDA graph, without running it.
+
+        Returns a function that replays the graph, or None if the work cannot be replayed.
+        """
         self.call("cuStreamBeginCapture", self.stream, self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             try:
                 launch()
             finally:
-                graph = self._own(self.call("cuStreamEndCapture", self.stream), "cuGraphDestroy")
+                graph = self._make_handle(self.call("cuStreamEndCapture", self.stream), "cuGraphDestroy")
             if not may_use_host and self._uses_host(graph):
                 return None
-            runnable = self._own(self.call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
-        except RuntimeError:  # it waited for the GPU
+            executable = self._make_handle(self.call("cuGraphInstantiate", graph, 0), "cuGraphExecDestroy")
+        except RuntimeError:  # `launch` waited for the GPU, which a capture forbids
             return None
-        return functools.partial(self._replay, runnable, launch)
+        return functools.partial(self._replay, executable, keep_alive=launch)
 
-    def _replay(self, runnable: Handle, launch: object) -> None:
-        """`launch` is here to be kept alive, since it may own memory that the graph uses."""
-        self.call("cuGraphLaunch", runnable, self.stream)
+    def _replay(self, executable: Handle, keep_alive: object) -> None:
+        """Launches a graph. `keep_alive` is what was captured, which may own memory that the graph uses."""
+        self.call("cuGraphLaunch", executable, self.stream)
 
     def _uses_host(self, graph: Handle) -> bool:
-        kinds, device = self._driver.CUgraphNodeType, self._driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        """Returns whether a graph calls the host, or copies to or from its memory."""
+        node_types = self._driver.CUgraphNodeType
+        device_memory = self._driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
         _, count = self.call("cuGraphGetNodes", graph, 0)
-        for node in self.call("cuGraphGetNodes", graph, count)[0]:
-            kind = self.call("cuGraphNodeGetType", node)
-            if kind == kinds.CU_GRAPH_NODE_TYPE_HOST:
+        nodes, _ = self.call("cuGraphGetNodes", graph, count)
+        for node in nodes:
+            node_type = self.call("cuGraphNodeGetType", node)
+            if node_type == node_types.CU_GRAPH_NODE_TYPE_HOST:
                 return True
-            if kind == kinds.CU_GRAPH_NODE_TYPE_MEMCPY:
+            if node_type == node_types.CU_GRAPH_NODE_TYPE_MEMCPY:
                 copy = self.call("cuGraphMemcpyNodeGetParams", node)
-                if copy.srcMemoryType != device or copy.dstMemoryType != device:
+                if copy.srcMemoryType != device_memory or copy.dstMemoryType != device_memory:
                     return True
         return False
 
+    def _make_handle(self, value: Any, release_function: str, size: int = 0) -> Handle:
+        handle = Handle(value, size)
+        _when_collected(handle, _release, self._driver, self._context, release_function, value)
+        return handle
+
+    def _create_stream(self) -> Handle:
+        flags = int(self._driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        return self._make_handle(self.call("cuStreamCreate", flags), "cuStreamDestroy")
+
+    def _create_pool(self) -> Handle:
+        driver = self._driver
+        properties = driver.CUmemPoolProps()
+        properties.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.index
+        pool = self._make_handle(self.call("cuMemPoolCreate", properties), "cuMemPoolDestroy")
+        threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        self.call("cuMemPoolSetAttribute", pool, threshold, driver.cuuint64_t(_POOL_RESERVE_BYTES))
+        return pool
+
+    def _free_after(self, address: Any, done: Handle) -> None:
+        self.wait_on(DEFAULT_STREAM, done)
+        _release(self._driver, self._context, "cuMemFreeAsync", address, DEFAULT_STREAM)
+
+
+def _when_collected(handle: Handle, function: Callable[..., None], *arguments: Any) -> None:
+    """Calls `function` when `handle` is collected, but not when the process exits."""
+    finalizer = weakref.finalize(handle, function, *arguments)
+    finalizer.atexit = False
+
 
 def _release(driver: Any, context: Any, function: str, *arguments: Any) -> None:
-    """From any thread. A failure here can only mean that the GPU is lost, which the next call will report."""
+    """Calls a function of the driver that releases something, from any thread.
+
+    A failure is ignored. It can only mean that the GPU is lost, which the next call will report.
+    """
     driver.cuCtxPushCurrent(context)
     getattr(driver, function)(*arguments)
     driver.cuCtxPopCurrent()

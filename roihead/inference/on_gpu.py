@@ -15,26 +15,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._table import Tensor
-from ..structures.arrays import Array, DeviceArray, dense_strides, host_view, kernel, view
+from ..structures.arrays import Array, DeviceArray, dense_strides, get_kernel, host_view, view
 from ..structures.mask_forms import PASTED, canvas, paste_op
 from .cuda import Gpu, Handle
 from .inputs import Batch
 from .runners.protocol import GpuRunner, Spec
 
-_ALIGNMENT = 256  # TensorRT's
-_MAX_SPARE = 32  # staging buffers that are kept
+_ALIGNMENT = 256  # in bytes, as TensorRT needs
+_MAX_SPARE_STAGING = 32  # how many staging buffers are held for reuse
+_MAX_SPAN_RATIO = 1.5  # a view that spans more than this many times its own bytes is made contiguous before its upload
+_RATIOS = "resize.ratios"  # an output of the resize kernel that nothing reads
 
 Key = TypeVar("Key")
 
 
 class _Staging(NamedTuple):
+    """Pinned memory on the host, and as much on the GPU to copy it to."""
+
     pinned: Handle
     device: Handle
 
 
 @dataclass
 class _Plan:
-    """Where the model's tensors lie for one shape of input. The outputs come first, so that one copy fetches them."""
+    """Where the model's tensors are for one shape of input. The outputs come first, so that one copy fetches them."""
 
     block: Handle
     tensors: dict[str, DeviceArray]
@@ -42,190 +46,238 @@ class _Plan:
     replay: Callable[[], None] | None = None
 
 
-def _lay_out(specs: Mapping[Key, Spec]) -> tuple[dict[Key, int], int]:
-    """Each tensor's offset in one block, and the block's size."""
-    offsets, size = {}, 0
+def _lay_out(specs: Mapping[Key, Spec], start: int = 0) -> tuple[dict[Key, int], int]:
+    """Places tensors one after another from `start`. Returns the aligned offset of each in bytes, and their end."""
+    offsets = {}
+    end = start
     for key, (dtype, shape) in specs.items():
-        offsets[key] = size
-        size += -(-math.prod(shape) * np.dtype(dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
-    return offsets, size
+        offsets[key] = end
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        end += (nbytes + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+    return offsets, end
 
 
 class OnGpu:
-    """Threads bring frames side by side, and take turns at the rest."""
+    """Uploads frames, resizes them, runs the model and pastes its masks, on one GPU.
+
+    Threads upload their frames at the same time, and take turns at the rest.
+    """
 
     def __init__(self, runner: GpuRunner, gpu: Gpu, thresholds: Mapping[str, NDArray[Any]]) -> None:
-        self._runner, self._gpu = runner, gpu
+        self._runner = runner
+        self._gpu = gpu
         self._lock = threading.Lock()
         self._buffers: dict[str, Handle] = {}
-        self._spare: collections.deque[_Staging] = collections.deque(maxlen=_MAX_SPARE)
-        self._in_use: list[object] = []  # what the work on the stream reads
-        self._plans: dict[tuple[int, ...], _Plan] = {}  # by input shape, from the least recently used
-        self._captures = runner.max_graphs > 0
+        self._spare_staging: collections.deque[_Staging] = collections.deque(maxlen=_MAX_SPARE_STAGING)
+        self._in_use: list[object] = []  # kept alive until the work on the stream has finished
+        self._plans: dict[tuple[int, ...], _Plan] = {}  # by input shape, starting with the least recently used
+        self._can_capture = runner.max_graphs > 0
         with gpu.current():
-            self._arrived = gpu.event()
+            self._uploaded = gpu.event()
         self._thresholds = {name: self.keep(value) for name, value in thresholds.items()}
 
     def borrow(self, array: Any, gpu: int, index: int) -> Array:
+        """Wraps image number `index`, which is another library's array on the GPU `gpu`, without a copy."""
         if gpu != self._gpu.index:
             raise ValueError(f"image {index} is on GPU {gpu}, but this Predictor runs on GPU {self._gpu.index}")
         with self._gpu.current():
-            return DeviceArray.of(array, int(self._gpu.intake))
+            return DeviceArray.of(array, int(self._gpu.upload_stream))
 
     def keep(self, frame: Array) -> DeviceArray:
-        """Starts a host's array on its way to the GPU, through pinned memory. The caller may then overwrite it."""
+        """Starts to upload a host array through pinned memory. The caller may then overwrite the array."""
         if isinstance(frame, DeviceArray):
             return frame
-        # The bytes go as they lie, since kernels read any strides. A crop is worth gathering first.
-        reaches = [(size - 1) * step for size, step in zip(frame.shape, frame.strides, strict=True)]
-        before, span = -sum(reach for reach in reaches if reach < 0), sum(map(abs, reaches)) + frame.itemsize
-        if span > 1.5 * frame.nbytes:
+        # Kernels read any strides, so the upload is the whole span of memory from the lowest element to the highest.
+        extents = [(size - 1) * stride for size, stride in zip(frame.shape, frame.strides, strict=True)]
+        span = sum(abs(extent) for extent in extents) + frame.itemsize
+        if span > _MAX_SPAN_RATIO * frame.nbytes:
             return self.keep(np.ascontiguousarray(frame))
+        first_offset = -sum(extent for extent in extents if extent < 0)  # of the first element, within the span
         with self._gpu.current():
-            staging = self._staging(span)
-            ctypes.memmove(int(staging.pinned), frame.ctypes.data - before, span)
-            self._gpu.copy(int(staging.device), int(staging.pinned), span, self._gpu.intake)
-        strides = tuple(step // frame.itemsize for step in frame.strides)
-        return DeviceArray(
-            int(staging.device) + before, frame.dtype.name, frame.shape, strides, self._gpu.index, staging
-        )
+            staging = self._take_staging(span)
+            ctypes.memmove(int(staging.pinned), frame.ctypes.data - first_offset, span)
+            self._gpu.copy(int(staging.device), int(staging.pinned), span, self._gpu.upload_stream)
+        address = int(staging.device) + first_offset
+        strides = tuple(stride // frame.itemsize for stride in frame.strides)
+        return DeviceArray(address, frame.dtype.name, frame.shape, strides, self._gpu.index, staging)
 
     def run(self, batch: Batch) -> dict[str, NDArray[Any]]:
-        frames, gpu = [self.keep(frame) for frame in batch.frames], self._gpu
-        given = {name: self.keep(array) for name, array in batch.given.items()}
+        """Runs the model on a batch, and returns its outputs in the host's memory."""
+        gpu = self._gpu
+        frames = [self.keep(frame) for frame in batch.frames]
+        extra_inputs = {name: self.keep(array) for name, array in batch.given.items()}
         with self._lock, gpu.current():
-            known = self._plans.pop(batch.shape, None)
+            # The plan is put back, as the most recently used, only if the run succeeds.
+            cached_plan = self._plans.pop(batch.shape, None)
             while len(self._plans) >= max(self._runner.max_graphs, 1):
-                del self._plans[next(iter(self._plans))]
-            plan = known or self._plan(batch)
+                oldest_shape = next(iter(self._plans))
+                del self._plans[oldest_shape]
+            plan = cached_plan or self._make_plan(batch)
             download = self._buffer("download", plan.output_bytes, pinned=True)
-            self._in_use += [array.owner for array in (*frames, *given.values())]
+            self._in_use += [array.owner for array in (*frames, *extra_inputs.values())]
             try:
-                gpu.call("cuEventRecord", self._arrived, gpu.intake)
-                gpu.wait_on(gpu.stream, self._arrived)
-                self._fill(plan.tensors, frames, batch)
-                for name, array in given.items():
+                gpu.call("cuEventRecord", self._uploaded, gpu.upload_stream)
+                gpu.wait_on(gpu.stream, self._uploaded)
+                self._write_images(plan.tensors, frames, batch)
+                for name, array in extra_inputs.items():
                     gpu.copy(plan.tensors[name].address, array.address, array.nbytes, gpu.stream)
-                self._launch(plan, is_known=known is not None)
+                self._launch(plan, has_run_before=cached_plan is not None)
                 gpu.copy(int(download), int(plan.block), plan.output_bytes, gpu.stream)
             finally:
-                self._wait()
+                self._synchronise()
             self._plans[batch.shape] = plan
-            shift, outputs = int(download) - int(plan.block), (plan.tensors[name] for name in self._runner.outputs)
-            copies = (host_view(t.address + shift, t.dtype, t.shape, download).copy() for t in outputs)
-            return dict(zip(self._runner.outputs, copies, strict=True))
+            return self._read_outputs(plan, download)
 
     def deliver(
         self, results: list[dict[str, Any]], sizes: Sequence[Sequence[int]], form: str, aligned: bool, on_device: bool
     ) -> None:
-        """Pastes masks if `form` is one of PASTED and, if `on_device`, puts every array on the GPU. In place."""
-        pasting = [row for row, found in enumerate(results) if "masks" in found and form in PASTED]
-        arrays = {
-            (row, name): value
-            for row, found in enumerate(results)
-            for name, value in found.items()
-            if isinstance(value, np.ndarray) and (on_device or (pasting and name in ("boxes", "masks")))
-        }
-        if not arrays:
+        """Finishes each image's results in place.
+
+        If `form` is one of PASTED, it pastes the masks into images of these `sizes`. With `on_device`, it moves every
+        array to the GPU.
+        """
+        # The pasted masks of each image that has any, by the image's index.
+        mask_specs: dict[int, Spec] = {}
+        uploads: dict[tuple[int, str], NDArray[Any]] = {}
+        for image, result in enumerate(results):
+            pastes = form in PASTED and "masks" in result
+            if pastes:
+                mask_specs[image] = (PASTED[form], (len(result["masks"]), *sizes[image]))
+            for name, value in result.items():
+                if isinstance(value, np.ndarray) and (on_device or (pastes and name in ("boxes", "masks"))):
+                    uploads[image, name] = value
+        if not uploads:
             return
-        small = {key: (value.dtype.name, value.shape) for key, value in arrays.items()}
-        large = {(row, ""): (PASTED[form], (len(results[row]["masks"]), *sizes[row])) for row in pasting}
-        (offsets, size), small_bytes, gpu = _lay_out(small | large), _lay_out(small)[1], self._gpu
+
+        # One block of the GPU's memory holds the uploads, and after them the pasted masks.
+        upload_specs = {key: (value.dtype.name, value.shape) for key, value in uploads.items()}
+        upload_offsets, upload_bytes = _lay_out(upload_specs)
+        mask_offsets, total_bytes = _lay_out(mask_specs, start=upload_bytes)
+        gpu = self._gpu
         with self._lock, gpu.current():
-            staging, done = self._staging(small_bytes), gpu.event()
-            self._in_use.append(staging)
-            for key, value in arrays.items():
-                host_view(int(staging.pinned) + offsets[key], *small[key], staging)[...] = value
-            block = gpu.pooled(size, done)
-            placed = {key: self._array(block, offsets[key], spec, done) for key, spec in (small | large).items()}
+            staging = self._stage(uploads, upload_offsets, upload_bytes)
+            done = gpu.event()
+            block = gpu.pooled_memory(total_bytes, done)
+            uploaded = {key: self._array(block, upload_offsets[key], spec, done) for key, spec in upload_specs.items()}
             try:
-                gpu.copy(int(block), int(staging.pinned), small_bytes, gpu.stream)
-                for row in pasting:
-                    inputs = [view(placed[row, "masks"]), view(placed[row, "boxes"]), canvas(sizes[row])]
-                    self._run_kernel(
-                        *paste_op(form, aligned, self._runner.metadata.mask_threshold), inputs, [view(placed[row, ""])]
-                    )
+                gpu.copy(int(block), int(staging.pinned), upload_bytes, gpu.stream)
+                for image, spec in mask_specs.items():
+                    op, attributes = paste_op(form, aligned, self._runner.metadata.mask_threshold)
+                    inputs = [view(uploaded[image, "masks"]), view(uploaded[image, "boxes"]), canvas(sizes[image])]
+                    self._run_kernel(op, attributes, inputs, [view(self._array(block, mask_offsets[image], spec))])
             finally:
                 gpu.call("cuEventRecord", done, gpu.stream)
+            if not on_device:
+                # The masks go straight into the result, since pinning hundreds of megabytes would only add a copy.
+                host_masks = np.empty(total_bytes - upload_bytes, np.uint8)
+                gpu.copy(host_masks.ctypes.data, int(block) + upload_bytes, host_masks.nbytes, gpu.stream)
+                self._synchronise()
+
+        if on_device:
+            for (image, name), array in uploaded.items():
+                results[image][name] = array
+        for image, (dtype, (count, height, width)) in mask_specs.items():
+            shape = (count, 1, height, width)
             if on_device:
-                for row, name in arrays:
-                    results[row][name] = placed[row, name]
-            else:  # straight into the result, since pinning hundreds of megabytes would only add a copy
-                pasted = np.empty(size - small_bytes, np.uint8)
-                gpu.copy(pasted.ctypes.data, int(block) + small_bytes, pasted.nbytes, gpu.stream)
-                self._wait()
-        for (row, _), (dtype, (count, *sides)) in large.items():
-            spec, offset = (dtype, (count, 1, *sides)), offsets[row, ""]
-            if on_device:
-                results[row]["masks"] = self._array(block, offset, spec, done)
+                results[image]["masks"] = self._array(block, mask_offsets[image], (dtype, shape), done)
             else:
-                results[row]["masks"] = np.ndarray(spec[1], dtype, pasted, offset - small_bytes)
+                results[image]["masks"] = np.ndarray(shape, dtype, host_masks, mask_offsets[image] - upload_bytes)
+
+    def _stage(self, arrays: Mapping[Key, NDArray[Any]], offsets: Mapping[Key, int], size: int) -> _Staging:
+        """Copies host arrays to their offsets in `size` bytes of pinned memory."""
+        staging = self._take_staging(size)
+        self._in_use.append(staging)
+        for key, array in arrays.items():
+            host_view(int(staging.pinned) + offsets[key], array.dtype.name, array.shape, staging)[...] = array
+        return staging
+
+    def _read_outputs(self, plan: _Plan, download: Handle) -> dict[str, NDArray[Any]]:
+        """Copies each output out of the downloaded start of the plan's block."""
+        outputs = {}
+        for name in self._runner.outputs:
+            tensor = plan.tensors[name]
+            offset = tensor.address - int(plan.block)
+            outputs[name] = host_view(int(download) + offset, tensor.dtype, tensor.shape, download).copy()
+        return outputs
 
     def _array(self, block: Handle, offset: int, spec: Spec, done: Handle | None = None) -> DeviceArray:
-        (dtype, shape), await_on = spec, functools.partial(self._gpu.wait_on, event=done) if done else None
+        """Returns a contiguous array within `block`. A library that takes it waits for the event `done`."""
+        dtype, shape = spec
+        await_on = functools.partial(self._gpu.wait_on, event=done) if done else None
         return DeviceArray(int(block) + offset, dtype, shape, dense_strides(shape), self._gpu.index, block, await_on)
 
     def _buffer(self, name: str, size: int, pinned: bool = False) -> Handle:
+        """Returns the buffer of this name, after replacing it if it is smaller than `size`."""
         if name not in self._buffers or self._buffers[name].size < size:
-            self._in_use.append(self._buffers.pop(name, None))
-            self._buffers[name] = (self._gpu.pinned if pinned else self._gpu.memory)(size)
+            self._in_use.append(self._buffers.pop(name, None))  # work on the stream may still use the old one
+            self._buffers[name] = self._gpu.pinned(size) if pinned else self._gpu.memory(size)
         return self._buffers[name]
 
-    def _staging(self, size: int) -> _Staging:
-        try:
-            staging = self._spare.pop()
+    def _take_staging(self, size: int) -> _Staging:
+        """Returns the latest spare staging buffer if it is large enough, and otherwise a new one."""
+        with contextlib.suppress(IndexError):  # there is none. Testing first would race with other threads
+            staging = self._spare_staging.pop()
             if staging.pinned.size >= size:
                 return staging
-        except IndexError:
-            pass
         return _Staging(self._gpu.pinned(size), self._gpu.memory(size))
 
-    def _wait(self) -> None:
+    def _synchronise(self) -> None:
+        """Waits for the work on the stream, and then lets go of what it used."""
         self._gpu.call("cuStreamSynchronize", self._gpu.stream)
-        self._spare.extend(owner for owner in self._in_use if isinstance(owner, _Staging))
+        self._spare_staging.extend(owner for owner in self._in_use if isinstance(owner, _Staging))
         self._in_use.clear()
 
     def _run_kernel(self, op: str, attributes: tuple[float, ...], inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        chosen = kernel(op, attributes, True)
-        workspace = self._buffer("workspace", chosen.workspace_bytes(inputs))
-        chosen.run(inputs, outputs, int(workspace), int(self._gpu.stream))
+        kernel = get_kernel(op, attributes, on_cuda=True)
+        workspace = self._buffer("workspace", kernel.workspace_bytes(inputs))
+        kernel.run(inputs, outputs, int(workspace), int(self._gpu.stream))
 
-    def _fill(self, tensors: Mapping[str, DeviceArray], frames: Sequence[DeviceArray], batch: Batch) -> None:
+    def _write_images(self, tensors: Mapping[str, DeviceArray], frames: Sequence[DeviceArray], batch: Batch) -> None:
+        """Resizes the frames into the model's input, or copies them there if the model takes frames."""
         gpu = self._gpu
-        if batch.resizes and len(frames) < batch.shape[0]:  # the graph ignores an image of no size
-            gpu.call("cuMemsetD8Async", tensors["image_sizes"].address, 0, tensors["image_sizes"].nbytes, gpu.stream)
-        for row, frame in enumerate(frames):
-            if batch.resizes:
-                outputs = tensors["images"].row(row), tensors["image_sizes"].row(row), tensors["resize.ratios"]
-                self._run_kernel(
-                    "resize_frames", batch.resizes[row], [view(frame, batched=True)], list(map(view, outputs))
-                )
-            else:
-                gpu.copy(tensors["frames"].row(row).address, frame.address, frame.nbytes, gpu.stream)
+        if not batch.resizes:
+            for index, frame in enumerate(frames):
+                gpu.copy(tensors["frames"].row(index).address, frame.address, frame.nbytes, gpu.stream)
+            return
+        image_sizes = tensors["image_sizes"]
+        if len(frames) < batch.shape[0]:  # a fixed batch is not full. The model ignores an image of no size
+            gpu.call("cuMemsetD8Async", image_sizes.address, 0, image_sizes.nbytes, gpu.stream)
+        for index, frame in enumerate(frames):
+            outputs = [view(tensors["images"].row(index)), view(image_sizes.row(index)), view(tensors[_RATIOS])]
+            self._run_kernel("resize_frames", batch.resizes[index], [view(frame, batched=True)], outputs)
 
-    def _plan(self, batch: Batch) -> _Plan:
-        inputs = batch.inputs()
-        outputs = self._runner.output_specs(inputs | {name: (t.dtype, t.shape) for name, t in self._thresholds.items()})
-        specs = outputs | inputs | {"resize.ratios": ("float32", (1, 2))}
-        offsets, size = _lay_out(specs)
-        block = self._buffer("tensors", size)
+    def _make_plan(self, batch: Batch) -> _Plan:
+        input_specs = batch.inputs()
+        threshold_specs = {name: (array.dtype, array.shape) for name, array in self._thresholds.items()}
+        output_specs = self._runner.output_specs(input_specs | threshold_specs)
+        specs = output_specs | input_specs | {_RATIOS: ("float32", (1, 2))}
+        offsets, total_bytes = _lay_out(specs)
+        _, output_bytes = _lay_out(output_specs)
+        # All plans share one block. If it had to grow, the plans that point into the old one are dropped.
+        block = self._buffer("tensors", total_bytes)
         self._plans = {shape: plan for shape, plan in self._plans.items() if plan.block is block}
         tensors = {name: self._array(block, offsets[name], spec) for name, spec in specs.items()}
-        return _Plan(block, tensors | self._thresholds, _lay_out(outputs)[1])
+        return _Plan(block, tensors | self._thresholds, output_bytes)
 
-    def _launch(self, plan: _Plan, is_known: bool) -> None:
-        """A shape's first run is plain, its second is captured afterwards, and later ones replay that."""
+    def _launch(self, plan: _Plan, has_run_before: bool) -> None:
+        """Launches the model. After a shape's second run it captures a CUDA graph, which later runs replay."""
         if plan.replay:
-            return plan.replay()
-        for_graph = is_known and self._captures
+            plan.replay()
+            return
+        for_graph = has_run_before and self._can_capture
         launch = self._runner.bind(plan.tensors, for_graph)
         self._in_use.append(launch)
         launch()
-        if for_graph:
-            plan.replay = self._gpu.capture(launch, self._runner.graphs_may_use_host)
-            self._captures = plan.replay is not None
-            logging.getLogger("roihead").info("the model runs %s a CUDA graph", "as" if plan.replay else "without")
-            if not plan.replay:
-                with contextlib.suppress(RuntimeError):  # CUDA keeps a capture's error for the next run to trip on
-                    launch()
-                launch()
+        if not for_graph:
+            return
+
+        plan.replay = self._gpu.capture(launch, self._runner.graphs_may_use_host)
+        if plan.replay:
+            logging.getLogger("roihead").info("the model runs as a CUDA graph")
+            return
+        logging.getLogger("roihead").info("the model runs without a CUDA graph")
+        self._can_capture = False
+        # CUDA reports a failed capture's error again on the next launch, so one launch is spent on clearing it.
+        with contextlib.suppress(RuntimeError):
+            launch()
+        launch()

@@ -1,4 +1,4 @@
-"""Arrays in a GPU's memory, which come and go by DLPack, and kernels' views of those and of NumPy's."""
+"""Arrays in a GPU's memory, which are exchanged by DLPack, and calls of kernels on those and on NumPy arrays."""
 
 import ctypes
 import dataclasses
@@ -14,8 +14,12 @@ from numpy.typing import NDArray
 
 from .._table import Kernel, Tensor, op_table
 
-_CUDA, _CUDA_MANAGED = 2, 13  # DLPack's device types
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}  # and its type codes
+# DLPack's device types, type codes and special streams.
+_CUDA = 2
+_CUDA_MANAGED = 13
+_TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
+_NO_SYNC = -1
+DEFAULT_STREAM = 1  # CUDA's driver gives it the same number
 
 
 class _DLTensor(ctypes.Structure):
@@ -33,22 +37,25 @@ class _DLTensor(ctypes.Structure):
     )
 
 
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_GetPointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+_capsule_pointer = _GetPointer(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
-def _tensor_in(capsule: object) -> _DLTensor:
+def _tensor_in_capsule(capsule: object) -> _DLTensor:
     return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    """Returns the strides of a contiguous array, in elements."""
+    strides = [1] * len(shape)
+    for axis in reversed(range(1, len(shape))):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceArray:
-    """Memory on a GPU. `torch.from_dlpack`, `cupy.from_dlpack` and their like take it without a copy."""
+    """An array in a GPU's memory. `torch.from_dlpack`, `cupy.from_dlpack` and their like take it without a copy."""
 
     address: int
     dtype: str
@@ -61,12 +68,13 @@ class DeviceArray:
 
     @classmethod
     def of(cls, array: Any, stream: int) -> "DeviceArray":
-        """Another library's array, whose values are ready for work on `stream`."""
-        capsule = array.__dlpack__(stream=stream)  # unconsumed, it frees what it holds when it goes
-        tensor = _tensor_in(capsule)
+        """Wraps another library's array without a copy. Its values are then ready for work on `stream`."""
+        # The capsule is never marked as consumed, so it releases the array when it is collected.
+        capsule = array.__dlpack__(stream=stream)
+        tensor = _tensor_in_capsule(capsule)
         shape = tuple(tensor.shape[: tensor.ndim])
         strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
-        dtype = f"{_KINDS.get(tensor.code, 'other')}{tensor.bits}"
+        dtype = f"{_TYPE_NAMES.get(tensor.code, 'other')}{tensor.bits}"
         return cls(tensor.data + tensor.byte_offset, dtype, shape, strides, tensor.device_id, capsule)
 
     @property
@@ -77,12 +85,13 @@ class DeviceArray:
         return self.shape[0]
 
     def row(self, index: int) -> "DeviceArray":
-        """`self[index : index + 1]`."""
+        """Returns the view `self[index : index + 1]`."""
         address = self.address + index * self.strides[0] * np.dtype(self.dtype).itemsize
         return dataclasses.replace(self, address=address, shape=(1, *self.shape[1:]))
 
     def transpose(self, *axes: int) -> "DeviceArray":
-        shape, strides = (tuple(values[axis] for axis in axes) for values in (self.shape, self.strides))
+        shape = tuple(self.shape[axis] for axis in axes)
+        strides = tuple(self.strides[axis] for axis in axes)
         return dataclasses.replace(self, shape=shape, strides=strides)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -92,12 +101,12 @@ class DeviceArray:
         self, *, stream: int | None = None, max_version: object = None, dl_device: Any = None, copy: bool | None = None
     ) -> object:
         if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError("this array is only lent, on its own GPU. Take it there, and then copy it")
-        if self.await_on and stream != -1:
-            self.await_on(stream or 1)  # the default stream
+            raise BufferError("this array can only be shared on its own GPU. Import it there, and then copy it")
+        if self.await_on and stream != _NO_SYNC:
+            self.await_on(stream or DEFAULT_STREAM)
         # NumPy writes the capsule and keeps its owner alive, without ever reading the memory.
         capsule = host_view(self.address, self.dtype, self.shape, self).__dlpack__()
-        tensor = _tensor_in(capsule)
+        tensor = _tensor_in_capsule(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         return capsule
 
@@ -106,37 +115,47 @@ Array = NDArray[Any] | DeviceArray
 
 
 def gpu_of(array: Any) -> int | None:
-    """The GPU that another library's array lies on, if any."""
-    kind, index = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else (None, 0)
-    return int(index) if kind in (_CUDA, _CUDA_MANAGED) else None
+    """Returns the index of the GPU that another library's array is on, or None if it is not on one."""
+    if not hasattr(array, "__dlpack_device__"):
+        return None
+    device_type, index = array.__dlpack_device__()
+    return int(index) if device_type in (_CUDA, _CUDA_MANAGED) else None
 
 
 def host_view(address: int, dtype: str, shape: Sequence[int], owner: object) -> NDArray[Any]:
-    """A dense array in memory that `owner` keeps alive."""
+    """Returns a contiguous NumPy array at `address`, in memory that `owner` keeps alive."""
     interface = {"version": 3, "data": (address, False), "typestr": np.dtype(dtype).str, "shape": tuple(shape)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
-_name_of = functools.cache(str)  # NumPy takes longer to name a dtype than a small kernel takes to run
+@functools.cache  # NumPy takes longer to name a dtype than a small kernel takes to run
+def _dtype_name(dtype: object) -> str:
+    return str(dtype)
 
 
 def view(array: Array, batched: bool = False) -> Tensor:
-    """With `batched`, as a batch of one."""
+    """Describes an array to a kernel. With `batched`, it is described as a batch of one."""
     if isinstance(array, DeviceArray):
-        address, strides = array.address, array.strides
+        address = array.address
+        strides = array.strides
     else:
-        address, strides = array.ctypes.data, tuple(step // array.itemsize for step in array.strides)
-    return Tensor.of(address, _name_of(array.dtype), (1,) * batched + array.shape, (0,) * batched + strides)
+        address = array.ctypes.data
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+    if batched:
+        return Tensor.of(address, _dtype_name(array.dtype), (1, *array.shape), (0, *strides))
+    return Tensor.of(address, _dtype_name(array.dtype), array.shape, strides)
 
 
 @functools.lru_cache(maxsize=64)
-def kernel(op: str, attributes: tuple[float, ...], on_cuda: bool, threads: int = 1) -> Kernel:
+def get_kernel(op: str, attributes: tuple[float, ...], on_cuda: bool, threads: int = 1) -> Kernel:
+    """Returns the kernel of an op whose attributes are single numbers."""
     return Kernel(op_table()[op], [[value] for value in attributes], on_cuda, threads)
 
 
 def run_on_host(
     op: str, attributes: tuple[float, ...], inputs: Sequence[Tensor], outputs: Sequence[Tensor], threads: int = 1
 ) -> None:
-    chosen = kernel(op, attributes, False, threads)
-    workspace = np.empty(chosen.workspace_bytes(inputs), np.uint8)
-    chosen.run(inputs, outputs, workspace.ctypes.data)
+    """Runs an op's CPU kernel, which writes into `outputs`."""
+    kernel = get_kernel(op, attributes, on_cuda=False, threads=threads)
+    workspace = np.empty(kernel.workspace_bytes(inputs), np.uint8)
+    kernel.run(inputs, outputs, workspace.ctypes.data)

@@ -16,75 +16,92 @@ _MAX_GRAPHS = 8
 
 
 class EngineRunner:
+    """A `GpuRunner` for an engine from `roihead engine`."""
+
     provider = "tensorrt"
     how_to_resize = "Build the engine again with another --min-size or --max-size"
-    graphs_may_use_host = True  # each has a context of its own, whose state never changes
+    graphs_may_use_host = True  # each graph has an execution context of its own, whose state never changes
 
     def __init__(self, path: Path, device: int | None, cuda_graphs: bool) -> None:
         self.metadata = read_sidecar(path)
-        if self.metadata.builder is None or self.metadata.kind != "detector":
+        builder = self.metadata.builder
+        if builder is None or self.metadata.kind != "detector":
             raise ValueError(f"{path} is not the engine of a whole detector")
-        self._trt = trt = load_tensorrt(self.metadata.builder["name"])
+        trt = load_tensorrt(builder["name"])
+        self._trt = trt
         try:
             gpu = Gpu(device)
         except RuntimeError as error:
             raise RuntimeError(f"an engine runs only on an NVIDIA GPU, but {error}. Use the ONNX file") from error
-        # TensorRT-RTX captures its own graphs, once it has compiled a shape's kernels. Ours would keep the slow ones.
-        self._is_rtx = trt.__name__ == "tensorrt_rtx"
+
+        # TensorRT-RTX captures CUDA graphs itself, once it has compiled a shape's kernels. A graph that was captured
+        # here would keep the slow kernels that it starts with.
+        is_rtx = trt.__name__ == "tensorrt_rtx"
         self._cuda_graphs = cuda_graphs
-        self.max_graphs = _MAX_GRAPHS if cuda_graphs and not self._is_rtx else 0
+        self.max_graphs = _MAX_GRAPHS if cuda_graphs and not is_rtx else 0
         with gpu.current():
             self._runtime = trt.Runtime(logger(trt))
-            self._engine = engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
-            if engine is None:
+            self._engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
+            if self._engine is None:
                 raise logger(trt).failure(
-                    f"{trt.__name__} {trt.__version__} cannot load {path}, which {self.metadata.builder['version']} "
-                    "built. An engine suits one version and kind of GPU: build it again with `roihead engine`"
+                    f"{trt.__name__} {trt.__version__} cannot load {path}, which {builder['version']} built. "
+                    "An engine suits one version and kind of GPU: build it again with `roihead engine`"
                 )
-            self._scratch = None if self._is_rtx else gpu.memory(engine.device_memory_size_v2)
+            # Execution contexts run one at a time here, so they share their scratch memory.
+            self._scratch = None if is_rtx else gpu.memory(self._engine.device_memory_size_v2)
             self._context = self._new_context()
         self.gpu: Gpu | None = gpu
         self._stream = gpu.stream
-        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        self.inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+
+        names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
+        self.inputs = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self.outputs = [name for name in names if name not in self.inputs]
-        pictures = "frames" if "frames" in self.inputs else "images"
-        self.min_shape, _, self.max_shape = (tuple(shape) for shape in engine.get_tensor_profile_shape(pictures, 0))
+        image_input = "frames" if "frames" in self.inputs else "images"
+        min_shape, _, max_shape = self._engine.get_tensor_profile_shape(image_input, 0)
+        self.min_shape = tuple(min_shape)
+        self.max_shape = tuple(max_shape)
+
+    def output_specs(self, inputs: Mapping[str, Spec]) -> dict[str, Spec]:
+        """Returns the dtype and shape of each output, for inputs of these shapes."""
+        for name, (_, shape) in inputs.items():
+            self._set_input_shape(self._context, name, shape)
+        specs = {}
+        for name in self.outputs:
+            shape = tuple(self._context.get_tensor_shape(name))
+            self._require(-1 not in shape, "an output's size depends on data")
+            dtype = np.dtype(self._trt.nptype(self._engine.get_tensor_dtype(name)))
+            specs[name] = (dtype.name, shape)
+        return specs
+
+    def bind(self, tensors: Mapping[str, DeviceArray], for_graph: bool) -> Callable[[], None]:
+        """Returns a function that launches the engine on these inputs and outputs."""
+        context = self._new_context() if for_graph else self._context
+        for name in self.inputs:
+            self._set_input_shape(context, name, tensors[name].shape)
+        for name in (*self.inputs, *self.outputs):
+            self._require(context.set_tensor_address(name, tensors[name].address), f"it refused the memory for {name}")
+
+        def launch() -> None:
+            self._require(context.execute_async_v3(int(self._stream)), "it did not run")
+
+        return launch
 
     def _new_context(self) -> Any:
-        """TensorRT's contexts run one at a time here, so they share their scratch memory."""
         trt = self._trt
-        if self._scratch:
+        if self._scratch is not None:
             context = self._engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
             self._require(context is not None, "it has no context")
             context.set_device_memory(int(self._scratch), self._scratch.size)
             return context
-        self._config = self._engine.create_runtime_config()
-        if self._cuda_graphs and hasattr(trt, "CudaGraphStrategy"):  # since 1.2
-            self._config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-        context = self._engine.create_execution_context(self._config)
+        self._rtx_config = self._engine.create_runtime_config()  # it must live as long as the context
+        if self._cuda_graphs:
+            self._rtx_config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        context = self._engine.create_execution_context(self._rtx_config)
         self._require(context is not None, "it has no context")
         return context
 
-    def output_specs(self, inputs: Mapping[str, Spec]) -> dict[str, Spec]:
-        self._set_shapes(self._context, {name: shape for name, (_, shape) in inputs.items()})
-        shapes = {name: tuple(self._context.get_tensor_shape(name)) for name in self.outputs}
-        self._require(all(-1 not in shape for shape in shapes.values()), "an output's size depends on data")
-        return {
-            name: (np.dtype(self._trt.nptype(self._engine.get_tensor_dtype(name))).name, shape)
-            for name, shape in shapes.items()
-        }
-
-    def _set_shapes(self, context: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        for name, shape in shapes.items():
-            self._require(context.set_input_shape(name, shape), f"{name} cannot be {shape}")
-
-    def bind(self, tensors: Mapping[str, DeviceArray], for_graph: bool) -> Callable[[], None]:
-        context = self._new_context() if for_graph else self._context
-        self._set_shapes(context, {name: tensors[name].shape for name in self.inputs})
-        for name in (*self.inputs, *self.outputs):
-            self._require(context.set_tensor_address(name, tensors[name].address), f"it refused the memory for {name}")
-        return lambda: self._require(context.execute_async_v3(int(self._stream)), "it did not run")
+    def _set_input_shape(self, context: Any, name: str, shape: tuple[int, ...]) -> None:
+        self._require(context.set_input_shape(name, shape), f"{name} cannot be {shape}")
 
     def _require(self, succeeded: bool, cause: str) -> None:
         if not succeeded:

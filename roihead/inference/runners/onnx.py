@@ -1,4 +1,4 @@
-"""Runs an ONNX file in ONNX Runtime, with our op library."""
+"""Runs an ONNX file in ONNX Runtime, with roihead's op library."""
 
 import contextlib
 import functools
@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,43 +24,45 @@ from .protocol import Spec
 
 PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 
+_FIRST_VERSION_WITH_OVERLOADS = (1, 27)
+# ONNX Runtime's log levels.
+_LOG_ERRORS = 3
+_LOG_FATAL_ERRORS = 4
+
 
 class OnnxRunner:
+    """Runs an ONNX file. It is a `GpuRunner` if its `gpu` is set, and otherwise a `HostRunner`."""
+
     how_to_resize = "Export the model again with another --size, or with none"
     graphs_may_use_host = False
 
     def __init__(
         self, path: Path, provider: str | None, device: int | None, cuda_graphs: bool, threads: int | None
     ) -> None:
-        try:
-            # Its telemetry has a thread, for which a forked child would wait without end as it exits.
-            if "onnxruntime" not in sys.modules:
-                os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-            import onnxruntime
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError("ONNX files need ONNX Runtime. Install roihead's extra `cpu` or `gpu`") from error
-
+        onnxruntime = _import_onnxruntime()
         has_cuda = PROVIDERS["cuda"] in onnxruntime.get_available_providers()
         if provider == "cuda" and not has_cuda:
             raise RuntimeError(
                 "this ONNX Runtime has no CUDA provider. Install roihead's extra `gpu` in place of `cpu`"
             )
-        wants_cuda, gpu, no_gpu = has_cuda and provider != "cpu", None, None
+        wants_cuda = has_cuda and provider != "cpu"
+        gpu = None
+        gpu_error = None
         providers: list[Any] = [PROVIDERS["cpu"]]
         if wants_cuda:
-            if hasattr(onnxruntime, "preload_dlls"):  # CUDA and cuDNN from their wheels, since 1.21
-                with contextlib.redirect_stdout(sys.stderr):
-                    onnxruntime.preload_dlls()
+            _preload_cuda_libraries(onnxruntime)
             try:
                 gpu = Gpu(device)
-                options = {"device_id": str(gpu.index), "user_compute_stream": str(int(gpu.stream))}
-            except (ModuleNotFoundError, RuntimeError) as error:
-                no_gpu, options = error, {"device_id": str(device or 0)}
-            providers.insert(0, (PROVIDERS["cuda"], options))
-        with gpu.current() if gpu else contextlib.nullcontext():
-            self._session = _open(onnxruntime, path, providers, threads)
-        self._open_again = functools.partial(_open, onnxruntime, path, providers, threads)
-        self._stream_owner = gpu  # set after the session, so that it goes after it
+                cuda_options = {"device_id": str(gpu.index), "user_compute_stream": str(int(gpu.stream))}
+            except (ModuleNotFoundError, RuntimeError) as error:  # the provider may still start, on its own stream
+                gpu_error = error
+                cuda_options = {"device_id": str(device or 0)}
+            providers.insert(0, (PROVIDERS["cuda"], cuda_options))
+
+        self._open_session = functools.partial(_open_session, onnxruntime, path, providers, threads)
+        with _make_current(gpu):
+            self._session = self._open_session()
+        self._stream_owner = gpu  # set after the session, so that it is released after it
         self._session.disable_fallback()  # or a failed call would move the session to the CPU
         self.provider = "cuda" if self._session.get_providers()[0] == PROVIDERS["cuda"] else "cpu"
         if wants_cuda and self.provider != "cuda":
@@ -76,49 +78,83 @@ class OnnxRunner:
         self.min_shape = tuple(size if isinstance(size, int) else 1 for size in shape)
         self.max_shape = tuple(size if isinstance(size, int) else sys.maxsize for size in shape)
 
-        self.gpu = None
-        if self.provider == "cuda" and not build_info()["cuda_architectures"]:
-            warnings.warn("roihead's ops run on the CPU. Put nvcc on the PATH and install roihead again", stacklevel=3)
-        elif self.provider == "cuda" and no_gpu:
-            warnings.warn(f"images are resized on the CPU, since otherwise {no_gpu}", stacklevel=3)
-        elif self.provider == "cuda" and all(map(_has_known_size, self._session.get_outputs())):
-            self.gpu = gpu
-        # Another shape frees buffers and plans that a graph uses, such as the ones that a bias is spread with.
-        self.max_graphs = int(cuda_graphs)
-        self._without_waiting = onnxruntime.RunOptions()
-        self._without_waiting.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        self._without_waiting.log_severity_level = 4  # a failure is raised, or else is that of a capture
+        self.gpu = gpu if self.provider == "cuda" and self._can_bind_gpu_memory(gpu_error) else None
+        # One graph at most: another shape frees buffers and plans that a graph uses, such as those that add a bias.
+        self.max_graphs = 1 if cuda_graphs else 0
+        self._async_options = onnxruntime.RunOptions()
+        self._async_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        # A failure is either raised or that of a graph capture, which is expected.
+        self._async_options.log_severity_level = _LOG_FATAL_ERRORS
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        with _failures(), self._stream_owner.current() if self._stream_owner else contextlib.nullcontext():
+        """Runs the model on arrays in the host's memory."""
+        with _as_runtime_error(), _make_current(self._stream_owner):
             return dict(zip(self.outputs, self._session.run(self.outputs, inputs), strict=True))
 
     def profile(self, work: Callable[[], object]) -> list[dict[str, Any]]:
-        """ONNX Runtime's events during `work`, which runs in a new session."""
+        """Calls `work` with a new session, and returns ONNX Runtime's profiling events."""
         with tempfile.TemporaryDirectory() as folder:
-            self._session = self._open_again(profile=f"{folder}/events")
+            self._session = self._open_session(profile_prefix=f"{folder}/events")
             work()
             return list(json.loads(Path(self._session.end_profiling()).read_bytes()))
 
     def output_specs(self, inputs: Mapping[str, Spec]) -> dict[str, Spec]:
-        rows = inputs[self.inputs[0]][1][0]
-        return {value.name: (_dtype_of(value), (rows, *value.shape[1:])) for value in self._session.get_outputs()}
+        """Returns the dtype and shape of each output, for inputs of these shapes."""
+        _, image_shape = inputs[self.inputs[0]]
+        batch_size = image_shape[0]
+        return {
+            value.name: (_dtype_name(value), (batch_size, *value.shape[1:])) for value in self._session.get_outputs()
+        }
 
     def bind(self, tensors: Mapping[str, DeviceArray], for_graph: bool) -> Callable[[], None]:
+        """Returns a function that launches the model on these inputs and outputs."""
         binding = self._session.io_binding()
-        for bind, names in ((binding.bind_input, self.inputs), (binding.bind_output, self.outputs)):
-            for name, tensor in ((name, tensors[name]) for name in names):
-                bind(name, "cuda", tensor.device, np.dtype(tensor.dtype).type, tensor.shape, tensor.address)
+        for name in (*self.inputs, *self.outputs):
+            tensor = tensors[name]
+            bind = binding.bind_input if name in self.inputs else binding.bind_output
+            bind(name, "cuda", tensor.device, np.dtype(tensor.dtype).type, tensor.shape, tensor.address)
 
         def launch() -> None:
-            with _failures():
-                self._session.run_with_iobinding(binding, self._without_waiting)
+            with _as_runtime_error():
+                self._session.run_with_iobinding(binding, self._async_options)
 
         return launch
 
+    def _can_bind_gpu_memory(self, gpu_error: Exception | None) -> bool:
+        """Returns whether inputs and outputs can stay on the GPU. Warns if the install is what prevents that."""
+        if not build_info()["cuda_architectures"]:
+            warnings.warn("roihead's ops run on the CPU. Put nvcc on the PATH and install roihead again", stacklevel=4)
+            return False
+        if gpu_error:
+            warnings.warn(f"images are resized on the CPU, since otherwise {gpu_error}", stacklevel=4)
+            return False
+        return all(_has_known_size(output) for output in self._session.get_outputs())
+
+
+def _import_onnxruntime() -> Any:
+    # Its telemetry has a thread, for which a forked child would wait without end as it exits.
+    if "onnxruntime" not in sys.modules:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError("ONNX files need ONNX Runtime. Install roihead's extra `cpu` or `gpu`") from error
+    return onnxruntime
+
+
+def _preload_cuda_libraries(onnxruntime: Any) -> None:
+    """Loads CUDA and cuDNN from their wheels, which ONNX Runtime can do since 1.21."""
+    if hasattr(onnxruntime, "preload_dlls"):
+        with contextlib.redirect_stdout(sys.stderr):
+            onnxruntime.preload_dlls()
+
+
+def _make_current(gpu: Gpu | None) -> contextlib.AbstractContextManager[None]:
+    return gpu.current() if gpu else contextlib.nullcontext()
+
 
 @contextlib.contextmanager
-def _failures() -> Iterator[None]:
+def _as_runtime_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's exceptions share no narrower base
@@ -126,52 +162,75 @@ def _failures() -> Iterator[None]:
 
 
 def _has_known_size(output: Any) -> bool:
+    """Returns whether every axis of an output, other than the batch, is fixed."""
     return bool(output.shape) and all(isinstance(size, int) for size in output.shape[1:])
 
 
-def _dtype_of(value: Any) -> str:
+def _dtype_name(value: Any) -> str:
+    """Returns NumPy's name for the type of an input or an output."""
     name: str = value.type.removeprefix("tensor(").removesuffix(")")
     return {"float": "float32", "double": "float64"}.get(name, name)
 
 
-def _refuse_if_newer(path: Path) -> None:
-    """A later release's file may fail to load for its ops, before its metadata is seen."""
+def _open_session(
+    onnxruntime: Any, path: Path, providers: list[Any], threads: int | None, profile_prefix: str = ""
+) -> Any:
+    """Opens the file with the op library, or with its fallback bodies if the library was not built."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _LOG_ERRORS  # it would warn of each fp16 constant that it cannot fold on a CPU
+    options.intra_op_num_threads = threads or 0
+    options.enable_profiling = bool(profile_prefix)
+    options.profile_file_prefix = profile_prefix
+    if providers != [PROVIDERS["cpu"]]:
+        # Otherwise an INT8 file's biases become int32, which the CUDA provider leaves to the CPU.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+    library_error = None
+    try:
+        options.register_custom_ops_library(library_path("onnxruntime"))
+    except FileNotFoundError as error:
+        library_error = error
+
+    source = _session_source(onnxruntime, path, uses_fallbacks=library_error is not None)
+    try:
+        session = onnxruntime.InferenceSession(source, options, providers=providers)
+    except Exception as error:
+        _refuse_newer_format(path)
+        if library_error and f"{DOMAIN}:" in str(error):
+            raise ValueError(f"{path} has no fallback bodies, so it needs the op library. {library_error}") from error
+        if "protobuf" in str(error).lower():
+            raise ValueError(f"{path} is not an ONNX file, or it is cut short. Copy or export it again") from error
+        raise ValueError(f"ONNX Runtime cannot load {path}: {error}") from error
+    if library_error:
+        warnings.warn(f"Running the file's slower fallback bodies: {library_error}", stacklevel=4)
+    return session
+
+
+def _session_source(onnxruntime: Any, path: Path, uses_fallbacks: bool) -> Path | bytes:
+    """Returns the path if this ONNX Runtime can open the file as it is, and otherwise bytes that it can open."""
+    major, minor = onnxruntime.__version__.split(".")[:2]
+    if uses_fallbacks and (int(major), int(minor)) < _FIRST_VERSION_WITH_OVERLOADS:
+        model, _ = read_onnx(path)
+        if rename_overloads(model):
+            for function in model.functions:
+                _name_nodes(function.node, function.name)
+            return bytes(model.SerializeToString())
+    return path if str(path).isprintable() else path.read_bytes()  # ONNX Runtime takes only names in UTF-8
+
+
+def _name_nodes(nodes: Iterable[Any], prefix: str) -> None:
+    """Names each node that has no name. ONNX Runtime 1.18 fuses such nodes under one name, and then refuses that."""
+    for index, node in enumerate(nodes):
+        node.name = node.name or f"{prefix}_{index}"
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _name_nodes(attribute.g.node, f"{node.name}_{attribute.name}")
+
+
+def _refuse_newer_format(path: Path) -> None:
+    """Raises if a later release wrote the file. It may have failed to load for its ops, before its format was seen."""
     try:
         read_onnx(path)
     except UnsupportedFormatError:
         raise
     except (ModuleNotFoundError, ValueError):
         pass
-
-
-def _without_overloads(path: Path) -> bytes | None:
-    model = read_onnx(path)[0]
-    return bytes(model.SerializeToString()) if rename_overloads(model) else None
-
-
-def _open(onnxruntime: Any, path: Path, providers: list[Any], threads: int | None, profile: str = "") -> Any:
-    options, no_library = onnxruntime.SessionOptions(), None
-    options.log_severity_level = 3  # it would warn of each fp16 constant that it cannot fold on a CPU
-    options.intra_op_num_threads = threads or 0
-    options.enable_profiling, options.profile_file_prefix = bool(profile), profile
-    if len(providers) > 1:  # or an INT8 file's biases become int32, which the CUDA provider leaves to the CPU
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
-    try:
-        options.register_custom_ops_library(library_path("onnxruntime"))
-    except FileNotFoundError as error:
-        no_library = error
-    source = path if str(path).isprintable() else path.read_bytes()  # ONNX Runtime takes only names in UTF-8
-    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 27) and no_library:
-        source = _without_overloads(path) or source
-    try:
-        session = onnxruntime.InferenceSession(source, options, providers=providers)
-    except Exception as error:
-        _refuse_if_newer(path)
-        if no_library and f"{DOMAIN}:" in str(error):
-            raise ValueError(f"{path} has no fallback bodies, so it needs the op library. {no_library}") from error
-        if "protobuf" in str(error).lower():
-            raise ValueError(f"{path} is not an ONNX file, or it is cut short. Copy or export it again") from error
-        raise ValueError(f"ONNX Runtime cannot load {path}: {error}") from error
-    if no_library:
-        warnings.warn(f"Running the file's slower fallback bodies: {no_library}", stacklevel=4)
-    return session

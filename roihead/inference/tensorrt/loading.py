@@ -6,18 +6,25 @@ import importlib
 import importlib.util
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ... import library_path
 from ..._native import find_library
 from ..._table import build_info
 
 RUNTIMES = ("tensorrt", "tensorrt_rtx")
-_OLDEST = {"tensorrt": (10, 3), "tensorrt_rtx": (1, 7)}  # before that, TensorRT-RTX parses no plugin
+_MIN_VERSIONS = {"tensorrt": (10, 3), "tensorrt_rtx": (1, 7)}  # an older TensorRT-RTX parses no plugin
 _EXTRAS = {"tensorrt": "gpu", "tensorrt_rtx": "rtx"}
+_MAX_REPORTED_ERRORS = 5
+
+
+class _LoadedPlugins(NamedTuple):
+    language: str  # "cpp" or "python"
+    owner: object  # keeps them alive
+
 
 _lock = threading.Lock()
-_loaded: dict[str, tuple[str, object]] = {}  # by runtime: the kind of plugins, and what keeps them alive
+_plugins_by_runtime: dict[str, _LoadedPlugins] = {}
 
 
 def load_tensorrt(runtime: str | None = None, plugins: str | None = None) -> Any:
@@ -30,24 +37,21 @@ def load_tensorrt(runtime: str | None = None, plugins: str | None = None) -> Any
     """
     if runtime not in (None, *RUNTIMES) or plugins not in (None, "cpp", "python"):
         raise ValueError(f"runtime must be one of {RUNTIMES}, and plugins 'cpp' or 'python'")
-    trt = _import(RUNTIMES if runtime is None else [runtime])
-    if tuple(map(int, trt.__version__.split(".")[:2])) < (least := _OLDEST[trt.__name__]):
-        raise RuntimeError(
-            f"roihead needs {trt.__name__} {least[0]}.{least[1]} or later, and this is {trt.__version__}"
-        )
+    trt = _import_first_installed(RUNTIMES if runtime is None else [runtime])
+    _check_version(trt)
     if not build_info()["cuda_architectures"]:
         raise RuntimeError("TensorRT needs roihead's CUDA kernels. Put nvcc on the PATH and install roihead again")
     with _lock:
-        if trt.__name__ not in _loaded:
-            kind = plugins or ("cpp" if find_library("roihead_tensorrt") else "python")
-            _loaded[trt.__name__] = kind, _register(trt, kind)
-        kind, _ = _loaded[trt.__name__]
-    if plugins not in (None, kind):
-        raise RuntimeError(f"this process already holds the {kind} plugins, so it cannot load the {plugins} ones")
+        if trt.__name__ not in _plugins_by_runtime:
+            default_language = "cpp" if find_library("roihead_tensorrt") else "python"
+            _plugins_by_runtime[trt.__name__] = _register_plugins(trt, plugins or default_language)
+        language = _plugins_by_runtime[trt.__name__].language
+    if plugins not in (None, language):
+        raise RuntimeError(f"this process already holds the {language} plugins, so it cannot load the {plugins} ones")
     return trt
 
 
-def _import(runtimes: Sequence[str]) -> Any:
+def _import_first_installed(runtimes: Sequence[str]) -> Any:
     for name in runtimes:
         if importlib.util.find_spec(name):
             return importlib.import_module(name)
@@ -55,23 +59,32 @@ def _import(runtimes: Sequence[str]) -> Any:
     raise ModuleNotFoundError(f"this needs {' or '.join(runtimes)}. Install roihead's extra {extras}")
 
 
-def _register(trt: Any, kind: str) -> object:
+def _check_version(trt: Any) -> None:
+    major, minor = trt.__version__.split(".")[:2]
+    min_major, min_minor = _MIN_VERSIONS[trt.__name__]
+    if (int(major), int(minor)) < (min_major, min_minor):
+        raise RuntimeError(
+            f"roihead needs {trt.__name__} {min_major}.{min_minor} or later, and this is {trt.__version__}"
+        )
+
+
+def _register_plugins(trt: Any, language: str) -> _LoadedPlugins:
     if trt.__name__ == "tensorrt_rtx":  # cmake/TensorRT.cmake says why its parser needs this
         ctypes.CDLL(str(find_library("roihead_rtx_alias")))
     registry = trt.get_plugin_registry()
-    if kind == "python":
+    if language == "python":
         from .python_plugins import register_creators
 
-        return register_creators(trt, registry)
+        return _LoadedPlugins(language, register_creators(trt, registry))
     handle = registry.load_library(library_path("tensorrt"))
     if not handle:
         raise RuntimeError(f"{trt.__name__} {trt.__version__} cannot load {library_path('tensorrt')}")
-    return handle
+    return _LoadedPlugins(language, handle)
 
 
 @functools.cache
 def logger(trt: Any) -> Any:
-    """The process's logger, since TensorRT keeps the first that it gets. It collects errors in `errors`."""
+    """Returns the process's one logger, since TensorRT keeps the first that it gets. It collects errors in `errors`."""
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -82,10 +95,13 @@ def logger(trt: Any) -> Any:
             if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
                 self.errors.append(message)
 
-        def failure(self, what: str) -> RuntimeError:
-            """An exception with the errors logged since the last one."""
-            errors, self.errors = list(dict.fromkeys(self.errors)), []
-            ours = [error for error in errors if "roihead::" in error]  # which say more than what TensorRT adds to them
-            return RuntimeError("\n  ".join([what, *(ours or errors)[:5]]))
+        def failure(self, summary: str) -> RuntimeError:
+            """Returns an exception with the errors that were logged since the last one, and forgets them."""
+            errors = list(dict.fromkeys(self.errors))  # without repeats
+            self.errors = []
+            # A plugin's message says more than those that TensorRT adds to it.
+            plugin_errors = [error for error in errors if "roihead::" in error]
+            details = (plugin_errors or errors)[:_MAX_REPORTED_ERRORS]
+            return RuntimeError("\n  ".join([summary, *details]))
 
     return Logger()

@@ -9,12 +9,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..._table import DOMAIN, Attribute, Kernel, Op, Tensor, deployable_ops
 
-_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16", "int32": "INT32", "bool": "BOOL", "int8": "INT8"}
-_DTYPES = {name: dtype for dtype, name in _TYPES.items()}
-_CHANNELS_LAST = {"float32": "HWC", "float16": "HWC8", "bfloat16": "HWC8"}
+_TRT_TYPE_OF_DTYPE = {
+    "float32": "FLOAT",
+    "float16": "HALF",
+    "bfloat16": "BF16",
+    "int32": "INT32",
+    "bool": "BOOL",
+    "int8": "INT8",
+}
+_DTYPE_OF_TRT_TYPE = {trt_type: dtype for dtype, trt_type in _TRT_TYPE_OF_DTYPE.items()}
+_CHANNELS_LAST_FORMATS = {"float32": "HWC", "float16": "HWC8", "bfloat16": "HWC8"}
+# TensorRT's name for each operation of the op table's shape expressions.
 _OPERATIONS = {
     "add": "SUM",
     "multiply": "PROD",
@@ -26,36 +35,73 @@ _OPERATIONS = {
 
 
 def register_creators(trt: Any, registry: Any) -> list[Any]:
-    """The caller must keep the creators alive."""
-    creators = [_creator_class(trt)(op) for op in deployable_ops()]
+    """Registers a plugin creator for each deployable op. It returns them, and the caller must keep them alive."""
+    creators = [make_creator(trt, op) for op in deployable_ops()]
     for creator in creators:
         if not registry.register_creator(creator, DOMAIN):
             raise RuntimeError(f"TensorRT refused the plugin {creator.name}. Is roihead's C++ library loaded too?")
     return creators
 
 
-def _dtype(trt_type: Any) -> str:
-    return _DTYPES.get(trt_type.name, "other")
+def make_creator(trt: Any, op: Op) -> Any:
+    """Returns the IPluginCreatorV3One of an op."""
+    return _creator_class(trt)(op)
 
 
-def _view(desc: Any, dims: Any, data: int = 0) -> Tensor:
+def _dtype_name(trt_type: Any) -> str:
+    return _DTYPE_OF_TRT_TYPE.get(trt_type.name, "other")
+
+
+def _kernel_tensor(desc: Any, dims: Any, address: int = 0) -> Tensor:
+    """Describes a tensor to a kernel, from TensorRT's PluginTensorDesc and its sizes."""
     shape = list(dims)
-    linear = desc.format.name == "LINEAR"
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(range(len(shape)) if linear else (0, 2, 3, 1)):
-        multiple = 8 if axis == 1 and desc.format.name == "HWC8" else 1
-        strides[axis] = step
-        step *= -(-max(shape[axis], 1) // multiple) * multiple
-    return Tensor.of(data, _dtype(desc.type), shape, strides)
+    stored_shape = [max(size, 1) for size in shape]
+    if desc.format.name == "HWC8":
+        stored_shape[1] += -stored_shape[1] % 8  # the channels are padded to a multiple of 8
+    axis_order = range(len(shape)) if desc.format.name == "LINEAR" else (0, 2, 3, 1)
+    strides = [0] * len(shape)
+    stride = 1
+    for axis in reversed(axis_order):
+        strides[axis] = stride
+        stride *= stored_shape[axis]
+    return Tensor.of(address, _dtype_name(desc.type), shape, strides)
 
 
-def _field(trt: Any, attribute: Attribute, values: Any) -> Any:
-    """`values` is an array of the field's type. The field points into it."""
-    return trt.PluginField(attribute.name, values, getattr(trt.PluginFieldType, values.dtype.name.upper()))
+def _kernel_tensors(descs: Sequence[Any], addresses: Sequence[int]) -> list[Tensor]:
+    return [_kernel_tensor(desc, desc.dims, address) for desc, address in zip(descs, addresses, strict=True)]
 
 
-def _array(attribute: Attribute, values: Any) -> Any:
-    return np.array(values, np.float32 if attribute.is_float else np.int64, ndmin=1)
+def _field_array(attribute: Attribute, value: Any) -> NDArray[Any]:
+    """Returns an attribute's number or list as an array of its field's type."""
+    return np.array(value, np.float32 if attribute.is_float else np.int64, ndmin=1)
+
+
+def _make_field(trt: Any, attribute: Attribute, array: NDArray[Any]) -> Any:
+    """Returns a PluginField that points into `array`."""
+    return trt.PluginField(attribute.name, array, getattr(trt.PluginFieldType, array.dtype.name.upper()))
+
+
+def _supports_format(op: Op, position: int, tensors: Sequence[Any], input_count: int) -> bool:
+    """Returns whether `tensors[position]` has a type and a format that the kernel takes, given those before it."""
+    desc = tensors[position].desc
+    dtype = _dtype_name(desc.type)
+    layout: str = desc.format.name
+    is_input = position < input_count
+    port = op.input(position) if is_input else op.outputs[position - input_count]
+    features_index = op.features_index()
+    if features_index is None or port.role != "features":
+        return layout == "LINEAR" and dtype == port.deployed_dtype(dtype)
+
+    # The first feature map chooses the type of all features, and the format of those that are inputs.
+    if position > features_index:
+        first_map = tensors[features_index].desc
+        expected_layout = first_map.format.name if is_input else "LINEAR"
+        return bool(desc.type == first_map.type and layout == expected_layout)
+    if op.quantised:
+        return layout == "LINEAR" and dtype == "int8"
+    if dtype not in _CHANNELS_LAST_FORMATS:
+        return False
+    return layout == "LINEAR" or (len(desc.dims) == 4 and layout == _CHANNELS_LAST_FORMATS[dtype])
 
 
 @functools.cache
@@ -63,21 +109,27 @@ def _plugin_class(trt: Any) -> Any:
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
 
     class Plugin(*bases):  # type: ignore[misc]
-        def __init__(self, op: Op, values: list[Any]) -> None:
+        def __init__(self, op: Op, attribute_arrays: list[NDArray[Any]]) -> None:
             for base in bases:
                 base.__init__(self)
-            self.op, self.values = op, values
-            self.kernel = Kernel(op, [array.tolist() for array in values], on_cuda=True)
-            self.plugin_name, self.plugin_version, self.plugin_namespace = op.name, str(op.version), DOMAIN
+            self.op = op
+            self.attribute_arrays = attribute_arrays
+            self.kernel = Kernel(op, [array.tolist() for array in attribute_arrays], on_cuda=True)
+            self.plugin_name = op.name
+            self.plugin_version = str(op.version)
+            self.plugin_namespace = DOMAIN
             self.num_outputs = len(op.outputs)
-            fields = [_field(trt, a, array) for a, array in zip(op.attributes, values, strict=True) if array.size]
+            fields = []
+            for attribute, array in zip(op.attributes, attribute_arrays, strict=True):
+                if array.size:
+                    fields.append(_make_field(trt, attribute, array))
             self.fields = trt.PluginFieldCollection(fields)
 
         def get_capability_interface(self, capability: Any) -> Any:
             return self
 
         def clone(self) -> Any:
-            return Plugin(self.op, self.values)
+            return Plugin(self.op, self.attribute_arrays)
 
         def attach_to_context(self, context: Any) -> Any:
             return self.clone()
@@ -86,51 +138,42 @@ def _plugin_class(trt: Any) -> Any:
             return self.fields
 
         def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
-            leader = self.op.features_index()
-            features = "float32" if leader is None else _dtype(input_types[leader])
-            return [getattr(trt.DataType, _TYPES[port.deployed_dtype(features)]) for port in self.op.outputs]
+            features_index = self.op.features_index()
+            features_dtype = "float32" if features_index is None else _dtype_name(input_types[features_index])
+            dtypes = [port.deployed_dtype(features_dtype) for port in self.op.outputs]
+            return [getattr(trt.DataType, _TRT_TYPE_OF_DTYPE[dtype]) for dtype in dtypes]
 
         def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Any, builder: Any) -> list[Any]:
-            scalars = [array[0] if array.size else None for array in self.values]
+            scalars = [array[0] if array.size else None for array in self.attribute_arrays]
             operations = {
-                kind: functools.partial(builder.operation, getattr(trt.DimensionOperation, name))
-                for kind, name in _OPERATIONS.items()
+                name: functools.partial(builder.operation, getattr(trt.DimensionOperation, trt_name))
+                for name, trt_name in _OPERATIONS.items()
             }
-            outputs = [trt.DimsExprs(len(port.shape)) for port in self.op.outputs]
-            for port, output in zip(self.op.outputs, outputs, strict=True):
+            shapes = []
+            for port in self.op.outputs:
+                shape = trt.DimsExprs(len(port.shape))
                 for axis, dimension in enumerate(port.shape):
                     size = dimension.size(inputs, scalars, builder.constant, operations)
                     if dimension.bound:
                         size = operations["max"](size, builder.constant(1))
-                    output[axis] = size
-            return outputs
+                    shape[axis] = size
+                shapes.append(shape)
+            return shapes
 
         def supports_format_combination(self, position: int, tensors: Sequence[Any], input_count: int) -> bool:
-            desc, is_input = tensors[position].desc, position < input_count
-            port = self.op.input(position) if is_input else self.op.outputs[position - input_count]
-            dtype, layout, leader = _dtype(desc.type), desc.format.name, self.op.features_index()
-            if leader is None or port.role != "features":
-                return bool(layout == "LINEAR" and dtype == port.deployed_dtype(dtype))
-            if position > leader:
-                first = tensors[leader].desc
-                return bool(desc.type == first.type and layout == (first.format.name if is_input else "LINEAR"))
-            if self.op.quantised:
-                return bool(layout == "LINEAR" and dtype == "int8")
-            return dtype in _CHANNELS_LAST and (
-                layout == "LINEAR" or (len(desc.dims) == 4 and layout == _CHANNELS_LAST[dtype])
-            )
+            return _supports_format(self.op, position, tensors, input_count)
 
         def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
             self.get_workspace_size(inputs, outputs)  # which checks the inputs
 
         def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
-            return self.kernel.workspace_bytes([_view(tensor.desc, tensor.max) for tensor in inputs])
+            return self.kernel.workspace_bytes([_kernel_tensor(tensor.desc, tensor.max) for tensor in inputs])
 
         def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-            """Nothing to do: `enqueue` reads the shapes."""
+            """Does nothing, since `enqueue` reads the shapes."""
 
         def set_tactic(self, tactic: int) -> None:
-            """There is one."""
+            """Does nothing, since there is only one tactic."""
 
         def enqueue(
             self,
@@ -141,12 +184,9 @@ def _plugin_class(trt: Any) -> Any:
             workspace: int,
             stream: int,
         ) -> None:
-            self.kernel.run(
-                [_view(desc, desc.dims, data) for desc, data in zip(input_descs, inputs, strict=True)],
-                [_view(desc, desc.dims, data) for desc, data in zip(output_descs, outputs, strict=True)],
-                workspace,
-                stream,
-            )
+            input_tensors = _kernel_tensors(input_descs, inputs)
+            output_tensors = _kernel_tensors(output_descs, outputs)
+            self.kernel.run(input_tensors, output_tensors, workspace, stream)
 
     return Plugin
 
@@ -157,15 +197,20 @@ def _creator_class(trt: Any) -> Any:
         def __init__(self, op: Op) -> None:
             trt.IPluginCreatorV3One.__init__(self)
             self.op = op
-            self.name, self.plugin_version, self.plugin_namespace = op.name, str(op.version), DOMAIN
-            self.field_names = trt.PluginFieldCollection([_field(trt, a, _array(a, [])) for a in op.attributes])
+            self.name = op.name
+            self.plugin_version = str(op.version)
+            self.plugin_namespace = DOMAIN
+            empty_fields = [_make_field(trt, attribute, _field_array(attribute, [])) for attribute in op.attributes]
+            self.field_names = trt.PluginFieldCollection(empty_fields)
 
         def create_plugin(self, name: str, fields: Sequence[Any], phase: Any) -> Any:
-            given = {field.name: field.data for field in fields if field.size > 0}
+            stored = {field.name: field.data for field in fields if field.size > 0}
+            attribute_arrays = []
             for attribute in self.op.attributes:
-                allowed = ["float32"] if attribute.is_float else ["int32", "int64"]
-                if attribute.name in given and given[attribute.name].dtype.name not in allowed:
-                    raise ValueError(f"the field {attribute.name} must be {' or '.join(allowed)}")
-            return _plugin_class(trt)(self.op, [_array(a, a.value_in(given)) for a in self.op.attributes])
+                allowed_dtypes = ["float32"] if attribute.is_float else ["int32", "int64"]
+                if attribute.name in stored and stored[attribute.name].dtype.name not in allowed_dtypes:
+                    raise ValueError(f"the field {attribute.name} must be {' or '.join(allowed_dtypes)}")
+                attribute_arrays.append(_field_array(attribute, attribute.value_in(stored)))
+            return _plugin_class(trt)(self.op, attribute_arrays)
 
     return Creator
