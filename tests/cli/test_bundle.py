@@ -29,13 +29,14 @@ def read_config(folder, name, onnx_path):
     """Parses the config with Triton's own schema, and checks it against what ONNX Runtime sees in the file."""
     config = text_format.Parse((folder / name / "config.pbtxt").read_text(), schema.ModelConfig())
     loaded = session(onnx_path, library=True)
-    for listed, value in zip([*config.input, *config.output], loaded.get_inputs() + loaded.get_outputs(), strict=True):
-        dims = ["batch"] * bool(config.max_batch_size) + list(
-            listed.reshape.shape if listed.HasField("reshape") else listed.dims
-        )
-        assert (listed.name, listed.data_type) == (value.name, TYPES[value.type])
-        assert all(isinstance(own, str) or size == own for size, own in zip(dims, value.shape, strict=True))
-        assert listed.dims
+    for entry, value in zip([*config.input, *config.output], loaded.get_inputs() + loaded.get_outputs(), strict=True):
+        dims = list(entry.reshape.shape if entry.HasField("reshape") else entry.dims)
+        if config.max_batch_size:
+            dims.insert(0, "batch")
+        assert (entry.name, entry.data_type) == (value.name, TYPES[value.type])
+        for config_size, file_size in zip(dims, value.shape, strict=True):
+            assert isinstance(file_size, str) or config_size == file_size
+        assert entry.dims
     assert config.name == name
     return config
 
@@ -64,8 +65,8 @@ def test_an_onnx_file(tiny_onnx, frames_onnx, tmp_path):
 
 def test_clients_are_told_to_shrink_images_to_the_bundled_size(tiny_onnx, tmp_path):
     assert run("bundle", tiny_onnx, "--size", "64x96", "-o", tmp_path)[0] == 0
-    told = read_config(tmp_path, "tiny", tiny_onnx).parameters["roihead"].string_value
-    assert Metadata.from_json(told, "config").resize.size_for(400, 400) == (64, 64)
+    client_metadata = read_config(tmp_path, "tiny", tiny_onnx).parameters["roihead"].string_value
+    assert Metadata.from_json(client_metadata, "config").resize.size_for(400, 400) == (64, 64)
 
 
 def test_an_input_with_no_batch_axis_turns_batching_off(tiny_onnx, tmp_path):
@@ -78,16 +79,18 @@ def test_an_input_with_no_batch_axis_turns_batching_off(tiny_onnx, tmp_path):
 
 
 def test_an_engine_must_not_be_from_rtx(frames_onnx, tmp_path):
-    engine, folder = assert_builds(frames_onnx, "cpp"), tmp_path / "models"
+    engine = assert_builds(frames_onnx, "cpp")
+    folder = tmp_path / "models"
     assert "Triton's TensorRT cannot load that" in run("bundle", engine, "--size", 640, "-o", folder)[2]
     relabelled = dataclasses.replace(read_sidecar(engine), builder={"name": "tensorrt", "version": "10.3"})
     sidecar_path(engine).write_text(relabelled.to_json())
-    for flags, message in {
+    refusals = {
         "": "Give the frames' with --size",
         "--size 4000": "frame_height of 32 to 1920, not 4000",
         "--size 640 --max-batch 5": "batches of up to 4",
         "--size 640 --name ../up": "letters, digits",
-    }.items():
+    }
+    for flags, message in refusals.items():
         assert message in run("bundle", engine, *flags.split(), "-o", folder)[2]
     assert not folder.exists()
     assert run("bundle", engine, "--size", 640, "--name", "cells", "-o", folder)[0] == 0

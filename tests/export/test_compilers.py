@@ -16,11 +16,12 @@ from roihead import ops
 from roihead._table import op_table
 from roihead.export import Predictor, export_onnx
 from roihead.export.graph.lean_masks import LeanMaskPredictor, use_lean_masks
+from roihead.inference.runners.onnx import OnnxRunner
 
 BATCHES = [[(40, 60)], [(70, 50), (33, 90), (64, 64)]]
 
 
-def assert_finds_what_torch_does(predictor):
+def assert_matches_torch(predictor):
     for sizes in BATCHES:
         images = random_images(*sizes)
         with torch.no_grad():
@@ -32,14 +33,18 @@ class EveryOp(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.calls, inputs = [], []
+        self.calls = []
+        inputs = []
         for op in op_table().values():
-            given, function = cases.arguments(op.name), getattr(torch.ops.roihead, op.name).default
-            given |= {"channels_last": False} if op.offers_channels_last else {}
-            given |= {"strides": [4, 8, 16]} if "strides" in given else {}
-            inputs.append({port.name: given.pop(port.name) for port in op.inputs})
-            optional = {x.name for x in function._schema.arguments if x.has_default_value()}
-            self.calls.append((function, {name: value for name, value in given.items() if name not in optional}))
+            function = getattr(torch.ops.roihead, op.name).default
+            arguments = cases.arguments(op.name)
+            if op.offers_channels_last:
+                arguments["channels_last"] = False
+            if "strides" in arguments:
+                arguments["strides"] = [4, 8, 16]
+            inputs.append({port.name: arguments.pop(port.name) for port in op.inputs})
+            optional = {argument.name for argument in function._schema.arguments if argument.has_default_value()}
+            self.calls.append((function, {name: value for name, value in arguments.items() if name not in optional}))
         self.inputs = tuple(inputs)
 
     def forward(self, *inputs):
@@ -51,7 +56,7 @@ class FewestArguments(nn.Module):
         super().__init__()
         self.cells = cases.arguments("proposals")["cell_anchors"]
         self.inputs = tuple(
-            {x.name: cases.arguments(op)[x.name] for x in op_table()[op].inputs}
+            {port.name: cases.arguments(op)[port.name] for port in op_table()[op].inputs}
             for op in ("proposals", "pyramid_roi_align", "detections")
         )
 
@@ -66,13 +71,14 @@ class FewestArguments(nn.Module):
 
 
 @pytest.mark.full_size
-@pytest.mark.parametrize("kind", [EveryOp, FewestArguments])
+@pytest.mark.parametrize("module_class", [EveryOp, FewestArguments])
 @pytest.mark.parametrize("ahead_of_time", [False, True])
 @torch.no_grad()
-def test_inductor_runs_every_op(kind, ahead_of_time, tmp_path):
-    module = kind()
+def test_inductor_runs_every_op(module_class, ahead_of_time, tmp_path):
+    module = module_class()
     if ahead_of_time:
-        program, path = torch.export.export(module, module.inputs), str(tmp_path / "m.pt2")
+        program = torch.export.export(module, module.inputs)
+        path = str(tmp_path / "m.pt2")
         compiled = torch._inductor.aoti_load_package(
             torch._inductor.aoti_compile_and_package(program, package_path=path)
         )
@@ -83,7 +89,7 @@ def test_inductor_runs_every_op(kind, ahead_of_time, tmp_path):
 
 @pytest.mark.full_size
 def test_a_package_runs_any_batch_and_size(aoti_package):
-    assert_finds_what_torch_does(Predictor(aoti_package))
+    assert_matches_torch(Predictor(aoti_package))
 
 
 def test_a_package_that_cannot_be_written_or_read_is_named(tmp_path):
@@ -95,22 +101,30 @@ def test_a_package_that_cannot_be_written_or_read_is_named(tmp_path):
         Predictor(tmp_path / "m.pt2")
 
 
-def test_stock_openvino_runs_a_standard_file(tmp_path, monkeypatch):
+def test_openvino_runs_a_standard_file(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
     openvino = pytest.importorskip("openvino", reason="needs OpenVINO")
-    export_onnx(tiny_mask_detector(), path := tmp_path / "m.onnx", standard=True)
-    onnx.checker.check_model(model := onnx.load(path))
+    path = tmp_path / "m.onnx"
+    export_onnx(tiny_mask_detector(), path, standard=True)
+    model = onnx.load(path)
+    onnx.checker.check_model(model)
     assert ({entry.domain for entry in model.opset_import}, len(model.functions)) == ({""}, 0)
     compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    predictor = Predictor(path)
-    predictor._runner.run = lambda feed: dict(zip(predictor.outputs, compiled(dict(feed)).values(), strict=True))
-    assert_finds_what_torch_does(predictor)
+
+    def run_in_openvino(runner, inputs):
+        return dict(zip(runner.outputs, compiled(dict(inputs)).values(), strict=True))
+
+    # Predictor prepares the images and reads the results, and OpenVINO runs the file in between.
+    monkeypatch.setattr(OnnxRunner, "run", run_in_openvino)
+    assert_matches_torch(Predictor(path, provider="cpu"))
 
 
 @torch.no_grad()
-def test_the_lean_mask_predictor_gives_the_stock_one_s_masks():
-    head, inputs = full_head().eval(), head_inputs()
-    use_lean_masks(lean := copy.deepcopy(head))
+def test_the_lean_mask_predictor_gives_the_same_masks_as_the_original():
+    head = full_head().eval()
+    inputs = head_inputs()
+    lean = copy.deepcopy(head)
+    use_lean_masks(lean)
     assert isinstance(lean.mask_predictor, LeanMaskPredictor)
     torch.testing.assert_close(lean(*inputs), head(*inputs))
     head.mask_predictor.register_forward_hook(lambda _, inputs, output: -output)

@@ -1,6 +1,8 @@
+import importlib.machinery
+import importlib.util
 import json
+import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -9,33 +11,31 @@ from PIL import Image
 from support.commands import assert_builds, each_kind_of_plugin, python, require_builder, roihead, run
 
 from roihead.export import load_tensorrt
-from roihead.export.trt import engine
-from roihead.export.trt.engine import _adapt_first_frames
+from roihead.export.trt.profile import ProfileOptions, axis_ranges
 from roihead.structures.metadata import Metadata, Resize
+from roihead.upgrades import adapt_frames_for_tensorrt
 
 
 @each_kind_of_plugin
 def test_builds_with_no_gpu(tiny_onnx, plugins):
     path = assert_builds(tiny_onnx, plugins)
     stored = json.loads(path.with_name(f"{path.name}.json").read_text())
-    assert (stored["builder"]["name"], stored["resize"]["max_size"], stored["class_names"][1]) == (
-        "tensorrt_rtx",
-        150,
-        "cat",
-    )
+    assert stored["builder"]["name"] == "tensorrt_rtx"
+    assert stored["resize"]["max_size"] == 150
+    assert stored["class_names"][1] == "cat"
 
 
 @pytest.mark.parametrize(
-    ("asked", "heights", "widths"),
+    ("options", "heights", "widths"),
     [
-        ((None, None, None), (32, 800, 1344), (32, 1344, 1344)),
-        ((None, None, (600, 2000)), (32, 608, 608), (32, 1344, 2016)),
-        (((900, 64), (900, 1500), None), (928, 928, 1344), (64, 1504, 1504)),
+        (ProfileOptions(), (32, 800, 1344), (32, 1344, 1344)),
+        (ProfileOptions(max_size=(600, 2000)), (32, 608, 608), (32, 1344, 2016)),
+        (ProfileOptions(min_size=(900, 64), opt_size=(900, 1500)), (928, 928, 1344), (64, 1504, 1504)),
     ],
 )
-def test_the_profile_follows_the_resize_rule_and_the_flags(asked, heights, widths):
-    metadata = Metadata("detector", 3, 32, resize=Resize(800, 1333, None))
-    assert engine._size_ranges(metadata, *asked) == {"height": heights, "width": widths}
+def test_the_profile_follows_the_resize_rule_and_the_flags(options, heights, widths):
+    ranges = axis_ranges(Metadata("detector", 3, 32, resize=Resize(800, 1333, None)), options)
+    assert ranges == {"height": heights, "width": widths, "batch": (1, 1, 4), "proposals": (1, 1000, 1000)}
 
 
 @pytest.mark.parametrize(
@@ -66,23 +66,23 @@ def test_no_gpu_is_explained(tiny_onnx, tmp_path):
 
 def test_only_a_cast_reads_the_frames_of_a_file_of_the_first_release():
     model = onnx.load(Path(__file__).parents[1] / "release/format_1/frames.onnx")
-    _adapt_first_frames(model.graph)
+    adapt_frames_for_tensorrt(model.graph)
     onnx.checker.check_model(model)
     assert {node.op_type for node in model.graph.node if "frames" in node.input} == {"Cast"}
 
 
 def test_a_tensorrt_that_is_too_old_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(
-        "roihead.inference.tensorrt.loading._import",
-        lambda _: SimpleNamespace(__name__="tensorrt", __version__="10.2.0"),
-    )
+    old_tensorrt = importlib.util.module_from_spec(importlib.machinery.ModuleSpec("tensorrt", loader=None))
+    old_tensorrt.__version__ = "10.2.0"
+    monkeypatch.setitem(sys.modules, "tensorrt", old_tensorrt)
     with pytest.raises(RuntimeError, match=r"10\.3 or later, and this is 10\.2"):
         load_tensorrt()
 
 
 def test_the_timing_cache_is_read_again_and_another_file_is_left_alone(tiny_onnx, tmp_path):
     require_builder()
-    command, cache = ("engine", tiny_onnx, "--arch", 89, "-o", tmp_path / "m.engine"), tmp_path / "m.engine.timing"
+    command = ["engine", tiny_onnx, "--arch", 89, "-o", tmp_path / "m.engine"]
+    cache = tmp_path / "m.engine.timing"
     for _ in range(2):
         result = roihead(*command)
         assert (result.returncode, result.stderr) == (0, "")

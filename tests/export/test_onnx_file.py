@@ -41,9 +41,12 @@ def test_the_contract(tiny_onnx):
 @pytest.mark.parametrize("library", [True, False])
 def test_the_graph_ignores_the_padding_and_zeroes_unused_rows(tiny_onnx, library):
     loaded = session(tiny_onnx, library)
-    images, sizes = torch.rand(2, 3, 96, 128), torch.tensor([[96, 100], [9, 12]], dtype=torch.int32)
-    boxes, scores, labels, count = outputs = run_session(loaded, [images, sizes])
-    images[0, :, :, 100:] = images[1, :, 9:] = torch.nan
+    images = torch.rand(2, 3, 96, 128)
+    sizes = torch.tensor([[96, 100], [9, 12]], dtype=torch.int32)
+    outputs = run_session(loaded, [images, sizes])
+    boxes, scores, labels, count = outputs
+    images[0, :, :, 100:] = torch.nan
+    images[1, :, 9:] = torch.nan
     assert_agree(run_session(loaded, [images, sizes]), outputs)
     assert 0 < count[1] < 25
     assert not any(output[1, count[1] :].any() for output in (boxes, scores, labels))
@@ -51,7 +54,8 @@ def test_the_graph_ignores_the_padding_and_zeroes_unused_rows(tiny_onnx, library
 
 @pytest.fixture(scope="module", params=["eager", "scripted"])
 def exported_head(request, tmp_path_factory):
-    head, path = small_head().train(), tmp_path_factory.mktemp("head") / "head.onnx"
+    head = small_head().train()
+    path = tmp_path_factory.mktemp("head") / "head.onnx"
     export_onnx(torch.jit.script(head) if request.param == "scripted" else head, path)
     assert head.training
     return head.eval(), path
@@ -65,7 +69,8 @@ def exported_head(request, tmp_path_factory):
 def test_a_bare_head_at_any_shape(exported_head, shapes, library):
     head, path = exported_head
     features, *rest = head_inputs(**shapes)
-    loaded, expected = session(path, library), head(features, *rest)
+    loaded = session(path, library)
+    expected = head(features, *rest)
     assert [output.shape for output in loaded.get_outputs()][:2] == [["batch", 20, 4], ["batch", 20]]
     assert_agree(run_session(loaded, [*features, *rest]), [expected[output.name] for output in loaded.get_outputs()])
     assert (expected["count"] > 0).tolist() == [count > 0 for count in shapes["counts"]]
@@ -82,7 +87,8 @@ def test_predictor_refuses_a_bare_head(exported_head):
 
 
 def test_a_failed_export_keeps_the_old_file_and_the_model(tmp_path):
-    path, model = tmp_path / "m.onnx", roihead.convert(tiny_detector()).train()
+    path = tmp_path / "m.onnx"
+    model = roihead.convert(tiny_detector()).train()
     path.write_text("old")
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(TypeError, match=r"scripted detector cannot be exported.*eager module"):

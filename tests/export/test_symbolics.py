@@ -35,12 +35,14 @@ def assert_runs_with_and_without_the_library(model, inputs, expected):
 class OneOp(nn.Module):
     def __init__(self, op, values):
         super().__init__()
-        self.op, self.values = op_table()[op], values
+        self.op = op_table()[op]
+        self.values = values
 
     def forward(self, *tensors):
         last = len(self.op.inputs) - 1
         grouped = (*tensors[:last], list(tensors[last:])) if self.op.inputs[last].is_list else tensors
-        return getattr(torch.ops.roihead, self.op.name)(*grouped, *self.values, *[False] * self.op.offers_channels_last)
+        channels_last = [False] if self.op.offers_channels_last else []
+        return getattr(torch.ops.roihead, self.op.name)(*grouped, *self.values, *channels_last)
 
 
 @cases.each_op(deployable=True)
@@ -77,12 +79,13 @@ class Stage(nn.Module):
         self.head = small_head()
 
     def forward(self, fine, coarse, proposals, count, sizes):
-        found = self.head([fine, coarse], proposals, count, sizes)
-        return found["boxes"], found["labels"]
+        detections = self.head([fine, coarse], proposals, count, sizes)
+        return detections["boxes"], detections["labels"]
 
 
 @pytest.mark.parametrize("route", ["default", "traced", "scripted"])
 def test_a_head_inside_the_users_module(route, tmp_path):
-    module, (features, *rest) = Stage(), head_inputs()
+    module = Stage()
+    features, *rest = head_inputs()
     inputs = (*features, *rest)
     assert_runs_with_and_without_the_library(export(module, inputs, tmp_path, route), inputs, module(*inputs))

@@ -21,7 +21,8 @@ path = roihead.library_path
 def builds(trt, model):
     log = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(log)
-    network, config = builder.create_network(0), builder.create_builder_config()
+    network = builder.create_network(0)
+    config = builder.create_builder_config()
     config.num_compute_capabilities = 1
     config.set_compute_capability(trt.ComputeCapability.SM89, 0)
     parser = trt.OnnxParser(network, log)
@@ -32,15 +33,16 @@ with open(sys.argv[1], "rb") as file:
 """
 
 
-def pooler():
-    """A one-node model, and its inputs."""
+def pooler_model():
+    """Returns a one-node model, and its inputs."""
     op = "pyramid_roi_align"
     tensors, values = split(op, as_deployed(op, arguments(op)))
     return one_node_model(op, tensors, values), tensors
 
 
-def in_tensorrt(script, models, folder):
-    (folder / "models").write_bytes(pickle.dumps({name: m.SerializeToString() for name, m in models.items()}))
+def run_in_tensorrt(script, models, folder):
+    serialised = {name: model.SerializeToString() for name, model in models.items()}
+    (folder / "models").write_bytes(pickle.dumps(serialised))
     result = python(PRELUDE + script, folder / "models", without=["torch"])
     assert_succeeded(result)
     return result
@@ -65,7 +67,7 @@ UNLOAD = "trt.get_plugin_registry().deregister_library(handle)"
 def test_each_way_to_load_the_library(steps, registered, tmp_path):
     require_builder("cpp")
     script = "\n".join([*steps, "print(builds(trt, models['intact']))"])
-    result = in_tensorrt(script, {"intact": pooler()[0]}, tmp_path)
+    result = run_in_tensorrt(script, {"intact": pooler_model()[0]}, tmp_path)
     assert result.stdout.splitlines()[-1] == str(registered)
     assert "already registered" not in result.stdout + result.stderr
 
@@ -88,7 +90,7 @@ def set_boxes(change, element_type=onnx.TensorProto.FLOAT):
     return damage
 
 
-# Each with what ONNX Runtime says of it.
+# Each way to damage the model, and what ONNX Runtime then says.
 DAMAGES = {
     "no inputs": (lambda graph, _: graph.node[0].ClearField("input"), "input size 0"),
     "a map too many": (lambda graph, _: graph.node[0].input.append("in2"), "4 feature maps but 3 scales"),
@@ -104,16 +106,18 @@ DAMAGES = {
 }
 
 
-def damaged(name):
-    model, tensors = pooler()
-    DAMAGES[name][0](model.graph, tensors)
+def damaged_model(name):
+    model, tensors = pooler_model()
+    damage, _ = DAMAGES[name]
+    damage(model.graph, tensors)
     return model, tensors
 
 
 @pytest.mark.parametrize("name", DAMAGES)
 def test_onnxruntime_refuses_a_damaged_file(name):
-    model, tensors = damaged(name)
-    with pytest.raises(Exception, match=DAMAGES[name][1]):
+    model, tensors = damaged_model(name)
+    _, message = DAMAGES[name]
+    with pytest.raises(Exception, match=message):
         run_session(session(model, library=True), tensors)
 
 
@@ -125,5 +129,5 @@ from roihead.export import load_tensorrt
 trt = load_tensorrt("tensorrt_rtx", "{plugins}")
 print([name for name, model in models.items() if builds(trt, model)])
 """
-    models = {name: damaged(name)[0] for name in DAMAGES} | {"intact": pooler()[0]}
-    assert in_tensorrt(script, models, tmp_path).stdout.splitlines()[-1] == "['intact']"
+    models = {name: damaged_model(name)[0] for name in DAMAGES} | {"intact": pooler_model()[0]}
+    assert run_in_tensorrt(script, models, tmp_path).stdout.splitlines()[-1] == "['intact']"

@@ -11,21 +11,20 @@ from roihead.export import attach_fallbacks
 
 
 @each_case(deployable=True)
-def test_kernel_equals_the_twin(op, case, on_gpu):
-    given = as_deployed(op, arguments(op, case))
-    tensors, values = split(op, given)
-    assert_agree(
-        run_session(session(one_node_model(op, tensors, values), library=True), tensors), twin(op, given, on_gpu)
-    )
+def test_kernel_equals_the_reference(op, case, on_gpu):
+    op_arguments = as_deployed(op, arguments(op, case))
+    tensors, values = split(op, op_arguments)
+    loaded = session(one_node_model(op, tensors, values), library=True)
+    assert_agree(run_session(loaded, tensors), twin(op, op_arguments, on_gpu))
 
 
 @each_case(deployable=True)
-def test_fallback_body_equals_the_twin(op, case):
-    given = as_deployed(op, arguments(op, case), features=(torch.float16, torch.float32))
-    tensors, values = split(op, given)
+def test_fallback_body_equals_the_reference(op, case):
+    op_arguments = as_deployed(op, arguments(op, case), features=(torch.float16, torch.float32))
+    tensors, values = split(op, op_arguments)
     model = one_node_model(op, tensors, values, fallbacks=True)
     onnx.checker.check_model(model, full_check=True)
-    assert_agree(run_session(session(model, library=False), tensors), twin(op, given))
+    assert_agree(run_session(session(model, library=False), tensors), twin(op, op_arguments))
 
 
 def test_the_kernel_wins_over_the_body():
@@ -40,14 +39,14 @@ def test_a_node_without_an_attribute_is_refused_at_load():
     model = one_node_model("detections", *split("detections", arguments("detections")))
     attributes = model.graph.node[0].attribute
     attributes.remove(next(attribute for attribute in attributes if attribute.name == "min_size"))
-    with pytest.raises(Exception, match="the attribute min_size must be given"):
+    with pytest.raises(Exception, match="the attribute min_size must be op_arguments"):
         session(model, library=True)
 
 
 @pytest.mark.parametrize("library", [True, False])
 def test_a_node_may_leave_out_the_attributes_that_have_defaults(library):
-    given = as_deployed("multiclass_nms", arguments("multiclass_nms"))
-    tensors, values = split("multiclass_nms", given)
+    op_arguments = as_deployed("multiclass_nms", arguments("multiclass_nms"))
+    tensors, values = split("multiclass_nms", op_arguments)
     model = one_node_model("multiclass_nms", tensors, values)
     del model.graph.node[0].attribute[:]
     attach_fallbacks(model)

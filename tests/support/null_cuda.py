@@ -31,10 +31,11 @@ COUNTED = (
 
 
 def call(function, *arguments):
-    """Calls a module's function there, with the arguments as text."""
+    """Calls a module's function under the null runtime, with the arguments as text."""
     import pytest
 
-    runtime, site = BUILD / "null-cuda/libcuda.so.1", BUILD / "emulated/site"
+    runtime = BUILD / "null-cuda/libcuda.so.1"
+    site = BUILD / "emulated/site"
     if not (runtime.exists() and (site / "lib/libroihead_onnxruntime.so").exists()):
         pytest.skip("needs `make null-cuda`, with nvcc and GCC on x86-64")
     wheels = Path(next(iter(importlib.util.find_spec("nvidia").submodule_search_locations)))
@@ -48,7 +49,7 @@ function = runpy.run_path({function.__code__.co_filename!r})[{function.__name__!
 getattr(function, "__wrapped__", function)(*sys.argv[1:])
 """
     environment = {
-        "LD_PRELOAD": f"{_compilers('libasan.so')} {_compilers('libstdc++.so')} {runtime}",
+        "LD_PRELOAD": f"{_compiler_library('libasan.so')} {_compiler_library('libstdc++.so')} {runtime}",
         "LD_LIBRARY_PATH": os.pathsep.join(map(str, [runtime.parent, *wheels.glob("*/lib")])),
         # The guards within a workspace would outlive it in ONNX Runtime's arena.
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:allow_user_poisoning=0",
@@ -59,7 +60,7 @@ getattr(function, "__wrapped__", function)(*sys.argv[1:])
 
 
 def there(test):
-    """Makes a test run there. Its file must not import torch, and its arguments arrive as text."""
+    """Makes a test run under the null runtime. Its file must not import torch, and its arguments arrive as text."""
 
     @functools.wraps(test)
     def start(**arguments):
@@ -69,40 +70,43 @@ def there(test):
 
 
 @functools.cache
-def _compilers(library):
+def _compiler_library(library):
     return subprocess.check_output([os.environ.get("CXX", "g++"), f"-print-file-name={library}"], text=True).strip()
 
 
-def count(what):
+def count(event):
+    """Returns the runtime's counter of this name."""
     function = ctypes.CDLL("libcuda.so.1").null_cuda_count
     function.restype = ctypes.c_long
-    return function(what.encode())
+    return function(event.encode())
 
 
 @contextlib.contextmanager
 def counting():
     """Yields a dict, which afterwards has how often each of COUNTED happened, if at all."""
-    before, calls = {what: count(what) for what in COUNTED}, {}
+    before = {event: count(event) for event in COUNTED}
+    calls = {}
     yield calls
-    calls.update({what: count(what) - before[what] for what in COUNTED if count(what) != before[what]})
+    for event in COUNTED:
+        if count(event) != before[event]:
+            calls[event] = count(event) - before[event]
 
 
 def assert_stays_on_the_gpu(*onnx_paths):
-    call(check_each, *onnx_paths)
+    call(check_placements, *onnx_paths)
 
 
-def check_each(*paths):
+def check_placements(*paths):
     for path in paths:
         check_placement(path)
 
 
 def check_placement(path):
-    """No node on the CPU touches data, nothing is copied or awaited in mid-graph, and a call is one CUDA graph."""
+    """Checks that no node on the CPU touches data, that nothing is copied mid-graph, and that a call is one graph."""
     import onnx
     import onnxruntime
 
     import roihead
-    from roihead.export import Predictor
 
     os.environ["NULL_CUDA_IDLE"] = "1"
     options = onnxruntime.SessionOptions()
@@ -114,18 +118,18 @@ def check_placement(path):
         options.optimized_model_filepath = f"{folder}/optimised.onnx"
         session = onnxruntime.InferenceSession(path, options, providers=["CUDAExecutionProvider"])
         graph = onnx.load(options.optimized_model_filepath).graph
-    makers = {name: node.op_type for node in graph.node for name in node.output}
-    copies = [f"{node.op_type} of {makers.get(node.input[0])}" for node in graph.node if "Memcpy" in node.op_type]
+    producers = {name: node.op_type for node in graph.node for name in node.output}
+    copies = [f"{node.op_type} of {producers.get(node.input[0])}" for node in graph.node if "Memcpy" in node.op_type]
     data = {value.name for value in graph.input}
     for node in graph.node:
         if node.op_type not in ("Shape", "Size") and data.intersection(node.input):
             data.update(node.output)
-    touching = {node.name for node in graph.node if data.intersection(node.output)}
+    data_nodes = {node.name for node in graph.node if data.intersection(node.output)}
     parts = session.get_provider_graph_assignment_info()
     on_cpu = [node for part in parts if part.ep_name != "CUDAExecutionProvider" for node in part.get_nodes()]
     assert {part.ep_name for part in parts} >= {"CUDAExecutionProvider"}
-    strays = [node.op_type for node in on_cpu if node.name in touching]
-    assert not strays, f"on the CPU: {strays}"
+    data_nodes_on_cpu = [node.op_type for node in on_cpu if node.name in data_nodes]
+    assert not data_nodes_on_cpu, f"on the CPU: {data_nodes_on_cpu}"
     assert not copies, f"copies in mid-graph: {copies}"
 
     options.optimized_model_filepath = ""
@@ -133,13 +137,23 @@ def check_placement(path):
     accepted = onnxruntime.InferenceSession(path, options, providers=providers, enable_fallback=False)
     assert accepted.get_providers()[0] == "CUDAExecutionProvider"
 
-    if session.get_inputs()[0].name not in ("images", "frames"):
-        return
-    predictor, shape = Predictor(path, masks="unpasted", provider="cuda"), session.get_inputs()[0].shape
-    fixed = shape[1:3] if "frames" in predictor.inputs and isinstance(shape[1], int) else (40, 60)
-    frame = np.zeros((*fixed, predictor.metadata.channels), np.uint8)
-    given = [[np.ones((2, 4))]] * ("proposals" in predictor.inputs)
+    first_input = session.get_inputs()[0]
+    if first_input.name in ("images", "frames"):  # and not a bare head, which Predictor does not run
+        _check_one_graph_per_call(path, first_input.shape)
+
+
+def _check_one_graph_per_call(path, input_shape):
+    from roihead.export import Predictor
+
+    predictor = Predictor(path, masks="unpasted", provider="cuda")
+    has_fixed_frames = "frames" in predictor.inputs and isinstance(input_shape[1], int)
+    height, width = input_shape[1:3] if has_fixed_frames else (40, 60)
+    arguments = [[np.zeros((height, width, predictor.metadata.channels), np.uint8)]]
+    uploads = 1
+    if "proposals" in predictor.inputs:
+        arguments.append([np.ones((2, 4))])
+        uploads += 2  # the proposals and their count
     for _ in range(3):
         with counting() as calls:
-            predictor([frame], *given)
-    assert calls == {"uploads": 1 + 2 * len(given), "replays": 1, "downloads": 1, "syncs": 1}, calls
+            predictor(*arguments)
+    assert calls == {"uploads": uploads, "replays": 1, "downloads": 1, "syncs": 1}, calls

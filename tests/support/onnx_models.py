@@ -42,8 +42,8 @@ def run_session(loaded, tensors):
 
 def one_node_model(op, tensors, values, fallbacks=False):
     row = op_table()[op]
-    leader = row.features_index()
-    features = "float32" if leader is None else dtype_name(tensors[leader].dtype)
+    features_index = row.features_index()
+    features = "float32" if features_index is None else dtype_name(tensors[features_index].dtype)
     inputs = [
         onnx.helper.make_tensor_value_info(f"in{index}", ELEMENT_TYPES[tensor.dtype], tensor.shape)
         for index, tensor in enumerate(tensors)
@@ -54,8 +54,9 @@ def one_node_model(op, tensors, values, fallbacks=False):
         )
         for port in row.outputs
     ]
-    names = [[value.name for value in side] for side in (inputs, outputs)]
-    node = onnx.helper.make_node(op, *names, domain="roihead", **row.node_attributes(values))
+    input_names = [value.name for value in inputs]
+    output_names = [value.name for value in outputs]
+    node = onnx.helper.make_node(op, input_names, output_names, domain="roihead", **row.node_attributes(values))
     opsets = [onnx.helper.make_opsetid("", 18), onnx.helper.make_opsetid("roihead", 1)]
     model = onnx.helper.make_model(
         onnx.helper.make_graph([node], op, inputs, outputs), opset_imports=opsets, ir_version=10
@@ -65,29 +66,30 @@ def one_node_model(op, tensors, values, fallbacks=False):
     return model
 
 
-class _OurOps(torch.nn.Module):
+class _OpsOnlyDetector(torch.nn.Module):
     """Classifies four fixed boxes of each of two images by their colour, and takes their pixels for masks."""
 
     def __init__(self):
         super().__init__()
         boxes = torch.tensor([[0.0, 0, 9, 9], [10, 2, 20, 12], [2, 11, 12, 22], [13, 13, 23, 23]]).repeat(2, 1)
-        self.rois, self.index = torch.nn.Buffer(boxes), torch.nn.Buffer(torch.arange(8, dtype=torch.int32) // 4)
-        self.real, self.deltas = torch.nn.Buffer(torch.tensor([4, 4]).int()), torch.nn.Buffer(torch.zeros(2, 4, 4))
+        self.rois = torch.nn.Buffer(boxes)
+        self.index = torch.nn.Buffer(torch.arange(8, dtype=torch.int32) // 4)
+        self.proposal_count = torch.nn.Buffer(torch.tensor([4, 4]).int())
+        self.deltas = torch.nn.Buffer(torch.zeros(2, 4, 4))
         self.threshold = torch.nn.Buffer(torch.tensor([0.3]))
 
     def forward(self, images, sizes):
-        logits, masks = (
-            roihead.ops.pyramid_roi_align([images], self.rois, self.index, [n, n], [1.0], []) for n in (1, 4)
-        )
-        inputs = self.rois.view(2, 4, 4), self.real, sizes, logits.view(2, 4, 3), self.deltas
-        found = roihead.ops.select_detections(*inputs, self.threshold, self.threshold, 12)
-        return found.boxes, found.scores, found.labels, found.count, masks.view(2, 12, 4, 4)
+        logits = roihead.ops.pyramid_roi_align([images], self.rois, self.index, [1, 1], [1.0], [])
+        masks = roihead.ops.pyramid_roi_align([images], self.rois, self.index, [4, 4], [1.0], [])
+        inputs = self.rois.view(2, 4, 4), self.proposal_count, sizes, logits.view(2, 4, 3), self.deltas
+        detections = roihead.ops.select_detections(*inputs, self.threshold, self.threshold, 12)
+        return detections.boxes, detections.scores, detections.labels, detections.count, masks.view(2, 12, 4, 4)
 
 
 def write_detector_of_our_ops(path):
-    """It has a batch of two, and no standard node that computes."""
+    """Writes a detector for a batch of two, in which only roihead's nodes compute anything."""
     torch.onnx.export(
-        _OurOps().eval(),
+        _OpsOnlyDetector().eval(),
         (torch.zeros(2, 3, 24, 32), torch.zeros(2, 2, dtype=torch.int32)),
         path,
         input_names=["images", "image_sizes"],
@@ -97,25 +99,30 @@ def write_detector_of_our_ops(path):
         external_data=False,
         verbose=False,
     )
-    model, metadata = onnx.load(path), Metadata("detector", 3, 8, Resize(24, 40, None), paste="torchvision")
+    model = onnx.load(path)
+    metadata = Metadata("detector", 3, 8, Resize(24, 40, None), paste="torchvision")
     onnx.helper.set_model_props(model, {ONNX_KEY: metadata.to_json()})
     onnx.save(model, path)
 
 
 def with_fp16_rounding(path):
-    """A CPU has no fp16 layers, and ONNX Runtime runs a chain of them in fp32. This rounds after each layer."""
-    model, nodes, make = onnx.load(path), [], onnx.helper.make_node
+    """Returns the model with a rounding to fp16 after each layer.
+
+    A CPU has no fp16 layers, and ONNX Runtime would otherwise run a whole chain of them in fp32.
+    """
+    model = onnx.load(path)
+    nodes = []
     for index, node in enumerate(model.graph.node):
         name = node.output[0]
         if node.op_type == "Cast" or node.domain or not name.endswith(".half"):
             nodes.append(node)
             continue
-        for port, given in enumerate(node.input):
-            if given.endswith(".half"):
+        for port, input_name in enumerate(node.input):
+            if input_name.endswith(".half"):
                 node.input[port] = f"{index}.{port}"
-                nodes.append(make("Cast", [given], [node.input[port]], to=onnx.TensorProto.FLOAT))
+                nodes.append(onnx.helper.make_node("Cast", [input_name], [node.input[port]], to=onnx.TensorProto.FLOAT))
         node.output[0] = f"{name}.exact"
-        nodes += [node, make("Cast", [node.output[0]], [name], to=onnx.TensorProto.FLOAT16)]
+        nodes += [node, onnx.helper.make_node("Cast", [node.output[0]], [name], to=onnx.TensorProto.FLOAT16)]
     del model.graph.node[:]
     model.graph.node.extend(nodes)
     return model

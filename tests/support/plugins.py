@@ -18,12 +18,19 @@ from roihead._table import op_table
 
 from .cases import split
 
-# TensorRT's own numbers.
+# The values of TensorRT's enums.
 TYPES = {"FLOAT": 0, "HALF": 1, "INT8": 2, "INT32": 3, "BOOL": 4, "UINT8": 5, "BF16": 7, "INT64": 8}
 FORMATS = {"LINEAR": 0, "CHW2": 1, "HWC8": 2, "CHW4": 3, "CHW32": 5, "HWC": 8, "HWC16": 11}
 FIELD_TYPES = {"float32": 1, "float64": 2, "int32": 5, "int64": 10}
-DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16, "BF16": torch.bfloat16, "INT32": torch.int32}
-DTYPES |= {"BOOL": torch.bool, "UINT8": torch.uint8, "INT8": torch.int8}
+DTYPES = {
+    "FLOAT": torch.float32,
+    "HALF": torch.float16,
+    "BF16": torch.bfloat16,
+    "INT32": torch.int32,
+    "BOOL": torch.bool,
+    "UINT8": torch.uint8,
+    "INT8": torch.int8,
+}
 STREAM = 0x5712EA  # emulator::kStream
 
 
@@ -33,12 +40,14 @@ class Desc(NamedTuple):
     format: str = "LINEAR"
 
 
-def fields_of(op, given):
-    """As the ONNX parser passes them."""
-    pairs = zip(op_table()[op].attributes, split(op, given)[1], strict=True)
-    return {
-        a.name: np.array(value, np.float32 if a.is_float else np.int64).ravel() for a, value in pairs if value != []
-    }
+def fields_of(op, op_arguments):
+    """Returns the op's attributes as the ONNX parser passes them, which is without the empty lists."""
+    _, values = split(op, op_arguments)
+    fields = {}
+    for attribute, value in zip(op_table()[op].attributes, values, strict=True):
+        if value != []:
+            fields[attribute.name] = np.array(value, np.float32 if attribute.is_float else np.int64).ravel()
+    return fields
 
 
 def describe(tensors):
@@ -66,9 +75,9 @@ class Fields(ctypes.Structure):
     _fields_ = (("count", c_int32), ("fields", POINTER(Field)))
 
 
-def array_of(kind, items):
+def array_of(item_type, items):
     items = list(items)
-    return (kind * len(items))(*items)
+    return (item_type * len(items))(*items)
 
 
 def dims(shape):
@@ -80,23 +89,23 @@ def tensor_desc(desc, shape):
 
 
 def dynamic_descs(descs):
-    """As at build time: the sizes are unknown, and `desc.shape` is their upper bound."""
-    return array_of(
-        DynamicDesc,
-        (
-            DynamicDesc(tensor_desc(d, [-1] * len(d.shape)), dims([1] * len(d.shape)), dims(d.shape), dims(d.shape))
-            for d in descs
-        ),
-    )
+    """Describes tensors as at build time: the sizes are unknown, and `desc.shape` is their upper bound."""
+    items = []
+    for desc in descs:
+        rank = len(desc.shape)
+        unknown = tensor_desc(desc, [-1] * rank)
+        items.append(DynamicDesc(unknown, min=dims([1] * rank), max=dims(desc.shape), opt=dims(desc.shape)))
+    return array_of(DynamicDesc, items)
 
 
 def read_fields(address):
-    collection, names = Fields.from_address(address), {code: name for name, code in FIELD_TYPES.items()}
-    return {
-        field.name.decode(): np.frombuffer(ctypes.string_at(field.data, field.length * dtype.itemsize), dtype)
-        for field in collection.fields[: collection.count]
-        for dtype in [np.dtype(names[field.type])]
-    }
+    collection = Fields.from_address(address)
+    dtypes = {code: np.dtype(name) for name, code in FIELD_TYPES.items()}
+    fields = {}
+    for field in collection.fields[: collection.count]:
+        dtype = dtypes[field.type]
+        fields[field.name.decode()] = np.frombuffer(ctypes.string_at(field.data, field.length * dtype.itemsize), dtype)
+    return fields
 
 
 class CppPlugin:
@@ -115,19 +124,19 @@ class CppPlugin:
 
     @classmethod
     def field_types(cls, op):
-        return {
-            name: array.dtype.name for name, array in read_fields(cls.host().host_field_names(cls.creator(op))).items()
-        }
+        fields = read_fields(cls.host().host_field_names(cls.creator(op)))
+        return {name: array.dtype.name for name, array in fields.items()}
 
     @classmethod
     def create(cls, op, fields, at_runtime=False):
-        items = array_of(
-            Field, (Field(n.encode(), a.ctypes.data, FIELD_TYPES[a.dtype.name], a.size) for n, a in fields.items())
-        )
+        items = (Field * len(fields))()
+        for index, (name, array) in enumerate(fields.items()):
+            items[index] = Field(name.encode(), array.ctypes.data, FIELD_TYPES[array.dtype.name], array.size)
         return cls(cls.host().host_create(cls.creator(op), ctypes.byref(Fields(len(items), items)), at_runtime))
 
     def __init__(self, address):
-        self.library, self.address = self.host(), c_void_p(address)
+        self.library = self.host()
+        self.address = c_void_p(address)
         if not address:
             raise ValueError("the plugin was not created")
         self.outputs = self.call("output_count")
@@ -151,14 +160,15 @@ class CppPlugin:
         return read_fields(self.call("fields"))
 
     def describe_outputs(self, inputs):
-        types, shapes = (c_int32 * self.outputs)(), (Dims * self.outputs)()
+        types = (c_int32 * self.outputs)()
+        shapes = (Dims * self.outputs)()
         self.call("output_types", array_of(c_int32, (TYPES[desc.type] for desc in inputs)), len(inputs), types)
         self.call("output_shapes", array_of(Dims, (dims(desc.shape) for desc in inputs)), len(inputs), shapes)
         names = {code: name for name, code in TYPES.items()}
         return [Desc(tuple(shape.sizes[: shape.rank]), names[code]) for shape, code in zip(shapes, types, strict=True)]
 
     def supports(self, descs, input_count):
-        """Asks about the last of `descs`."""
+        """Returns whether the plugin takes the last of `descs`, given the others."""
         return bool(self.call("supports", len(descs) - 1, dynamic_descs(descs), input_count))
 
     def configure(self, inputs, outputs):
@@ -187,9 +197,9 @@ class PythonPlugin:
 
     @classmethod
     def creator(cls, op):
-        from roihead.inference.tensorrt.python_plugins import _creator_class
+        from roihead.inference.tensorrt.python_plugins import make_creator
 
-        return _creator_class(cls.trt)(op_table()[op])
+        return make_creator(cls.trt, op_table()[op])
 
     @classmethod
     def field_types(cls, op):
@@ -199,7 +209,10 @@ class PythonPlugin:
     @classmethod
     def create(cls, op, fields, at_runtime=False):
         trt = cls.trt
-        items = [trt.PluginField(n, a, getattr(trt.PluginFieldType, a.dtype.name.upper())) for n, a in fields.items()]
+        items = [
+            trt.PluginField(name, array, getattr(trt.PluginFieldType, array.dtype.name.upper()))
+            for name, array in fields.items()
+        ]
         phase = trt.TensorRTPhase.RUNTIME if at_runtime else trt.TensorRTPhase.BUILD
         return cls(cls.creator(op).create_plugin("node", trt.PluginFieldCollection(items), phase))
 
@@ -214,7 +227,10 @@ class PythonPlugin:
         )
 
     def dynamic(self, descs):
-        return [SimpleNamespace(desc=self.desc(d, [-1] * len(d.shape)), max=self.trt.Dims(d.shape)) for d in descs]
+        return [
+            SimpleNamespace(desc=self.desc(desc, [-1] * len(desc.shape)), max=self.trt.Dims(desc.shape))
+            for desc in descs
+        ]
 
     def clone(self):
         return PythonPlugin(self.plugin.clone())
@@ -226,8 +242,14 @@ class PythonPlugin:
         return {field.name: field.data.copy() for field in self.plugin.get_fields_to_serialize()}
 
     def describe_outputs(self, inputs):
-        operations = {"PROD": operator.mul, "MAX": max, "FLOOR_DIV": operator.floordiv}
-        operations |= {"SUM": operator.add, "MIN": min, "CEIL_DIV": lambda a, b: -(-a // b)}
+        operations = {
+            "PROD": operator.mul,
+            "MAX": max,
+            "FLOOR_DIV": operator.floordiv,
+            "SUM": operator.add,
+            "MIN": min,
+            "CEIL_DIV": lambda a, b: (a + b - 1) // b,
+        }
         builder = SimpleNamespace(constant=int, operation=lambda kind, a, b: operations[kind.name](a, b))
         types = self.plugin.get_output_data_types([getattr(self.trt.DataType, desc.type) for desc in inputs])
         shapes = self.plugin.get_output_shapes([desc.shape for desc in inputs], [], builder)
@@ -241,6 +263,9 @@ class PythonPlugin:
         return self.plugin.get_workspace_size(self.dynamic(inputs), self.dynamic(outputs))
 
     def enqueue(self, inputs, outputs, addresses, workspace):
-        sides = [[self.desc(desc, desc.shape) for desc in side] for side in (inputs, outputs)]
-        self.plugin.on_shape_change(*sides)
-        self.plugin.enqueue(*sides, addresses[: len(inputs)], addresses[len(inputs) :], workspace, STREAM)
+        input_descs = [self.desc(desc, desc.shape) for desc in inputs]
+        output_descs = [self.desc(desc, desc.shape) for desc in outputs]
+        self.plugin.on_shape_change(input_descs, output_descs)
+        input_addresses = addresses[: len(inputs)]
+        output_addresses = addresses[len(inputs) :]
+        self.plugin.enqueue(input_descs, output_descs, input_addresses, output_addresses, workspace, STREAM)

@@ -24,7 +24,9 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.overloadpacket.__name__ in _SYNCING:
             raise RuntimeError(f"{op} would make a GPU wait")
-        self.calls.append((op, args, kwargs or {}, result := op(*args, **kwargs or {})))
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        self.calls.append((op, args, kwargs, result))
         return result
 
     @torch.no_grad()
@@ -52,19 +54,19 @@ class Event:
 
 @contextlib.contextmanager
 def torch_cuda():
+    """Replaces the parts of `torch.cuda` that need a GPU."""
     stream = mock.create_autospec(torch.cuda.Stream, instance=True)
-    with contextlib.ExitStack() as stack:
-        for name, behaviour in {
-            "Stream": lambda: stream,
-            "current_stream": lambda: stream,
-            "stream": lambda stream: contextlib.nullcontext(),
-            "CUDAGraph": Graph,
-            "graph": lambda graph: graph,
-            "Event": Event,
-            "synchronize": lambda: None,
-            "_sleep": lambda cycles: None,
-            "set_sync_debug_mode": lambda mode: None,
-            "get_device_name": lambda device: "a CPU posing as a GPU",
-        }.items():
-            stack.enter_context(mock.patch.object(torch.cuda, name, behaviour))
+    stand_ins = {
+        "Stream": lambda: stream,
+        "current_stream": lambda: stream,
+        "stream": lambda stream: contextlib.nullcontext(),
+        "CUDAGraph": Graph,
+        "graph": lambda graph: graph,
+        "Event": Event,
+        "synchronize": lambda: None,
+        "_sleep": lambda cycles: None,
+        "set_sync_debug_mode": lambda mode: None,
+        "get_device_name": lambda device: "a CPU posing as a GPU",
+    }
+    with mock.patch.multiple(torch.cuda, **stand_ins):
         yield

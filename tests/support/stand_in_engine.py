@@ -22,6 +22,7 @@ _DTYPES = {"tensor(float)": "FLOAT", "tensor(int32)": "INT32", "tensor(uint8)": 
 
 
 def _stand_in(real, **members):
+    """Returns an object with these members, each of which the `real` class must have too."""
     assert set(members) <= set(dir(real))
     return SimpleNamespace(**members)
 
@@ -31,7 +32,9 @@ class _Engine:
         options = onnxruntime.SessionOptions()
         options.register_custom_ops_library(roihead.library_path("onnxruntime"))
         self.session = onnxruntime.InferenceSession(onnx_path, options, providers=["CPUExecutionProvider"])
-        self.trt, self.profile, self.callbacks = trt, profile, []
+        self.trt = trt
+        self.profile = profile
+        self.callbacks = []  # keeps them alive
         self.inputs = [value.name for value in self.session.get_inputs()]
         self.values = {value.name: value for value in self.session.get_inputs() + self.session.get_outputs()}
 
@@ -53,8 +56,9 @@ class _Engine:
         )
 
     def context(self):
-        """As in TensorRT, a graph that was captured from a context is spoiled by a change to that context."""
-        shapes, addresses = {}, {}
+        """Returns an execution context. As in TensorRT, changing it spoils a graph that was captured from it."""
+        shapes = {}
+        addresses = {}
 
         def shape_of(name):
             return shapes.get(name) or (shapes[self.inputs[0]][0], *self.values[name].shape[1:])
@@ -63,8 +67,13 @@ class _Engine:
             return host_view(addresses[name], np.dtype(self.trt.nptype(self.dtype(name))).name, shape_of(name), None)
 
         def set_shape(name, shape):
-            shapes[name], (least, _, most) = shape, self.profile
-            return name != self.inputs[0] or bool(np.all(np.clip(shape, least, most) == shape))
+            shapes[name] = shape
+            min_shape, _, max_shape = self.profile
+            return name != self.inputs[0] or bool(np.all(np.clip(shape, min_shape, max_shape) == shape))
+
+        def set_address(name, address):
+            addresses[name] = address
+            return address % 256 == 0
 
         @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
         def execute(_):
@@ -78,7 +87,7 @@ class _Engine:
             self.trt.IExecutionContext,
             set_device_memory=lambda address, size: None,
             set_input_shape=set_shape,
-            set_tensor_address=lambda name, address: addresses.update({name: address}) is None and address % 256 == 0,
+            set_tensor_address=set_address,
             get_tensor_shape=lambda name: self.trt.Dims(shape_of(name)),
             execute_async_v3=lambda stream: not enqueue(ctypes.c_void_p(stream), execute, None),
         )
@@ -89,7 +98,8 @@ def engine_of(onnx_path, folder, runtime="tensorrt", profile=PROFILE):
     """Yields the path of an engine that runs this file, with this (min, opt, max) first input."""
     import tensorrt_rtx
 
-    path, engine = Path(folder, "stand-in.engine"), _Engine(tensorrt_rtx, onnx_path, profile)
+    path = Path(folder, "stand-in.engine")
+    engine = _Engine(tensorrt_rtx, onnx_path, profile)
     path.touch()
     metadata = dataclasses.replace(read_onnx(onnx_path)[1], builder={"name": runtime, "version": "1"})
     sidecar_path(path).write_text(metadata.to_json())
@@ -97,6 +107,7 @@ def engine_of(onnx_path, folder, runtime="tensorrt", profile=PROFILE):
     trt = mock.NonCallableMagicMock(
         **{name: getattr(tensorrt_rtx, name) for name in dir(tensorrt_rtx) if name[0] != "_"}
     )
-    trt.__name__, trt.Runtime = runtime, lambda logger: loader
+    trt.__name__ = runtime
+    trt.Runtime = lambda logger: loader
     with mock.patch("roihead.inference.runners.engine.load_tensorrt", return_value=trt):
         yield path
