@@ -39,7 +39,7 @@ def test_a_node_without_an_attribute_is_refused_at_load():
     model = one_node_model("detections", *split("detections", arguments("detections")))
     attributes = model.graph.node[0].attribute
     attributes.remove(next(attribute for attribute in attributes if attribute.name == "min_size"))
-    with pytest.raises(Exception, match="the attribute min_size must be op_arguments"):
+    with pytest.raises(Exception, match="the attribute min_size must be given"):
         session(model, library=True)
 
 
