@@ -1,4 +1,7 @@
-"""Turns other libraries' detectors into ours, from a live model or from a config."""
+"""Turns other libraries' detectors into roihead's, from a live model or from a config.
+
+Each library's reader makes a `Description`, and `builder.build` makes the detector from it.
+"""
 
 from typing import Any
 
@@ -6,15 +9,20 @@ from torch import nn
 
 from ..detector import Detector
 
+_LIBRARIES = ("torchvision", "detectron2", "mmdet")
+
 
 def library_of(model: object) -> str | None:
-    """The package that the model's class comes from or derives from, if it is one that `convert` knows."""
-    packages = [base.__module__.split(".")[0] for base in type(model).__mro__]
-    return next((package for package in packages if package in ("torchvision", "detectron2", "mmdet")), None)
+    """Returns the package that the model's class comes from or derives from, if `convert` knows that package."""
+    for base in type(model).__mro__:
+        package = base.__module__.split(".")[0]
+        if package in _LIBRARIES:
+            return package
+    return None
 
 
 def convert(model: nn.Module, config: Any = None) -> Detector:
-    """A new module with the call and the results of a torchvision R-CNN, on roihead's ops.
+    """Returns a new module with the call and the results of a torchvision R-CNN, on roihead's ops.
 
     It holds copies of the model's backbone and layers, so the model stays as it was. Scripted, it returns
     (losses, detections), as torchvision's does. Raises TypeError or ValueError that names what it cannot convert.
@@ -30,15 +38,21 @@ def convert(model: nn.Module, config: Any = None) -> Detector:
             f"convert takes an eager torchvision R-CNN, or one of detectron2 or MMDetection, "
             f"but got a {type(model).__name__}"
         )
+    # The readers are imported on first use, since they need torchvision, which is optional.
     if library == "torchvision":
         if config is not None:
             raise ValueError("a torchvision model holds all of its settings, so convert takes no config with it")
         from .torchvision import from_torchvision
 
         return from_torchvision(model)
-    from .detectron2 import live as detectron2
-    from .mmdetection import live as mmdetection
 
-    source = detectron2 if library == "detectron2" else mmdetection
-    detector: Detector = source.from_model(model, getattr(model, "cfg", None) if config is None else config)
-    return detector
+    if config is None:
+        config = getattr(model, "cfg", None)
+    if library == "detectron2":
+        from .detectron2.live import from_detectron2
+
+        return from_detectron2(model, config)
+
+    from .mmdetection.live import from_mmdetection
+
+    return from_mmdetection(model, config)

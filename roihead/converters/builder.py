@@ -1,7 +1,6 @@
-"""Makes the detector of a description, with random weights, and says what its library calls them."""
+"""Builds the detector that a description describes. Layers that are not a live model's get random weights."""
 
 import functools
-import re
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
@@ -11,140 +10,229 @@ from torch import Tensor, nn
 from ..detector import Detector, RegionProposals
 from ..detector.necks import WithNecks
 from ..detector.precomputed_proposals import GivenProposals
-from ..head import CascadeStage, KeypointPredictor, MaskPredictor, RoIHead
+from ..head import CascadeStage, MaskPredictor, RoIHead
 from ..head.branches.hybrid import MaskChain
-from ..head.layers import PLAIN, ConvBlock
-from .description import Description, Head, Masks, Proposer, Rename
+from ..head.layers import PLAIN
+from .description import (
+    BoxStageSpec,
+    Description,
+    ExistingBackbone,
+    ExistingMaskLayers,
+    HeadSpec,
+    MaskChainSpec,
+    MaskSpec,
+    RpnSpec,
+)
 
 
 def build(description: Description) -> Detector:
-    backbone, proposer, head = (
-        WithNecks(description.backbone(), description.necks),
-        description.proposer,
-        description.head,
-    )
-    if len(head.strides) > len(backbone.channels):
-        raise ValueError(f"the head pools {len(head.strides)} maps, but the backbone gives {len(backbone.channels)}")
-    proposes_oriented = not isinstance(proposer, int) and "coder" in proposer.options
-    if proposes_oriented != (head.stages[0].coder is not None) or (proposes_oriented and head.stages[1:]):
-        raise ValueError("oriented boxes need both an oriented RPN and an oriented head of one stage")
-    rpn: Any = GivenProposals(proposer) if isinstance(proposer, int) else _rpn(proposer, backbone.channels)
-    detector = Detector(description.transform, backbone, rpn, _head(head, backbone.channels[head.level]))
-    weights = description.loss_weights | head.loss_weights
-    detector.loss_weights = tuple((name, float(weight)) for name, weight in weights.items() if weight != 1)
+    """Returns the described detector, in training mode."""
+    if isinstance(description.backbone, ExistingBackbone):
+        backbone = description.backbone.module
+        channels = description.backbone.channels
+    else:
+        backbone = WithNecks(description.backbone.body(), description.backbone.necks)
+        channels = backbone.channels
+    _check_parts_fit(description, num_maps=len(channels))
+
+    rpn: nn.Module
+    if isinstance(description.rpn, RpnSpec):
+        rpn = _build_rpn(description.rpn, channels)
+        loss_weights = description.rpn.loss_weights | description.head.loss_weights
+    else:
+        rpn = GivenProposals(description.rpn.max_proposals)
+        loss_weights = description.head.loss_weights
+    head = _build_head(description.head, channels[description.head.pooled_level])
+
+    detector = Detector(description.transform, backbone, rpn, head)
+    detector.loss_weights = tuple((name, float(weight)) for name, weight in loss_weights.items() if weight != 1)
     if description.unfollowed:
         detector.advice = f"training does not follow these settings of the config: {', '.join(description.unfollowed)}"
     return detector
 
 
-def stored_keys(detector: Detector, renames: Sequence[Rename]) -> dict[str, str]:
-    """The library's key for each of ours.
+def _check_parts_fit(description: Description, num_maps: int) -> None:
+    rpn = description.rpn
+    head = description.head
+    if len(head.strides) > num_maps:
+        raise ValueError(f"the head pools {len(head.strides)} maps, but the backbone gives {num_maps}")
 
-    The renames get a shared layer's first path, with a block's layers named conv and bn, and gn for a GroupNorm's bn.
-    """
-    paths = {module: path for path, module in detector.named_modules()}
-    for block in (module for module in paths if isinstance(module, ConvBlock)):
-        paths |= {layer: f"{paths[block]}.{'conv' if isinstance(layer, nn.Conv2d) else 'bn'}" for layer in block}
-    keys = {}
-    for key in detector.state_dict():
-        path, _, tensor = key.rpartition(".")
-        path = paths[layer := detector.get_submodule(path)].replace("_head.own", "_head")
-        path = re.sub(r"\bbn(\d*)$", r"gn\1", path) if isinstance(layer, nn.GroupNorm) else path
-        keys[key] = renamed(f"{path}.{tensor}", renames)
-    return keys
+    rpn_is_rotated = isinstance(rpn, RpnSpec) and rpn.rotated_coder is not None
+    head_is_rotated = head.stages[0].rotated_coder is not None
+    if rpn_is_rotated != head_is_rotated or (head_is_rotated and len(head.stages) > 1):
+        raise ValueError("oriented boxes need both an oriented RPN and an oriented head of one stage")
+
+    if isinstance(rpn, RpnSpec) and any(level >= num_maps for level in rpn.levels):
+        raise ValueError(f"the RPN has anchors for {len(rpn.levels)} maps, but the backbone gives {num_maps}")
 
 
-def renamed(key: str, renames: Sequence[Rename]) -> str:
-    for pattern, replacement in renames:
-        key = re.sub(pattern, replacement, key)
-    return key
+class _RpnLayers(nn.Module):
+    """Hidden convolutions, and then the objectness and the box deltas of each anchor."""
 
-
-class _ProposalLayers(nn.Module):
-    def __init__(self, widths: Sequence[int], anchors: int, deltas: int) -> None:
+    def __init__(self, in_channels: int, hidden_widths: Sequence[int], num_anchors: int, num_deltas: int) -> None:
         super().__init__()
-        self.convs = PLAIN.blocks(widths[0], widths[1:])
-        self.objectness = nn.Conv2d(widths[-1], anchors, 1)
-        self.deltas = nn.Conv2d(widths[-1], deltas * anchors, 1)
+        widths = [in_channels]
+        for width in hidden_widths:
+            widths.append(width if width > 0 else widths[-1])
+        self.convs = PLAIN.blocks(in_channels, widths[1:])
+        self.objectness = nn.Conv2d(widths[-1], num_anchors, 1)
+        self.deltas = nn.Conv2d(widths[-1], num_deltas * num_anchors, 1)
 
     def forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         hidden = [self.convs(level) for level in features]
         return [self.objectness(level) for level in hidden], [self.deltas(level) for level in hidden]
 
 
-def _rpn(proposer: Proposer, channels: Sequence[int]) -> RegionProposals:
-    if max(proposer.levels) >= len(channels):
-        raise ValueError(f"the RPN has anchors for {len(proposer.levels)} maps, but the backbone gives {len(channels)}")
-    widths = [channels[proposer.levels[0]]]
-    for width in proposer.widths:
-        widths.append(width if width > 0 else widths[-1])
-    layers = _ProposalLayers(widths, len(proposer.cell_anchors[0]), getattr(proposer.options.get("coder"), "width", 4))
-    return RegionProposals(layers, proposer.cell_anchors, levels=proposer.levels, **proposer.options)
-
-
-def _mask_layers(masks: Masks, channels: int, votes: bool = True) -> tuple[nn.Module, Any]:
-    if masks.is_residual:
-        layers = masks.style.residual_blocks(channels, len(masks.widths))
+def _build_rpn(spec: RpnSpec, channels: Sequence[int]) -> RegionProposals:
+    if isinstance(spec.layers, nn.Module):
+        layers = spec.layers
     else:
-        layers = masks.style.blocks(channels, masks.widths, masks.size)
-    predictor = MaskPredictor([channels, *masks.widths][-1], masks.count, masks.last_width)
-    if masks.logits:
-        predictor[2] = masks.logits(masks.last_width, masks.count)
-    return layers, predictor if votes else None
+        num_deltas = 4 if spec.rotated_coder is None else spec.rotated_coder.width
+        layers = _RpnLayers(channels[spec.levels[0]], spec.layers, len(spec.cell_anchors[0]), num_deltas)
+    return RegionProposals(
+        layers,
+        spec.cell_anchors,
+        sampler=spec.sampler,
+        top_per_level=spec.top_per_level,
+        max_proposals=spec.max_proposals,
+        nms_thresh=spec.nms_thresh,
+        score_thresh=spec.score_thresh,
+        preset=spec.preset,
+        strides=spec.strides,
+        levels=spec.levels,
+        regression_loss=spec.regression_loss,
+        coder=spec.rotated_coder,
+        angles=spec.angles,
+    )
 
 
-def _head(head: Head, channels: int) -> RoIHead:
-    shared = head.shared and head.shared(channels)
-    width, first, box_pool = shared.channels if shared else channels, head.stages[0], head.box_pool(channels)
+def _build_head(spec: HeadSpec, channels: int) -> RoIHead:
+    shared_layers = None
+    roi_channels = channels
+    if spec.shared_layers is not None:
+        shared_layers = spec.shared_layers(channels)
+        roi_channels = shared_layers.channels
 
-    def after_shared(layers: nn.Module) -> nn.Module:
-        return nn.Sequential(OrderedDict(shared=shared, own=layers)) if shared else layers
+    box_pool = spec.box_pool(channels)
+    box_heads = [stage.layers(roi_channels) for stage in spec.stages]
+    predictors = [_build_predictor(stage, box_head) for stage, box_head in zip(spec.stages, box_heads, strict=True)]
+    branches = {name: make_branch(channels) for name, make_branch in spec.branches.items()}
+    first_stage = spec.stages[0]
 
-    box_heads = [stage.layers(width) for stage in head.stages]
-    predictors = [stage.predictor(own.out_features) for stage, own in zip(head.stages, box_heads, strict=True)]
-    parts: dict[str, Any] = {"branches": {name: branch(channels) for name, branch in head.branches.items()}}
-    if head.mask_pool:
-        if chain := head.mask_chain:
-            links = [functools.partial(_mask_layers, x, votes=head.chain_votes or x is chain[-1]) for x in chain]
-            layers, predictor = MaskChain(width, links, chain[0].style), nn.Identity()
-        else:
-            assert first.masks is not None
-            layers, predictor = _mask_layers(first.masks, width)  # type: ignore[assignment]
-        pool = head.mask_pool(channels)
-        pool = head.mask_relay(pool, box_pool, box_heads[-1]) if head.mask_relay else pool
-        parts |= {"mask_pool": pool, "mask_head": after_shared(layers), "mask_predictor": predictor}
-    if head.keypoints:
-        pool, widths, count = head.keypoints
-        parts |= {"keypoint_pool": pool(channels), "keypoint_head": PLAIN.blocks(channels, widths)}
-        parts |= {"keypoint_predictor": KeypointPredictor(widths[-1], count)}
+    mask_pool = None
+    mask_head = None
+    mask_predictor = None
+    if spec.mask_pool is not None:
+        assert first_stage.masks is not None
+        mask_head, mask_predictor = _build_mask_layers(first_stage.masks, roi_channels)
+        mask_head = _after_shared_layers(shared_layers, mask_head)
+        mask_pool = spec.mask_pool(channels)
+        if spec.mask_relay is not None:
+            mask_pool = spec.mask_relay(mask_pool, box_pool, box_heads[-1])
+
+    keypoint_pool = None
+    keypoint_head = None
+    keypoint_predictor = None
+    if spec.keypoints is not None:
+        keypoint_pool = spec.keypoints.pool(channels)
+        keypoint_head = spec.keypoints.head(channels)
+        keypoint_predictor = spec.keypoints.predictor(channels)
+
     cascade = [
-        CascadeStage(
-            box_heads[index],
-            predictors[index],
-            stage.iou,
-            stage.preset.coder_weights,
-            loss_weight=stage.weight,
-            mask_layers=nn.Sequential(*_mask_layers(stage.masks, width)) if stage.masks else None,
-            preset=stage.preset,
-            classifier=stage.classifier,
-            regression_loss=stage.regression_loss,
-        )
-        for index, stage in list(enumerate(head.stages))[1:]
+        _build_cascade_stage(spec.stages[index], box_heads[index], predictors[index], roi_channels)
+        for index in range(1, len(spec.stages))
     ]
-    built = RoIHead(
+    head = RoIHead(
         channels,
-        head.classes + 1,
-        head.strides,
+        spec.num_classes + 1,
+        spec.strides,
         box_pool=box_pool,
-        box_head=after_shared(box_heads[0]),
+        box_head=_after_shared_layers(shared_layers, box_heads[0]),
         box_predictor=predictors[0],
         cascade=cascade,
-        preset=first.preset,
-        coder=first.coder,
-        classifier=first.classifier,
-        regression_loss=first.regression_loss,
-        **parts,
-        **head.options,
+        mask_pool=mask_pool,
+        mask_head=mask_head,
+        mask_predictor=mask_predictor,
+        keypoint_pool=keypoint_pool,
+        keypoint_head=keypoint_head,
+        keypoint_predictor=keypoint_predictor,
+        branches=branches,
+        preset=first_stage.preset,
+        coder=first_stage.rotated_coder,
+        classifier=first_stage.classifier,
+        regression_loss=first_stage.regression_loss,
+        sampler=spec.sampler,
+        score_thresh=spec.postprocessing.score_thresh,
+        nms_thresh=spec.postprocessing.nms_thresh,
+        detections_per_img=spec.postprocessing.detections_per_img,
+        nms_across_classes=spec.postprocessing.nms_across_classes,
+        suppression=spec.postprocessing.suppression,
     )
-    built.mask_threshold = head.mask_threshold
-    return built
+    head.mask_threshold = spec.postprocessing.mask_threshold
+    return head
+
+
+def _after_shared_layers(shared_layers: nn.Module | None, layers: nn.Module) -> nn.Module:
+    if shared_layers is None:
+        return layers
+    # These two names are in the state-dict keys of stored checkpoints.
+    return nn.Sequential(OrderedDict(shared=shared_layers, own=layers))
+
+
+def _build_predictor(stage: BoxStageSpec, box_head: Any) -> nn.Module:
+    if isinstance(stage.predictor, nn.Module):
+        return stage.predictor
+    predictor: nn.Module = stage.predictor(box_head.out_features)
+    return predictor
+
+
+def _build_cascade_stage(stage: BoxStageSpec, box_head: nn.Module, predictor: nn.Module, channels: int) -> CascadeStage:
+    mask_layers = None
+    if stage.masks is not None:
+        mask_head, mask_predictor = _build_mask_layers(stage.masks, channels)
+        # A live model's layers are one module, and keep their keys without an index.
+        is_one_module = isinstance(mask_head, nn.Identity)
+        mask_layers = mask_predictor if is_one_module else nn.Sequential(mask_head, mask_predictor)
+    return CascadeStage(
+        box_head,
+        predictor,
+        stage.foreground_iou,
+        stage.preset.coder_weights,
+        loss_weight=stage.loss_weight,
+        mask_layers=mask_layers,
+        preset=stage.preset,
+        classifier=stage.classifier,
+        regression_loss=stage.regression_loss,
+    )
+
+
+def _build_mask_layers(
+    spec: MaskSpec | ExistingMaskLayers | MaskChainSpec, channels: int
+) -> tuple[nn.Module, nn.Module]:
+    """Returns the mask head and the mask predictor."""
+    if isinstance(spec, ExistingMaskLayers):
+        return spec.head, spec.predictor
+    if isinstance(spec, MaskChainSpec):
+        return _build_mask_chain(spec, channels), nn.Identity()
+
+    if spec.is_residual:
+        head = spec.style.residual_blocks(channels, len(spec.conv_widths))
+    else:
+        head = spec.style.blocks(channels, spec.conv_widths, spec.kernel_size)
+    head_channels = spec.conv_widths[-1] if spec.conv_widths else channels
+    predictor = MaskPredictor(head_channels, spec.num_masks, spec.upsample_width)
+    if spec.logits_layer is not None:
+        predictor[-1] = spec.logits_layer(spec.upsample_width, spec.num_masks)
+    return head, predictor
+
+
+def _build_mask_chain(spec: MaskChainSpec, channels: int) -> MaskChain:
+    def build_stage(index: int, channels: int) -> tuple[nn.Module, nn.Module | None]:
+        head, predictor = _build_mask_layers(spec.stages[index], channels)
+        is_last = index == len(spec.stages) - 1
+        if spec.averages_stages or is_last:
+            return head, predictor
+        return head, None
+
+    stages = [functools.partial(build_stage, index) for index in range(len(spec.stages))]
+    return MaskChain(channels, stages, spec.stages[0].style)

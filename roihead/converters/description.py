@@ -1,9 +1,11 @@
-"""What a config describes, in no library's terms. Each library's reader makes one, and `builder.py` the model.
+"""Describes a detector in no library's terms. Each library's reader makes a description, and `builder.py` the model.
 
-A part with weights is a function that makes it, mostly a `partial` of its class. So reading a config makes no layers,
-and the class's arguments are all that a reader must know of it.
+A part with weights is described by a function that makes it, mostly a `partial` of its class, so reading a config
+makes no layers. The reader of a live model passes copies of that model's layers instead, through `existing` and the
+`Existing...` classes.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,79 +13,171 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..detector import Transform
-from ..head import BoxCoder, Classifier
+from ..head import BoxCoder, Classifier, Sampler
 from ..head.layers import PLAIN, Style
 from ..ops import Preset
 
-Part = Callable[[int], Any]  # makes a module for the channels, or the features, that it gets
-Rename = tuple[str, Any]  # the arguments of `re.sub`, from a key of ours towards the library's
+# Makes a module from the number of its input channels or features.
+ModuleFactory = Callable[[int], Any]
+# Makes a neck from the channels of its input maps.
+NeckFactory = Callable[[list[int]], Any]
+# The pattern and the replacement of `re.sub`, which take a state-dict key of ours towards the library's.
+Rename = tuple[str, str | Callable[[re.Match[str]], str]]
+
+
+def existing(module: nn.Module) -> ModuleFactory:
+    """Returns a factory that gives `module` for any number of channels."""
+    return lambda _channels: module
 
 
 @dataclass
-class Proposer:
-    """An RPN."""
+class BackboneSpec:
+    """A body and its necks. Each has the attribute `channels`, which lists those of its output maps."""
 
-    widths: Sequence[int]  # of its hidden layers. -1 is that of the one before
+    body: Callable[[], nn.Module]
+    necks: Sequence[NeckFactory] = ()
+
+
+@dataclass
+class ExistingBackbone:
+    """A live model's backbone with its necks, and the channels of its output maps."""
+
+    module: nn.Module
+    channels: Sequence[int]
+
+
+@dataclass
+class RpnSpec:
+    """A region proposal network. Fields without a comment are arguments of `RegionProposals`."""
+
+    # A live model's layers, or the widths of the hidden convolutions. A width of -1 repeats the one before.
+    layers: nn.Module | Sequence[int]
     cell_anchors: Sequence[Tensor]
-    levels: Sequence[int]
-    options: dict[str, Any]  # the other arguments of `RegionProposals`
-
-
-@dataclass
-class Masks:
-    """Convolutions, one that doubles the size, and one that gives the logits."""
-
-    widths: Sequence[int]
-    last_width: int
-    count: int  # of masks: one for each class, or 1
-    style: Style = PLAIN
-    size: int = 3
-    is_residual: bool = False
-    logits: Callable[[int, int], nn.Module] | None = None  # in place of a plain convolution
-
-
-@dataclass
-class BoxStage:
-    layers: Part  # which has `out_features`
-    predictor: Part
+    sampler: Sampler
+    top_per_level: tuple[int, int]
+    max_proposals: tuple[int, int]
+    nms_thresh: float
     preset: Preset
-    iou: float = 0.5  # of a later stage's foreground
+    score_thresh: float = 0.0
+    strides: Sequence[int] = ()
+    levels: Sequence[int] = ()
+    regression_loss: nn.Module | None = None
+    angles: Sequence[float] = ()
+    rotated_coder: Any = None  # for rotated proposals
+    loss_weights: dict[str, float] = field(default_factory=dict)  # by the name of the loss
+
+
+@dataclass
+class PrecomputedProposals:
+    """Takes the place of the RPN in a Fast R-CNN."""
+
+    max_proposals: int  # per image
+
+
+@dataclass
+class MaskSpec:
+    """A mask head: convolutions, a transposed one that doubles the size, and one that gives the logits."""
+
+    conv_widths: Sequence[int]
+    upsample_width: int
+    num_masks: int  # one for each class, or 1
+    style: Style = PLAIN
+    kernel_size: int = 3
+    is_residual: bool = False
+    logits_layer: Callable[[int, int], nn.Module] | None = None  # in place of a plain convolution
+
+
+@dataclass
+class ExistingMaskLayers:
+    """A live model's mask head and predictor. Either may be `nn.Identity`."""
+
+    head: nn.Module
+    predictor: nn.Module
+
+
+@dataclass
+class MaskChainSpec:
+    """The mask heads of Hybrid Task Cascade, each of which also takes the features of the one before."""
+
+    stages: Sequence[MaskSpec]
+    averages_stages: bool  # if not, only the last stage predicts a mask
+
+
+@dataclass
+class KeypointSpec:
+    """A keypoint branch. Each factory gets the channels of the pooled maps."""
+
+    pool: ModuleFactory
+    head: ModuleFactory
+    predictor: ModuleFactory
+
+
+@dataclass
+class BoxStageSpec:
+    """One box stage. A plain head has one, and a cascade several."""
+
+    layers: ModuleFactory
+    predictor: ModuleFactory | nn.Module  # a factory gets `out_features` of the layers
+    preset: Preset
     classifier: Classifier | None = None
     regression_loss: nn.Module | None = None
-    masks: Masks | None = None
-    weight: float = 1.0  # of a later stage's losses
-    coder: BoxCoder | None = None  # an oriented one
+    rotated_coder: BoxCoder | None = None
+    masks: MaskSpec | ExistingMaskLayers | MaskChainSpec | None = None
+    # The builder reads these two only for the stages after the first.
+    foreground_iou: float = 0.5
+    loss_weight: float = 1.0
 
 
 @dataclass
-class Head:
-    classes: int  # without the background
-    strides: Sequence[float]  # of the maps up to the last that it pools
-    box_pool: Part
-    stages: list[BoxStage]
-    options: dict[str, Any]  # the other arguments of `RoIHead`
-    loss_weights: dict[str, float]
-    level: int = 0  # of a map that it pools
-    shared: Part | None = None  # layers before the box head and the mask head, which have `channels`
-    mask_pool: Part | None = None
-    mask_chain: list[Masks] = field(default_factory=list)  # in place of the stages' masks
-    chain_votes: bool = False  # whether all of them give a mask, or only the last
-    mask_relay: Callable[..., nn.Module] | None = None  # from the mask pooler, the box pooler and the last box head
+class Postprocessing:
+    """How scored boxes become detections. These are arguments and attributes of `RoIHead`."""
+
+    score_thresh: float
+    nms_thresh: float
+    detections_per_img: int
+    nms_across_classes: bool = False
+    suppression: nn.Module | None = None
     mask_threshold: float = 0.5
-    keypoints: tuple[Part, Sequence[int], int] | None = None  # the pooler, the widths and the number
-    branches: dict[str, Part] = field(default_factory=dict)
+
+
+@dataclass
+class HeadSpec:
+    """An RoI head."""
+
+    num_classes: int  # without the background
+    strides: Sequence[float]  # of the backbone's maps, up to the last that the head pools
+    box_pool: ModuleFactory
+    sampler: Sampler
+    postprocessing: Postprocessing
+    pooled_level: int = 0  # the index of any map that the head pools, which tells its input channels
+    stages: list[BoxStageSpec] = field(default_factory=list)
+    loss_weights: dict[str, float] = field(default_factory=dict)  # by the name of the loss
+    # The layers of a C4 model that come before both the box head and the mask head. They have `channels`.
+    shared_layers: ModuleFactory | None = None
+    mask_pool: ModuleFactory | None = None
+    # SCNet's feature relay. It makes the final mask pooler from the mask pooler, box pooler and last box head.
+    mask_relay: Callable[[Any, Any, Any], nn.Module] | None = None
+    keypoints: KeypointSpec | None = None
+    branches: dict[str, ModuleFactory] = field(default_factory=dict)
+
+
+@dataclass
+class CheckpointKeys:
+    """How the library's checkpoints name the tensors of the model."""
+
+    renames: Sequence[Rename] = ()
+    unused: str = "(?!)"  # a pattern for keys that change no detection and that our model lacks. By default, none
+    older_release_renames: Sequence[Rename] = ()  # from the library's older keys to its present ones
+    implied: dict[str, Tensor] = field(default_factory=dict)  # values of the config that a checkpoint may repeat
 
 
 @dataclass
 class Description:
+    """A whole two-stage detector."""
+
     transform: Transform
-    backbone: Callable[[], nn.Module]
-    necks: Sequence[Callable[[list[int]], nn.Module]]
-    proposer: Proposer | int  # or how many precomputed proposals an image may have
-    head: Head
-    loss_weights: dict[str, float]  # the RPN's
-    renames: Sequence[Rename]
-    unused: str  # a pattern for the library's keys that change no detection, and that the model lacks
-    unfollowed: Sequence[str]  # the config's keys that training does not follow
-    updates: Sequence[Rename]  # from the keys of the library's older releases to its present ones
-    implied: dict[str, Tensor] = field(default_factory=dict)  # a checkpoint may repeat these values of the config
+    backbone: BackboneSpec | ExistingBackbone
+    rpn: RpnSpec | PrecomputedProposals
+    head: HeadSpec
+    unfollowed: Sequence[str] = ()  # the settings that training in roihead does not follow
+    checkpoint_keys: CheckpointKeys = field(default_factory=CheckpointKeys)

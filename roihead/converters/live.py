@@ -1,4 +1,4 @@
-"""What converting a live model takes, whatever its library."""
+"""The checks and the last steps of converting a live model, whatever its library."""
 
 import inspect
 import warnings
@@ -9,39 +9,60 @@ from torch import nn
 
 from ..detector import Detector
 
-# What only sets values is free to differ, since the values are read.
-_SETTERS = {"__init__", "__repr__", "extra_repr", "generate_anchors"}
+# A subclass may override these, since they only set values that the converters read from the instance.
+_OVERRIDABLE_METHODS = {"__init__", "__repr__", "extra_repr", "generate_anchors"}
 
 
-def require_stock(part: Any, path: str, stock: type, methods: Collection[str] | None = None) -> None:
-    """Refuses a part that our code replaces, if it has behaviour of its own in `methods`: by default, in any."""
-    if not isinstance(part, stock):
-        library = stock.__module__.split(".")[0]
-        raise TypeError(f"cannot convert {path}: it is a {type(part).__name__}, not {library}'s {stock.__name__}")
+def require_builtin(part: Any, path: str, builtin: type, methods: Collection[str] | None = None) -> None:
+    """Checks that a part which roihead's code replaces behaves as the library's class `builtin` does.
+
+    Args:
+        path: names the part in the error.
+        methods: those that the part must not override. By default all that `builtin` defines.
+    """
+    if not isinstance(part, builtin):
+        library = builtin.__module__.split(".")[0]
+        raise TypeError(f"cannot convert {path}: it is a {type(part).__name__}, not {library}'s {builtin.__name__}")
     if methods is None:
-        methods = [name for name, value in vars(stock).items() if inspect.isfunction(value) and name not in _SETTERS]
+        functions = [name for name, value in vars(builtin).items() if inspect.isfunction(value)]
+        methods = [name for name in functions if name not in _OVERRIDABLE_METHODS]
     for name in methods:
-        if inspect.getattr_static(part, name, None) is not inspect.getattr_static(stock, name, None):
-            raise ValueError(f"cannot convert {path}: {type(part).__name__} overrides {stock.__name__}.{name}")
+        if inspect.getattr_static(part, name, None) is not inspect.getattr_static(builtin, name, None):
+            raise ValueError(f"cannot convert {path}: {type(part).__name__} overrides {builtin.__name__}.{name}")
     if isinstance(part, nn.Module) and (part._forward_hooks or part._forward_pre_hooks):
         raise ValueError(f"cannot convert {path}: it has forward hooks, which would not run")
 
 
-def take_mode(detector: Detector, training: bool, copies: Iterable[nn.Module]) -> Detector:
-    """Sets the mode of our own modules. The copied layers keep theirs, such as that of a frozen BatchNorm."""
-    for module in set(detector.modules()) - {module for layer in copies for module in layer.modules()}:
-        module.training = training
-    return detector
+def require_one_of(part: Any, path: str, builtins: Iterable[type], methods: Collection[str] | None = None) -> type:
+    """Applies `require_builtin` with the first of `builtins` that the part is an instance of, and returns that class.
+
+    A subclass must come before its base. A part that is none of them is refused with the name of the last.
+    """
+    for builtin in builtins:
+        if isinstance(part, builtin):
+            break
+    require_builtin(part, path, builtin, methods)
+    return builtin
 
 
 def require_all_weights(model: nn.Module, detector: Detector) -> None:
-    """`detector` is made of the parts of `model`."""
+    """Checks that `detector`, which is made of the layers of `model`, holds every parameter of it."""
     used = {id(parameter) for parameter in detector.parameters()}
-    if lost := [name for name, parameter in model.named_parameters() if id(parameter) not in used]:
-        raise ValueError(f"cannot convert this model: it has weights that no R-CNN part uses, such as {lost[0]}")
+    for name, parameter in model.named_parameters():
+        if id(parameter) not in used:
+            raise ValueError(f"cannot convert this model: it has weights that no R-CNN part uses, such as {name}")
 
 
-def assume_usual_sizes() -> None:
+def set_mode(detector: Detector, training: bool, copied_layers: Iterable[nn.Module]) -> None:
+    """Sets the mode of roihead's own modules. The copied layers keep theirs, such as that of a frozen BatchNorm."""
+    copied = {module for layer in copied_layers for module in layer.modules()}
+    for module in detector.modules():
+        if module not in copied:
+            module.training = training
+
+
+def warn_of_default_sizes() -> None:
+    """Warns the caller of `convert` that the model's resize rule is unknown."""
     warnings.warn(
         "this model does not hold its resize rule, so images get a shorter side of 800 and a longer one of at most "
         "1333. Pass the config to convert, or set the result's transform.min_size and max_size",

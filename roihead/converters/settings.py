@@ -1,19 +1,22 @@
 """Reads another library's config so that no key goes unnoticed, and every refusal names its key."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 _T = TypeVar("_T")
-_REQUIRED: Any = object()
-_UNKNOWN = "roihead does not know that key. If it cannot change a detection, vouch for it with --ignore"
+_REQUIRED: Any = object()  # the default of a key that has none
+_UNKNOWN_KEY = "roihead does not know that key. If it cannot change a detection, skip it with --ignore"
+_MAX_SHOWN_CHARACTERS = 80  # of a value in a message
+_MAX_INT = 1 << 20
+_POSITIVE = 1e-9  # a minimum that excludes 0
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 
 class UnsupportedSetting(ValueError):
-    """`reasons` has a sentence for each key."""
+    """Raised for settings that roihead cannot follow. `reasons` has a sentence for each key."""
 
     def __init__(self, reasons: Mapping[str, str]) -> None:
         super().__init__("\n".join(reasons.values()))
@@ -21,192 +24,265 @@ class UnsupportedSetting(ValueError):
 
 
 @dataclass
-class _Notes:
-    gathers: bool
-    read: set[Path] = field(default_factory=set)
+class _Log:
+    """What has happened to the keys of one config. All of its sections share this."""
+
+    collect_errors: bool
+    read: set[KeyPath] = field(default_factory=set)
     refused: dict[str, str] = field(default_factory=dict)
     unfollowed: list[str] = field(default_factory=list)
 
 
 class Settings:
-    """A section of nested dicts and lists. A key may have dots, and "" is the section itself. None counts as absent.
+    """A section of a config, which is made of nested dicts and lists.
 
-    With `gathers`, a refused value gives way to its default where it has one, and `finish` names all such keys at once.
+    A key may have dots, and the key "" is the section itself. A value of None counts as absent. Each `get` method marks
+    its key as read, and `check_all_read` refuses the keys that were not.
+
+    Args:
+        path: where the section is, for messages.
+        collect_errors: lets reading go on with the default of a refused key, so that `finish` can name all at once.
     """
 
-    def __init__(self, values: Any, path: Path = (), gathers: bool = False) -> None:
-        self._values, self._path, self._notes, self._of_training = values, path, _Notes(gathers), False
+    def __init__(self, values: Any, path: KeyPath = (), collect_errors: bool = False) -> None:
+        self._values = values
+        self._path = path
+        self._log = _Log(collect_errors)
+        self._is_training = False
+
+    # Finding sections. None of these marks a key as read.
 
     def __getitem__(self, key: str | int) -> "Settings":
         section = self
-        for name in filter(None, str(key).split(".")):
+        for name in _split(str(key)):
             if not isinstance(section._values, Mapping | list | tuple | None):
-                section._instead("", "it must be a section", None)
+                section._refuse_or_default("", "it must be a section", None)
             section = section._child(name)
         return section
 
-    def _child(self, name: str) -> "Settings":
-        child = Settings(self._children().get(name), (*self._path, name))
-        child._notes, child._of_training = self._notes, self._of_training
-        return child
-
-    def of_training(self, key: str = "") -> "Settings":
-        """That section, in which nothing is refused. What would be is noted as not followed."""
-        section = Settings(self[key]._values, self[key]._path)
-        section._notes, section._of_training = self._notes, True
-        return section
-
     def __contains__(self, key: str) -> bool:
-        return self[key]._values is not None
+        return self[key].is_present
 
     @property
-    def is_given(self) -> bool:
+    def is_present(self) -> bool:
         return self._values is not None
 
     def peek(self) -> Any:
-        """The value, without marking it as read."""
+        """Returns the section's value without marking it as read."""
         return _as_lists(self._values)
+
+    def sections(self, key: str) -> list["Settings"]:
+        """Returns the sections in the list at `key`, or the single section that stands in place of a list."""
+        section = self[key]
+        if isinstance(section._values, list | tuple) and section._values:
+            return [section[index] for index in range(len(section._values))]
+        return [section]
+
+    def training_section(self, key: str = "") -> "Settings":
+        """Returns a section that only affects training. What it would refuse, it notes as unfollowed instead."""
+        plain = self[key]
+        section = self._make_section(plain._values, plain._path)
+        section._is_training = True
+        return section
+
+    def attach(self, path: str, values: Any) -> "Settings":
+        """Returns a section for values from outside the config, such as a live module's, that shares this log."""
+        return self._make_section(values, tuple(_split(path)))
+
+    def first_present(self, *keys: str) -> str:
+        """Returns the key in use, among the names that different releases have for one setting.
+
+        If several are present, their values must agree. If none is, it returns the first.
+        """
+        present = [key for key in keys if key in self]
+        if not present:
+            return keys[0]
+        for key in present[1:]:
+            self.get_choice(key, None, [self.get(present[0])])
+        return present[0]
+
+    # Reading values. A key without a default is required.
+
+    def get(self, key: str, default: Any = _REQUIRED) -> Any:
+        """Returns the value unchecked, with its tuples as lists."""
+        self.skip(key)
+        if key in self:
+            return self[key].peek()
+        if default is _REQUIRED:
+            self.refuse(key, "it is needed")
+        return _as_lists(default)
+
+    def get_choice(self, key: str, default: Any, options: Collection[_T]) -> _T:
+        """Returns the value, which must be one of `options`. `default` is the library's, and need not be among them."""
+        value: _T = self.get(key, default)
+        if value in list(options):
+            return value
+        reason = f"roihead supports only {' or '.join(map(repr, options))}"
+        if key not in self and default is not None:
+            reason = f"that means {default!r}, and {reason}"
+        fallback = default if _as_lists(default) in list(options) else _REQUIRED
+        value = self._refuse_or_default(key, reason, fallback)
+        return value
+
+    def get_bool(self, key: str, default: bool) -> bool:
+        return bool(self.get_choice(key, default, [True, False]))
+
+    def get_float(self, key: str, default: Any = _REQUIRED, *, minimum: float = 0, maximum: float = math.inf) -> float:
+        value = self.get(key, default)
+        if not _is_number_within(value, minimum, maximum):
+            value = self._refuse_or_default(key, f"it must be a number {_describe_range(minimum, maximum)}", default)
+        return float(value)
+
+    def get_int(self, key: str, default: Any = _REQUIRED, *, minimum: int = 1, maximum: int = _MAX_INT) -> int:
+        value = self.get(key, default)
+        if not _is_number_within(value, minimum, maximum) or value != int(value):
+            value = self._refuse_or_default(key, f"it must be an integer {_describe_range(minimum, maximum)}", default)
+        return int(value)
+
+    def get_floats(
+        self, key: str, default: Any = _REQUIRED, *, length: int | None = None, minimum: float = _POSITIVE
+    ) -> list[float]:
+        """Returns a list of numbers. Without a `length`, it may be empty only if the default is."""
+        values = self.get(key, default)
+        if not isinstance(values, list):
+            has_valid_length = False
+        elif length:
+            has_valid_length = len(values) == length
+        else:
+            has_valid_length = len(values) > 0 or default == []
+
+        if not has_valid_length or not all(_is_number_within(value, minimum, math.inf) for value in values):
+            numbers = "positive numbers" if minimum > 0 else "numbers"
+            fallback = default if key in self else _REQUIRED
+            values = self._refuse_or_default(key, f"it must be a list of {length or 'some'} {numbers}", fallback)
+        return [float(value) for value in values]
+
+    def get_ints(self, key: str, default: Any = _REQUIRED, *, length: int | None = None, minimum: int = 1) -> list[int]:
+        values = self.get_floats(key, default, length=length, minimum=minimum)
+        if not all(value.is_integer() for value in values):
+            self.refuse(key, "it must hold integers")
+        return [int(value) for value in values]
+
+    # Keys whose values roihead does not use.
+
+    def require_default(self, key: str, default: Any) -> None:
+        """Checks that the key is absent or has the library's default, which is all that roihead supports."""
+        self.get_choice(key, default, [_as_lists(default)])
+
+    def require_defaults(self, **defaults: Any) -> None:
+        """Applies `require_default` to each keyword."""
+        for key, default in defaults.items():
+            self.require_default(key, default)
+
+    def skip(self, *keys: str) -> None:
+        """Marks keys as read, with all that is below them, because they cannot change a detection."""
+        for key in keys:
+            self._log.read.add((*self._path, *_split(key)))
+
+    def note_unfollowed(self, *keys: str, unless: Any = None) -> None:
+        """Notes settings that training in roihead does not follow, unless they are absent or equal `unless`."""
+        for key in keys:
+            if self.get(key, None) not in (None, unless):
+                self._log.unfollowed.append(self[key]._name)
+
+    # Refusing.
+
+    def refuse(self, key: str, reason: str) -> NoReturn:
+        """Raises the error "KEY is VALUE, but REASON"."""
+        section = self[key]
+        raise UnsupportedSetting({section._name: section._refusal(reason)})
+
+    def try_read(self, read: Callable[..., _T], *arguments: Any) -> _T | None:
+        """Returns `read(self, *arguments)`. If that refuses a key, it returns None, and `finish` raises the refusal."""
+        try:
+            return read(self, *arguments)
+        except UnsupportedSetting as error:
+            for name, reason in error.reasons.items():
+                self._log.refused.setdefault(name, reason)
+            self.skip("")
+            return None
+
+    def check_all_read(self) -> None:
+        """Refuses each key within the section that nothing has read or skipped."""
+        for section in list(self._unread_sections()):
+            section._refuse_or_default("", _UNKNOWN_KEY, None)
+
+    def finish(self) -> list[str]:
+        """Raises all the collected refusals. If there are none, returns the keys that training does not follow."""
+        if self._log.refused:
+            raise UnsupportedSetting(dict(sorted(self._log.refused.items())))
+        return sorted(set(self._log.unfollowed))
+
+    @property
+    def _name(self) -> str:
+        return ".".join(self._path)
+
+    def _make_section(self, values: Any, path: KeyPath) -> "Settings":
+        section = Settings(values, path)
+        section._log = self._log
+        section._is_training = self._is_training
+        return section
+
+    def _child(self, name: str) -> "Settings":
+        return self._make_section(self._children().get(name), (*self._path, name))
 
     def _children(self) -> dict[str, Any]:
         if isinstance(self._values, Mapping):
             return {str(name): value for name, value in self._values.items()}
-        return {str(i): item for i, item in enumerate(self._values)} if isinstance(self._values, list | tuple) else {}
+        if isinstance(self._values, list | tuple):
+            return {str(index): item for index, item in enumerate(self._values)}
+        return {}
 
-    def _refusal(self, key: str, reason: str) -> dict[str, str]:
-        section = self[key]
-        name, shown = ".".join(section._path), "missing" if section._values is None else repr(section._values)
-        return {name: f"{name} is {shown if len(shown) <= 80 else f'{shown[:77]}...'}, but {reason}"}
+    def _refusal(self, reason: str) -> str:
+        shown = repr(self._values) if self.is_present else "missing"
+        if len(shown) > _MAX_SHOWN_CHARACTERS:
+            shown = shown[: _MAX_SHOWN_CHARACTERS - 3] + "..."
+        return f"{self._name} is {shown}, but {reason}"
 
-    def refuse(self, key: str, reason: str) -> NoReturn:
-        raise UnsupportedSetting(self._refusal(key, reason))
-
-    def _instead(self, key: str, reason: str, default: Any) -> Any:
-        if default is _REQUIRED or not (self._notes.gathers or self._of_training):
+    def _refuse_or_default(self, key: str, reason: str, default: Any) -> Any:
+        """Logs a bad value and returns the default if reading may go on with that, and raises otherwise."""
+        may_go_on = self._log.collect_errors or self._is_training
+        if default is _REQUIRED or not may_go_on:
             self.refuse(key, reason)
         self.skip(key)
-        if self._of_training:
-            self._notes.unfollowed += self._refusal(key, reason)
+        section = self[key]
+        if self._is_training:
+            self._log.unfollowed.append(section._name)
         else:
-            self._notes.refused = self._refusal(key, reason) | self._notes.refused
+            self._log.refused.setdefault(section._name, section._refusal(reason))
         return _as_lists(default)
 
-    def part(self, read: Callable[..., _T], *arguments: Any) -> _T:
-        """`read(self, *arguments)`. If it cannot go on, the result is of no use, and `finish` will say why."""
-        try:
-            return read(self, *arguments)
-        except UnsupportedSetting as error:
-            self._notes.refused = error.reasons | self._notes.refused
-            self.skip("")
-            return None  # type: ignore[return-value]
-
-    def skip(self, *keys: str) -> None:
-        """Marks keys, with all that is below them, as ones that cannot change a detection."""
-        self._notes.read.update((*self._path, *filter(None, key.split("."))) for key in keys)
-
-    def not_followed(self, *keys: str, usual: Any = None) -> None:
-        """Notes settings that training here does not follow, unless they are absent or `usual`."""
-        for key in keys:
-            if self.raw(key, None) not in (None, usual):
-                self._notes.unfollowed.append(".".join(self[key]._path))
-
-    def _unread(self) -> Iterator["Settings"]:
-        path, read = self._path, self._notes.read
-        if path in read or self._values in (None, {}, [], ()) or path[-1:] == ("_scope_",):
+    def _unread_sections(self) -> Iterator["Settings"]:
+        """Yields the outermost sections of which nothing has been read."""
+        is_empty = self._values in (None, {}, [], ())
+        is_mmengine_scope = self._path[-1:] == ("_scope_",)  # which only says in which package to look types up
+        if self._path in self._log.read or is_empty or is_mmengine_scope:
             return
-        if any(other[: len(path)] == path for other in read):
-            for name in self._children():
-                yield from self._child(name)._unread()
-        else:
+        is_partly_read = any(path[: len(self._path)] == self._path for path in self._log.read)
+        if not is_partly_read:
             yield self
-
-    def check_all_read(self) -> None:
-        for section in list(self._unread()):
-            section._instead("", _UNKNOWN, None)
-
-    def finish(self) -> list[str]:
-        """Raises what was refused. Returns the keys that training does not follow."""
-        if self._notes.refused:
-            raise UnsupportedSetting(dict(sorted(self._notes.refused.items())))
-        return sorted(set(self._notes.unfollowed))
-
-    def first_of(self, *keys: str) -> str:
-        """The key in use, among the names that different versions have for one setting."""
-        given = [key for key in keys if key in self]
-        for key in given[1:]:
-            self.choice(key, None, [self.raw(given[0])])
-        return (given or keys)[0]
-
-    def sections(self, key: str) -> list["Settings"]:
-        """Those in a list, or the one that is given in place of a list."""
-        values = self[key]._values
-        is_list = isinstance(values, list | tuple) and values
-        return [self[key][index] for index in range(len(values))] if is_list else [self[key]]
-
-    def raw(self, key: str, default: Any = _REQUIRED) -> Any:
-        self.skip(key)
-        if key not in self and default is _REQUIRED:
-            self.refuse(key, "it is needed")
-        return _as_lists(self[key]._values if key in self else default)
-
-    def choice(self, key: str, default: Any, options: Collection[_T]) -> _T:
-        value: _T = self.raw(key, default)
-        if value not in list(options):
-            its_default = f"that means {default!r}, and " * (key not in self and default not in (None, _REQUIRED))
-            reason = f"{its_default}roihead supports only {' or '.join(map(repr, options))}"
-            value = self._instead(key, reason, default if _as_lists(default) in list(options) else _REQUIRED)
-        return value
-
-    def only(self, key: str, default: Any) -> None:
-        self.choice(key, default, [_as_lists(default)])
-
-    def usual(self, **defaults: Any) -> None:
-        for key, default in defaults.items():
-            self.only(key, default)
-
-    def flag(self, key: str, default: bool) -> bool:
-        return bool(self.choice(key, default, [True, False]))
-
-    def real(self, key: str, default: Any = _REQUIRED, least: float = 0, most: float = math.inf) -> float:
-        value = self.raw(key, default)
-        if not _within(value, least, most):
-            value = self._instead(key, f"it must be a number{_bounds(least, most)}", default)
-        return float(value)
-
-    def whole(self, key: str, default: Any = _REQUIRED, least: int = 1, most: int = 1 << 20) -> int:
-        value = self.raw(key, default)
-        if not _within(value, least, most) or value != int(value):
-            value = self._instead(key, f"it must be a whole number{_bounds(least, most)}", default)
-        return int(value)
-
-    def reals(self, key: str, default: Any = _REQUIRED, count: int | None = None, least: float = 1e-9) -> list[float]:
-        values = self.raw(key, default)
-        fits = isinstance(values, list) and (len(values) == count if count else values or default == [])
-        if not fits or not all(_within(value, least, math.inf) for value in values):
-            reason = f"it must be a list of {count or 'some'} {'positive ' * (least > 0)}numbers"
-            values = self._instead(key, reason, default if key in self else _REQUIRED)
-        return [float(value) for value in values]
-
-    def wholes(self, key: str, default: Any = _REQUIRED, count: int | None = None, least: int = 1) -> list[int]:
-        values = self.reals(key, default, count, least)
-        if not all(value.is_integer() for value in values):
-            self.refuse(key, "it must hold whole numbers")
-        return [int(value) for value in values]
+            return
+        for name in self._children():
+            yield from self._child(name)._unread_sections()
 
 
-def four(values: Sequence[float]) -> tuple[float, float, float, float]:
-    a, b, c, d = map(float, values)
-    return a, b, c, d
+def _split(key: str) -> list[str]:
+    return [name for name in key.split(".") if name]
 
 
 def _as_lists(value: Any) -> Any:
-    return [_as_lists(item) for item in value] if isinstance(value, list | tuple | range) else value
+    if isinstance(value, list | tuple | range):
+        return [_as_lists(item) for item in value]
+    return value
 
 
-def _within(value: Any, least: float, most: float) -> bool:
-    return (
-        isinstance(value, int | float) and not isinstance(value, bool) and least <= value <= most and value < math.inf
-    )
+def _is_number_within(value: Any, minimum: float, maximum: float) -> bool:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return minimum <= value <= maximum and value != math.inf
 
 
-def _bounds(least: float, most: float) -> str:
-    return f" from {least} to {most}" if most < math.inf else f" of at least {least}"
+def _describe_range(minimum: float, maximum: float) -> str:
+    if maximum == math.inf:
+        return f"of at least {minimum}"
+    return f"from {minimum} to {maximum}"

@@ -1,4 +1,4 @@
-"""torchvision's R-CNNs. Every setting is read from the model, and any part with behaviour of its own is refused."""
+"""Converts torchvision's R-CNNs. It reads every setting from the model, and refuses any part with custom behaviour."""
 
 import copy
 import dataclasses
@@ -11,24 +11,38 @@ from torchvision.models.detection import _utils, anchor_utils, generalized_rcnn,
 from torchvision.ops import MultiScaleRoIAlign, box_iou
 
 from .. import ops
-from ..detector import Detector, RegionProposals, Transform
-from ..head import RoIHead, Sampler
+from ..detector import Detector, Transform
+from ..head import Sampler
 from ..head.probe import dry_run, probe
 from ..ops.presets import TORCHVISION, Preset
 from ..ops.pyramid import guess_octave
-from .live import require_stock, take_mode
-from .settings import four
+from .builder import build
+from .common import as_four_floats
+from .description import (
+    BoxStageSpec,
+    Description,
+    ExistingBackbone,
+    ExistingMaskLayers,
+    HeadSpec,
+    KeypointSpec,
+    Postprocessing,
+    RpnSpec,
+    existing,
+)
+from .live import require_builtin, set_mode
 
-# The parts that our code replaces, with the class whose behaviour it reproduces.
-_REPLACED: dict[str, type] = {
-    "": generalized_rcnn.GeneralizedRCNN,
+# The parts that roihead's code replaces, each with the class whose behaviour it reproduces.
+_REPLACED_PARTS: dict[str, type] = {
     "transform": transform.GeneralizedRCNNTransform,
     "rpn": rpn.RegionProposalNetwork,
     "rpn.anchor_generator": anchor_utils.AnchorGenerator,
     "roi_heads": roi_heads.RoIHeads,
-    **{f"{stage}.box_coder": _utils.BoxCoder for stage in ("rpn", "roi_heads")},
-    **{f"{stage}.proposal_matcher": _utils.Matcher for stage in ("rpn", "roi_heads")},
-    **{f"{stage}.fg_bg_sampler": _utils.BalancedPositiveNegativeSampler for stage in ("rpn", "roi_heads")},
+    "rpn.box_coder": _utils.BoxCoder,
+    "roi_heads.box_coder": _utils.BoxCoder,
+    "rpn.proposal_matcher": _utils.Matcher,
+    "roi_heads.proposal_matcher": _utils.Matcher,
+    "rpn.fg_bg_sampler": _utils.BalancedPositiveNegativeSampler,
+    "roi_heads.fg_bg_sampler": _utils.BalancedPositiveNegativeSampler,
 }
 _REPLACED_FUNCTIONS = (
     "fastrcnn_loss",
@@ -37,11 +51,12 @@ _REPLACED_FUNCTIONS = (
     "maskrcnn_inference",
     "keypointrcnn_inference",
 )
+_DRY_RUN_SIDE = 256  # of an image that is large enough to show the backbone's strides
 
 
 @dataclasses.dataclass
-class _Pyramid:
-    """The backbone's maps, in its own order."""
+class _FeatureMaps:
+    """The backbone's output maps, in its own order."""
 
     names: list[str]
     strides: list[float]
@@ -49,26 +64,35 @@ class _Pyramid:
 
 
 def from_torchvision(model: Any) -> Detector:
+    """Returns the converted model, which has the same state dict."""
     _check_parts(model)
-    # One copy of them all keeps any parameters that they share shared.
-    layers = {name: child for name, child in model.roi_heads.named_children() if not name.endswith("_roi_pool")}
-    backbone, rpn_head, layers = copy.deepcopy((model.backbone, model.rpn.head, layers))
-    resizer = _transform(model.transform, backbone)
-    detector = Detector(
-        resizer, backbone, _rpn(model.rpn, rpn_head), _head(model.roi_heads, layers, _pyramid(backbone, resizer))
+    head_layers = {name: child for name, child in model.roi_heads.named_children() if not name.endswith("_roi_pool")}
+    # Copying them together keeps any parameters that they share shared.
+    backbone, rpn_layers, head_layers = copy.deepcopy((model.backbone, model.rpn.head, head_layers))
+    image_transform = _read_transform(model.transform, backbone)
+    maps = _find_feature_maps(backbone, image_transform)
+    description = Description(
+        image_transform,
+        ExistingBackbone(backbone, maps.channels),
+        _read_rpn(model.rpn, rpn_layers),
+        _read_head(model.roi_heads, head_layers, maps),
     )
+    detector = build(description)
 
-    if lost := sorted(model.state_dict().keys() - detector.state_dict().keys()):
-        raise ValueError(f"cannot convert this model: it has weights that no R-CNN part uses, such as {lost[0]}")
-    return take_mode(detector, model.training, [backbone, rpn_head, *layers.values()])
+    lost_keys = sorted(model.state_dict().keys() - detector.state_dict().keys())
+    if lost_keys:
+        raise ValueError(f"cannot convert this model: it has weights that no R-CNN part uses, such as {lost_keys[0]}")
+    set_mode(detector, model.training, [backbone, rpn_layers, *head_layers.values()])
+    return detector
 
 
 def _check_parts(model: Any) -> None:
-    for path, stock in _REPLACED.items():
+    require_builtin(model, "the model", generalized_rcnn.GeneralizedRCNN)
+    for path, builtin in _REPLACED_PARTS.items():
         part = model
-        for name in filter(None, path.split(".")):
+        for name in path.split("."):
             part = getattr(part, name, None)
-        require_stock(part, path or "the model", stock)
+        require_builtin(part, path, builtin)
     if model.rpn.box_similarity is not box_iou:
         raise ValueError("cannot convert rpn.box_similarity: it is not torchvision's box_iou")
     for name in _REPLACED_FUNCTIONS:
@@ -76,16 +100,18 @@ def _check_parts(model: Any) -> None:
             raise ValueError(f"cannot convert roi_heads.{name}: torchvision's function has been replaced")
 
 
-def _transform(source: Any, backbone: nn.Module) -> Transform:
-    # One mean or one std serves every channel. If both are one, the backbone's first convolution tells their count.
-    mean, std = (
-        torch.as_tensor(x, dtype=torch.float64).flatten().tolist() for x in (source.image_mean, source.image_std)
-    )
+def _read_transform(source: Any, backbone: nn.Module) -> Transform:
+    mean = torch.as_tensor(source.image_mean, dtype=torch.float64).flatten().tolist()
+    std = torch.as_tensor(source.image_std, dtype=torch.float64).flatten().tolist()
+    # A single mean or std serves every channel. If both are single, only the backbone tells how many there are.
     channels = max(len(mean), len(std))
     if channels == 1:
-        channels = next((layer.in_channels for layer in backbone.modules() if isinstance(layer, nn.Conv2d)), 3)
-    # torchvision gives a fixed size as width and height.
-    fixed_size = None if source.fixed_size is None else (int(source.fixed_size[1]), int(source.fixed_size[0]))
+        channels = _input_channels(backbone)
+
+    fixed_size = None
+    if source.fixed_size is not None:
+        width, height = source.fixed_size
+        fixed_size = (int(height), int(width))
     return Transform(
         min_size=source.min_size,
         max_size=source.max_size,
@@ -97,55 +123,79 @@ def _transform(source: Any, backbone: nn.Module) -> Transform:
     )
 
 
-def _pyramid(backbone: nn.Module, resizer: Transform) -> _Pyramid:
-    # A small image shows the strides, unless the backbone is made for one size.
-    side = resizer.max_size if resizer.min_size == [resizer.max_size] else 256
-    multiple = resizer.size_multiple
-    height, width = (math.ceil(size / multiple) * multiple for size in resizer.fixed_size or (side, side))
-    maps = dry_run(backbone, torch.zeros(1, len(resizer.image_mean), height, width, dtype=torch.float32, device="cpu"))
-    maps = {"0": maps} if isinstance(maps, Tensor) else maps
-    strides = [2.0 ** guess_octave(level.size(2), height) for level in maps.values()]
-    return _Pyramid(list(maps), strides, [level.size(1) for level in maps.values()])
+def _input_channels(backbone: nn.Module) -> int:
+    """Returns the input channels of the backbone's first convolution, or 3 if it has none."""
+    for layer in backbone.modules():
+        if isinstance(layer, nn.Conv2d):
+            return layer.in_channels
+    return 3
 
 
-def _coder(source: Any) -> Preset:
+def _find_feature_maps(backbone: nn.Module, image_transform: Transform) -> _FeatureMaps:
+    """Runs a copy of the backbone on a blank image, since torchvision stores no strides."""
+    if image_transform.fixed_size:
+        height, width = image_transform.fixed_size
+    elif image_transform.min_size == [image_transform.max_size]:  # the backbone may be made for that one size
+        height = width = image_transform.max_size
+    else:
+        height = width = _DRY_RUN_SIDE
+    multiple = image_transform.size_multiple
+    height = math.ceil(height / multiple) * multiple
+    width = math.ceil(width / multiple) * multiple
+
+    image = torch.zeros(1, len(image_transform.image_mean), height, width, dtype=torch.float32, device="cpu")
+    maps = dry_run(backbone, image)
+    if isinstance(maps, Tensor):
+        maps = {"0": maps}
+    return _FeatureMaps(
+        names=list(maps),
+        strides=[2.0 ** guess_octave(level.size(2), height) for level in maps.values()],
+        channels=[level.size(1) for level in maps.values()],
+    )
+
+
+def _read_coder(coder: Any) -> Preset:
     return dataclasses.replace(
-        TORCHVISION, coder_weights=four(source.weights), max_log_scale=float(source.bbox_xform_clip)
+        TORCHVISION, coder_weights=as_four_floats(coder.weights), max_log_scale=float(coder.bbox_xform_clip)
     )
 
 
-def _sampler(stage: Any) -> Sampler:
-    matcher, sampler = stage.proposal_matcher, stage.fg_bg_sampler
+def _read_sampler(stage: Any) -> Sampler:
     return Sampler(
-        samples_per_image=sampler.batch_size_per_image,
-        positive_fraction=sampler.positive_fraction,
-        foreground_iou=matcher.high_threshold,
-        background_iou=matcher.low_threshold,
-        keep_best=matcher.allow_low_quality_matches,
+        samples_per_image=stage.fg_bg_sampler.batch_size_per_image,
+        positive_fraction=stage.fg_bg_sampler.positive_fraction,
+        foreground_iou=stage.proposal_matcher.high_threshold,
+        background_iou=stage.proposal_matcher.low_threshold,
+        keep_best=stage.proposal_matcher.allow_low_quality_matches,
     )
 
 
-def _rpn(source: Any, head: nn.Module) -> RegionProposals:
-    return RegionProposals(
-        head,
-        source.anchor_generator.cell_anchors,
-        _sampler(source),
-        (source._pre_nms_top_n["training"], source._pre_nms_top_n["testing"]),
-        (source._post_nms_top_n["training"], source._post_nms_top_n["testing"]),
-        source.nms_thresh,
-        source.score_thresh,
-        dataclasses.replace(_coder(source.box_coder), min_size=float(source.min_size)),
+def _read_rpn(source: Any, layers: nn.Module) -> RpnSpec:
+    return RpnSpec(
+        layers=layers,
+        cell_anchors=source.anchor_generator.cell_anchors,
+        sampler=_read_sampler(source),
+        top_per_level=(source._pre_nms_top_n["training"], source._pre_nms_top_n["testing"]),
+        max_proposals=(source._post_nms_top_n["training"], source._post_nms_top_n["testing"]),
+        nms_thresh=source.nms_thresh,
+        score_thresh=source.score_thresh,
+        preset=dataclasses.replace(_read_coder(source.box_coder), min_size=float(source.min_size)),
     )
 
 
-def _pooler(source: Any, path: str, pyramid: _Pyramid) -> ops.PyramidRoIAlign:
+def _read_pooler(heads: Any, name: str, maps: _FeatureMaps) -> ops.PyramidRoIAlign:
+    source = getattr(heads, name)
+    path = f"roi_heads.{name}"
     if type(source) is not ops.MultiScaleRoIAlign:
-        require_stock(source, path, MultiScaleRoIAlign)
-    levels = [level for level, name in enumerate(pyramid.names) if name in source.featmap_names]
+        require_builtin(source, path, MultiScaleRoIAlign)
+    levels = [level for level, map_name in enumerate(maps.names) if map_name in source.featmap_names]
     if not levels:
-        raise ValueError(f"cannot convert {path}: none of {source.featmap_names} is among the maps {pyramid.names}")
-    strides = [pyramid.strides[level] for level in levels]
-    if len(set(strides)) > 1 and strides != [strides[0] * 2**step for step in range(len(strides))]:
+        raise ValueError(f"cannot convert {path}: none of {source.featmap_names} is among the maps {maps.names}")
+
+    strides = [maps.strides[level] for level in levels]
+    strides_are_equal = len(set(strides)) == 1
+    strides_double = strides == [strides[0] * 2**step for step in range(len(strides))]
+    if not (strides_are_equal or strides_double):
         raise ValueError(f"cannot convert {path}: its strides {strides} neither double at each level nor are all equal")
     preset = Preset(
         sampling_ratio=source.sampling_ratio,
@@ -155,25 +205,34 @@ def _pooler(source: Any, path: str, pyramid: _Pyramid) -> ops.PyramidRoIAlign:
     return ops.PyramidRoIAlign(source.output_size, strides, levels=levels, preset=preset)
 
 
-def _head(source: Any, layers: dict[str, nn.Module], pyramid: _Pyramid) -> RoIHead:
-    parts: dict[str, Any] = {}
-    for branch in ["box", *["mask"] * source.has_mask(), *["keypoint"] * source.has_keypoint()]:
-        parts[f"{branch}_pool"] = _pooler(
-            getattr(source, f"{branch}_roi_pool"), f"roi_heads.{branch}_roi_pool", pyramid
-        )
-        parts |= {name: layers[name] for name in (f"{branch}_head", f"{branch}_predictor")}
-    levels = {level for name, pool in parts.items() if name.endswith("_pool") for level in pool.levels}
-    if len(channels := {pyramid.channels[level] for level in levels}) > 1:
-        raise ValueError(f"cannot convert roi_heads: the maps that it pools have different widths, {sorted(channels)}")
-    logits, _ = probe(parts["box_pool"], [layers["box_head"], layers["box_predictor"]], min(channels))
-    return RoIHead(
-        min(channels),
-        logits.size(1),
-        pyramid.strides[: max(levels) + 1],
-        **parts,
-        sampler=_sampler(source),
-        score_thresh=source.score_thresh,
-        nms_thresh=source.nms_thresh,
-        detections_per_img=source.detections_per_img,
-        preset=_coder(source.box_coder),
+def _read_head(source: Any, layers: dict[str, nn.Module], maps: _FeatureMaps) -> HeadSpec:
+    """Describes `source`, with the copies in `layers` in place of its own."""
+    box_pool = _read_pooler(source, "box_roi_pool", maps)
+    mask_pool = _read_pooler(source, "mask_roi_pool", maps) if source.has_mask() else None
+    keypoint_pool = _read_pooler(source, "keypoint_roi_pool", maps) if source.has_keypoint() else None
+
+    pools = [pool for pool in (box_pool, mask_pool, keypoint_pool) if pool is not None]
+    levels = {level for pool in pools for level in pool.levels}
+    channels = sorted({maps.channels[level] for level in levels})
+    if len(channels) > 1:
+        raise ValueError(f"cannot convert roi_heads: the maps that it pools have different widths, {channels}")
+
+    logits, _ = probe(box_pool, [layers["box_head"], layers["box_predictor"]], channels[0])
+    stage = BoxStageSpec(existing(layers["box_head"]), layers["box_predictor"], _read_coder(source.box_coder))
+    head = HeadSpec(
+        num_classes=logits.size(1) - 1,
+        strides=maps.strides[: max(levels) + 1],
+        box_pool=existing(box_pool),
+        sampler=_read_sampler(source),
+        postprocessing=Postprocessing(source.score_thresh, source.nms_thresh, source.detections_per_img),
+        pooled_level=min(levels),
+        stages=[stage],
     )
+    if mask_pool is not None:
+        head.mask_pool = existing(mask_pool)
+        stage.masks = ExistingMaskLayers(layers["mask_head"], layers["mask_predictor"])
+    if keypoint_pool is not None:
+        head.keypoints = KeypointSpec(
+            existing(keypoint_pool), existing(layers["keypoint_head"]), existing(layers["keypoint_predictor"])
+        )
+    return head

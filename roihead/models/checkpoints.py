@@ -1,4 +1,4 @@
-"""Checkpoints as people save them."""
+"""Reads checkpoints in the forms that people save them in, and loads them into a model."""
 
 import re
 import warnings
@@ -15,137 +15,204 @@ import torch
 from torch import Tensor, nn
 
 from .._files import require_file
-from ..upgrades import FORMAT_VERSION, UnsupportedFormatError
+from ..upgrades import check_format
 from . import unpickling
 
 CHECKPOINTS = (".pth", ".pt", ".ckpt", ".pkl", ".safetensors")
-_HOLDERS = ("model", "state_dict", "model_state_dict")
-_MAX_NAMED = 4
-_NO_SETTINGS = ("training", "scales", "map_levels", "cell_anchors")  # which a call changes
+_STATE_DICT_KEYS = ("model", "state_dict", "model_state_dict")
+_COMPILED_PREFIX = "_orig_mod."  # torch.compile puts this into the path of each module that it wraps
+_RUNTIME_ATTRIBUTES = ("training", "scales", "map_levels", "cell_anchors")  # using a model changes these
+_MAX_LISTED_NAMES = 4
+_MAX_ERROR_CHARACTERS = 1000
 
 
 @dataclass
 class Checkpoint:
+    """The contents of a checkpoint file.
+
+    Attributes:
+        state: the state dict.
+        notes: whatever is stored beside the state dict.
+        modules: if the file holds a whole pickled model, the attributes of each module, by the prefix of its keys.
+    """
+
     path: str
     state: dict[str, Tensor]
-    notes: dict[str, Any]  # whatever is stored beside the state dict
-    # A whole model's attributes, by the prefix of their keys.
+    notes: dict[str, Any]
     modules: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: str) -> "Checkpoint":
-        """Takes a state dict or a whole model, bare or under one of `_HOLDERS`. It runs no pickled code."""
+        """Reads a state dict or a whole model, bare or under a key such as `model`. It runs no pickled code."""
         stored = _load(require_file(path))
-        if isinstance(stored, dict) and (version := stored.get("roihead_format", 1)) not in range(
-            1, FORMAT_VERSION + 1
-        ):
-            raise UnsupportedFormatError(path, version)
-        nested = [stored[key] for key in _HOLDERS if isinstance(stored, dict) and key in stored]
+        nested = []
+        if isinstance(stored, dict):
+            check_format(path, stored.get("roihead_format", 1))
+            nested = [stored[key] for key in _STATE_DICT_KEYS if key in stored]
         # A state dict comes first, since a whole model beside it may be there for its architecture alone.
-        for candidate in (*sorted(nested, key=lambda held: any(unpickling.modules_of(held))), stored):
-            modules = {key.replace("_orig_mod.", ""): own for key, own in unpickling.modules_of(candidate)}
-            tensors = unpickling.state_dict_of(candidate) if modules else candidate
-            items = tensors.items() if isinstance(tensors, dict) else ()
-            # torch.compile puts this step into the path of each module that it wraps.
-            state = {str(key).replace("_orig_mod.", ""): value for key, value in items if isinstance(value, Tensor)}
-            if state:
-                return cls(path, state, {} if candidate is stored else stored, modules)
-        if isinstance(pickled := (*nested, stored)[0], unpickling.Inert):
-            raise ValueError(f"{path} holds a pickled {pickled.name}, with no tensors. Save the model's state_dict()")
-        keys = f" Its keys are {_some(map(str, stored))}" if isinstance(stored, dict) and stored else ""
-        raise ValueError(f"{path} has no state dict: bare, under `model` or under `state_dict`.{keys}")
+        state_dicts = [value for value in nested if not unpickling.is_module(value)]
+        whole_models = [value for value in nested if unpickling.is_module(value)]
 
-    def strip_prefix(self, known: Collection[str]) -> None:
-        """Removes what DDP or Lightning put in front of the model's keys, some of which are `known`."""
-        ends, dots = set(known), ((key, dot.end()) for key in self.state for dot in re.finditer(r"^|\.", key))
-        votes = Counter(key[:start] for key, start in dots if key[start:] in ends)
-        best = [prefix for prefix, count in votes.items() if count == max(votes.values())]
+        for candidate in [*state_dicts, *whole_models, stored]:
+            state = _find_tensors(candidate)
+            if state:
+                modules = unpickling.module_attributes(candidate)
+                modules = {prefix.replace(_COMPILED_PREFIX, ""): attributes for prefix, attributes in modules.items()}
+                notes = {} if candidate is stored else stored
+                return cls(path, state, notes, modules)
+
+        content = nested[0] if nested else stored
+        if isinstance(content, unpickling.Inert):
+            raise ValueError(f"{path} holds a pickled {content.name}, with no tensors. Save the model's state_dict()")
+        message = f"{path} has no state dict: bare, under `model` or under `state_dict`."
+        if isinstance(stored, dict) and stored:
+            message += f" Its keys are {_list_a_few(map(str, stored))}"
+        raise ValueError(message)
+
+    def strip_prefix(self, model_keys: Collection[str]) -> None:
+        """Removes what DDP or Lightning put in front of the keys. `model_keys` are some or all of the model's."""
+        prefix = self._find_prefix(set(model_keys))
+        outside = [key for key in self.state if not key.startswith(prefix)]
+        if outside:
+            warnings.warn(
+                f"{self.path} has tensors outside {prefix!r}, which go unused: {_list_a_few(outside)}", stacklevel=2
+            )
+        self.state = _within_prefix(self.state, prefix)
+        self.modules = _within_prefix(self.modules, prefix)
+
+    def _find_prefix(self, model_keys: set[str]) -> str:
+        """Returns the prefix under which the checkpoint has most of `model_keys`."""
+        counts: Counter[str] = Counter()
+        for key in self.state:
+            name_starts = [0] + [dot.end() for dot in re.finditer(r"\.", key)]
+            counts.update(key[:start] for start in name_starts if key[start:] in model_keys)
+        if not counts:
+            return ""
+        max_count = max(counts.values())
+        best = [prefix for prefix, count in counts.items() if count == max_count]
         if len(best) > 1:
             raise ValueError(
-                f"{self.path} holds a model under each of {_some(map(repr, best))}. Save the one to export"
+                f"{self.path} holds a model under each of {_list_a_few(map(repr, best))}. Save the one to export"
             )
-        prefix = best[0] if best else ""
-        if others := [key for key in self.state if not key.startswith(prefix)]:
-            warnings.warn(f"{self.path} has tensors outside {prefix!r}, which go unused: {_some(others)}", stacklevel=2)
-        self.state = {key.removeprefix(prefix): value for key, value in self.state.items() if key.startswith(prefix)}
-        self.modules = {key.removeprefix(prefix): own for key, own in self.modules.items() if key.startswith(prefix)}
+        return best[0]
 
     def drop_implied(self, implied: Mapping[str, Tensor]) -> None:
-        """Takes out the tensors that only repeat a config's values, and reports any that disagree."""
-        stored = {key: self.state.pop(key).flatten().float() for key in implied if key in self.state}
-        unlike = [
-            key
-            for key, value in stored.items()
-            if value.numel() != implied[key].numel() or not torch.allclose(value, implied[key].flatten(), atol=1e-3)
-        ]
-        if unlike:
-            warnings.warn(f"{self.path} disagrees with the config, which wins, on {_some(unlike)}", stacklevel=2)
+        """Removes the tensors that only repeat a config's values, and warns of any that disagree with it."""
+        disagreeing = []
+        for key, expected in implied.items():
+            if key in self.state:
+                stored = self.state.pop(key).flatten().float()
+                if stored.numel() != expected.numel() or not torch.allclose(stored, expected.flatten(), atol=1e-3):
+                    disagreeing.append(key)
+        if disagreeing:
+            warnings.warn(
+                f"{self.path} disagrees with the config, which wins, on {_list_a_few(disagreeing)}", stacklevel=2
+            )
 
-    def drop_others(self, known: Collection[str]) -> None:
-        if others := [key for key in self.state if key not in known and "num_batches" not in key]:
-            warnings.warn(f"{len(others)} tensors of {self.path} go unused: {_some(others)}", stacklevel=2)
-        self.state = {key: value for key, value in self.state.items() if key in known}
+    def drop_others(self, model_keys: Collection[str]) -> None:
+        """Removes the tensors that the model lacks, with a warning."""
+        unused = [key for key in self.state if key not in model_keys and "num_batches" not in key]
+        if unused:
+            warnings.warn(f"{len(unused)} tensors of {self.path} go unused: {_list_a_few(unused)}", stacklevel=2)
+        self.state = {key: tensor for key, tensor in self.state.items() if key in model_keys}
 
     def load_into(self, model: nn.Module, name: str, stored_keys: Mapping[str, str] | None = None) -> None:
-        """Every tensor must fit. A plain dict has no version, so torchvision's layers also take their older keys.
+        """Loads the tensors into `model`, or raises an error that lists those that do not fit.
 
-        `stored_keys` gives the checkpoint's key for each of the model's, where they differ.
+        Args:
+            name: the model's, for messages.
+            stored_keys: the checkpoint's key for each of the model's, where they differ.
         """
-        stored_keys, wanted = stored_keys or {}, model.state_dict()
-        renamed = set(stored_keys.values())  # of which one may serve a layer that the model holds twice
-        state = {key: value for key, value in self.state.items() if key not in renamed}
-        state |= {own: self.state[stored] for own, stored in stored_keys.items() if stored in self.state}
-        misfits = [key for key, value in state.items() if key in wanted and value.shape != wanted[key].shape]
-        fitting = {key: value for key, value in state.items() if key not in misfits}
+        stored_keys = stored_keys or {}
+        state = self._state_with_model_keys(stored_keys)
+        expected = model.state_dict()
+        wrong_shape = [key for key in state if key in expected and state[key].shape != expected[key].shape]
+        # A plain dict carries no version, so torchvision's layers also take the keys of its older releases.
+        loadable = {key: tensor for key, tensor in state.items() if key not in wrong_shape}
         try:
-            missing, unexpected = model.load_state_dict(fitting, strict=False)
-        except RuntimeError as error:  # a misfit under an older key
-            raise ValueError(f"{self.path} does not fit {name}. {str(error)[:1000]}") from error
+            missing, unexpected = model.load_state_dict(loadable, strict=False)
+        except RuntimeError as error:  # a wrong shape under such an older key
+            raise ValueError(f"{self.path} does not fit {name}. {str(error)[:_MAX_ERROR_CHARACTERS]}") from error
+
         problems = {
             "of another shape": [
-                f"{stored_keys.get(key, key)} is {list(state[key].shape)}, not {list(wanted[key].shape)}"
-                for key in misfits
+                f"{stored_keys.get(key, key)} is {list(state[key].shape)}, not {list(expected[key].shape)}"
+                for key in wrong_shape
             ],
-            "missing": [f"{stored_keys.get(k, k)} {list(wanted[k].shape)}" for k in missing if k not in misfits],
+            "missing": [
+                f"{stored_keys.get(key, key)} {list(expected[key].shape)}" for key in missing if key not in wrong_shape
+            ],
             "not in the model": [f"{key} {list(state[key].shape)}" if key in state else key for key in unexpected],
         }
-        if lines := [f"  {len(keys)} {kind}: {_some(keys)}" for kind, keys in problems.items() if keys]:
+        lines = [
+            f"  {len(tensors)} {problem}: {_list_a_few(tensors)}" for problem, tensors in problems.items() if tensors
+        ]
+        if lines:
             raise ValueError(
                 "\n".join([f"{self.path} does not fit {name}. Name the model that it was saved from", *lines])
             )
-        self._compare_settings(model, name)
+        self._warn_of_other_settings(model, name)
 
-    def _compare_settings(self, model: nn.Module, name: str) -> None:
-        """A whole model also tells its sizes, anchors and thresholds, which no tensor's shape gives away."""
-        unlike = [
-            line
-            for path, module in model.named_modules()
-            for line in _differences(self.modules.get(f"{path}.", {}), module, path)
-        ]
-        if unlike:
+    def _state_with_model_keys(self, stored_keys: Mapping[str, str]) -> dict[str, Tensor]:
+        """Returns the state under the model's keys. One stored tensor may serve a layer that the model holds twice."""
+        renamed_keys = set(stored_keys.values())
+        state = {key: tensor for key, tensor in self.state.items() if key not in renamed_keys}
+        for model_key, stored_key in stored_keys.items():
+            if stored_key in self.state:
+                state[model_key] = self.state[stored_key]
+        return state
+
+    def _warn_of_other_settings(self, model: nn.Module, name: str) -> None:
+        """Compares the sizes, anchors and thresholds of a whole pickled model, which no tensor's shape shows."""
+        differences: list[str] = []
+        for path, module in model.named_modules():
+            differences += _attribute_differences(self.modules.get(f"{path}.", {}), module, path)
+        if differences:
             warnings.warn(
-                f"only the tensors of {self.path} are used, and its model differs from {name}: {_some(unlike)}. "
-                "To keep those, give a file.py:factory that builds the model as training did",
+                f"only the tensors of {self.path} are used, and its model differs from {name}: "
+                f"{_list_a_few(differences)}. To keep those, give a file.py:factory that builds the model as training "
+                "did",
                 stacklevel=2,
             )
 
 
-def _differences(stored: dict[str, Any], live: object, path: str) -> Iterator[str]:
-    for key, value in vars(live).items():
-        if key in stored and key not in _NO_SETTINGS and not key.startswith("_"):
-            if isinstance(state := getattr(stored[key], "state", None), dict) and hasattr(value, "__dict__"):
-                yield from _differences(state, value, f"{path}.{key}")  # such as a box coder
-            elif (theirs := _plain(unpickling.with_tensors(stored[key]))) != (ours := _plain(value)):
-                yield f"{path}.{key} is {theirs}, not {ours}"
+def _find_tensors(stored: Any) -> dict[str, Tensor]:
+    """Returns the tensors of a state dict or a pickled model. For anything else it returns an empty dict."""
+    if unpickling.is_module(stored):
+        stored = unpickling.state_dict_of(stored)
+    if not isinstance(stored, dict):
+        return {}
+    return {str(key).replace(_COMPILED_PREFIX, ""): value for key, value in stored.items() if isinstance(value, Tensor)}
 
 
-def _plain(value: Any) -> Any:
-    """Numbers, text and their lists and dicts. Any other objects count as equal."""
-    value = value.tolist() if isinstance(value, Tensor | np.ndarray) else value
+def _within_prefix(items: dict[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): value for key, value in items.items() if key.startswith(prefix)}
+
+
+def _attribute_differences(stored_attributes: dict[str, Any], live: object, path: str) -> Iterator[str]:
+    """Yields a phrase for each public attribute of `live` that was pickled with another value."""
+    for name, value in vars(live).items():
+        if name not in stored_attributes or name in _RUNTIME_ATTRIBUTES or name.startswith("_"):
+            continue
+        stored = stored_attributes[name]
+        nested_attributes = getattr(stored, "state", None)
+        if isinstance(nested_attributes, dict) and hasattr(value, "__dict__"):  # an object, such as a box coder
+            yield from _attribute_differences(nested_attributes, value, f"{path}.{name}")
+            continue
+        stored_value = _comparable(unpickling.arrays_to_tensors(stored))
+        live_value = _comparable(value)
+        if stored_value != live_value:
+            yield f"{path}.{name} is {stored_value}, not {live_value}"
+
+
+def _comparable(value: Any) -> Any:
+    """Returns the value as numbers, text, lists and dicts. All other objects come out equal."""
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.tolist()
     if type(value) is dict:
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _comparable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_comparable(item) for item in value]
     if isinstance(value, float):
         return round(value, 6)
     return value if isinstance(value, int | str | None) else "an object"
@@ -158,8 +225,8 @@ def _load(path: Path) -> Any:
         if path.suffix.lower() == ".pkl" and not zipfile.is_zipfile(path):  # detectron2's model zoo
             with path.open("rb") as file:
                 stored = unpickling.load(file, encoding="latin1")
-            if not isinstance(stored, int):  # which starts torch's older format
-                return unpickling.with_tensors(stored)
+            if not isinstance(stored, int):  # torch's older format starts with a pickled magic number
+                return unpickling.arrays_to_tensors(stored)
         if not _is_torchscript(path):
             return unpickling.load_torch_file(path)
     except Exception as error:  # a damaged file can raise nearly anything
@@ -170,13 +237,15 @@ def _load(path: Path) -> Any:
 
 
 def _is_torchscript(path: Path) -> bool:
-    """torch.load would hand such a file to torch.jit.load, which runs it."""
+    """Returns whether the file is TorchScript, which torch.load would hand to torch.jit.load, and so run."""
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
         return any(name.endswith("/constants.pkl") for name in archive.namelist())
 
 
-def _some(names: Iterable[str]) -> str:
+def _list_a_few(names: Iterable[str]) -> str:
     names = list(names)
-    return "; ".join(names[:_MAX_NAMED]) + "; ..." * (len(names) > _MAX_NAMED)
+    if len(names) > _MAX_LISTED_NAMES:
+        names = [*names[:_MAX_LISTED_NAMES], "..."]
+    return "; ".join(names)

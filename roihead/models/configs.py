@@ -1,4 +1,4 @@
-"""From another library's config and checkpoint to a detector."""
+"""Builds a detector from another library's config, and loads that library's checkpoint into it."""
 
 import re
 from collections.abc import Sequence
@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from .._files import PathLike
-from ..converters.builder import build, renamed, stored_keys
-from ..converters.description import Description
-from ..converters.detectron2 import config as detectron2
-from ..converters.detectron2 import lazy
-from ..converters.detectron2.lazy_file import is_lazy, read_lazy
-from ..converters.detectron2.yaml_file import config_within, read_detectron2
+from ..converters.builder import build
+from ..converters.description import CheckpointKeys, Description
+from ..converters.detectron2 import config as detectron2_yaml
+from ..converters.detectron2 import lazy as detectron2_lazy
+from ..converters.detectron2.lazy_file import is_lazy_config, read_lazy_config
+from ..converters.detectron2.yaml_file import read_yaml_config
+from ..converters.keys import apply_renames, library_keys
 from ..converters.mmdetection import config as mmdetection
-from ..converters.mmdetection.python_file import read_mmdetection
+from ..converters.mmdetection.embedded_config import read_embedded_config
+from ..converters.mmdetection.python_file import read_python_config
 from ..converters.settings import UnsupportedSetting
 from ..detector import Detector
 from .checkpoints import CHECKPOINTS, Checkpoint
@@ -22,61 +24,103 @@ from .checkpoints import CHECKPOINTS, Checkpoint
 def read_config(
     path: Path, holder: Checkpoint | None = None, ignore: Sequence[str] = (), checkout: PathLike | None = None
 ) -> dict[str, Any]:
-    """As plain data, without the keys to `ignore`."""
-    if path.suffix.lower() in CHECKPOINTS:
-        config = config_within(holder or Checkpoint.read(str(path)))
-    elif path.suffix.lower() != ".py":
-        config = read_detectron2(path)
+    """Returns the config in a YAML file, a Python file or an MMDetection checkpoint, as plain data.
+
+    Args:
+        holder: the checkpoint at `path`, if the caller has read it already.
+        ignore: keys, with their dots, to leave out.
+        checkout: detectron2's source, for a config that reads the files of its model zoo.
+    """
+    suffix = path.suffix.lower()
+    if suffix in CHECKPOINTS:
+        checkpoint = holder or Checkpoint.read(str(path))
+        config = read_embedded_config(checkpoint.notes.get("meta"), checkpoint.path)
+    elif suffix != ".py":
+        config = read_yaml_config(path)
+    elif is_lazy_config(path):
+        config = read_lazy_config(path, Path(checkout) if checkout else None)
     else:
-        config = read_lazy(path, Path(checkout) if checkout else None) if is_lazy(path) else read_mmdetection(path)
+        config = read_python_config(path)
+
     for key in ignore:
-        config = _without(config, key.strip().split("."), f"--ignore names {key}, but {path} has no such key")
+        try:
+            config = _without_key(config, key.strip().split("."))
+        except KeyError:
+            raise ValueError(f"--ignore names {key}, but {path} has no such key") from None
     return config
 
 
-def _without(section: Any, names: list[str], problem: str) -> Any:
-    """A copy. An item of a list becomes None, so that the others keep their keys."""
+def _without_key(section: Any, key_path: list[str]) -> Any:
+    """Returns a copy with None at `key_path`, so that the other items of a list keep their indices."""
     is_list = isinstance(section, list | tuple)
-    items = dict(enumerate(section) if is_list else section if isinstance(section, dict) else {})
-    if not (found := [name for name in items if str(name) == names[0]]):
-        raise ValueError(problem)
-    items[found[0]] = _without(items[found[0]], names[1:], problem) if names[1:] else None
+    if is_list:
+        items = dict(enumerate(section))
+    elif isinstance(section, dict):
+        items = dict(section)
+    else:
+        raise KeyError(key_path[0])
+    keys_by_name = {str(key): key for key in items}
+    key = keys_by_name[key_path[0]]
+    items[key] = _without_key(items[key], key_path[1:]) if len(key_path) > 1 else None
     return list(items.values()) if is_list else items
 
 
 def describe(path: Path, config: dict[str, Any]) -> Description:
+    """Returns the description of the config that was read from `path`. An error lists every unsupported key."""
     model = config.get("model")
-    reader: Any = detectron2 if path.suffix.lower().startswith(".y") else mmdetection
     try:
-        description: Description = (lazy if isinstance(model, dict) and "_target_" in model else reader).describe(
-            config
-        )
+        if isinstance(model, dict) and "_target_" in model:
+            return detectron2_lazy.describe(config)
+        if path.suffix.lower() in (".yaml", ".yml"):
+            return detectron2_yaml.describe(config)
+        return mmdetection.describe(config)
     except UnsupportedSetting as error:
-        start = f"in {path}, " if len(error.reasons) == 1 else f"{path} has {len(error.reasons)} unsupported keys:\n  "
-        error.args = (start + "\n  ".join(error.reasons.values()),)
+        reasons = list(error.reasons.values())
+        if len(reasons) == 1:
+            message = f"in {path}, {reasons[0]}"
+        else:
+            message = "\n  ".join([f"{path} has {len(reasons)} unsupported keys:", *reasons])
+        error.args = (message,)
         raise error from None
-    return description
 
 
 def from_config(
     path: Path, config: dict[str, Any], checkpoint: Checkpoint | None, is_vouched_for: bool = False
 ) -> tuple[Detector, list[str] | None]:
-    """And its class names. Where keys were ignored, the tensors that go unused only get a warning."""
-    detector = build(description := describe(path, config))
-    if checkpoint:
-        keys = stored_keys(detector, description.renames)
-        known = {*keys, *keys.values()}
-        state = {renamed(key, description.updates): value for key, value in checkpoint.state.items()}
-        checkpoint.state = {key: state[key] for key in state if key in known or not re.search(description.unused, key)}
-        checkpoint.strip_prefix(known)
-        # Once it has been fine-tuned here, its checkpoints have our keys.
-        is_ours = len(checkpoint.state.keys() & keys) > len(checkpoint.state.keys() & keys.values())
-        checkpoint.drop_implied(description.implied)
-        if is_vouched_for:
-            checkpoint.drop_others(known)
-        checkpoint.load_into(detector, str(path), None if is_ours else keys)
-    notes = checkpoint.notes if checkpoint else {}
-    names = notes.get("class_names") or mmdetection.class_names(
-        config, notes.get("meta"), detector.roi_heads.num_classes
-    )
-    return detector, names
+    """Returns the config's detector with the checkpoint's weights, and its class names if they are known.
+
+    Args:
+        is_vouched_for: whether keys of the config were ignored. Tensors that the model lacks then only get a warning.
+    """
+    description = describe(path, config)
+    detector = build(description)
+    notes = {}
+    if checkpoint is not None:
+        _load_weights(detector, checkpoint, description.checkpoint_keys, str(path), allow_unused=is_vouched_for)
+        notes = checkpoint.notes
+    class_names = notes.get("class_names")
+    if not class_names:
+        class_names = mmdetection.find_class_names(config, notes.get("meta"), detector.roi_heads.num_classes)
+    return detector, class_names
+
+
+def _load_weights(
+    detector: Detector, checkpoint: Checkpoint, rules: CheckpointKeys, model_name: str, allow_unused: bool
+) -> None:
+    """Loads a checkpoint that has the library's keys or, if it was fine-tuned in roihead, ours."""
+    keys = library_keys(detector, rules.renames)
+    known_keys = {*keys, *keys.values()}
+    state = {}
+    for stored_key, tensor in checkpoint.state.items():
+        key = apply_renames(stored_key, rules.older_release_renames)
+        if key in known_keys or not re.search(rules.unused, key):
+            state[key] = tensor
+    checkpoint.state = state
+    checkpoint.strip_prefix(known_keys)
+
+    stored_keys = set(checkpoint.state)
+    has_our_keys = len(stored_keys & set(keys)) > len(stored_keys & set(keys.values()))
+    checkpoint.drop_implied(rules.implied)
+    if allow_unused:
+        checkpoint.drop_others(known_keys)
+    checkpoint.load_into(detector, model_name, None if has_our_keys else keys)

@@ -11,7 +11,6 @@ import sys
 import warnings
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,10 +26,16 @@ _ALLOWED = {
 
 
 class Inert(dict[Any, Any]):
-    """Stands for an object or a call. It is a dict, since the object may have been one."""
+    """Stands for an pickled object or call. It is a dict, since the object may have been one.
+
+    Attributes:
+        name: the dotted name of the class or function.
+        arguments: what it was called with.
+        state: what pickle would have set as the object's attributes.
+    """
 
     name = ""
-    dump_patches = False  # which torch reads of a module's class, in its older format
+    dump_patches = False  # torch reads this from a module's class when it loads its older format
     arguments: tuple[Any, ...] = ()
     state: Any = None
 
@@ -47,74 +52,107 @@ class Inert(dict[Any, Any]):
         return id(self)
 
     def extend(self, items: Any) -> None:
-        """The object was a list."""
+        """Drops the items of an object that was a list."""
 
 
-def _inert(name: str) -> type:
+def _inert_class(name: str) -> type:
     return type("Inert", (Inert,), {"name": name})
 
 
 def load_torch_file(path: Path) -> Any:
+    """Returns what `torch.save` wrote, with an `Inert` in place of each object that is not a tensor or plain data."""
     if zipfile.is_zipfile(path):
-        with contextlib.suppress(Exception), warnings.catch_warnings():  # it refuses in many ways
+        with (
+            contextlib.suppress(Exception),
+            warnings.catch_warnings(),
+        ):  # torch's loader refuses with many kinds of error
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            with torch.serialization.safe_globals([(_inert(name), name) for name in names]):
+            with torch.serialization.safe_globals([(_inert_class(name), name) for name in names]):
                 return torch.load(path, map_location="cpu", weights_only=True)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", torch.serialization.SourceChangeWarning)  # of a stand-in, in the older format
+        # In its older format, torch compares the source of each module's class with that of our stand-in.
+        warnings.simplefilter("ignore", torch.serialization.SourceChangeWarning)
         return torch.load(path, map_location="cpu", pickle_module=sys.modules[__name__], weights_only=False)
 
 
-def modules_of(module: Any, prefix: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """If it stands for a torch module: the attributes of it and of each within, with the prefix of their keys."""
-    if not isinstance(module, Inert):
-        return
-    first = next(iter(module.arguments), None)  # torch.fx pickles its attributes so, and torch.compile its module
-    own = next((held for held in (module.state, first) if isinstance(held, dict) and "_modules" in held), None)
-    if own is None:
-        yield from modules_of(first, prefix)
-        return
-    yield prefix, own
-    for name, child in own["_modules"].items():
-        yield from modules_of(child, f"{prefix}{name}.")
+def is_module(value: Any) -> bool:
+    """Returns whether the value stands for a torch module."""
+    return _attributes_of(value) is not None
+
+
+def _attributes_of(value: Any) -> dict[str, Any] | None:
+    """Returns the attributes of the torch module that `value` stands for, or None if it stands for none."""
+    if not isinstance(value, Inert):
+        return None
+    # torch.fx pickles a module's attributes as the first argument of a call, and torch.compile the module itself.
+    first_argument = value.arguments[0] if value.arguments else None
+    for candidate in (value.state, first_argument):
+        if isinstance(candidate, dict) and "_modules" in candidate:
+            return candidate
+    return _attributes_of(first_argument)
+
+
+def module_attributes(module: Any, prefix: str = "") -> dict[str, dict[str, Any]]:
+    """Returns the attributes of a pickled module and of each module within it, by the prefix of their keys."""
+    attributes = _attributes_of(module)
+    if attributes is None:
+        return {}
+    by_prefix = {prefix: attributes}
+    for name, child in attributes["_modules"].items():
+        by_prefix |= module_attributes(child, f"{prefix}{name}.")
+    return by_prefix
 
 
 def state_dict_of(module: Any) -> dict[str, Any]:
+    """Returns what `state_dict()` would have returned for a pickled module."""
     state: dict[str, Any] = {}
-    for prefix, own in modules_of(module):
-        passing = own.get("_non_persistent_buffers_set", ())
-        passing = passing.arguments[0] if isinstance(passing, Inert) else passing
-        state |= {
-            prefix + name: value
-            for name, value in (own["_parameters"] | own["_buffers"]).items()
-            if name not in passing
-        }
+    for prefix, attributes in module_attributes(module).items():
+        non_persistent = attributes.get("_non_persistent_buffers_set", ())
+        if isinstance(non_persistent, Inert):  # older protocols pickle a set as a call on a list
+            non_persistent = non_persistent.arguments[0]
+        for name, tensor in (attributes["_parameters"] | attributes["_buffers"]).items():
+            if name not in non_persistent:
+                state[prefix + name] = tensor
     return state
 
 
 class Unpickler(pickle.Unpickler):
+    """Imports nothing: each name but those that rebuild tensors becomes an `Inert`."""
+
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module}.{name}"
-        return _ALLOWED.get(path) or _inert(path)
+        return _ALLOWED.get(path) or _inert_class(path)
 
 
 def load(file: IO[bytes], **options: Any) -> Any:
-    """With `Unpickler`, this makes the module a `pickle_module` for `torch.load`."""
+    """Unpickles a file. This function and `Unpickler` make this module a `pickle_module` for `torch.load`."""
     return Unpickler(file, **options).load()
 
 
-def with_tensors(value: Any) -> Any:
-    """Makes a tensor of each NumPy array of numbers in nested dicts, from what its `Inert` recorded."""
-    if not isinstance(value, Inert):
-        return {key: with_tensors(item) for key, item in value.items()} if isinstance(value, dict) else value
+def arrays_to_tensors(value: Any) -> Any:
+    """Returns nested dicts with a tensor in place of each `Inert` that stands for a NumPy array of numbers."""
+    if isinstance(value, Inert):
+        return _array_to_tensor(value)
+    if isinstance(value, dict):
+        return {key: arrays_to_tensors(item) for key, item in value.items()}
+    return value
+
+
+def _array_to_tensor(value: Inert) -> Any:
+    """Returns the tensor of a pickled NumPy array, or `value` itself if it is no array."""
     if value.name.endswith(".multiarray._reconstruct"):
-        _, shape, dtype, is_fortran, data = value.state
+        _version, shape, dtype, is_fortran, data = value.state
     elif value.name.endswith(".numeric._frombuffer"):  # protocol 5
         data, dtype, shape, order = value.arguments[:4]
         is_fortran = order == "F"
     else:
         return value
-    data = data.arguments[0] if isinstance(data, Inert) else data  # up to protocol 2, bytes are a call on text
-    array = np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, dtype.state[1] + dtype.arguments[0])
-    return torch.from_numpy(array.reshape(shape, order="F" if is_fortran else "C").astype(array.dtype.name))
+    if isinstance(data, Inert):  # up to protocol 2, bytes are pickled as a call on text
+        data = data.arguments[0]
+    if isinstance(data, str):
+        data = data.encode("latin1")
+    byte_order = dtype.state[1]  # such as "<"
+    type_code = dtype.arguments[0]  # such as "f4"
+    array = np.frombuffer(data, byte_order + type_code).reshape(shape, order="F" if is_fortran else "C")
+    return torch.from_numpy(array.astype(array.dtype.name))  # a writable copy, in this machine's byte order

@@ -9,30 +9,24 @@ import torch
 import yaml
 from mmengine.config import Config
 from support.commands import run
-from support.library_cases import CONFIGS, assert_as_recorded, config_of, detector_on_bytes, weights_of
+from support.library_cases import CONFIGS, assert_as_recorded, config_of, config_with, detector_on_bytes, weights_of
 
-from roihead.converters.detectron2.yaml_file import config_within, read_detectron2
-from roihead.converters.mmdetection.python_file import read_mmdetection
+from roihead.converters.detectron2.yaml_file import read_yaml_config
+from roihead.converters.mmdetection.embedded_config import read_embedded_config
+from roihead.converters.mmdetection.python_file import read_python_config
 from roihead.export import load_model
-from roihead.models.checkpoints import Checkpoint
 from roihead.models.configs import from_config
 from roihead.models.sources import read_source
 from roihead.ops.presets import DETECTRON2, MMDETECTION
 
-D2, MM, MM2 = "detectron2_mask", "mmdetection_mask", "mmdetection2_cascade"
+D2 = "detectron2_mask"
+MM = "mmdetection_mask"
+MM2 = "mmdetection2_cascade"
 
 
-def with_setting(name, key, value):
-    config = section = (read_detectron2 if name == D2 else read_mmdetection)(config_of(name))
-    *path, last = (int(part) if part.isdigit() else part for part in key.split("."))
-    for part in path:
-        section = section[part] if isinstance(part, int) else section.setdefault(part, {})
-    section[last] = value
-    return built(config, name)
-
-
-def built(config, name=MM):
-    return from_config(config_of(name), config, None)[0]
+def build(config, name=MM):
+    model, _class_names = from_config(config_of(name), config, None)
+    return model
 
 
 @pytest.mark.parametrize(
@@ -71,11 +65,11 @@ def built(config, name=MM):
 )
 def test_a_setting_that_would_change_the_result_is_refused_by_its_key(name, key, value):
     with pytest.raises(ValueError, match=rf"\s{key} is .*, but "):
-        with_setting(name, key, value)
+        build(config_with(name, {key: value}), name)
 
 
 def test_the_names_of_early_mmdetection_2(tmp_path):
-    config = read_mmdetection(config_of(MM2))
+    config = read_python_config(config_of(MM2))
     del config["model"]["test_cfg"]
     config["test_cfg"] = {
         "rpn": {"nms_across_levels": False, "nms_pre": 9, "nms_post": 8, "max_num": 8, "nms_thr": 0.6},
@@ -86,7 +80,7 @@ def test_the_names_of_early_mmdetection_2(tmp_path):
         "out_size": 4,
         "sample_num": 3,
     }
-    model = built(config)
+    model = build(config)
     assert (model.rpn.max_proposals[1], model.rpn.nms_thresh, model.roi_heads.nms_thresh) == (8, 0.6, 0.3)
     assert (model.roi_heads.mask_roi_pool.output_size, model.roi_heads.mask_roi_pool.sampling_ratio) == ([4, 4], 3)
 
@@ -94,24 +88,25 @@ def test_the_names_of_early_mmdetection_2(tmp_path):
 def test_a_preprocessor_beside_the_model_in_a_config_saved_on_windows(tmp_path):
     for path in CONFIGS.glob("*.py"):
         (tmp_path / path.name).write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    config = read_mmdetection(tmp_path / config_of(MM).name)
-    assert config == read_mmdetection(config_of(MM))
-    expected = built(config).transform
+    config = read_python_config(tmp_path / config_of(MM).name)
+    assert config == read_python_config(config_of(MM))
+    expected = build(config).transform
     config["data_preprocessor"] = config["model"].pop("data_preprocessor")
-    moved, image = built(config).transform, torch.rand(3, 40, 50)
+    moved = build(config).transform
+    image = torch.rand(3, 40, 50)
     torch.testing.assert_close(moved([image]), expected([image]))
     config["data_preprocessor"]["pad_value"] = 114
     with pytest.raises(ValueError, match="pad_value"):
-        built(config)
+        build(config)
 
 
 def test_a_stored_config_with_keys_that_are_no_identifiers():
     values = {"optim_wrapper": {"custom_keys": {"backbone.layer1": {"lr_mult": 0.1}}}}
-    assert config_within(Checkpoint("m.pth", {}, {"meta": {"cfg": Config(values).pretty_text}})) == values
+    assert read_embedded_config({"cfg": Config(values).pretty_text}, "m.pth") == values
 
 
 def test_a_config_that_imports_its_types_and_its_base(tmp_path):
-    (tmp_path / "parent.py").write_text("\n".join(f"{k} = {v}" for k, v in read_mmdetection(config_of(MM)).items()))
+    (tmp_path / "parent.py").write_text("\n".join(f"{k} = {v}" for k, v in read_python_config(config_of(MM)).items()))
     (tmp_path / "child.py").write_text(
         "from mmengine.config import read_base\nfrom mmdet.models.backbones.resnext import ResNeXt\n"
         "with read_base():\n    from .parent import *\nmodel['backbone'].update(type=ResNeXt, groups=2)\n"
@@ -126,9 +121,9 @@ class CfgNode(dict):
 
 @pytest.mark.parametrize("dump", [yaml.safe_dump, lambda config: yaml.dump(CfgNode(config))])
 def test_a_yaml_config_dumped_whole_and_saved_on_windows(tmp_path, dump):
-    config = read_detectron2(config_of(D2))
+    config = read_yaml_config(config_of(D2))
     (tmp_path / "c.yaml").write_text(dump(config), encoding="utf-8-sig", newline="\r\n")
-    assert yaml.safe_dump(read_detectron2(tmp_path / "c.yaml")) == yaml.safe_dump(config)
+    assert yaml.safe_dump(read_yaml_config(tmp_path / "c.yaml")) == yaml.safe_dump(config)
 
 
 @pytest.mark.parametrize(("protocol", "order"), [(2, "C"), (4, "F"), (5, "C"), (5, "F")])
@@ -143,8 +138,6 @@ def test_the_model_zoos_pickles(tmp_path, protocol, order):
 
 @pytest.mark.parametrize(("name", "key"), [(MM, "cfg"), (MM2, "config")])
 def test_the_config_and_the_names_inside_a_checkpoint(tmp_path, name, key):
-    from mmengine.config import Config
-
     names = {"dataset_meta": {"classes": ("a", "b", "c")}} if name == MM else {"CLASSES": ["a", "b", "c"]}
     meta = {key: Config.fromfile(config_of(name)).pretty_text, **names}
     torch.save(

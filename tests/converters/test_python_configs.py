@@ -8,7 +8,7 @@ from mmengine.config import Config
 from support.commands import assert_succeeded, python
 from support.versions import declared, folder_with
 
-from roihead.converters.mmdetection.python_file import read_mmdetection
+from roihead.converters.mmdetection.python_file import read_python_config
 
 CONFIGS = Path(__file__).parent / "configs"
 BASE = "model = dict(neck=dict(a=1, b=dict(c=2)), head=[dict(n=1), dict(n=2)], loss=dict(x=1))\nsizes = [(1, 2)]"
@@ -27,14 +27,15 @@ CHILDREN = {
 
 
 def plain(value):
-    """Without what only tells mmengine how to merge, and where to look types up."""
+    """Returns the value without the keys that only tell mmengine how to merge, and where to look types up."""
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items() if key not in ("_delete_", "_scope_")}
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def assert_as_mmengine(path):
-    expected, ours = Config.fromfile(path, import_custom_modules=False).to_dict(), read_mmdetection(path)
+def assert_as_mmengine(path, mmengine_config):
+    expected = mmengine_config.to_dict()
+    ours = read_python_config(path)
     expected = {key: value for key, value in expected.items() if not callable(value)}
     assert plain({key: ours.get(key) for key in expected}) == plain(expected), path
 
@@ -44,7 +45,7 @@ def test_each_way_to_inherit(name, tmp_path):
     (tmp_path / "base.py").write_text(BASE)
     (tmp_path / "data.json").write_text(json.dumps({"data": {"root": "x"}}))
     (tmp_path / "child.py").write_text(CHILDREN[name])
-    assert_as_mmengine(tmp_path / "child.py")
+    assert_as_mmengine(tmp_path / "child.py", Config.fromfile(tmp_path / "child.py"))
 
 
 def test_a_plain_install_has_no_mmengine_and_reads_configs():
@@ -55,14 +56,15 @@ def test_a_plain_install_has_no_mmengine_and_reads_configs():
 
 @pytest.mark.full_size
 def test_every_config_of_mmdetection():
-    package, compared = folder_with("--no-deps", "mmdet==3.3.0") / "mmdet", 0
+    package = folder_with("--no-deps", "mmdet==3.3.0") / "mmdet"
+    compared = 0
     for path in sorted([*package.glob(".mim/configs/**/*.py"), *package.glob("configs/**/*.py")]):
         try:
-            has_model = "model" in Config.fromfile(path, import_custom_modules=False)
+            expected = Config.fromfile(path, import_custom_modules=False)
         except Exception:  # a few are broken, or need another package
             continue
-        if has_model:
-            assert_as_mmengine(path)
+        if "model" in expected:
+            assert_as_mmengine(path, expected)
             compared += 1
     print(f"\n{compared} configs are as mmengine reads them")
     assert compared > 800

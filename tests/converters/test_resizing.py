@@ -22,13 +22,16 @@ def by_pillow(pixels, size):
 @pytest.mark.parametrize(
     ("filter", "peer"), [("pillow", by_pillow), ("opencv", lambda x, size: cv2.resize(x, size[::-1]))]
 )
-def test_the_very_bytes_of_each_library(filter, peer):
+def test_resizing_gives_the_same_bytes_as_each_library(filter, peer):
     for source, size in SIZES:
         pixels = np.random.default_rng(0).integers(256, size=(*source, 3), dtype=np.uint8)
-        expected, frame = torch.tensor(np.array(peer(pixels, size))).permute(2, 0, 1) / 255, torch.from_numpy(pixels)
+        expected = torch.tensor(np.array(peer(pixels, size))).permute(2, 0, 1) / 255
+        frame = torch.from_numpy(pixels)
         assert torch.equal(resize_bytes(frame.permute(2, 0, 1) / 255, size, filter), expected)
-        for given, white in ((frame, 255), (frame / 255, 1)):
-            [image], _, _ = ops.resize_frames(given[None], size=size, size_multiple=1, filter=filter, white=white)
+        for source_frame, white in ((frame, 255), (frame / 255, 1)):
+            [image], _, _ = ops.resize_frames(
+                source_frame[None], size=size, size_multiple=1, filter=filter, white=white
+            )
             assert torch.equal(image, expected)
 
 

@@ -1,47 +1,40 @@
-"""What becomes of a config's keys: all that are refused, those vouched for, and those of training."""
+"""What becomes of a config's keys: all that are refused, those that are ignored, and those of training."""
 
 import dataclasses
 import json
 import shutil
 
 import numpy as np
-import onnx
 import pytest
 import torch
 import yaml
 from support.commands import run
-from support.library_cases import CONFIGS, assert_as_recorded, config_of, detector_on_bytes, weights_of
+from support.library_cases import CONFIGS, assert_as_recorded, config_of, config_with, detector_on_bytes, weights_of
 from support.models import random_targets
 
 from roihead.export import Predictor, export_onnx, load_model
 from roihead.export.graph.inputs import describe
 from roihead.head import IoUBalancedSampler, IoULoss, OHEMSampler
 from roihead.head.losses.regression import BalancedL1Loss
-from roihead.models.configs import from_config, read_config
+from roihead.models.configs import from_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:the weights are random", "ignore:training does not follow")
-D2, MM = "detectron2_mask", "mmdetection_mask"
+D2 = "detectron2_mask"
+MM = "mmdetection_mask"
 
 
-def changed(name, **settings):
-    """A key has `__` for each dot."""
-    config = read_config(config_of(name))
-    for key, value in settings.items():
-        section, (*path, last) = config, key.split("__")
-        for part in path:
-            section[part] = section = section.get(part) or {}
-        section[last] = value
-    return config
-
-
-def built(name, **settings):
+def build(name, **settings):
+    """Builds the named config with these settings, whose keys have `__` for each dot."""
+    config = config_with(name, {key.replace("__", "."): value for key, value in settings.items()})
     torch.manual_seed(0)
-    return from_config(config_of(name), changed(name, **settings), None)[0]
+    model, _class_names = from_config(config_of(name), config, None)
+    return model
 
 
-def test_all_refused_keys_are_listed_and_their_owner_can_vouch_for_them(tmp_path):
-    own = {"MODEL__MINE": {"ON": True}, "MODEL__RPN__EXTRA": 1, "INPUT__NOISE": 0.1}
-    (path := tmp_path / "c.yaml").write_text(yaml.safe_dump(changed(D2, **own)))
+def test_all_refused_keys_are_listed_and_can_be_ignored(tmp_path):
+    custom = {"MODEL.MINE": {"ON": True}, "MODEL.RPN.EXTRA": 1, "INPUT.NOISE": 0.1}
+    path = tmp_path / "c.yaml"
+    path.write_text(yaml.safe_dump(config_with(D2, custom)))
     torch.save({"model": weights_of(D2) | {"mine.weight": torch.ones(2)}}, tmp_path / "w.pth")
     keys = ["INPUT.NOISE", "MODEL.MINE", "MODEL.RPN.EXTRA"]
     for count in (0, 1):
@@ -56,7 +49,7 @@ def test_all_refused_keys_are_listed_and_their_owner_can_vouch_for_them(tmp_path
 
 def test_keys_of_several_parts_are_refused_together():
     with pytest.raises(ValueError, match=r"(?s)3 unsupported keys.*backbone\.type.*neck\.odd.*mask_head\.type"):
-        built(MM, model__backbone__type="Mine", model__neck__odd=1, model__roi_head__mask_head__type="Other")
+        build(MM, model__backbone__type="Mine", model__neck__odd=1, model__roi_head__mask_head__type="Other")
 
 
 def losses_of(model):
@@ -84,15 +77,15 @@ def losses_of(model):
     ],
 )
 def test_each_loss_gets_the_configs_weight(name, settings, factors):
-    expected = {key: value * factors.get(key, 1) for key, value in losses_of(built(name)).items()}
-    torch.testing.assert_close(losses_of(built(name, **settings)), expected)
+    expected = {key: value * factors.get(key, 1) for key, value in losses_of(build(name)).items()}
+    torch.testing.assert_close(losses_of(build(name, **settings)), expected)
 
 
 def test_training_takes_the_configs_samplers_and_losses_and_names_the_rest():
-    hard = built(MM, model__train_cfg__rcnn__sampler={"type": "OHEMSampler", "num": 7}).roi_heads.sampler
+    hard = build(MM, model__train_cfg__rcnn__sampler={"type": "OHEMSampler", "num": 7}).roi_heads.sampler
     assert (type(hard), hard.samples_per_image) == (OHEMSampler, 7)
-    assert isinstance(built(D2, MODEL__RPN__BBOX_REG_LOSS_TYPE="giou").rpn.regression_loss, IoULoss)
-    libra = built(
+    assert isinstance(build(D2, MODEL__RPN__BBOX_REG_LOSS_TYPE="giou").rpn.regression_loss, IoULoss)
+    libra = build(
         MM,
         model__train_cfg__rcnn__sampler={"type": "IoUBalancedNegSampler", "num_bins": 4, "neg_pos_ub": 5},
         model__roi_head__bbox_head__loss_bbox={"type": "BalancedL1Loss"},
@@ -114,8 +107,8 @@ def test_balanced_l1_has_the_gradient_that_defines_it():
 
 
 def test_a_model_that_does_not_resize_and_cuts_masks_elsewhere(tmp_path):
-    assert built(D2, INPUT__MIN_SIZE_TEST=0).transform([torch.rand(3, 50, 700)])[1] == [(50, 700)]
-    model = built(
+    assert build(D2, INPUT__MIN_SIZE_TEST=0).transform([torch.rand(3, 50, 700)])[1] == [(50, 700)]
+    model = build(
         MM,
         test_dataloader__dataset__pipeline=[{"type": "LoadImageFromFile"}],
         model__test_cfg__rcnn__mask_thr_binary=0.4,
@@ -125,9 +118,10 @@ def test_a_model_that_does_not_resize_and_cuts_masks_elsewhere(tmp_path):
         assert json.loads(dataclasses.replace(stored, **alone).to_json())["format"] == 2
     export_onnx(model, tmp_path / "m.onnx")
     image = np.random.default_rng(0).integers(256, size=(50, 90, 3), dtype=np.uint8)
-    [found], [expected] = Predictor(tmp_path / "m.onnx", masks="bool")([image]), detector_on_bytes(model)([image])
-    np.testing.assert_allclose(np.sort(found["scores"]), np.sort(expected["scores"]), atol=1e-4)
-    assert found["masks"].sum() == pytest.approx(int((expected["masks"] >= 0.4).sum()), rel=0.01)
+    [actual] = Predictor(tmp_path / "m.onnx", masks="bool")([image])
+    [expected] = detector_on_bytes(model)([image])
+    np.testing.assert_allclose(np.sort(actual["scores"]), np.sort(expected["scores"]), atol=1e-4)
+    assert actual["masks"].sum() == pytest.approx(int((expected["masks"] >= 0.4).sum()), rel=0.01)
     with pytest.raises(ValueError, match="proposals are for a model with no RPN"):
         Predictor(tmp_path / "m.onnx")([image], [np.zeros((1, 4))])
 
@@ -137,13 +131,6 @@ def test_a_model_with_no_rpn_asks_for_proposals():
         load_model(config_of("detectron2_fast"))([torch.rand(3, 64, 64)])
 
 
-@pytest.mark.full_size
-def test_standardised_weights_are_folded(tmp_path):
-    export_onnx(load_model(config_of("mmdetection_standardised")), tmp_path / "m.onnx")
-    graph = onnx.load(tmp_path / "m.onnx").graph
-    assert {node.input[1] for node in graph.node if node.op_type == "Conv"} <= {x.name for x in graph.initializer}
-
-
 @pytest.mark.parametrize("name", ["detectron2_baseline", "detectron2_vitdet"])
 def test_the_yaml_that_a_python_configs_run_saves(name, tmp_path):
     torch.save({"model": weights_of(name)}, tmp_path / "w.pth")
@@ -151,10 +138,12 @@ def test_the_yaml_that_a_python_configs_run_saves(name, tmp_path):
 
 
 def test_a_python_config_that_reads_detectron2s_own_needs_a_checkout(tmp_path):
-    (zoo := tmp_path / "checkout" / "configs" / "common" / "models").mkdir(parents=True)
+    zoo = tmp_path / "checkout" / "configs" / "common" / "models"
+    zoo.mkdir(parents=True)
     for name in ("detectron2_lazy.py", "detectron2_baseline.py"):
         shutil.copy(CONFIGS / name, zoo)
-    (path := tmp_path / "mine.py").write_text(
+    path = tmp_path / "mine.py"
+    path.write_text(
         "from detectron2 import model_zoo\n"
         "own = model_zoo.get_config('common/models/detectron2_baseline.py')\n"
         "model, dataloader = own.model, own.dataloader\nmodel.roi_heads.num_classes = 7\n"

@@ -58,11 +58,12 @@ def build(variant):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_detections_equal_torchvisions(variant):
-    model, images = build(variant), random_images((427, 640), (100, 61))
+    model = build(variant)
+    images = random_images((427, 640), (100, 61))
     converted = roihead.convert(model)
     with torch.no_grad():
         expected = model(images)
-        assert sum(len(found["boxes"]) for found in expected) > 10
+        assert sum(len(detections["boxes"]) for detections in expected) > 10
         assert_same_detections(converted(images), expected)
         losses, detections = torch.jit.script(converted)(images)
     assert losses == {}
@@ -73,10 +74,8 @@ def test_detections_equal_torchvisions(variant):
 @pytest.mark.parametrize("objects", [(3, 2), (0, 4)])
 def test_scripted_losses_and_gradients_equal_torchvisions(variant, objects):
     model = take_every_box(build(variant))
-    images, targets = (
-        random_images((128, 160), (140, 170)),
-        random_targets(objects[:1]) + random_targets(objects[1:], (140, 170)),
-    )
+    images = random_images((128, 160), (140, 170))
+    targets = random_targets(objects[:1]) + random_targets(objects[1:], (140, 170))
     before = copy.deepcopy(targets)
     assert_same_training_step(torch.jit.script(roihead.convert(model)), model, images, targets)
     torch.testing.assert_close(targets, before)
@@ -86,7 +85,8 @@ def test_the_original_is_untouched_and_the_state_dicts_agree():
     model = tiny_detector().train()
     model.backbone.body["1"].eval()
     model.backbone.body["0"].requires_grad_(False)
-    before, converted = copy.deepcopy(model.state_dict()), roihead.convert(model)
+    before = copy.deepcopy(model.state_dict())
+    converted = roihead.convert(model)
     assert (converted.training, converted.rpn.training, converted.backbone.body["1"].training) == (True, True, False)
     for module in (converted, torch.jit.script(converted)):
         assert list(module.state_dict()) == list(before)
@@ -100,7 +100,8 @@ def test_the_original_is_untouched_and_the_state_dicts_agree():
 
 
 def test_a_saved_script_loads_without_torchvision(tmp_path):
-    scripted, images = torch.jit.script(roihead.convert(tiny_detector())), random_images((80, 100))
+    scripted = torch.jit.script(roihead.convert(tiny_detector()))
+    images = random_images((80, 100))
     scripted.save(tmp_path / "m.pt")
     torch.save((images, scripted(images)[1]), tmp_path / "io.pt")
     script = """
@@ -112,7 +113,7 @@ torch.testing.assert_close(torch.jit.load(sys.argv[1])(images)[1], expected)"""
     )
 
 
-class OwnAnchors(AnchorGenerator):
+class CustomAnchors(AnchorGenerator):
     def grid_anchors(self, grid_sizes, strides):
         return super().grid_anchors(grid_sizes, strides)
 
@@ -121,8 +122,8 @@ class OwnAnchors(AnchorGenerator):
     ("edit", "message"),
     [
         (
-            lambda m: setattr(m.rpn, "anchor_generator", OwnAnchors()),
-            "rpn.anchor_generator: OwnAnchors overrides.*grid_anchors",
+            lambda m: setattr(m.rpn, "anchor_generator", CustomAnchors()),
+            "rpn.anchor_generator: CustomAnchors overrides.*grid_anchors",
         ),
         (lambda m: setattr(m.roi_heads, "box_roi_pool", nn.Identity()), "roi_heads.box_roi_pool: it is a Identity"),
         (
@@ -165,7 +166,8 @@ def test_every_builder(name):
         if isinstance(layer, nn.ReLU):
             model.roi_heads.set_submodule(path, nn.Softplus(beta=10))
     # In fp32, BatchNorm over such small maps magnifies rounding past the bound.
-    model, images = take_every_box(model).double(), [image.double() for image in random_images((128, 160), (128, 160))]
+    model = take_every_box(model).double()
+    images = [image.double() for image in random_images((128, 160), (128, 160))]
     assert_same_training_step(torch.jit.script(roihead.convert(model)), model, images, targets)
 
 
@@ -177,8 +179,9 @@ def test_masks_of_another_size_are_named():
 @pytest.mark.parametrize("statistics", [{"image_mean": [0.45]}, {"image_mean": [0.45], "image_std": [0.2]}])
 @torch.no_grad()
 def test_one_mean_serves_every_channel(statistics, tmp_path):
-    stock, images = tiny_detector(**statistics), random_images((50, 70))
-    assert_same_detections(roihead.convert(stock)(images), stock(images))
+    model = tiny_detector(**statistics)
+    images = random_images((50, 70))
+    assert_same_detections(roihead.convert(model)(images), model(images))
     if len(statistics) == 2:
-        export_onnx(stock, tmp_path / "m.onnx")
-        assert_same_detections(Predictor(tmp_path / "m.onnx")(images), stock(images))
+        export_onnx(model, tmp_path / "m.onnx")
+        assert_same_detections(Predictor(tmp_path / "m.onnx")(images), model(images))

@@ -132,7 +132,8 @@ def test_a_whole_model_gives_its_tensors_and_runs_nothing(options, state, tmp_pa
     model = tiny_mask_detector()
     model.load_state_dict(state)
     model([torch.rand(3, 40, 40)])
-    model.hook, model.rpn.scratch = Touches(tmp_path / "touched"), torch.nn.Buffer(torch.ones(1), persistent=False)
+    model.hook = Touches(tmp_path / "touched")
+    model.rpn.scratch = torch.nn.Buffer(torch.ones(1), persistent=False)
     for stored in (model, {"model": torch.nn.DataParallel(model), "epoch": 3}):
         torch.save(stored, tmp_path / "w.pth", **options)
         torch.testing.assert_close(dict(read_source(SOURCE, str(tmp_path / "w.pth"))[0].state_dict()), state)

@@ -29,12 +29,15 @@ class Layers(nn.Module):
 
 @pytest.mark.parametrize("route", ["default", "traced"])
 def test_exports_for_any_batch_and_size_and_in_half(route, tmp_path):
-    layers, axes, path = Layers().eval(), {0: "batch", 2: "height", 3: "width"}, tmp_path / "m.onnx"
+    layers = Layers().eval()
+    axes = {0: "batch", 2: "height", 3: "width"}
+    path = tmp_path / "m.onnx"
     options = {"dynamic_shapes": [axes]} if route == "default" else {"dynamic_axes": {"maps": axes}, "dynamo": False}
     torch.onnx.export(
         layers, (torch.randn(2, 64, 8, 10),), path, input_names=["maps"], opset_version=18, verbose=False, **options
     )
-    model, maps = onnx.load(path), torch.randn(3, 64, 5, 13)
+    model = onnx.load(path)
+    maps = torch.randn(3, 64, 5, 13)
     expected = [layers(maps).detach()]
     attach_fallbacks(model)
     for library in (True, False):
@@ -45,9 +48,8 @@ def test_exports_for_any_batch_and_size_and_in_half(route, tmp_path):
     use_half(model)
     heavy = [node for node in model.graph.node if node.op_type in ("Conv", "deform_columns")]
     assert [node.output[0].endswith(".half") for node in heavy] == [True] * 5
-    assert sum(len(tensor.raw_data) for tensor in model.graph.initializer) < 2.1 * sum(
-        map(torch.numel, layers.parameters())
-    )
+    stored_bytes = sum(len(tensor.raw_data) for tensor in model.graph.initializer)
+    assert stored_bytes < 2.1 * sum(parameter.numel() for parameter in layers.parameters())
     torch.testing.assert_close(run_session(session(model, True), [maps]), expected, rtol=0, atol=0.01)
     onnx.save(model, path)
     assert_stays_on_the_gpu(path)

@@ -28,4 +28,5 @@ def assert_self_contained(path):
     assert set(exported) == ENTRY_POINTS[name]
     needed = re.findall(r"NEEDED.*\[(.+)\]", _read(path, "--dynamic"))
     assert "libc.so.6" in needed
-    assert [item for item in needed if not re.match(_SYSTEM, item)] == ["libtorch_cpu.so"] * (name == "roihead_torch")
+    beyond_the_system = [library for library in needed if not re.match(_SYSTEM, library)]
+    assert beyond_the_system == (["libtorch_cpu.so"] if name == "roihead_torch" else [])

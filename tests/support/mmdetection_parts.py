@@ -27,7 +27,8 @@ def _soft_nms():
     from mmdet.models.layers import multiclass_nms
 
     for method, across in (("linear", False), ("gaussian", False), ("gaussian", True)):
-        corners, scores = torch.rand(60, 3, 2) * 50, torch.rand(60, 4) ** 3
+        corners = torch.rand(60, 3, 2) * 50
+        scores = torch.rand(60, 4) ** 3
         boxes = torch.cat([corners, corners + 20 + torch.rand(60, 3, 2) * 30], dim=2)
         settings = {"type": "soft_nms", "iou_threshold": 0.3, "method": method, "sigma": 0.4, "min_score": 0.02}
         found, labels = multiclass_nms(boxes.flatten(1), scores, 0.05, settings | {"class_agnostic": across}, 80)

@@ -19,6 +19,7 @@ from PIL import Image
 from pycocotools.mask import encode
 
 REAL_IMAGES = ("bccd/images/BloodImage_00000.jpg", "nuclei/images/c35e6e3ea39a.png")  # one shrinks, and one grows
+# The standard deviation of the output of layers with these names. For any other layer it is 1.
 _SPREADS = {"anchor_deltas": 0.3, "rpn_reg": 0.3, "cls_score": 1.5, "fc_cls": 1.5, "predictor": 3, "conv_logits": 3}
 _SPREADS |= dict.fromkeys(
     ["conv2_offset", "query_conv", "key_conv", "appr_geom_fc_x", "appr_geom_fc_y", "proj_conv"], 0.3
@@ -30,7 +31,7 @@ def read(path):
 
 
 def first_image(config):
-    """MMRotate scales a box back wrongly unless both of the image's sides were resized alike."""
+    """Returns the name of a config's synthetic image. MMRotate needs one whose two sides are resized alike."""
     return "even blobs" if config.startswith("mmrotate") else "blobs"
 
 
@@ -44,8 +45,9 @@ def pixels(name, shared=None):
 
 
 def proposals(image):
-    """For a model with no RPN. Some pass the image's edge."""
-    random, size = np.random.RandomState(0), image.shape[1::-1]
+    """Returns boxes for a model with no RPN. Some pass the image's edge."""
+    random = np.random.RandomState(0)
+    size = image.shape[1::-1]
     corners = random.uniform(0, 0.8, (60, 2)) * size
     return np.hstack([corners, corners + random.uniform(0.05, 0.5, (60, 2)) * size]).astype(np.float32)
 
@@ -66,7 +68,7 @@ def seeded_weights(tensors, seed):
 
 
 def open_detectron2(config):
-    """Like its siblings, it returns the library's model, its config, and its own way from RGB pixels to detections."""
+    """Returns the library's model, its config, and a function that detects in RGB pixels as the library does."""
     from detectron2 import structures
     from detectron2.config import LazyConfig, get_cfg, instantiate
     from detectron2.data import detection_utils, transforms
@@ -75,7 +77,9 @@ def open_detectron2(config):
     if config.suffix == ".py":
         cfg = LazyConfig.load(str(config))
         mapper = cfg.dataloader.test.mapper
-        model, resize, order = instantiate(cfg.model).eval(), instantiate(mapper.augmentations[0]), mapper.image_format
+        model = instantiate(cfg.model).eval()
+        resize = instantiate(mapper.augmentations[0])
+        order = mapper.image_format
     else:
         cfg = get_cfg()
         if "point_rend" in config.name:
@@ -83,22 +87,24 @@ def open_detectron2(config):
         cfg.merge_from_file(str(config))
         cfg.merge_from_list(["MODEL.DEVICE", "cpu", "MODEL.WEIGHTS", ""])
         predictor = DefaultPredictor(cfg)
-        model, resize, order = predictor.model, predictor.aug, predictor.input_format
+        model = predictor.model
+        resize = predictor.aug
+        order = predictor.input_format
 
     @torch.no_grad()
     def detect(image):
         change = resize.get_transform(image)
         pixels = change.apply_image(image[:, :, :: -1 if order == "BGR" else 1]).astype("float32")
-        given = {"image": torch.tensor(pixels).permute(2, 0, 1), "height": image.shape[0], "width": image.shape[1]}
+        inputs = {"image": torch.tensor(pixels).permute(2, 0, 1), "height": image.shape[0], "width": image.shape[1]}
         if model.proposal_generator is None:
-            given |= {"proposal_boxes": proposals(image), "proposal_objectness_logits": np.zeros(60)}
-            given |= {"proposal_bbox_mode": structures.BoxMode.XYXY_ABS}
+            inputs |= {"proposal_boxes": proposals(image), "proposal_objectness_logits": np.zeros(60)}
+            inputs |= {"proposal_bbox_mode": structures.BoxMode.XYXY_ABS}
             changes = transforms.TransformList([change])
-            detection_utils.transform_proposals(given, pixels.shape[:2], changes, proposal_topk=60)
-        found = model([given])[0]["instances"]
-        fields = {"boxes": found.pred_boxes.tensor, "scores": found.scores, "labels": found.pred_classes}
+            detection_utils.transform_proposals(inputs, pixels.shape[:2], changes, proposal_topk=60)
+        result = model([inputs])[0]["instances"]
+        fields = {"boxes": result.pred_boxes.tensor, "scores": result.scores, "labels": result.pred_classes}
         return fields | {
-            name: found.get(f"pred_{name}") for name in ("masks", "keypoints") if found.has(f"pred_{name}")
+            name: result.get(f"pred_{name}") for name in ("masks", "keypoints") if result.has(f"pred_{name}")
         }
 
     return model, cfg, detect
@@ -109,7 +115,8 @@ def _deform_roi_pool(maps, rois, offset, size, scale, ratio, gamma):
     from mmcv.ops import roi_align
 
     cells = torch.stack(torch.meshgrid(torch.arange(size[1]), torch.arange(size[0]), indexing="xy"))
-    start, sides = rois[:, 1:3, None, None], (rois[:, 3:] - rois[:, 1:3])[:, :, None, None]
+    start = rois[:, 1:3, None, None]
+    sides = (rois[:, 3:] - rois[:, 1:3])[:, :, None, None]
     step = sides / torch.tensor(size[::-1])[:, None, None]
     low = start + cells * step + (0 if offset is None else gamma * sides * offset)
     bins = torch.cat([rois[:, :1, None, None].expand_as(low[:, :1]), low, low + step], 1).permute(0, 2, 3, 1)
@@ -134,8 +141,8 @@ def open_mmdetection(config):
 
         hook = model.data_preprocessor.register_forward_hook((lambda *_: None) if model.with_rpn else add_proposals)
         with hook:
-            found = inference_detector(model, np.ascontiguousarray(image[:, :, ::-1])).pred_instances
-        return {name.replace("bboxes", "boxes"): value for name, value in found.items()}
+            result = inference_detector(model, np.ascontiguousarray(image[:, :, ::-1])).pred_instances
+        return {name.replace("bboxes", "boxes"): value for name, value in result.items()}
 
     return model, model.cfg, detect
 
@@ -143,28 +150,31 @@ def open_mmdetection(config):
 def open_mmdetection2(config):
     from mmdet.apis import inference_detector, init_detector
 
-    if is_rotated := config.name.startswith("mmrotate"):
-        importlib.import_module("mmrotate.models"), importlib.import_module("mmrotate.datasets")
+    is_rotated = config.name.startswith("mmrotate")
+    if is_rotated:
+        importlib.import_module("mmrotate.models")
+        importlib.import_module("mmrotate.datasets")
     model = init_detector(str(config), device="cpu")
 
     def detect(image):
-        found = inference_detector(model, np.ascontiguousarray(image[:, :, ::-1]))
-        by_class, masks = found if isinstance(found, tuple) else (found, None)
-        rows, labels = np.concatenate(by_class), np.repeat(range(len(by_class)), list(map(len, by_class)))
+        result = inference_detector(model, np.ascontiguousarray(image[:, :, ::-1]))
+        by_class, masks = result if isinstance(result, tuple) else (result, None)
+        scored_boxes = np.concatenate(by_class)
+        labels = np.repeat(range(len(by_class)), list(map(len, by_class)))
         fields = {
-            "boxes": rows[:, :-1] * ([1, 1, 1, 1, -180 / np.pi] if is_rotated else 1),
-            "scores": rows[:, -1],
+            "boxes": scored_boxes[:, :-1] * ([1, 1, 1, 1, -180 / np.pi] if is_rotated else 1),
+            "scores": scored_boxes[:, -1],
             "labels": labels,
         }
-        return fields | ({"masks": [mask for own in masks for mask in own]} if masks else {})
+        return fields | ({"masks": [mask for class_masks in masks for mask in class_masks]} if masks else {})
 
     return model, model.cfg, detect
 
 
-def as_stored(found):
-    masks = [encode(np.asfortranarray(mask, np.uint8)) for mask in found.get("masks", [])]
+def as_stored(result):
+    masks = [encode(np.asfortranarray(mask, np.uint8)) for mask in result.get("masks", [])]
     stored = {
-        name: np.asarray(value).astype(float).round(4).tolist() for name, value in found.items() if name != "masks"
+        name: np.asarray(value).astype(float).round(4).tolist() for name, value in result.items() if name != "masks"
     }
     return stored | ({"masks": [mask | {"counts": mask["counts"].decode()} for mask in masks]} if masks else {})
 
@@ -172,13 +182,14 @@ def as_stored(found):
 def record(config, shared, seed=0):
     library = "detectron2" if config.name.startswith("detectron2") else "mmdet"
     versions = {name: importlib.import_module(name).__version__ for name in (library, "torch", "PIL")}
+    open_model = open_detectron2
     if library == "mmdet":
-        versions |= {
-            name: importlib.import_module(name).__version__
-            for name in ("mmcv", "cv2", *["mmrotate"] * config.name.startswith("mmrotate"))
-        }
-    opener = open_mmdetection2 if versions[library][0] == "2" else open_mmdetection
-    model, _, detect = (open_detectron2 if library == "detectron2" else opener)(config)
+        packages = ["mmcv", "cv2"]
+        if config.name.startswith("mmrotate"):
+            packages.append("mmrotate")
+        versions |= {name: importlib.import_module(name).__version__ for name in packages}
+        open_model = open_mmdetection2 if versions["mmdet"].startswith("2") else open_mmdetection
+    model, _, detect = open_model(config)
     small = "weight_beta", "weight_diff"  # which are added to standardised weights
     tensors = {
         key: [list(value.shape), 0.01 if key.endswith(small) else 1] for key, value in model.state_dict().items()
@@ -190,9 +201,12 @@ def record(config, shared, seed=0):
 
     def calibrate(layer, inputs, output):
         hooks.pop(layer).remove()
-        name, weight = names[layer], "weight_gamma" if hasattr(layer, "weight_gamma") else "weight"
+        name = names[layer]
+        weight = "weight_gamma" if hasattr(layer, "weight_gamma") else "weight"
         spread = output[0].std() if isinstance(output, list) else output.std()
-        tensors[f"{name}.{weight}"][1] = gain = float(f"{_SPREADS.get(name.split('.')[-1], 1) / spread:.3g}")
+        wanted_spread = _SPREADS.get(name.split(".")[-1], 1)
+        gain = float(f"{wanted_spread / spread:.3g}")
+        tensors[f"{name}.{weight}"][1] = gain
         getattr(layer, weight).data *= gain
         return layer(*inputs)
 

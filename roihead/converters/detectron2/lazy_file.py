@@ -6,6 +6,7 @@ import importlib.util
 import re
 import sys
 import types
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,103 +14,151 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from ..._files import read_text
 
-# An MMDetection config has relative imports only within `with read_base():`.
-_IMPORTS = re.compile(r"^(from|import) (detectron2|omegaconf|fvcore|\.)", re.MULTILINE)
-_OBJECTS = {"allow_objects": True}
-_NORMS = ("norm", "conv_norm")
+# An MMDetection config has relative imports only within `with read_base():`, where they are indented.
+_DETECTRON2_IMPORT = re.compile(r"^(from|import) (detectron2|omegaconf|fvcore|\.)", re.MULTILINE)
+_ALLOW_OBJECTS = {"allow_objects": True}
+_NORM_KEYS = ("norm", "conv_norm")
+_REALLY_IMPORTED = ("omegaconf", "numpy")  # beside the standard library
+_MAX_ERROR_CHARACTERS = 400
 
 
-def is_lazy(path: Path) -> bool:
-    return bool(_IMPORTS.search(read_text(path)))
+def is_lazy_config(path: Path) -> bool:
+    """Returns whether a Python config is detectron2's rather than MMDetection's, judging by its imports."""
+    return bool(_DETECTRON2_IMPORT.search(read_text(path)))
 
 
-def read_lazy(path: Path, checkout: Path | None) -> dict[str, Any]:
-    """`checkout` is detectron2's source, for a config that reads the files of its model zoo."""
+def read_lazy_config(path: Path, checkout: Path | None) -> dict[str, Any]:
+    """Runs the config and returns it as plain data.
+
+    Args:
+        checkout: detectron2's source, for a config that reads the files of its model zoo.
+    """
     try:
-        return resolved(_Runner(path, checkout).sections(path))
+        return resolve_references(_ConfigRunner(path, checkout).read_sections(path))
     except Exception as error:  # it is code, and can raise anything
         raise ValueError(
-            f"cannot read {path} as a detectron2 config: {type(error).__name__}: {str(error)[:400]}\n"
+            f"cannot read {path} as a detectron2 config: {type(error).__name__}: {str(error)[:_MAX_ERROR_CHARACTERS]}\n"
             "The config.yaml in training's output folder needs no other file"
         ) from error
 
 
-def resolved(sections: Any) -> dict[str, Any]:
-    """As plain data, with the references of the model and its test images replaced by what they refer to."""
-    config = OmegaConf.create(sections, flags=_OBJECTS)
+def resolve_references(sections: Any) -> dict[str, Any]:
+    """Returns the config as plain data, with the ${references} resolved in the model and the test mapper.
+
+    References elsewhere may point to things that only a training run has, so they stay as text.
+    """
+    config = OmegaConf.create(sections, flags=_ALLOW_OBJECTS)
     values: Any = OmegaConf.to_container(config)
     for key in ("model", "dataloader.test.mapper"):
-        if OmegaConf.is_config(section := OmegaConf.select(config, key)):
-            *path, last = key.split(".")
-            functools.reduce(dict.__getitem__, path, values)[last] = OmegaConf.to_container(section, resolve=True)
-    plain: dict[str, Any] = _plain(values)
+        section = OmegaConf.select(config, key)
+        if OmegaConf.is_config(section):
+            *parent_names, name = key.split(".")
+            parent = values
+            for parent_name in parent_names:
+                parent = parent[parent_name]
+            parent[name] = OmegaConf.to_container(section, resolve=True)
+    plain: dict[str, Any] = _to_plain_data(values)
     return plain
 
 
-def _plain(value: Any, key: Any = None) -> Any:
+def _to_plain_data(value: Any, key: Any = None) -> Any:
+    """Replaces imported names by text, and partial functions by calls. `key` is the one that holds `value`."""
     if isinstance(value, dict):
-        return {name: _plain(item, name) for name, item in value.items()}
+        return {name: _to_plain_data(item, name) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_to_plain_data(item) for item in value]
     if isinstance(value, functools.partial):
-        return _plain({"_target_": value.func, **value.keywords})
+        return _to_plain_data({"_target_": value.func, **value.keywords})
     if isinstance(value, types.FunctionType):
-        return _plain(value(1)) if key in _NORMS else value.__name__
-    return value.dotted if isinstance(value, _Name) else value
+        if key in _NORM_KEYS:  # calling it, for any number of channels, shows which norm it makes
+            return _to_plain_data(value(1))
+        return value.__name__
+    if isinstance(value, _ImportedName):
+        return value.dotted_name
+    return value
 
 
-class _Name:
-    """Stands for what a config imports. Calling it gives a section like that of a lazy call."""
+class _ImportedName:
+    """Stands for something that a config imports. Calling it gives a section like that of a lazy call."""
 
-    def __init__(self, dotted: str, runner: "_Runner") -> None:
-        self.dotted, self._runner = dotted, runner
+    def __init__(self, dotted_name: str, runner: "_ConfigRunner") -> None:
+        self.dotted_name = dotted_name
+        self._runner = runner
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return _Name(f"{self.dotted}.{name}", self._runner)
+        return _ImportedName(f"{self.dotted_name}.{name}", self._runner)
 
-    def __deepcopy__(self, memo: Any) -> "_Name":
+    def __deepcopy__(self, memo: Any) -> "_ImportedName":
         return self
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        name = self.dotted.rpartition(".")[2] if self.dotted.startswith("detectron2.") else None
-        if name == "LazyCall":
-            return lambda **given: DictConfig({**given, "_target_": arguments[0]}, flags=_OBJECTS)
-        if name == "get_config":
-            return DictConfig(self._runner.sections(self._runner.zoo() / arguments[0]), flags=_OBJECTS)
-        return {"_target_": self.dotted, **options}
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        is_from_detectron2 = self.dotted_name.startswith("detectron2.")
+        if is_from_detectron2 and self.dotted_name.endswith(".LazyCall"):
+            target = arguments[0]
+            return lambda **call_keywords: DictConfig({**call_keywords, "_target_": target}, flags=_ALLOW_OBJECTS)
+        if is_from_detectron2 and self.dotted_name.endswith(".get_config"):
+            path = self._runner.find_model_zoo() / arguments[0]
+            return DictConfig(self._runner.read_sections(path), flags=_ALLOW_OBJECTS)
+        return {"_target_": self.dotted_name, **keywords}
 
 
-class _Runner:
+class _ConfigRunner:
+    """Runs the config at `path`, and the files that it imports."""
+
     def __init__(self, path: Path, checkout: Path | None) -> None:
-        self._path, self._checkout = path, checkout
+        self._path = path
+        self._checkout = checkout
 
-    def zoo(self) -> Path:
-        """In the named checkout. Or else in one that holds the config, or in the install."""
-        spec = None if self._checkout else importlib.util.find_spec("detectron2")
-        installed = [Path(place, "model_zoo") for place in (spec and spec.submodule_search_locations) or ()]
-        for home in [self._checkout] if self._checkout else [*self._path.resolve().parents, *installed]:
-            if (home / "configs" / "common" / "models").is_dir():
-                return home / "configs"
-        lack = f"{self._checkout} has no configs/common" if self._checkout else "detectron2 is not installed"
-        raise FileNotFoundError(f"it reads detectron2's own configs, but {lack}. Name a checkout with --detectron2")
+    def find_model_zoo(self) -> Path:
+        """Returns detectron2's folder of configs: in the named checkout, or else around the config or in an install."""
+        if self._checkout:
+            candidates = [self._checkout]
+            problem = f"{self._checkout} has no configs/common"
+        else:
+            candidates = list(self._path.resolve().parents)
+            installed = importlib.util.find_spec("detectron2")
+            if installed and installed.submodule_search_locations:
+                candidates += [Path(folder, "model_zoo") for folder in installed.submodule_search_locations]
+            problem = "detectron2 is not installed"
 
-    def sections(self, path: Path) -> dict[str, Any]:
-        kinds = dict, DictConfig, ListConfig
-        return {k: v for k, v in self._run(path).items() if isinstance(v, kinds) and not k.startswith("_")}
+        for folder in candidates:
+            if (folder / "configs" / "common" / "models").is_dir():
+                return folder / "configs"
+        raise FileNotFoundError(f"it reads detectron2's own configs, but {problem}. Name a checkout with --detectron2")
+
+    def read_sections(self, path: Path) -> dict[str, Any]:
+        """Runs a file, and returns those of its variables that detectron2 counts as sections."""
+        return {
+            name: value
+            for name, value in self._run(path).items()
+            if isinstance(value, dict | DictConfig | ListConfig) and not name.startswith("_")
+        }
 
     def _run(self, path: Path) -> dict[str, Any]:
-        def load(name: str, _: Any = None, __: Any = None, wanted: Any = (), level: int = 0) -> Any:
-            first = name.partition(".")[0]
-            if level:
-                values = self._run(Path(f"{path.parent.joinpath(*['..'] * (level - 1), *name.split('.'))}.py"))
-                dicts = {k: DictConfig(values[k], flags=_OBJECTS) for k in wanted if isinstance(values.get(k), dict)}
-                return types.SimpleNamespace(**values | dicts)
-            if first in sys.stdlib_module_names or first in ("omegaconf", "numpy"):
-                return __import__(name, fromlist=wanted)
-            return _Name(name if wanted else first, self)
+        """Runs a file with its imports redirected, and returns its variables."""
 
-        values = {"__builtins__": vars(builtins) | {"__import__": load}, "__file__": str(path)}
-        exec(compile(read_text(path), path, "exec"), values)
-        return values
+        def import_module(
+            name: str, _globals: Any = None, _locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> Any:
+            if level > 0:
+                return self._import_relative(path, name, fromlist, level)
+            package = name.partition(".")[0]
+            if package in sys.stdlib_module_names or package in _REALLY_IMPORTED:
+                return __import__(name, fromlist=fromlist)
+            return _ImportedName(name if fromlist else package, self)
+
+        variables = {"__builtins__": vars(builtins) | {"__import__": import_module}, "__file__": str(path)}
+        exec(compile(read_text(path), path, "exec"), variables)
+        return variables
+
+    def _import_relative(self, importer: Path, name: str, fromlist: Sequence[str], level: int) -> Any:
+        """Runs another config anew. As in detectron2, each dict that is imported from it becomes a `DictConfig`."""
+        parents = [".."] * (level - 1)
+        module_path = importer.parent.joinpath(*parents, *name.split("."))
+        variables = self._run(Path(f"{module_path}.py"))
+        for imported in fromlist:
+            if isinstance(variables.get(imported), dict):
+                variables[imported] = DictConfig(variables[imported], flags=_ALLOW_OBJECTS)
+        return types.SimpleNamespace(**variables)

@@ -1,4 +1,4 @@
-"""The sections of `roi_head` that pool and that find boxes."""
+"""Reads the sections `bbox_head` and `shared_head`."""
 
 import functools
 from typing import Any
@@ -6,141 +6,116 @@ from typing import Any
 from torch import nn
 
 from ...detector.backbones.resnet import DEPTHS, Stage
-from ...head import Classifier, SeesawClassifier, SigmoidClassifier
 from ...head.box.double import DoubleLayers
 from ...head.box.predictors import ClassAndBox, NormalisedLinear
-from ...head.layers import PLAIN, ConvFcLayers
-from ...head.poolers import AllLevels, DeformablePooler
-from ...ops import PyramidRoIAlign
-from ..description import BoxStage, Part
-from ..parts import as_it_is, shared_stage
+from ...head.layers import ConvFcLayers
+from ..common import MAX_LAYERS, shared_resnet_stage
+from ..description import BoxStageSpec, ModuleFactory
 from ..settings import Settings
-from .backbones import deformable
-from .layers import plugin, style_of, type_of
-from .rotated import read_oriented
-from .rpn import read_coder
-from .stages import pyramid_pooler
-from .training import regression_loss, weight_of
+from .coders import read_coder, read_rotated_coder
+from .layers import is_caffe_style, read_deformable_conv, read_style, read_type, require_num_classes
+from .training import read_classifier, read_loss_weight, read_regression_loss
 
-# Their convolutions and linear layers.
-_HEADS = {"Shared2FCBBoxHead": (0, 2), "Shared4Conv1FCBBoxHead": (4, 1), "RotatedShared2FCBBoxHead": (0, 2)}
-_OTHER_HEADS = ("ConvFCBBoxHead", "SCNetBBoxHead", "BBoxHead", "DoubleConvFCBBoxHead")
+# The numbers of convolutions and of linear layers in the types that fix them.
+_FIXED_DEPTHS = {"Shared2FCBBoxHead": (0, 2), "Shared4Conv1FCBBoxHead": (4, 1), "RotatedShared2FCBBoxHead": (0, 2)}
+_HEAD_TYPES = (*_FIXED_DEPTHS, "ConvFCBBoxHead", "SCNetBBoxHead", "BBoxHead", "DoubleConvFCBBoxHead")
 
 
-def read_pooler(extractor: Settings) -> tuple[Part, PyramidRoIAlign]:
-    """And the plain pooler that has its sizes and strides."""
-    layer, kinds = extractor["roi_layer"], ["RoIAlign", "DeformRoIPoolPack", "ModulatedDeformRoIPoolPack"]
-    name = type_of(extractor, ["SingleRoIExtractor", "GenericRoIExtractor", "RotatedSingleRoIExtractor"])
-    is_generic, oriented = name.startswith("Generic"), name.startswith("Rotated")
-    kind = type_of(layer, ["RoIAlignRotated"] if oriented else kinds[:1] if is_generic else kinds)
-    pool = pyramid_pooler(extractor)
-    if oriented:
-        pool.oriented = layer.choice("clockwise", False, [True])
-    extractor.skip("out_channels", "roi_layer.use_torchvision")
-    if is_generic:
-        extractor.only("aggregation", "sum")
-        before, after = (_around(extractor[key]) for key in ("pre_cfg", "post_cfg"))
-        if len(pool.scales) > 1:
-            return functools.partial(AllLevels, pool=pool, before=before, after=after), pool
-    if kind.startswith("RoIAlign"):
-        return as_it_is(pool), pool
-    layer.skip("output_channels")
-    options: dict[str, Any] = {"hidden": layer.whole("deform_fc_channels", 1024), "gamma": layer.real("gamma", 0.1)}
-    return functools.partial(DeformablePooler, pool=pool, modulated=kind == kinds[2], **options), pool
-
-
-def _around(section: Settings) -> Part:
-    if not section.is_given:
-        return lambda _: nn.Identity()
-    if section["type"].peek() != "ConvModule":
-        return plugin(section)[1]
-    section.skip("type", "in_channels", "out_channels", "inplace")
-    size = section.choice("kernel_size", None, [1, 3, 5, 7])
-    section.choice("padding", 0, [size // 2])
-    return lambda width: PLAIN.block(width, width, size)
-
-
-def read_shared(layers: Settings) -> Part:
-    type_of(layers, ["ResLayer"])
-    layers.only("stage", 3)
-    layers.skip("with_cp")
+def read_shared_head(section: Settings) -> ModuleFactory:
+    """Reads the last stage of a ResNet, which a C4 model runs on each RoI."""
+    read_type(section, ["ResLayer"])
+    section.require_default("stage", 3)
+    section.skip("with_cp")
     stage = Stage(
-        DEPTHS[layers.choice("depth", None, [50, 101, 152])][3],
-        2048,
-        512,
-        style_of(layers, has_norm=True),
-        layers.whole("stride", 2),
-        layers.whole("dilation", 1),
-        stride_first=layers.choice("style", "pytorch", ["pytorch", "caffe"]) == "caffe",
-        middle=deformable(layers["dcn"]) if "dcn" in layers else None,
+        blocks=DEPTHS[section.get_choice("depth", None, [50, 101, 152])][-1],
+        width=2048,
+        inner=512,
+        style=read_style(section, has_norm=True),
+        stride=section.get_int("stride", 2),
+        dilation=section.get_int("dilation", 1),
+        stride_first=is_caffe_style(section),
+        middle=read_deformable_conv(section["dcn"]) if "dcn" in section else None,
     )
-    return shared_stage(stage, layers.flag("norm_eval", True))
+    return shared_resnet_stage(stage, freeze_statistics=section.get_bool("norm_eval", True))
 
 
-def normalising(section: Settings) -> dict[str, Any]:
-    temperature = section.real("tempearture", 20)  # as MMDetection spells it
-    return {"temperature": temperature, "power": section.real("power", 1), "eps": section.real("eps", 1e-6)}
+def read_normalisation(section: Settings) -> dict[str, float]:
+    """Returns the keyword arguments of a `NormedLinear` or a `NormedConv2d`."""
+    return {
+        "temperature": section.get_float("tempearture", 20),  # as MMDetection spells it
+        "power": section.get_float("power", 1),
+        "eps": section.get_float("eps", 1e-6),
+    }
 
 
-def read_box_stage(box: Settings, size: list[int], classes: int, oriented: bool) -> tuple[BoxStage, dict[str, float]]:
-    """And its losses' weights."""
-    kind = type_of(box, [*_HEADS, *_OTHER_HEADS])
-    box.choice("num_classes", 80, [classes])
+def read_box_stage(
+    box: Settings, input_size: list[int], num_classes: int, is_rotated: bool
+) -> tuple[BoxStageSpec, dict[str, float]]:
+    """Returns one box stage, and the weights of its losses."""
+    head_type = read_type(box, _HEAD_TYPES)
+    require_num_classes(box, num_classes)
     box.skip("roi_feat_size", "in_channels")
-    box.usual(with_cls=True, with_reg=True, predict_box_type="rbox" if oriented else "hbox")
-    type_of(box["reg_predictor_cfg"], ["Linear"], "Linear")
-    linear: Any = nn.Linear
-    if type_of(given := box["cls_predictor_cfg"], ["Linear", "NormedLinear"], "Linear") == "NormedLinear":
-        linear = functools.partial(NormalisedLinear, **normalising(given))
-    given.only("bias", True)
-    (classifier, background), (loss, weight) = _classifier(box["loss_cls"], classes), regression_loss(box, 1, oriented)
-    layers, box_features = _double(box, size) if kind == "DoubleConvFCBBoxHead" else (_layers(box, kind, size), 0)
+    box.require_defaults(with_cls=True, with_reg=True, predict_box_type="rbox" if is_rotated else "hbox")
+    read_type(box["reg_predictor_cfg"], ["Linear"], "Linear")
+    classifier_layer = _read_classifier_layer(box["cls_predictor_cfg"])
+    classifier, num_background_logits = read_classifier(box["loss_cls"], num_classes)
+    regression_loss, regression_weight = read_regression_loss(box, beta_if_absent=1, is_rotated=is_rotated)
+
+    if head_type == "DoubleConvFCBBoxHead":
+        layers, num_box_features = _read_double_layers(box, input_size)
+    else:
+        layers = _read_layers(box, head_type, input_size)
+        num_box_features = 0  # all features serve both the classes and the boxes
     predictor = functools.partial(
         ClassAndBox,
-        classes=classes,
-        class_agnostic=box.flag("reg_class_agnostic", False),
-        classifier=linear,
-        background_logits=background,
-        box_features=box_features,
-        width=4 + oriented,
+        classes=num_classes,
+        class_agnostic=box.get_bool("reg_class_agnostic", False),
+        classifier=classifier_layer,
+        background_logits=num_background_logits,
+        box_features=num_box_features,
+        width=5 if is_rotated else 4,
     )
-    preset, coder = read_oriented(box["bbox_coder"]) if oriented else (read_coder(box, [0.1, 0.1, 0.2, 0.2]), None)
-    stage = BoxStage(layers, predictor, preset, 0.5, classifier, loss, coder=coder)
-    return stage, {"loss_classifier": weight_of(box.of_training("loss_cls")), "loss_box_reg": weight}
+
+    rotated_coder = None
+    if is_rotated:
+        preset, rotated_coder = read_rotated_coder(box["bbox_coder"])
+    else:
+        preset = read_coder(box["bbox_coder"], stds_if_absent=[0.1, 0.1, 0.2, 0.2])
+    stage = BoxStageSpec(layers, predictor, preset, classifier, regression_loss, rotated_coder)
+    return stage, {"loss_classifier": read_loss_weight(box["loss_cls"]), "loss_box_reg": regression_weight}
 
 
-def _classifier(loss: Settings, classes: int) -> tuple[Classifier, int]:
-    """And how many logits the background has. Any other loss may have an activation of its own."""
-    kind = type_of(loss, ["CrossEntropyLoss", "CrossEntropyCustomLoss", "SeesawLoss"], "CrossEntropyLoss")
-    if kind == "SeesawLoss":
-        loss.skip("return_dict")
-        loss.not_followed("eps", usual=0.01)
-        loss.only("use_sigmoid", False)
-        return SeesawClassifier(classes + 1, loss.real("p", 0.8), loss.real("q", 2)), 2
-    if kind == "CrossEntropyCustomLoss" and loss.flag("use_sigmoid", False):
-        return SigmoidClassifier(), 0
-    loss.not_followed("use_sigmoid", usual=False)  # with which MMDetection still predicts by a softmax
-    weights = loss.of_training().reals("class_weight", [1] * (classes + 1), classes + 1, 0)
-    return Classifier(weights if "class_weight" in loss else None), 1
+def _read_classifier_layer(section: Settings) -> Any:
+    layer_type = read_type(section, ["Linear", "NormedLinear"], "Linear")
+    section.require_default("bias", True)
+    if layer_type == "NormedLinear":
+        return functools.partial(NormalisedLinear, **read_normalisation(section))
+    return nn.Linear
 
 
-def _layers(box: Settings, kind: str, size: list[int]) -> Part:
-    if kind == "BBoxHead":
-        return functools.partial(ConvFcLayers, size=None if box.flag("with_avg_pool", False) else size)
-    box.usual(**{f"num_{a}_{b}": 0 for a in ("cls", "reg") for b in ("convs", "fcs")})
-    convs, fcs = _HEADS.get(kind, (0, 0))
+def _read_layers(box: Settings, head_type: str, input_size: list[int]) -> ModuleFactory:
+    size = None if box.get_bool("with_avg_pool", False) else input_size
+    if head_type == "BBoxHead":
+        return functools.partial(ConvFcLayers, size=size)
+
+    box.require_defaults(num_cls_convs=0, num_cls_fcs=0, num_reg_convs=0, num_reg_fcs=0)
+    default_convs, default_fcs = _FIXED_DEPTHS.get(head_type, (0, 0))
+    num_convs = box.get_int("num_shared_convs", default_convs, minimum=0, maximum=MAX_LAYERS)
+    num_fcs = box.get_int("num_shared_fcs", default_fcs, minimum=0, maximum=MAX_LAYERS)
     return functools.partial(
         ConvFcLayers,
-        size=None if box.flag("with_avg_pool", False) else size,
-        widths=[box.whole("conv_out_channels", 256)] * box.whole("num_shared_convs", convs, 0, 64),
-        fc_widths=[box.whole("fc_out_channels", 1024)] * box.whole("num_shared_fcs", fcs, 0, 64),
-        style=style_of(box),
+        size=size,
+        widths=[box.get_int("conv_out_channels", 256)] * num_convs,
+        fc_widths=[box.get_int("fc_out_channels", 1024)] * num_fcs,
+        style=read_style(box),
     )
 
 
-def _double(box: Settings, size: list[int]) -> tuple[Part, int]:
-    box.only("with_avg_pool", True)
-    width = box.whole("conv_out_channels", 1024, 4)
-    blocks = Stage(box.whole("num_convs", most=64), width, width // 4, style_of(box, has_norm=True), stride=1)
-    fc_widths = [box.whole("fc_out_channels", 1024)] * box.whole("num_fcs", most=64)
-    return functools.partial(DoubleLayers, size=size, width=width, fc_widths=fc_widths, blocks=blocks), width
+def _read_double_layers(box: Settings, input_size: list[int]) -> tuple[ModuleFactory, int]:
+    """Returns Double-Head's layers, and how many of their output features serve the boxes."""
+    box.require_default("with_avg_pool", True)
+    width = box.get_int("conv_out_channels", 1024, minimum=4)
+    num_blocks = box.get_int("num_convs", maximum=MAX_LAYERS)
+    blocks = Stage(blocks=num_blocks, width=width, inner=width // 4, style=read_style(box, has_norm=True), stride=1)
+    fc_widths = [box.get_int("fc_out_channels", 1024)] * box.get_int("num_fcs", maximum=MAX_LAYERS)
+    return functools.partial(DoubleLayers, size=input_size, width=width, fc_widths=fc_widths, blocks=blocks), width

@@ -3,70 +3,138 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..description import Description
+from ..description import (
+    BackboneSpec,
+    CheckpointKeys,
+    Description,
+    HeadSpec,
+    MaskChainSpec,
+    PrecomputedProposals,
+    RpnSpec,
+)
 from ..settings import Settings
-from .backbones import read_backbone
+from . import keys
+from .backbones import Body, read_backbone
 from .head import read_head
-from .keys import UNUSED, UPDATES, renames
-from .layers import type_of
+from .layers import read_type
 from .necks import read_neck
-from .pipeline import evaluation_dataset, read_transform
-from .rpn import read_rpn
+from .pipeline import find_test_dataset, is_version_2, read_transform
+from .rpn import PRECOMPUTED_PROPOSALS, read_rpn
 
-_MODELS = ("FasterRCNN", "MaskRCNN", "CascadeRCNN", "FastRCNN", "TwoStageDetector", "HybridTaskCascade", "SCNet")
-_MORE_MODELS = ("MaskScoringRCNN", "PointRend", "TridentFasterRCNN", "OrientedRCNN")
-_RECIPE = ("train_dataloader", "data.train", "optim_wrapper", "optimizer", "param_scheduler", "lr_config")
-_PROPOSALS = 2000  # precomputed ones, for which MMDetection has no limit
+_DETECTOR_TYPES = (
+    "FasterRCNN",
+    "MaskRCNN",
+    "CascadeRCNN",
+    "FastRCNN",
+    "TwoStageDetector",
+    "HybridTaskCascade",
+    "SCNet",
+    "MaskScoringRCNN",
+    "PointRend",
+    "TridentFasterRCNN",
+    "OrientedRCNN",
+)
+_TRAINING_RECIPE_KEYS = ("train_dataloader", "data.train", "optim_wrapper", "optimizer", "param_scheduler", "lr_config")
 
 
 def describe(values: Mapping[str, Any]) -> Description:
-    config = Settings(values, gathers=True)
-    whole = model = config["model"]
-    prefix, unused = "", UNUSED
-    if type_of(model, [*_MODELS, *_MORE_MODELS, "SoftTeacher"]) == "SoftTeacher":
-        prefix = whole.choice("semi_test_cfg.predict_on", "teacher", ["teacher", "student"]) + "."
-        unused += rf"|^(?!{prefix})(teacher|student)\."
-        whole.not_followed("semi_train_cfg")
-        whole.skip("data_preprocessor")  # which only hands images to the detector's own
-        type_of(model := whole["detector"], [*_MODELS, *_MORE_MODELS])
-    # Early releases of version 2 have the first two beside the model, and version 3 may have the last there.
-    train, test, preprocessor = (
-        model[key] if key in model or key not in config else config[key]
-        for key in ("train_cfg", "test_cfg", "data_preprocessor")
-    )
-    train = train.of_training()
-    config.not_followed(*_RECIPE)
+    """Returns the description of the config's model, or raises `UnsupportedSetting` with every refused key."""
+    config = Settings(values, collect_errors=True)
+    model, key_prefix = _find_detector(config["model"])
+    train = _within_or_beside(model, config, "train_cfg").training_section()
+    test = _within_or_beside(model, config, "test_cfg")
+    preprocessor = _within_or_beside(model, config, "data_preprocessor")
+    config.note_unfollowed(*_TRAINING_RECIPE_KEYS)
     for hook in config.sections("custom_hooks"):
         if str(hook["type"].peek()).endswith("RFSearchHook"):
-            hook.part(Settings.refuse, "type", "that hook changes the convolutions, which roihead does not support")
+            hook.try_read(_refuse_search_hook)
 
-    transform = preprocessor.part(lambda own: read_transform(config, own))
-    backbone = model["backbone"].part(read_backbone)
-    necks = [neck.part(read_neck) for neck in model.sections("neck") if neck.is_given]
-    rpn = model["rpn_head"].part(read_rpn, train, test["rpn"]) if "rpn_head" in model else (_PROPOSALS, {})
-    head = model["roi_head"].part(read_head, train, test["rcnn"], "data" in config and "test_dataloader" not in config)
-    test.skip(*["rpn"] * (not rpn or "rpn_head" not in model), *["rcnn"] * (not head))
-    for section in (train, preprocessor, test):
+    transform = preprocessor.try_read(read_transform, config)
+    body = model["backbone"].try_read(read_backbone)
+    necks = [neck.try_read(read_neck) for neck in model.sections("neck") if neck.is_present]
+    rpn: RpnSpec | PrecomputedProposals | None = PRECOMPUTED_PROPOSALS
+    if "rpn_head" in model:
+        rpn = model["rpn_head"].try_read(read_rpn, train, test["rpn"])
+    if not isinstance(rpn, RpnSpec):
+        test.skip("rpn")
+    head_and_necks = model["roi_head"].try_read(read_head, train, test["rcnn"], is_version_2(config))
+    if head_and_necks is None:
+        test.skip("rcnn")
+
+    for section in (train, preprocessor, test, config["model"]):
         section.check_all_read()
-    whole.check_all_read()
     unfollowed = config.finish()
+    assert transform is not None  # or `finish` would have raised
+    assert body is not None
+    assert rpn is not None
+    assert head_and_necks is not None
 
-    names = [f"neck.{index}" if "neck.0" in model else "neck" for index in range(len(necks))]
-    names += ["roi_head.semantic_head", "roi_head.glbctx_head"]
-    if head[0].mask_chain and not head[0].chain_votes:
-        unused += rf"|mask_head\.(?!{len(head[0].mask_chain) - 1}\.)\d+\.(upsample|conv_logits)"
-    rules = [*backbone[1], *renames(names, rpn[0], head[0], "num_stages" in model["roi_head"]), ("^", prefix)]
-    notes = rules, unused, unfollowed, UPDATES
-    return Description(transform, backbone[0], [*necks, *head[1]], rpn[0], head[0], rpn[1], *notes)
+    head, context_necks = head_and_necks
+    model_necks = [neck for neck in necks if neck is not None]
+    backbone = BackboneSpec(body.make, [*model_necks, *context_necks])
+    checkpoint_keys = _checkpoint_keys(model, key_prefix, body, len(necks), rpn, head)
+    return Description(transform, backbone, rpn, head, unfollowed, checkpoint_keys)
 
 
-def class_names(values: Mapping[str, Any], meta: Any, num_classes: int) -> list[str] | None:
-    """By label, from a checkpoint's `meta` or else the config, if either has as many as the model."""
-    stored, dataset = Settings(meta if isinstance(meta, Mapping) else None), evaluation_dataset(Settings(values))
-    in_meta = (stored[key] for key in ("dataset_meta.classes", "dataset_meta.CLASSES", "CLASSES"))
-    for place in (*in_meta, dataset["metainfo.classes"], dataset["classes"]):
-        names = place.peek()
-        names = [names] if isinstance(names, str) and not names.endswith(".txt") else names  # ("cat") lacks its comma
+def _find_detector(model: Settings) -> tuple[Settings, str]:
+    """Returns the detector's section, and the prefix of its checkpoint keys. SoftTeacher holds two copies of it."""
+    if read_type(model, [*_DETECTOR_TYPES, "SoftTeacher"]) != "SoftTeacher":
+        return model, ""
+    copy_name = model.get_choice("semi_test_cfg.predict_on", "teacher", ["teacher", "student"])
+    model.note_unfollowed("semi_train_cfg")
+    model.skip("data_preprocessor")  # which only hands images to the detector's own
+    read_type(model["detector"], _DETECTOR_TYPES)
+    return model["detector"], f"{copy_name}."
+
+
+def _within_or_beside(model: Settings, config: Settings, key: str) -> Settings:
+    """Returns a section of the model that some releases allow at the top of the config instead."""
+    if key not in model and key in config:
+        return config[key]
+    return model[key]
+
+
+def _refuse_search_hook(hook: Settings) -> None:
+    hook.refuse("type", "that hook changes the convolutions, which roihead does not support")
+
+
+def _checkpoint_keys(
+    model: Settings, prefix: str, body: Body, num_necks: int, rpn: RpnSpec | PrecomputedProposals, head: HeadSpec
+) -> CheckpointKeys:
+    unused = keys.UNUSED
+    if prefix:  # SoftTeacher's other copy of the detector
+        unused += rf"|^(?!{prefix})(teacher|student)\."
+    masks = head.stages[0].masks
+    if isinstance(masks, MaskChainSpec) and not masks.averages_stages:  # the predictors of all stages but the last
+        unused += rf"|mask_head\.(?!{len(masks.stages) - 1}\.)\d+\.(upsample|conv_logits)"
+
+    is_neck_list = "neck.0" in model
+    neck_paths = [f"neck.{index}" if is_neck_list else "neck" for index in range(num_necks)]
+    neck_paths += ["roi_head.semantic_head", "roi_head.glbctx_head"]
+    is_cascade = "num_stages" in model["roi_head"]
+    renames = [*body.renames, *keys.model_renames(neck_paths, rpn, head, is_cascade), ("^", prefix)]
+    return CheckpointKeys(renames, unused, keys.OLDER_RELEASE_RENAMES)
+
+
+def find_class_names(values: Mapping[str, Any], meta: Any, num_classes: int) -> list[str] | None:
+    """Returns the names by label, from a checkpoint's `meta` or else from the config, if either has the right number.
+
+    Args:
+        num_classes: with the background, which is the last.
+    """
+    stored = Settings(meta if isinstance(meta, Mapping) else None)
+    dataset = find_test_dataset(Settings(values))
+    candidates = [
+        stored["dataset_meta.classes"],
+        stored["dataset_meta.CLASSES"],
+        stored["CLASSES"],
+        dataset["metainfo.classes"],
+        dataset["classes"],
+    ]
+    for candidate in candidates:
+        names = candidate.peek()
+        if isinstance(names, str) and not names.endswith(".txt"):  # ("cat") without its comma
+            names = [names]
         if isinstance(names, list) and len(names) == num_classes - 1:
             return [*map(str, names), "background"]
     return None

@@ -1,21 +1,43 @@
-"""From our state-dict keys to MMDetection's. A backbone's own renames come first."""
+"""The renames that take our state-dict keys to MMDetection's. They apply in order, and a backbone's come first."""
 
-from ..description import Head, Proposer, Rename
+from ..common import has_one_hidden_conv
+from ..description import HeadSpec, MaskSpec, PrecomputedProposals, Rename, RpnSpec
 
-# What serves only a loss that roihead lacks, or repeats what the config says.
+# Tensors that serve only a loss that roihead lacks, or that repeat what the config says.
 UNUSED = r"semantic_head\.conv_logits|glbctx_head\.fc|relative_position_index"
-UPDATES: list[Rename] = [(r"\.conv2_offset\.", ".conv2.conv_offset.")]
+OLDER_RELEASE_RENAMES: list[Rename] = [(r"\.conv2_offset\.", ".conv2.conv_offset.")]
 
+RESNET: list[Rename] = [(r"\.(inside|after)\.", ".")]  # plugins are direct children of their block
+SWIN: list[Rename] = [
+    (r"body\.stages\.(\d+)\.", r"body.stages.\1.blocks."),
+    (r"body\.shrinks\.0", "body.patch_embed"),
+    (r"body\.shrinks\.(\d+)", lambda match: f"body.stages.{int(match[1]) - 1}.downsample"),
+    (r"body\.norms\.(\d+)\.0", r"body.norm\1"),
+    (r"\.(qkv|proj)\.", r".attn.w_msa.\1."),
+    (r"\.positions\.", ".attn.w_msa."),
+    (r"\.mlp\.0", ".ffn.layers.0.0"),
+    (r"\.mlp\.3", ".ffn.layers.1"),
+]
+CONVNEXT: list[Rename] = [
+    (r"body\.shrinks", "body.downsample_layers"),
+    (r"body\.norms\.", "body.norm"),
+    (r"\.conv_dw", ".depthwise_conv"),
+    (r"\.mlp\.fc", ".pointwise_conv"),
+]
 _NECKS: list[Rename] = [
+    # The recursive pyramid of DetectoRS.
     (r"^backbone\.fpn\.pyramid\.", "backbone.fpn."),
     (r"^backbone\.fpn\.second\.", "neck.rfp_modules.0."),
     (r"^backbone\.fpn\.fed\.(\d)\.", lambda match: f"neck.rfp_modules.0.layer{int(match[1]) + 2}.fed."),
-    (r"\.fed\.(first|(rfp_conv))\.", lambda match: ".0." + "rfp_conv." * bool(match[2])),
+    (r"\.fed\.first\.", ".0."),
+    (r"\.fed\.rfp_conv\.", ".0.rfp_conv."),
     (r"\.fed\.rest\.", "."),
     (r"^backbone\.fpn\.aspp", "neck.rfp_aspp.aspp"),
     (r"^backbone\.fpn\.whole", "neck.rfp_aspp.aspp.3"),
+    # The pyramid grid.
     (r"\.across_down\.1\.", ".across_down.conv."),
     (r"(output_transition\.\d+)", r"\1.conv_out"),
+    # FPN, and any backbone.
     (r"\.inner_blocks\.", ".lateral_convs."),
     (r"\.layer_blocks\.", ".fpn_convs."),
     (r"^backbone\.body\.", "backbone."),
@@ -24,14 +46,20 @@ _HEADS: list[Rename] = [
     (r"^rpn\.head\.objectness", "rpn_head.rpn_cls"),
     (r"^rpn\.head\.deltas", "rpn_head.rpn_reg"),
     (r"^rpn\.head\.convs", "rpn_head.rpn_conv"),
-    (r"\.(first|second)\.(conv|bn|gn)\.", lambda match: f".{match[2]}{1 + (match[1] == 'second')}."),
+    (r"\.first\.(conv|bn|gn)\.", r".\g<1>1."),
+    (r"\.second\.(conv|bn|gn)\.", r".\g<1>2."),
     (r"^roi_heads\.box_head\.shared\.", "roi_head.shared_head.layer4."),
     (r"^roi_heads\.mask_roi_pool\.relay", "roi_head.feat_relay_head.fc"),
     (r"^roi_heads\.box_roi_pool", "roi_head.bbox_roi_extractor"),
     (r"^roi_heads\.mask_roi_pool", "roi_head.mask_roi_extractor"),
     (r"^roi_heads\.branches\.scoring\.predictor", "roi_head.mask_iou_head.fc_mask_iou"),
-    (r"^roi_heads\.branches\.scoring\.layers\.(9|11)", lambda m: f"roi_head.mask_iou_head.fcs.{(int(m[1]) - 9) // 2}"),
-    (r"^roi_heads\.branches\.scoring\.layers\.(\d)", lambda m: f"roi_head.mask_iou_head.convs.{int(m[1]) // 2}"),
+    # In our Mask Scoring, layers 0, 2, 4 and 6 are the convolutions, and 9 and 11 the linear layers.
+    (r"^roi_heads\.branches\.scoring\.layers\.9", "roi_head.mask_iou_head.fcs.0"),
+    (r"^roi_heads\.branches\.scoring\.layers\.11", "roi_head.mask_iou_head.fcs.1"),
+    (
+        r"^roi_heads\.branches\.scoring\.layers\.(\d)",
+        lambda match: f"roi_head.mask_iou_head.convs.{int(match[1]) // 2}",
+    ),
     (r"^roi_heads\.branches\.point_rend\.halve", "roi_head.mask_head.downsample_conv"),
     (r"^roi_heads\.branches\.point_rend\.coarse", "roi_head.mask_head"),
     (r"^roi_heads\.branches\.point_rend\.prediction", "roi_head.mask_head.fc_logits"),
@@ -54,16 +82,21 @@ _HEADS: list[Rename] = [
 ]
 
 
-def renames(necks: list[str], proposer: Proposer | int, head: Head, is_cascade: bool) -> list[Rename]:
-    """`necks` has the name of each."""
-    places = ["fpn", *(f"later\\.{index}" for index in range(len(necks)))]
-    has_one_conv = isinstance(proposer, Proposer) and len(proposer.widths) == 1
-    has_stage_masks = is_cascade and head.stages[-1].masks is not None
-    return [
-        *_NECKS,
-        *((rf"^backbone\.{place}\.", f"{name}.") for place, name in zip(places, necks, strict=False)),
-        *_HEADS,
-        *[(r"rpn_conv\.0\.conv", "rpn_conv")] * has_one_conv,
-        (r"^roi_heads\.(\d+)\.box_head", r"roi_head.bbox_head" + r".\1" * is_cascade),
-        (r"^roi_heads\.(\d+)\.mask_head", r"roi_head.mask_head" + r".\1" * has_stage_masks),
-    ]
+def model_renames(
+    neck_paths: list[str], rpn: RpnSpec | PrecomputedProposals, head: HeadSpec, is_cascade: bool
+) -> list[Rename]:
+    """Returns the renames that follow the backbone's own. `neck_paths` says where MMDetection has each neck."""
+    renames = list(_NECKS)
+    for index, path in enumerate(neck_paths):
+        our_path = "fpn" if index == 0 else rf"later\.{index - 1}"
+        renames.append((rf"^backbone\.{our_path}\.", f"{path}."))
+    renames += _HEADS
+    if has_one_hidden_conv(rpn):
+        renames.append((r"rpn_conv\.0\.conv", "rpn_conv"))
+
+    has_mask_head_per_stage = is_cascade and isinstance(head.stages[-1].masks, MaskSpec)
+    box_head_path = r"roi_head.bbox_head.\1" if is_cascade else "roi_head.bbox_head"
+    mask_head_path = r"roi_head.mask_head.\1" if has_mask_head_per_stage else "roi_head.mask_head"
+    renames.append((r"^roi_heads\.(\d+)\.box_head", box_head_path))
+    renames.append((r"^roi_heads\.(\d+)\.mask_head", mask_head_path))
+    return renames

@@ -1,4 +1,4 @@
-"""The sections of `roi_head` that serve masks."""
+"""Reads the sections of `roi_head` that serve masks."""
 
 import functools
 import math
@@ -7,90 +7,115 @@ from ...head import MaskScoring
 from ...head.box.predictors import NormalisedConv2d
 from ...head.branches.point_rend import PointRend
 from ...ops import PyramidRoIAlign
-from ..description import Masks, Part
+from ..common import MAX_LAYERS, MAX_POOLED_SIZE
+from ..description import MaskSpec, ModuleFactory
 from ..settings import Settings
-from .boxes import normalising
-from .layers import style_of, type_of
-from .training import weight_of
+from .boxes import read_normalisation
+from .layers import read_style, read_type, require_num_classes
+
+_MAX_SUBDIVISION_STEPS = 8
 
 
-def mask_weight(mask: Settings, key: str = "loss_mask") -> float:
-    mask.not_followed(f"{key}.type", usual="CrossEntropyLoss")
-    return weight_of(mask.of_training(key))
-
-
-def read_masks(mask: Settings, kind: str, classes: int) -> Masks:
-    type_of(mask, [kind])
-    type_of(mask["upsample_cfg"], ["deconv"], None if "upsample_cfg" in mask else "deconv")
-    mask.only("upsample_cfg.scale_factor", 2)
+def read_mask_head(mask: Settings, head_type: str, num_classes: int) -> MaskSpec:
+    """Reads a mask head, which must be of the type `head_type`."""
+    read_type(mask, [head_type])
+    if "upsample_cfg" in mask:
+        read_type(mask["upsample_cfg"], ["deconv"])
+    mask.require_default("upsample_cfg.scale_factor", 2)
     mask.skip("roi_feat_size", "in_channels", "with_conv_res")
-    logits = None
-    if type_of(given := mask["predictor_cfg"], ["Conv", "Conv2d", "NormedConv2d"], "Conv") == "NormedConv2d":
-        given.skip("norm_over_kernel")  # whose size is 1
-        logits = functools.partial(NormalisedConv2d, **normalising(given))
-    if is_agnostic := mask.flag("class_agnostic", False):
+
+    logits_layer = None
+    predictor = mask["predictor_cfg"]
+    if read_type(predictor, ["Conv", "Conv2d", "NormedConv2d"], "Conv") == "NormedConv2d":
+        predictor.skip("norm_over_kernel")  # which changes nothing in a kernel of size 1
+        logits_layer = functools.partial(NormalisedConv2d, **read_normalisation(predictor))
+
+    if mask.get_bool("class_agnostic", False):
         mask.skip("num_classes")
-    width = mask.whole("conv_out_channels", 256)
-    return Masks(
-        [width] * mask.whole("num_convs", 4, 0, 64),
-        width,
-        1 if is_agnostic else mask.choice("num_classes", 80, [classes]),
-        style_of(mask),
-        mask.choice("conv_kernel_size", 3, [1, 3, 5, 7]),
-        kind == "SCNetMaskHead" and mask.flag("conv_to_res", True),
-        logits,
+        num_masks = 1
+    else:
+        require_num_classes(mask, num_classes)
+        num_masks = num_classes
+    width = mask.get_int("conv_out_channels", 256)
+    return MaskSpec(
+        conv_widths=[width] * mask.get_int("num_convs", 4, minimum=0, maximum=MAX_LAYERS),
+        upsample_width=width,
+        num_masks=num_masks,
+        style=read_style(mask),
+        kernel_size=mask.get_choice("conv_kernel_size", 3, [1, 3, 5, 7]),
+        is_residual=head_type == "SCNetMaskHead" and mask.get_bool("conv_to_res", True),
+        logits_layer=logits_layer,
     )
 
 
-def read_scoring(section: Settings, pool: PyramidRoIAlign, classes: int) -> Part:
-    type_of(section, ["MaskIoUHead"])
-    section.usual(num_convs=4, num_fcs=2, roi_feat_size=14)
-    section.choice("num_classes", 80, [classes])
+def read_mask_scoring(section: Settings, mask_pool: PyramidRoIAlign, num_classes: int) -> ModuleFactory:
+    """Reads the section `mask_iou_head`."""
+    read_type(section, ["MaskIoUHead"])
+    section.require_defaults(num_convs=4, num_fcs=2, roi_feat_size=14)
+    require_num_classes(section, num_classes)
     section.skip("in_channels")
-    section.not_followed("loss_iou", usual={"type": "MSELoss", "loss_weight": 0.5})
-    width, hidden = section.whole("conv_out_channels", 256), section.whole("fc_out_channels", 1024)
+    section.note_unfollowed("loss_iou", unless={"type": "MSELoss", "loss_weight": 0.5})
+    conv_width = section.get_int("conv_out_channels", 256)
+    fc_width = section.get_int("fc_out_channels", 1024)
 
     def make(channels: int) -> MaskScoring:
-        scoring = MaskScoring(channels, classes, width=width, hidden=hidden)
-        scoring.pool, scoring.bounds = pool, (-math.inf, math.inf)
+        scoring = MaskScoring(channels, num_classes, width=conv_width, hidden=fc_width)
+        scoring.pool = mask_pool
+        scoring.bounds = (-math.inf, math.inf)  # MMDetection does not clamp the predicted IoU
         return scoring
 
     return make
 
 
-def read_point_rend(head: Settings, classes: int, train: Settings, test: Settings) -> Part:
-    extractor, coarse, point = head["mask_roi_extractor"], head["mask_head"], head["point_head"]
-    type_of(extractor, ["GenericRoIExtractor", "SingleRoIExtractor"])
-    type_of(extractor["roi_layer"], ["SimpleRoIAlign"])
+def read_point_rend(roi_head: Settings, num_classes: int, train: Settings, test: Settings) -> ModuleFactory:
+    """Reads PointRend's extractor and its two heads. `train` and `test` are the sections `rcnn` of their configs."""
+    extractor = roi_head["mask_roi_extractor"]
+    read_type(extractor, ["GenericRoIExtractor", "SingleRoIExtractor"])
+    read_type(extractor["roi_layer"], ["SimpleRoIAlign"])
     extractor.skip("aggregation", "out_channels")
-    extractor.only("roi_layer.aligned", True)
-    type_of(coarse, ["CoarseMaskHead"])
-    coarse.usual(num_convs=0, downsample_factor=2, class_agnostic=False)
-    type_of(point, ["MaskPointHead"])
-    point.only("class_agnostic", False)
+    extractor.require_default("roi_layer.aligned", True)
+
+    coarse = roi_head["mask_head"]
+    read_type(coarse, ["CoarseMaskHead"])
+    coarse.require_defaults(num_convs=0, downsample_factor=2, class_agnostic=False)
+    point = roi_head["point_head"]
+    read_type(point, ["MaskPointHead"])
+    point.require_default("class_agnostic", False)
     for section in (coarse, point):
         section.skip("in_channels", "roi_feat_size")
-        section.choice("num_classes", 80, [classes])
-    test.only("scale_factor", 2)
-    pooled, steps = extractor.whole("roi_layer.output_size", most=256), test.whole("subdivision_steps", most=8)
-    points, areas = test.whole("subdivision_num_points"), [(pooled // 2 << step) ** 2 for step in range(steps + 1)]
-    # A size is passed over if the next would be predicted whole.
-    counts = [
-        min(points, area) * (step > 0 and (step == steps or points < 4 * area)) for step, area in enumerate(areas)
-    ]
-    share, times = train.real("importance_sample_ratio", 0.75, most=1), train.real("oversample_ratio", 3, 1)
+        require_num_classes(section, num_classes)
+
+    test.require_default("scale_factor", 2)
+    pooled_side = extractor.get_int("roi_layer.output_size", maximum=MAX_POOLED_SIZE)
+    coarse_side = pooled_side // 2
+    num_steps = test.get_int("subdivision_steps", maximum=_MAX_SUBDIVISION_STEPS)
+    [stride] = extractor.get_ints("featmap_strides", length=1)
     return functools.partial(
         PointRend,
-        classes=classes,
+        classes=num_classes,
         level=0,
-        stride=extractor.wholes("featmap_strides", count=1)[0],
-        pooled=pooled,
-        side=pooled // 2,
-        width=coarse.whole("conv_out_channels", 256),
+        stride=stride,
+        pooled=pooled_side,
+        side=coarse_side,
+        width=coarse.get_int("conv_out_channels", 256),
         narrows=False,
-        fc_widths=[coarse.whole("fc_out_channels", 1024)] * coarse.whole("num_fcs", 2, most=64),
-        point_widths=[point.whole("fc_channels", 256)] * point.whole("num_fcs", 3, most=64),
-        repeats=point.flag("coarse_pred_each_layer", True),
-        counts=counts,
-        training_points=(train.whole("num_points", 196), share, times),
+        fc_widths=[coarse.get_int("fc_out_channels", 1024)] * coarse.get_int("num_fcs", 2, maximum=MAX_LAYERS),
+        point_widths=[point.get_int("fc_channels", 256)] * point.get_int("num_fcs", 3, maximum=MAX_LAYERS),
+        repeats=point.get_bool("coarse_pred_each_layer", True),
+        counts=_points_per_step(coarse_side, num_steps, test.get_int("subdivision_num_points")),
+        training_points=(
+            train.get_int("num_points", 196),
+            train.get_float("importance_sample_ratio", 0.75, maximum=1),
+            train.get_float("oversample_ratio", 3, minimum=1),
+        ),
     )
+
+
+def _points_per_step(coarse_side: int, num_steps: int, num_points: int) -> list[int]:
+    """Returns how many points are predicted at the coarse size, which is none, and after each doubling of it."""
+    counts = [0]
+    for step in range(1, num_steps + 1):
+        area = (coarse_side * 2**step) ** 2
+        next_step_predicts_all = step < num_steps and num_points >= 4 * area
+        counts.append(0 if next_step_predicts_all else min(num_points, area))
+    return counts

@@ -1,7 +1,6 @@
-"""The section `neck`, which may be a list."""
+"""Reads the section `neck`, or one item of it if it is a list."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from ...detector.necks.balanced import Balanced
@@ -9,77 +8,112 @@ from ...detector.necks.grid import PyramidGrid
 from ...detector.necks.pyramids import FPN, HRFPN
 from ...detector.necks.recursive import Recursive
 from ...head.layers import Style
+from ..common import MAX_LAYERS
+from ..description import NeckFactory
 from ..settings import Settings
 from .backbones import read_backbone
-from .layers import norm_of, style_of, type_of
+from .layers import MAX_LEVELS, read_norm, read_style, read_type
 
-Neck = Callable[[list[int]], Any]
-
-
-def read_neck(neck: Settings) -> Neck:
-    kinds = {"FPN": _fpn, "PAFPN": _fpn, "HRFPN": _hrfpn, "BFP": _balanced, "FPG": _grid, "RFP": _recursive}
-    kind = type_of(neck, kinds)
-    neck.skip("in_channels")
-    return functools.partial(_fpn(neck), climbs=True) if kind == "PAFPN" else kinds[kind](neck)
-
-
-def _fpn(neck: Settings) -> Any:
-    maps = len(neck.wholes("in_channels"))
-    neck.skip("relu_before_extra_convs")
-    neck.choice("end_level", -1, [-1, maps - 1])
-    neck.usual(add_extra_convs=False, no_norm_on_lateral=False)
-    neck.only("upsample_cfg.mode", "nearest")
-    first = neck.whole("start_level", 0, 0, maps - 1)
-    levels = neck.whole("num_outs", least=maps - first, most=16)
-    return functools.partial(FPN, width=neck.whole("out_channels"), levels=levels, style=style_of(neck), first=first)
+# The only form of each of FPG's connections that roihead supports.
+_FPG_CONNECTIONS: dict[str, dict[str, Any]] = {
+    "same_up_trans": {"type": "conv", "kernel_size": 3, "stride": 2, "padding": 1},
+    "across_lateral_trans": {"type": "conv", "kernel_size": 1},
+    "across_skip_trans": {"type": "conv", "kernel_size": 1},
+    "across_down_trans": {"type": "interpolation_conv", "kernel_size": 3, "mode": "nearest"},
+    "output_trans": {"type": "last_conv", "kernel_size": 3},
+}
 
 
-def _hrfpn(neck: Settings) -> Neck:
-    neck.usual(pooling_type="AVG", stride=1)
-    neck.skip("with_cp", "norm_cfg")  # which it does not use
-    return functools.partial(HRFPN, width=neck.whole("out_channels"), levels=neck.whole("num_outs", 5, most=16))
-
-
-def _balanced(neck: Settings) -> Neck:
-    level = neck.whole("refine_level", 2, 0, neck.whole("num_levels") - 1)
-    refine = neck.choice("refine_type", None, [None, "conv", "non_local"])
-    return functools.partial(Balanced, level=level, refine=refine, style=style_of(neck))
-
-
-def _grid(neck: Settings) -> Neck:
-    pyramids, width = neck.whole("stack_times", most=64), neck.whole("out_channels")
-    neck.usual(paths=["bu"] * pyramids, start_level=0, end_level=-1, add_extra_convs=False)
-    neck.skip("norm_cfg")  # which it does not use
-    links: dict[str, dict[str, Any]] = {
-        "same_up": {"type": "conv", "kernel_size": 3, "stride": 2, "padding": 1},
-        "across_lateral": {"type": "conv", "kernel_size": 1},
-        "across_skip": {"type": "conv", "kernel_size": 1},
-        "across_down": {"type": "interpolation_conv", "kernel_size": 3, "mode": "nearest"},
-        "output": {"type": "last_conv", "kernel_size": 3},
+def read_neck(neck: Settings) -> NeckFactory:
+    readers = {
+        "FPN": _read_fpn,
+        "PAFPN": _read_pafpn,
+        "HRFPN": _read_hrfpn,
+        "BFP": _read_balanced_pyramid,
+        "FPG": _read_pyramid_grid,
+        "RFP": _read_recursive_pyramid,
     }
-    norm = neck["same_up_trans.norm_cfg"]
-    for name, usual in links.items():
-        usual |= {"order": ["act", "conv", "norm"], "inplace": False}
-        for key, value in (usual | ({} if name == "output" else {"norm_cfg": norm.peek()})).items():
-            neck.choice(f"{name}_trans.{key}", None, [value])
-    skipped = [neck.wholes(f"skip_inds.{level}", [], least=0) for level in range(neck.whole("num_outs", most=16))]
-    sizes: dict[str, Any] = {"width": width, "inner": neck.whole("inter_channels", width), "pyramids": pyramids}
+    neck_type = read_type(neck, readers)
+    neck.skip("in_channels")
+    return readers[neck_type](neck)
+
+
+def _read_fpn(neck: Settings, has_bottom_up_path: bool = False) -> NeckFactory:
+    num_inputs = len(neck.get_ints("in_channels"))
+    neck.skip("relu_before_extra_convs")
+    neck.get_choice("end_level", -1, [-1, num_inputs - 1])
+    neck.require_defaults(add_extra_convs=False, no_norm_on_lateral=False)
+    neck.require_default("upsample_cfg.mode", "nearest")
+    start_level = neck.get_int("start_level", 0, minimum=0, maximum=num_inputs - 1)
     return functools.partial(
-        PyramidGrid, **sizes, skipped=skipped, style=Style(norm_of(norm) if norm.is_given else None)
+        FPN,
+        levels=neck.get_int("num_outs", minimum=num_inputs - start_level, maximum=MAX_LEVELS),
+        width=neck.get_int("out_channels"),
+        style=read_style(neck),
+        first=start_level,
+        climbs=has_bottom_up_path,
     )
 
 
-def _recursive(neck: Settings) -> Neck:
-    neck.choice("rfp_steps", None, [2])
-    neck.only("start_level", 0)
-    type_of(second := neck["rfp_backbone"], ["DetectoRS_ResNet"])
-    second.usual(num_stages=4, out_indices=range(4), output_img=False)
-    *widening, last = neck.wholes("aspp_dilations", (1, 3, 6, 1), 4)
-    if last != 1:
+def _read_pafpn(neck: Settings) -> NeckFactory:
+    return _read_fpn(neck, has_bottom_up_path=True)
+
+
+def _read_hrfpn(neck: Settings) -> NeckFactory:
+    neck.require_defaults(pooling_type="AVG", stride=1)
+    neck.skip("with_cp", "norm_cfg")  # HRFPN takes a norm but does not use it
+    return functools.partial(
+        HRFPN, width=neck.get_int("out_channels"), levels=neck.get_int("num_outs", 5, maximum=MAX_LEVELS)
+    )
+
+
+def _read_balanced_pyramid(neck: Settings) -> NeckFactory:
+    return functools.partial(
+        Balanced,
+        level=neck.get_int("refine_level", 2, minimum=0, maximum=neck.get_int("num_levels") - 1),
+        refine=neck.get_choice("refine_type", None, [None, "conv", "non_local"]),
+        style=read_style(neck),
+    )
+
+
+def _read_pyramid_grid(neck: Settings) -> NeckFactory:
+    num_pyramids = neck.get_int("stack_times", maximum=MAX_LAYERS)
+    width = neck.get_int("out_channels")
+    neck.require_defaults(paths=["bu"] * num_pyramids, start_level=0, end_level=-1, add_extra_convs=False)
+    neck.skip("norm_cfg")  # FPG takes a norm but uses those of its connections
+
+    norm = neck["same_up_trans.norm_cfg"]
+    for name, form in _FPG_CONNECTIONS.items():
+        required = form | {"order": ["act", "conv", "norm"], "inplace": False}
+        if name != "output_trans":
+            required["norm_cfg"] = norm.peek()
+        for key, value in required.items():
+            neck[name].get_choice(key, None, [value])
+
+    num_levels = neck.get_int("num_outs", maximum=MAX_LEVELS)
+    return functools.partial(
+        PyramidGrid,
+        width=width,
+        inner=neck.get_int("inter_channels", width),
+        pyramids=num_pyramids,
+        skipped=[neck.get_ints(f"skip_inds.{level}", [], minimum=0) for level in range(num_levels)],
+        style=Style(read_norm(norm) if norm.is_present else None),
+    )
+
+
+def _read_recursive_pyramid(neck: Settings) -> NeckFactory:
+    neck.get_choice("rfp_steps", None, [2])
+    neck.require_default("start_level", 0)
+    second_backbone = neck["rfp_backbone"]
+    read_type(second_backbone, ["DetectoRS_ResNet"])
+    second_backbone.require_defaults(num_stages=4, out_indices=range(4), output_img=False)
+    dilations = neck.get_ints("aspp_dilations", (1, 3, 6, 1), length=4)
+    if dilations[-1] != 1:  # that branch sees the mean of the whole map
         neck.refuse("aspp_dilations", "the last must be 1")
-    options: dict[str, Any] = {
-        "second": read_backbone(second)[0],
-        "branch_width": neck.whole("aspp_out_channels"),
-        "widening": widening,
-    }
-    return functools.partial(Recursive, pyramid=_fpn(neck), **options)
+    return functools.partial(
+        Recursive,
+        second=read_backbone(second_backbone).make,
+        branch_width=neck.get_int("aspp_out_channels"),
+        widening=dilations[:-1],
+        pyramid=_read_fpn(neck),
+    )

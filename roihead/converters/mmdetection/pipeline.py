@@ -1,110 +1,197 @@
-"""How MMDetection prepares an image, from its config."""
+"""Reads how MMDetection prepares an image: the test pipeline and, in version 3, the data preprocessor."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ...detector import Transform
-from ..parts import transform
+from ..common import DEFAULT_MAX_SIZE, make_transform
 from ..settings import Settings
-from .layers import type_of
+from .layers import read_type
 
-# Steps of a test pipeline that leave the pixels as they are. There RandomFlip flips only if it is told to.
-_IDLE_STEPS = ("LoadAnnotations", "PackDetInputs", "ImageToTensor", "DefaultFormatBundle", "Collect", "RandomFlip")
-_IDLE_STEPS_OF_BOXES = ("ConvertBoxType", "ConvertMask2BoxType", "LoadProposals", "ToTensor", "ToDataContainer")
-_UNRESIZED: dict[str, Any] = {"min_size": [0], "max_size": 1333, "rounding": "nearest", "filter": "opencv"}
 _LOADING_STEPS = ("LoadImageFromFile", "LoadImageFromNDArray", "LoadImageFromWebcam")
+_STEPS_THAT_KEEP_PIXELS = (
+    "LoadAnnotations",
+    "PackDetInputs",
+    "ImageToTensor",
+    "DefaultFormatBundle",
+    "Collect",
+    "RandomFlip",  # within MultiScaleFlipAug, where it flips only if that says so
+    "ConvertBoxType",
+    "ConvertMask2BoxType",
+    "LoadProposals",
+    "ToTensor",
+    "ToDataContainer",
+)
+_STEP_TYPES = (
+    *_LOADING_STEPS,
+    "MultiScaleFlipAug",
+    "ProposalBroadcaster",
+    "Resize",
+    "RResize",
+    "Normalize",
+    "Pad",
+    *_STEPS_THAT_KEEP_PIXELS,
+)
+_FILTERS = {"cv2": "opencv", "pillow": "pillow"}  # by MMDetection's backend
+_MAX_SIZE_DIVISOR = 4096
 
 
-def read_transform(config: Settings, preprocessor: Settings) -> Transform:
-    """From the test pipeline and, in version 3, the data preprocessor. Both versions load images as BGR."""
-    options = _pipeline_options(_test_pipeline(config))
-    if preprocessor.is_given:
-        type_of(preprocessor, ["DetDataPreprocessor"])
-        preprocessor.skip(*["pad_mask", "mask_pad_value", "pad_seg", "seg_pad_value", "boxtype2tensor", "non_blocking"])
-        preprocessor.not_followed("batch_augments")
-        preprocessor.only("pad_value", 0)
-        swaps = preprocessor.flag("bgr_to_rgb", False) | preprocessor.flag("rgb_to_bgr", False)
-        if "mean" in options:
+@dataclass
+class _Resize:
+    """By default, no resize."""
+
+    min_size: int = 0
+    max_size: int = DEFAULT_MAX_SIZE
+    fixed_size: tuple[int, int] | None = None  # height and width
+    filter: str = "opencv"
+
+
+@dataclass
+class _Normalisation:
+    """By default, the image as MMDetection loads it."""
+
+    mean: Sequence[float] = (0, 0, 0)
+    std: Sequence[float] = (1, 1, 1)
+    bgr: bool = True
+
+
+@dataclass
+class _Steps:
+    """The steps that have been read so far."""
+
+    resize: _Resize | None = None
+    normalisation: _Normalisation | None = None
+    size_multiple: int = 1
+
+
+def read_transform(preprocessor: Settings, config: Settings) -> Transform:
+    """Reads the section `data_preprocessor`, which may be absent, and the config's test pipeline."""
+    steps = _read_pipeline(_find_test_pipeline(config))
+    if preprocessor.is_present:
+        read_type(preprocessor, ["DetDataPreprocessor"])
+        preprocessor.skip("pad_mask", "mask_pad_value", "pad_seg", "seg_pad_value", "boxtype2tensor", "non_blocking")
+        preprocessor.note_unfollowed("batch_augments")
+        preprocessor.require_default("pad_value", 0)
+        bgr_to_rgb = preprocessor.get_bool("bgr_to_rgb", False)
+        rgb_to_bgr = preprocessor.get_bool("rgb_to_bgr", False)
+        if steps.normalisation is not None:
             preprocessor.refuse("", "the test pipeline normalises too")
-        options |= _normalisation(preprocessor, swaps)
-        options["size_multiple"] = preprocessor.whole("pad_size_divisor", 1, most=4096)
-    as_loaded: dict[str, Any] = {"mean": [0, 0, 0], "std": [1, 1, 1], "bgr": True, "size_multiple": 1}
-    return transform(**as_loaded | _UNRESIZED | options)
+        # Images are loaded as BGR, so either swap gives RGB.
+        steps.normalisation = _read_normalisation(preprocessor, to_rgb=bgr_to_rgb or rgb_to_bgr)
+        steps.size_multiple = preprocessor.get_int("pad_size_divisor", 1, maximum=_MAX_SIZE_DIVISOR)
+
+    resize = steps.resize or _Resize()
+    normalisation = steps.normalisation or _Normalisation()
+    return make_transform(
+        normalisation.mean,
+        normalisation.std,
+        normalisation.bgr,
+        min_size=[resize.min_size],
+        max_size=resize.max_size,
+        fixed_size=resize.fixed_size,
+        filter=resize.filter,
+        rounding="nearest",
+        size_multiple=steps.size_multiple,
+    )
 
 
-def _normalisation(section: Settings, to_rgb: bool) -> dict[str, Any]:
-    mean = section.reals("mean", [0, 0, 0], 3, -math.inf)
-    return {"mean": mean, "std": section.reals("std", [1, 1, 1], 3), "bgr": not to_rgb}
+def is_version_2(config: Settings) -> bool:
+    return "data" in config and "test_dataloader" not in config
 
 
-def evaluation_dataset(config: Settings) -> Settings:
-    dataset = config["data.test" if "data" in config and "test_dataloader" not in config else "test_dataloader.dataset"]
-    while "pipeline" not in dataset and ("dataset" in dataset or "datasets" in dataset or "0" in dataset):
-        dataset = dataset[next(key for key in ("dataset", "datasets", "0") if key in dataset)]
+def find_test_dataset(config: Settings) -> Settings:
+    """Returns the section of the test set that has the pipeline, within any wrappers and lists."""
+    dataset = config["data.test" if is_version_2(config) else "test_dataloader.dataset"]
+    while "pipeline" not in dataset:
+        inner_keys = [key for key in ("dataset", "datasets", "0") if key in dataset]
+        if not inner_keys:
+            break
+        dataset = dataset[inner_keys[0]]
     return dataset
 
 
-def _test_pipeline(config: Settings) -> Settings:
-    dataset = evaluation_dataset(config)
-    return config["test_pipeline"] if "pipeline" not in dataset and "test_pipeline" in config else dataset["pipeline"]
+def _find_test_pipeline(config: Settings) -> Settings:
+    dataset = find_test_dataset(config)
+    if "pipeline" not in dataset and "test_pipeline" in config:
+        return config["test_pipeline"]
+    return dataset["pipeline"]
 
 
-def _pipeline_options(pipeline: Settings) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    steps, outer = pipeline.sections(""), None
-    while steps and pipeline.is_given:
-        step = steps.pop(0)
-        idle, wrappers = (*_IDLE_STEPS, *_IDLE_STEPS_OF_BOXES), ("MultiScaleFlipAug", "ProposalBroadcaster")
-        kind = type_of(step, [*_LOADING_STEPS, *wrappers, "Resize", "RResize", "Normalize", "Pad", *idle])
-        if kind in _LOADING_STEPS:
+def _read_normalisation(section: Settings, to_rgb: bool) -> _Normalisation:
+    mean = section.get_floats("mean", [0, 0, 0], length=3, minimum=-math.inf)
+    std = section.get_floats("std", [1, 1, 1], length=3)
+    return _Normalisation(mean, std, bgr=not to_rgb)
+
+
+def _read_pipeline(pipeline: Settings) -> _Steps:
+    if not pipeline.is_present:
+        pipeline.refuse("", "roihead needs a test pipeline")
+    steps = _Steps()
+    wrapper = None  # version 2's MultiScaleFlipAug, which holds the size
+    pending = pipeline.sections("")
+    while pending:
+        step = pending.pop(0)
+        step_type = read_type(step, _STEP_TYPES)
+        is_normalised = steps.normalisation is not None
+        if step_type in _LOADING_STEPS:
             step.skip("backend_args", "file_client_args", "imdecode_backend", "ignore_empty")
-            step.only("color_type", "color")
-            step.only("channel_order", "bgr")
-            step.only("to_float32", False)
-        elif kind == "MultiScaleFlipAug":  # version 2's wrapper, which holds the size
-            step.only("flip", False)
+            step.require_defaults(color_type="color", channel_order="bgr", to_float32=False)
+        elif step_type == "MultiScaleFlipAug":
+            step.require_default("flip", False)
             step.skip("flip_direction")
-            steps[:0], outer = step.sections("transforms"), step
-        elif kind == "ProposalBroadcaster":
-            steps[:0] = step.sections("transforms")
-        elif kind in ("Resize", "RResize") and not options:
-            options |= _resize(step, outer)
-        elif kind == "Normalize" and "mean" not in options:
-            options |= _normalisation(step, step.flag("to_rgb", True))
-        elif kind == "Pad" and "mean" in options:
-            step.only("pad_val", 0)
-            options["size_multiple"] = step.whole("size_divisor", most=4096)
-        elif kind in idle and (kind != "RandomFlip" or outer):
+            wrapper = step
+            pending = step.sections("transforms") + pending
+        elif step_type == "ProposalBroadcaster":
+            pending = step.sections("transforms") + pending
+        elif step_type in ("Resize", "RResize") and steps.resize is None and not is_normalised:
+            steps.resize = _read_resize(step, wrapper)
+        elif step_type == "Normalize" and not is_normalised:
+            steps.normalisation = _read_normalisation(step, step.get_bool("to_rgb", True))
+        elif step_type == "Pad" and is_normalised:
+            step.require_default("pad_val", 0)
+            steps.size_multiple = step.get_int("size_divisor", maximum=_MAX_SIZE_DIVISOR)
+        elif step_type in _STEPS_THAT_KEEP_PIXELS and (step_type != "RandomFlip" or wrapper is not None):
             step.skip("")
         else:
             step.refuse("type", "roihead supports only one Resize, then Normalize, and then Pad")
-    if not pipeline.is_given:
-        pipeline.refuse("", "roihead needs a test pipeline")
     pipeline.check_all_read()
-    return options
+    return steps
 
 
-def _resize(step: Settings, outer: Settings | None) -> dict[str, Any]:
-    if "scale_factor" in (sizes := outer or step) and "scale" not in sizes and "img_scale" not in sizes:
-        sizes.choice("scale_factor", None, [1, [1], [1, 1]])
+def _read_resize(step: Settings, wrapper: Settings | None) -> _Resize:
+    size_owner = step if wrapper is None else wrapper
+    if "scale_factor" in size_owner and "scale" not in size_owner and "img_scale" not in size_owner:
+        size_owner.get_choice("scale_factor", None, [1, [1], [1, 1]])
         step.skip("")
-        return dict(_UNRESIZED)
-    if outer:  # which overrides any size of the step's
-        step.skip("img_scale")
-        sizes, *others = outer.sections("img_scale")
-        if not isinstance(sizes.peek(), list):
-            sizes = outer["img_scale"]
-        elif others:
-            outer.refuse("img_scale", "roihead supports only one size")
+        return _Resize()
+
+    if wrapper is None:
+        size = step["scale"]
     else:
-        sizes = step["scale"]
-    width, height = [sizes.whole("")] * 2 if isinstance(sizes.raw(""), int) else sizes.wholes("", count=2)
-    step.only("interpolation", "bilinear")
+        step.skip("img_scale")  # the wrapper's overrides it
+        size = _find_wrapper_size(wrapper)
+    if isinstance(size.get(""), int):
+        width = height = size.get_int("")
+    else:
+        width, height = size.get_ints("", length=2)
+
+    step.require_default("interpolation", "bilinear")
     step.skip("clip_object_border", "bbox_clip_border", "multiscale_mode")
-    return {
-        "min_size": [min(width, height)],
-        "max_size": max(width, height),
-        "fixed_size": None if step.flag("keep_ratio", outer is not None) else (height, width),
-        "rounding": "nearest",
-        "filter": {"cv2": "opencv", "pillow": "pillow"}[step.choice("backend", "cv2", ["cv2", "pillow"])],
-    }
+    keeps_ratio = step.get_bool("keep_ratio", default=wrapper is not None)  # the versions' defaults differ
+    return _Resize(
+        min_size=min(width, height),
+        max_size=max(width, height),
+        fixed_size=None if keeps_ratio else (height, width),
+        filter=_FILTERS[step.get_choice("backend", "cv2", _FILTERS)],
+    )
+
+
+def _find_wrapper_size(wrapper: Settings) -> Settings:
+    """Returns the size in `img_scale`, which is a pair or a list of one pair."""
+    items = wrapper.sections("img_scale")
+    if not isinstance(items[0].peek(), list):
+        return wrapper["img_scale"]
+    if len(items) > 1:
+        wrapper.refuse("img_scale", "roihead supports only one size")
+    return items[0]

@@ -19,14 +19,17 @@ import yaml
 
 from ..._files import read_text
 
+_MAX_ERROR_CHARACTERS = 300
 
-def read_mmdetection(path: Path) -> dict[str, Any]:
+
+def read_python_config(path: Path) -> dict[str, Any]:
     """Runs the Python file and its bases, as MMDetection does. Its `custom_imports` are not imported."""
     try:
-        values: dict[str, Any] = _nested(_read(path, ()), dict)
+        values: dict[str, Any] = _copy_with_dicts_as(_read(path, ()), dict)
     except Exception as error:  # it is code, and can raise anything
         raise ValueError(
-            f"cannot read {path} as an MMDetection config: {type(error).__name__}: {str(error)[:300]}\n"
+            f"cannot read {path} as an MMDetection config: "
+            f"{type(error).__name__}: {str(error)[:_MAX_ERROR_CHARACTERS]}\n"
             "If its _base_ files are not at hand, give the checkpoint as MODEL, to use the copy inside. For a "
             "function that builds the model, write file.py:factory"
         ) from error
@@ -46,9 +49,10 @@ class _Section(dict[Any, Any]):
         return self[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        super().__setitem__(key, _nested(value, _Section))
+        super().__setitem__(key, _copy_with_dicts_as(value, _Section))
 
-    __setattr__, __delattr__ = __setitem__, dict.__delitem__
+    __setattr__ = __setitem__
+    __delattr__ = dict.__delitem__
 
     def update(self, *others: Any, **values: Any) -> None:
         for key, value in dict(*others, **values).items():
@@ -61,10 +65,10 @@ class _Section(dict[Any, Any]):
         return _Section(self)
 
     def to_dict(self) -> Any:
-        return _nested(self, dict)
+        return _copy_with_dicts_as(self, dict)
 
     def merge(self, other: dict[Any, Any]) -> None:
-        """The same, except that a dict with `_delete_` replaces the one that was there."""
+        """Updates as `update` does, except that a dict with `_delete_` replaces the one that was there."""
         if other.get("_delete_"):
             self.clear()
         for key, value in other.items():
@@ -76,7 +80,7 @@ class _Section(dict[Any, Any]):
                 self[key] = value
 
 
-class _Imported:
+class _ImportedName:
     """Stands for what a config without `_base_` imports from another package. It becomes its dotted name."""
 
     def __init__(self, name: str) -> None:
@@ -85,87 +89,149 @@ class _Imported:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return contextlib.nullcontext if name == "read_base" else _Imported(f"{self.__name__}.{name}")
+        if name == "read_base":
+            return contextlib.nullcontext
+        return _ImportedName(f"{self.__name__}.{name}")
 
 
-def _nested(value: Any, kind: type) -> Any:
-    """A copy in which each dict is of that kind."""
+def _copy_with_dicts_as(value: Any, dict_type: type) -> Any:
+    """Returns a copy in which each dict is a `dict_type`. Within plain dicts, an imported name becomes text."""
     if isinstance(value, dict):
-        return kind((key, _nested(item, kind)) for key, item in value.items())
+        return dict_type((key, _copy_with_dicts_as(item, dict_type)) for key, item in value.items())
     if type(value) in (list, tuple):
-        return type(value)(_nested(item, kind) for item in value)
-    return value.__name__ if kind is dict and isinstance(value, _Imported) else value
+        return type(value)(_copy_with_dicts_as(item, dict_type) for item in value)
+    if dict_type is dict and isinstance(value, _ImportedName):
+        return value.__name__
+    return value
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> _Section:
-    if path.resolve() in children:
+def _read(path: Path, descendants: tuple[Path, ...]) -> _Section:
+    """Returns a Python, YAML or JSON file merged onto its bases. `descendants` are the files that inherit from it."""
+    if path.resolve() in descendants:
         raise ValueError(f"{path} is its own base")
-    children, text = (*children, path.resolve()), _filled_in(read_text(path), path)
-    is_python = path.suffix.lower() == ".py"
-    own: Any = _parsed(text, path) if is_python else yaml.safe_load(text)
-    names = _take_bases(own) if is_python else own.pop("_base_", [])
-    base = _Section()
-    for name in [names] if isinstance(names, str) else names:
-        values = _read(_locate(name, path), children)
-        if twice := base.keys() & values.keys():
-            raise ValueError(f"two bases of {path} set {', '.join(sorted(twice))}")
-        base.update(values)
-    own = _run(own, path, base, children, is_lazy=not names) if is_python else own
-    base.merge(_nested(own, _Section))  # a copy, since it may hold the very sections that it replaces
-    return base
+    descendants = (*descendants, path.resolve())
+    text = _fill_placeholders(read_text(path), path)
+    if path.suffix.lower() == ".py":
+        code = _parse(text, path)
+        base_names = _pop_base_names(code)
+        config = _read_bases(base_names, path, descendants)
+        values = _run(code, path, config, descendants, imports_are_names=not base_names)
+    else:
+        values = yaml.safe_load(text)
+        config = _read_bases(values.pop("_base_", []), path, descendants)
+    config.merge(_copy_with_dicts_as(values, _Section))  # a copy, since it may hold the sections that it replaces
+    return config
 
 
-def _filled_in(text: str, path: Path) -> str:
+def _read_bases(names: str | list[str], path: Path, descendants: tuple[Path, ...]) -> _Section:
+    if isinstance(names, str):
+        names = [names]
+    merged = _Section()
+    for name in names:
+        base = _read(_find_base(name, path), descendants)
+        duplicates = merged.keys() & base.keys()
+        if duplicates:
+            raise ValueError(f"two bases of {path} set {', '.join(sorted(duplicates))}")
+        merged.update(base)
+    return merged
+
+
+def _fill_placeholders(text: str, path: Path) -> str:
     """Replaces {{fileDirname}} and its like, and {{$VARIABLE:default}}."""
-    parts = {"Dirname": path.absolute().parent, "Basename": path.name, "BasenameNoExtension": path.stem}
-    parts["Extname"] = path.suffix
+    path_parts = {
+        "fileDirname": str(path.absolute().parent),
+        "fileBasename": path.name,
+        "fileBasenameNoExtension": path.stem,
+        "fileExtname": path.suffix,
+    }
+    escaped_parts = {name: _escape_for_string(part) for name, part in path_parts.items()}
 
-    def variable(match: re.Match[str]) -> str:
-        return os.environ.get(match[1], match[2]) or os.environ[match[1]]
+    def environment_variable(match: re.Match[str]) -> str:
+        name, default = match.groups()
+        return os.environ.get(name, default) or os.environ[name]  # which raises if there is no default either
 
-    # These stand within a string, so a name must not end that.
-    escaped = {key: re.sub(r"""[\\'"\n]""", lambda m: f"\\x{ord(m[0]):02x}", str(part)) for key, part in parts.items()}
-    text = re.sub(r"\{\{\s*file(\w+)\s*}}", lambda match: escaped.get(match[1], match[0]), text)
-    return re.sub(r"""\{\{['"]?\s*\$(\w+)\s*:\s*(\S*?)\s*['"]?}}""", variable, text)
+    text = re.sub(r"\{\{\s*(file\w+)\s*}}", lambda match: escaped_parts.get(match[1], match[0]), text)
+    return re.sub(r"""\{\{['"]?\s*\$(\w+)\s*:\s*(\S*?)\s*['"]?}}""", environment_variable, text)
 
 
-def _parsed(text: str, path: Path) -> ast.Module:
+def _escape_for_string(text: str) -> str:
+    """Escapes backslashes, quotes and newlines, so that the text cannot end the string literal that it goes into."""
+    return re.sub(r"""[\\'"\n]""", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def _parse(text: str, path: Path) -> ast.Module:
+    """Parses a config, with each {{_base_.key}} as a copy of that value."""
     return ast.parse(re.sub(r"\{\{\s*(_base_\.[\w.]+)\s*}}", r"__copy__(\1)", text), path)
 
 
-def _take_bases(code: ast.Module) -> Any:
-    for line in code.body:
-        if isinstance(line, ast.Assign) and ast.unparse(line.targets[0]) == "_base_":
-            code.body.remove(line)
-            return eval(ast.unparse(line.value), {})
+def _pop_base_names(code: ast.Module) -> Any:
+    """Removes the assignment to `_base_`, and returns its value."""
+    for statement in code.body:
+        if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "_base_":
+            code.body.remove(statement)
+            return eval(ast.unparse(statement.value), {})
     return []
 
 
-def _locate(name: str, child: Path) -> Path:
-    package, scoped, rest = name.partition("::")
-    return _installed(package) / ".mim/configs" / rest if scoped else child.parent / Path(name).expanduser()
+def _find_base(name: str, child_path: Path) -> Path:
+    """Returns the path of a base, which is relative to its child or has the form PACKAGE::FILE."""
+    if "::" not in name:
+        return child_path.parent / Path(name).expanduser()
+    package, _, file = name.partition("::")
+    return _find_package(package) / ".mim/configs" / file
 
 
-def _installed(package: str) -> Path:
-    if not (spec := importlib.util.find_spec(package)) or not spec.submodule_search_locations:
+def _find_package(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    if not spec or not spec.submodule_search_locations:
         raise ModuleNotFoundError(f"a base is in {package}, which is not installed")
     return Path(spec.submodule_search_locations[0])
 
 
-def _run(code: ast.Module, path: Path, base: _Section, children: tuple[Path, ...], is_lazy: bool) -> dict[str, Any]:
-    blocks = (line for line in code.body if isinstance(line, ast.With) and "read_base" in ast.unparse(line.items[0]))
-    bases = {(line.level, line.module) for block in blocks for line in block.body if isinstance(line, ast.ImportFrom)}
+def _find_base_imports(code: ast.Module) -> set[tuple[int, str | None]]:
+    """Returns the number of leading dots and the module of each import within `with read_base():`."""
+    imports = set()
+    for statement in code.body:
+        if isinstance(statement, ast.With) and "read_base" in ast.unparse(statement.items[0]):
+            imports |= {(line.level, line.module) for line in statement.body if isinstance(line, ast.ImportFrom)}
+    return imports
 
-    def load(name: str, _: Any = None, __: Any = None, wanted: Any = (), level: int = 0) -> Any:
-        first, *rest = name.split(".")
-        if (level, name) in bases:
-            folder = path.parent.joinpath(*[".."] * (level - 1), first) if level else _installed(first)
-            return types.SimpleNamespace(**_read(Path(f"{folder.joinpath(*rest)}.py"), children))
-        if is_lazy and first not in sys.stdlib_module_names:
-            return _Imported(name if wanted else first)
-        return __import__(name, fromlist=wanted)
 
-    names = {"__builtins__": vars(builtins) | {"__import__": load}, "__file__": str(path), "__copy__": copy.deepcopy}
-    exec(compile(code, path, "exec"), values := names | {"_base_": base})
-    skipped = types.FunctionType | types.ModuleType
-    return {k: v for k, v in values.items() if not (k.startswith("__") or k == "_base_" or isinstance(v, skipped))}
+def _run(
+    code: ast.Module, path: Path, base: _Section, descendants: tuple[Path, ...], imports_are_names: bool
+) -> dict[str, Any]:
+    """Runs a config, and returns the variables that it sets.
+
+    Args:
+        imports_are_names: whether packages outside the standard library give an `_ImportedName`.
+    """
+    base_imports = _find_base_imports(code)
+
+    def import_module(name: str, _globals: Any = None, _locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        package, *submodules = name.split(".")
+        if (level, name) in base_imports:
+            if level > 0:
+                parents = [".."] * (level - 1)
+                root = path.parent.joinpath(*parents, package)
+            else:
+                root = _find_package(package)
+            base_path = Path(f"{root.joinpath(*submodules)}.py")
+            return types.SimpleNamespace(**_read(base_path, descendants))
+        if imports_are_names and package not in sys.stdlib_module_names:
+            return _ImportedName(name if fromlist else package)
+        return __import__(name, fromlist=fromlist)
+
+    variables = {
+        "__builtins__": vars(builtins) | {"__import__": import_module},
+        "__file__": str(path),
+        "__copy__": copy.deepcopy,
+        "_base_": base,
+    }
+    exec(compile(code, path, "exec"), variables)
+    return {
+        name: value
+        for name, value in variables.items()
+        if not name.startswith("__")
+        and name != "_base_"
+        and not isinstance(value, types.FunctionType | types.ModuleType)
+    }
