@@ -1,6 +1,5 @@
 """Models built from configs, against what detectron2 and MMDetection themselves detected."""
 
-import copy
 import json
 import os
 import re
@@ -18,9 +17,11 @@ from support.commands import assert_builds, assert_succeeded, require_builder, r
 from support.library_cases import (
     NAMES,
     PLAIN,
+    TOLERANCES,
     WITHOUT_RPN,
     assert_as_recorded,
     config_of,
+    detect_in,
     detector_on_bytes,
     weights_of,
 )
@@ -35,55 +36,54 @@ from roihead.head.box.oriented import from_upright
 from roihead.models.adapting import adapt_to_dataset
 from roihead.models.spec import ModelSpec
 
-# An export is slow, and these three have each library's box, mask and keypoint branches between them.
-EXPORTED_IN_CI = ("detectron2_keypoint", "mmdetection_cascade")
+# An export is slow, so only these two are exported by default. They have the box, mask and keypoint branches.
+EXPORTED_BY_DEFAULT = ("detectron2_keypoint", "mmdetection_cascade")
+each_config = pytest.mark.parametrize("name", NAMES)
 each_export = pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=() if name in EXPORTED_IN_CI else pytest.mark.full_size) for name in NAMES],
-    indirect=True,
+    "name", [pytest.param(name, marks=() if name in EXPORTED_BY_DEFAULT else pytest.mark.full_size) for name in NAMES]
 )
-
-
-@pytest.fixture(scope="module", params=NAMES)
-def name(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def weights(name, tmp_path_factory):
-    path = tmp_path_factory.mktemp(name) / "weights.pth"
-    torch.save({"model" if name.startswith("detectron2") else "state_dict": weights_of(name)}, path)
-    return path
+# ONNX Runtime's GroupNorm sums a large map in fp32, and the random weights of one model amplify that rounding. Its
+# largest errors are 0.21 px, 0.0016 in score and 0.02 in mask IoU. In a padded batch they are 0.65 px and 0.009.
+ONNX_TOLERANCES = {"mmdetection_standardised": {"box": 0.3, "score": 0.002, "mask": 0.03}}
+PADDED_BATCH_TOLERANCES = {"mmdetection_standardised": {"box": 0.8, "score": 0.012}}
 
 
 @pytest.fixture(scope="module")
-def model(name, weights):
-    return load_model(config_of(name), weights)
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("recorded")
 
 
-@pytest.fixture(scope="module")
-def onnx_file(name, weights):
-    path = weights.with_name("m.onnx")
-    assert run("export", config_of(name), "--weights", weights, "-o", path) == (0, f"wrote {path}\n", "")
+@pytest.fixture
+def weights(name, folder):
+    path = folder / f"{name}.pth"
+    if not path.exists():
+        torch.save({"model" if name.startswith("detectron2") else "state_dict": weights_of(name)}, path)
     return path
 
 
 @pytest.fixture
-def close_in_onnxruntime(name, request):
-    if name == "mmdetection_standardised":
-        reason = "ONNX Runtime's GroupNorm sums a large map in fp32, and these random weights amplify its rounding"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def model(name, weights):
+    return load_model(config_of(name), weights)
+
+
+@pytest.fixture
+def onnx_file(name, weights):
+    """Each config is exported once, whatever the order of the tests."""
+    path = weights.with_suffix(".onnx")
+    if not path.exists():
+        assert run("export", config_of(name), "--weights", weights, "-o", path) == (0, f"wrote {path}\n", "")
+    return path
 
 
 @pytest.fixture
 def detect(name, model):
     if name == "mmdetection_detectors":  # its random weights amplify fp32's rounding 700 times, which differs by CPU
-        model = copy.deepcopy(model)
         model.backbone.double().register_forward_pre_hook(lambda _, inputs: inputs[0].double())
         model.backbone.register_forward_hook(lambda _, __, maps: tree_map(torch.Tensor.float, maps))
     return detector_on_bytes(model)
 
 
+@each_config
 def test_the_model_gives_the_librarys_detections(name, detect):
     assert_as_recorded(detect, name)
 
@@ -94,27 +94,30 @@ def test_on_real_images(name, detect, shared):
 
 
 @each_export
-@pytest.mark.usefixtures("close_in_onnxruntime")
-def test_so_does_its_onnx_file(name, onnx_file):
-    assert_as_recorded(Predictor(onnx_file), name)
+def test_its_onnx_file_gives_the_librarys_detections(name, onnx_file):
+    assert_as_recorded(Predictor(onnx_file), name, tolerances=ONNX_TOLERANCES.get(name, TOLERANCES))
 
 
 @each_export
-@pytest.mark.usefixtures("close_in_onnxruntime")
 def test_its_onnx_file_on_real_images(name, onnx_file, shared):
-    assert_as_recorded(Predictor(onnx_file), name, recordings.REAL_IMAGES, shared)
+    tolerances = ONNX_TOLERANCES.get(name, TOLERANCES)
+    assert_as_recorded(Predictor(onnx_file), name, recordings.REAL_IMAGES, shared, tolerances)
 
 
 @each_export
-@pytest.mark.usefixtures("close_in_onnxruntime")
 def test_its_onnx_file_takes_other_batches_and_sizes(name, model, onnx_file):
-    images = [recordings.pixels("blobs")[top:, :right] for top, right in ((460, 300), (600, 250))]
-    given = [list(map(recordings.proposals, images))] * (name in WITHOUT_RPN)
-    for found, expected in zip(
-        Predictor(onnx_file)(images, *given), detector_on_bytes(model)(images, *given), strict=True
-    ):
-        sides = [{key: np.asarray(side[key]) for key in ("boxes", "scores", "labels")} for side in (found, expected)]
-        assert np.mean([pair.agrees({"box": 0.05, "angle": 0.05, "score": 1e-3}) for pair in pair_up(*sides)]) >= 0.9
+    pixels = recordings.pixels("blobs")
+    images = [pixels[460:, :300], pixels[600:, :250]]
+    from_onnx = detect_in(Predictor(onnx_file), name, images)
+    from_torch = detect_in(detector_on_bytes(model), name, images)
+    tolerances = PADDED_BATCH_TOLERANCES.get(name, TOLERANCES)
+    for actual, expected in zip(from_onnx, from_torch, strict=True):
+        pairs = pair_up(without_branches(actual), without_branches(expected))
+        assert np.mean([pair.agrees(tolerances) for pair in pairs]) >= 0.9
+
+
+def without_branches(detections):
+    return {key: np.asarray(detections[key]) for key in ("boxes", "scores", "labels")}
 
 
 @each_export
@@ -128,23 +131,34 @@ def test_it_stays_on_the_gpu(onnx_file):
 
 
 @pytest.mark.full_size
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in PLAIN], indirect=True)
-def test_each_family_scripts_and_learns_other_classes(name, weights):
-    model = load_model(config_of(name), weights)
+@pytest.mark.parametrize("name", ["mmdetection_standardised"])
+def test_standardised_weights_are_folded(onnx_file):
+    graph = onnx.load(onnx_file).graph
+    conv_weights = {node.input[1] for node in graph.node if node.op_type == "Conv"}
+    assert conv_weights <= {tensor.name for tensor in graph.initializer}
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in PLAIN])
+def test_each_family_scripts_and_learns_other_classes(name, model):
     assert_as_recorded(detector_on_bytes(torch.jit.script(model)), name)
     if name not in WITHOUT_RPN:
         model = adapt_to_dataset(model, ModelSpec("", list("abcde"), True, 0, [], 20, None, None))
-    images, targets = [torch.rand(3, 128, 160)] * 2, random_targets([4, 0])
+    targets = random_targets([4, 0])
+    last_class = model.roi_heads.num_classes - 2
     for target in targets:
-        target |= {"labels": target["labels"] * 0 + model.roi_heads.num_classes - 2, "proposals": target["boxes"] + 2}
+        target |= {"labels": torch.full_like(target["labels"], last_class), "proposals": target["boxes"] + 2}
         if model.roi_heads.oriented:
             target["boxes"] = from_upright(target["boxes"], target["boxes"][:, 0])
-    losses, _ = torch.jit.script(model).train()(images, targets)
+    losses, _ = torch.jit.script(model).train()([torch.rand(3, 128, 160)] * 2, targets)
     sum(losses.values()).backward()
-    learning = {key: value.grad for key, value in model.named_parameters() if value.requires_grad}
-    assert all(grad.isfinite().all() for grad in learning.values() if grad is not None)
-    # With no RPN, nothing reads a pyramid's coarsest map.
-    assert not [key for key, grad in learning.items() if grad is None and not (name in WITHOUT_RPN and ".fpn." in key)]
+
+    gradients = {key: value.grad for key, value in model.named_parameters() if value.requires_grad}
+    assert all(gradient.isfinite().all() for gradient in gradients.values() if gradient is not None)
+    without_gradient = [key for key, gradient in gradients.items() if gradient is None]
+    if name in WITHOUT_RPN:  # nothing then reads the pyramid's coarsest map
+        without_gradient = [key for key in without_gradient if ".fpn." not in key]
+    assert not without_gradient
 
 
 @pytest.mark.parametrize("case", ["detectron2_keypoint", "mmdetection_cascade"])
@@ -155,9 +169,11 @@ def test_it_scripts_and_fine_tunes_and_its_checkpoint_loads(case, tmp_path):
     assert_as_recorded(detector_on_bytes(scripted), case)
 
     before = {key: value.clone() for key, value in model.state_dict().items()}
-    images, [target] = [torch.rand(3, 128, 160)], random_targets([4], keypoints=4)
+    images = [torch.rand(3, 128, 160)]
+    [target] = random_targets([4], keypoints=4)
     target["labels"] = torch.zeros(4, dtype=torch.int64)
-    optimiser, totals = torch.optim.Adam(model.parameters(), 3e-4), []
+    optimiser = torch.optim.Adam(model.parameters(), 3e-4)
+    totals = []
     for _ in range(8):
         losses, _ = scripted.train()(images, [target])
         totals.append(sum(losses.values()))
@@ -195,13 +211,11 @@ def test_a_file_that_takes_frames_resizes_as_the_library_does(case, tmp_path):
     assert b"resize_frames" in (tmp_path / "model.engine").read_bytes()
 
 
-@pytest.mark.parametrize("name", ["detectron2_keypoint"], indirect=True)
+@pytest.mark.parametrize("name", ["detectron2_keypoint"])
 def test_detect_writes_keypoints_as_detectron2_does(onnx_file, tmp_path):
     frame = torch.randint(256, (60, 80, 3), dtype=torch.uint8).numpy()
     Image.fromarray(frame).save(tmp_path / "a.png")
     assert run("detect", onnx_file, tmp_path / "a.png", "-o", tmp_path)[0] == 0
-    written, [found] = (
-        json.loads((tmp_path / "results.json").read_text())[0]["keypoints"],
-        Predictor(onnx_file)([frame]),
-    )
-    assert written[:3] == [*(found["keypoints"][0, 0, :2] - 0.5), found["keypoints_scores"][0, 0]]
+    written = json.loads((tmp_path / "results.json").read_text())[0]["keypoints"]
+    [detections] = Predictor(onnx_file)([frame])
+    assert written[:3] == [*(detections["keypoints"][0, 0, :2] - 0.5), detections["keypoints_scores"][0, 0]]

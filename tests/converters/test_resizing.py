@@ -28,10 +28,8 @@ def test_resizing_gives_the_same_bytes_as_each_library(filter, peer):
         expected = torch.tensor(np.array(peer(pixels, size))).permute(2, 0, 1) / 255
         frame = torch.from_numpy(pixels)
         assert torch.equal(resize_bytes(frame.permute(2, 0, 1) / 255, size, filter), expected)
-        for source_frame, white in ((frame, 255), (frame / 255, 1)):
-            [image], _, _ = ops.resize_frames(
-                source_frame[None], size=size, size_multiple=1, filter=filter, white=white
-            )
+        for frames, white in ((frame[None], 255), (frame[None] / 255, 1)):
+            [image], _, _ = ops.resize_frames(frames, size=size, size_multiple=1, filter=filter, white=white)
             assert torch.equal(image, expected)
 
 

@@ -5,6 +5,7 @@ enough to put links to their packages on PYTHONPATH. Their compiled ops then do 
 """
 
 import importlib
+import importlib.machinery
 import importlib.util
 import sys
 import types
@@ -14,6 +15,8 @@ import torchvision
 
 from . import recordings
 from .library_cases import config_of, weights_of
+
+_NEED_RECENT_DETECTRON2 = ("detectron2_dc5", "detectron2_swin", "detectron2_vitdet")
 
 
 class _MissingOps(types.ModuleType):
@@ -35,8 +38,10 @@ def _stand_in_unless_it_loads(extension):
         importlib.import_module(extension)
     except ImportError:
         package, _, name = extension.rpartition(".")
-        sys.modules[extension] = _MissingOps(extension)
-        setattr(importlib.import_module(package), name, sys.modules[extension])
+        stand_in = _MissingOps(extension)
+        stand_in.__spec__ = importlib.machinery.ModuleSpec(extension, loader=None)
+        sys.modules[extension] = stand_in
+        setattr(importlib.import_module(package), name, stand_in)
     return isinstance(sys.modules[extension], _MissingOps)
 
 
@@ -67,10 +72,9 @@ def open_live_model(name):
     if name.startswith("detectron2"):
         _require("detectron2")
         _stand_in_unless_it_loads("detectron2._C")
-        if name in ("detectron2_swin", "detectron2_vitdet") and not importlib.util.find_spec(
-            "detectron2.modeling.backbone.vit"
-        ):
-            pytest.skip("needs a detectron2 with ViTDet, which came after the release 0.6")
+        is_recent = importlib.util.find_spec("detectron2.modeling.backbone.vit") is not None
+        if name in _NEED_RECENT_DETECTRON2 and not is_recent:
+            pytest.skip("needs a detectron2 from after the release 0.6")
         model, config, _ = recordings.open_detectron2(config_of(name))
     else:
         _require("mmdet")
@@ -78,6 +82,7 @@ def open_live_model(name):
             _require("mmpretrain")
         _prepare_mmcv()
         model, config, _ = recordings.open_mmdetection(config_of(name))
-    indices = {key: value for key, value in model.state_dict().items() if key.endswith("_index")}  # Swin computes these
-    model.load_state_dict(weights_of(name) | indices)
+    # The model computes its own indices and counters, and not every release stores them.
+    computed = {key: value for key, value in model.state_dict().items() if key.endswith(("_index", "_tracked"))}
+    model.load_state_dict(weights_of(name) | computed)
     return model, config
