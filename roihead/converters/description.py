@@ -20,7 +20,7 @@ from ..ops import Preset
 # Makes a module from the number of its input channels or features.
 ModuleFactory = Callable[[int], Any]
 # Makes a neck from the channels of its input maps.
-NeckFactory = Callable[[list[int]], Any]
+NeckFactory = Callable[[Sequence[int]], Any]
 # The pattern and the replacement of `re.sub`, which take a state-dict key of ours towards the library's.
 Rename = tuple[str, str | Callable[[re.Match[str]], str]]
 

@@ -39,7 +39,7 @@ def read_shared_head(section: Settings) -> ModuleFactory:
     return shared_resnet_stage(stage, freeze_statistics=section.get_bool("norm_eval", True))
 
 
-def read_normalisation(section: Settings) -> dict[str, float]:
+def read_normalisation(section: Settings) -> dict[str, Any]:
     """Returns the keyword arguments of a `NormedLinear` or a `NormedConv2d`."""
     return {
         "temperature": section.get_float("tempearture", 20),  # as MMDetection spells it
