@@ -85,12 +85,12 @@ def each_route(setup: Setup, name: str, stock: Any, frames: Sequence[Frame]) -> 
 
 def _in_openvino(path: Path) -> Any:
     """Predictor's own steps, around the graph that `--standard` writes. OpenVINO picks bfloat16 where a CPU has it."""
-    from roihead.export.graph.fallbacks import inlined
+    from roihead.export.graph.fallbacks import inline_fallbacks
 
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
 
-    onnx.save(inlined(onnx.load(path)), standard := path.with_name("standard.onnx"))
+    onnx.save(inline_fallbacks(onnx.load(path)), standard := path.with_name("standard.onnx"))
     compiled = openvino.Core().compile_model(standard, "CPU", {"INFERENCE_NUM_THREADS": torch.get_num_threads()})
     detect, session = predictor(path)
     vars(session)["run"] = lambda _, feed: list(compiled(feed).values())

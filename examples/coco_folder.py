@@ -1,113 +1,162 @@
-"""Reads a COCO-format folder, and scores a detector on it. The folder holds images/, train.json and val.json."""
+"""A data set for examples/train.py: a folder with images/, train.json and val.json in COCO format."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+import io
+import json
+import random
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pycocotools.mask
 import torch
+from PIL import Image, ImageOps
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
 from torch import Tensor
-
-from roihead.data.coco import CocoFile, result_rows
-from roihead.data.images import find_images, read_image
-from roihead.structures.mask_forms import run_lengths
+from torchvision.transforms.functional import to_tensor
 
 Target = dict[str, Tensor]
 
 
 class CocoFolder:
-    """One split. Labels number the categories in the order of their ids, from `first_label`.
+    """One split. Labels number the training split's categories in the order of their ids.
 
     Args:
-        categories: by default the split's own. Give val those of train, so that the labels agree.
-
-    Attributes:
-        first_label: 1, after the background. Set it to 0 for a model whose background comes last.
-        as_detectron2: set it for a detectron2 model, whose keypoints are COCO's plus half a pixel.
+        model: if it is from detectron2 or MMDetection, labels start from 0 and not from 1.
     """
 
-    def __init__(self, folder: Path, split: str, categories: list[dict[str, Any]] | None = None) -> None:
-        self.folder, path = folder, folder / f"{split}.json"
-        self.listed = CocoFile(path)
-        self.coco, self.ids = self.listed.index, list(self.listed.images)
-        self.categories = categories or self.listed.categories
-        self.first_label, self.as_detectron2 = 1, False
-        self._places = {category["id"]: place for place, category in enumerate(self.categories)}
-        if not self.ids:
-            raise ValueError(f"{path} lists no images")
-        if (
-            unknown := {annotation["category_id"] for annotation in self.coco.dataset["annotations"]}
-            - self._places.keys()
-        ):
-            raise ValueError(f"{path} uses a category that the training split lacks, {unknown.pop()!r}")
-        self._found: dict[Any, Path] = {}
-        if not all(self._path(index).is_file() for index in range(len(self))):  # perhaps in another case
-            self._found = {
-                number: file for file, number in self.listed.identify(find_images([folder / "images"])).items()
-            }
+    def __init__(self, folder: Path, split: str, model: Any = None) -> None:
+        background_last = model is not None and model.roi_heads.background_last
+        is_detectron2 = model is not None and model.transform.rounding == "detectron2"
+        self.folder = folder
+        self.coco = _read_coco(folder / f"{split}.json")
+        self.image_ids = list(self.coco.imgs)
+        self.keypoint_offset = 0.5 if is_detectron2 else 0  # its keypoints lie half a pixel past COCO's
+        training = self.coco if split == "train" else _read_coco(folder / "train.json")
+        categories = [training.cats[id] for id in sorted(training.cats, key=int)]
+        first_label = 0 if background_last else 1
+        self.labels = {category["id"]: label for label, category in enumerate(categories, first_label)}
+        names = [category["name"] for category in categories]
+        self.class_names = [*names, "background"] if background_last else ["background", *names]
+        self.num_keypoints = len(categories[0].get("keypoints", ()))
         for index in range(len(self)):
-            if not self._path(index).is_file():
-                raise FileNotFoundError(f"{path} lists {self._path(index)}, which does not exist")
-
-    @property
-    def class_names(self) -> list[str]:
-        names = [category["name"] for category in self.categories]
-        return ["background", *names] if self.first_label else [*names, "background"]
+            if not self.path(index).is_file():
+                raise FileNotFoundError(f"{split}.json lists {self.path(index)}, which does not exist")
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.image_ids)
 
-    def _path(self, index: int) -> Path:
-        named = self.folder / "images" / str(self.listed.images[self.ids[index]])
-        found = self._found.get(self.ids[index], named)
-        return found if str(found).casefold() == str(named).casefold() else named
+    def path(self, index: int) -> Path:
+        return self.folder / "images" / str(self.coco.imgs[self.image_ids[index]]["file_name"])
 
     def image(self, index: int) -> Tensor:
-        return torch.tensor(read_image(self._path(index))).permute(2, 0, 1).contiguous() / 255
+        """Returns [3, H, W] in 0..1."""
+        with Image.open(self.path(index)) as stored:
+            image = ImageOps.exif_transpose(stored)
+        is_16_bit = image.mode.startswith("I")  # which `convert` would clip to white
+        if is_16_bit:
+            return torch.from_numpy(np.asarray(image, np.float32) / 65535).repeat(3, 1, 1)
+        pixels: Tensor = to_tensor(image.convert("RGB"))
+        return pixels
 
-    def target(self, index: int, masks: bool = False, keypoints: bool = False) -> Target:
-        """The image's objects, without crowds and boxes of no size."""
-        objects = [a for a in self.coco.imgToAnns[self.ids[index]] if not a["iscrowd"] and min(a["bbox"][2:]) > 0]
-        boxes = torch.tensor([a["bbox"] for a in objects], dtype=torch.float32).view(-1, 4)
+    def target(self, index: int, outputs: Sequence[str] = ()) -> Target:
+        """Returns the objects but crowds and boxes of no size, with masks and keypoints if `outputs` has them."""
+        annotations = self.coco.imgToAnns[self.image_ids[index]]
+        objects = [item for item in annotations if not item["iscrowd"] and min(item["bbox"][2:]) > 0]
+        boxes = torch.tensor([item["bbox"] for item in objects], dtype=torch.float32).view(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
-        target = {
-            "boxes": boxes,
-            "labels": torch.tensor([self._places[a["category_id"]] for a in objects]).long() + self.first_label,
-        }
-        for key in ["segmentation"] * masks + ["keypoints"] * keypoints:
-            if lacking := [a["id"] for a in objects if not a.get(key)]:
-                raise ValueError(f"annotation {lacking[0]} has no {key}, which this model trains on")
-        if masks and objects:
-            target["masks"] = torch.from_numpy(np.stack([self.coco.annToMask(a) for a in objects]))
-        if keypoints and objects:
-            target["keypoints"] = torch.tensor([a["keypoints"] for a in objects], dtype=torch.float32).view(
-                len(objects), -1, 3
-            )
-            target["keypoints"][:, :, :2] += 0.5 * self.as_detectron2
+        labels = torch.tensor([self.labels[item["category_id"]] for item in objects], dtype=torch.int64)
+        target = {"boxes": boxes, "labels": labels}
+        if "masks" in outputs and objects:
+            _require(objects, "segmentation")
+            target["masks"] = torch.from_numpy(np.stack([self.coco.annToMask(item) for item in objects]))
+        if "keypoints" in outputs and objects:
+            _require(objects, "keypoints")
+            keypoints = torch.tensor([item["keypoints"] for item in objects], dtype=torch.float32)
+            target["keypoints"] = keypoints.view(len(objects), -1, 3)
+            target["keypoints"][:, :, :2] += self.keypoint_offset
         return target
 
-    def results(self, index: int, found: dict[str, Any]) -> list[dict[str, Any]]:
-        """One image's detections, in torchvision's form, as COCO results."""
-        found = {name: np.asarray(torch.as_tensor(value).cpu()) for name, value in found.items()}
-        if "masks" in found:
-            found["masks"] = [run_lengths(mask[0] > 0.5) for mask in found["masks"]]
-        rows: list[dict[str, Any]] = result_rows(
-            found, self.ids[index], dict(enumerate(self.categories, self.first_label)), self.as_detectron2
-        )
-        return rows
+    def shuffled_example(self, position: int, outputs: Sequence[str]) -> tuple[Tensor, Target]:
+        """Returns the image and the target at this position of an endless shuffled stream, flipped half of the time."""
+        epoch, place = divmod(position, len(self))
+        index = int(np.random.default_rng(epoch).permutation(len(self))[place])
+        image = self.image(index)
+        target = self.target(index, outputs)
+        if "keypoints" not in outputs and random.Random(position).random() < 0.5:
+            return _flip(image, target)
+        return image, target
 
-    def average_precision(
-        self, detect: Callable[[list[Tensor]], Any], progress: Callable[[range], Iterable[int]] = iter
-    ) -> dict[str, float]:
-        """COCO's AP for boxes and, where `detect` gives them, for masks and for COCO's 17 keypoints."""
-        with torch.no_grad():
-            results = [row for i in progress(range(len(self))) for row in self.results(i, detect([self.image(i)])[0])]
-        scores: dict[str, float] = self.listed.average_precision(results, self.ids)
-        return scores
+    @torch.no_grad()
+    def average_precision(self, detect: Callable[[list[Tensor]], Any]) -> dict[str, float]:
+        """Returns pycocotools' AP for boxes and, where `detect` gives them, for masks and COCO's 17 keypoints."""
+        results = []
+        for index in range(len(self)):
+            [detections] = detect([self.image(index)])
+            results += self._coco_results(index, detections)
+        if not results:
+            return {"box": 0.0}
+        iou_types = {"box": "bbox"}
+        if "segmentation" in results[0]:
+            iou_types["mask"] = "segm"
+        if len(results[0].get("keypoints", ())) == 17 * 3:
+            iou_types["keypoint"] = "keypoints"
+        ap = {}
+        with contextlib.redirect_stdout(io.StringIO()):
+            for name, iou_type in iou_types.items():
+                evaluation = COCOeval(self.coco, self.coco.loadRes(results), iou_type)
+                evaluation.evaluate()
+                evaluation.accumulate()
+                evaluation.summarize()
+                ap[name] = float(evaluation.stats[0])
+        return ap
+
+    def _coco_results(self, index: int, detections: dict[str, Any]) -> list[dict[str, Any]]:
+        arrays = {name: torch.as_tensor(values).cpu().numpy() for name, values in detections.items()}
+        category_ids = {label: id for id, label in self.labels.items()}
+        results = []
+        for row, (x1, y1, x2, y2) in enumerate(arrays["boxes"].tolist()):
+            result = {
+                "image_id": self.image_ids[index],
+                "category_id": category_ids[arrays["labels"][row]],
+                "bbox": [x1, y1, x2 - x1, y2 - y1],
+                "score": float(arrays["scores"][row]),
+            }
+            if "masks" in arrays:
+                result["segmentation"] = pycocotools.mask.encode(np.asfortranarray(arrays["masks"][row, 0] > 0.5))
+            if "keypoints" in arrays:
+                offset = [self.keypoint_offset, self.keypoint_offset, 0]
+                result["keypoints"] = (arrays["keypoints"][row] - offset).ravel().tolist()
+            results.append(result)
+        return results
 
 
-def mirrored(image: Tensor, target: Target) -> tuple[Tensor, Target]:
-    """Flips boxes and masks left to right. Keypoints would also have to swap sides, so do not pass any."""
+def _read_coco(path: Path) -> Any:
+    """Fills in what pycocotools needs and files often lack."""
+    coco = COCO()
+    coco.dataset = {"info": {}, **json.loads(path.read_text(encoding="utf-8-sig"))}
+    for number, annotation in enumerate(coco.dataset["annotations"], start=1):
+        annotation["id"] = number
+        annotation.setdefault("iscrowd", 0)
+        annotation.setdefault("area", annotation["bbox"][2] * annotation["bbox"][3])
+    with contextlib.redirect_stdout(io.StringIO()):
+        coco.createIndex()
+    return coco
+
+
+def _require(annotations: list[dict[str, Any]], key: str) -> None:
+    for annotation in annotations:
+        if not annotation.get(key):
+            raise ValueError(f"an object of image {annotation['image_id']} has no {key}, which this model trains on")
+
+
+def _flip(image: Tensor, target: Target) -> tuple[Tensor, Target]:
+    """Mirrors boxes and masks left to right. Keypoints would also have to swap sides."""
+    width = image.size(2)
     x1, y1, x2, y2 = target["boxes"].unbind(1)
-    flipped = target | {"boxes": torch.stack([image.size(2) - x2, y1, image.size(2) - x1, y2], dim=1)}
-    return image.flip(2), flipped | ({"masks": target["masks"].flip(2)} if "masks" in target else {})
+    flipped = target | {"boxes": torch.stack([width - x2, y1, width - x1, y2], dim=1)}
+    if "masks" in target:
+        flipped["masks"] = target["masks"].flip(2)
+    return image.flip(2), flipped

@@ -6,26 +6,29 @@ from ._lazy import lazy_names
 from ._native import library_path
 
 if TYPE_CHECKING:
-    from . import export, head, ops, rotated
+    from . import export, head, ops, rotated, structures
     from .converters import convert
     from .detector.build import build_detector
     from .evaluation.report import evaluate
     from .head import RoIHead
-    from .training import train
+    from .structures import Detections
+    from .training.train import train
 else:
     __getattr__ = lazy_names(
         __name__,
         {
+            "Detections": ".structures",
             "RoIHead": ".head",
             "build_detector": ".detector.build",
             "convert": ".converters",
             "evaluate": ".evaluation.report",
-            "train": ".training",
+            "train": ".training.train",
         },
-        submodules=("export", "head", "ops", "rotated"),
+        submodules=("export", "head", "ops", "rotated", "structures"),
     )
 
 __all__ = [
+    "Detections",
     "RoIHead",
     "build_detector",
     "convert",
@@ -35,6 +38,7 @@ __all__ = [
     "library_path",
     "ops",
     "rotated",
+    "structures",
     "train",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -1,4 +1,4 @@
-"""Reads the files that users name, and writes files so that a failure leaves no partial one, and keeps the old."""
+"""Reads the files that users name, and writes files so that a failure keeps the old one and leaves no partial one."""
 
 import contextlib
 import os
@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
-DRAFTS = ".roihead-"
+DRAFT_PREFIX = ".roihead-"
 
 
 def require_file(path: PathLike) -> Path:
+    if Path(path).is_dir():
+        raise FileNotFoundError(f"there is no file {path}, only a folder")
     if not Path(path).is_file():
-        raise FileNotFoundError(f"there is no file {path}{', only a folder' * Path(path).is_dir()}")
+        raise FileNotFoundError(f"there is no file {path}")
     return Path(path)
 
 
@@ -25,20 +27,20 @@ def read_text(path: PathLike) -> str:
 
 @contextlib.contextmanager
 def atomic_write(path: PathLike) -> Iterator[Path]:
-    """Yields a path to write, which takes the place of `path` if the block succeeds.
+    """Yields the path of a draft, which replaces `path` if the block succeeds.
 
     Enter it before slow work, so that a path that cannot be written is reported at once.
     """
-    named = Path(path)
-    target = named.resolve()  # a link stays one
+    path = Path(path)
+    target = path.resolve()  # so that a link stays a link
     if target.is_dir():
-        raise IsADirectoryError(f"{named} is a folder. Give the name of the file to write")
+        raise IsADirectoryError(f"{path} is a folder. Give the name of the file to write")
     if target.exists() and not target.is_file():
-        raise OSError(f"{named} is a device or a pipe. Give the name of the file to write")
+        raise OSError(f"{path} is a device or a pipe. Give the name of the file to write")
     if not target.parent.is_dir():
-        raise FileNotFoundError(f"the folder {named.parent} does not exist")
-    with naming(named), tempfile.TemporaryDirectory(dir=target.parent, prefix=DRAFTS) as folder:
-        draft = Path(folder, named.name)
+        raise FileNotFoundError(f"the folder {path.parent} does not exist")
+    with name_in_errors(path), tempfile.TemporaryDirectory(dir=target.parent, prefix=DRAFT_PREFIX) as folder:
+        draft = Path(folder, path.name)
         yield draft
         _fsync(draft)  # or a power cut could leave the new name on an empty file
         draft.replace(target)
@@ -55,12 +57,12 @@ def _fsync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Makes the system's errors name `path`, where they would name a draft or, as for a full disk, nothing."""
+def name_in_errors(path: Path) -> Iterator[None]:
+    """Puts `path` into system errors that would name a draft or, as for a full disk, no file at all."""
     try:
         yield
     except OSError as error:
-        if error.errno and (error.filename is None or DRAFTS in str(error.filename)):
+        if error.errno and (error.filename is None or DRAFT_PREFIX in str(error.filename)):
             raise OSError(error.errno, error.strerror, str(path)) from error
         raise
 

@@ -9,14 +9,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
-def lazy_names(package: str, homes: Mapping[str, str], submodules: Sequence[str] = ()) -> Callable[[str], object]:
-    """Returns a module-level `__getattr__` that imports a name on first use. `homes` has each name's module."""
+def lazy_names(package: str, modules: Mapping[str, str], submodules: Sequence[str] = ()) -> Callable[[str], object]:
+    """Returns a module-level `__getattr__` that imports a name on first use. `modules` has each name's module."""
 
     def resolve(name: str) -> object:
         if name in submodules:
             return importlib.import_module(f".{name}", package)
-        if name in homes:
-            return getattr(importlib.import_module(homes[name], package), name)
+        if name in modules:
+            return getattr(importlib.import_module(modules[name], package), name)
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return resolve

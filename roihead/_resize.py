@@ -35,7 +35,7 @@ def resized_size(
     return max(int(new_height + offset), 1), max(int(new_width + offset), 1)
 
 
-def code_of(name: str, kind: str) -> int:
+def option_code(name: str, kind: str) -> int:
     """Returns the number by which the op resize_frames takes `name`. `kind` is "rounding" or "filter"."""
     names = ["down", "nearest", "detectron2"] if kind == "rounding" else ["bilinear", "pillow", "opencv"]
     if name not in names:

@@ -4,7 +4,7 @@ Nothing here imports torch or onnx at the top, since deployment has no torch and
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +45,18 @@ def rename_overloads(model: "onnx.ModelProto") -> bool:
         if node.overload:
             node.op_type = f"{node.op_type}_{node.overload}"
             node.ClearField("overload")
+    for function in model.functions:
+        _name_nodes(function.node, function.name)
     return bool(overloaded)
+
+
+def _name_nodes(nodes: Iterable["onnx.NodeProto"], prefix: str) -> None:
+    """Names each node that has no name. ONNX Runtime 1.18 fuses such nodes under one name, and then refuses that."""
+    for index, node in enumerate(nodes):
+        node.name = node.name or f"{prefix}_{index}"
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _name_nodes(attribute.g.node, f"{node.name}_{attribute.name}")
 
 
 def _all_nodes(graph: "onnx.GraphProto") -> Iterator["onnx.NodeProto"]:

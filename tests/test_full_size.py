@@ -20,7 +20,7 @@ from torchvision.models import get_model
 from roihead import RoIHead, convert, ops
 from roihead.export import Predictor, export_onnx
 from roihead.head import Sampler
-from roihead.head.branches.mask import own_class
+from roihead.head.branches.mask import select_class_masks
 
 pytestmark = pytest.mark.full_size
 
@@ -129,7 +129,7 @@ def test_stage_by_stage(model, stages):
         pooled = getattr(heads, f"{branch}_roi_pool")(list(features.values()), boxes, torch.zeros(len(boxes)).int())
         torch.testing.assert_close(pooled, reference, rtol=1e-5, atol=1e-5 * reference.abs().max())
     if "masks" in expected:
-        masks = own_class(stages["roi_heads.mask_predictor"][1], expected["labels"]).sigmoid()
+        masks = select_class_masks(stages["roi_heads.mask_predictor"][1], expected["labels"]).sigmoid()
         torch.testing.assert_close(ops.paste_masks(masks, boxes, (800, 1333))[:, None], expected["masks"])
     if "keypoints" in expected:
         keypoints = ops.decode_keypoints(stages["roi_heads.keypoint_predictor"][1], boxes)

@@ -10,7 +10,7 @@ from roihead._files import PathLike, atomic_write
 from roihead.detector import Detector
 from roihead.structures.metadata import ONNX_KEY, Port, Signature
 
-from .inputs import Job, describe, for_inference, make_job
+from .inputs import ExportInputs, copy_for_inference, describe, make_export_inputs
 
 
 def export_aoti(
@@ -23,17 +23,19 @@ def export_aoti(
     if not str(path).lower().endswith(".pt2"):
         raise ValueError(f"the name of an AOTInductor package must end in .pt2, but is {path}")
     with atomic_write(path) as draft, torch.no_grad():
-        detector = for_inference(model)
+        detector = copy_for_inference(model)
         if not isinstance(detector, Detector):
             raise TypeError("an AOTInductor package holds a whole detector, and not a bare head or a script")
         metadata = describe(detector, class_names)
         _choose_layouts(detector)
-        job = make_job(detector.to(device), metadata, batch=None, size=None, thresholds=False, details=())
-        examples = tuple(example.to(device) for example, _ in job.inputs.values())
-        dynamic_shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in job.inputs.values())
-        program = torch.export.export(job.module, examples, dynamic_shapes=(dynamic_shapes,))
+        export_inputs = make_export_inputs(
+            detector.to(device), metadata, batch=None, size=None, thresholds=False, details=()
+        )
+        examples = tuple(example.to(device) for example, _ in export_inputs.inputs.values())
+        dynamic_shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in export_inputs.inputs.values())
+        program = torch.export.export(export_inputs.module, examples, dynamic_shapes=(dynamic_shapes,))
 
-        metadata = dataclasses.replace(metadata, signature=_describe_signature(job, program))
+        metadata = dataclasses.replace(metadata, signature=_describe_signature(export_inputs, program))
         hex_metadata = metadata.to_json(indent=None).encode().hex()
         options = {"layout_optimization": False, "aot_inductor.metadata": {ONNX_KEY: hex_metadata}}
         torch._inductor.aoti_compile_and_package(program, package_path=str(draft), inductor_configs=options)
@@ -50,12 +52,14 @@ def _choose_layouts(detector: Detector) -> None:
     detector.roi_heads.to(memory_format=torch.contiguous_format)
 
 
-def _describe_signature(job: Job, program: torch.export.ExportedProgram) -> Signature:
+def _describe_signature(export_inputs: ExportInputs, program: torch.export.ExportedProgram) -> Signature:
     """Returns the dtype and shape of each input and output."""
-    inputs = {name: _describe_tensor(example, axis_names) for name, (example, axis_names) in job.inputs.items()}
+    inputs = {
+        name: _describe_tensor(example, axis_names) for name, (example, axis_names) in export_inputs.inputs.items()
+    }
     output_nodes = program.graph.output_node().args[0]
     outputs = {}
-    for name, node in zip(job.module.output_names(), output_nodes, strict=True):
+    for name, node in zip(export_inputs.module.output_names(), output_nodes, strict=True):
         outputs[name] = _describe_tensor(node.meta["val"], {0: "batch"})
     return {"inputs": inputs, "outputs": outputs}
 

@@ -14,9 +14,10 @@ from roihead.converters import convert
 from roihead.detector import Detector, head_of
 from roihead.detector.backbones.convolutions import Standardised
 from roihead.head import RoIHead
+from roihead.structures.detections import BUILTIN_KINDS
 from roihead.structures.kinds import KINDS, Masks
 from roihead.structures.limits import check_input_size
-from roihead.structures.metadata import BUILT_IN_KINDS, Metadata, Resize, Size
+from roihead.structures.metadata import Metadata, Resize, Size
 from roihead.upgrades import read_head_settings
 
 from .inference import Inference
@@ -35,14 +36,14 @@ Input = tuple[Tensor, dict[int, str]]  # an example, and the names of its dynami
 
 
 @dataclass
-class Job:
+class ExportInputs:
     """The module to export, and its inputs by name."""
 
     module: Inference
     inputs: dict[str, Input]
 
 
-def for_inference(model: nn.Module) -> Detector | RoIHead:
+def copy_for_inference(model: nn.Module) -> Detector | RoIHead:
     """Returns a copy in eval mode, on the CPU in fp32, with its layers rearranged for inference."""
     needs_conversion = not isinstance(model, Detector | RoIHead | torch.jit.ScriptModule)
     model_copy = cast(Detector | RoIHead, convert(model) if needs_conversion else copy.deepcopy(model))
@@ -62,7 +63,7 @@ def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Me
         metadata = _describe_detector(model)
     else:
         metadata = Metadata("head", head.in_channels, 1, strides=list(head.strides))
-    custom_kinds = {name: kind for name, kind in settings.output_kinds.items() if name not in BUILT_IN_KINDS}
+    custom_kinds = {name: kind for name, kind in settings.output_kinds.items() if name not in BUILTIN_KINDS}
     metadata = dataclasses.replace(
         metadata,
         class_names=None if class_names is None else [str(name) for name in class_names],
@@ -106,14 +107,14 @@ def _as_list(size: Size | None) -> list[int] | None:
     return None if size is None else [int(side) for side in size]
 
 
-def make_job(
+def make_export_inputs(
     model: Detector | RoIHead,
     metadata: Metadata,
     batch: int | None,
     size: Size | None,
     thresholds: bool,
     details: Sequence[str],
-) -> Job:
+) -> ExportInputs:
     """Wraps the model and makes its example inputs. Where `batch` or the padded `size` is None, it is dynamic."""
     head = head_of(model)
     module = Inference(model, thresholds, details).eval()
@@ -127,7 +128,7 @@ def make_job(
     if thresholds:
         inputs["score_threshold"] = (torch.tensor([head.score_thresh]), {})
         inputs["iou_threshold"] = (torch.tensor([head.nms_thresh]), {})
-    return Job(module, inputs)
+    return ExportInputs(module, inputs)
 
 
 def _detector_inputs(

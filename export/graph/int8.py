@@ -18,14 +18,17 @@ from onnx import helper, numpy_helper
 from onnxscript.optimizer import remove_unused_nodes
 
 from roihead._files import PathLike
+from roihead._numbers import evenly_spaced
 from roihead._table import DOMAIN, op_table
-from roihead.data.images import ImageSet, find_images
-from roihead.data.pixels import to_floats
+from roihead.data.images.files import find_images
+from roihead.data.images.pixels import to_floats
+from roihead.data.labels.image_list import unlabelled_dataset
+from roihead.data.sample_reader import SampleReader, print_problem
 from roihead.detector import Detector
 from roihead.structures.metadata import Metadata, Size
 
 from .fallbacks import attach_fallbacks
-from .inputs import Job
+from .inputs import ExportInputs
 
 try:
     from onnxruntime import quantization
@@ -33,46 +36,70 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("--int8 needs ONNX Runtime. Install roihead's extra `cpu` or `gpu`") from error
 
 _MAX_IMAGES = 64
-_LAYERS = ("Conv", "Gemm", "MatMul")
-_UNARY = ("Relu", "MaxPool", "Resize", "Reshape", "Flatten")
-_POOLER = "pyramid_roi_align"
+_LAYER_OPS = ("Conv", "Gemm", "MatMul")
+_RANGE_KEEPING_OPS = ("MaxPool", "Resize", "Reshape", "Flatten")
+_POOLER_OP = "pyramid_roi_align"
+_FIRST_MAP_INPUT = 2  # of a pooler, after its boxes and their image indices
+_CENTRED_ZERO_POINT = 128
+_TO_CHANNELS_LAST = [0, 2, 3, 1]
+_TO_CHANNELS_FIRST = [0, 3, 1, 2]
 
 
 class Calibration:
-    """The graph's inputs for images that are spread evenly over a folder, as the quantiser reads them."""
+    """Feeds the quantiser the graph's inputs, for images that are spread evenly over a folder."""
 
     def __init__(
-        self, folder: PathLike, model: Detector, metadata: Metadata, job: Job, frame_size: Size | None
+        self,
+        folder: PathLike,
+        model: Detector,
+        metadata: Metadata,
+        export_inputs: ExportInputs,
+        frame_size: Size | None,
     ) -> None:
-        paths = find_images([Path(folder)])
-        self._images = ImageSet(paths[:: -(-len(paths) // _MAX_IMAGES)], None, metadata.pixel_format)
-        self._feeds = self._read(model, job, frame_size)
-
-    def _read(self, model: Detector, job: Job, frame_size: Size | None) -> Iterator[dict[str, Any]]:
-        examples, (images, axes) = {name: value for name, (value, _) in job.inputs.items()}, job.inputs["images"]
-        for _, pixels in self._images:
-            image = torch.from_numpy(to_floats(pixels)).permute(2, 0, 1)
-            image = torch.nn.functional.interpolate(image[None], frame_size)[0] if frame_size else image
-            batch, sizes = model.transform([image] * (1 if 0 in axes else len(images)), normalise=False)
-            own = {"images": batch, "image_sizes": torch.tensor(sizes, dtype=torch.int32)}
-            yield {name: value.numpy() for name, value in (examples | own).items()}
-        if len(self._images.failed) == len(self._images.ids):
-            raise ValueError("none of the images for --int8 can be read")
+        paths = evenly_spaced(find_images([Path(folder)]), _MAX_IMAGES)
+        self._samples = unlabelled_dataset(paths).samples()
+        self._reader = SampleReader(metadata.pixel_format, report=print_problem)
+        self._feeds = self._make_feeds(model, export_inputs, frame_size)
 
     def get_next(self) -> dict[str, Any] | None:
+        """Returns the next inputs, or None at the end, as ONNX Runtime's CalibrationDataReader does."""
         return next(self._feeds, None)
+
+    def _make_feeds(
+        self, model: Detector, export_inputs: ExportInputs, frame_size: Size | None
+    ) -> Iterator[dict[str, Any]]:
+        example_inputs = {name: example for name, (example, _) in export_inputs.inputs.items()}
+        example_images, dynamic_axes = export_inputs.inputs["images"]
+        batch_size = 1 if 0 in dynamic_axes else len(example_images)
+        for _, source in self._reader.read(self._samples):
+            image = torch.from_numpy(to_floats(source.read())).permute(2, 0, 1)
+            if frame_size:
+                image = torch.nn.functional.interpolate(image[None], frame_size)[0]
+            batch, sizes = model.transform([image] * batch_size, normalise=False)
+            inputs = example_inputs | {"images": batch, "image_sizes": torch.tensor(sizes, dtype=torch.int32)}
+            yield {name: tensor.numpy() for name, tensor in inputs.items()}
+        if len(self._reader.failed) == len(self._samples):
+            raise ValueError("none of the images for --int8 can be read")
 
 
 def use_int8(model: onnx.ModelProto, calibration: Calibration, keeps_float_pooling: bool) -> onnx.ModelProto:
+    """Returns the model with QuantizeLinear and DequantizeLinear nodes around its layers."""
     _fold_normalisation(model)
-    chosen = _chosen(model.graph)
-    kinds = sorted({node.op_type for node in chosen})
-    ranges = _ranges(model, calibration, kinds)
-    _share_scales(model.graph, ranges)
-    options = {"QuantizeBias": False, "ForceQuantizeNoInputCheck": True}
-    types = quantization.QuantType.QInt8, quantization.QuantType.QUInt8
+    nodes = _nodes_to_quantise(model.graph)
+    op_types = sorted({node.op_type for node in nodes})
+    ranges = _measure_ranges(model, calibration, op_types)
+    _share_pooler_range(model.graph, ranges)
     quantiser = quantization.QDQQuantizer(
-        model, True, True, *types, ranges, [x.name for x in chosen], [], kinds, options
+        model,
+        per_channel=True,
+        reduce_range=True,
+        weight_qType=quantization.QuantType.QInt8,
+        activation_qType=quantization.QuantType.QUInt8,
+        tensors_range=ranges,
+        nodes_to_quantize=[node.name for node in nodes],
+        nodes_to_exclude=[],
+        op_types_to_quantize=op_types,
+        extra_options={"QuantizeBias": False, "ForceQuantizeNoInputCheck": True},
     )
     logging.disable(logging.WARNING)  # it tells the root logger of each tensor whose type it does not know
     try:
@@ -85,116 +112,170 @@ def use_int8(model: onnx.ModelProto, calibration: Calibration, keeps_float_pooli
     return result
 
 
-def _readers(graph: onnx.GraphProto) -> dict[str, list[onnx.NodeProto]]:
-    readers = defaultdict(list)
+def _consumers(graph: onnx.GraphProto) -> dict[str, list[onnx.NodeProto]]:
+    """Returns the nodes that read each tensor."""
+    consumers = defaultdict(list)
     for node in graph.node:
         for name in node.input:
-            readers[name].append(node)
-    return readers
+            consumers[name].append(node)
+    return consumers
 
 
 def _fold_normalisation(model: onnx.ModelProto) -> None:
-    """A frozen BatchNorm is a Mul and an Add after its convolution. Runtimes fold those only in floats."""
+    """Folds each frozen BatchNorm, a Mul and an Add, into its convolution. Runtimes do that only in floats."""
     graph = model.graph
-    constants, readers = {tensor.name: tensor for tensor in graph.initializer}, _readers(graph)
-    for conv in [node for node in graph.node if node.op_type == "Conv" and set(node.input[1:]) <= constants.keys()]:
-        weight, *given = (numpy_helper.to_array(constants[name]) for name in conv.input[1:])
-        bias, output = given[0] if given else np.zeros(len(weight), weight.dtype), conv.output[0]
-        while len(after := readers[conv.output[0]]) == 1 and after[0].op_type in ("Mul", "Add"):
-            other = constants.get(after[0].input[1])
-            if other is None or tuple(other.dims) != (1, len(weight), 1, 1):
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    consumers = _consumers(graph)
+    convolutions = [node for node in graph.node if node.op_type == "Conv" and set(node.input[1:]) <= constants.keys()]
+    for conv in convolutions:
+        weight = numpy_helper.to_array(constants[conv.input[1]])
+        has_bias = len(conv.input) > 2
+        bias = numpy_helper.to_array(constants[conv.input[2]]) if has_bias else np.zeros(len(weight), weight.dtype)
+        original_output = conv.output[0]
+        while len(consumers[conv.output[0]]) == 1:
+            [follower] = consumers[conv.output[0]]
+            operand = constants.get(follower.input[1]) if follower.op_type in ("Mul", "Add") else None
+            if operand is None or tuple(operand.dims) != (1, len(weight), 1, 1):
                 break
-            values = numpy_helper.to_array(other).ravel()
-            weight, bias = (
-                (weight * values[:, None, None, None], bias * values)
-                if after[0].op_type == "Mul"
-                else (weight, bias + values)
-            )
-            conv.output[0] = after[0].output[0]
-            graph.node.remove(after[0])
-        if conv.output[0] != output:
-            conv.input[1:] = f"{output}.weight", f"{output}.bias"
-            graph.initializer.extend(map(numpy_helper.from_array, (weight, bias), conv.input[1:]))
+            per_channel = numpy_helper.to_array(operand).ravel()
+            if follower.op_type == "Mul":
+                weight = weight * per_channel[:, None, None, None]
+                bias = bias * per_channel
+            else:
+                bias = bias + per_channel
+            conv.output[0] = follower.output[0]
+            graph.node.remove(follower)
+        if conv.output[0] != original_output:
+            conv.input[1:] = f"{original_output}.weight", f"{original_output}.bias"
+            graph.initializer.append(numpy_helper.from_array(weight, conv.input[1]))
+            graph.initializer.append(numpy_helper.from_array(bias, conv.input[2]))
     remove_unused_nodes(model)
 
 
-def _chosen(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """The layers but the last, and what lies between them."""
-    constants = {tensor.name for tensor in graph.initializer}
-    exact, wanted = {value.name for value in graph.output}, set[str]()  # what leads to results, and to 8-bit readers
-    layers = set()
-    for node in reversed(graph.node):
-        if node.domain == DOMAIN and "proposals" not in node.op_type:  # which the head corrects
-            roles = [op_table()[node.op_type].input(index).role for index in range(len(node.input))]
-            exact |= {name for name, role in zip(node.input, roles, strict=True) if role != "features"}
-            wanted |= set(node.input[2:]) if node.op_type == _POOLER else set()
-        elif node.op_type in (*_LAYERS, "ConvTranspose"):
-            if node.op_type in _LAYERS and node.input[1] in constants and node.output[0] not in exact:
-                layers.add(node.name)
-                wanted.add(node.input[0])
-        elif node.op_type != "Shape" and node.domain != DOMAIN:
-            exact |= set(node.input) if exact.intersection(node.output) else set()
-            wanted |= set(node.input) if wanted.intersection(node.output) else set()
-    chosen, narrow = [], set[str]()
+def _nodes_to_quantise(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Returns all layers but the last ones, and the nodes between them that can stay in 8 bits."""
+    layer_names, feeds_8_bit_op = _find_inner_layers(graph)
+    nodes = []
+    quantised_tensors: set[str] = set()
     for node in graph.node:
         inputs = node.input if node.op_type == "Add" else node.input[:1]
-        follows = node.op_type in (*_UNARY, "Add") and narrow.issuperset(inputs)
-        if node.name in layers or (follows and (node.op_type == "Relu" or node.output[0] in wanted)):
-            chosen.append(node)
-            narrow.add(node.output[0])
-        elif node.op_type == _POOLER:
-            narrow.add(node.output[0])
-    return chosen
+        can_follow = node.op_type in ("Relu", "Add", *_RANGE_KEEPING_OPS) and quantised_tensors.issuperset(inputs)
+        is_worth_it = node.op_type == "Relu" or node.output[0] in feeds_8_bit_op
+        if node.name in layer_names or (can_follow and is_worth_it):
+            nodes.append(node)
+            quantised_tensors.add(node.output[0])
+        elif node.op_type == _POOLER_OP:
+            quantised_tensors.add(node.output[0])
+    return nodes
 
 
-def _ranges(model: onnx.ModelProto, calibration: Calibration, kinds: list[str]) -> Any:
-    """The quantiser's session has no op library, so it runs the fallback bodies."""
+def _find_inner_layers(graph: onnx.GraphProto) -> tuple[set[str], set[str]]:
+    """Returns the names of the layers to quantise, and those of the tensors that lead to one of them or to a pooler.
+
+    It walks back from the outputs. A layer stays in floats if its output reaches a result with no other layer between.
+    """
+    constants = {tensor.name for tensor in graph.initializer}
+    feeds_result = {value.name for value in graph.output}
+    feeds_8_bit_op: set[str] = set()
+    layer_names = set()
+    for node in reversed(graph.node):
+        if node.domain == DOMAIN:
+            if "proposals" in node.op_type:  # the head corrects those, so they are no result
+                continue
+            op = op_table()[node.op_type]
+            feeds_result.update(name for index, name in enumerate(node.input) if op.input(index).role != "features")
+            if node.op_type == _POOLER_OP:
+                feeds_8_bit_op.update(node.input[_FIRST_MAP_INPUT:])
+        elif node.op_type in _LAYER_OPS:
+            if node.input[1] in constants and node.output[0] not in feeds_result:
+                layer_names.add(node.name)
+                feeds_8_bit_op.add(node.input[0])
+        elif node.op_type not in ("Shape", "ConvTranspose"):  # the first reads no values, and the second is a layer
+            if feeds_result.intersection(node.output):
+                feeds_result.update(node.input)
+            if feeds_8_bit_op.intersection(node.output):
+                feeds_8_bit_op.update(node.input)
+    return layer_names, feeds_8_bit_op
+
+
+def _measure_ranges(model: onnx.ModelProto, calibration: Calibration, op_types: list[str]) -> Any:
+    """Runs the calibration images. The quantiser's session has no op library, so it gets the fallback bodies."""
     runnable = onnx.ModelProto()
     runnable.CopyFrom(model)
     attach_fallbacks(runnable)
     with tempfile.TemporaryDirectory() as folder:
-        onnx.save(runnable, path := Path(folder, "floats.onnx"))
-        calibrator = quantization.create_calibrator(path, kinds, f"{folder}/ranges.onnx")
+        path = Path(folder, "floats.onnx")
+        onnx.save(runnable, path)
+        calibrator = quantization.create_calibrator(path, op_types, f"{folder}/ranges.onnx")
         calibrator.collect_data(calibration)
         return calibrator.compute_data()
 
 
-def _share_scales(graph: onnx.GraphProto, ranges: Any) -> None:
+def _share_pooler_range(graph: onnx.GraphProto, ranges: Any) -> None:
     """Gives the pooled maps, and what is pooled from them, one range whose zero point is 128."""
-    poolers, readers = [node for node in graph.node if node.op_type == _POOLER], _readers(graph)
-    names = [name for node in poolers for name in (*node.input[2:], node.output[0])]
-    names += [x.output[0] for name in names for x in readers[name] if x.op_type in _UNARY[1:]]
-    known = [name for name in names if name in ranges]
-    most = max((np.abs(ranges[name].range_value).max() for name in known), default=0)
-    for name in known:
-        ranges[name] = type(ranges[name])(lowest=np.array([-most], "f"), highest=np.array([most * 127 / 128], "f"))
+    consumers = _consumers(graph)
+    names = []
+    for node in graph.node:
+        if node.op_type == _POOLER_OP:
+            names += [*node.input[_FIRST_MAP_INPUT:], node.output[0]]
+    names += [node.output[0] for name in names for node in consumers[name] if node.op_type in _RANGE_KEEPING_OPS]
+    measured = [name for name in names if name in ranges]
+    limit = max((np.abs(ranges[name].range_value).max() for name in measured), default=0)
+    for name in measured:
+        range_class = type(ranges[name])
+        ranges[name] = range_class(
+            lowest=np.array([-limit], np.float32), highest=np.array([limit * 127 / 128], np.float32)
+        )
 
 
 def _pool_in_8_bits(graph: onnx.GraphProto) -> None:
-    """The Transposes cancel those of a runtime's integer convolutions."""
-    makers, constants = {x.output[0]: x for x in graph.node}, {x.name: x for x in graph.initializer}
-    shapes = {value.name: value for value in graph.value_info}
+    """Replaces each pooler whose maps share one scale by the op that pools 8-bit maps directly."""
+    producers = {node.output[0]: node for node in graph.node}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
     nodes: list[onnx.NodeProto] = []
     for node in graph.node:
+        if node.op_type == _POOLER_OP:
+            dequantisers = [producers[name] for name in node.input[_FIRST_MAP_INPUT:]]
+            if _share_a_centred_scale(dequantisers, constants):
+                nodes += _quantised_pooler(node, dequantisers, graph)
+                continue
         nodes.append(node)
-        sources = [makers[name] for name in node.input[2:]] if node.op_type == _POOLER else []
-        if not sources or any(x.op_type != "DequantizeLinear" for x in sources):
-            continue
-        units = {tuple(numpy_helper.to_array(constants[name]).item() for name in x.input[1:]) for x in sources}
-        if len(units) > 1 or units.pop()[1] != 128:
-            continue
-        pooled = node.output[0]
-        node.op_type, node.output[0] = "quantised_roi_align", f"{pooled}.last"
-        node.input[2:] = [f"{pooled}.map_{level}" for level in range(len(sources))]
-        nodes[-1:-1] = (
-            helper.make_node("Transpose", source.input[:1], [name], perm=[0, 2, 3, 1])
-            for source, name in zip(sources, node.input[2:], strict=True)
-        )
-        nodes.append(helper.make_node("Transpose", node.output, [f"{pooled}.first"], perm=[0, 3, 1, 2]))
-        nodes.append(helper.make_node("DequantizeLinear", [f"{pooled}.first", *sources[0].input[1:]], [pooled]))
-        sides = [size.dim_value or size.dim_param for size in shapes[pooled].type.tensor_type.shape.dim]
-        graph.value_info.append(
-            helper.make_tensor_value_info(node.output[0], onnx.TensorProto.UINT8, [sides[i] for i in (0, 2, 3, 1)])
-        )
     del graph.node[:]
     graph.node.extend(nodes)
+
+
+def _share_a_centred_scale(nodes: list[onnx.NodeProto], constants: dict[str, onnx.TensorProto]) -> bool:
+    if any(node.op_type != "DequantizeLinear" for node in nodes):
+        return False
+    scales = {numpy_helper.to_array(constants[node.input[1]]).item() for node in nodes}
+    zero_points = {numpy_helper.to_array(constants[node.input[2]]).item() for node in nodes}
+    return len(scales) == 1 and zero_points == {_CENTRED_ZERO_POINT}
+
+
+def _quantised_pooler(
+    pooler: onnx.NodeProto, dequantisers: list[onnx.NodeProto], graph: onnx.GraphProto
+) -> list[onnx.NodeProto]:
+    """Returns the nodes that take the pooler's place. Their Transposes cancel those of integer convolutions."""
+    output = pooler.output[0]
+    channels_last = f"{output}.last"
+    channels_first = f"{output}.first"
+    maps = [f"{output}.map_{level}" for level in range(len(dequantisers))]
+    pooler.op_type = "quantised_roi_align"
+    pooler.input[_FIRST_MAP_INPUT:] = maps
+    pooler.output[0] = channels_last
+
+    output_info = next(value for value in graph.value_info if value.name == output)
+    shape = [axis.dim_value or axis.dim_param for axis in output_info.type.tensor_type.shape.dim]
+    transposed_shape = [shape[axis] for axis in _TO_CHANNELS_LAST]
+    graph.value_info.append(helper.make_tensor_value_info(channels_last, onnx.TensorProto.UINT8, transposed_shape))
+
+    scale_and_zero_point = dequantisers[0].input[1:]
+    return [
+        *(
+            helper.make_node("Transpose", [dequantiser.input[0]], [name], perm=_TO_CHANNELS_LAST)
+            for dequantiser, name in zip(dequantisers, maps, strict=True)
+        ),
+        pooler,
+        helper.make_node("Transpose", [channels_last], [channels_first], perm=_TO_CHANNELS_FIRST),
+        helper.make_node("DequantizeLinear", [channels_first, *scale_and_zero_point], [output]),
+    ]

@@ -20,10 +20,10 @@ from roihead.head import RoIHead
 from roihead.structures.limits import check_file_size
 from roihead.structures.metadata import ONNX_KEY, Metadata, Size
 
-from .fallbacks import OPSET, attach_fallbacks, inlined
+from .fallbacks import OPSET, attach_fallbacks, inline_fallbacks
 from .frames import take_frames
 from .half import use_half
-from .inputs import Job, describe, for_inference, make_job
+from .inputs import ExportInputs, copy_for_inference, describe, make_export_inputs
 from .script_dicts import without_dicts
 
 _MAX_CAUSE_LENGTH = 300  # how much of torch's error message is repeated
@@ -97,7 +97,7 @@ def export_onnx(
     options = _Options(half=half, input=input, size=size, batch=batch, fallback=fallback, int8=int8, standard=standard)
     _check_model(model, options)
     with atomic_write(path) as draft, torch.no_grad():
-        inference_model = for_inference(model)
+        inference_model = copy_for_inference(model)
         if size and not options.takes_frames and isinstance(inference_model, Detector):
             _set_canvas(inference_model, size)
         metadata = dataclasses.replace(
@@ -105,15 +105,15 @@ def export_onnx(
         )
         if options.takes_frames:
             _check_can_take_frames(inference_model, metadata, size)
-        job = make_job(
+        export_inputs = make_export_inputs(
             inference_model, metadata, batch, _fixed_image_size(metadata, options), threshold_inputs, outputs
         )
-        proto = _make_proto(inference_model, job, metadata, options)
+        proto = _make_proto(inference_model, export_inputs, metadata, options)
         draft.write_bytes(proto.SerializeToString())
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
+def hide_exporter_warnings() -> Iterator[None]:
     """Hides torch's warnings about its exporters and about TorchScript, which a user cannot act on."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
@@ -135,7 +135,7 @@ def _is_head(model: nn.Module) -> bool:
 
 def _takes_proposals(model: nn.Module) -> bool:
     """Returns whether the model is a detector that takes precomputed proposals, in place of running an RPN."""
-    return hasattr(getattr(model, "rpn", None), "is_given")
+    return isinstance(model, Detector) and model.rpn.takes_proposals
 
 
 def _check_model(model: nn.Module, options: _Options) -> None:
@@ -156,7 +156,7 @@ def _check_model(model: nn.Module, options: _Options) -> None:
 
 def _check_can_take_frames(model: Detector | RoIHead, metadata: Metadata, size: Size | None) -> None:
     assert isinstance(model, Detector)
-    if not metadata.pixel_format.is_plain:
+    if not metadata.pixel_format.is_default:
         raise ValueError("frames are 8-bit RGB, but this model has bands or a range of its own. Export it for images")
     if _takes_proposals(model):
         raise ValueError("this model takes proposals, so it cannot take frames. Export it for images")
@@ -184,16 +184,22 @@ def _fixed_image_size(metadata: Metadata, options: _Options) -> Size | None:
     return options.size
 
 
-def _make_proto(model: Detector | RoIHead, job: Job, metadata: Metadata, options: _Options) -> onnx.ModelProto:
+def _make_proto(
+    model: Detector | RoIHead, export_inputs: ExportInputs, metadata: Metadata, options: _Options
+) -> onnx.ModelProto:
     """Runs torch's exporter, and then rewrites its graph as the options ask."""
     calibration = None
     if options.int8 is not None:  # before the export, which is slow, so that a bad folder fails at once
         from .int8 import Calibration, use_int8
 
         assert isinstance(model, Detector)
-        calibration = Calibration(options.int8, model, metadata, job, options.frame_size)
+        calibration = Calibration(options.int8, model, metadata, export_inputs, options.frame_size)
     try:
-        proto = _export_scripted(job) if isinstance(model, torch.jit.ScriptModule) else _export_eager(job)
+        proto = (
+            _export_scripted(export_inputs)
+            if isinstance(model, torch.jit.ScriptModule)
+            else _export_eager(export_inputs)
+        )
     except torch.onnx.OnnxExporterError as error:
         first_line = str(error.__cause__ or error).strip().partition("\n")[0]
         advice = "" if options.size else ". Some backbones export only at a fixed --size and --batch"
@@ -209,7 +215,7 @@ def _make_proto(model: Detector | RoIHead, job: Job, metadata: Metadata, options
     if options.fallback:
         attach_fallbacks(proto)
     if options.standard:
-        proto = inlined(proto)
+        proto = inline_fallbacks(proto)
     onnx.helper.set_model_props(proto, {ONNX_KEY: metadata.to_json()})
     return proto
 
@@ -231,14 +237,14 @@ def _check_attributes(graph: onnx.GraphProto) -> None:
         Kernel(op, values, on_cuda=False)  # which checks them
 
 
-def _export_eager(job: Job) -> onnx.ModelProto:
+def _export_eager(export_inputs: ExportInputs) -> onnx.ModelProto:
     """Exports with the exporter that is built on `torch.export`."""
     # Dim.AUTO lets an axis stay fixed, since a backbone may be made for one size. The axes are named afterwards.
-    dynamic_shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in job.inputs.values())
+    dynamic_shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in export_inputs.inputs.values())
     program = torch.onnx.export(
-        job.module,
-        tuple(example for example, _ in job.inputs.values()),
-        input_names=list(job.inputs),
+        export_inputs.module,
+        tuple(example for example, _ in export_inputs.inputs.values()),
+        input_names=list(export_inputs.inputs),
         dynamic_shapes=(dynamic_shapes,),
         opset_version=OPSET,
         dynamo=True,
@@ -248,7 +254,7 @@ def _export_eager(job: Job) -> onnx.ModelProto:
 
     # The exporter names values after their ops, and would not notice that an output's name is taken.
     graph = program.model.graph
-    output_names = job.module.output_names()
+    output_names = export_inputs.module.output_names()
     for node in graph.all_nodes():
         for value in node.outputs:
             if value.name in output_names:
@@ -257,29 +263,27 @@ def _export_eager(job: Job) -> onnx.ModelProto:
         value.name = name
 
     proto: onnx.ModelProto = program.model_proto
-    _name_axes(proto.graph, job)
+    _name_axes(proto.graph, export_inputs)
     for proto_node in proto.graph.node:
         del proto_node.metadata_props[:]  # stack traces, with the paths of the exporting machine
     return proto
 
 
-def _export_scripted(job: Job) -> onnx.ModelProto:
+def _export_scripted(export_inputs: ExportInputs) -> onnx.ModelProto:
     """Exports with the TorchScript exporter."""
-    examples = tuple(example for example, _ in job.inputs.values())
-    traced = torch.jit.trace(job.module, examples, check_trace=False)
-    if any(hasattr(module, "is_long_form") for module in job.module.modules()):  # a Branch, which returns a dict
-        traced = without_dicts(traced)
+    examples = tuple(example for example, _ in export_inputs.inputs.values())
+    traced = without_dicts(torch.jit.trace(export_inputs.module, examples, check_trace=False))
 
-    output_names = job.module.output_names()
-    _, batch_axis = job.inputs["image_sizes"]  # empty if the batch size is fixed
-    dynamic_axes = {name: axes for name, (_, axes) in job.inputs.items()}
+    output_names = export_inputs.module.output_names()
+    _, batch_axis = export_inputs.inputs["image_sizes"]  # empty if the batch size is fixed
+    dynamic_axes = {name: axes for name, (_, axes) in export_inputs.inputs.items()}
     dynamic_axes |= dict.fromkeys(output_names, batch_axis)
     file = io.BytesIO()
     torch.onnx.export(
         traced,
         examples,
         file,  # type: ignore[arg-type]
-        input_names=list(job.inputs),
+        input_names=list(export_inputs.inputs),
         output_names=output_names,
         dynamic_axes=dynamic_axes,
         opset_version=OPSET,
@@ -288,18 +292,18 @@ def _export_scripted(job: Job) -> onnx.ModelProto:
     proto = onnx.load_from_string(file.getvalue())
 
     # This exporter forgets the fixed sizes of the outputs.
-    for output, example in zip(proto.graph.output, job.module(*examples), strict=True):
+    for output, example in zip(proto.graph.output, export_inputs.module(*examples), strict=True):
         for axis, size in enumerate(example.shape):
             if axis not in batch_axis:
                 output.type.tensor_type.shape.dim[axis].dim_value = size
     return proto
 
 
-def _name_axes(graph: onnx.GraphProto, job: Job) -> None:
+def _name_axes(graph: onnx.GraphProto, export_inputs: ExportInputs) -> None:
     """Replaces the exporter's symbols for the dynamic axes with names such as "batch" and "height"."""
     name_of_symbol = {}
     for value in graph.input:
-        _, axis_names = job.inputs[value.name]
+        _, axis_names = export_inputs.inputs[value.name]
         for axis, name in axis_names.items():
             symbol = value.type.tensor_type.shape.dim[axis].dim_param
             if symbol:

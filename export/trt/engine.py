@@ -11,7 +11,7 @@ import onnx
 
 from roihead._files import PathLike, atomic_write
 from roihead.inference.tensorrt.loading import load_tensorrt, logger
-from roihead.structures.metadata import Builder, Metadata, Size, read_onnx, sidecar_path
+from roihead.structures.metadata import Builder, Size, read_onnx, sidecar_path
 from roihead.upgrades import adapt_frames_for_tensorrt
 
 from ..graph.fallbacks import strip_fallbacks
@@ -76,13 +76,6 @@ def build_engine(
         profile = {name: list(sizes) for name, sizes in ranges.items() if name in input_axes}
         metadata = dataclasses.replace(metadata, builder=builder, profile=profile)
         sidecar_draft.write_text(metadata.to_json(), encoding="utf-8")
-
-
-def _size_ranges(
-    metadata: Metadata, min_size: Size | None, opt_size: Size | None, max_size: Size | None
-) -> dict[str, AxisRange]:
-    """Returns the axis ranges for these sizes and the default batch. The metadata fuzzer calls it."""
-    return axis_ranges(metadata, ProfileOptions(min_size=min_size, opt_size=opt_size, max_size=max_size))
 
 
 def _build_plan(

@@ -1,6 +1,6 @@
-"""The `roihead` command, and how it ends.
+"""The `roihead` command.
 
-Each subcommand is a module with a `SUMMARY`, `add_flags` and `run`, which imports only what it needs and returns the
+Each subcommand is a module with a `SUMMARY`, `add_flags` and `run`. That imports only what it needs, and returns the
 exit status.
 """
 
@@ -8,21 +8,46 @@ import argparse
 import signal
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import __version__
 from .._files import printable
 from . import bench, bundle, detect, engine, eval, export, info, train, verify
 from .output import note
 
-# Of each module that we import, the package. Another missing module may be a typo, which pip must not be sent for.
-_PACKAGES = {"PIL": "pillow", "google": "protobuf", "font_roboto": "font-roboto", "yaml": "pyyaml"}
-_PACKAGES |= {
-    name: name for name in ("contourpy", "imagecodecs", "matplotlib", "msgspec", "numpy", "onnx", "onnxscript")
+_COMMANDS = {
+    "train": train,
+    "eval": eval,
+    "export": export,
+    "engine": engine,
+    "verify": verify,
+    "detect": detect,
+    "bench": bench,
+    "bundle": bundle,
+    "info": info,
 }
-_PACKAGES |= {
-    name: name for name in ("pycocotools", "safetensors", "shapely", "tifffile", "torch", "torchvision", "tqdm")
+# The package of each module that we import. Any other missing module may be a typo, which pip must not be sent for.
+_PACKAGES = {
+    "PIL": "pillow",
+    "contourpy": "contourpy",
+    "google": "protobuf",
+    "imagecodecs": "imagecodecs",
+    "matplotlib": "matplotlib",
+    "msgspec": "msgspec",
+    "numpy": "numpy",
+    "omegaconf": "omegaconf",
+    "onnx": "onnx",
+    "onnxscript": "onnxscript",
+    "pycocotools": "pycocotools",
+    "safetensors": "safetensors",
+    "shapely": "shapely",
+    "tifffile": "tifffile",
+    "torch": "torch",
+    "torchvision": "torchvision",
+    "tqdm": "tqdm",
+    "yaml": "pyyaml",
 }
+_INTERRUPTED = 128 + signal.SIGINT  # the exit status, as in a shell
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,12 +55,11 @@ class _Parser(argparse.ArgumentParser):
         super().error(printable(message))  # it repeats stray arguments, which may be file names from a wildcard
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="roihead", description="Train R-CNNs, and deploy them to ONNX Runtime and TensorRT.")
     parser.add_argument("--version", action="version", version=f"roihead {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, eval, export, engine, verify, detect, bench, bundle, info):
-        name = command.__name__.rpartition(".")[2]
+    for name, command in _COMMANDS.items():
         subparser = subparsers.add_parser(name, help=command.SUMMARY, description=command.SUMMARY)
         subparser.set_defaults(run=command.run)
         command.add_flags(subparser)
@@ -43,12 +67,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts are removed then too
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts are removed then too
     try:
+        arguments = make_parser().parse_args(argv)
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(message)
-            warnings.filterwarnings("ignore", "an array has 16 bits")  # which has been said of its file
+            warnings.showwarning = _show_warning
             status: int = arguments.run(arguments)
         return status
     except ModuleNotFoundError as error:
@@ -57,7 +80,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
         note(error)
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, previous_handler)
     return 1
+
+
+def _show_warning(message: Warning | str, *details: Any, **more_details: Any) -> None:
+    """Prints a warning without the file and the line that it came from."""
+    note(message)

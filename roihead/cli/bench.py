@@ -2,12 +2,15 @@
 
 import argparse
 import contextlib
-import json
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from .flags import EXPORTED, add_provider, count, size
-from .output import note, say
+from .output import note, say, say_json
+
+if TYPE_CHECKING:
+    from ..structures.bands import Bands
 
 SUMMARY = "time a file on this machine, and show where the time goes"
 _MAX_IMAGES = 16
@@ -25,31 +28,40 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import numpy as np
-
-    from ..data.images import ImageSet, find_images
-    from ..data.pixels import as_image
     from ..evaluation.bench import measure
     from ..inference.predictor import Predictor
 
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr):  # a runtime may print, and stdout is for the report
         predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider, threads=arguments.threads)
-        metadata = predictor.metadata
-        if arguments.images:
-            found = ImageSet(find_images(arguments.images)[:_MAX_IMAGES], None, metadata.pixel_format)
-            images = [as_image(pixels) for _, pixels in found]
-        else:
-            note("on noise a model detects little, so that its masks cost little. Give images for a true figure")
-            images = [np.random.default_rng(0).random((metadata.channels, *arguments.size), np.float32)]
-        if not images:
-            raise ValueError("none of the images can be read")
+        images = _read_images(arguments, predictor.metadata.pixel_format)
         report = measure(predictor, images, arguments.seconds, arguments.batch)
-    lines = [
-        "{precision} on {provider}, with {detections:.0f} detections in an image",
-        "Latency: {latency_ms:.1f} ms as a median, and 95% within {latency_95_ms:.1f} ms",
-        "Throughput: {images_per_second:.1f} images a second, in batches of up to {batch_size}",
-    ]
-    lines = [line.format(**report) for line in lines]
-    lines += [f"{share:7.1%}  {name}" for name, share in sorted(report["shares"].items(), key=lambda item: -item[1])]
-    say(*(json.dumps(report, indent=2).splitlines() if arguments.json else lines))
+    if arguments.json:
+        say_json(report)
+        return 0
+    say(
+        f"{report.precision} on {report.provider}, with {report.detections:.0f} detections in an image",
+        f"Latency: {report.latency_ms:.1f} ms as a median, and 95% within {report.latency_95_ms:.1f} ms",
+        f"Throughput: {report.images_per_second:.1f} images a second, in batches of up to {report.batch_size}",
+    )
+    for name, share in sorted(report.shares.items(), key=lambda item: item[1], reverse=True):
+        say(f"{share:7.1%}  {name}")
     return 0
+
+
+def _read_images(arguments: argparse.Namespace, bands: "Bands") -> list[Any]:
+    """Decodes the images beforehand, so that this is not timed."""
+    import numpy as np
+
+    from ..data.images import ArrayImage
+    from ..data.images.files import find_images
+    from ..data.labels.image_list import unlabelled_dataset
+    from ..data.sample_reader import SampleReader, print_problem
+
+    if not arguments.images:
+        note("on noise a model detects little, so that its masks cost little. Give images for a true figure")
+        return [np.random.default_rng(0).random((bands.channels, *arguments.size), np.float32)]
+    samples = unlabelled_dataset(find_images(arguments.images)[:_MAX_IMAGES]).samples()
+    images = [ArrayImage(image.read()) for _, image in SampleReader(bands, report=print_problem).read(samples)]
+    if not images:
+        raise ValueError("none of the images can be read")
+    return images

@@ -2,22 +2,36 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .flags import add_bands, add_run_flags, add_thresholds, add_tiles, fraction, given
+from .flags import EXPORTED, add_bands, add_provider, add_thresholds, add_tiles, fraction, given
 from .output import note, say
+
+if TYPE_CHECKING:
+    from ..inference.batch_detector import DetectReport
 
 SUMMARY = "write COCO results and pictures for images and videos"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_run_flags(parser, "+", "run the images that this file lists, and give results its ids")
+    parser.add_argument("file", type=Path, metavar="FILE", help=EXPORTED)
+    parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE", help="files, or folders of them")
+    parser.add_argument(
+        "--coco", type=Path, metavar="JSON", help="run the images that this file lists, and give results its ids"
+    )
+    add_provider(parser)
     parser.add_argument("-o", "--output", type=Path, default="detections", metavar="FOLDER", help="default: detections")
     parser.add_argument("--no-pictures", action="store_true", help="draw no pictures or videos")
     parser.add_argument(
-        "--save", nargs="+", action="extend", choices=["geojson", "labels", "csv", "dota"], help="write these too"
+        "--save",
+        nargs="+",
+        action="extend",
+        type=_writer_name,
+        metavar="FORM",
+        help="also write geojson, labels, csv or dota",
     )
     parser.add_argument(
-        "--draw-thresh", type=fraction, default=0.5, metavar="P", help="the least score to draw or --save (0.5)"
+        "--draw-thresh", type=fraction, default=0.5, metavar="P", help="the minimum score to draw or --save (0.5)"
     )
     parser.add_argument("--font", type=Path, metavar="FILE", help="for names in other than Latin, Greek or Cyrillic")
     parser.add_argument("--resume", action="store_true", help="skip what an unfinished run has done")
@@ -26,33 +40,53 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_thresholds(parser.add_argument_group("for a file exported with --threshold-inputs"))
 
 
+def _writer_name(name: str) -> str:
+    from ..data.writers import optional_writers
+
+    if name not in optional_writers():
+        raise argparse.ArgumentTypeError(f"invalid choice: {name!r} (choose from {', '.join(optional_writers())})")
+    return name
+
+
 def run(arguments: argparse.Namespace) -> int:
-    from ..data.coco import CocoFile
-    from ..inference.batch_detector import Job
-    from ..inference.journal import Journal, stamp
+    from ..inference.batch_detector import BatchDetector, DetectConfig
+    from ..inference.journal import Journal, file_stamp
     from ..inference.predictor import Predictor
 
-    listed = arguments.coco and CocoFile(arguments.coco)
     options = given(arguments, "score_thresh", "nms_thresh", "tile", "overlap", "bands", "value_range")
     predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider, **options)
     note(f"running on the provider {predictor.provider}")
-    saves = sorted({*(arguments.save or ()), *["pictures"] * (not arguments.no_pictures)})
-    files = {name: stamp(path) for name, path in given(arguments, "file", "coco").items()}
-    settings = files | options | {"draw_thresh": arguments.draw_thresh if saves else None}
-    journal = Journal(arguments.output / "unfinished.jsonl", settings, arguments.resume)
+    writers = ["results"] if arguments.no_pictures else ["results", "pictures"]
+    writers += sorted(set(arguments.save or ()))
+    config = DetectConfig(arguments.output, writers, arguments.draw_thresh, arguments.font, arguments.coco)
+
+    settings = {name: file_stamp(path) for name, path in given(arguments, "file", "coco").items()} | options
+    if writers != ["results"]:
+        settings["draw_thresh"] = arguments.draw_thresh
+    journal = Journal(arguments.output, settings, arguments.resume)
     try:
-        done = Job(predictor, arguments.output, listed, saves, arguments.draw_thresh, arguments.font, journal).run(
-            arguments.images
-        )
+        report = BatchDetector(predictor, arguments.images, config, journal).run()
     except BaseException:
-        if any(arguments.output.glob("unfinished*.jsonl")):
+        if journal.path.exists():
             note(f"what has been finished is kept in {arguments.output}. To go on, run this again with --resume")
         raise
-    earlier = f", {done.resumed} of them from the earlier run," * bool(done.resumed)
-    inputs = [f"{done.images} images{earlier}"] * bool(done.images) + [f"{done.frames} frames"] * bool(done.frames)
-    say(f"wrote {done.detections} detections in {' and '.join(inputs)} to {arguments.output}")
-    if done.skipped and not done.frames:
-        note(f"skipped {done.skipped} of {done.images + done.skipped} files")
-    if done.lost_files:
-        note(f"{done.lost_files} of the files could not be written. To try just those again, add --resume")
-    return 1 if done.skipped or done.lost_files else 0
+    finally:
+        journal.close()
+
+    say(f"wrote {report.detections} detections in {_describe_inputs(report)} to {arguments.output}")
+    if report.skipped and not report.frames:
+        note(f"skipped {report.skipped} of {report.images + report.skipped} files")
+    if report.unwritten:
+        note(f"{report.unwritten} of the files could not be written. To try just those again, add --resume")
+    return 1 if report.skipped or report.unwritten else 0
+
+
+def _describe_inputs(report: "DetectReport") -> str:
+    parts = []
+    if report.resumed:
+        parts.append(f"{report.images} images, {report.resumed} of them from the earlier run,")
+    elif report.images:
+        parts.append(f"{report.images} images")
+    if report.frames:
+        parts.append(f"{report.frames} frames")
+    return " and ".join(parts)

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from .flags import DATA, EXPORTED, add_bands, add_provider, add_tiles, given
 from .output import note, say
 
 SUMMARY = "score an export on labelled images"
+_MAX_NAME_WIDTH = 40
+_COLUMN_WIDTH = 11
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,25 +33,43 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ..evaluation.report import evaluate
 
-    output = arguments.output or (None if arguments.json else Path("evaluation"))
-    with contextlib.redirect_stdout(sys.stderr):  # a runtime may print
-        options = given(arguments, "split", "provider", "tile", "overlap", "bands", "value_range", "oriented")
+    output = arguments.output
+    if output is None and not arguments.json:
+        output = Path("evaluation")
+    options = given(arguments, "split", "provider", "tile", "overlap", "bands", "value_range", "oriented")
+    with contextlib.redirect_stdout(sys.stderr):  # a runtime may print, and stdout is for the report
         report = evaluate(arguments.file, arguments.data, output=output, **options)
-    say(*([json.dumps(report["ap"])] if arguments.json else _lines(report, output)))
+    if arguments.json:
+        say(json.dumps(report["ap"]))
+    else:
+        say(*_table(report))
+        best = "Best F1: {f1:.3f} at a score of {threshold:.3f} or more: precision {precision:.3f}, recall {recall:.3f}"
+        say(best.format(**report["best_f1"]))
+        say(f"Wrote precision_recall.png, report.json and the {len(report['worst'])} worst images to {output}")
     if report["left_out"]:
         note(f"these figures leave out {report['left_out']:,} images")
-    return 1 if report["left_out"] else 0
+        return 1
+    return 0
 
 
-def _lines(report: dict[str, Any], output: Path | None) -> Iterator[str]:
-    rows = [("AP", report["ap"]), ("AP50", report["ap50"]), ("AP75", report["ap75"])]
-    rows += [(f"  {name}", aps) for name, aps in report["classes"].items()]
-    width, title = min(max(len(name) for name, _ in rows), 40), f"{report['images']:,} images"
-    width = max(width, len(title))
-    yield f"{title:{width}}" + "".join(f"{kind:>11}" for kind in report["ap"])
-    for index, (name, aps) in enumerate(rows):
-        yield from ["AP by class"] * (index == 3)
-        yield f"{name:{width}}" + "".join(f"{aps[kind]:11.3f}" if kind in aps else " " * 11 for kind in report["ap"])
-    best = "Best F1: {f1:.3f} at a score of {threshold:.3f} or more: precision {precision:.3f}, recall {recall:.3f}"
-    yield best.format(**report["best_f1"])
-    yield f"Wrote precision_recall.png, report.json and the {len(report['worst'])} worst images to {output}"
+def _table(report: dict[str, Any]) -> list[str]:
+    """Returns the lines of a table with a column for each IoU type."""
+    title = f"{report['images']:,} images"
+    by_class = {f"  {name}": ap for name, ap in report["classes"].items()}
+    longest_name = max(map(len, by_class), default=0)
+    name_width = max(min(longest_name, _MAX_NAME_WIDTH), len(title))
+
+    def line(name: str, cells: Iterable[str]) -> str:
+        return name.ljust(name_width) + "".join(cell.rjust(_COLUMN_WIDTH) for cell in cells)
+
+    def ap_line(name: str, ap: dict[str, float]) -> str:
+        return line(name, [f"{ap[iou_type]:.3f}" if iou_type in ap else "" for iou_type in report["ap"]])
+
+    return [
+        line(title, report["ap"]),
+        ap_line("AP", report["ap"]),
+        ap_line("AP50", report["ap50"]),
+        ap_line("AP75", report["ap75"]),
+        "AP by class",
+        *(ap_line(name, ap) for name, ap in by_class.items()),
+    ]

@@ -2,11 +2,28 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .flags import SOURCE, WEIGHTS, add_bands, add_config_flags, add_thresholds, count, given, refuse_to_replace, size
 from .output import note, say
 
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ..detector import Detector
+    from ..head import RoIHead
+
 SUMMARY = "write a model as one ONNX file"
+_LIMITS = (
+    "min_size",
+    "max_size",
+    "score_thresh",
+    "nms_thresh",
+    "detections_per_img",
+    "proposals",
+    "bands",
+    "value_range",
+)
 _ONNX_OPTIONS = ("half", "input", "size", "batch", "threshold_inputs", "outputs", "fallback", "int8", "standard")
 
 
@@ -21,12 +38,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     other.add_argument("--aoti", action="store_true", help="compile an AOTInductor package in place of ONNX")
     parser.add_argument("--device", help="what --aoti compiles for: cpu, the default, or cuda")
     add_config_flags(parser)
-    limits = parser.add_argument_group("limits", "Each defaults to the model's own.")
+    limits = parser.add_argument_group("limits", "Each defaults to the model's.")
     limits.add_argument("--min-size", type=count, metavar="N", help="the shorter side of a resized image")
     limits.add_argument("--max-size", type=count, metavar="N", help="the limit on its longer side")
     add_thresholds(limits)
-    limits.add_argument("--detections", dest="detections_per_img", type=count, metavar="N", help="the most per image")
-    limits.add_argument("--proposals", type=count, metavar="N", help="the most per image, and at least --detections")
+    limits.add_argument("--detections", dest="detections_per_img", type=count, metavar="N", help="the limit per image")
+    limits.add_argument("--proposals", type=count, metavar="N", help="the limit per image, and at least --detections")
     add_bands(parser)
     onnx = parser.add_argument_group("the ONNX file")
     onnx.add_argument("--half", action="store_const", const=True, help="layers and features in fp16")
@@ -43,49 +60,61 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..models.sources import neighbours_of
+    from ..models.sources import model_source
 
-    with neighbours_of(arguments.model):
-        return _export(arguments)
+    _check_flags(arguments)
+    source = model_source(arguments.model, arguments.ignore or (), arguments.detectron2)
+    with source.imports_available():
+        model, class_names = source.build(arguments.weights)
+        _export(_apply_limits(model, arguments), class_names, arguments)
+    say(f"wrote {arguments.output}")
+    return 0
 
 
-def _export(arguments: argparse.Namespace) -> int:
-    from ..data.class_names import parse_class_names
-    from ..detector import Detector, head_of
-    from ..export.graph.aoti import export_aoti
-    from ..export.graph.inputs import describe
-    from ..export.graph.onnx_file import export_onnx, quietly
-    from ..export.graph.torchscript import export_torchscript
-    from ..models.overrides import Overrides
-    from ..models.sources import read_source
-
-    refuse_to_replace(arguments.output, arguments.weights, arguments.model.rsplit(":", 1)[0], arguments.classes)
-    options = given(arguments, *_ONNX_OPTIONS)
-    if (arguments.torchscript or arguments.aoti) and options:
-        raise ValueError(f"--{'aoti' if arguments.aoti else 'torchscript'} takes none of the flags for the ONNX file")
+def _check_flags(arguments: argparse.Namespace) -> None:
+    model_file = arguments.model.rsplit(":", 1)[0]  # without a factory's function
+    refuse_to_replace(arguments.output, arguments.weights, model_file, arguments.classes)
+    if (arguments.torchscript or arguments.aoti) and given(arguments, *_ONNX_OPTIONS):
+        flag = "--aoti" if arguments.aoti else "--torchscript"
+        raise ValueError(f"{flag} takes none of the flags for the ONNX file")
     if arguments.device and not arguments.aoti:
         raise ValueError("--device is for --aoti. Any other file runs on any device")
     if arguments.head_only and given(arguments, "min_size", "max_size"):
         raise ValueError("a head resizes nothing, so --head-only takes neither --min-size nor --max-size")
-    source, names = read_source(arguments.model, arguments.weights, **given(arguments, "ignore", "detectron2"))
-    limits = given(arguments, "min_size", "max_size", "score_thresh", "nms_thresh", "detections_per_img")
-    model = Overrides(**limits, **given(arguments, "proposals", "bands", "value_range")).apply(source)
-    if isinstance(model, Detector) and (arguments.detections_per_img or 0) > model.rpn.max_proposals[1]:
-        if arguments.proposals:
-            note(f"with {arguments.proposals} proposals, no class can have more detections than that")
-        else:
-            note(f"raising the proposals from {model.rpn.max_proposals[1]} to {arguments.detections_per_img}")
+
+
+def _apply_limits(source_model: "nn.Module", arguments: argparse.Namespace) -> "Detector | RoIHead":
+    from ..detector import Detector
+    from ..models.overrides import Overrides
+
+    model = Overrides(**given(arguments, *_LIMITS)).apply(source_model)
+    if isinstance(model, Detector) and arguments.detections_per_img:
+        _, proposals = model.rpn.max_proposals
+        if proposals < arguments.detections_per_img and arguments.proposals:
+            note(f"with {proposals} proposals, no class can have more detections than that")
+        elif proposals < arguments.detections_per_img:
+            note(f"raising the proposals from {proposals} to {arguments.detections_per_img}")
             Overrides(proposals=arguments.detections_per_img).apply(model)
+    return model
+
+
+def _export(model: "Detector | RoIHead", class_names: list[str] | None, arguments: argparse.Namespace) -> None:
+    from ..data.class_names import parse_class_names
+    from ..detector import head_of
+    from ..export.graph.aoti import export_aoti
+    from ..export.graph.inputs import describe
+    from ..export.graph.onnx_file import export_onnx, hide_exporter_warnings
+    from ..export.graph.torchscript import export_torchscript
+
     if arguments.classes is not None:
-        names = parse_class_names(arguments.classes, head_of(model).num_classes, describe(model, None).background)
+        background = describe(model, None).background
+        class_names = parse_class_names(arguments.classes, head_of(model).num_classes, background)
     if arguments.head_only:
         model = head_of(model)
-    with quietly():
+    with hide_exporter_warnings():
         if arguments.torchscript:
-            export_torchscript(model, arguments.output, names)
+            export_torchscript(model, arguments.output, class_names)
         elif arguments.aoti:
-            export_aoti(model, arguments.output, class_names=names, **given(arguments, "device"))
+            export_aoti(model, arguments.output, class_names=class_names, **given(arguments, "device"))
         else:
-            export_onnx(model, arguments.output, class_names=names, **options)
-    say(f"wrote {arguments.output}")
-    return 0
+            export_onnx(model, arguments.output, class_names=class_names, **given(arguments, *_ONNX_OPTIONS))

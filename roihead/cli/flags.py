@@ -14,10 +14,11 @@ EXPORTED = "an ONNX file, an engine or an AOTInductor package"
 
 
 def size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*0*([1-9]\d*)\s*(?:[xX\N{MULTIPLICATION SIGN},]\s*0*([1-9]\d*)\s*)?", text)
-    if not match:
+    """Reads HEIGHTxWIDTH, or one number for a square."""
+    sides = [side.strip() for side in re.split(r"[xX\N{MULTIPLICATION SIGN},]", text)]
+    if len(sides) > 2 or not all(side.isdecimal() and int(side) > 0 for side in sides):
         raise argparse.ArgumentTypeError(f"{text!r} is not HEIGHTxWIDTH, such as 800x1344")
-    return int(match[1]), int(match[2] or match[1])
+    return int(sides[0]), int(sides[-1])
 
 
 def count(text: str) -> int:
@@ -32,12 +33,9 @@ def fraction(text: str) -> float:
     return float(text)
 
 
-def _numbers(text: str) -> list[float]:
-    return [float(word) for word in re.split(r"\s*[,:\s]\s*", text.strip())]
-
-
 def value_range(text: str) -> list[float]:
-    if len(values := _numbers(text)) != 2:
+    values = [float(word) for word in re.split(r"\s*[,:\s]\s*", text.strip())]
+    if len(values) != 2:
         raise argparse.ArgumentTypeError(f"{text!r} is not BLACK,WHITE, such as 0,4095")
     return values
 
@@ -47,10 +45,11 @@ def bands(text: str) -> list[int]:
 
 
 def overlap(text: str) -> float:
+    """Reads whole pixels, or a share."""
     return int(text) if text.strip().isdecimal() else fraction(text)
 
 
-def add_bands(parser: argparse.ArgumentParser, default: str = "Each defaults to the model's own.") -> None:
+def add_bands(parser: argparse.ArgumentParser, default: str = "Each defaults to the model's.") -> None:
     group = parser.add_argument_group("deep and multi-band images", default)
     group.add_argument("--bands", type=bands, metavar="1,2,3", help="the image's bands to use, from 1")
     group.add_argument("--range", dest="value_range", type=value_range, metavar="BLACK,WHITE", help="such as 0,4095")
@@ -63,15 +62,8 @@ def add_tiles(parser: argparse.ArgumentParser) -> None:
 
 
 def add_thresholds(group: "argparse._ArgumentGroup") -> None:
-    group.add_argument("--score-thresh", type=fraction, metavar="P", help="a detection's score is greater")
-    group.add_argument("--nms-thresh", type=fraction, metavar="IOU", help="the most that two of a class overlap")
-
-
-def add_run_flags(parser: argparse.ArgumentParser, images: str, coco: str) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help=EXPORTED)
-    parser.add_argument("images", type=Path, nargs=images, metavar="IMAGE", help="files, or folders of them")
-    parser.add_argument("--coco", type=Path, metavar="JSON", help=coco)
-    add_provider(parser)
+    group.add_argument("--score-thresh", type=fraction, metavar="P", help="keep detections that score above this")
+    group.add_argument("--nms-thresh", type=fraction, metavar="IOU", help="suppress overlaps above this IoU")
 
 
 def add_provider(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +71,9 @@ def add_provider(parser: argparse.ArgumentParser) -> None:
 
 
 def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    """Returns those of the named flags that the user gave, as keyword arguments."""
+    values = vars(arguments)
+    return {name: values[name] for name in names if values[name] is not None}
 
 
 def refuse_to_replace(output: Path, *inputs: str | None) -> None:

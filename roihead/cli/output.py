@@ -1,14 +1,24 @@
-"""What a command prints. File names and class names may hold anything."""
+"""What a command prints. File names and class names may hold anything, so all text is escaped."""
 
+import dataclasses
+import json
 import sys
+from typing import Any
 
 from .._files import printable
 
 
 def say(*lines: str) -> None:
+    """Prints results to stdout."""
     for line in lines:
         print(printable(line, line_break="\\n"))
 
 
+def say_json(report: Any) -> None:
+    """Prints a dataclass to stdout as JSON."""
+    print(json.dumps(dataclasses.asdict(report), indent=2))
+
+
 def note(text: object) -> None:
+    """Prints a warning or an error to stderr."""
     print(printable(f"roihead: {text}"), file=sys.stderr)

@@ -1,32 +1,12 @@
 """`roihead train`."""
 
 import argparse
+import dataclasses
 from pathlib import Path
 
 from .flags import DATA, SOURCE, add_bands, add_config_flags, count, given
 
 SUMMARY = "train a detector on labelled images, and export it"
-_OPTIONS = (
-    "model",
-    "weights",
-    "steps",
-    "batch",
-    "lr",
-    "size",
-    "flips",
-    "amp",
-    "seed",
-    "resume",
-    "workers",
-    "device",
-    "tile",
-    "bands",
-    "value_range",
-    "ignore",
-    "detectron2",
-    "oriented",
-    "rotation",
-)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +15,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", metavar="FILE", help="to start from, or none. A name starts from published ones")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="RUN", help="the folder to write")
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in RUN, with its settings")
-    parser.add_argument("--oriented", action="store_true", help="find boxes that turn")
+    parser.add_argument("--oriented", action="store_true", help="find rotated boxes")
     add_config_flags(parser)
     recipe = parser.add_argument_group(
         "the recipe", "What is not given follows the data and the model, and is printed."
@@ -44,9 +24,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     recipe.add_argument("--batch", type=count, metavar="N", help="images per step and process")
     recipe.add_argument("--lr", type=float, metavar="RATE", help="the highest learning rate")
     recipe.add_argument("--size", type=count, metavar="N", help="the shorter side of a resized image")
-    recipe.add_argument("--tile", type=count, metavar="N", help="train on windows of this side, of large images")
+    recipe.add_argument("--tile", type=count, metavar="N", help="train on crops of this side from large images")
     recipe.add_argument("--flips", choices=["none", "horizontal", "both"])
-    recipe.add_argument("--rotation", type=float, metavar="DEGREES", help="the most that --oriented turns an image")
+    recipe.add_argument(
+        "--rotation", type=float, metavar="DEGREES", help="the largest angle that --oriented rotates by"
+    )
     recipe.add_argument("--amp", choices=["float32", "float16", "bfloat16"], help="the layers' precision")
     recipe.add_argument("--seed", type=int, metavar="N")
     add_bands(parser, "By default they are measured.")
@@ -55,7 +37,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..training import train
+    from ..training.config import TrainConfig
+    from ..training.train import train
 
-    train(arguments.data, arguments.output, **given(arguments, *_OPTIONS))
+    option_names = [field.name for field in dataclasses.fields(TrainConfig)]
+    train(arguments.data, arguments.output, **given(arguments, *option_names))
     return 0

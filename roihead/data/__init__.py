@@ -1,1 +1,1 @@
-"""Label files, images and scoring. No torch, and nothing of the model."""
+"""Reads images, video and labels, and writes results. No torch."""

@@ -1,83 +1,103 @@
-"""Pictures of detections."""
+"""Draws detections on their image."""
 
 import colorsys
 import warnings
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from font_roboto import Roboto
 from PIL import Image, ImageDraw, ImageFont
 
 from .._files import printable
-from ..structures.masks import CroppedMask, decode
-from .coco import Row, outline_of
-from .pixels import Pixels, to_bytes
-from .rasters import Raster, overview
+from .._numbers import ceil_div
+from ..structures.detections import Detections
+from ..structures.masks import CroppedMask, decode_rle
+from .images import ImageSource
+from .images.pixels import to_uint8
 
-_MAX_LETTERS = 100
-_MAX_NAMES = 300  # more would hide the image
-_OVERVIEW = 6000  # the longest side of a picture
-_MIN_SIDE = 800  # a smaller image is enlarged, so that the names do not cover it
+Colour = tuple[int, int, int]
+
+_MAX_NAME_LENGTH = 100
+_MAX_CAPTIONS = 300  # more would hide the image
+_MAX_OVERVIEW_SIDE = 6000
+_MIN_PICTURE_SIDE = 800  # a smaller image is enlarged, so that the captions do not cover it
+_PIXELS_PER_LINE_WIDTH = 600
+_GOLDEN_RATIO = 0.618  # as a step of hue, it keeps neighbouring labels far apart
 
 
 def draw(
-    image: Raster | Pixels,
-    rows: Sequence[Row],
-    labels: Mapping[Any, int],
-    font_file: Path | None = None,
-    whole: bool = False,
+    image: ImageSource, detections: Detections, font_file: Path | None = None, full_size: bool = False
 ) -> Image.Image:
-    """Boxes, names, masks and keypoints of COCO result rows. `labels` numbers the category ids, to colour them.
+    """Returns a picture with the boxes, names, scores, masks and keypoints. Masks must be in the form "rle".
 
-    A huge image gets an overview, unless it is wanted `whole`.
+    A huge image is drawn as a smaller overview, unless `full_size` is set.
     """
-    step = 1 if whole else -(-max(image.shape[:2]) // _OVERVIEW)
-    canvas = np.array(to_bytes(overview(image, step)).take([0, 1, 2], 2, mode="clip"))
-    colours = [_colour(labels[row["category_id"]]) for row in rows]
-    for row, colour in zip(rows, colours, strict=True):
-        if "segmentation" in row:
-            mask, top, left = decode(row["segmentation"])
-            part, inside = CroppedMask(
-                mask[-top % step :: step, -left % step :: step], -(-top // step), -(-left // step)
-            ).overlap(0, 0, canvas)
-            part[inside] = part[inside] // 2 + np.array(colour, np.uint8) // 2
+    step = 1 if full_size else ceil_div(max(image.size), _MAX_OVERVIEW_SIDE)
+    canvas = to_uint8(image.overview(step)).take([0, 1, 2], axis=2, mode="clip")  # grey serves all three channels
+    colours = [_colour_of(label) for label in detections.labels.tolist()]
+    for rle, colour in zip(detections.get("masks", ()), colours, strict=False):
+        if rle is not None:
+            region, inside = _subsample(decode_rle(rle), step).overlap(canvas)
+            region[inside] = region[inside] // 2 + np.array(colour, np.uint8) // 2
 
-    enlarged = -(-_MIN_SIDE // max(image.shape[:2]))
-    picture, zoom = (
-        Image.fromarray(canvas).resize((enlarged * canvas.shape[1], enlarged * canvas.shape[0])),
-        enlarged / step,
-    )
-    line = max(picture.size) // 600 + 1 if len(rows) <= _MAX_NAMES else 1
-    pen, font = ImageDraw.Draw(picture), load_font(font_file, 6 * line + 1)
-    blank = bytes(font.getmask("\uffff"))  # which no font has
-    for row, colour in reversed(list(zip(rows, colours, strict=True))):  # the best ends up on top
-        corners = (zoom * outline_of(row)).tolist()
-        x, y = min(corners, key=lambda corner: corner[::-1])
-        pen.line([tuple(corner) for corner in corners + corners[:2]], colour, line, "curve")
-        for point_x, point_y, _ in zoom * np.reshape(row.get("keypoints", []), (-1, 3)):
-            pen.circle((point_x, point_y), 2 * line, fill=colour, outline="black")
-        if len(rows) > _MAX_NAMES:
-            continue
-        name, corner = printable(row["category_name"])[:_MAX_LETTERS], (x + line, max(y - 8 * line, 0))
-        if any(bytes(font.getmask(letter)) == blank for letter in set("".join(name.split()))):
-            warnings.warn(
-                f"the font lacks letters of the name {name}. Give one that has them with --font", stacklevel=1
-            )
-        text = f"{name} {row['score']:.2f}" if "score" in row else name
-        pen.text(corner, text, fill=colour, font=font, stroke_width=line, stroke_fill="black")
+    enlargement = ceil_div(_MIN_PICTURE_SIDE, max(image.size))
+    height, width, _ = canvas.shape
+    picture = Image.fromarray(canvas).resize((enlargement * width, enlargement * height))
+    _draw_shapes(picture, detections, colours, enlargement / step, font_file)
     return picture
 
 
+def _draw_shapes(
+    picture: Image.Image, detections: Detections, colours: list[Colour], zoom: float, font_file: Path | None
+) -> None:
+    has_captions = len(detections) <= _MAX_CAPTIONS
+    line_width = max(picture.size) // _PIXELS_PER_LINE_WIDTH + 1 if has_captions else 1
+    pen = ImageDraw.Draw(picture)
+    font = load_font(font_file, 6 * line_width + 1)
+    all_corners = zoom * detections.box_kind.corners(detections.boxes.astype(float))
+    names = detections.names
+    for row in reversed(range(len(detections))):  # so that the best ends up on top
+        corners = [(x, y) for x, y in all_corners[row].tolist()]
+        pen.line(corners + corners[:2], colours[row], line_width, joint="curve")  # past the start, to round that joint
+        if "keypoints" in detections and detections.keypoints[row] is not None:
+            for x, y, is_labelled in detections.keypoints[row].tolist():
+                if is_labelled:
+                    pen.circle((zoom * x, zoom * y), 2 * line_width, fill=colours[row], outline="black")
+        if has_captions:
+            caption = printable(names[row])[:_MAX_NAME_LENGTH]
+            _warn_of_missing_letters(caption, font)
+            if "scores" in detections:
+                caption += f" {detections.scores[row]:.2f}"
+            top, left = min((y, x) for x, y in corners)
+            position = left + line_width, max(top - 8 * line_width, 0)
+            pen.text(position, caption, fill=colours[row], font=font, stroke_width=line_width, stroke_fill="black")
+
+
 def load_font(path: Path | None, size: int = 10) -> ImageFont.FreeTypeFont:
-    """The default has Latin, Greek and Cyrillic letters."""
+    """Loads a font file, by default matplotlib's DejaVu Sans, which has Latin, Greek and Cyrillic letters."""
+    if path is None:
+        import matplotlib
+
+        path = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
     try:
-        return ImageFont.truetype(path or Roboto, size)
+        return ImageFont.truetype(path, size)
     except OSError as error:
         raise ValueError(f"{path} is not a TrueType or OpenType font") from error
 
 
-def _colour(label: int) -> tuple[int, int, int]:
-    red, green, blue = colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 255)  # the golden ratio keeps neighbours apart
+def _warn_of_missing_letters(name: str, font: ImageFont.FreeTypeFont) -> None:
+    placeholder = bytes(font.getmask("\uffff"))  # a code point that no font has
+    letters = {letter for letter in name if not letter.isspace()}
+    if any(bytes(font.getmask(letter)) == placeholder for letter in letters):
+        warnings.warn(f"the font lacks letters of the name {name}. Give one that has them with --font", stacklevel=1)
+
+
+def _subsample(mask: CroppedMask, step: int) -> CroppedMask:
+    """Keeps the pixels whose row and column in the image are multiples of `step`."""
+    top = ceil_div(mask.top, step)
+    left = ceil_div(mask.left, step)
+    return CroppedMask(mask.pixels[top * step - mask.top :: step, left * step - mask.left :: step], top, left)
+
+
+def _colour_of(label: int) -> Colour:
+    red, green, blue = colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 0.7, 255)
     return round(red), round(green), round(blue)

@@ -1,24 +1,29 @@
 """Reads and writes video files through PyAV."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
+from .._numbers import round_up
 from ..structures.bands import Bands
-from .pixels import Pixels
+from .images import ArrayImage, ImageSource
 
-SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".wmv", ".flv"}
-SUFFIXES |= {".m2ts", ".3gp", ".ogv", ".mxf"}
-_CLOSED = {"protocol_whitelist": "none"}
-_TICK = Fraction(1, 60_000)
+VIDEO_SUFFIXES = {
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"),
+    *(".ts", ".mts", ".m2ts", ".wmv", ".flv", ".3gp", ".ogv", ".mxf"),
+}
+_NO_PROTOCOLS = {"protocol_whitelist": "none"}
+_DEFAULT_RATE = Fraction(25)
+_OUTPUT_TIME_BASE = Fraction(1, 60_000)
 
 
-def _av() -> Any:
+def _import_av() -> Any:
     try:
         import av
     except ModuleNotFoundError as error:
@@ -26,101 +31,140 @@ def _av() -> Any:
     return av
 
 
-class Video:
-    """Iterating gives each frame's time in seconds and its upright RGB pixels, up to any damage.
+class Frame(NamedTuple):
+    time: float  # in seconds
+    image: ImageSource
 
-    Frames of over 8 bits keep their depth. If `bands` have a range, those frames come as of `read_pixels`.
+
+class Video:
+    """A video file. Iterating gives its frames, upright and with all their depth, up to any damage.
 
     Attributes:
         damage: what ended the frames early, once they have ended.
-        count: of frames, as the file states it, or None.
+        frame_count: as the file states it, or None.
+        rate: in frames per second.
     """
 
     def __init__(self, path: Path, bands: Bands | None = None) -> None:
-        self.path, self._bands = path, bands or Bands()
+        self.path = path
         self.damage: str | None = None
-        with self._opened() as container:
+        self._bands = bands or Bands()
+        with self._open() as container:
             if not container.streams.video:
                 raise ValueError("it has no video, or it is cut short before its index")
             stream = container.streams.video[0]
-            self.count, self.rate = stream.frames or None, stream.average_rate or stream.guessed_rate or Fraction(25)
+            self.frame_count = stream.frames or None
+            self.rate = stream.average_rate or stream.guessed_rate or _DEFAULT_RATE
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
-        """As a file object, and with no protocols, so that neither its name nor a playlist in it can open more."""
-        av = _av()
+    def _open(self) -> Iterator[Any]:
+        """Gives FFmpeg a file object and no protocols, so that no name or playlist can open anything else."""
+        av = _import_av()
         try:
-            with open(self.path, "rb") as file, av.open(file, options=_CLOSED, metadata_errors="ignore") as container:
+            with (
+                open(self.path, "rb") as file,
+                av.open(file, options=_NO_PROTOCOLS, metadata_errors="ignore") as container,
+            ):
                 yield container
         except av.FFmpegError as error:
             raise ValueError(error.strerror) from error
 
-    def __iter__(self) -> Iterator[tuple[float, Pixels]]:
+    def __iter__(self) -> Iterator[Frame]:
         try:
-            with self._opened() as container:
-                yield from self._frames(container)
+            with self._open() as container:
+                for time, frame in self._decode(container):
+                    yield Frame(time, ArrayImage(_turn_upright(frame, self._values_of(frame)), self._bands))
         except ValueError as error:
             self.damage = str(error)
 
-    def _frames(self, container: Any) -> Iterator[tuple[float, Pixels]]:
-        stream, time, end = container.streams.video[0], -1 / float(self.rate), 0.0
-        start = float((stream.start_time or 0) * stream.time_base)
-        is_avi, packets = container.format.name == "avi", 0  # whose times are those of decoding, and not of showing
+    def _decode(self, container: Any) -> Iterator[tuple[float, Any]]:
+        """Yields each time and PyAV frame. Raises ValueError at damage, or if the file ends before it says it does."""
+        stream = container.streams.video[0]
+        start_time = float((stream.start_time or 0) * stream.time_base)
+        frame_duration = 1 / float(self.rate)
+        is_avi = container.format.name == "avi"
+        time = -frame_duration
+        end_time = 0.0
+        packet_count = 0
         for packet in container.demux():
             if packet.pts is not None:
-                end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-            if packet.stream is stream:
-                packets = max(packets, (packet.dts or 0) + 1)
-                # Without the damaged packet, the decoder still gives the frames that it holds back.
-                for frame in stream.decode(None if packet.is_corrupt else packet):
-                    time = (
-                        time + 1 / float(self.rate)
-                        if frame.time is None or (is_avi and stream.has_b_frames)
-                        else frame.time - start
-                    )
-                    yield time, _upright(frame, _pixels(frame, self._bands))
-                if packet.is_corrupt:
-                    raise ValueError("it is cut short or damaged")
-        if is_avi and packets < stream.frames - 2:
-            raise ValueError(f"it ends after {packets} of {stream.frames} frames")
-        if container.duration and end < container.duration / 1e6 - max(0.25, 2 / self.rate):
-            raise ValueError(f"it ends at {end:.1f} s of {container.duration / 1e6:.1f}")
+                end_time = max(end_time, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            if packet.stream is not stream:
+                continue
+            packet_count = max(packet_count, (packet.dts or 0) + 1)
+            # In place of a damaged packet, None makes the decoder give the frames that it still holds.
+            for frame in stream.decode(None if packet.is_corrupt else packet):
+                if frame.time is None or (is_avi and stream.has_b_frames):  # AVI stores times of decoding, not showing
+                    time += frame_duration
+                else:
+                    time = frame.time - start_time
+                yield time, frame
+            if packet.is_corrupt:
+                raise ValueError("it is cut short or damaged")
+        if is_avi and packet_count < stream.frames - 2:
+            raise ValueError(f"it ends after {packet_count} of {stream.frames} frames")
+        if container.duration:
+            duration = container.duration / 1e6  # from microseconds
+            if end_time < duration - max(0.25, 2 * frame_duration):
+                raise ValueError(f"it ends at {end_time:.1f} s of {duration:.1f}")
+
+    def _values_of(self, frame: Any) -> NDArray[Any]:
+        bits = frame.format.components[0].bits
+        if bits <= 8:
+            return np.asarray(frame.to_ndarray(format="rgb24"))
+        is_grey = len(frame.format.components) < 3
+        values: NDArray[Any] = np.atleast_3d(frame.to_ndarray(format="gray16le" if is_grey else "rgb48le"))
+        if self._bands.value_range:  # which refers to the stored bits, but FFmpeg has spread those over 16
+            return values >> max(16 - bits, 0)
+        return Bands().select(values)
 
 
-def _pixels(frame: Any, bands: Bands) -> Pixels:
-    bits, is_grey = frame.format.components[0].bits, len(frame.format.components) < 3
-    pixels: Pixels = frame.to_ndarray(format="rgb24" if bits <= 8 else "gray16le" if is_grey else "rgb48le")
-    if bits <= 8:
-        return pixels
-    pixels = np.atleast_3d(pixels)  # which FFmpeg has spread over 16 bits
-    return bands.apply(pixels >> max(16 - bits, 0)) if bands.value_range else Bands().select(pixels)
+def _turn_upright(frame: Any, values: NDArray[Any]) -> NDArray[Any]:
+    """Applies the frame's display matrix, which may rotate it by quarter turns and mirror it."""
+    side_data = frame.side_data.get("DISPLAYMATRIX")
+    if side_data is None:
+        return values
+    matrix = np.frombuffer(bytes(side_data), np.int32).reshape(3, 3).tolist()
+    if abs(matrix[0][1]) > abs(matrix[0][0]):
+        values = values.swapaxes(0, 1)
+        x_direction, y_direction = matrix[1][0], matrix[0][1]
+    else:
+        x_direction, y_direction = matrix[0][0], matrix[1][1]
+    if x_direction < 0:
+        values = values[:, ::-1]
+    if y_direction < 0:
+        values = values[::-1]
+    return values
 
 
-def _upright(frame: Any, pixels: Pixels) -> Pixels:
-    """By the frame's display matrix, which may turn and mirror it."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-    if abs(b) > abs(a):
-        pixels, a, d = pixels.swapaxes(0, 1), c, b
-    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+class VideoWriter:
+    """Encodes pictures in H.264. All get the size of the first. `write_video` makes one."""
+
+    def __init__(self, container: Any, rate: Fraction) -> None:
+        self._container = container
+        self._stream = container.add_stream("libx264", rate, {"preset": "veryfast"})
+        self._last_timestamp = -1
+
+    def add(self, time: float, picture: Image.Image) -> None:
+        stream = self._stream
+        if self._last_timestamp < 0:
+            stream.width = round_up(picture.width, 2)  # as yuv420p needs
+            stream.height = round_up(picture.height, 2)
+            stream.codec_context.time_base = _OUTPUT_TIME_BASE
+        self._last_timestamp = max(round(time / _OUTPUT_TIME_BASE), self._last_timestamp + 1)
+        frame = _import_av().VideoFrame.from_image(picture).reformat(stream.width, stream.height, "yuv420p")
+        frame.pts = self._last_timestamp
+        frame.time_base = _OUTPUT_TIME_BASE
+        self._container.mux(stream.encode(frame))
+
+    def flush(self) -> None:
+        if self._last_timestamp >= 0:
+            self._container.mux(self._stream.encode())
 
 
 @contextlib.contextmanager
-def writing(path: Path, rate: Fraction) -> Iterator[Callable[[float, Image.Image], None]]:
-    """Yields a function that adds a picture at a time, in H.264. All get the size of the first."""
-    av = _av()
-    with open(path, "wb") as file, av.open(file, "w", "mp4") as container:
-        stream, last = container.add_stream("libx264", rate, {"preset": "veryfast"}), -1
-
-        def add(time: float, picture: Image.Image) -> None:
-            nonlocal last
-            if last < 0:
-                stream.width, stream.height = (side + side % 2 for side in picture.size)
-                stream.codec_context.time_base = _TICK
-            frame = av.VideoFrame.from_image(picture).reformat(stream.width, stream.height, "yuv420p")
-            frame.pts = last = max(round(time / _TICK), last + 1)
-            frame.time_base = _TICK
-            container.mux(stream.encode(frame))
-
-        yield add
-        container.mux(stream.encode() if last >= 0 else [])
+def write_video(path: Path, rate: Fraction) -> Iterator[VideoWriter]:
+    with open(path, "wb") as file, _import_av().open(file, "w", "mp4") as container:
+        writer = VideoWriter(container, rate)
+        yield writer
+        writer.flush()

@@ -17,7 +17,6 @@ class GivenProposals(nn.Module):
         self.max_proposals = (max_proposals, max_proposals)
         self.top_per_level = (max_proposals, max_proposals)
         self.takes_proposals = True
-        self.is_given = True
 
     def forward(
         self, images: Tensor, image_sizes: Tensor, features: list[Tensor]

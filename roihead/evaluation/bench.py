@@ -4,74 +4,111 @@ import itertools
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from .._table import op_table
 from ..inference.predictor import Predictor
 from ..inference.runners.onnx import OnnxRunner
 
-_DENSE = ("Conv", "Gemm", "MatMul")  # within a node's type, as in QLinearConv
-_MAX_PROFILED = 20  # calls
+_DENSE_OPS = ("Conv", "Gemm", "MatMul")  # anywhere in a node's type, as in QLinearConv
+_MIN_CALLS = 3
+_MAX_PROFILED_CALLS = 20
+
+Event = dict[str, Any]  # of ONNX Runtime's profile. `ts` is its start and `dur` its duration, in microseconds
 
 
-def measure(predictor: Predictor, images: Sequence[Any], seconds: float, batch_size: int) -> dict[str, Any]:
-    """The report, as `--json` prints it. Latency and throughput each take half of the time."""
-    counts = [len(predictor([image])[0]["boxes"]) for image in images]
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < seconds / 2:
-        times.append(_seconds(predictor, images[len(times) % len(images)]))
-    count = max(len(times) // batch_size, 1) * batch_size
-    for total in (batch_size, count):  # the first warms up for this batch size
-        start = time.perf_counter()
-        for _ in predictor.stream(itertools.islice(itertools.cycle(images), total), batch_size):
-            pass
-    throughput = count / (time.perf_counter() - start)
-    return {
-        "provider": predictor.provider,
-        "precision": predictor.metadata.precision,
-        "detections": statistics.mean(counts),
-        "latency_ms": 1000 * statistics.median(times),
-        "latency_95_ms": 1000 * statistics.quantiles(times, n=20, method="inclusive")[-1],
-        "batch_size": batch_size,
-        "images_per_second": throughput,
-        "shares": shares(predictor, images, min(len(times), _MAX_PROFILED)),
-    }
+@dataclass(frozen=True)
+class BenchReport:
+    """The keys that `--json` prints."""
+
+    provider: str
+    precision: str
+    detections: float  # in an average image
+    latency_ms: float  # the median
+    latency_95_ms: float
+    batch_size: int
+    images_per_second: float
+    shares: dict[str, float]  # of a call's time, by part
 
 
-def shares(predictor: Predictor, images: Sequence[Any], calls: int) -> dict[str, float]:
-    """Of a call's time, for an ONNX file on a CPU. A GPU's nodes return before they have run."""
-    runner, times = predictor._runner, list[float]()
-    if not isinstance(runner, OnnxRunner) or runner.provider != "cpu":
+def measure(predictor: Predictor, images: Sequence[Any], seconds: float, batch_size: int) -> BenchReport:
+    """Spends about half of `seconds` on the latency, and half on the throughput."""
+    counts = [len(predictor(image)) for image in images]
+    latencies: list[float] = []
+    for image in itertools.cycle(images):
+        latencies.append(_time_call(predictor, image))
+        if len(latencies) >= _MIN_CALLS and sum(latencies) >= seconds / 2:
+            break
+    frame_count = max(len(latencies) // batch_size, 1) * batch_size
+    _time_stream(predictor, images, batch_size, batch_size)  # to warm up for this batch size
+    stream_seconds = _time_stream(predictor, images, frame_count, batch_size)
+    return BenchReport(
+        provider=predictor.provider,
+        precision=predictor.metadata.precision,
+        detections=statistics.mean(counts),
+        latency_ms=1000 * statistics.median(latencies),
+        latency_95_ms=1000 * statistics.quantiles(latencies, n=20, method="inclusive")[-1],
+        batch_size=batch_size,
+        images_per_second=frame_count / stream_seconds,
+        shares=time_shares(predictor, images, min(len(latencies), _MAX_PROFILED_CALLS)),
+    )
+
+
+def time_shares(predictor: Predictor, images: Sequence[Any], calls: int) -> dict[str, float]:
+    """Returns each part's share of a call's time, for an ONNX file on a CPU."""
+    runner = predictor.runner
+    if not isinstance(runner, OnnxRunner) or runner.provider != "cpu":  # a GPU's nodes return before they have run
         return {}
-    chosen = [images[0], *itertools.islice(itertools.cycle(images), calls)]
-    events = runner.profile(lambda: times.extend(_seconds(predictor, image) for image in chosen))
-    first, *runs = (event for event in events if event["name"] == "model_run")
-    nodes = [event for event in events if event["cat"] == "Node" and event["ts"] > first["ts"] + first["dur"]]
-    parts = _by_part(node for node in nodes if node["name"].endswith("_kernel_time"))
-    parts["Resizing and masks, outside the runtime"] = 1e6 * sum(times[1:]) - sum(run["dur"] for run in runs)
-    return {name: value / sum(parts.values()) for name, value in parts.items()}
+    latencies = []
+
+    def run_calls() -> None:
+        predictor(images[0])  # to warm up the profiling session
+        for image in itertools.islice(itertools.cycle(images), calls):
+            latencies.append(_time_call(predictor, image))
+
+    events = runner.profile(run_calls)
+    warm_up, *runs = [event for event in events if event["name"] == "model_run"]
+    start = warm_up["ts"] + warm_up["dur"]
+    nodes = [event for event in events if event["name"].endswith("_kernel_time") and event["ts"] > start]
+    microseconds = time_by_part(nodes)
+    in_runtime = sum(run["dur"] for run in runs)
+    microseconds["Resizing and masks, outside the runtime"] = 1e6 * sum(latencies) - in_runtime
+    total = sum(microseconds.values())
+    return {name: value / total for name, value in microseconds.items()}
 
 
-def _by_part(nodes: Iterable[dict[str, Any]]) -> dict[str, float]:
-    """Microseconds. A node belongs to the part that the last of our selecting ops began."""
-    parts: dict[str, float] = defaultdict(float)
-    part, nodes = "Backbone and RPN", list(nodes)
+def time_by_part(nodes: Sequence[Event]) -> dict[str, float]:
+    """Sums the nodes' microseconds. The box head starts at our proposal op, and the branches at our NMS op."""
+    microseconds: dict[str, float] = defaultdict(float)
+    part = ""
     for node in nodes:
-        kind = node["args"]["op_name"]
-        if node["name"] == nodes[0]["name"]:
+        op = node["args"]["op_name"]
+        if node["name"] == nodes[0]["name"]:  # the start of a call
             part = "Backbone and RPN"
-        elif kind.endswith("proposals"):
+        elif op.endswith("proposals"):
             part = "Box head"
-        elif kind.endswith(("detections", "multiclass_nms")):
+        elif op.endswith(("detections", "multiclass_nms")):
             part = "Branches"
-        is_dense = any(word in kind for word in _DENSE)
-        name = f"roihead's {kind}" if kind in op_table() else f"{part}: dense layers" if is_dense else "Other nodes"
-        parts[name] += node["dur"]
-    return parts
+        if op in op_table():
+            name = f"roihead's {op}"
+        elif any(word in op for word in _DENSE_OPS):
+            name = f"{part}: dense layers"
+        else:
+            name = "Other nodes"
+        microseconds[name] += node["dur"]
+    return microseconds
 
 
-def _seconds(predictor: Predictor, image: Any) -> float:
+def _time_call(predictor: Predictor, image: Any) -> float:
     start = time.perf_counter()
-    predictor([image])
+    predictor(image)
+    return time.perf_counter() - start
+
+
+def _time_stream(predictor: Predictor, images: Sequence[Any], frame_count: int, batch_size: int) -> float:
+    start = time.perf_counter()
+    for _ in predictor.stream(itertools.islice(itertools.cycle(images), frame_count), batch_size):
+        pass
     return time.perf_counter() - start

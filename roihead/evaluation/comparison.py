@@ -1,81 +1,100 @@
-"""Pairs two lists of detections by overlap, and measures how the partners differ."""
+"""Pairs two models' detections in one image by overlap, and measures how the partners differ."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pycocotools.mask
 from numpy.typing import NDArray
-from pycocotools.mask import area, iou
 
 from .. import rotated
+from ..structures.detections import Detections
+from ..structures.kinds import BOXES
 
-# `share` of the detections must have a partner within the next five, and the APs must be within `ap`.
-# A GPU gets the wider ones, since it multiplies fp32 with fp16's mantissa.
+# `share` of the detections must have a partner whose differences are within the tolerances of the same names, and the
+# APs must be within `ap`. A GPU gets the reduced ones, since it multiplies fp32 with fp16's mantissa.
 TOLERANCES = {
     "exact": {"share": 0.95, "box": 0.1, "angle": 0.5, "score": 0.002, "mask": 0.05, "keypoint": 1.5, "ap": 0.002},
     "reduced": {"share": 0.9, "box": 2.0, "angle": 5.0, "score": 0.03, "mask": 0.1, "keypoint": 4.0, "ap": 0.005},
     "int8": {"share": 0.75, "box": 8.0, "angle": 10.0, "score": 0.08, "mask": 0.25, "keypoint": 8.0, "ap": 0.01},
 }
-_MIN_OVERLAP = 0.5
+_MIN_PARTNER_IOU = 0.5
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A detection of either side, or of both."""
+    """A detection that both the source and the export have, or only one of them.
+
+    Attributes:
+        only_in: "source" or "export", for a detection with no partner.
+        differences: `box` and `keypoint` in pixels, `angle` in degrees, `score`, and `mask` as one minus the IoU.
+    """
 
     label: int
     box: list[float]
     score: float
-    only_in: str | None  # "source" or "export", for one with no partner
-    # For partners: `box` and `keypoint` in pixels, `angle` in degrees, `score`, and `mask` as one minus the IoU.
+    only_in: str | None
     differences: dict[str, float]
 
     def agrees(self, tolerances: Mapping[str, float]) -> bool:
-        return not self.only_in and all(value <= tolerances[kind] for kind, value in self.differences.items())
+        return not self.only_in and all(value <= tolerances[name] for name, value in self.differences.items())
 
 
-def pair_up(source: Mapping[str, Any], export: Mapping[str, Any]) -> list[Pair]:
-    """Both are one image's detections as Predictor gives them, with any masks run-length encoded.
+def pair_up(source: Detections, export: Detections) -> list[Pair]:
+    """Pairs detections of the same label, the closest first, so that near-ties may come in either order.
 
-    Partners have one label, and the closest are paired first. So near-ties in the scores may order them either way.
+    Masks must be in the form "rle".
     """
-    sides = {"source": source, "export": export}
-    alone = {name: set(range(len(found["boxes"]))) for name, found in sides.items()}
-    overlaps = _overlaps(source["boxes"], export["boxes"]) * (source["labels"][:, None] == export["labels"])
+    ious = _box_iou(source, export)
+    ious[source.labels[:, None] != export.labels] = 0
+    candidates = np.argwhere(ious >= _MIN_PARTNER_IOU).tolist()
+    candidates.sort(key=lambda rows: ious[rows[0], rows[1]], reverse=True)
+    unpaired_source = set(range(len(source)))
+    unpaired_export = set(range(len(export)))
     pairs = []
-    for i, j in sorted(np.argwhere(overlaps >= _MIN_OVERLAP).tolist(), key=lambda index: -overlaps[tuple(index)]):
-        if i in alone["source"] and j in alone["export"]:
-            alone["source"].remove(i)
-            alone["export"].remove(j)
-            pairs.append(_pair(source, i, None, _differences(source, i, export, j)))
-    return pairs + [_pair(sides[name], row, name, {}) for name, rows in alone.items() for row in sorted(rows)]
+    for source_row, export_row in candidates:
+        if source_row in unpaired_source and export_row in unpaired_export:
+            unpaired_source.remove(source_row)
+            unpaired_export.remove(export_row)
+            pairs.append(_make_pair(source, source_row, None, _differences(source[source_row], export[export_row])))
+    pairs += [_make_pair(source, row, "source", {}) for row in sorted(unpaired_source)]
+    pairs += [_make_pair(export, row, "export", {}) for row in sorted(unpaired_export)]
+    return pairs
 
 
-def _pair(found: Mapping[str, Any], row: int, only_in: str | None, differences: dict[str, float]) -> Pair:
-    box = [round(number, 1) for number in found["boxes"][row].tolist()]
-    return Pair(int(found["labels"][row]), box, float(found["scores"][row]), only_in, differences)
+def _make_pair(detections: Detections, row: int, only_in: str | None, differences: dict[str, float]) -> Pair:
+    box = [round(number, 1) for number in detections.boxes[row].tolist()]
+    return Pair(int(detections.labels[row]), box, float(detections.scores[row]), only_in, differences)
 
 
-def _overlaps(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
-    """IoU, of boxes grown by half a pixel on each side so that a sliver too overlaps its partner."""
-    if first.shape[-1] == 5:
-        return rotated.overlaps(*(boxes + np.array([0, 0, 1, 1, 0]) for boxes in (first, second)))
-    first, second = (
-        np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2] + 1]).astype(float) for boxes in (first, second)
-    )
-    return np.reshape(iou(first, second, [False] * len(second)), (len(first), len(second)))
+def _box_iou(source: Detections, export: Detections) -> NDArray[Any]:
+    """The boxes are a pixel wider and taller here, so that a sliver too overlaps its partner."""
+    if source.is_oriented:
+        growth = np.array([0, 0, 1, 1, 0])
+        return rotated.box_iou(source.boxes + growth, export.boxes + growth)
+    growth = np.array([0, 0, 1, 1])
+    is_crowd = [False] * len(export)
+    ious = pycocotools.mask.iou(BOXES.to_xywh(source.boxes) + growth, BOXES.to_xywh(export.boxes) + growth, is_crowd)
+    return np.reshape(ious, (len(source), len(export)))
 
 
-def _differences(source: Mapping[str, Any], i: int, export: Mapping[str, Any], j: int) -> dict[str, float]:
-    compared = {"box": "boxes", "score": "scores", "keypoint": "keypoints"}
-    result = {
-        name: float(np.abs(source[key][i] - export[key][j]).max()) for name, key in compared.items() if key in source
-    }
-    if len(box := source["boxes"][i]) == 5:
-        apart = np.abs(rotated.near_angle(export["boxes"][j], box[4]) - box)
-        result |= {"box": float(apart[:4].max()), "angle": float(apart[4])}
+def _differences(source: Detections, export: Detections) -> dict[str, float]:
+    """Compares two `Detections` of one row each."""
+
+    def largest(name: str) -> float:
+        return float(np.abs(source[name] - export[name]).max())
+
+    differences = {"box": largest("boxes"), "score": largest("scores")}
+    if "keypoints" in source:
+        differences["keypoint"] = largest("keypoints")
+    if source.is_oriented:
+        [box] = source.boxes
+        apart = np.abs(rotated.near_angle(export.boxes[0], box[4]) - box)
+        differences["box"] = float(apart[:4].max())
+        differences["angle"] = float(apart[4])
     if "masks" in source:
-        masks = [source["masks"][i], export["masks"][j]]
-        result["mask"] = 1 - float(iou(masks[:1], masks[1:], [False])[0, 0]) if area(masks).any() else 0.0
-    return result
+        are_empty = not pycocotools.mask.area(source.masks + export.masks).any()
+        iou = 1.0 if are_empty else float(pycocotools.mask.iou(source.masks, export.masks, [False])[0, 0])
+        differences["mask"] = 1 - iou
+    return differences

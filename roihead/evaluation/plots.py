@@ -7,37 +7,46 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from .._files import atomic_write, printable
-from ..structures.annotations import KINDS
-from .metrics import RECALLS, Scores
+from ..structures.annotation import IOU_TYPES
+from .metrics import RECALLS, Metrics
 
-_MAX_CLASSES = 10
+_MAX_NAMED_CLASSES = 10
+_MAX_NAME_LENGTH = 30
 
 
-def plot_precision(scores: Scores, path: Path) -> None:
-    """Each class has a curve. The worst are coloured and named."""
-    figure = Figure((5 * len(scores.curves), 4.5), layout="constrained")
-    for place, (kind, curves) in enumerate(scores.curves.items(), start=1):
-        axes, names = (
-            figure.add_subplot(1, len(scores.curves), place),
-            sorted(curves, key=lambda x: curves[x][0].mean()),
-        )
-        for name in names[_MAX_CLASSES:]:
-            axes.plot(RECALLS, curves[name][0], color="lightgrey", linewidth=0.7)
-        lines = [axes.plot(RECALLS, curves[name][0])[0] for name in names[:_MAX_CLASSES]]
-        legend = [f"{printable(name)[:30]} {curves[name][0].mean():.3f}" for name in names[:_MAX_CLASSES]]
-        for text, name in zip(axes.legend(lines, ["-"] * len(lines), title="AP50").get_texts(), legend, strict=True):
-            text.set(text=name, parse_math=False)
-        axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02), title=f"By {KINDS[kind]}, at 0.5")
+def plot_precision(metrics: Metrics, path: Path) -> None:
+    """Plots each class's precision against recall at an IoU of 0.5. The worst classes are coloured and named."""
+    columns = len(metrics.precisions)
+    figure = Figure((5 * columns, 4.5), layout="constrained")
+    for column, (iou_type, precisions) in enumerate(metrics.precisions.items(), start=1):
+        axes = figure.add_subplot(1, columns, column)
+        curves = {name: precision[0] for name, precision in precisions.items()}
+        worst_first = sorted(curves, key=lambda name: curves[name].mean())
+        named = worst_first[:_MAX_NAMED_CLASSES]
+        for name in worst_first[_MAX_NAMED_CLASSES:]:
+            axes.plot(RECALLS, curves[name], color="lightgrey", linewidth=0.7)
+        lines = [axes.plot(RECALLS, curves[name])[0] for name in named]
+        # The names are set afterwards, since a legend would hide one that starts with "_" and typeset one with "$".
+        legend = axes.legend(lines, ["-"] * len(lines), title="AP50")
+        for text, name in zip(legend.get_texts(), named, strict=True):
+            text.set(text=f"{printable(name)[:_MAX_NAME_LENGTH]} {curves[name].mean():.3f}", parse_math=False)
+        title = f"By {IOU_TYPES[iou_type]}, at 0.5"
+        axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02), title=title)
     _save(figure, path)
 
 
-def plot_metrics(rows: Sequence[Mapping[str, float]], path: Path) -> None:
+def plot_history(history: Sequence[Mapping[str, float]], path: Path) -> None:
+    """Plots the losses and the APs at each validation of a run."""
     figure = Figure((10, 4), layout="constrained")
-    losses, aps = figure.subplots(1, 2)
-    for name in (name for name in rows[-1] if name.startswith("loss") or name in KINDS):
-        axes, label = (aps, KINDS[name]) if name in KINDS else (losses, name)
-        axes.plot([row["step"] for row in rows], [row[name] for row in rows], ".-", label=label)
-    for axes, title in ((losses, "Training loss"), (aps, "Validation AP")):
+    loss_axes, ap_axes = figure.subplots(1, 2)
+    steps = [record["step"] for record in history]
+    for name in history[-1]:
+        values = [record[name] for record in history]
+        if name in IOU_TYPES:
+            ap_axes.plot(steps, values, ".-", label=IOU_TYPES[name])
+        elif name.startswith("loss"):
+            loss_axes.plot(steps, values, ".-", label=name)
+    for axes, title in ((loss_axes, "Training loss"), (ap_axes, "Validation AP")):
         axes.set(xlabel="Step", title=title, ylim=(0, None))
         axes.legend()
     _save(figure, path)
@@ -45,5 +54,5 @@ def plot_metrics(rows: Sequence[Mapping[str, float]], path: Path) -> None:
 
 def _save(figure: Figure, path: Path) -> None:
     with atomic_write(path) as draft, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")
+        warnings.filterwarnings("ignore", "Glyph")  # a class name may have letters that the font lacks
         figure.savefig(draft)

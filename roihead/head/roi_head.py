@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import Detections, PyramidRoIAlign
-from ..ops._regions import FirstMap, MapPooler
 from ..ops.padding import into_slots
 from ..ops.presets import TORCHVISION, Preset
+from ..ops.single_map import FirstMap, MapPooler
 from .box.cascade import CascadeStage
 from .box.coder import BoxCoder
 from .box.oriented import OrientedCoder, by_long_side

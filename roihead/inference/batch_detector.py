@@ -2,237 +2,278 @@
 
 import collections
 import contextlib
-import hashlib
-import itertools
 import json
 import os
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
-from .._files import atomic_write, naming
-from ..data import forms, video
-from ..data.coco import CocoFile, Row, result_rows
-from ..data.drawing import draw, load_font
-from ..data.images import ImageSet, find_images
-from ..data.pixels import as_image
-from ..data.rasters import Raster
-from .journal import FinishedTiles, Journal
+from .._files import atomic_write, name_in_errors
+from ..data.categories import match_categories
+from ..data.drawing import draw
+from ..data.images import ImageSource
+from ..data.images.files import find_images
+from ..data.labels.image_list import listed_dataset, unlabelled_dataset
+from ..data.sample_reader import SampleReader, cause_of, print_problem
+from ..data.video import VIDEO_SUFFIXES, Frame, Video, write_video
+from ..data.writers import WRITERS, ImageResult, ImageWriter, SummaryWriter, WriterSettings
+from ..data.writers.coco import coco_results
+from ..structures.dataset import Category, Dataset, Sample
+from ..structures.detections import Detections
+from ..structures.metadata import Metadata
+from .journal import Journal
 from .predictor import Predictor
+from .tiles import TileLog
 
-_LARGEST_JPEG = 65500, 65500
-_LONGEST_STEM = 230  # bytes, which leaves room for a number and the suffix
-_FILES = {"pictures": ".jpg", "geojson": ".geojson", "labels": ".tif"}  # each folder, and the suffix of its files
-_FAILURES = RuntimeError, OSError, ValueError, MemoryError
+_MAX_STEM_BYTES = 230  # which leaves room for a number and a suffix
+_FOLDERS_WITH_IMAGES = ("pictures", "labels", "videos")  # of the output, which a later run must not take for input
+
+
+@dataclass(frozen=True)
+class DetectConfig:
+    """What to write, and where.
+
+    Attributes:
+        writers: names from `WRITERS`.
+        min_score: of the detections to draw or to measure.
+        coco: a file whose images to run, and whose ids to write.
+    """
+
+    folder: Path
+    writers: Sequence[str]
+    min_score: float
+    font: Path | None
+    coco: Path | None
 
 
 @dataclass
-class Outcome:
+class DetectReport:
     images: int = 0
     frames: int = 0
     detections: int = 0
     resumed: int = 0  # images that an earlier run had finished
-    skipped: int = 0
-    lost_files: int = 0
+    skipped: int = 0  # inputs that could not be run
+    unwritten: int = 0  # files that could not be written
 
 
-@dataclass
-class Job:
-    """Each image's rows go to the journal first. That stays if anything failed, for another try at just that.
+class BatchDetector:
+    """Runs a predictor, whose masks must be "rle", on many files.
 
-    Attributes:
-        saves: what to write beside results.json, of "pictures", "geojson", "labels", "csv" and "dota".
-        least_score: of the detections in those, except the last, which is for scoring.
+    Each result goes into the journal at once. The journal stays if anything fails, so that only that is tried again.
     """
 
-    predictor: Predictor
-    folder: Path
-    listed: CocoFile | None
-    saves: Sequence[str]
-    least_score: float
-    font: Path | None
-    journal: Journal
-    outcome: Outcome = field(default_factory=Outcome)
+    def __init__(self, predictor: Predictor, inputs: Sequence[Path], config: DetectConfig, journal: Journal) -> None:
+        self.predictor = predictor
+        self.config = config
+        self.journal = journal
+        self.report = DetectReport()
+        metadata = predictor.metadata
 
-    def run(self, given: Sequence[Path]) -> Outcome:
-        metadata, own = self.predictor.metadata, [self.folder / name for name in ("pictures", "labels", "videos")]
-        for folder in own:
-            if any(path.resolve().is_relative_to(folder.resolve()) for path in given):
+        output_folders = [config.folder / name for name in _FOLDERS_WITH_IMAGES]
+        for folder in output_folders:
+            if any(path.resolve().is_relative_to(folder.resolve()) for path in inputs):
                 raise ValueError(f"the {folder.name} would replace the images in {folder}. Give another folder with -o")
-        videos = [path for path in dict.fromkeys(given) if path.suffix.lower() in video.SUFFIXES and not path.is_dir()]
-        paths = find_images([path for path in given if path not in videos], exclude=own)
-        self._images = ImageSet(paths, self.listed if paths else None, metadata.pixel_format, bool(metadata.tile))
-        named = metadata.num_classes, metadata.background, metadata.class_names
-        self._categories = self.listed.by_label(*named) if self.listed else {}
-        self._labels = {category["id"]: label for label, category in self._categories.items()}
-        load_font(self.font)
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.videos = [path for path in dict.fromkeys(inputs) if _is_video(path)]
+        images = find_images([path for path in inputs if not _is_video(path)], exclude=output_folders)
+        if config.coco:
+            self.dataset = listed_dataset(images, config.coco, with_annotations=False)
+        else:
+            self.dataset = unlabelled_dataset(images)
+        self.reader = SampleReader(metadata.pixel_format, windowed=bool(metadata.tile), report=print_problem)
 
-        if videos and set(self.saves) - {"pictures"}:
-            warnings.warn("--save is for images. A video's detections are in its JSON lines", stacklevel=2)
-        if paths:
-            self._run_images()
-        for path, stem in _stems(videos).items():
-            try:
-                self._run_video(path, self.folder / "videos" / f"{stem}.jsonl")
-            except (*_FAILURES, ModuleNotFoundError) as error:
-                self._images.skip(path, error)
-        self.outcome.skipped = len(self._images.failed)
-        if not self.outcome.images and not self.outcome.frames:
-            raise ValueError("no image could be run, so there are no results")
-        if not (self.outcome.skipped or self.outcome.lost_files):
-            self.journal.path.unlink()
-        return self.outcome
-
-    def _rows(self, found: dict[str, Any], image_id: Any) -> list[Row]:
-        metadata = self.predictor.metadata
-        for label in [] if self.listed else set(found["labels"].tolist()):
-            self._categories[label], self._labels[label] = {"id": label, "name": metadata.name_of(label)}, label
-        return result_rows(found, image_id, self._categories, metadata.is_detectron2)
-
-    def _shown(self, rows: Iterable[Row]) -> list[Row]:
-        return [row for row in rows if row["score"] >= self.least_score]
-
-    def _run_images(self) -> None:
-        images, stems = self._images, _stems(self._images.ids)
-        done: dict[Path, list[Row]] = {}
-
-        def files(path: Path) -> list[Path]:
-            return [self.folder / name / f"{stems[path]}{_FILES[name]}" for name in self.saves if name in _FILES]
-
-        for path in images.ids:
-            entry = self.journal.get(path)
-            if entry and entry.get("files") == [x.name for x in files(path)] and all(x.is_file() for x in files(path)):
-                done[path] = entry["rows"]
-        self.outcome.resumed = len(done)
-        for path, image in images.read(path for path in images.ids if path not in done):
-            tiles = self.journal.path.with_stem(
-                f"unfinished-{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:12]}"
-            )
-            try:
-                rows = done[path] = self._rows(self._detect(path, image, tiles), images.ids[path])
-            except (RuntimeError, ValueError, MemoryError) as error:  # its size does not suit the model, or the runtime
-                images.skip(path, error)
-                continue
-            saved = [file.name for file in files(path) if self._save(file, path, image, self._shown(rows))]
-            self.journal.add(path, {"rows": rows, "files": saved})
-            tiles.unlink(missing_ok=True)
-        if done:
-            self._write_results({path: done[path] for path in images.ids if path in done})
-
-    def _detect(self, path: Path, image: Any, record: Path) -> dict[str, Any]:
-        image = image if isinstance(image, Raster) else as_image(image)
-        if not self.predictor.metadata.tile:
-            return self.predictor([image])[0]
-        try:
-            done = FinishedTiles(Journal(record, self.journal.settings, self.journal.resume), path)
-        except ValueError:  # left by a run with other flags
-            done = FinishedTiles(Journal(record, self.journal.settings, False), path)
-        return self.predictor._in_tiles(
-            image, 0, done, lambda tiles: tqdm(tiles, unit="tile", disable=None, leave=False)
+        categories = _categories(metadata, self.dataset if config.coco else None)
+        self.settings = WriterSettings(
+            categories, config.min_score, config.font, bool(metadata.tile), metadata.is_detectron2
         )
+        writers = {name: WRITERS[name](self.settings) for name in config.writers}
+        self.image_writers = {name: writer for name, writer in writers.items() if isinstance(writer, ImageWriter)}
+        self.summary_writers = [writer for writer in writers.values() if isinstance(writer, SummaryWriter)]
+        self._class_names = [""] * (max(categories, default=0) + 1)
+        for label, category in categories.items():
+            self._class_names[label] = category.name
 
-    def _save(self, file: Path, path: Path, image: Any, rows: list[Row]) -> bool:
-        try:
-            file.parent.mkdir(exist_ok=True)
-            with atomic_write(file) as draft:
-                if file.parent.name == "pictures":
-                    picture = draw(image, rows, self._labels, self.font, whole=not self.predictor.metadata.tile)
-                    picture.thumbnail(_LARGEST_JPEG)
-                    picture.save(draft, quality=90)
-                elif file.parent.name == "geojson":
-                    forms.write_geojson(draft, rows, forms.place_of(path))
-                else:
-                    forms.write_labels(draft, rows, image.shape, forms.place_of(path))
-        except _FAILURES as error:
-            self._images.report(f"cannot write {file}", error)
-            self.outcome.lost_files += 1
-            return False
-        return True
+    def run(self) -> DetectReport:
+        self.config.folder.mkdir(parents=True, exist_ok=True)
+        if self.videos and set(self.config.writers) - {"results", "pictures"}:
+            warnings.warn("--save is for images. A video's detections are in its JSON lines", stacklevel=2)
+        self._run_images(self.dataset.samples())
+        for path, stem in _unique_stems(self.videos).items():
+            try:
+                self._run_video(path, self.config.folder / "videos" / f"{stem}.jsonl")
+            except (RuntimeError, OSError, ValueError, MemoryError, ModuleNotFoundError) as error:
+                self.reader.skip(path, error)
+        self.report.skipped = len(self.reader.failed)
+        if not self.report.images and not self.report.frames:
+            raise ValueError("no image could be run, so there are no results")
+        if not self.report.skipped and not self.report.unwritten:
+            self.journal.delete()
+        return self.report
 
-    def _write_results(self, done: dict[Path, list[Row]]) -> None:
-        ids = self._images.ids
-        results = (row | {"image_id": ids[path], "file_name": str(path)} for path in done for row in done[path])
-        with atomic_write(self.folder / "results.json") as draft, draft.open("w", encoding="utf-8") as file:
-            file.write("[")
-            file.writelines(", " * bool(index) + json.dumps(row) for index, row in enumerate(results))
-            file.write("]")
-        if "csv" in self.saves:
-            tables = (forms.measure(path, self._shown(rows), forms.place_of(path)) for path, rows in done.items())
-            with atomic_write(self.folder / "objects.csv") as draft:
-                forms.write_table(draft, itertools.chain.from_iterable(tables))
-        if "dota" in self.saves:
-            metadata, stems = self.predictor.metadata, _stems(ids)
-            names = [metadata.name_of(x) for x in range(metadata.num_classes or 0) if x != metadata.background]
-            names = [category["name"] for category in self._categories.values()] if self.listed else names
-            forms.write_dota(self.folder / "dota", {stems[path]: rows for path, rows in done.items()}, names)
-        self.outcome.images, self.outcome.detections = len(done), sum(map(len, done.values()))
+    def _with_categories(self, columns: dict[str, np.ndarray]) -> Detections:
+        """Keeps the detections whose label has a category, and gives them its name."""
+        detections = Detections(columns, self.predictor.metadata.kinds, self._class_names, "rle")
+        has_category = [label in self.settings.categories for label in detections.labels.tolist()]
+        return detections if all(has_category) else detections[has_category]
 
-    def _run_video(self, path: Path, lines: Path) -> None:
-        """The lines are their own record, so a resumed run only draws the finished frames again."""
-        source, entry = video.Video(path, self.predictor.metadata.pixel_format), self.journal.get(path)
-        lines.parent.mkdir(exist_ok=True)
-        if not (entry and entry["lines"] == lines.name and lines.is_file()):
-            lines.write_bytes(b"")
-            self.journal.add(path, {"lines": lines.name})
+    def _run_images(self, samples: list[Sample]) -> None:
+        stems = _unique_stems(Path(sample.path) for sample in samples)
+        remaining = [sample for sample in samples if not self._is_finished(Path(sample.path), stems)]
+        self.report.resumed = len(samples) - len(remaining)
+        for sample, image in self.reader.read(remaining):
+            path = Path(sample.path)
+            try:
+                detections = self._with_categories(self._detect(path, image))
+            except (RuntimeError, ValueError, MemoryError) as error:  # its size does not suit the model, or the runtime
+                self.reader.skip(path, error)
+                continue
+            written = self._write_image_files(stems[path], image, self.settings.confident(detections))
+            self.journal.add(path, detections, written)
+
+        finished = [sample for sample in samples if sample.path not in self.reader.failed]
+        if finished:
+            for writer in self.summary_writers:
+                writer.write(self.config.folder, self._results(finished, stems))
+            self.report.images = len(finished)
+            self.report.detections = sum(len(result.detections) for result in self._results(finished, stems))
+
+    def _image_files(self, stem: str) -> dict[str, Path]:
+        """Returns the file that each image writer makes for an image."""
+        return {
+            name: self.config.folder / name / f"{stem}{writer.suffix}" for name, writer in self.image_writers.items()
+        }
+
+    def _is_finished(self, path: Path, stems: dict[Path, str]) -> bool:
+        entry = self.journal.get(path)
+        files = self._image_files(stems[path]).values()
+        return entry is not None and all(file.name in entry.written and file.is_file() for file in files)
+
+    def _detect(self, path: Path, image: ImageSource) -> Detections:
+        if self.predictor.metadata.tile:
+            return self.predictor.detect_tiled(image, log=_JournalTileLog(self.journal, path, self.predictor.metadata))
+        return self.predictor(image)
+
+    def _write_image_files(self, stem: str, image: ImageSource, detections: Detections) -> list[str]:
+        """Returns the names of the files that could be written."""
+        written = []
+        for name, file in self._image_files(stem).items():
+            try:
+                file.parent.mkdir(exist_ok=True)
+                with atomic_write(file) as draft:
+                    self.image_writers[name].write(draft, image, detections)
+            except (RuntimeError, OSError, ValueError, MemoryError) as error:
+                print_problem(f"cannot write {file}: {cause_of(error)}")
+                self.report.unwritten += 1
+            else:
+                written.append(file.name)
+        return written
+
+    def _results(self, samples: list[Sample], stems: dict[Path, str]) -> Iterator[ImageResult]:
+        """Reads the results back from the journal, so that they are never all in memory."""
+        for sample in samples:
+            path = Path(sample.path)
+            entry = self.journal.get(path)
+            assert entry is not None
+            yield ImageResult(path, sample.id, stems[path], self._with_categories(entry.columns))
+
+    def _run_video(self, path: Path, lines_path: Path) -> None:
+        """Writes a JSON line for each frame and, with pictures, the annotated video."""
+        video = Video(path, self.predictor.metadata.pixel_format)
+        lines_path.parent.mkdir(exist_ok=True)
         with contextlib.ExitStack() as stack:
-            if draws := "pictures" in self.saves:
-                add = stack.enter_context(
-                    video.writing(stack.enter_context(atomic_write(lines.with_suffix(".mp4"))), source.rate)
-                )
-            frames = stack.enter_context(contextlib.closing(self._frames(source, lines)))
-            for time, pixels, rows in tqdm(frames, total=source.count, unit="frame", disable=None, leave=False):
-                self.outcome.frames += 1
-                self.outcome.detections += len(rows)
-                if draws:
-                    colours = {row["category_id"]: row["category_id"] for row in rows} | self._labels
-                    add(time, draw(pixels, self._shown(rows), colours, self.font))
-        if source.damage:
-            self._images.report(f"kept the frames of {path} before its damage", ValueError(source.damage))
-            self._images.failed.add(path)
+            annotated = None
+            if "pictures" in self.image_writers:
+                draft = stack.enter_context(atomic_write(lines_path.with_suffix(".mp4")))
+                annotated = stack.enter_context(write_video(draft, video.rate))
+            stack.enter_context(name_in_errors(lines_path))
+            lines = stack.enter_context(lines_path.open("w", encoding="utf-8", buffering=1))
+            frames = stack.enter_context(contextlib.closing(self._detect_in_frames(video)))
+            progress = tqdm(frames, total=video.frame_count, unit="frame", disable=None, leave=False)
+            for index, (frame, detections) in enumerate(progress):
+                results = coco_results(detections, index, self.settings.categories, self.settings.is_detectron2)
+                print(json.dumps({"frame": index, "time": round(frame.time, 6), "detections": results}), file=lines)
+                if annotated:
+                    annotated.add(frame.time, draw(frame.image, self.settings.confident(detections), self.config.font))
+                self.report.frames += 1
+                self.report.detections += len(detections)
+        if video.damage:
+            print_problem(f"kept the frames of {path} before its damage: {video.damage}")
+            self.reader.failed.add(str(path))
 
-    def _frames(self, source: video.Video, lines: Path) -> Generator[tuple[float, Any, list[Row]], None, None]:
-        frames, waiting = enumerate(source), collections.deque[tuple[int, tuple[float, Any]]]()
+    def _detect_in_frames(self, video: Video) -> Generator[tuple[Frame, Detections], None, None]:
+        """Takes the first frames' detections from the journal, as far as it has them, and runs the rest."""
+        frames = iter(video)
+        frame_count = 0
+        for (_, columns), frame in zip(self.journal.parts(video.path), frames, strict=False):
+            frame_count += 1
+            yield frame, self._with_categories(columns)
 
-        def to_detect() -> Iterator[Any]:
+        waiting: collections.deque[Frame] = collections.deque()  # the predictor reads ahead of its results
+
+        def images() -> Iterator[ImageSource]:
             for frame in frames:
                 waiting.append(frame)
-                yield as_image(frame[1][1])
+                yield frame.image
 
-        with naming(lines), lines.open("r+b") as file:
-            length = 0
-            for line, (_, frame) in zip(itertools.takewhile(_is_whole, file), frames, strict=False):
-                length += len(line)
-                yield *frame, json.loads(line)["detections"]
-            file.truncate(file.seek(length))
-            for found in self.predictor.stream(to_detect()):
-                index, (time, pixels) = waiting.popleft()
-                rows = self._rows(found, index)
-                file.write(f"{json.dumps({'frame': index, 'time': round(time, 6), 'detections': rows})}\n".encode())
-                file.flush()
-                yield time, pixels, rows
+        for index, detections in enumerate(self.predictor.stream(images()), start=frame_count):
+            self.journal.add_part(video.path, index, detections)
+            yield waiting.popleft(), self._with_categories(detections)
 
 
-def _is_whole(line: bytes) -> bool:
-    """A kill cuts a line short, and a power cut may leave zeros in one."""
-    return line.endswith(b"}\n") and b"\0" not in line
+class _JournalTileLog(TileLog):
+    """Starts from the tiles that the journal has, records the others there, and shows the progress."""
+
+    def __init__(self, journal: Journal, path: Path, metadata: Metadata) -> None:
+        self._journal = journal
+        self._path = path
+        self.finished = {tile: metadata.make_detections(columns, "unpasted") for tile, columns in journal.parts(path)}
+
+    def add(self, tile: int, detections: Detections) -> None:
+        super().add(tile, detections)
+        self._journal.add_part(self._path, tile, detections)
+
+    def remaining(self, count: int) -> Iterable[int]:
+        return tqdm(super().remaining(count), unit="tile", disable=None, leave=False)
 
 
-def _stems(paths: Iterable[Path]) -> dict[Path, str]:
-    """Images of one name, from different folders or in different formats, each get their own files."""
-    names, taken, counts = {}, set[str](), collections.Counter[str]()
+def _is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES and not path.is_dir()
+
+
+def _categories(metadata: Metadata, dataset: Dataset | None) -> dict[int, Category]:
+    """Returns each label's category in the data set or, without one, the label itself with the model's name for it."""
+    if dataset is not None:
+        return match_categories(
+            dataset.declared_categories(),
+            dataset.source,
+            metadata.num_classes,
+            metadata.background,
+            metadata.class_names,
+        )
+    num_classes = metadata.num_classes or len(metadata.class_names or ())
+    if not num_classes:
+        raise ValueError("the model's metadata has no num_classes. Export it again")
+    labels = [label for label in range(num_classes) if label != metadata.background]
+    return {label: Category(label, metadata.name_of(label)) for label in labels}
+
+
+def _unique_stems(paths: Iterable[Path]) -> dict[Path, str]:
+    """Names each image's output files. Images of one name get NAME, NAME-2, NAME-3 and so on, in any case."""
+    stems = {}
+    taken = set()
+    last_numbers: dict[str, int] = {}
     for path in paths:
-        stem = path.stem
-        while len(bytes(Path(stem))) > _LONGEST_STEM:
-            stem = stem[:-1]
-        name = stem
-        while name.casefold() in taken:
-            counts[stem.casefold()] += 1
-            name = f"{stem}-{counts[stem.casefold()] + 1}"
-        taken.add(name.casefold())
-        names[path] = name
-    return names
+        base = path.stem
+        while len(os.fsencode(base)) > _MAX_STEM_BYTES:
+            base = base[:-1]
+        stem = base
+        while stem.casefold() in taken:
+            number = last_numbers.get(base.casefold(), 1) + 1
+            last_numbers[base.casefold()] = number
+            stem = f"{base}-{number}"
+        taken.add(stem.casefold())
+        stems[path] = stem
+    return stems

@@ -1,76 +1,147 @@
-"""The record of a long job's finished files, from which it can resume."""
+"""The record of what a long job has finished, from which it can resume."""
 
-import base64
 import contextlib
 import json
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
-from .._files import naming
+JOURNAL_NAME = "unfinished.sqlite"
+_WHOLE_FILE = -1  # in place of the number of a tile or a frame
+# With these, a commit survives a kill without waiting for the disk, and a power cut loses only the latest ones.
+# The exclusive lock spares the write-ahead log its shared memory, which network file systems lack.
+_SETUP = """
+    PRAGMA locking_mode = EXCLUSIVE;
+    PRAGMA journal_mode = WAL;
+    PRAGMA synchronous = NORMAL;
+    CREATE TABLE IF NOT EXISTS job (settings TEXT);
+    CREATE TABLE IF NOT EXISTS results (file TEXT, part INTEGER, entry BLOB, PRIMARY KEY (file, part));
+"""
 
 
-def stamp(path: Path) -> list[Any]:
-    """What tells a file from another, and from its later self."""
-    with contextlib.suppress(OSError):
+class Entry(NamedTuple):
+    columns: dict[str, Any]  # of the detections
+    written: list[str]  # the files that were written for them
+
+
+def file_stamp(path: Path) -> list[Any]:
+    """Returns what tells a file from any other, and from its own later versions."""
+    try:
         status = path.stat()
-        return [str(path.resolve()), status.st_size, status.st_mtime_ns]
-    return [str(path)]
+    except OSError:
+        return [str(path)]
+    return [str(path.resolve()), status.st_size, status.st_mtime_ns]
 
 
 class Journal:
-    """JSON lines: the job's settings, and then each file's stamp and result. A killed job loses only its last line."""
+    """An SQLite file with the detections of each finished image, tile and frame.
 
-    def __init__(self, path: Path, settings: dict[str, Any], resume: bool) -> None:
-        self.path, self.settings, self.resume = path, settings, resume
-        self._results: dict[tuple[Any, ...], Any] = {}
-        self._length = 0  # of what stays. An earlier job's record is replaced only once this one has a result
-        lines = path.read_bytes().split(b"\n")[:-1] if resume and path.exists() else []
-        for number, line in enumerate(lines):
-            try:
-                entry = json.loads(line)
-                if number:
-                    self._results[tuple(entry["file"])] = entry["result"]
-            except (ValueError, KeyError, TypeError):  # as a power cut leaves it
-                break
-            if not number and entry != settings:
-                raise ValueError(f"{path} is from a run with another model or other flags. Leave out --resume")
-            self._length += len(line) + 1
+    Args:
+        settings: all that decides the results, as JSON. A job with other settings cannot resume from it.
+        resume: keeps what an earlier job recorded. Otherwise that is deleted once this job has its first result.
+    """
 
-    def get(self, file: Path) -> Any:
-        """None unless the file, as it is now, was finished."""
-        return self._results.get(tuple(stamp(file)))
+    def __init__(self, folder: Path, settings: Mapping[str, Any], resume: bool) -> None:
+        self.path = folder / JOURNAL_NAME
+        self._settings = json.dumps(settings, sort_keys=True)
+        self._keys: dict[Path, str] = {}
+        self._database: sqlite3.Connection | None = None
+        if resume and self.path.exists():
+            self._connect()
 
-    def take_parts(self, file: Path) -> dict[int, Any]:
-        """The results of its numbered parts."""
-        own = tuple(stamp(file))
-        return {key[-1]: self._results.pop(key) for key in list(self._results) if key[:-1] == own}
+    def add(self, file: Path, columns: Mapping[str, Any], written: Sequence[str] = ()) -> None:
+        """Records a whole image, in place of any tiles of it."""
+        with self._transaction() as database:
+            database.execute("DELETE FROM results WHERE file = ?", [self._key(file)])
+            entry = _encode(Entry(dict(columns), list(written)))
+            database.execute("INSERT INTO results VALUES (?, ?, ?)", [self._key(file), _WHOLE_FILE, entry])
 
-    def add(self, file: Path, result: Any, *part: int) -> None:
-        entries = [self.settings] * (not self._length) + [{"file": [*stamp(file), *part], "result": result}]
-        with naming(self.path), open(self.path, "ab") as stream:
-            stream.truncate(self._length)
-            self._length += stream.write("".join(f"{json.dumps(entry)}\n" for entry in entries).encode())
+    def add_part(self, file: Path, part: int, columns: Mapping[str, Any]) -> None:
+        """Records one tile of an image, or one frame of a video."""
+        with self._transaction() as database:
+            entry = _encode(Entry(dict(columns), []))
+            database.execute("REPLACE INTO results VALUES (?, ?, ?)", [self._key(file), part, entry])
+
+    def get(self, file: Path) -> Entry | None:
+        """Returns what was recorded for the file, unless it has changed since."""
+        rows = self._select("entry FROM results WHERE file = ? AND part = ?", self._key(file), _WHOLE_FILE)
+        return next((_decode(entry) for (entry,) in rows), None)
+
+    def parts(self, file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yields the number and the columns of each recorded tile or frame, in order."""
+        query = "part, entry FROM results WHERE file = ? AND part != ? ORDER BY part"
+        for part, entry in self._select(query, self._key(file), _WHOLE_FILE):
+            yield part, _decode(entry).columns
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+            self._database = None
+
+    def delete(self) -> None:
+        self.close()
+        Path(f"{self.path}-wal").unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
+
+    def _key(self, file: Path) -> str:
+        """A file keeps its first stamp for the whole job, so that its result is found even if it changes meanwhile."""
+        if file not in self._keys:
+            self._keys[file] = json.dumps(file_stamp(file))
+        return self._keys[file]
+
+    def _connect(self) -> sqlite3.Connection:
+        with self._errors_named():
+            database = self._database = sqlite3.connect(self.path)
+            database.executescript(_SETUP)
+            stored = database.execute("SELECT settings FROM job").fetchone()
+            if stored is None:
+                with database:
+                    database.execute("INSERT INTO job VALUES (?)", [self._settings])
+            elif stored[0] != self._settings:
+                self.close()
+                raise ValueError(f"{self.path} is from a run with another model or other flags. Leave out --resume")
+        return database
+
+    def _select(self, query: str, *parameters: Any) -> Iterator[tuple[Any, ...]]:
+        if self._database:
+            with self._errors_named():
+                yield from self._database.execute(f"SELECT {query}", parameters)
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        if self._database is None:
+            self.delete()
+        database = self._database or self._connect()
+        with self._errors_named(), database:
+            yield database
+
+    @contextlib.contextmanager
+    def _errors_named(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:  # such as a full disk, or another job's lock
+            raise OSError(f"cannot use {self.path}: {error}") from error
+        except sqlite3.DatabaseError as error:
+            raise OSError(f"{self.path} is damaged: {error}. Leave out --resume") from error
 
 
-class FinishedTiles(dict[int, dict[str, Any]]):
-    """The detections of an image's tiles, which also go into a journal."""
+def _encode(entry: Entry) -> bytes:
+    """Packs the arrays as their dtype, shape and bytes. The other columns are lists of run lengths."""
+    columns = {}
+    for name, column in entry.columns.items():
+        if isinstance(column, np.ndarray):
+            column = {"dtype": column.dtype.str, "shape": column.shape, "data": column.tobytes()}
+        columns[name] = column
+    return msgspec.msgpack.encode([columns, json.dumps(entry.written)])  # JSON also takes names that are not UTF-8
 
-    def __init__(self, journal: Journal, file: Path) -> None:
-        self._journal, self._file = journal, file
-        super().__init__(
-            (
-                tile,
-                {
-                    name: np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
-                    for name, dtype, shape, data in found
-                },
-            )
-            for tile, found in journal.take_parts(file).items()
-        )
 
-    def __setitem__(self, tile: int, found: dict[str, Any]) -> None:
-        super().__setitem__(tile, found)
-        stored = [(name, x.dtype.str, x.shape, base64.b64encode(x.tobytes()).decode()) for name, x in found.items()]
-        self._journal.add(self._file, stored, tile)
+def _decode(packed: bytes) -> Entry:
+    columns, written = msgspec.msgpack.decode(packed)
+    for name, column in columns.items():
+        if isinstance(column, dict):
+            columns[name] = np.frombuffer(column["data"], column["dtype"]).reshape(column["shape"])
+    return Entry(columns, json.loads(written))

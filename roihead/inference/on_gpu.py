@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._table import Tensor
-from ..structures.arrays import Array, DeviceArray, dense_strides, get_kernel, host_view, view
+from ..structures.arrays import Array, DeviceArray, dense_strides, get_kernel, host_view, kernel_view
 from ..structures.mask_forms import PASTED, canvas, paste_op
+from .batch import Batch
 from .cuda import Gpu, Handle
-from .inputs import Batch
 from .runners.protocol import GpuRunner, Spec
 
 _ALIGNMENT = 256  # in bytes, as TensorRT needs
@@ -74,16 +74,16 @@ class OnGpu:
         self._can_capture = runner.max_graphs > 0
         with gpu.current():
             self._uploaded = gpu.event()
-        self._thresholds = {name: self.keep(value) for name, value in thresholds.items()}
+        self._thresholds = {name: self.retain(value) for name, value in thresholds.items()}
 
     def borrow(self, array: Any, gpu: int, index: int) -> Array:
         """Wraps image number `index`, which is another library's array on the GPU `gpu`, without a copy."""
         if gpu != self._gpu.index:
             raise ValueError(f"image {index} is on GPU {gpu}, but this Predictor runs on GPU {self._gpu.index}")
         with self._gpu.current():
-            return DeviceArray.of(array, int(self._gpu.upload_stream))
+            return DeviceArray.from_dlpack(array, int(self._gpu.upload_stream))
 
-    def keep(self, frame: Array) -> DeviceArray:
+    def retain(self, frame: Array) -> DeviceArray:
         """Starts to upload a host array through pinned memory. The caller may then overwrite the array."""
         if isinstance(frame, DeviceArray):
             return frame
@@ -91,7 +91,7 @@ class OnGpu:
         extents = [(size - 1) * stride for size, stride in zip(frame.shape, frame.strides, strict=True)]
         span = sum(abs(extent) for extent in extents) + frame.itemsize
         if span > _MAX_SPAN_RATIO * frame.nbytes:
-            return self.keep(np.ascontiguousarray(frame))
+            return self.retain(np.ascontiguousarray(frame))
         first_offset = -sum(extent for extent in extents if extent < 0)  # of the first element, within the span
         with self._gpu.current():
             staging = self._take_staging(span)
@@ -104,8 +104,8 @@ class OnGpu:
     def run(self, batch: Batch) -> dict[str, NDArray[Any]]:
         """Runs the model on a batch, and returns its outputs in the host's memory."""
         gpu = self._gpu
-        frames = [self.keep(frame) for frame in batch.frames]
-        extra_inputs = {name: self.keep(array) for name, array in batch.given.items()}
+        frames = [self.retain(frame) for frame in batch.frames]
+        extra_inputs = {name: self.retain(array) for name, array in batch.extra_inputs.items()}
         with self._lock, gpu.current():
             # The plan is put back, as the most recently used, only if the run succeeds.
             cached_plan = self._plans.pop(batch.shape, None)
@@ -163,8 +163,14 @@ class OnGpu:
                 gpu.copy(int(block), int(staging.pinned), upload_bytes, gpu.stream)
                 for image, spec in mask_specs.items():
                     op, attributes = paste_op(form, aligned, self._runner.metadata.mask_threshold)
-                    inputs = [view(uploaded[image, "masks"]), view(uploaded[image, "boxes"]), canvas(sizes[image])]
-                    self._run_kernel(op, attributes, inputs, [view(self._array(block, mask_offsets[image], spec))])
+                    inputs = [
+                        kernel_view(uploaded[image, "masks"]),
+                        kernel_view(uploaded[image, "boxes"]),
+                        canvas(sizes[image]),
+                    ]
+                    self._run_kernel(
+                        op, attributes, inputs, [kernel_view(self._array(block, mask_offsets[image], spec))]
+                    )
             finally:
                 gpu.call("cuEventRecord", done, gpu.stream)
             if not on_device:
@@ -243,8 +249,12 @@ class OnGpu:
         if len(frames) < batch.shape[0]:  # a fixed batch is not full. The model ignores an image of no size
             gpu.call("cuMemsetD8Async", image_sizes.address, 0, image_sizes.nbytes, gpu.stream)
         for index, frame in enumerate(frames):
-            outputs = [view(tensors["images"].row(index)), view(image_sizes.row(index)), view(tensors[_RATIOS])]
-            self._run_kernel("resize_frames", batch.resizes[index], [view(frame, batched=True)], outputs)
+            outputs = [
+                kernel_view(tensors["images"].row(index)),
+                kernel_view(image_sizes.row(index)),
+                kernel_view(tensors[_RATIOS]),
+            ]
+            self._run_kernel("resize_frames", batch.resizes[index], [kernel_view(frame, batched=True)], outputs)
 
     def _make_plan(self, batch: Batch) -> _Plan:
         input_specs = batch.inputs()

@@ -1,4 +1,4 @@
-"""Predictor's steps around a session that takes NumPy arrays."""
+"""Predictor's steps around a runner that takes NumPy arrays. `OnGpu` has the same methods."""
 
 import os
 from collections.abc import Mapping
@@ -7,22 +7,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..structures.arrays import Array, run_on_host, view
-from .inputs import Batch
+from ..structures.arrays import Array, kernel_view, run_on_host
+from .batch import Batch
 from .runners.protocol import HostRunner
 
-_MAX_THREADS = 4  # for the resize. More would take longer to start than they save
+_MAX_RESIZE_THREADS = 4  # more would take longer to start than they save
 
 
 class OnHost:
     def __init__(self, runner: HostRunner, thresholds: Mapping[str, NDArray[Any]], threads: int | None) -> None:
-        self._runner, self._thresholds = runner, thresholds
-        self._threads = min(threads or len(os.sched_getaffinity(0)), _MAX_THREADS)
+        self._runner = runner
+        self._thresholds = thresholds
+        self._threads = min(threads or len(os.sched_getaffinity(0)), _MAX_RESIZE_THREADS)
 
     def borrow(self, array: Any, gpu: int, index: int) -> Array:
+        """Refuses an image that lies on a GPU."""
         raise ValueError(f"image {index} is on GPU {gpu}, but this Predictor takes images in the host's memory")
 
-    def keep(self, frame: Array) -> Array:
+    def retain(self, frame: Array) -> Array:
+        """Copies a frame, so that the caller may overwrite it."""
         return np.array(frame)
 
     def run(self, batch: Batch) -> dict[str, NDArray[Any]]:
@@ -30,14 +33,18 @@ class OnHost:
 
 
 def make_inputs(batch: Batch, threads: int = 1) -> dict[str, NDArray[Any]]:
+    """Resizes or copies the frames into the model's inputs."""
     inputs = {name: np.empty(shape, dtype) for name, (dtype, shape) in batch.inputs().items()}
     for array in inputs.values():
-        array[len(batch.frames) :] = 0
-    for row, frame in enumerate(batch.frames):
+        array[len(batch.frames) :] = 0  # the unused part of a fixed batch
+    for index, frame in enumerate(batch.frames):
         if batch.resizes:
-            outputs = inputs["images"][row], inputs["image_sizes"][row], np.empty(2, np.float32)
-            views = [view(array, batched=True) for array in (frame, *outputs)]
-            run_on_host("resize_frames", batch.resizes[row], views[:1], views[1:], threads)
+            unused_ratios = np.empty(2, np.float32)
+            outputs = [inputs["images"][index], inputs["image_sizes"][index], unused_ratios]
+            output_views = [kernel_view(array, batched=True) for array in outputs]
+            run_on_host(
+                "resize_frames", batch.resizes[index], [kernel_view(frame, batched=True)], output_views, threads
+            )
         else:
-            inputs["frames"][row] = frame
-    return inputs | dict(batch.given)
+            inputs["frames"][index] = frame
+    return {**inputs, **batch.extra_inputs}

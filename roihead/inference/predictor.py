@@ -5,52 +5,50 @@ import dataclasses
 import itertools
 import logging
 import os
-import re
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, overload
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
 
-from .. import rotated
 from .._files import PathLike
-from ..data.pixels import as_image, read_pixels
-from ..data.rasters import Raster, open_image
+from ..data.images import ImageSource, Pixels, open_image
 from ..structures.arrays import Array, gpu_of
+from ..structures.detections import Detections
+from ..structures.kinds import kind_named
 from ..structures.limits import MAX_SIDE
-from ..structures.mask_forms import FORMS, PASTED, finish_masks
-from ..structures.metadata import Metadata, Size, is_engine
-from .inputs import Batch, Windows, as_bytes, as_frame
+from ..structures.mask_forms import PASTED, finish_masks
+from ..structures.metadata import Metadata
+from .batch import Batch
+from .frames import frame_of_array, image_of_array, is_single_image, to_rgb_bytes
 from .on_gpu import OnGpu
 from .on_host import OnHost
-from .runners.engine import EngineRunner
-from .runners.onnx import PROVIDERS, OnnxRunner
-from .runners.protocol import GpuRunner, HostRunner, Runner
-from .tiles import Found, Grid, detect_in_tiles, finished
+from .options import PredictorOptions
+from .outputs import detections_of_image
+from .runners import open_runner
+from .runners.protocol import GpuRunner, HostRunner
+from .streaming import stream_batches
+from .tiles import MIN_TILE_SIDE, Grid, TileLog, detect_in_tiles, overlap_in_pixels
 
-_OF_THIS_PROCESS = ("_runner", "_steps", "_process", "_takes_frames", "metadata", "inputs", "outputs", "provider")
-_RUNNERS: weakref.WeakSet[object] = weakref.WeakSet()
-_FAR = 4  # an image that is shrunk this many times gets a warning
-_TILES_ON_A_CPU = 4  # more at once only take more memory
+_SHRINK_WARNING_FACTOR = 4
+_MAX_TILE_BATCH_ON_CPU = 4  # more at once only take more memory
+# What `_open` sets up for one process, and a pickle leaves out.
+_PROCESS_ATTRIBUTES = ("runner", "_executor", "_process_id", "metadata", "inputs", "outputs", "provider")
 
-
-class _Unless(str):
-    """A default that tiles change."""
-
-
-_FLOAT = _Unless("float")
+_open_executors: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def _keep_forever() -> None:
-    """A forked child lacks its parent's threads, so closing a session would wait for them without end."""
-    for runner in _RUNNERS:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(runner))
+def _leak_parents_sessions() -> None:
+    """A forked child lacks its parent's threads, so closing one of its sessions would wait for them forever."""
+    for executor in _open_executors:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(executor))
 
 
-os.register_at_fork(after_in_child=_keep_forever)
+os.register_at_fork(after_in_child=_leak_parents_sessions)
 
 
 class Predictor:
@@ -59,24 +57,25 @@ class Predictor:
     With torch it also runs an AOTInductor package.
 
     Args:
-        masks: the form of a Mask R-CNN's masks. "float" is torchvision's, probabilities [N, 1, H, W]. "bool" is where
-            those reach the file's threshold, mostly a half. "rle" is the same as a list of COCO's run-length dicts, and
-            "polygons" as a list of COCO's lists of outlines. "labels" is one int32 [H, W] image that numbers the
-            detections from 1, where the higher score wins. "unpasted" is the probabilities within each box,
-            [N, 1, M, M].
+        masks: the form of a Mask R-CNN's masks. By default "float", or "rle" with tiles.
+            "float" is torchvision's: probabilities [N, 1, H, W].
+            "bool" is where those reach the file's threshold, which is usually 0.5.
+            "rle" is the same as a list of COCO's run-length dicts, and "polygons" as a list of COCO's polygons.
+            "labels" is one int32 [H, W] image that numbers the detections from 1, where the higher score wins.
+            "unpasted" is the probabilities within each box, [N, 1, M, M].
         provider: "cuda" or "cpu". It is an error if that one does not start. By default CUDA where it is installed.
-        score_thresh, nms_thresh: for a file that takes its thresholds as inputs. By default the model's own.
-        device: the GPU, as 1 or "cuda:1", or "cpu". By default the thread's current GPU. That stays as it was.
-        bgr: whether images have their channels in reverse, as OpenCV's do.
+        score_thresh, nms_thresh: for a file that takes its thresholds as inputs. By default the model's.
+        device: the GPU, as 1 or "cuda:1", or "cpu". By default the thread's current GPU, which stays as it was.
+        bgr: whether arrays have their channels in reverse, as OpenCV's do.
         on_device: on a GPU, leaves the results' arrays there, for `torch.from_dlpack` and its like.
         cuda_graphs: whether to replay a CUDA graph for a shape that recurs.
-        batch_size: the most images of a call that run at once, which bounds its memory.
+        batch_size: how many images of a call may run at once, which bounds its memory.
         threads: how many a call may use on the CPU. By default one for each core.
-        tile: detects in square tiles of this side, in the image's pixels, and merges them. `masks` then default to
-            "rle". By default the tile that the model was trained on, if any, and 0 for none.
+        tile: detects in square tiles of this side, in the image's pixels, and merges them. By default the tile that
+            the model was trained on, if any. 0 turns tiles off.
         overlap: of the tiles, in pixels or, below 1, as a share of their side.
-        bands: the image's bands that the model gets, from 1. By default the file's own.
-        value_range: the values of black and of white, such as (0, 4095). By default the file's own.
+        bands: the image's bands that the model gets, from 1. By default those that the file records.
+        value_range: the values of black and of white, such as (0, 4095). By default those that the file records.
 
     Attributes:
         class_names: by label, or None if the export was given none.
@@ -89,7 +88,7 @@ class Predictor:
         self,
         path: PathLike,
         *,
-        masks: str = _FLOAT,
+        masks: str | None = None,
         provider: str | None = None,
         score_thresh: float | None = None,
         nms_thresh: float | None = None,
@@ -104,116 +103,135 @@ class Predictor:
         bands: Sequence[int] | None = None,
         value_range: Sequence[float] | None = None,
     ) -> None:
-        options = {name: value for name, value in locals().items() if name != "self"}
-        self._options: dict[str, Any] = options | {"path": Path(path).absolute()}
-        self._process = os.getpid()
-        if min(batch_size, 1 if threads is None else threads) < 1:
-            raise ValueError("batch_size and threads must be at least 1")
-        if masks not in FORMS:
-            raise ValueError(f"masks must be one of {', '.join(FORMS)}, not {masks!r}")
-        if provider not in (None, *PROVIDERS):
-            raise ValueError(f"provider must be one of {', '.join(PROVIDERS)}, not {provider!r}")
-        provider, index = _place(provider, device)
-        self._mask_form, self._bgr, self._on_device = masks, bgr, on_device
-        path = Path(path)
-        if is_engine(path) and provider == "cpu":
-            raise ValueError(f"{path} is an engine, which runs only on a GPU. Use the ONNX file")
-        self._runner: Runner
-        if is_engine(path):
-            self._runner = EngineRunner(path, index, cuda_graphs)
-        elif path.suffix.lower() == ".pt2":
-            from .runners.aoti import AotiRunner
+        self._options = PredictorOptions(
+            path=Path(path).absolute(),
+            masks=masks,
+            provider=provider,
+            score_thresh=score_thresh,
+            nms_thresh=nms_thresh,
+            device=device,
+            bgr=bgr,
+            on_device=on_device,
+            cuda_graphs=cuda_graphs,
+            batch_size=batch_size,
+            threads=threads,
+            tile=tile,
+            overlap=overlap,
+            bands=bands,
+            value_range=value_range,
+        )
+        self._warned_of: set[str] = set()
+        self._open(Path(path))
+        self.class_names = self.metadata.class_names
 
-            self._runner = AotiRunner(path, provider, index)
-        else:
-            self._runner = OnnxRunner(path, provider, index, cuda_graphs, threads)
-        asked_for = {name: np.asarray(options[name]).tolist() for name in ("bands", "value_range")}
-        given: dict[str, Any] = {
-            name: value for name, value in (asked_for | {"tile": tile}).items() if value is not None
-        }
-        self.metadata: Metadata = dataclasses.replace(self._runner.metadata, **given)
-        self._said: set[str] = set()
-        if self.metadata.tile:
-            if on_device or not 16 <= self.metadata.tile <= MAX_SIDE:
-                raise ValueError(f"a tile needs a side of 16 to {MAX_SIDE:,}, and its results stay on the host")
-            Grid((1, 1), self.metadata.tile, overlap)  # which checks the overlap
-            self._mask_form = "rle" if isinstance(masks, _Unless) else masks
+    def _open(self, path: Path) -> None:
+        options = self._options
+        self._process_id = os.getpid()
+        self.runner = open_runner(path, options.for_runner())
+        self.metadata: Metadata = _with_options(self.runner.metadata, options)
+        self.inputs = list(self.runner.inputs)
+        self.outputs = list(self.runner.outputs)
+        self.provider = self.runner.provider
         if self.metadata.kind != "detector":
             raise ValueError(f"{path} holds a bare RoIHead, which takes features. Predictor needs a whole detector")
-        self._takes_frames = "frames" in self._runner.inputs
-        thresholds = {}
-        for name, asked in (("score_threshold", score_thresh), ("iou_threshold", nms_thresh)):
-            if asked is not None and name not in self._runner.inputs:
-                raise ValueError(f"the thresholds of {path} are built in. Export it again with --threshold-inputs")
-            if asked is not None and not 0 <= asked <= 1:
-                raise ValueError(f"a threshold must be within 0..1, not {asked}")
-            if name in self._runner.inputs:
-                thresholds[name] = np.array([getattr(self.metadata, name) if asked is None else asked], "float32")
-        self._steps: OnGpu | OnHost
-        if self._runner.gpu:
-            self._steps = OnGpu(cast(GpuRunner, self._runner), self._runner.gpu, thresholds)
+        for name in self.metadata.kinds.values():
+            kind_named(name)  # raises for a custom kind that this process lacks
+        if self.metadata.tile:
+            if options.on_device or not MIN_TILE_SIDE <= self.metadata.tile <= MAX_SIDE:
+                raise ValueError(
+                    f"a tile needs a side of {MIN_TILE_SIDE} to {MAX_SIDE:,}, and its results stay on the host"
+                )
+            overlap_in_pixels(options.overlap, self.metadata.tile)  # raises if it is too large
+        self._mask_form = options.masks or ("rle" if self.metadata.tile else "float")
+        self._takes_frames = "frames" in self.inputs
+        thresholds = self._threshold_inputs(path)
+        self._executor: OnGpu | OnHost
+        if self.runner.gpu:
+            self._executor = OnGpu(cast(GpuRunner, self.runner), self.runner.gpu, thresholds)
         else:
-            self._steps = OnHost(cast(HostRunner, self._runner), thresholds, threads)
-        self.class_names = self.metadata.class_names
-        self.inputs, self.outputs = list(self._runner.inputs), list(self._runner.outputs)
-        self.provider = self._runner.provider
-        _RUNNERS.add(self._steps)
+            self._executor = OnHost(cast(HostRunner, self.runner), thresholds, options.threads)
+        _open_executors.add(self._executor)
         logging.getLogger("roihead").info("%s runs on the provider %s", path, self.provider)
+
+    def _threshold_inputs(self, path: Path) -> dict[str, NDArray[Any]]:
+        requested = {"score_threshold": self._options.score_thresh, "iou_threshold": self._options.nms_thresh}
+        inputs = {}
+        for name, threshold in requested.items():
+            if name in self.inputs:
+                inputs[name] = np.array([getattr(self.metadata, name) if threshold is None else threshold], "float32")
+            elif threshold is not None:
+                raise ValueError(f"the thresholds of {path} are built in. Export it again with --threshold-inputs")
+        return inputs
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds no runtime. It has the path and the options, and opens the file again."""
-        return {name: value for name, value in vars(self).items() if name not in _OF_THIS_PROCESS}
+        return {name: value for name, value in vars(self).items() if name not in _PROCESS_ATTRIBUTES}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Predictor.__init__(self, **state["_options"])
         vars(self).update(state)
+        self._open(self._options.path)
 
     def __copy__(self) -> "Predictor":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        """A shallow copy shares the runtime."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
 
-    def _follow_fork(self) -> None:
-        if self._process != os.getpid():
+    def _reopen_after_fork(self) -> None:
+        if self._process_id != os.getpid():
             if self.provider != "cpu":
                 raise RuntimeError("CUDA does not work after a fork. Start the processes with the method 'spawn'")
-            self.__setstate__(self.__getstate__())
+            self._open(self._options.path)
 
-    def __call__(self, images: Sequence[Any], proposals: Sequence[Any] | None = None) -> list[Found]:
-        """Detects in a list of images of any sizes: CHW float in 0..1, or HWC uint8 or uint16, or grey, or paths.
+    @overload
+    def __call__(self, images: PathLike | Image.Image | ImageSource, proposals: Any = None) -> Detections: ...
 
-        On a GPU, an image may be any array with DLPack that lies there.
-        They run as one batch, as in torchvision, up to `batch_size` and what the file allows. Frames of one batch
-        share a size. A model with no RPN needs each image's `proposals`, [R, 4] in its own pixels.
+    @overload
+    def __call__(self, images: Sequence[Any], proposals: Sequence[Any] | None = None) -> list[Detections]: ...
+
+    @overload
+    def __call__(self, images: Any, proposals: Any = None) -> Any: ...
+
+    def __call__(self, images: Any, proposals: Any = None) -> Any:
+        """Detects in one image, or in a list of images of any sizes.
+
+        A list runs as one batch, as in torchvision, up to `batch_size` and what the file allows.
+
+        Args:
+            images: each is a path, a PIL image, or an array: CHW float in 0..1, HWC uint8 or uint16, or grey. On a
+                GPU, it may be any array with DLPack that lies there.
+            proposals: for a model with no RPN, [R, 4] boxes for each image, in its own pixels.
 
         Returns:
-            For each image `boxes` [N, 4] in its own pixels, `labels` [N] and `scores` [N], by falling score.
-            An oriented model's are [N, 5], as in `roihead.rotated`.
-            Where the model has them, also `masks`, `keypoints` [N, K, 3] with `keypoints_scores` [N, K], and the
-            outputs of its own branches.
+            A `Detections` for one image, and a list of them for a list. Each has `boxes` [N, 4] in the image's own
+            pixels, `labels` [N] and `scores` [N], by falling score. An oriented model's boxes are [N, 5], as in
+            `roihead.rotated`. Where the model has them, there are also `masks`, `keypoints` [N, K, 3] with
+            `keypoints_scores` [N, K], and the outputs of custom branches.
         """
-        if len(getattr(images, "shape", ())) == 3:
-            raise ValueError("Predictor takes a list of images. Put a single image in a list")
-        if isinstance(images, str | os.PathLike):
-            raise ValueError("Predictor takes a list of images. Put a single path in a list")
+        if is_single_image(images):
+            return self._detect_list([images], None if proposals is None else [proposals])[0]
+        return self._detect_list(images, proposals)
+
+    def _detect_list(self, images: Sequence[Any], proposals: Sequence[Any] | None) -> list[Detections]:
         if proposals is not None and (
             "proposals" not in self.inputs or len(proposals) != len(images) or self.metadata.tile
         ):
             raise ValueError("proposals are for a model with no RPN, one array for each image, and without tiles")
-        self._follow_fork()
+        self._reopen_after_fork()
         if self.metadata.tile:
-            return [self._in_tiles(image, index) for index, image in enumerate(images)]
-        frames = (self._frame(image, index) for index, image in enumerate(images))
-        runs = itertools.groupby(frames, lambda frame: self._takes_frames and frame.shape)
-        step = min(max(self._options["batch_size"], self._runner.min_shape[0]), self._runner.max_shape[0])
-        detections: list[Found] = []
-        for _, run in runs:
-            while batch := list(itertools.islice(run, step)):
-                own = None if proposals is None else proposals[len(detections) : len(detections) + len(batch)]
-                detections += self._detect(batch) if own is None else self._run(batch, self._mask_form, own)
-        return detections
+            return [self.detect_tiled(image, index) for index, image in enumerate(images)]
+        frames = (self._to_frame(image, index) for index, image in enumerate(images))
+        batch_size = self._within_batch_limits(self._options.batch_size)
+        results: list[Detections] = []
+        # A file that resizes frames itself takes only one size in a batch.
+        for _, group in itertools.groupby(frames, key=lambda frame: frame.shape if self._takes_frames else None):
+            while batch := list(itertools.islice(group, batch_size)):
+                start = len(results)
+                batch_proposals = None if proposals is None else proposals[start : start + len(batch)]
+                results += self._run_batch(batch, self._mask_form, batch_proposals)
+        return results
 
-    def stream(self, frames: Iterable[Any], batch_size: int = 4) -> Iterator[Found]:
+    def stream(self, frames: Iterable[Any], batch_size: int = 4) -> Iterator[Detections]:
         """Yields each frame's detections in order, and reads the next batch while one runs.
 
         Only neighbours of one size share a batch, so a frame gets what it would alone. The source may reuse a buffer in
@@ -222,162 +240,132 @@ class Predictor:
         """
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
-        self._follow_fork()
+        self._reopen_after_fork()
         if self.metadata.tile:
-            return (self._in_tiles(image, index) for index, image in enumerate(frames))
-        return self._stream(iter(frames), min(batch_size, self._runner.max_shape[0]))
+            return (self.detect_tiled(image, index) for index, image in enumerate(frames))
+        copies = (self._executor.retain(self._to_frame(image, index)) for index, image in enumerate(frames))
+        batch_size = min(batch_size, self.runner.max_shape[0])
+        return stream_batches(copies, batch_size, lambda batch: self._run_batch(batch, self._mask_form))
 
-    def _stream(self, frames: Iterator[Any], step: int) -> Iterator[Found]:
-        with ThreadPoolExecutor(1, "roihead") as worker:
-            running: Future[list[Found]] | None = None
-            for batch in self._batches(frames, step):
-                earlier, running = running, None if isinstance(batch, Exception) else worker.submit(self._detect, batch)
-                yield from earlier.result() if earlier else ()
-                if isinstance(batch, Exception):
-                    raise batch
-            yield from running.result() if running else ()
-
-    def _batches(self, frames: Iterator[Any], step: int) -> Iterator[list[Array] | Exception]:
-        """An error is the last item."""
-        batch: list[Array] = []
-        failure = None
-        try:
-            for index, image in enumerate(frames):
-                frame = self._steps.keep(self._frame(image, index))
-                if batch and frame.shape != batch[0].shape:
-                    yield batch
-                    batch = []
-                batch.append(frame)
-                if len(batch) == step:
-                    yield batch
-                    batch = []
-        except Exception as error:
-            failure = error
-        yield from filter(None, (batch, failure))
-
-    def _frame(self, image: Any, index: int) -> Array:
-        if (gpu := gpu_of(image)) is not None:
-            image = self._steps.borrow(image, gpu, index)
-        elif isinstance(image, str | os.PathLike):
-            image = as_image(read_pixels(Path(image), self.metadata.pixel_format)[:, :, :: -1 if self._bgr else 1])
-        frame = as_frame(image, self.metadata.pixel_format, index)
-        return as_bytes(frame, self._bgr, index) if self._takes_frames else frame
-
-    def _in_tiles(
-        self,
-        image: Any,
-        index: int = 0,
-        done: MutableMapping[int, Found] | None = None,
-        progress: Callable[[range], Iterable[int]] = iter,
-    ) -> Found:
+    def detect_tiled(self, image: Any, index: int = 0, log: TileLog | None = None) -> Detections:
+        """Detects in the tiles of one image. `index` numbers it in messages, and `log` lets a long job resume."""
         if gpu_of(image) is not None:
             raise ValueError(f"image {index} is on a GPU, but tiles are cut in the host's memory")
-        metadata, options = self.metadata, self._options
-        order = -1 if self._bgr and isinstance(image, str | os.PathLike) else 1  # a file is RGB, but will be reversed
-        if isinstance(image, str | os.PathLike):
-            image = open_image(Path(image), metadata.pixel_format)
-            image = image if isinstance(image, Raster) else as_image(image)
-        image = image if isinstance(image, Raster) else Windows(image, metadata.pixel_format, index)
-        step = min(options["batch_size"], _TILES_ON_A_CPU) if self.provider == "cpu" else options["batch_size"]
-        step = min(max(step, self._runner.min_shape[0]), self._runner.max_shape[0])
+        is_array = not isinstance(image, str | os.PathLike | ImageSource)
+        source = image_of_array(image, self.metadata.pixel_format, index) if is_array else self._open_image(image)
 
-        def detect(tiles: list[Any]) -> list[Found]:
-            return self._run([self._frame(as_image(tile[:, :, ::order]), index) for tile in tiles], "unpasted")
+        def detect(tiles: list[Pixels]) -> list[Detections]:
+            frames = [self._frame_of_pixels(tile, index, is_bgr=is_array and self._options.bgr) for tile in tiles]
+            return self._run_batch(frames, "unpasted")
 
-        grid = Grid(image.shape, metadata.tile or 0, options["overlap"])
-        found = detect_in_tiles(image, grid, detect, metadata.kinds, step, done, progress)
-        return finished(
-            found, grid.size, metadata.kinds, metadata.paste == "aligned", self._mask_form, metadata.mask_threshold
+        batch_size = self._options.batch_size
+        if self.provider == "cpu":
+            batch_size = min(batch_size, _MAX_TILE_BATCH_ON_CPU)
+        grid = Grid(source.size, self.metadata.tile or 0, self._options.overlap)
+        return detect_in_tiles(
+            source, grid, detect, self.metadata, self._mask_form, self._within_batch_limits(batch_size), log
         )
 
-    def _detect(self, frames: list[Array]) -> list[Found]:
-        return self._run(frames, self._mask_form)
+    def _within_batch_limits(self, batch_size: int) -> int:
+        return min(max(batch_size, self.runner.min_shape[0]), self.runner.max_shape[0])
 
-    def _run(self, frames: list[Array], form: str, proposals: Sequence[Any] | None = None) -> list[Found]:
-        batch = Batch.plan(frames, self.metadata, self._runner.min_shape, self._takes_frames, self._bgr)
+    def _open_image(self, image: PathLike | ImageSource) -> ImageSource:
+        if isinstance(image, ImageSource):
+            return image
+        return open_image(image, self.metadata.pixel_format, windowed=bool(self.metadata.tile))
+
+    def _to_frame(self, image: Any, index: int) -> Array:
+        """Returns any kind of image as [H, W, C], in the channel order of `bgr`, or as the file's frames."""
+        if isinstance(image, str | os.PathLike | ImageSource):
+            return self._frame_of_pixels(self._open_image(image).read(), index, is_bgr=False)
+        gpu = gpu_of(image)
+        if gpu is not None:
+            image = self._executor.borrow(image, gpu, index)
+        frame = frame_of_array(image, self.metadata.pixel_format, index)
+        return to_rgb_bytes(frame, self._options.bgr, index) if self._takes_frames else frame
+
+    def _frame_of_pixels(self, pixels: Pixels, index: int, is_bgr: bool) -> Array:
+        if self._takes_frames:
+            return to_rgb_bytes(pixels, is_bgr, index)
+        return pixels if is_bgr == self._options.bgr else pixels[:, :, ::-1]
+
+    def _run_batch(self, frames: list[Array], mask_form: str, proposals: Any = None) -> list[Detections]:
+        metadata = self.metadata
+        batch = Batch.plan(frames, metadata, self.runner.min_shape, self._takes_frames, self._options.bgr)
         if "proposals" in self.inputs:
             if proposals is None:
                 raise ValueError("this model has no RPN, so call its Predictor with the images and their proposals")
-            batch = batch.with_proposals(proposals, self.metadata.max_proposals or 0)
-        self._check_size(batch.shape)
-        outputs = self._steps.run(batch)
-        counts, originals = outputs.pop("count"), [frame.shape[:2] for frame in frames]
-        kinds = {name: kind for name, kind in self.metadata.kinds.items() if name in outputs}
-        self._warn_of_limits(counts[: len(frames)].tolist(), originals)
-        aligned, results = self.metadata.paste == "aligned", []
-        gpu_pastes = isinstance(self._steps, OnGpu) and form in PASTED
-        for row, (size, original) in enumerate(zip(batch.sizes, originals, strict=True)):
-            found = _in_own_pixels(
-                {name: value[row, : counts[row]] for name, value in outputs.items()}, kinds, size, original
-            )
-            for name in (
-                name for name, kind in kinds.items() if kind == "masks" and not (gpu_pastes and name == "masks")
-            ):
-                found[name] = finish_masks(
-                    found[name], found["boxes"], original, aligned, form, self.metadata.mask_threshold
-                )
-            results.append(found)
-        if isinstance(self._steps, OnGpu):
-            self._steps.deliver(results, originals, form, aligned, self._on_device)
+            batch = batch.with_proposals(proposals, metadata.max_proposals or 0)
+        self._check_input_size(batch.shape)
+        outputs = self._executor.run(batch)
+
+        image_sizes = [(frame.shape[0], frame.shape[1]) for frame in frames]
+        aligned = metadata.paste == "aligned"
+        gpu_pastes = isinstance(self._executor, OnGpu) and mask_form in PASTED
+        results = []
+        for index, image_size in enumerate(image_sizes):
+            detections = detections_of_image(outputs, index, metadata, batch.sizes[index], image_size)
+            self._warn_of_limits(len(detections), image_size)
+            for name in detections.mask_columns:
+                masks = detections[name][:, 0]
+                if not (gpu_pastes and name == "masks"):
+                    masks = finish_masks(
+                        masks, detections.boxes, image_size, aligned, mask_form, metadata.mask_threshold
+                    )
+                detections[name] = masks
+            detections.mask_form = mask_form
+            detections.class_names = self.class_names
+            results.append(detections)
+        if isinstance(self._executor, OnGpu):
+            self._executor.deliver(cast(Any, results), image_sizes, mask_form, aligned, self._options.on_device)
         return results
 
-    def _warn_of_limits(self, counts: Sequence[int], sizes: Sequence[Sequence[int]]) -> None:
-        """Once of each."""
-        rule, most, what = (
-            self.metadata.resize,
-            self.metadata.max_detections,
-            "a tile" if self.metadata.tile else "an image",
-        )
-        assert rule is not None
-        notes, cure = {}, "smaller tiles" if self.metadata.tile else "tiles, with --tile or tile="
-        if most and max(counts) >= most:
-            notes["full"] = (
-                f"{what} fills the limit of {most:,} detections. Export with more --detections, or use {cure}"
+    def _warn_of_limits(self, count: int, image_size: tuple[int, int]) -> None:
+        """Warns once when an image fills the detection limit, and once when an image is shrunk a lot."""
+        metadata = self.metadata
+        assert metadata.resize is not None
+        subject = "a tile" if metadata.tile else "an image"
+        remedy = "smaller tiles" if metadata.tile else "tiles, with --tile or tile="
+        limit = metadata.max_detections
+        if limit and count >= limit:
+            self._warn_once(
+                "detections",
+                f"{subject} fills the limit of {limit:,} detections. Export with more --detections, or use {remedy}",
             )
-        for height, width in sizes:
-            if max(height, width) >= _FAR * max(size := rule.size_for(height, width)):
-                notes["far"] = (
-                    f"{what} of {height}x{width} is shrunk to {size[0]}x{size[1]}. For small objects, use {cure}"
-                )
-        for name in notes.keys() - self._said:
-            self._said.add(name)
-            warnings.warn(notes[name], stacklevel=2)
-
-    def _check_size(self, shape: tuple[int, ...]) -> None:
-        what, axes = ("the frame", slice(1, 3)) if self._takes_frames else ("the resized image", slice(2, 4))
-        least, size, most = self._runner.min_shape[axes], shape[axes], self._runner.max_shape[axes]
-        if not all(low <= side <= high for low, side, high in zip(least, size, most, strict=True)):
-            taken = " to ".join(dict.fromkeys(f"{height}x{width}" for height, width in (least, most)))
-            raise ValueError(
-                f"{what} is {size[0]}x{size[1]}, but the model takes {taken}. {self._runner.how_to_resize}"
+        height, width = image_size
+        new_height, new_width = metadata.resize.size_for(height, width)
+        if max(height, width) >= _SHRINK_WARNING_FACTOR * max(new_height, new_width):
+            self._warn_once(
+                "shrinking",
+                f"{subject} of {height}x{width} is shrunk to {new_height}x{new_width}. For small objects, use {remedy}",
             )
 
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            warnings.warn(message, stacklevel=2)
 
-def _place(provider: str | None, device: int | str | None) -> tuple[str | None, int | None]:
-    """The provider and the GPU's index."""
-    if device is None:
-        return provider, None
-    if not (match := re.fullmatch(r"(cpu)|cuda|(?:cuda:)?([0-9]+)", str(device))):
-        raise ValueError(f"device must be a GPU's number, such as 1 or 'cuda:1', or 'cpu', not {device!r}")
-    implied = match[1] or "cuda"
-    if provider not in (None, implied):
-        raise ValueError(f"the device {device!r} contradicts the provider {provider!r}")
-    return implied, int(match[2]) if match[2] else None
+    def _check_input_size(self, shape: tuple[int, ...]) -> None:
+        axes = slice(1, 3) if self._takes_frames else slice(2, 4)
+        height, width = shape[axes]
+        min_height, min_width = self.runner.min_shape[axes]
+        max_height, max_width = self.runner.max_shape[axes]
+        if min_height <= height <= max_height and min_width <= width <= max_width:
+            return
+        subject = "the frame" if self._takes_frames else "the resized image"
+        allowed = f"{min_height}x{min_width}"
+        if (max_height, max_width) != (min_height, min_width):
+            allowed += f" to {max_height}x{max_width}"
+        raise ValueError(f"{subject} is {height}x{width}, but the model takes {allowed}. {self.runner.how_to_resize}")
 
 
-def _in_own_pixels(found: Found, kinds: dict[str, str], size: Size, original: tuple[int, ...]) -> Found:
-    """One image's detections in its own pixels, and in torchvision's form."""
-    y, x = np.divide(original, size)
-    result = {"boxes": found.pop("boxes"), "labels": found.pop("labels").astype(np.int64), **found}
-    for name in (name for name, kind in kinds.items() if kind != "masks"):
-        ratios = [x, y, x, y] if kinds[name] == "boxes" else [x, y] + [1] * (result[name].shape[-1] - 2)
-        result[name] = (
-            rotated.scaled(result[name], x, y)
-            if kinds[name] == "oriented"
-            else result[name] * np.array(ratios, np.float32)
-        )
-    if "keypoints" in found:
-        points, scores = np.split(result["keypoints"], [2], axis=2)
-        result["keypoints"] = np.concatenate([points, np.ones_like(scores)], axis=2)
-        result["keypoints_scores"] = scores[:, :, 0]
-    return result
+def _with_options(metadata: Metadata, options: PredictorOptions) -> Metadata:
+    """Replaces the file's tile, bands and range by any that the user gave."""
+    changes: dict[str, Any] = {}
+    if options.tile is not None:
+        changes["tile"] = options.tile
+    if options.bands is not None:
+        changes["bands"] = np.asarray(options.bands).tolist()
+    if options.value_range is not None:
+        changes["value_range"] = np.asarray(options.value_range).tolist()
+    return dataclasses.replace(metadata, **changes)

@@ -12,10 +12,12 @@ from ..detector import Detector, head_of
 from ..head import RoIHead
 from ..structures.metadata import Metadata, Size, as_size
 
+_HEAD_SETTINGS = ("score_thresh", "nms_thresh", "detections_per_img")
+
 
 @dataclass(frozen=True)
 class Overrides:
-    """None keeps the model's own."""
+    """Settings to change. None leaves one as the model has it."""
 
     min_size: int | None = None
     max_size: int | None = None
@@ -28,37 +30,51 @@ class Overrides:
     value_range: list[float] | None = None
 
     @classmethod
-    def of(cls, metadata: Metadata) -> "Overrides":
-        """Those of an exported detector."""
-        rule = metadata.resize
-        assert rule is not None
-        thresholds = metadata.score_threshold, metadata.iou_threshold
-        limits = cls(rule.min_size, rule.max_size, *thresholds, metadata.max_detections, as_size(rule.canvas))
-        told: dict[str, Any] = {"bands": metadata.bands, "value_range": metadata.value_range}
-        return dataclasses.replace(limits, proposals=metadata.max_proposals, **told)
+    def from_metadata(cls, metadata: Metadata) -> "Overrides":
+        """Returns the settings of an exported detector."""
+        assert metadata.resize is not None
+        return cls(
+            min_size=metadata.resize.min_size,
+            max_size=metadata.resize.max_size,
+            score_thresh=metadata.score_threshold,
+            nms_thresh=metadata.iou_threshold,
+            detections_per_img=metadata.max_detections,
+            canvas=as_size(metadata.resize.canvas),
+            proposals=metadata.max_proposals,
+            bands=metadata.bands,
+            value_range=metadata.value_range,
+        )
 
-    def changes(self, other: "Overrides") -> dict[str, object]:
-        """The limits set here that differ from `other`'s."""
-        return {
-            name: value for name, value in dataclasses.asdict(self).items() if value not in (None, getattr(other, name))
-        }
+    def differences_from(self, other: "Overrides") -> dict[str, Any]:
+        """Returns the settings that are given here and that `other` has differently."""
+        settings = dataclasses.asdict(self)
+        return {name: value for name, value in settings.items() if value not in (None, getattr(other, name))}
 
     def apply(self, model: nn.Module) -> Detector | RoIHead:
-        """Returns the model as one of ours, with these limits. One that is ours already is changed in place."""
-        own = model if isinstance(model, Detector | RoIHead) else convert(model)
-        for name, value in self.changes(Overrides()).items():
-            if name in ("score_thresh", "nms_thresh", "detections_per_img"):
-                setattr(head_of(own), name, value)
-            elif isinstance(own, RoIHead) or (own.transform.fixed_size and name in ("min_size", "max_size")):
-                raise ValueError(
-                    f"this model has no {'RPN' if name == 'proposals' else 'resize rule'}, so its {name} cannot be set"
-                )
-            elif name == "proposals":
-                assert isinstance(value, int)
-                own.rpn.max_proposals = own.rpn.max_proposals[0], value
-                own.rpn.top_per_level = own.rpn.top_per_level[0], max(own.rpn.top_per_level[1], value)
+        """Returns the model as one of ours, with these settings. One that is ours already is changed in place."""
+        converted = model if isinstance(model, Detector | RoIHead) else convert(model)
+        for name, value in self.differences_from(Overrides()).items():
+            if name in _HEAD_SETTINGS:
+                setattr(head_of(converted), name, value)
+            elif isinstance(converted, Detector):
+                _set_on_detector(converted, name, value)
             else:
-                setattr(own.transform, name, [value] if name == "min_size" else value)
-        if self.min_size and isinstance(own, Detector) and self.min_size > own.transform.max_size:
-            warnings.warn(f"the max_size, {own.transform.max_size}, keeps images below the min_size", stacklevel=2)
-        return own
+                missing = "RPN" if name == "proposals" else "resize rule"
+                raise ValueError(f"this model has no {missing}, so its {name} cannot be set")
+        if self.min_size and isinstance(converted, Detector) and self.min_size > converted.transform.max_size:
+            max_size = converted.transform.max_size
+            warnings.warn(f"the max_size, {max_size}, keeps images below the min_size", stacklevel=2)
+        return converted
+
+
+def _set_on_detector(model: Detector, name: str, value: Any) -> None:
+    if name in ("min_size", "max_size") and model.transform.fixed_size:
+        raise ValueError(f"this model has no resize rule, so its {name} cannot be set")
+    if name == "proposals":  # the RPN's limits are pairs, for training and for inference
+        rpn = model.rpn
+        rpn.max_proposals = rpn.max_proposals[0], value
+        rpn.top_per_level = rpn.top_per_level[0], max(rpn.top_per_level[1], value)
+    elif name == "min_size":
+        model.transform.min_size = [value]
+    else:
+        setattr(model.transform, name, value)

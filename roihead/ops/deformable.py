@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from ._regions import BroadcastingList2, pair, split_boxes
 from .pooling import roi_align
+from .single_map import BroadcastingList2, pair, split_boxes
 
 # torch.fx cannot trace through the branches of these functions, so it records each call as one node.
 torch.fx.wrap("deform_conv2d")

@@ -7,7 +7,7 @@ Reference implementation: reference/frames.py.
 import torch
 from torch import Tensor
 
-from .._resize import code_of
+from .._resize import option_code
 from . import _library  # noqa: F401
 
 
@@ -49,13 +49,13 @@ def resize_frames(
         frames,
         min_size,
         max_size,
-        code_of(rounding, "rounding"),
+        option_code(rounding, "rounding"),
         height,
         width,
         size_multiple,
         min_padded_side,
         min_padded_side,
-        code_of(filter, "filter"),
+        option_code(filter, "filter"),
         bgr,
         white,
     )

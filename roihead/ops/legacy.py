@@ -10,7 +10,7 @@ Reference implementation: reference/sampling.py.
 import torch
 from torch import Tensor
 
-from ._regions import MapPooler, split_boxes
+from .single_map import MapPooler, split_boxes
 
 # torch.fx cannot trace through this function's branches, so it records each call as one node.
 torch.fx.wrap("split_boxes")

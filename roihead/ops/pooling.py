@@ -11,8 +11,8 @@ Reference implementations: reference/roi_align.py and reference/sampling.py.
 import torch
 from torch import Tensor
 
-from ._regions import BroadcastingList2, MapPooler, pair, split_boxes
 from .pyramid import pyramid_roi_align
+from .single_map import BroadcastingList2, MapPooler, pair, split_boxes
 
 # torch.fx cannot trace through the branches of these functions, so it records each call as one node.
 torch.fx.wrap("roi_align")

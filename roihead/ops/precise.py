@@ -7,7 +7,7 @@ Reference implementation: reference/sampling.py.
 import torch
 from torch import Tensor
 
-from ._regions import BroadcastingList2, MapPooler, pair, split_boxes
+from .single_map import BroadcastingList2, MapPooler, pair, split_boxes
 
 # torch.fx cannot trace through this function's branches, so it records each call as one node.
 torch.fx.wrap("prroi_pool")

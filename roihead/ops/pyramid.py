@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ._regions import concatenate_boxes
 from .presets import TORCHVISION, Preset
+from .single_map import concatenate_boxes
 
 # An octave is the log2 of a stride.
 _OCTAVES = range(-8, 33)

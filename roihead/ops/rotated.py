@@ -10,7 +10,7 @@ Reference implementations: reference/sampling.py, reference/rotated.py and refer
 import torch
 from torch import Tensor
 
-from ._regions import BroadcastingList2, pair, split_boxes
+from .single_map import BroadcastingList2, pair, split_boxes
 from .suppression import drop_padding
 
 

@@ -67,7 +67,7 @@ class DeviceArray:
     await_on: Callable[[int], None] | None = dataclasses.field(default=None, repr=False)
 
     @classmethod
-    def of(cls, array: Any, stream: int) -> "DeviceArray":
+    def from_dlpack(cls, array: Any, stream: int) -> "DeviceArray":
         """Wraps another library's array without a copy. Its values are then ready for work on `stream`."""
         # The capsule is never marked as consumed, so it releases the array when it is collected.
         capsule = array.__dlpack__(stream=stream)
@@ -133,7 +133,7 @@ def _dtype_name(dtype: object) -> str:
     return str(dtype)
 
 
-def view(array: Array, batched: bool = False) -> Tensor:
+def kernel_view(array: Array, batched: bool = False) -> Tensor:
     """Describes an array to a kernel. With `batched`, it is described as a batch of one."""
     if isinstance(array, DeviceArray):
         address = array.address

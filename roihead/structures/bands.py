@@ -8,53 +8,79 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-WHITE = {"uint8": 255, "uint16": 65535}
-_LUMA = np.array([19595, 38470, 7471], np.uint32)  # Pillow's, over 65536
+WHITE = {"uint8": 255, "uint16": 65535}  # by dtype
+_LUMA_WEIGHTS = np.array([19595, 38470, 7471], np.uint32)  # Pillow's for red, green and blue
+_LUMA_SCALE = 65536  # their sum
 
 
 @dataclass(frozen=True)
 class Bands:
-    channels: int = 3  # the model's
-    chosen: Sequence[int] | None = None  # for each channel a band, from 1. By default grey or RGB
-    value_range: Sequence[float] | None = None  # by default all that the pixels' type holds
+    """How the values that an image stores become a model's pixels.
+
+    Attributes:
+        channels: how many the model takes.
+        indices: the band for each channel, counted from 1, or one band for all. By default grey or RGB.
+        value_range: the values of black and white. By default the whole range of the image's dtype.
+    """
+
+    channels: int = 3
+    indices: Sequence[int] | None = None
+    value_range: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
-        if self.chosen is not None and (len(self.chosen) not in (1, self.channels) or min(self.chosen) < 1):
-            raise ValueError(f"the model takes {self.channels} bands, which count from 1, but got {list(self.chosen)}")
+        if self.indices is not None and (len(self.indices) not in (1, self.channels) or min(self.indices) < 1):
+            raise ValueError(f"the model takes {self.channels} bands, which count from 1, but got {list(self.indices)}")
         if self.value_range is not None:
             black, white = self.value_range
             if not 0 < white - black < math.inf:
                 raise ValueError(f"a range needs a finite black below its white, but is {black:g} to {white:g}")
 
     @property
-    def is_plain(self) -> bool:
-        return self.chosen is None and self.value_range is None
+    def is_default(self) -> bool:
+        return self.indices is None and self.value_range is None
 
-    def select(self, samples: NDArray[Any]) -> NDArray[Any]:
-        """From [H, W, any] to [H, W, channels]."""
-        if self.chosen is not None:
-            if max(self.chosen) > samples.shape[2]:
-                raise ValueError(f"the model takes band {max(self.chosen)}, but the image has {samples.shape[2]}")
-            return samples[:, :, np.resize(self.chosen, self.channels) - 1]
-        if samples.shape[2] > max(4, self.channels):
-            raise ValueError(f"it has {samples.shape[2]} bands. Choose {self.channels} with --bands")
-        if samples.shape[2] < 3:
-            return np.repeat(samples[:, :, :1], self.channels, 2)
+    def to_pixels(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Returns [H, W, channels]: in the same dtype under the default, and otherwise as floats in 0..1."""
+        return self.select(values) if self.is_default else self.normalise(values)
+
+    def select(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Takes the model's channels from [H, W, any number of bands]."""
+        count = values.shape[2]
+        if self.indices is not None:
+            if max(self.indices) > count:
+                raise ValueError(f"the model takes band {max(self.indices)}, but the image has {count}")
+            return values[:, :, np.resize(self.indices, self.channels) - 1]
+        if count > max(4, self.channels):  # more than RGBA
+            raise ValueError(f"it has {count} bands. Choose {self.channels} with --bands")
+        if count < 3:  # grey, perhaps with alpha
+            return np.repeat(values[:, :, :1], self.channels, 2)
         if self.channels > 1:
-            return np.ascontiguousarray(samples[:, :, : self.channels])
-        luma = samples[:, :, :3] @ _LUMA
-        grey: NDArray[Any] = luma + 0x8000 >> 16 if luma.dtype.kind in "iu" else luma / 65536
-        return grey.astype(samples.dtype)[:, :, None]
+            return np.ascontiguousarray(values[:, :, : self.channels])
+        return _to_grey(values[:, :, :3])
 
-    def apply(self, samples: NDArray[Any]) -> NDArray[np.float32]:
-        """Selects, and scales to 0..1. An 8-bit image keeps its own range where ours is for deeper ones or floats."""
-        black, white = self.value_range or (0, WHITE.get(samples.dtype.name, 1 if samples.dtype.kind == "f" else 65535))
-        if samples.dtype == np.uint8 and not 2 < white <= 255:
-            black, white = 0, 255
-        scaled: NDArray[np.float32] = np.subtract(self.select(samples), black, dtype=np.float32) / np.float32(
-            white - black
-        )
-        return np.nan_to_num(scaled.clip(0, 1, scaled), copy=False)
+    def normalise(self, values: NDArray[Any]) -> NDArray[np.float32]:
+        """Selects the channels, and scales them to 0..1."""
+        black, white = self._range_for(values.dtype)
+        scaled: NDArray[np.float32] = np.subtract(self.select(values), black, dtype=np.float32)
+        scaled /= np.float32(white - black)
+        return np.nan_to_num(scaled.clip(0, 1, out=scaled), copy=False)
+
+    def _range_for(self, dtype: np.dtype[Any]) -> tuple[float, float]:
+        if self.value_range is None:
+            return 0, WHITE.get(dtype.name, 1 if dtype.kind == "f" else 65535)
+        black, white = self.value_range
+        is_for_floats_or_more_bits = white <= 2 or white > 255
+        if dtype == np.uint8 and is_for_floats_or_more_bits:
+            return 0, 255
+        return black, white
 
 
-AS_STORED = Bands(1, [1], (0, 1))  # makes `read_samples` give every band with the file's own values
+def _to_grey(rgb: NDArray[Any]) -> NDArray[Any]:
+    luma = rgb @ _LUMA_WEIGHTS
+    is_integer = luma.dtype.kind in "iu"
+    grey: NDArray[Any] = (luma + _LUMA_SCALE // 2) // _LUMA_SCALE if is_integer else luma / _LUMA_SCALE
+    return grey.astype(rgb.dtype)[:, :, None]
+
+
+# With a band and a range given, a reader neither drops bands nor rescales. So this asks for a file's values unchanged.
+AS_STORED = Bands(1, [1], (0, 1))

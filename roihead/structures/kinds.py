@@ -111,14 +111,20 @@ class Boxes(Kind):
         """Returns [..., 4, 2]: x and y of each corner, clockwise from the top left."""
         return values[..., [0, 1, 2, 1, 2, 3, 0, 3]].reshape(*values.shape[:-1], 4, 2)
 
-    def upright(self, values: NDArray[Any]) -> NDArray[Any]:
+    def to_upright(self, values: NDArray[Any]) -> NDArray[Any]:
         """Returns [..., 4]: the upright box around each."""
         return values
 
-    def oriented(self, values: NDArray[Any]) -> NDArray[Any]:
+    def to_oriented(self, values: NDArray[Any]) -> NDArray[Any]:
         """Returns [..., 5]: each as an oriented box."""
-        low, high = values[..., :2].astype(float), values[..., 2:].astype(float)
-        return np.concatenate([(low + high) / 2, high - low, np.zeros_like(low[..., :1])], -1)
+        xywh = self.to_xywh(values)
+        sides = xywh[..., 2:]
+        return np.concatenate([xywh[..., :2] + sides / 2, sides, np.zeros_like(sides[..., :1])], -1)
+
+    def to_xywh(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Returns [..., 4]: the upright box around each as COCO writes it, with x, y, width and height."""
+        boxes = self.to_upright(values).astype(float)
+        return np.concatenate([boxes[..., :2], boxes[..., 2:] - boxes[..., :2]], -1)
 
 
 class OrientedBoxes(Boxes):
@@ -153,10 +159,10 @@ class OrientedBoxes(Boxes):
     def corners(self, values: NDArray[Any]) -> NDArray[Any]:
         return rotated.to_corners(values)
 
-    def upright(self, values: NDArray[Any]) -> NDArray[Any]:
+    def to_upright(self, values: NDArray[Any]) -> NDArray[Any]:
         return rotated.enclosing_boxes(values)
 
-    def oriented(self, values: NDArray[Any]) -> NDArray[Any]:
+    def to_oriented(self, values: NDArray[Any]) -> NDArray[Any]:
         return values.astype(float)
 
 

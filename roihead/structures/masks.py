@@ -1,4 +1,4 @@
-"""Masks as the part of their image that holds them, so that a mask costs no more than its box."""
+"""A mask cropped to its box, so that it costs no more than that, and its forms as run lengths and polygons."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,100 +6,145 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-LONGEST_RUN = 2**31 - 1  # pycocotools counts in 32 bits
+Rle = dict[str, Any]  # COCO's run-length encoding, with `size` and `counts`
+MAX_RUN_LENGTH = 2**31 - 1  # pycocotools counts in 32 bits
+
+# COCO packs a signed count into letters from "0" on. Each holds five bits of it, the lowest first.
+_BITS_PER_LETTER = 5
+_VALUE_BITS = 0b011111
+_SIGN_BIT = 0b010000  # in a count's last letter
+_CONTINUATION_BIT = 0b100000
 
 
 class CroppedMask(NamedTuple):
-    inside: NDArray[np.bool_]
+    """The part of an image's mask whose top left pixel is at `top`, `left`. The rest of the mask is empty."""
+
+    pixels: NDArray[np.bool_]
     top: int
     left: int
 
-    def overlap(self, top: int, left: int, canvas: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """The parts of `canvas`, whose corner is given, and of the mask that cover each other."""
-        y, x = self.top - top, self.left - left
-        inside = self.inside[max(-y, 0) : max(canvas.shape[0] - y, 0), max(-x, 0) : max(canvas.shape[1] - x, 0)]
-        return canvas[max(y, 0) :, max(x, 0) :][: inside.shape[0], : inside.shape[1]], inside
+    def overlap(self, canvas: NDArray[Any], top: int = 0, left: int = 0) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """Returns the views of `canvas` and of the mask that cover each other. `top` and `left` place the canvas."""
+        y = self.top - top
+        x = self.left - left
+        canvas_height, canvas_width = canvas.shape[:2]
+        mask = self.pixels[max(-y, 0) : max(canvas_height - y, 0), max(-x, 0) : max(canvas_width - x, 0)]
+        height, width = mask.shape
+        return canvas[max(y, 0) :, max(x, 0) :][:height, :width], mask
 
 
-def encode(window: CroppedMask, size: Sequence[int]) -> dict[str, Any]:
-    """COCO's run lengths in an image of this height and width, ready for JSON."""
+def encode_rle(mask: CroppedMask, size: Sequence[int]) -> Rle:
+    """Returns COCO's run lengths in an image of this height and width, ready for JSON."""
     from pycocotools.mask import frPyObjects
 
-    (inside, top, left), (height, width) = window, size
-    # COCO counts down the columns. A run that ends one and a run that starts the next are one.
-    rows = inside.shape[0] + 1
-    columns = np.zeros(inside.shape[1] * rows + 1, bool)  # with a gap before and after each
-    columns[1:].reshape(-1, rows)[:, :-1] = inside.T
-    x, y = np.divmod((columns[1:] != columns[:-1]).nonzero()[0], rows)
-    edges = (x + left) * height + (y + top)
-    if rows > height:
+    height, width = size
+    area = height * width
+    # COCO counts down the columns. Lay them end to end, with an empty pixel before and after each.
+    stride = mask.pixels.shape[0] + 1
+    columns = np.zeros(mask.pixels.shape[1] * stride + 1, bool)
+    columns[1:].reshape(-1, stride)[:, :-1] = mask.pixels.T
+    x, y = np.divmod(np.flatnonzero(columns[1:] != columns[:-1]), stride)
+    edges = (x + mask.left) * height + (y + mask.top)
+    if stride > height:  # a run that ends one column of the image and a run that starts the next are one run
         edges, repeats = np.unique(edges, return_counts=True)
         edges = edges[repeats == 1]
-    edges = np.concatenate([[0], edges[edges < height * width], [height * width]])
+    edges = np.concatenate([[0], edges[edges < area], [area]])
     counts = (edges[1:] - edges[:-1]).tolist()
-    if height * width > LONGEST_RUN:
-        counts = [n for run in counts for n in (*(LONGEST_RUN, 0) * (run // LONGEST_RUN), run % LONGEST_RUN)]
+    if area > MAX_RUN_LENGTH:
+        counts = _split_long_runs(counts)
     encoded = frPyObjects({"size": [height, width], "counts": counts}, height, width)
     return {"size": [height, width], "counts": encoded["counts"].decode()}
 
 
-def decode(shape: dict[str, Any]) -> CroppedMask:
-    """The least window of COCO's run lengths. pycocotools would make the whole image."""
-    height, counts = shape["size"][0], shape["counts"]
-    edges = np.cumsum(counts if isinstance(counts, list) else _unpacked(counts), dtype=np.int64)
-    runs = edges[: len(edges) // 2 * 2].reshape(-1, 2)
+def _split_long_runs(counts: list[int]) -> list[int]:
+    """Breaks up the runs that pycocotools cannot count, with empty runs of the other value between the pieces."""
+    pieces = []
+    for count in counts:
+        full_runs, rest = divmod(count, MAX_RUN_LENGTH)
+        pieces += [MAX_RUN_LENGTH, 0] * full_runs
+        pieces.append(rest)
+    return pieces
+
+
+def decode_rle(rle: Rle) -> CroppedMask:
+    """Returns the smallest crop that holds COCO's run lengths. pycocotools would make the whole image."""
+    height = rle["size"][0]
+    counts = rle["counts"] if isinstance(rle["counts"], list) else _unpack_counts(rle["counts"])
+    edges = np.cumsum(counts, dtype=np.int64)
+    runs = edges[: len(edges) // 2 * 2].reshape(-1, 2)  # where each run of ones starts and ends
     starts, ends = runs[runs[:, 1] > runs[:, 0]].T
-    if not len(starts):
+    if len(starts) == 0:
         return CroppedMask(np.zeros((0, 0), bool), 0, 0)
-    (first_x, first_y), (last_x, last_y) = np.divmod(starts, height), np.divmod(ends - 1, height)
-    top, bottom = (first_y.min(), last_y.max() + 1) if (first_x == last_x).all() else (0, height)
-    left, rows = first_x[0], bottom - top
-    steps = np.zeros((last_x[-1] + 1 - left) * rows + 1, np.int8)
-    steps[(first_x - left) * rows + first_y - top] += 1
-    steps[(last_x - left) * rows + last_y + 1 - top] -= 1
-    return CroppedMask(steps.cumsum(dtype=np.int8)[:-1].view(bool).reshape(-1, rows).T, int(top), int(left))
+    first_x, first_y = np.divmod(starts, height)
+    last_x, last_y = np.divmod(ends - 1, height)
+    if (first_x == last_x).all():
+        top = int(first_y.min())
+        crop_height = int(last_y.max()) + 1 - top
+    else:  # a run goes on from the bottom of one column to the top of the next
+        top = 0
+        crop_height = height
+    left = int(first_x[0])
+    crop_width = int(last_x[-1]) + 1 - left
+    # Mark each run's start with 1 and its end with -1. The running sum is then the mask.
+    steps = np.zeros(crop_width * crop_height + 1, np.int8)
+    steps[(first_x - left) * crop_height + first_y - top] += 1
+    steps[(last_x - left) * crop_height + last_y + 1 - top] -= 1
+    columns = steps.cumsum(dtype=np.int8)[:-1].view(bool).reshape(crop_width, crop_height)
+    return CroppedMask(columns.T, top, left)
 
 
-def _unpacked(text: str | bytes) -> list[int]:
-    """Each letter has five bits of a signed number, and one that says whether more follow."""
+def _unpack_counts(text: str | bytes) -> list[int]:
+    letters = text.encode() if isinstance(text, str) else text
     counts: list[int] = []
-    number = shift = 0
-    for letter in text.encode() if isinstance(text, str) else text:
-        number, shift = number | (letter - 48 & 31) << shift, shift + 5
-        if not letter - 48 & 32:
-            number -= (letter - 48 & 16) << shift - 4
-            counts.append(number + (counts[-2] if len(counts) > 2 else 0))  # later ones are stored as differences
-            number = shift = 0
+    count = 0
+    shift = 0
+    for letter in letters:
+        bits = letter - ord("0")
+        count |= (bits & _VALUE_BITS) << shift
+        shift += _BITS_PER_LETTER
+        if bits & _CONTINUATION_BIT:
+            continue
+        if bits & _SIGN_BIT:
+            count -= 1 << shift
+        if len(counts) > 2:  # later counts are stored as the difference from the last run of the same value
+            count += counts[-2]
+        counts.append(count)
+        count = 0
+        shift = 0
     return counts
 
 
-def rings(window: CroppedMask) -> list[list[NDArray[Any]]]:
-    """For each part its outline and then its holes, as [n, 2] points halfway between the pixels within and without."""
+def find_contours(mask: CroppedMask) -> list[list[NDArray[Any]]]:
+    """Returns, for each connected part, its outline and then its holes.
+
+    Each is [P, 2] points, x and y, halfway between the pixels inside and outside.
+    """
     from contourpy import contour_generator
 
-    inside, top, left = window
-    if not inside.any():
+    if not mask.pixels.any():
         return []
-    parts = zip(*contour_generator(z=np.pad(inside, 1), fill_type="OuterOffset").filled(0.5, 2), strict=True)
-    shift = np.array([left, top]) - 0.5
-    return [
-        [_corners(ring[:-1]) + shift for ring in np.split(np.asarray(points), np.asarray(offsets)[1:-1])]
-        for points, offsets in parts
-    ]
+    generator = contour_generator(z=np.pad(mask.pixels, 1), fill_type="OuterOffset")
+    origin = np.array([mask.left, mask.top]) - 0.5  # back by the padding, and on to the pixels' centres
+    parts = []
+    for points, ring_starts in zip(*generator.filled(0.5, 2), strict=True):
+        closed_rings = np.split(np.asarray(points), np.asarray(ring_starts)[1:-1])
+        parts.append([_drop_collinear_points(ring[:-1]) + origin for ring in closed_rings])
+    return parts
 
 
-def polygons(window: CroppedMask) -> list[list[float]]:
-    """COCO's, which have no holes, so a slit joins each to its outline."""
-    result = []
-    for outline, *holes in rings(window):
+def to_polygons(mask: CroppedMask) -> list[list[float]]:
+    """Returns COCO's polygons. Those have no holes, so a slit joins each hole to its outline."""
+    polygons = []
+    for outline, *holes in find_contours(mask):
         for hole in holes:
-            at = int(np.square(outline - hole[0]).sum(1).argmin())
-            outline = np.concatenate([outline[: at + 1], hole, hole[:1], outline[at:]])
-        result.append(outline.ravel().tolist())
-    return result
+            nearest = int(np.square(outline - hole[0]).sum(1).argmin())
+            outline = np.concatenate([outline[: nearest + 1], hole, hole[:1], outline[nearest:]])
+        polygons.append(outline.ravel().tolist())
+    return polygons
 
 
-def _corners(ring: NDArray[Any]) -> NDArray[Any]:
-    before, after = ring - np.roll(ring, 1, 0), np.roll(ring, -1, 0) - ring
-    turns: NDArray[Any] = ring[before[:, 0] * after[:, 1] != before[:, 1] * after[:, 0]]
-    return turns
+def _drop_collinear_points(ring: NDArray[Any]) -> NDArray[Any]:
+    incoming = ring - np.roll(ring, 1, 0)
+    outgoing = np.roll(ring, -1, 0) - ring
+    corners: NDArray[Any] = ring[incoming[:, 0] * outgoing[:, 1] != incoming[:, 1] * outgoing[:, 0]]
+    return corners

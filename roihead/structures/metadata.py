@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
@@ -11,30 +11,36 @@ import msgspec
 from msgspec import Meta
 
 from .._files import PathLike, read_text, require_file
-from .._resize import code_of, resized_size
+from .._numbers import round_up
+from .._resize import option_code, resized_size
 from ..upgrades import FORMAT_VERSION, UnsupportedFormatError
 from .bands import Bands
+from .detections import BUILTIN_KINDS, Detections, class_name
 from .limits import MAX_CLASSES, MAX_SIDE
+from .mask_forms import finish_masks
 
 ONNX_KEY = "roihead"
-BUILT_IN_KINDS = {"boxes": "boxes", "keypoints": "points", "masks": "masks"}
-
 
 Size = tuple[int, int]  # height and width
 
 # People edit the metadata, and its numbers size allocations. So `Metadata.from_json` holds it to these types.
-Count = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+_MAX_INT64 = 2**63 - 1
+Count = Annotated[int, Meta(ge=1, le=_MAX_INT64)]
 Sides = Annotated[list[Count], Meta(min_length=2, max_length=2)]
 
 
 class Builder(TypedDict):
+    """The runtime that built an engine."""
+
     name: Literal["tensorrt", "tensorrt_rtx"]
     version: str
 
 
 class Port(TypedDict):
+    """An input or an output. A dynamic axis has a name in place of a size."""
+
     dtype: str
-    shape: list[str | Annotated[int, Meta(ge=-1, le=2**63 - 1)]]
+    shape: list[str | Annotated[int, Meta(ge=-1, le=_MAX_INT64)]]
 
 
 class Signature(TypedDict):
@@ -46,7 +52,7 @@ class Signature(TypedDict):
 class Resize:
     """The shorter side becomes `min_size` unless the longer would pass `max_size`. docs/export.md has the rest."""
 
-    min_size: Annotated[int, Meta(ge=0, le=2**63 - 1)]  # 0 keeps an image's size, and makes it format 2
+    min_size: Annotated[int, Meta(ge=0, le=_MAX_INT64)]  # 0 keeps an image's size
     max_size: Count
     fixed_size: Sides | None  # a height and width that overrides both
     filter: Literal["bilinear", "pillow", "opencv"] = "bilinear"
@@ -54,17 +60,23 @@ class Resize:
     rounding: Literal["down", "nearest", "detectron2"] = "down"
 
     def size_for(self, height: int, width: int) -> Size:
-        return as_size(self.fixed_size) or resized_size(
-            height, width, self.min_size, self.max_size, as_size(self.canvas), self.rounding
-        )
+        """Returns the height and width that an image is resized to."""
+        if self.fixed_size:
+            return self.fixed_size[0], self.fixed_size[1]
+        return resized_size(height, width, self.min_size, self.max_size, as_size(self.canvas), self.rounding)
 
     def op_attributes(
-        self, size: Size | None, multiple: int, least: Size = (0, 0), bgr: bool = False, white: float = 255
+        self, size: Size | None, multiple: int, min_padded: Size = (0, 0), bgr: bool = False, white: float = 255
     ) -> tuple[float, ...]:
-        """Those of the op resize_frames: for `size` if it is known, and otherwise for this rule."""
-        rule = (0, 0) if size else (self.min_size, min(self.max_size, MAX_SIDE))  # a huge max_size stands for none
-        rounding, filter = code_of(self.rounding, "rounding"), code_of(self.filter, "filter")
-        return *rule, rounding, *(size or (0, 0)), multiple, *least, filter, bgr, white
+        """Returns the attributes of the op resize_frames: for `size` if it is known, and otherwise for this rule."""
+        if size:
+            limits = 0, 0
+        else:
+            limits = self.min_size, min(self.max_size, MAX_SIDE)  # a huge max_size stands for no limit
+            size = 0, 0
+        rounding = option_code(self.rounding, "rounding")
+        filter = option_code(self.filter, "filter")
+        return *limits, rounding, *size, multiple, *min_padded, filter, bgr, white
 
 
 def as_size(sides: Sequence[int] | None) -> Size | None:
@@ -73,32 +85,32 @@ def as_size(sides: Sequence[int] | None) -> Size | None:
 
 @dataclass(frozen=True)
 class Metadata:
+    """The keys of an exported model's metadata. docs/export.md explains each."""
+
     kind: Literal["detector", "head"]
     channels: Count  # of the images, or for a head of the features
     size_multiple: Count
-    resize: Resize | None = None  # a detector's
-    strides: list[Annotated[float, Meta(ge=2**-31, le=2**31)]] | None = None  # a head's
+    resize: Resize | None = None  # only for a detector
+    strides: list[Annotated[float, Meta(ge=2**-31, le=2**31)]] | None = None  # only for a head
     class_names: list[str] | None = None  # by label
     paste: Literal["torchvision", "aligned"] | None = None  # if there are masks, as in roihead.ops.paste_masks
     num_classes: Annotated[int, Meta(ge=2)] | None = None  # with the background
-    background: Annotated[int, Meta(ge=0, le=MAX_CLASSES)] = 0  # its label
-    score_threshold: float | None = None  # the model's own, also where the file takes them as inputs
+    background: Annotated[int, Meta(ge=0, le=MAX_CLASSES)] = 0  # the background's label
+    score_threshold: float | None = None  # the model's, also where the file takes the thresholds as inputs
     iou_threshold: float | None = None
     max_detections: Count | None = None
-    # The outputs of own branches that hold coordinates or masks, with their kinds as in roihead.head.Branch.
-    output_kinds: dict[str, str] | None = None
+    output_kinds: dict[str, str] | None = None  # of custom branches' outputs, other than plain values
     precision: Literal["float32", "float16", "int8"] = "float32"  # of the layers
-    exact_frames: bool = False  # whether a file that takes frames resizes them by the very filter of `resize`
+    exact_frames: bool = False  # whether a file that takes frames resizes them with the filter of `resize`
     max_proposals: Count | None = None
-    tile: Annotated[int, Meta(ge=1, le=MAX_SIDE)] | None = None  # the side of the windows that it was trained on
-    # Any of these makes it format 2. The last two are as in `Bands`.
-    oriented: bool = False  # whether boxes have 5 numbers
+    tile: Annotated[int, Meta(ge=1, le=MAX_SIDE)] | None = None  # the side of the crops that it was trained on
+    oriented: bool = False
     mask_threshold: Annotated[float, Meta(ge=0, le=1)] = 0.5
     bands: Annotated[list[Count], Meta(min_length=1)] | None = None
     value_range: Annotated[list[float], Meta(min_length=2, max_length=2)] | None = None
-    builder: Builder | None = None  # an engine's
-    signature: Signature | None = None  # an engine's: that of its ONNX file, as `read_onnx` gives it
-    # An engine's: the least, best and greatest size of each named axis.
+    # Only for an engine. The profile has the minimum, optimal and maximum size of each named axis.
+    builder: Builder | None = None
+    signature: Signature | None = None
     profile: dict[str, Annotated[list[Count], Meta(min_length=3, max_length=3)]] | None = None
 
     def __post_init__(self) -> None:
@@ -111,7 +123,7 @@ class Metadata:
                 f"got {len(self.class_names)} class names, but the model has {self.num_classes} classes with the "
                 "background"
             )
-        _ = self.pixel_format  # which checks itself
+        Bands(self.channels, self.bands, self.value_range)  # raises if they do not fit together
 
     @property
     def pixel_format(self) -> Bands:
@@ -123,22 +135,45 @@ class Metadata:
 
     @property
     def kinds(self) -> dict[str, str]:
-        """Those of the built-in outputs too."""
-        return {**(self.output_kinds or {}), **BUILT_IN_KINDS, "boxes": "oriented" if self.oriented else "boxes"}
+        """The name of each output's kind, with those of the built-in outputs."""
+        return {**(self.output_kinds or {}), **BUILTIN_KINDS, "boxes": "oriented" if self.oriented else "boxes"}
+
+    @property
+    def format(self) -> int:
+        """The oldest format whose readers would use this model correctly."""
+        keeps_image_size = self.resize is not None and self.resize.min_size == 0
+        needs_format_2 = (
+            self.oriented
+            or self.precision == "int8"
+            or self.mask_threshold != 0.5
+            or not self.pixel_format.is_default
+            or keeps_image_size
+        )
+        return 2 if needs_format_2 else 1
 
     def padded(self, size: Sequence[int]) -> Size:
-        height, width = (-(-side // self.size_multiple) * self.size_multiple for side in size)
-        return height, width
+        """Rounds a height and width up to `size_multiple`."""
+        height, width = size
+        return round_up(height, self.size_multiple), round_up(width, self.size_multiple)
 
     def name_of(self, label: int) -> str:
-        return self.class_names[label] if self.class_names and label < len(self.class_names) else f"label {label}"
+        return class_name(self.class_names, label)
+
+    def make_detections(self, columns: Mapping[str, Any], mask_form: str) -> Detections:
+        """Wraps one image's outputs, with this model's kinds and class names."""
+        return Detections(columns, self.kinds, self.class_names, mask_form)
+
+    def paste_masks(self, detections: Detections, image_size: Sequence[int], form: str) -> Detections:
+        """Turns unpasted masks into `form`, by this model's convention and threshold."""
+        aligned = self.paste == "aligned"
+        masks = {
+            name: finish_masks(detections[name][:, 0], detections.boxes, image_size, aligned, form, self.mask_threshold)
+            for name in detections.mask_columns
+        }
+        return detections.with_columns(masks, form)
 
     def to_json(self, indent: int | None = 2) -> str:
-        is_first = (
-            self.pixel_format.is_plain and self.mask_threshold == 0.5 and (not self.resize or self.resize.min_size)
-        )
-        version = 1 if is_first and not self.oriented and self.precision != "int8" else 2
-        return json.dumps({"format": version, **dataclasses.asdict(self)}, indent=indent)
+        return json.dumps({"format": self.format, **dataclasses.asdict(self)}, indent=indent)
 
     @classmethod
     def from_json(cls, text: str | None, source: PathLike) -> "Metadata":
@@ -156,11 +191,12 @@ class Metadata:
 
 
 def sidecar_path(engine: PathLike) -> Path:
+    """Returns the path of the JSON file that holds an engine's metadata."""
     return Path(f"{engine}.json")
 
 
 def is_engine(path: Path) -> bool:
-    """Whether an exported model is an engine, and not an ONNX file. Raises if there is no such file."""
+    """Tells whether an exported model is an engine. Raises if there is no such file."""
     suffix = require_file(path).suffix.lower()
     return suffix in (".engine", ".plan", ".trt") or (suffix != ".onnx" and sidecar_path(path).exists())
 
@@ -176,7 +212,7 @@ def read_sidecar(engine: Path) -> Metadata:
 
 
 def read_onnx(path: PathLike) -> tuple[Any, Metadata]:
-    """The ModelProto and its metadata, with the dtype and shape of each input and output as the `signature`."""
+    """Returns the ModelProto and its metadata, with the dtype and shape of each input and output as the `signature`."""
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -184,16 +220,18 @@ def read_onnx(path: PathLike) -> tuple[Any, Metadata]:
         model = onnx.load(require_file(path), format="protobuf")
     except DecodeError as error:
         raise ValueError(f"{path} is not an ONNX file, or it is cut short. Copy or export it again") from error
-    metadata = Metadata.from_json({entry.key: entry.value for entry in model.metadata_props}.get(ONNX_KEY), path)
+    properties = {entry.key: entry.value for entry in model.metadata_props}
+    metadata = Metadata.from_json(properties.get(ONNX_KEY), path)
 
-    def describe(values: Any) -> dict[str, Port]:
-        ports: dict[str, Port] = {}
-        for name, tensor in ((value.name, value.type.tensor_type) for value in values):
-            if tensor.elem_type not in onnx.helper.get_all_tensor_dtypes():
-                raise ValueError(f"{path} has an input or an output of no known type. Export it again")
-            shape = [size.dim_param or size.dim_value for size in tensor.shape.dim]
-            ports[name] = {"dtype": onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, "shape": shape}
-        return ports
+    def describe(value: onnx.ValueInfoProto) -> Port:
+        tensor = value.type.tensor_type
+        if tensor.elem_type not in onnx.helper.get_all_tensor_dtypes():
+            raise ValueError(f"{path} has an input or an output of no known type. Export it again")
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+        return {"dtype": dtype, "shape": [axis.dim_param or axis.dim_value for axis in tensor.shape.dim]}
 
-    signature: Signature = {"inputs": describe(model.graph.input), "outputs": describe(model.graph.output)}
+    signature: Signature = {
+        "inputs": {value.name: describe(value) for value in model.graph.input},
+        "outputs": {value.name: describe(value) for value in model.graph.output},
+    }
     return model, dataclasses.replace(metadata, signature=signature)

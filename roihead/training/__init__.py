@@ -1,5 +1,4 @@
-"""`roihead train`: from labelled images to a run folder with a checkpoint and an ONNX file."""
+"""`roihead train`: from labelled images to a run folder with a checkpoint and an ONNX file.
 
-from .job import train
-
-__all__ = ["train"]
+`config`, `planning` and `band_statistics`, which measure the data and make the plan, import no torch.
+"""

@@ -4,180 +4,136 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from pycocotools.mask import decode
 from torch import Tensor
 from torch.utils.data import Dataset
-from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
-from torchvision.tv_tensors import BoundingBoxFormat
 
 from .._resize import resized_size
-from ..data.labels.labels import why_unused
-from ..data.pixels import Pixels, to_floats
-from ..data.rasters import Raster
-from ..detector import Detector, Transform
-from ..detector.transform import rescale
-from ..evaluation.report import pixels_of
-from ..head.box.oriented import enclosing_boxes, from_upright, turned
-from ..models.spec import ModelSpec
-from ..structures.annotations import Example, Object, Size
+from ..data.images import ImageSource
+from ..data.images.pixels import to_floats
+from ..data.images.source import read_square
+from ..data.sample_reader import SampleReader
+from ..detector import Transform
+from ..structures.annotation import Size
 from ..structures.bands import Bands
-from .crops import Crops
+from ..structures.dataset import Sample
+from .augmentation import color_jitter, flip, rotate
+from .crops import Cropper
+from .targets import Target, TargetMaker
 
-Target = dict[str, Tensor]
-_MAX_OPEN = 4
-_JITTER = 1.25  # the most that an image is scaled up or down from its size in inference
-
-
-class Targets:
-    """Turns an image's objects into what the model trains on."""
-
-    def __init__(self, model: Detector, plan: ModelSpec) -> None:
-        self.labels = {
-            name: place + (not model.roi_heads.background_last) for place, name in enumerate(plan.class_names)
-        }
-        self.masks, self.keypoints, self.oriented = plan.masks, plan.keypoints, plan.oriented
-        self.shift = 0.5 * (model.transform.rounding == "detectron2")  # whose keypoints are COCO's plus half a pixel
-
-    def __call__(self, example: Example, size: Size) -> Target:
-        """For the image resized to `size`."""
-        objects = [item for item in example.objects if not why_unused(item, example.size, self.masks)]
-        ignored = [item for item in example.objects if item.has_size and why_unused(item, example.size, self.masks)]
-
-        def boxes(items: list[Object]) -> Tensor:
-            corners = torch.tensor([item.box for item in items], dtype=torch.float32).view(-1, 4)
-            return rescale(
-                corners.clamp(min=0).minimum(torch.tensor(example.size[::-1] * 2)), "boxes", example.size, size
-            )
-
-        target = {"boxes": boxes(objects), "ignore_boxes": boxes(ignored)}
-        if self.oriented:
-            rectangles = torch.tensor([item.rectangle for item in objects], dtype=torch.float32).view(-1, 5)
-            target["boxes"] = rescale(rectangles, "oriented", example.size, size)
-        target["labels"] = torch.tensor([self.labels[item.name] for item in objects], dtype=torch.int64)
-        if self.masks:
-            target["masks"] = torch.zeros(len(objects), *size, dtype=torch.uint8)
-            for index, item in enumerate(objects):  # one at a time, since the image may be far larger than `size`
-                mask = torch.from_numpy(decode(item.run_lengths(example.size)))[None]
-                target["masks"][index] = functional.resize(mask, list(size), v2.InterpolationMode.NEAREST_EXACT)[0]
-        if self.keypoints:
-            points = torch.tensor([item.keypoints or [0.0] * 3 * self.keypoints for item in objects]).float()
-            points = points.view(-1, self.keypoints, 3) + torch.tensor([self.shift, self.shift, 0])
-            target["keypoints"] = rescale(points, "points", example.size, size)
-        # Rounding can leave a sliver with no size.
-        kept = (target["boxes"][:, 2:4] - (0 if self.oriented else target["boxes"][:, :2]) > 1e-2).all(1)
-        return {key: value if key == "ignore_boxes" else value[kept] for key, value in target.items()}
+_MAX_OPEN_IMAGES = 4
+_MAX_SCALE_JITTER = 1.25  # an image is up to this much larger or smaller than in inference
 
 
-def flipped(image: Tensor, target: Target, axis: int, mirrored: Sequence[int]) -> tuple[Tensor, Target]:
-    """Along x if `axis` is 0, or y if 1. `mirrored` has the keypoint that takes each one's place."""
-    flip, size = (functional.horizontal_flip, functional.vertical_flip)[axis], (image.size(1), image.size(2))
-    flip_boxes = (functional.horizontal_flip_bounding_boxes, functional.vertical_flip_bounding_boxes)[axis]
-    result = dict(target)
-    for key in ("boxes", "ignore_boxes"):
-        form = BoundingBoxFormat.CXCYWHR if target[key].size(1) == 5 else BoundingBoxFormat.XYXY
-        result[key] = flip_boxes(target[key], form, size)
-    if "masks" in target:
-        result["masks"] = flip(target["masks"])
-    if "keypoints" in target:
-        result["keypoints"] = target["keypoints"][:, list(mirrored)]
-        result["keypoints"][:, :, axis] = size[1 - axis] - result["keypoints"][:, :, axis]
-    return flip(image), result
+class Batch(NamedTuple):
+    images: list[Tensor]
+    targets: list[Target]
+    paths: list[str]
 
 
-def turned_by(image: Tensor, target: Target, degrees: float) -> tuple[Tensor, Target]:
-    """About its centre, for oriented boxes. An object whose centre leaves the image becomes a region to ignore."""
-    extent, regions = torch.tensor([image.size(2), image.size(1)]), target["ignore_boxes"]
-    boxes = torch.cat([target["boxes"], from_upright(regions, regions[:, 0] * 0)])
-    boxes[:, :2] = turned(boxes[:, :2] - extent / 2, torch.tensor(degrees)) + extent / 2
-    boxes[:, 4] += degrees
-    kept = ((boxes[:, :2] >= 0) & (boxes[:, :2] <= extent)).all(1) & (torch.arange(len(boxes)) < len(target["boxes"]))
-    moved = {"boxes": boxes[kept], "ignore_boxes": enclosing_boxes(boxes[~kept])}
-    moved["labels"] = target["labels"][kept[: len(target["labels"])]]
-    return functional.rotate(image, degrees, v2.InterpolationMode.BILINEAR, fill=image.mean((1, 2)).tolist()), moved
+@dataclass
+class Batches(Dataset[Batch]):
+    """This process's batch for each step.
+
+    Attributes:
+        samples: those of one epoch.
+        flip_axes: each is flipped half of the time. 0 is x, and 1 is y.
+        flip_indices: for each keypoint, the one that takes its place in a flip.
+        max_rotation: half of the images are rotated by up to so many degrees.
+    """
+
+    samples: Sequence[Sample]
+    targets: TargetMaker
+    transform: Transform
+    batch_size: int
+    seed: int = 0
+    flip_axes: Sequence[int] = ()
+    flip_indices: Sequence[int] | None = None
+    max_rotation: float = 0
+    cropper: Cropper | None = None
+    rank: int = 0
+    world_size: int = 1
+    _open_images: dict[str, ImageSource | None] = field(default_factory=dict, init=False)  # the latest, for crops
+
+    def __getitem__(self, step: int) -> Batch:
+        first = (step * self.world_size + self.rank) * self.batch_size
+        batch = Batch([], [], [])
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(hash((self.seed, first)))
+            scale = _MAX_SCALE_JITTER ** _uniform(-1, 1)  # one for the whole batch, so that little of it is padding
+            for position in range(first, first + self.batch_size):
+                sample, source = self._readable_sample(position)
+                image, target = self._augment(sample, source, scale)
+                batch.images.append(image)
+                batch.targets.append(target)
+                batch.paths.append(sample.path)
+        return batch
+
+    def _readable_sample(self, position: int) -> tuple[Sample, ImageSource]:
+        """Returns the sample at this position of the whole run. The next in its epoch stands in for a damaged one."""
+        count = len(self.samples)
+        epoch, start = divmod(position, count)
+        order = _shuffled_order(count, self.seed, epoch)
+        for offset in range(count):
+            sample = self.samples[order[(start + offset) % count]]
+            source = self._open(sample)
+            if source is not None:
+                return sample, source
+        raise ValueError("none of the training images can be read")
+
+    def _open(self, sample: Sample) -> ImageSource | None:
+        bands = Bands(len(self.transform.image_mean), self.transform.bands, self.transform.value_range)
+        if not self.cropper:
+            return SampleReader(bands).open(sample)
+        if sample.path in self._open_images:
+            source = self._open_images.pop(sample.path)
+        else:
+            source = SampleReader(bands, windowed=True).open(sample)
+        self._open_images[sample.path] = source  # last, as the most recent
+        if len(self._open_images) > _MAX_OPEN_IMAGES:
+            oldest = next(iter(self._open_images))
+            del self._open_images[oldest]
+        return source
+
+    def _augment(self, sample: Sample, source: ImageSource, scale: float) -> tuple[Tensor, Target]:
+        if self.cropper:
+            top, left = self.cropper.random_corner(sample)
+            sample = self.cropper.crop(sample, top, left)
+            pixels = read_square(source, top, left, self.cropper.side)
+        else:
+            pixels = source.read()
+        size = self._resized_size(sample.size, scale)
+        image = torch.from_numpy(to_floats(pixels)).permute(2, 0, 1)
+        image = functional.resize(image, list(size), antialias=self.transform.filter == "pillow")
+        image = color_jitter(image, self.transform)
+        target = self.targets(sample, size)
+        for axis in self.flip_axes:
+            if torch.rand(1) < 0.5:
+                image, target = flip(image, target, self.targets.kinds, axis, self.flip_indices)
+        if self.max_rotation and torch.rand(1) < 0.5:
+            image, target = rotate(image, target, _uniform(-self.max_rotation, self.max_rotation))
+        return image, target
+
+    def _resized_size(self, image_size: Size, scale: float) -> Size:
+        transform = self.transform
+        if transform.fixed_size:
+            return transform.fixed_size
+        if transform.min_size == [transform.max_size]:  # as for a backbone that is made for one size
+            scale = 1
+        min_size = math.ceil(transform.min_size[-1] * scale)
+        max_size = math.ceil(transform.max_size * scale)
+        return resized_size(*image_size, min_size, max_size, None, transform.rounding)
 
 
 @functools.lru_cache(2)
-def _order(count: int, seed: int, epoch: int) -> Sequence[int]:
+def _shuffled_order(count: int, seed: int, epoch: int) -> Sequence[int]:
     order: list[int] = np.random.default_rng([seed, epoch]).permutation(count).tolist()
     return order
 
 
-@dataclass
-class Batches(Dataset[tuple[list[Tensor], list[Target], list[str]]]):
-    """This process's images, targets and file names for each step."""
-
-    examples: Sequence[Example]
-    targets: Targets
-    transform: Transform
-    axes: Sequence[int]  # to flip along
-    mirrored: Sequence[int]
-    size: int
-    seed: int
-    rank: int
-    ranks: int
-    crops: Crops | None = None
-    rotation: float = 0  # half of the images are turned by up to so many degrees
-    _opened: dict[str, Raster | Pixels | None] = field(default_factory=dict)  # the latest large images
-
-    def __getitem__(self, step: int) -> tuple[list[Tensor], list[Target], list[str]]:
-        first = (step * self.ranks + self.rank) * self.size
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(hash((self.seed, first)))
-            scale = _JITTER ** float(torch.empty(1).uniform_(-1, 1))  # one for the batch, so that little is padding
-            drawn = [self._draw(place, scale) for place in range(first, first + self.size)]
-        return [x[0] for x in drawn], [x[1] for x in drawn], [x[2] for x in drawn]
-
-    def _draw(self, place: int, scale: float) -> tuple[Tensor, Target, str]:
-        count, rule = len(self.examples), self.transform
-        epoch, start = divmod(place, count)
-        for offset in range(count):  # the next takes the place of a damaged one
-            example = self.examples[_order(count, self.seed, epoch)[(start + offset) % count]]
-            if (source := self._open(example)) is not None:
-                break
-        else:
-            raise ValueError("none of the training images can be read")
-        if self.crops:
-            (top, left), side = self.crops.draw(example), self.crops.side
-            example, pixels = self.crops(example, top, left), source[top : top + side, left : left + side]
-            pixels = np.pad(pixels, [(0, side - pixels.shape[0]), (0, side - pixels.shape[1]), (0, 0)])
-        else:
-            pixels = source[:, :]
-        least, most = math.ceil(rule.min_size[-1] * scale), math.ceil(rule.max_size * scale)
-        is_fixed = rule.min_size == [rule.max_size]  # as for a backbone that is made for one size
-        least, most = (rule.max_size, rule.max_size) if is_fixed else (least, most)
-        size = rule.fixed_size or resized_size(*example.size, least, most, None, rule.rounding)
-        image = torch.from_numpy(to_floats(pixels)).permute(2, 0, 1)
-        image = functional.resize(image, list(size), antialias=rule.filter == "pillow")
-        image, target = self._relit(image), self.targets(example, size)
-        for axis in self.axes:
-            if torch.rand(1) < 0.5:
-                image, target = flipped(image, target, axis, self.mirrored)
-        if self.rotation and torch.rand(1) < 0.5:
-            image, target = turned_by(image, target, float(torch.empty(1).uniform_(-self.rotation, self.rotation)))
-        return image, target, example.path
-
-    def _open(self, example: Example) -> Raster | Pixels | None:
-        rule = self.transform
-        bands, opened = Bands(len(rule.image_mean), rule.bands, rule.value_range), self._opened
-        image = (
-            opened.pop(example.path)
-            if example.path in opened
-            else pixels_of(example.path, example.size, bands, bool(self.crops))
-        )
-        if self.crops:
-            self._opened = dict(list(opened.items())[1 - _MAX_OPEN :]) | {example.path: image}
-        return image
-
-    def _relit(self, image: Tensor) -> Tensor:
-        rule = self.transform
-        if rule.bands is None and rule.value_range is None:
-            relit: Tensor = v2.ColorJitter(0.2, 0.2)(image)
-            return relit
-        # Such a band's values may lie far from 0, so it varies about its mean and by its spread.
-        mean, std = (torch.tensor(values)[:, None, None] for values in (rule.image_mean, rule.image_std))
-        gain, offset = torch.empty(2).uniform_(-0.2, 0.2)
-        return torch.lerp(mean, image, 1 + gain) + std * float(offset)
+def _uniform(low: float, high: float) -> float:
+    return float(torch.empty(1).uniform_(low, high))

@@ -1,76 +1,88 @@
-"""Windows of large images, with the objects that they show."""
+"""Random square crops of large images, with the objects that they show."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .. import rotated
-from ..structures.annotations import Example, Object
-from ..structures.masks import CroppedMask, decode, encode
+from ..structures.annotation import Annotation
+from ..structures.dataset import Sample
+from ..structures.mask_forms import run_lengths
+from ..structures.masks import Rle, decode_rle
 
-_MIN_SHARE = 0.1  # of an object's box. A smaller piece is ignored
-_AROUND_OBJECTS = 0.75  # of the windows. The others lie anywhere
-
-
-def cells(examples: Sequence[Example], side: int) -> Iterator[Example]:
-    """Each image's objects by the tile that holds their corner, to plan sizes and limits by."""
-    for example in examples:
-        held = defaultdict(list)
-        for item in example.objects:
-            held[item.box[0] // side, item.box[1] // side].append(item)
-        yield from (Example(example.path, (side, side), objects) for objects in held.values())
+_MIN_VISIBLE_SHARE = 0.1  # of an object's box. A smaller piece becomes a region to ignore
+_SHARE_AROUND_OBJECTS = 0.75  # of the crops. The others lie anywhere
 
 
-def tiles_in(example: Example, side: int) -> int:
-    return math.ceil(example.size[0] / side) * math.ceil(example.size[1] / side)
-
-
-class Crops:
+class Cropper:
     def __init__(self, side: int, oriented: bool = False) -> None:
-        self.side, self.oriented = side, oriented
-        self._boxes: dict[str, np.ndarray] = {}
+        self.side = side
+        self.oriented = oriented
+        self._boxes_by_path: dict[str, NDArray[Any]] = {}
 
-    def draw(self, example: Example) -> tuple[int, int]:
-        """A window's top and left, from torch's generator. One at the image's edge is as likely as any other."""
-        where, (y, x) = torch.rand(2).tolist(), torch.rand(2).tolist()
-        y, x = y * example.size[0], x * example.size[1]
-        if example.objects and torch.rand(1) < _AROUND_OBJECTS:
-            x1, y1, x2, y2 = example.objects[int(torch.randint(len(example.objects), []))].box
-            y, x = (y1 + y2) / 2, (x1 + x2) / 2
-        top, left = (
-            int(max(min(at - self.side * share, size - self.side), 0))
-            for at, share, size in zip((y, x), where, example.size, strict=True)
-        )
-        return top, left
+    def random_corner(self, sample: Sample) -> tuple[int, int]:
+        """Draws a crop's top and left from torch's generator. A crop at the image's edge is as likely as any other."""
+        height, width = sample.size
+        # A point of the image is chosen, and where in the crop it lies.
+        y_in_crop, x_in_crop = torch.rand(2).tolist()
+        y_in_image, x_in_image = torch.rand(2).tolist()
+        y = y_in_image * height
+        x = x_in_image * width
+        if sample.annotations and torch.rand(1) < _SHARE_AROUND_OBJECTS:
+            index = int(torch.randint(len(sample.annotations), []))
+            x1, y1, x2, y2 = sample.annotations[index].box
+            y = (y1 + y2) / 2
+            x = (x1 + x2) / 2
+        top = max(min(y - self.side * y_in_crop, height - self.side), 0)
+        left = max(min(x - self.side * x_in_crop, width - self.side), 0)
+        return int(top), int(left)
 
-    def __call__(self, example: Example, top: int, left: int) -> Example:
-        if example.path not in self._boxes:
-            self._boxes[example.path] = np.reshape([item.box for item in example.objects], (-1, 4))
-        boxes, corner = self._boxes[example.path], np.array([left, top])
-        near = np.flatnonzero(((boxes[:, 2:] > corner) & (boxes[:, :2] < corner + self.side)).all(1))
-        return Example(example.path, (self.side, self.side), [self._cut(example.objects[i], top, left) for i in near])
+    def crop(self, sample: Sample, top: int, left: int) -> Sample:
+        """Returns the annotations that the crop shows, in its pixels."""
+        if sample.path not in self._boxes_by_path:
+            self._boxes_by_path[sample.path] = np.reshape([item.box for item in sample.annotations], (-1, 4))
+        boxes = self._boxes_by_path[sample.path]
+        corner = np.array([left, top])
+        is_visible = ((boxes[:, 2:] > corner) & (boxes[:, :2] < corner + self.side)).all(1)
+        crop_one = self._crop_oriented if self.oriented else self._crop_upright
+        annotations = [crop_one(sample.annotations[index], top, left) for index in np.flatnonzero(is_visible)]
+        return Sample(sample.path, (self.side, self.side), annotations)
 
-    def _cut(self, item: Object, top: int, left: int) -> Object:
-        whole = np.subtract(item.box, [left, top] * 2)
-        if self.oriented and item.rectangle:
-            moved = np.subtract(item.rectangle, [left, top, 0, 0, 0])
-            shown = moved if 0 <= whole.min() <= whole.max() <= self.side else rotated.cut(moved, self.side, self.side)
-            is_scrap = np.prod(shown[2:4]) < _MIN_SHARE * min(np.prod(moved[2:4]), self.side**2)
-            return item.with_rectangle(shown)._replace(is_crowd=item.is_crowd or bool(is_scrap))
-        box, shape, size = whole.clip(0, self.side), None, (self.side, self.side)
-        if isinstance(item.shape, dict):
-            part, inside = decode(item.shape).overlap(top, left, canvas := np.zeros(size, bool))
-            part[...] = inside
-            shape = encode(CroppedMask(canvas, 0, 0), size)
-        elif item.shape:
-            outlines = [(np.reshape(outline, (-1, 2)) - [left, top]).ravel().tolist() for outline in item.shape]
-            shape = item._replace(shape=outlines).run_lengths(size)
-        if shape and (box != whole).any():  # what is left of it may be narrower than what is left of its box
-            inside, y, x = decode(shape)
-            box = np.array([x, y, x + inside.shape[1], y + inside.shape[0]])
-        points = item.keypoints and (np.reshape(item.keypoints, (-1, 3)) - [left, top, 0]).ravel().tolist()
-        is_scrap = np.prod(box[2:] - box[:2]) < _MIN_SHARE * min(np.prod(whole[2:] - whole[:2]), self.side**2)
-        return Object(item.name, box.tolist(), shape, points, item.is_crowd or bool(is_scrap))
+    def _crop_oriented(self, annotation: Annotation, top: int, left: int) -> Annotation:
+        whole = np.array(annotation.oriented_box) - [left, top, 0, 0, 0]
+        upright = np.subtract(annotation.box, [left, top, left, top])
+        is_inside = upright.min() >= 0 and upright.max() <= self.side
+        visible = whole if is_inside else rotated.clip_to_image(whole, self.side, self.side)
+        is_ignored = annotation.is_crowd or self._is_too_small(np.prod(visible[2:4]), np.prod(whole[2:4]))
+        return annotation.with_oriented_box(visible)._replace(is_crowd=is_ignored)
+
+    def _crop_upright(self, annotation: Annotation, top: int, left: int) -> Annotation:
+        whole = np.subtract(annotation.box, [left, top, left, top])
+        visible = whole.clip(0, self.side)
+        rle = self._crop_mask(annotation, top, left)
+        if rle and (visible != whole).any():  # what is left of the mask may be narrower than what is left of the box
+            mask = decode_rle(rle)
+            height, width = mask.pixels.shape
+            visible = np.array([mask.left, mask.top, mask.left + width, mask.top + height])
+        keypoints = None
+        if annotation.keypoints:
+            keypoints = (np.reshape(annotation.keypoints, (-1, 3)) - [left, top, 0]).ravel().tolist()
+        is_too_small = self._is_too_small(np.prod(visible[2:] - visible[:2]), np.prod(whole[2:] - whole[:2]))
+        return Annotation(annotation.class_name, visible.tolist(), rle, keypoints, annotation.is_crowd or is_too_small)
+
+    def _crop_mask(self, annotation: Annotation, top: int, left: int) -> Rle | None:
+        size = self.side, self.side
+        if not annotation.segmentation:
+            return None
+        if isinstance(annotation.segmentation, dict):
+            canvas = np.zeros(size, bool)
+            region, pixels = decode_rle(annotation.segmentation).overlap(canvas, top, left)
+            region[...] = pixels
+            return run_lengths(canvas)
+        polygons = [(np.reshape(points, (-1, 2)) - [left, top]).ravel().tolist() for points in annotation.segmentation]
+        return annotation._replace(segmentation=polygons).to_rle(size)
+
+    def _is_too_small(self, visible_area: Any, whole_area: Any) -> bool:
+        return bool(visible_area < _MIN_VISIBLE_SHARE * min(whole_area, self.side**2))

@@ -1,132 +1,155 @@
-"""Chooses a model, and the sizes, anchors and limits that suit the data."""
+"""Measures a data set, and chooses the model, sizes, anchors, limits and schedule that suit it. No torch."""
 
 import dataclasses
-import json
 import math
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
-from urllib.error import URLError
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-import torch
-from torch import nn
 
-from ..detector import Detector
-from ..models.adapting import adapt_to_dataset, anchor_sides
-from ..models.checkpoints import CHECKPOINTS, Checkpoint
-from ..models.configs import read_config
-from ..models.sources import is_config, read_source
-from ..models.spec import TIMM, ModelSpec, from_timm
-from ..structures.annotations import Example, kinds_of
-from .crops import cells
+from .._numbers import ceil_div
+from ..models.spec import ModelSpec
+from ..structures.annotation import labelled_iou_types
+from ..structures.dataset import Dataset, Sample, annotations_of, list_some
+from .band_statistics import measure_bands
+from .config import Settings
 
-RANDOM = "none"  # as the weights
-_ON_A_GPU = {
+_CPU_MODEL = "timm:resnet18.a1_in1k"
+_GPU_MODELS = {
     "bbox": "fasterrcnn_resnet50_fpn_v2",
     "segm": "maskrcnn_resnet50_fpn_v2",
     "keypoints": "keypointrcnn_resnet50_fpn",
 }
-_ON_A_CPU = "timm:resnet18.a1_in1k"
-_SMALL_OBJECT = 24  # the pixels that the smallest twentieth of the objects should have, where the image allows
+_LABEL_WORDS = {"bbox": "boxes", "segm": "masks", "keypoints": "keypoints"}
+_EPOCHS = 12
+_MIN_STEPS = 1000
+
+_SMALL_OBJECT_PIXELS = 24  # that the smallest 5% of the objects should have, where the images allow it
+_MIN_IMAGE_SIDE = 320
+_MAX_IMAGE_SIDE = 800
+_MAX_ENLARGEMENT = 1.25
+_SIZE_MULTIPLE = 32
+_MIN_ANCHOR = 8
+_MAX_ANCHOR = 32
+_DETECTIONS_PER_OBJECT = 1.4  # of the fullest image
+_MIN_DETECTIONS = 100
 
 
-def default_model(examples: Sequence[Example], on_gpu: bool) -> str:
-    return _ON_A_GPU[kinds_of(x for example in examples for x in example.objects)[-1]] if on_gpu else _ON_A_CPU
+def default_model(samples: Sequence[Sample], on_gpu: bool) -> str:
+    if not on_gpu:
+        return _CPU_MODEL
+    richest_labels = labelled_iou_types(annotations_of(samples))[-1]
+    return _GPU_MODELS[richest_labels]
 
 
-def is_named(source: str) -> bool:
-    """Whether it is only a name, so that its author has made no choices for this data."""
-    return source.startswith(TIMM) or source.isidentifier()
+def default_steps(samples: Sequence[Sample], tile: int | None, images_per_step: int) -> int:
+    return max(_EPOCHS * len(epoch_samples(samples, tile)) // images_per_step, _MIN_STEPS)
 
 
-def measure(
-    source: str, examples: Sequence[Example], class_names: list[str], size: int | None, tile: int | None = None
+def epoch_samples(samples: Sequence[Sample], tile: int | None) -> list[Sample]:
+    """Returns what an epoch draws from. With tiles an image comes once for each, but no more than its objects need."""
+    if not tile:
+        return list(samples)
+    epoch = []
+    for sample in samples:
+        height, width = sample.size
+        tile_count = ceil_div(height, tile) * ceil_div(width, tile)
+        epoch += [sample] * min(tile_count, len(sample.annotations) + 1)
+    return epoch
+
+
+def upright_share(samples: Sequence[Sample]) -> float:
+    """Returns the share of the oriented boxes that are exactly upright."""
+    angles = [annotation.oriented_box[4] for annotation in annotations_of(samples) if annotation.oriented_box]
+    return float(np.mean([angle % 90 == 0 for angle in angles]))
+
+
+def plan_model(settings: Settings, samples: Sequence[Sample], class_names: list[str]) -> ModelSpec:
+    """Returns the spec of a model for these training images, with their bands and range."""
+    spec = plan_geometry(settings.model, samples, class_names, settings.size, settings.tile)
+    spec = dataclasses.replace(spec, oriented=settings.oriented)
+    statistics = measure_bands(samples, settings.bands, settings.value_range)
+    return spec if statistics is None else dataclasses.replace(spec, **statistics._asdict())
+
+
+def plan_geometry(
+    source: str, samples: Sequence[Sample], class_names: list[str], size: int | None = None, tile: int | None = None
 ) -> ModelSpec:
-    """`size` is the user's choice of the shorter side."""
-    examples = list(cells(examples, tile)) if tile else examples
-    single = [(x, example.size) for example in examples for x in example.objects if x.has_size and not x.is_crowd]
-    boxes, shorter = np.array([item.box for item, _ in single]), np.array([min(size) for _, size in single])
-    width, height = (boxes[:, 2:] - boxes[:, :2]).T
-    small, large = np.quantile(np.sqrt(width * height) / shorter, [0.05, 0.99])
-    usual = np.median([min(example.size) for example in examples])
-    side = size or 32 * math.ceil(min(max(_SMALL_OBJECT / small, 320), 1.25 * usual, max(800, tile or 0)) / 32)
-    stretch = np.quantile([max(example.size) / min(example.size) for example in examples], 0.99)
-    flat, tall = np.quantile(height / width, [0.05, 0.95])
-    kinds = kinds_of(item for item, _ in single)
+    """Chooses the branches, image size, anchors and limits. `size` is the user's choice of the shorter side."""
+    if tile:
+        samples = list(_split_into_tiles(samples, tile))
+    objects = [annotation for annotation in annotations_of(samples) if annotation.is_object]
+    image_sides = [min(sample.size) for sample in samples for item in sample.annotations if item.is_object]
+    boxes = np.array([annotation.box for annotation in objects])
+    widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
+    # The sizes of the small and of the large objects, as shares of their image's shorter side.
+    small, large = np.quantile(np.sqrt(widths * heights) / image_sides, [0.05, 0.99])
+
+    if size is None:
+        median_side = np.median([min(sample.size) for sample in samples])
+        wanted = max(_SMALL_OBJECT_PIXELS / small, _MIN_IMAGE_SIDE)
+        limit = min(_MAX_ENLARGEMENT * median_side, max(_MAX_IMAGE_SIDE, tile or 0))
+        size = _round_up(min(wanted, limit), _SIZE_MULTIPLE)
+    elongation = np.quantile([max(sample.size) / min(sample.size) for sample in samples], 0.99)
+    max_size = _round_up(size * np.clip(elongation, 4 / 3, 3), _SIZE_MULTIPLE)
+
+    # The largest anchor is 16 times the smallest, and should be half the size of the large objects.
+    anchor = np.clip(max(small, large / 32) * size, _MIN_ANCHOR, _MAX_ANCHOR)
+    flat_ratio, tall_ratio = np.quantile(heights / widths, [0.05, 0.95])
+    aspect_ratios = [float(np.clip(flat_ratio, 0.1, 0.5)), 1.0, float(np.clip(tall_ratio, 2, 10))]
+
+    iou_types = labelled_iou_types(objects)
+    keypoints = max(len(annotation.keypoints or ()) // 3 for annotation in objects) if "keypoints" in iou_types else 0
+    max_objects = max(len(sample.annotations) for sample in samples)
     return ModelSpec(
-        source,
-        class_names,
+        source=source,
+        class_names=class_names,
+        masks="segm" in iou_types,
+        keypoints=keypoints,
+        aspect_ratios=[round(ratio, 2) for ratio in aspect_ratios],
+        detections=_round_up(max(_DETECTIONS_PER_OBJECT * max_objects, _MIN_DETECTIONS), 50),
+        size=(size, max_size),
+        anchor=float(round(anchor)),
         tile=tile,
-        masks="segm" in kinds,
-        keypoints=max(len(item.keypoints or ()) // 3 for item, _ in single) * ("keypoints" in kinds),
-        aspect_ratios=[round(float(np.clip(flat, 0.1, 0.5)), 2), 1.0, round(float(np.clip(tall, 2, 10)), 2)],
-        detections=50 * math.ceil(max(1.4 * max(len(example.objects) for example in examples), 100) / 50),
-        size=(side, 32 * math.ceil(side * np.clip(stretch, 4 / 3, 3) / 32)),
-        # The largest anchor is 16 times the smallest, and should be half the size of the large objects.
-        anchor=float(round(np.clip(max(small, large / 32) * side, 8, 32))),
     )
 
 
-def start(plan: ModelSpec, weights: str | None, keeps_size: bool, **of_config: Any) -> tuple[Detector, ModelSpec]:
-    """The model to train, and the plan as its checkpoints store it. With `keeps_size`, a model's own size wins."""
-    source, files = plan.source, [x for x in (weights, plan.source) if x and Path(x).suffix.lower() in CHECKPOINTS]
-    weights = None if weights == RANDOM else weights or ("DEFAULT" if is_named(source) else None)
-    if earlier := ModelSpec.of(Checkpoint.read(files[0]) if files else None):
-        kept = {name: getattr(earlier, name) for name in ("source", "config", "aspect_ratios")}
-        kept["oriented"] = plan.oriented or earlier.oriented
-        plan = dataclasses.replace(plan, detections=max(plan.detections, earlier.detections), **kept)
-        if earlier.mean and not plan.mean:
-            raise ValueError(f"{files[0]} was trained on deep or multi-band images, and these are plain ones")
-    elif is_config(source):
-        config = read_config(Path(source), None, of_config.get("ignore", ()), of_config.get("detectron2"))
-        plan = dataclasses.replace(plan, config=json.dumps(config, default=str))
-    if not is_named(plan.source):
-        plan = dataclasses.replace(plan, anchor=None, size=getattr(earlier, "size", None) if keeps_size else plan.size)
-    try:
-        built = (
-            from_timm(plan, weights)
-            if source.startswith(TIMM) and not earlier
-            else read_source(source, weights, **of_config)[0]
-        )
-    except URLError as error:
-        raise OSError(f"cannot download the weights of {source}: {error.reason}. Give --weights FILE") from error
-    if not hasattr(built, "backbone"):
-        raise ValueError(f"{source} has no backbone, but training needs a whole detector")
-    if hasattr(getattr(built, "rpn", None), "is_given"):
-        raise ValueError(f"{source} has no RPN, and the labels hold no proposals. Choose another --model")
-    has = {name for name in ("mask", "keypoint") if getattr(getattr(built, "roi_heads", None), f"{name}_head", None)}
-    has |= {"mask"} if "masks" in getattr(getattr(built, "roi_heads", None), "output_names", ()) else set()
-    if has and plan.oriented:
-        raise ValueError(f"{source} finds {min(has)}s, which an oriented model cannot. Choose another --model")
-    for name, is_labelled in (("mask", plan.masks), ("keypoint", plan.keypoints)):
-        if name in has and not is_labelled:
-            raise ValueError(f"{source} trains on {name}s, but the labels have none. Choose another --model")
-    plan = dataclasses.replace(plan, masks="mask" in has, keypoints=plan.keypoints * ("keypoint" in has))
-    model = adapt_to_dataset(built, plan).train()
-    plan = dataclasses.replace(plan, oriented=model.roi_heads.oriented)
-    if is_named(plan.source):
-        model.to(memory_format=torch.channels_last)
-        for layer in model.modules() if weights or earlier else ():  # a batch is too small for new statistics
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-                layer.eval()
-    return model, plan
+def describe_dataset(dataset: Dataset, splits: Mapping[str, list[Sample]]) -> list[str]:
+    """Returns lines that say what training gets, and what it leaves out."""
+    iou_types = labelled_iou_types(annotations_of(dataset.samples()))
+    class_names = dataset.class_names()
+    lines = [f"Read {dataset.format} labels with {' and '.join(_LABEL_WORDS[name] for name in iou_types)}"]
+    paths_by_reason = defaultdict(list)
+    for split, samples in splits.items():
+        heading = f"  {split}: {len(samples):,} images"
+        background_count = sum(not sample.annotations for sample in samples)
+        if background_count:
+            heading += f", {background_count:,} of them background"
+        counts = Counter(annotation.class_name for annotation in annotations_of(samples) if annotation.is_object)
+        lines += [heading, "    " + ", ".join(f"{name} {counts[name]:,}" for name in class_names)]
+        for sample in samples:
+            for annotation in sample.annotations:
+                reason = annotation.reason_not_trained(sample.size, needs_mask="segm" in iou_types)
+                if reason:
+                    paths_by_reason[reason].append(sample.path)
+    empty_classes = [name for name in dataset.categories.values() if name not in class_names]
+    if empty_classes:
+        lines.append(f"No classes, since they have no objects: {list_some(empty_classes)}")
+    for reason, paths in paths_by_reason.items():
+        lines.append(f"Not trained on: {len(paths):,} {reason}, in {list_some(paths)}")
+    return lines + dataset.describe_skipped()
 
 
-def describe(model: Detector, plan: ModelSpec) -> list[str]:
-    head, sides, transform = model.roi_heads, anchor_sides(model), model.transform
-    outputs = [
-        "oriented boxes" if plan.oriented else "boxes",
-        *["masks"] * plan.masks,
-        *[f"{plan.keypoints} keypoints"] * bool(plan.keypoints),
-    ]
-    rule = f"{transform.min_size[-1]} on the shorter side, and at most {transform.max_size} on the longer"
-    return [
-        f"Model: {plan.source}, for {' and '.join(outputs)}",
-        f"  image size: {rule if transform.min_size[-1] else 'as it is'}",
-        *[f"  tiles: {plan.tile} pixels"] * bool(plan.tile),
-        *[f"  bands: {', '.join(map(str, plan.bands or ()))}"] * bool(plan.bands),
-        *(["  range: {:g} to {:g}".format(*plan.value_range)] if plan.value_range else []),
-        f"  anchors: {sides[0]:.0f} to {sides[-1]:.0f} pixels",
-        f"  limits: {model.rpn.max_proposals[1]:,} proposals and {head.detections_per_img:,} detections per image",
-    ]
+def _split_into_tiles(samples: Sequence[Sample], side: int) -> Iterator[Sample]:
+    """Yields a sample for each tile that holds the top left corner of an object."""
+    for sample in samples:
+        annotations_by_tile = defaultdict(list)
+        for annotation in sample.annotations:
+            x1, y1, _, _ = annotation.box
+            annotations_by_tile[x1 // side, y1 // side].append(annotation)
+        for annotations in annotations_by_tile.values():
+            yield Sample(sample.path, (side, side), annotations)
+
+
+def _round_up(value: float, multiple: int) -> int:
+    return multiple * math.ceil(value / multiple)

@@ -1,85 +1,136 @@
-"""A run's settings, and its folder."""
+"""A run that is ready to start: its loop of steps, validations and checkpoints, and its export."""
 
-import csv
 import dataclasses
-import json
-import shutil
-from collections.abc import Mapping, Sequence
+import math
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import torch
+from torch.utils.data import DataLoader
+from torchvision.ops import FrozenBatchNorm2d
+from tqdm import tqdm
 
-from .._files import DRAFTS, atomic_write
-from ..evaluation.plots import plot_metrics
-from ..models.spec import KEY
-from ..upgrades import FORMAT_VERSION, UnsupportedFormatError
+from ..data.sample_reader import SampleReader
+from ..evaluation.evaluator import Evaluator
+from ..evaluation.metrics import Metrics
+from ..export.graph.inputs import describe
+from ..export.graph.onnx_file import export_onnx, hide_exporter_warnings
+from ..export.torch_predictor import TorchPredictor
+from ..models.sources import ModelSource
+from ..models.spec import SPEC_KEY, ModelSpec
+from ..structures.annotation import IOU_TYPES
+from ..structures.dataset import Sample
+from .batches import Batches
+from .config import Settings
+from .processes import Processes
+from .run_folder import RunFolder
+from .trainer import Trainer
 
-
-@dataclass(frozen=True)
-class Settings:
-    """All that decides a run's result. `train` explains those that a user gives."""
-
-    data: str
-    model: str
-    weights: str | None
-    steps: int
-    batch: int
-    lr: float
-    size: int | None
-    tile: int | None
-    bands: list[int] | None
-    value_range: list[float] | None
-    flips: str
-    amp: str
-    seed: int
-    processes: int
-    labels: str  # a digest of what was read
-    ignore: list[str] | None = None
-    detectron2: str | None = None
-    oriented: bool = False
-    rotation: float = 0
+_VALIDATIONS = 10
+_MIN_STEPS_BETWEEN_VALIDATIONS = 10  # a shorter run validates only halfway and at its end
+_SECONDS_BETWEEN_SAVES = 300
 
 
+@dataclass
 class Run:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.checkpoint, self.model = folder, folder / "checkpoint.pth", folder / "model.onnx"
+    """What `prepare_run` returns. Nothing has been written yet."""
 
-    def stored(self, resume: bool) -> dict[str, Any] | None:
-        """The checkpoint to go on from. A run that was killed before its first one starts again."""
-        if self.folder.exists() and not self.folder.is_dir():
-            raise NotADirectoryError(f"{self.folder} is a file. Give a folder with -o")
-        if not self.checkpoint.exists():
-            if self.model.exists():
-                raise FileExistsError(f"{self.model} would be replaced. Give another folder with -o")
-            return None
-        try:
-            stored: dict[str, Any] = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
-            version, _ = stored["roihead_format"], stored[KEY]
-        except Exception as error:  # a damaged file can raise nearly anything
-            raise ValueError(f"{self.checkpoint} is damaged, or not from `roihead train`") from error
-        if version not in range(1, FORMAT_VERSION + 1):
-            raise UnsupportedFormatError(self.checkpoint, version)
-        if not resume and stored["last"]["step"]:
-            raise FileExistsError(f"{self.folder} holds a run. Pass --resume, or another folder with -o")
-        return stored if resume else None  # one that never took a step is replaced
+    settings: Settings
+    spec: ModelSpec
+    source: ModelSource
+    trainer: Trainer
+    batches: Batches
+    validation_samples: list[Sample]
+    folder: RunFolder
+    processes: Processes
+    workers: int
 
-    def begin(self, settings: Settings, notes: Mapping[str, Any]) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for draft in self.folder.glob(f"{DRAFTS}*"):  # of a run that was killed
-            shutil.rmtree(draft)
-        with atomic_write(self.folder / "settings.json") as draft:
-            draft.write_text(
-                json.dumps(dataclasses.asdict(settings) | {"plan": notes[KEY]}, indent=2), encoding="utf-8"
-            )
+    @property
+    def class_names(self) -> list[str]:
+        """The names by label, with the background's."""
+        return self.spec.names_by_label(self.trainer.model.roi_heads.background_last)
 
-    def save(self, state: Mapping[str, Any], rows: Sequence[Mapping[str, float]]) -> None:
-        with atomic_write(self.checkpoint) as draft, draft.open("wb") as file:
-            torch.save(state, file)
-        if rows:
-            with atomic_write(self.folder / "metrics.csv") as draft, draft.open("w", newline="") as table:
-                writer = csv.DictWriter(table, list(rows[-1]))
-                writer.writeheader()
-                writer.writerows(rows)
-            plot_metrics(rows, self.folder / "metrics.png")
+    def train(self) -> dict[str, float]:
+        """Takes the remaining steps, and returns the best validation's AP by IoU type."""
+        with self.source.imports_available(), self.processes.process_group(), hide_exporter_warnings():
+            self._take_steps()
+        best = self.trainer.best_record()
+        return {name: best[name] for name in IOU_TYPES if name in best}
+
+    def export(self) -> None:
+        """Writes the best weights to model.onnx."""
+        if self.processes.is_main:
+            self.trainer.ema_model.load_state_dict(self.trainer.best_weights)
+            with self.source.imports_available(), hide_exporter_warnings():
+                export_onnx(self.trainer.ema_model, self.folder.onnx, class_names=self.class_names)
+        best = self.trainer.best_record()
+        self.processes.print(f"Wrote {self.folder.onnx}, from step {best['step']:,}: {_describe_ap(best)}")
+
+    def validate(self) -> dict[str, float]:
+        """Scores the averaged weights. Each process takes its share of the images."""
+        model = self.trainer.ema_model
+        processes = self.processes
+        metadata = describe(model, self.class_names)
+        predictor = TorchPredictor(model, metadata, processes.device)
+        evaluator = Evaluator.for_model(
+            metadata, model.roi_heads.output_names, self.validation_samples, dict(enumerate(self.class_names))
+        )
+        reader = SampleReader(metadata.pixel_format, windowed=bool(metadata.tile))
+        share = self.validation_samples[processes.rank :: processes.world_size]
+        for sample, image in reader.read(share, progress=processes.is_main):
+            evaluator.add(sample, predictor(image))
+        return Metrics(image for matches in processes.all_gather(evaluator.matches) for image in matches).ap()
+
+    def _take_steps(self) -> None:
+        trainer = self.trainer
+        steps = self.settings.steps
+        module = trainer.wrap_model()
+        if self.processes.is_main:
+            self.folder.begin(self.settings, self.spec)
+        self._save()
+        last_saved = time.monotonic()
+        validation_steps = _validation_steps(steps)
+        loader = DataLoader(
+            self.batches,
+            batch_size=None,
+            sampler=range(trainer.step, steps),
+            num_workers=self.workers,
+            pin_memory=self.processes.on_gpu,
+        )
+        hide_progress = None if self.processes.is_main else True  # None shows it on a terminal
+        with tqdm(loader, "training", steps, initial=trainer.step, disable=hide_progress) as progress:
+            for batch in progress:
+                loss = trainer.take_step(module, batch)
+                progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
+                if trainer.step in validation_steps:
+                    record = trainer.record_validation(self.validate())
+                    self.processes.print(f"Step {trainer.step:,}: loss {record['loss']:.3f}, {_describe_ap(record)}")
+                if trainer.step in validation_steps or time.monotonic() > last_saved + _SECONDS_BETWEEN_SAVES:
+                    self._save()
+                    last_saved = time.monotonic()
+
+    def _save(self) -> None:
+        if self.processes.is_main:
+            self.folder.save(self.trainer.state_dict() | self._checkpoint_notes(), self.trainer.history)
+
+    def _checkpoint_notes(self) -> dict[str, Any]:
+        """Returns what a checkpoint holds beside the trainer's state."""
+        frozen_norms = [layer for layer in self.trainer.model.modules() if isinstance(layer, FrozenBatchNorm2d)]
+        return {
+            "roihead_format": 2 if self.spec.mean or self.spec.oriented else 1,
+            SPEC_KEY: dataclasses.asdict(self.spec),
+            "settings": dataclasses.asdict(self.settings),
+            "class_names": self.class_names,
+            "frozen_norm_eps": frozen_norms[0].eps if frozen_norms else None,
+        }
+
+
+def _validation_steps(steps: int) -> set[int]:
+    if steps < _VALIDATIONS * _MIN_STEPS_BETWEEN_VALIDATIONS:
+        return {steps // 2, steps}
+    return {math.ceil(steps * number / _VALIDATIONS) for number in range(1, _VALIDATIONS + 1)}
+
+
+def _describe_ap(record: Mapping[str, float]) -> str:
+    return ", ".join(f"{word} AP {record[name]:.3f}" for name, word in IOU_TYPES.items() if name in record)

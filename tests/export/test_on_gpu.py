@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.null_cuda import count, counting, there
-from support.stand_in_engine import engine_of
+from support.null_cuda import count, counting, under_null_cuda
+from support.stand_in_engine import stand_in_engine
 
 from roihead.export import Predictor
 from roihead.inference.cuda import Gpu
@@ -38,7 +38,7 @@ def files_for(runtime, toy):
     if runtime == "onnxruntime":
         yield toy, toy
     else:
-        with engine_of(FIRST_FORMAT / "detector.onnx", Path(toy).parent, runtime) as engine:
+        with stand_in_engine(FIRST_FORMAT / "detector.onnx", Path(toy).parent, runtime) as engine:
             yield engine, FIRST_FORMAT / "detector.onnx"
 
 
@@ -75,13 +75,13 @@ def on_the_gpu(gpu, array):
 def fetched(gpu, array):
     """As another library would take it."""
     with gpu.current():
-        taken, result = DeviceArray.of(array, int(gpu.stream)), np.empty(array.shape, array.dtype)
+        taken, result = DeviceArray.from_dlpack(array, int(gpu.stream)), np.empty(array.shape, array.dtype)
         gpu.copy(result.ctypes.data, taken.address, result.nbytes, gpu.stream)
     return result
 
 
 @each_runtime
-@there
+@under_null_cuda
 def test_a_replay_gives_each_frame_its_own_results_and_earlier_ones_stay(runtime, toy):
     with files_for(runtime, toy) as (path, reference):
         predictor, frames = Predictor(path, masks="rle"), frames_of(*[(30, 40)] * 5)
@@ -105,7 +105,7 @@ def test_a_replay_gives_each_frame_its_own_results_and_earlier_ones_stay(runtime
 
 
 @pytest.mark.parametrize(("runtime", "most"), [("onnxruntime", 1), ("tensorrt", 8), ("tensorrt_rtx", 0)])
-@there
+@under_null_cuda
 def test_graphs_and_memory_are_bounded(runtime, most, toy):
     with files_for(runtime, toy) as (path, reference):
         predictor, expected = Predictor(path, masks="unpasted"), Predictor(reference, masks="unpasted", provider="cpu")
@@ -124,7 +124,7 @@ def test_graphs_and_memory_are_bounded(runtime, most, toy):
     assert runtime == "onnxruntime" or count("bytes held") == 0, count("bytes held")
 
 
-@there
+@under_null_cuda
 def test_every_kind_of_host_array_and_form_of_mask(toy):
     [frame], alpha = frames_of((30, 44)), np.zeros((30, 44, 1), np.uint8)
     floats = frame.transpose(2, 0, 1) / 255
@@ -142,7 +142,7 @@ def test_every_kind_of_host_array_and_form_of_mask(toy):
 
 
 @each_runtime
-@there
+@under_null_cuda
 def test_arrays_come_and_stay_on_the_gpu_that_was_asked_for(runtime, toy):
     gpu, frames, cuda = Gpu(1), frames_of(*[(30, 40)] * 4), ctypes.CDLL("libcuda.so.1")
     cuda.cudaSetDevice(0)
@@ -169,7 +169,7 @@ def test_arrays_come_and_stay_on_the_gpu_that_was_asked_for(runtime, toy):
 
 
 @each_runtime
-@there
+@under_null_cuda
 def test_a_stream_from_one_reused_buffer(runtime, toy):
     with files_for(runtime, toy) as (path, reference):
         predictor, expected = Predictor(path, masks="rle"), Predictor(reference, masks="rle", provider="cpu")
@@ -184,16 +184,16 @@ def test_a_stream_from_one_reused_buffer(runtime, toy):
     assert count("replays") == (3 if runtime == "onnxruntime" else 2)  # whose batch of one is filled up to two
 
 
-@there
+@under_null_cuda
 def test_an_engine_names_an_image_outside_its_profile(tmp_path):
-    with engine_of(FIRST_FORMAT / "detector.onnx", tmp_path, profile=[(1, 3, 96, 96)] * 3) as engine:
+    with stand_in_engine(FIRST_FORMAT / "detector.onnx", tmp_path, profile=[(1, 3, 96, 96)] * 3) as engine:
         predictor = Predictor(engine)
     with pytest.raises(ValueError, match=r"is 96x160, but the model takes 96x96\. Build the engine again"):
         predictor(frames_of((100, 300)))
     assert len(predictor(frames_of((9, 9), (9, 9)))) == 2
 
 
-@there
+@under_null_cuda
 def test_a_file_that_needs_the_host_runs_without_a_graph(toy):
     """As those of the first release do. This one copies `count` to the CPU and back."""
     import onnx

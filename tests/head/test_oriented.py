@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from support.op_inputs.tensors import random_boxes, turned
+from support.op_inputs.tensors import random_boxes, randomly_rotated
 
 from roihead import RoIHead, ops, rotated
 from roihead.head import IoULoss, RotatedIoULoss, Suppression
@@ -16,7 +16,7 @@ ODD = [[30, 20, 40, 1e-3, 33], [30, 20, 10, 10, 45], [30, 20, 10, 10, 0], [9, 9,
 
 def some_boxes(count=40):
     torch.manual_seed(count)
-    return torch.cat([turned(random_boxes(count, 60, 80, smallest=15), 200), torch.tensor(ODD)])
+    return torch.cat([randomly_rotated(random_boxes(count, 60, 80, smallest=15), 200), torch.tensor(ODD)])
 
 
 def other_forms(boxes):

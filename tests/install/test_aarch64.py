@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.cases import arguments, assert_agree, each_case, split, twin
+from support.cases import arguments, assert_agree, each_case, run_reference, split
 from support.libraries import assert_self_contained
 
 from roihead._table import Tensor
@@ -57,7 +57,7 @@ def memory(tensor):
 @each_case()
 def test_the_kernels_agree_with_their_twins(op, case, built):
     given = arguments(op, case)
-    (inputs, values), expected = split(op, given), twin(op, given)
+    (inputs, values), expected = split(op, given), run_reference(op, given)
     outputs = [torch.ones(tensor.shape, dtype=tensor.dtype) for tensor in expected]
     call = [described(inputs), described(outputs), counted([bytes(16)] * len(values)), *map(memory, inputs + outputs)]
     call += [counted([struct.pack("d", number) for number in np.ravel(value)]) for value in values]

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from support import cases, op_inputs
-from support.cases import arguments, assert_agree, each_case, each_op, map_tensors, run, tensors_of, twin
+from support.cases import arguments, assert_agree, each_case, each_op, map_tensors, run, run_reference, tensors_of
 from support.op_inputs.tensors import in_layout, with_non_finite
 
 from roihead._table import op_table
@@ -22,7 +22,7 @@ def test_equals_its_reference_and_leaves_its_inputs_alone(op, case, device, on_g
     moved = map_tensors(lambda tensor: cases.move(tensor, device), inputs)
     before = copy.deepcopy(tensors_of(op, moved))
     outputs = run(op, moved, device)
-    assert_agree(outputs, twin(op, inputs, on_gpu))
+    assert_agree(outputs, run_reference(op, inputs, on_gpu))
     assert all(output.is_contiguous() for output in outputs)
     assert_identical(tensors_of(op, moved), before)
 

@@ -7,7 +7,7 @@ import torch
 from support.cases import schema_arguments
 from support.commands import assert_succeeded, python
 from support.op_inputs.sampling import FLAGS, GRID_INPUTS, SAMPLING_ATTRIBUTES, sampling_inputs
-from support.op_inputs.tensors import DEGREES_PER_RADIAN, random_boxes, turned
+from support.op_inputs.tensors import DEGREES_PER_RADIAN, random_boxes, randomly_rotated
 from torch.nn import functional
 
 from roihead import ops
@@ -133,7 +133,7 @@ def test_rotated_iou_equals_shapely(device):
     touching_squares = [[450.0, 150, 300, 300, 0], [450, 450, 300, 300, 0]]
     slivers = [[150.0, 150, width, 1000, angle] for width in (1e-6, 1e-2) for angle in (0, 30, 30.00001, 90)]
     special = torch.tensor(rotated_squares + touching_squares + slivers)
-    boxes = torch.cat([special, turned(random_boxes(60, 300, 300), DEGREES_PER_RADIAN)])
+    boxes = torch.cat([special, randomly_rotated(random_boxes(60, 300, 300), DEGREES_PER_RADIAN)])
     shapes = [
         affinity.rotate(shapely.box(x - width / 2, y - height / 2, x + width / 2, y + height / 2), angle, (x, y))
         for x, y, width, height, angle in boxes.tolist()

@@ -3,7 +3,7 @@
 import onnx
 import pytest
 import torch
-from support.cases import arguments, as_deployed, assert_agree, each_case, split, twin
+from support.cases import arguments, as_deployed, assert_agree, each_case, run_reference, split
 from support.onnx_models import one_node_model, run_session, session
 
 from roihead import ops
@@ -15,7 +15,7 @@ def test_kernel_equals_the_reference(op, case, on_gpu):
     op_arguments = as_deployed(op, arguments(op, case))
     tensors, values = split(op, op_arguments)
     loaded = session(one_node_model(op, tensors, values), library=True)
-    assert_agree(run_session(loaded, tensors), twin(op, op_arguments, on_gpu))
+    assert_agree(run_session(loaded, tensors), run_reference(op, op_arguments, on_gpu))
 
 
 @each_case(deployable=True)
@@ -24,7 +24,7 @@ def test_fallback_body_equals_the_reference(op, case):
     tensors, values = split(op, op_arguments)
     model = one_node_model(op, tensors, values, fallbacks=True)
     onnx.checker.check_model(model, full_check=True)
-    assert_agree(run_session(session(model, library=False), tensors), twin(op, op_arguments))
+    assert_agree(run_session(session(model, library=False), tensors), run_reference(op, op_arguments))
 
 
 def test_the_kernel_wins_over_the_body():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support import cases, op_inputs
-from support.cases import arguments, as_deployed, assert_agree, each_op, split, twin
+from support.cases import arguments, as_deployed, assert_agree, each_op, run_reference, split
 from support.plugins import DTYPES, FORMATS, TYPES, CppPlugin, Desc, PythonPlugin, describe, fields_of
 
 from roihead._table import op_table
@@ -60,7 +60,7 @@ def enqueue(plugin, op, op_arguments, formats, workspace_bytes):
     results = [torch.full(desc.shape, 77).to(DTYPES[desc.type]) for desc in outputs]
     workspace = torch.full([workspace_bytes], 0xFF, dtype=torch.uint8)
     plugin.enqueue(inputs, outputs, [tensor.data_ptr() for tensor in buffers + results], workspace.data_ptr())
-    assert_agree(results, twin(op, op_arguments, on_gpu=True))
+    assert_agree(results, run_reference(op, op_arguments, on_gpu=True))
 
 
 @each_op(deployable=True)

@@ -1,11 +1,11 @@
-"""A program that was written against a release keeps working: surface.txt only ever gains lines."""
+"""A program that follows a release's docs keeps working. A line leaves surface.txt only with an upgrade step."""
 
-from support.surface import pinned, surface
-
-
-def test_nothing_that_was_released_has_changed():
-    assert sorted(set(pinned()) - set(surface())) == []
+from support.surface import all_facts, pinned_lines, promised_lines
 
 
-def test_nothing_is_public_by_accident():
-    assert sorted(set(surface()) - set(pinned())) == [], "to release these, run `make surface`"
+def test_what_was_promised_still_holds():
+    assert sorted(set(pinned_lines()) - {fact.line for fact in all_facts()}) == []
+
+
+def test_what_the_docs_show_is_pinned():
+    assert sorted(set(promised_lines()) - set(pinned_lines())) == [], "to promise these, run `make surface`"

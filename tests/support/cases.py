@@ -84,7 +84,7 @@ def run(op, inputs, device, channels_last=False):
     return [output.cpu() for output in as_list(outputs)]
 
 
-def twin(op, inputs, on_gpu=False):
+def run_reference(op, inputs, on_gpu=False):
     """Returns a list of the outputs of the op's reference implementation."""
     if op in FORWARDS:
         return _reference_gradients(op, inputs)
@@ -108,7 +108,7 @@ def _reference_gradients(backward_op, inputs):
 
     forward_arguments |= map_tensors(as_leaf, {input_name: inputs[input_name]})
     leaves = as_list(forward_arguments[input_name])
-    return list(torch.autograd.grad(twin(forward_op, forward_arguments), leaves, output_grad))
+    return list(torch.autograd.grad(run_reference(forward_op, forward_arguments), leaves, output_grad))
 
 
 # As (rtol, atol). The half types may differ by a unit in the last place.

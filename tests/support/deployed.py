@@ -32,7 +32,7 @@ def check_engine(engine, recorded, runtime, plugins):
 
 
 def rehearse_engine(onnx_path, folder, recorded, runtime, plugins):
-    from support.stand_in_engine import engine_of
+    from support.stand_in_engine import stand_in_engine
 
-    with engine_of(onnx_path, folder, runtime) as engine:
+    with stand_in_engine(onnx_path, folder, runtime) as engine:
         check_engine(engine, recorded, runtime, plugins)

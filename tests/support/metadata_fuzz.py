@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from roihead.export import bundle
-from roihead.export.trt import engine
-from roihead.inference import inputs, on_host
+from roihead.export.trt import profile
+from roihead.inference import batch, on_host
 from roihead.structures import limits
 from roihead.structures.metadata import Metadata
 
@@ -49,11 +49,11 @@ def use(text, folder):
     assert Metadata.from_json(metadata.to_json(), "again").to_json() == metadata.to_json()
     assert all(isinstance(metadata.name_of(label), str) for label in (0, 3, 99))
     with contextlib.suppress(ValueError):
-        engine._size_ranges(metadata, None, None, None)
+        profile.axis_ranges(metadata, profile.ProfileOptions())
     with contextlib.suppress(ValueError):
         if metadata.kind == "detector":
             frame = np.zeros((5, 7, 3), np.uint8)
-            on_host.make_inputs(inputs.Batch.plan([frame], metadata, (1, 1, 1, 1), False, False))
+            on_host.make_inputs(batch.Batch.plan([frame], metadata, (1, 1, 1, 1), False, False))
     (folder / "m.engine").touch()
     (folder / "m.engine.json").write_text(text)
     with contextlib.suppress(ValueError):

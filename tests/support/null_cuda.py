@@ -59,7 +59,7 @@ getattr(function, "__wrapped__", function)(*sys.argv[1:])
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def there(test):
+def under_null_cuda(test):
     """Makes a test run under the null runtime. Its file must not import torch, and its arguments arrive as text."""
 
     @functools.wraps(test)

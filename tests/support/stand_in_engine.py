@@ -94,7 +94,7 @@ class _Engine:
 
 
 @contextlib.contextmanager
-def engine_of(onnx_path, folder, runtime="tensorrt", profile=PROFILE):
+def stand_in_engine(onnx_path, folder, runtime="tensorrt", profile=PROFILE):
     """Yields the path of an engine that runs this file, with this (min, opt, max) first input."""
     import tensorrt_rtx
 

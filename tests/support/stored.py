@@ -17,7 +17,7 @@ from roihead._table import deployable_ops
 from roihead.export import export_onnx
 from roihead.export.graph.torchscript import export_torchscript
 from roihead.models.adapting import adapt_to_dataset
-from roihead.models.spec import KEY, ModelSpec
+from roihead.models.spec import SPEC_KEY, ModelSpec
 from roihead.structures.metadata import sidecar_path
 from roihead.upgrades import FORMAT_VERSION
 
@@ -70,8 +70,8 @@ def _op(op):
         "inputs": [tensor.clone() for tensor in tensors],
         "onnx": torch.tensor(list(one_node_model(op, tensors, values).SerializeToString()), dtype=torch.uint8),
         "fields": {name: torch.from_numpy(array) for name, array in fields.items()},
-        "outputs": cases.twin(op, given),
-        "gpu_outputs": cases.twin(op, given, on_gpu=True),
+        "outputs": cases.run_reference(op, given),
+        "gpu_outputs": cases.run_reference(op, given, on_gpu=True),
     }
 
 
@@ -105,7 +105,7 @@ def write_format_2(folder):
         adapt_to_dataset(tiny_mask_detector(), plan).eval(),
         torch.randint(4096, (24, 32, 5)).to(torch.uint16),
     )
-    stored = {"model": model.state_dict(), "roihead_format": 2, KEY: dataclasses.asdict(plan)}
+    stored = {"model": model.state_dict(), "roihead_format": 2, SPEC_KEY: dataclasses.asdict(plan)}
     torch.save(stored, folder / "checkpoint.pth")
     export_onnx(model, folder / "detector.onnx", class_names=plan.names_by_label(model))
     [found] = model([((image.float()[:, :, [4, 0]] - 100) / 4000).clamp(0, 1).permute(2, 0, 1)])
@@ -122,7 +122,7 @@ def write_oriented(folder):
     torch.manual_seed(0)
     model, image = adapt_to_dataset(upright_detector(), plan).eval(), torch.rand(3, 24, 32)
     expected = {name: value[:5].clone() for name, value in model([image])[0].items()}
-    stored = {"model": model.state_dict(), "roihead_format": 2, KEY: dataclasses.asdict(plan)}
+    stored = {"model": model.state_dict(), "roihead_format": 2, SPEC_KEY: dataclasses.asdict(plan)}
     torch.save(stored | {"image": image, "detections": expected}, folder / "oriented.pth")
     export_onnx(model, folder / "oriented.onnx", fallback=False)
 

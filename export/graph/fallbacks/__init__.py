@@ -23,7 +23,7 @@ from roihead._table import DOMAIN, op_table
 
 from .graph import OPSET, Graph, Value
 
-__all__ = ["OPSET", "attach_fallbacks", "inlined", "strip_fallbacks"]
+__all__ = ["OPSET", "attach_fallbacks", "inline_fallbacks", "strip_fallbacks"]
 
 _FIRST_IR_WITH_OVERLOADS = 10
 _BODY_ATTRIBUTE = "body"
@@ -66,7 +66,7 @@ def strip_fallbacks(model: onnx.ModelProto) -> None:
                 node.attribute.remove(attribute)
 
 
-def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+def inline_fallbacks(model: onnx.ModelProto) -> onnx.ModelProto:
     """Returns a copy of `model` in which each roihead node is replaced by its body."""
     standard = inline_local_functions(model)
     opsets = [entry for entry in standard.opset_import if entry.domain != DOMAIN]

@@ -1,4 +1,4 @@
-// Decodes the boxes of an oriented detector, for the host and the device. Twin: roihead/reference/oriented.py
+// Decodes the boxes of an oriented detector, for the host and the device. Reference: roihead/reference/oriented.py
 #pragma once
 
 #include "kernels/rotated_iou/rotated_iou.h"

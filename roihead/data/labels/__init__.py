@@ -1,46 +1,75 @@
-"""Reads a data set as labelling tools save it. Each format has a module, whose `read` says whether it found one."""
+"""Reads a data set as labelling tools save it.
+
+Each format has a module, whose `read(folder, builder)` tells whether the folder holds labels of that format.
+"""
 
 import os
 from pathlib import Path
 
 from ..._files import PathLike
-from . import coco, dota, instances, labelme, voc, yolo
-from .folder import ROLES, Folder
-from .labels import Labels
+from ...structures.dataset import Dataset, annotations_of
+from . import coco, dota, label_images, labelme, voc, yolo
+from .builder import DatasetBuilder
+from .folder import Folder
 
-_FORMATS = {"COCO": coco, "DOTA": dota, "YOLO": yolo, "Pascal VOC": voc, "LabelMe": labelme, "label-image": instances}
+__all__ = ["LABEL_FILE_SUFFIXES", "NoLabelsError", "coco", "label_images", "read_dataset"]
+
+LABEL_FILE_SUFFIXES = (".json", ".yaml", ".yml")  # of a file that describes a whole data set
+_READERS = {
+    "COCO": coco.read,
+    "DOTA": dota.read,
+    "YOLO": yolo.read,
+    "Pascal VOC": voc.read,
+    "LabelMe": labelme.read,
+    label_images.FORMAT: label_images.read,
+}
 
 
-def read_labels(data: PathLike) -> Labels:
-    """`data` is a folder, a COCO file or a data.yaml."""
-    path, labels = Path(os.path.abspath(data)), Labels()
+class NoLabelsError(ValueError):
+    """Raised for a folder that holds no labels of any known format."""
+
+
+def read_dataset(data: PathLike) -> Dataset:
+    """Reads a folder, a COCO file or a data.yaml."""
+    path = Path(os.path.abspath(data))
     if not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}")
+    dataset = Dataset(os.fspath(data))
+    builder = DatasetBuilder(dataset)
     if path.is_dir():
-        folder = Folder(path)
-        labels.format = next((name for name, reader in _FORMATS.items() if reader.read(folder, labels)), "")
-        if not labels.format:
-            raise ValueError(f"{path} has {len(folder.images):,} images, but no {' or '.join(_FORMATS)} labels")
-    elif path.suffix.lower() in (".yaml", ".yml"):
-        labels.format = "YOLO"
-        yolo.read_config(str(path), labels)
+        dataset.format = _read_folder(Folder(path), builder)
     elif path.suffix.lower() == ".json":
-        labels.format, home = "COCO", path.parent
-        coco.read_file(str(path), Folder(home.parent if home.name.lower() in ROLES else home), labels)
+        dataset.format = "COCO"
+        coco.read_file(str(path), Folder(coco.root_of(path)), builder)
+    elif path.suffix.lower() in LABEL_FILE_SUFFIXES:
+        dataset.format = "YOLO"
+        yolo.read_config(str(path), Folder(path.parent), builder)
     else:
         raise ValueError(f"{path} is not a COCO file or a data.yaml. For other labels, give their folder")
-    if not labels.class_names():
-        crowds = ", only crowds or difficult ones, which are ignored" * any(labels.objects())
-        raise ValueError(
-            "\n".join([f"the {labels.format} labels in {path} have no objects{crowds}", *labels.problems()])
-        )
-    counts = {len(item.keypoints) // 3 for item in labels.objects() if item.keypoints}
-    counts |= {len(labels.keypoint_names)} if counts and labels.keypoint_names else set()
-    if len(counts) > 1:
-        raise ValueError(
-            f"the objects and the names in {path} have {sorted(counts)} keypoints, but all must have equally many"
-        )
-    return labels
+    _check_annotations(dataset, path)
+    return dataset
 
 
-__all__ = ["Labels", "read_labels"]
+def _read_folder(folder: Folder, builder: DatasetBuilder) -> str:
+    """Reads the first format that the folder holds, and returns its name."""
+    for name, read in _READERS.items():
+        if read(folder, builder):
+            return name
+    raise NoLabelsError(f"{Path(folder.root)} has {len(folder.images):,} images, but no {' or '.join(_READERS)} labels")
+
+
+def _check_annotations(dataset: Dataset, path: Path) -> None:
+    annotations = list(annotations_of(dataset.samples()))
+    if not dataset.class_names():
+        message = f"the {dataset.format} labels in {path} have no objects"
+        if annotations:
+            message += ", only crowds or difficult ones, which are ignored"
+        raise ValueError("\n".join([message, *dataset.describe_skipped()]))
+    keypoint_counts = {len(annotation.keypoints) // 3 for annotation in annotations if annotation.keypoints}
+    if keypoint_counts and dataset.keypoint_names:
+        keypoint_counts.add(len(dataset.keypoint_names))
+    if len(keypoint_counts) > 1:
+        raise ValueError(
+            f"the objects and the names in {path} have {sorted(keypoint_counts)} keypoints, but all must have "
+            "equally many"
+        )

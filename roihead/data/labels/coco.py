@@ -1,51 +1,66 @@
 """COCO files, in COCO's own layout, Roboflow's, CVAT's or any other that has the images below the root."""
 
 import os
+from pathlib import Path
 
 from ..._files import read_text
-from ..coco import CocoFile
-from .folder import Folder, split_named
-from .labels import UNUSED, Labels
+from ...structures.dataset import NO_SPLIT, UNUSED
+from .builder import DatasetBuilder
+from .coco_file import CocoFile
+from .folder import ROLE_FOLDERS, Folder, split_named
 
 
-def read(folder: Folder, labels: Labels) -> bool:
-    files = folder.files(".json")
-    files = [path for path in files if _is_coco(path)]
-    # COCO itself has several tasks' files for the same images.
-    instances = {_split(path, folder): path for path in files if os.path.basename(path).startswith("instances_")}
-    for path in [x for x in files if _split(x, folder) in instances and "instances_" not in os.path.basename(x)]:
-        labels.leave_out(UNUSED, "its split also has an instances file", path)
-        files.remove(path)
-    splits = {path: _split(path, folder) for path in files}
-    for path in files:
-        if splits[path] or "train" not in splits.values():
-            read_file(path, folder, labels)
+def read(folder: Folder, builder: DatasetBuilder) -> bool:
+    splits = {path: _split_of(path, folder) for path in folder.files(".json") if _is_coco(path)}
+    # COCO itself has the files of several tasks for the same images.
+    with_instances = {split for path, split in splits.items() if os.path.basename(path).startswith("instances_")}
+    for path, split in splits.items():
+        if split in with_instances and "instances_" not in os.path.basename(path):
+            builder.skip(UNUSED, "its split also has an instances file", path)
+        elif split == NO_SPLIT and "train" in splits.values():
+            builder.skip(UNUSED, "the file's name has no split, while others do", path)
         else:
-            labels.leave_out(UNUSED, "the file's name has no split, while others do", path)
-    return bool(files)
+            read_file(path, folder, builder)
+    return bool(splits)
+
+
+def read_file(path: str, folder: Folder, builder: DatasetBuilder) -> None:
+    coco = CocoFile(path)
+    dataset = builder.dataset
+    split = _split_of(path, folder)
+    for id, name in coco.categories:
+        if dataset.categories.setdefault(id, name) != name:  # another file uses this id for another class
+            dataset.categories[path, id] = name
+    dataset.keypoint_names = dataset.keypoint_names or coco.keypoint_names
+    for image in coco.images:
+        image_path = _find_image(image.file_name, path, folder, split)
+        sample = builder.add_image(image_path, image.file_name, split, image.size)
+        if sample:
+            sample.annotations.extend(coco.annotations(image._replace(size=sample.size)))
+    if coco.has_normalised_boxes:
+        raise ValueError(f"the boxes of {path} all lie within 0..1, but COCO's are in pixels")
+
+
+def root_of(path: Path) -> Path:
+    """Returns the folder below which a COCO file's images lie. That may be the one above `annotations`."""
+    folder = Path(os.path.abspath(path)).parent
+    return folder.parent if folder.name.lower() in ROLE_FOLDERS else path.parent
+
+
+def _find_image(file_name: str, label_file: str, folder: Folder, split: str) -> str | None:
+    for base in (os.path.dirname(label_file), folder.root):
+        path = os.path.join(base, file_name)
+        if os.path.isfile(path):
+            return path
+    return folder.find_image(file_name, label_file, split)
 
 
 def _is_coco(path: str) -> bool:
-    """A file that is cut short counts too, so that it is not passed over."""
+    """A split's file that is cut short counts too, so that it is reported and not passed over."""
     text = read_text(path)
-    is_cut = bool(split_named(os.path.basename(path))) and not text.rstrip().endswith(("}", "]"))
-    return is_cut or ('"images"' in text and ('"categories"' in text or '"file_name"' in text))
+    is_cut_short = split_named(os.path.basename(path)) != NO_SPLIT and not text.rstrip().endswith(("}", "]"))
+    return is_cut_short or ('"images"' in text and ('"categories"' in text or '"file_name"' in text))
 
 
-def _split(path: str, folder: Folder) -> str:
+def _split_of(path: str, folder: Folder) -> str:
     return split_named(os.path.basename(path)) or folder.split_of(path)
-
-
-def read_file(path: str, folder: Folder, labels: Labels) -> None:
-    listed, split, home = CocoFile(path), _split(path, folder), os.path.dirname(path)
-    for category in listed.categories:
-        if labels.categories.setdefault(category["id"], category["name"]) != category["name"]:
-            labels.categories[path, category["id"]] = category["name"]  # files need not agree on ids
-        labels.keypoint_names = labels.keypoint_names or list(map(str, category.get("keypoints") or ()))
-    for image_id, name in listed.images.items():
-        exact = (os.path.join(place, name) for place in (home, folder.root))
-        image = next(filter(os.path.isfile, exact), None) or folder.image(name, path, split)
-        if example := labels.add(image, name, split, listed.size_of(image_id)):
-            example.objects.extend(listed.objects(image_id, example.size))
-    if (boxes := [row["bbox"] for row in listed.index.anns.values()]) and all(0 < max(box) <= 1 for box in boxes):
-        raise ValueError(f"the boxes of {path} all lie within 0..1, but COCO's are in pixels")

@@ -7,49 +7,69 @@ import numpy as np
 
 from ... import rotated
 from ..._files import read_text
-from ...structures.annotations import Object
-from .folder import CLASS_LISTS, Folder
-from .labels import Labels, numbers
+from ...structures.annotation import Annotation
+from .builder import DatasetBuilder, finite_floats
+from .folder import CLASS_LIST_NAMES, Folder
 
 _HEADER = re.compile(r"(?i)\s*(imagesource|gsd|acquisition dates)\s*:")
-_OWN_FOLDER = re.compile(r"(?i)/(labeltxt[^/]*|annfiles)/")
-_UPRIGHT_COPY = re.compile(r"(?i)(_hbb|_reclabeltxt)/")  # for DOTA's second task
-_LINE = re.compile(r"(?m)^\s*(-?[\d.]+[ \t]+){8}[^\W\d]")
+_LABEL_FOLDER = re.compile(r"(?i)/(labeltxt[^/]*|annfiles)/")
+_UPRIGHT_COPY_FOLDER = re.compile(r"(?i)(_hbb|_reclabeltxt)/")  # the same objects, for DOTA's second task
+_OBJECT_LINE = re.compile(r"(?m)^\s*(-?[\d.]+[ \t]+){8}[^\W\d]")  # eight numbers, and then a word
+_DIFFICULTIES = ("0", "1", "2")
 
 
-def read(folder: Folder, labels: Labels) -> bool:
-    texts = [path for path in folder.files(".txt") if os.path.basename(path).lower() not in CLASS_LISTS]
-    files = [path for path in texts if _OWN_FOLDER.search(path, len(folder.root) - 1)]
-    if not files:  # then the first with any text says whose they are
-        keys = set(map(folder.key, folder.images)) if texts else set()
-        files = [path for path in texts if folder.key(path) in keys]
-        if not _LINE.search(next(filter(str.strip, map(read_text, files)), "")):
-            return False
-    for path in [path for path in files if not _UPRIGHT_COPY.search(path, len(folder.root))] or files:
+def read(folder: Folder, builder: DatasetBuilder) -> bool:
+    files = _label_files(folder)
+    if not files:
+        return False
+    oriented_files = [path for path in files if not _UPRIGHT_COPY_FOLDER.search(folder.relative(path))]
+    for path in oriented_files or files:
         split = folder.split_of(path)
-        image = folder.image(os.path.splitext(path[len(folder.root) :])[0], path, split)
-        if example := labels.add(image, f"that of {path}", split):
-            example.objects.extend(_objects(path))
-    labels.finish_files(folder)
+        image = folder.find_image(folder.relative_stem(path), path, split)
+        sample = builder.add_image(image, f"that of {path}", split)
+        if sample:
+            sample.annotations.extend(_read_annotations(path))
+    builder.finish_per_image_format(folder)
     return True
 
 
-def _objects(path: str) -> list[Object]:
-    corners, objects = [], []
+def _label_files(folder: Folder) -> list[str]:
+    texts = [path for path in folder.files(".txt") if os.path.basename(path).lower() not in CLASS_LIST_NAMES]
+    in_label_folders = [path for path in texts if _LABEL_FOLDER.search(f"/{folder.relative(path)}")]
+    if in_label_folders or not texts:
+        return in_label_folders
+    # Files beside their images may be YOLO's too. The first one with any text decides.
+    image_keys = {folder.key(path) for path in folder.images}
+    beside_images = [path for path in texts if folder.key(path) in image_keys]
+    for path in beside_images:
+        text = read_text(path)
+        if text.strip():
+            return beside_images if _OBJECT_LINE.search(text) else []
+    return []
+
+
+def _read_annotations(path: str) -> list[Annotation]:
+    corners = []
+    annotations = []
     for number, line in enumerate(read_text(path).splitlines(), start=1):
-        if (words := line.split()) and not _HEADER.match(line):
-            try:
-                corners.append(numbers(words[:8]))
-                if not (name := words[8:]):
-                    raise ValueError("it needs 8 coordinates, and then a class")
-            except ValueError as error:
-                raise ValueError(f"line {number} of {path} cannot be read: {error}") from error
-            is_difficult = len(name) > 1 and name[-1] in ("0", "1", "2") and name.pop() != "0"
-            objects.append(Object(" ".join(name), (), is_crowd=is_difficult))
-    rectangles = rotated.from_corners(np.reshape(corners, (-1, 4, 2)))
+        words = line.split()
+        if not words or _HEADER.match(line):
+            continue
+        name_words = words[8:]
+        try:
+            corners.append(finite_floats(words[:8]))
+            if not name_words:
+                raise ValueError("it needs 8 coordinates, and then a class")
+        except ValueError as error:
+            raise ValueError(f"line {number} of {path} cannot be read: {error}") from error
+        difficulty = "0"
+        if len(name_words) > 1 and name_words[-1] in _DIFFICULTIES:
+            difficulty = name_words.pop()
+        annotations.append(Annotation(" ".join(name_words), box=(), is_crowd=difficulty != "0"))
+    # All rectangles are fitted at once, which is far quicker than one by one.
+    oriented_boxes = rotated.from_corners(np.reshape(corners, (-1, 4, 2)))
+    boxes = rotated.enclosing_boxes(oriented_boxes)
     return [
-        item._replace(box=box, rectangle=rectangle)
-        for item, box, rectangle in zip(
-            objects, rotated.enclosing_boxes(rectangles).tolist(), rectangles.tolist(), strict=True
-        )
+        annotation._replace(box=box, oriented_box=oriented_box)
+        for annotation, box, oriented_box in zip(annotations, boxes.tolist(), oriented_boxes.tolist(), strict=True)
     ]

@@ -4,83 +4,116 @@ import base64
 import io
 import json
 import math
-import os
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
+import pycocotools.mask
 from PIL import Image
-from pycocotools import mask
 
 from ..._files import read_text
-from ...structures.annotations import Example, Object, outlined
+from ...structures.annotation import Annotation, Size
+from ...structures.dataset import UNUSED, Sample
+from .builder import DatasetBuilder, finite_floats
 from .folder import Folder
-from .labels import UNUSED, Labels, numbers
 
-_AREAS = ("polygon", "rectangle", "oriented_rectangle", "rotation", "circle", "mask")
-Points = dict[str, list[float]]
+Shape = dict[str, Any]
+Keypoints = dict[str, list[float]]  # x, y and COCO's visibility, by name
+
+_AREA_TYPES = ("polygon", "rectangle", "oriented_rectangle", "rotation", "circle", "mask")
+_CIRCLE_CORNERS = 32
+_VISIBLE = 2
 
 
-def read(folder: Folder, labels: Labels) -> bool:
-    posed: list[tuple[Example, int, Points]] = []
-    found = False
+def read(folder: Folder, builder: DatasetBuilder) -> bool:
+    has_files = False
+    objects: list[tuple[Sample, Annotation, Keypoints]] = []
     for path in folder.files(".json"):
-        if '"shapes"' not in (text := read_text(path)):
+        text = read_text(path)
+        if '"shapes"' not in text:
             continue
-        found, split = True, folder.split_of(path)
+        has_files = True
         try:
-            stored = json.loads(text)
-            name, stated = str(stored.get("imagePath", "")), [stored.get(f"image{x}") or 0 for x in ("Height", "Width")]
-            image = folder.image(os.path.splitext(path[len(folder.root) :])[0], path, split)
-            size = round(float(stated[0])), round(float(stated[1]))
-            if example := labels.add(image or folder.image(name, path, split), f"{name} of {path}", split, size):
-                for item, points in _objects(stored["shapes"], example, labels, path):
-                    posed += [(example, len(example.objects), points)] * bool(points)
-                    example.objects.append(item)
+            objects += _read_file(json.loads(text), path, folder, builder)
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError, OSError) as error:
             raise ValueError(f"{path} is not a LabelMe file: {error!r}") from error
-    if found:
-        labels.keypoint_names = sorted({name for *_, points in posed for name in points})
-        for example, index, points in posed:
-            flat = [number for name in labels.keypoint_names for number in points.get(name, [0, 0, 0])]
-            example.objects[index] = example.objects[index]._replace(keypoints=flat)
-        labels.finish_files(folder)
-    return found
+    if not has_files:
+        return False
+    # Only now are the names of all keypoints known.
+    names = sorted({name for _, _, keypoints in objects for name in keypoints})
+    builder.dataset.keypoint_names = names
+    for sample, annotation, keypoints in objects:
+        if keypoints:
+            numbers = [number for name in names for number in keypoints.get(name, [0, 0, 0])]
+            annotation = annotation._replace(keypoints=numbers)
+        sample.annotations.append(annotation)
+    builder.finish_per_image_format(folder)
+    return True
 
 
-def _objects(shapes: list[dict[str, Any]], example: Example, labels: Labels, path: str) -> list[tuple[Object, Points]]:
-    groups, points = defaultdict(list), defaultdict[str, Points](dict)
-    for index, shape in enumerate(shapes):
-        kind, name = shape.get("shape_type") or "polygon", str(shape["label"]).strip()
+def _read_file(
+    contents: dict[str, Any], path: str, folder: Folder, builder: DatasetBuilder
+) -> list[tuple[Sample, Annotation, Keypoints]]:
+    split = folder.split_of(path)
+    image_name = str(contents.get("imagePath", ""))
+    size = round(float(contents.get("imageHeight") or 0)), round(float(contents.get("imageWidth") or 0))
+    image = folder.find_image(folder.relative_stem(path), path, split) or folder.find_image(image_name, path, split)
+    sample = builder.add_image(image, f"{image_name} of {path}", split, size)
+    if sample is None:
+        return []
+
+    parts_by_object: dict[tuple[str, str | None, int], list[Annotation]] = defaultdict(list)
+    keypoints_by_group: dict[str | None, Keypoints] = defaultdict(dict)
+    for index, shape in enumerate(contents["shapes"]):
+        shape_type = shape.get("shape_type") or "polygon"
+        name = str(shape["label"]).strip()
         group = None if shape.get("group_id") in (None, "") else str(shape["group_id"])
-        if kind in _AREAS and name != "_background_":
-            groups[name, group, index if group is None else 0].append(_shape(kind, name, shape, example))
-        elif kind == "point" and group is not None:
-            points[group][name] = [*numbers(shape["points"][0]), 2]
+        if shape_type in _AREA_TYPES and name != "_background_":
+            key = name, group, index if group is None else 0  # a shape with no group is an object by itself
+            parts_by_object[key].append(_to_annotation(shape, shape_type, name, sample.size))
+        elif shape_type == "point" and group is not None:
+            keypoints_by_group[group][name] = [*finite_floats(shape["points"][0]), _VISIBLE]
         else:
-            labels.leave_out(UNUSED, "the shape is no object and no keypoint of one", f"the {kind} {name} in {path}")
-    return [(_joined(parts, example), points.get(group or "", {})) for (_, group, _), parts in groups.items()]
+            reason = "the shape is no object and no keypoint of one"
+            builder.skip(UNUSED, reason, f"the {shape_type} {name} in {path}")
+    return [
+        (sample, _join_parts(parts, sample.size), keypoints_by_group[group])
+        for (_, group, _), parts in parts_by_object.items()
+    ]
 
 
-def _shape(kind: str, name: str, shape: dict[str, Any], example: Example) -> Object:
-    flat = numbers([number for x, y in shape["points"] for number in (x, y)])
-    if kind == "circle":
-        x, y, radius = *flat[:2], math.dist(flat[:2], flat[2:])
-        turns = (step * math.tau / 32 for step in range(32))
-        flat = [number for turn in turns for number in (x + radius * math.cos(turn), y + radius * math.sin(turn))]
-    item = outlined(name, [flat], is_crowd=name == "__ignore__")
-    if kind == "mask":  # a picture of the box, whose second corner is its last pixel
-        whole = Image.new("L", example.size[::-1])
-        whole.paste(Image.open(io.BytesIO(base64.b64decode(shape["mask"]))), (int(item.box[0]), int(item.box[1])))
-        runs = mask.encode(np.asfortranarray(np.asarray(whole) > 0))
-        x, y, width, height = mask.toBbox(runs).tolist()
-        return item._replace(box=(x, y, x + width, y + height), shape=runs)
-    return item._replace(shape=None) if kind == "rectangle" else item
+def _to_annotation(shape: Shape, shape_type: str, name: str, image_size: Size) -> Annotation:
+    polygon = finite_floats([number for x, y in shape["points"] for number in (x, y)])
+    if shape_type == "circle":
+        polygon = _circle(centre=polygon[:2], point_on_it=polygon[2:])
+    annotation = Annotation.from_polygons(name, [polygon], is_crowd=name == "__ignore__")
+    if shape_type == "rectangle":
+        return annotation._replace(segmentation=None)
+    if shape_type == "mask":  # a PNG of the box, in base64
+        height, width = image_size
+        canvas = Image.new("L", (width, height))
+        corner = int(annotation.box[0]), int(annotation.box[1])
+        canvas.paste(Image.open(io.BytesIO(base64.b64decode(shape["mask"]))), corner)
+        rle = pycocotools.mask.encode(np.asfortranarray(np.asarray(canvas) > 0))
+        return annotation.with_rle(rle)
+    return annotation
 
 
-def _joined(parts: list[Object], example: Example) -> Object:
-    box = outlined("", [list(part.box) for part in parts]).box
-    drawn = [part for part in parts if part.shape]
-    if any(isinstance(part.shape, dict) for part in drawn):
-        return parts[0]._replace(box=box, shape=mask.merge([part.run_lengths(example.size) for part in drawn]))
-    return parts[0]._replace(box=box, shape=[outline for part in drawn for outline in part.shape] or None)
+def _circle(centre: list[float], point_on_it: list[float]) -> list[float]:
+    radius = math.dist(centre, point_on_it)
+    polygon = []
+    for corner in range(_CIRCLE_CORNERS):
+        angle = corner * math.tau / _CIRCLE_CORNERS
+        polygon += [centre[0] + radius * math.cos(angle), centre[1] + radius * math.sin(angle)]
+    return polygon
+
+
+def _join_parts(parts: list[Annotation], image_size: Size) -> Annotation:
+    xs = [x for part in parts for x in part.box[0::2]]
+    ys = [y for part in parts for y in part.box[1::2]]
+    with_masks = [part for part in parts if part.segmentation]
+    if any(isinstance(part.segmentation, dict) for part in with_masks):
+        segmentation = pycocotools.mask.merge([part.to_rle(image_size) for part in with_masks])
+    else:
+        segmentation = [polygon for part in with_masks for polygon in part.segmentation] or None
+    return parts[0]._replace(box=(min(xs), min(ys), max(xs), max(ys)), segmentation=segmentation)

@@ -5,66 +5,90 @@ import re
 from xml.etree import ElementTree
 
 from ..._files import read_text
-from ...structures.annotations import Object
+from ...structures.annotation import MIN_POLYGON_NUMBERS, Annotation
+from ...structures.dataset import NO_SPLIT, UNUSED
+from .builder import DatasetBuilder, finite_floats
 from .folder import Folder, split_named, stem_of
-from .labels import UNUSED, Labels, numbers
+
+# A later list wins. `trainval` comes first, so that `val` takes its images back.
+_LIST_ORDER = ("trainval", "train", "training", "test", "val", "valid", "validation")
 
 
-def read(folder: Folder, labels: Labels) -> bool:
-    listed, found = None, False
+def read(folder: Folder, builder: DatasetBuilder) -> bool:
+    listed_splits = None  # read at the first VOC file
     for path in folder.files(".xml"):
         try:
             root = ElementTree.parse(path).getroot()
             if root.tag != "annotation":
                 continue
-            stated = [round(float(root.findtext(f"size/{side}", "").strip() or 0)) for side in ("height", "width")]
-            objects = list(map(_object, root.findall("object")))
+            size = _read_side(root, "height"), _read_side(root, "width")
+            annotations = [_to_annotation(node) for node in root.findall("object")]
         except (ElementTree.ParseError, ValueError, OverflowError, LookupError) as error:
             raise ValueError(f"{path} is not a Pascal VOC file: {error}") from error
-        found, listed = True, _listed_splits(folder) if listed is None else listed
-        stem = os.path.splitext(path[len(folder.root) :])[0]
-        name, endings = (
-            root.findtext("filename", "").strip(),
-            (stem.split("/", n)[-1] for n in range(stem.count("/") + 1)),
-        )
-        split = next((listed[ending] for ending in endings if ending in listed), folder.split_of(path))
-        stem += os.path.splitext(name)[1] if stem_of(name) == os.path.basename(stem) else ""
-        if listed and not split:
-            labels.leave_out(UNUSED, "no list in ImageSets/Main has it", path)
+        if listed_splits is None:
+            listed_splits = _read_split_lists(folder)
+        name = folder.relative_stem(path)
+        folder_split = folder.split_of(path)
+        split = _look_up_split(name, listed_splits) or folder_split
+        if listed_splits and split == NO_SPLIT:
+            builder.skip(UNUSED, "no list in ImageSets/Main has it", path)
             continue
-        # The file's own name comes first, since renaming both files leaves the name within as it was.
-        image = folder.image(stem, path, folder.split_of(path)) or folder.image(name, path, folder.split_of(path))
-        if example := labels.add(image, f"{name or stem} of {path}", split, (stated[0], stated[1])):
-            example.objects.extend(objects)
-    if found:
-        labels.finish_files(folder)
-    return found
+        stated_name = root.findtext("filename", "").strip()
+        if stem_of(stated_name) == os.path.basename(name):
+            name += os.path.splitext(stated_name)[1]  # which tells a.jpg from a.png
+        # The label file's name comes first, since renaming both files leaves the stated name as it was.
+        image = folder.find_image(name, path, folder_split) or folder.find_image(stated_name, path, folder_split)
+        sample = builder.add_image(image, f"{stated_name or name} of {path}", split, size)
+        if sample:
+            sample.annotations.extend(annotations)
+    if listed_splits is None:
+        return False
+    builder.finish_per_image_format(folder)
+    return True
 
 
-def _object(node: ElementTree.Element) -> Object:
-    name, box = node.findtext("name", "").strip(), node.find("bndbox")
+def _read_side(root: ElementTree.Element, side: str) -> int:
+    return round(float(root.findtext(f"size/{side}", "").strip() or 0))
+
+
+def _to_annotation(node: ElementTree.Element) -> Annotation:
+    name = node.findtext("name", "").strip()
+    box = node.find("bndbox")
     if not name or box is None:
         raise ValueError("an object lacks its name or its bndbox")
-    x1, y1, x2, y2 = numbers([box.findtext(side, f"no {side}") for side in ("xmin", "ymin", "xmax", "ymax")])
-    outline = numbers([point.text or "" for point in node.findall("polygon/*")])  # Roboflow's x1, y1, x2 and so on
-    is_difficult = node.findtext("difficult", "").strip().lower() in ("1", "true")
-    corners = min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)
-    item = Object(name, corners, [outline] if len(outline) >= 6 else None, is_crowd=is_difficult)
-    rotation = node.findtext("attributes/attribute[name='rotation']/value", "").strip()  # CVAT's, or a user's own word
-    clockwise = float(rotation) if re.fullmatch(r"-?\d+(\.\d*)?", rotation) else 0
-    turned = [(x1 + x2) / 2, (y1 + y2) / 2, abs(x2 - x1), abs(y2 - y1), -clockwise]
-    return item.with_rectangle(turned) if clockwise and not item.shape else item
+    x1, y1, x2, y2 = finite_floats([box.findtext(side, f"no {side}") for side in ("xmin", "ymin", "xmax", "ymax")])
+    polygon = finite_floats([point.text or "" for point in node.findall("polygon/*")])  # Roboflow's x1, y1, x2, ...
+    annotation = Annotation(
+        class_name=name,
+        box=(min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2)),
+        segmentation=[polygon] if len(polygon) >= MIN_POLYGON_NUMBERS else None,
+        is_crowd=node.findtext("difficult", "").strip().lower() in ("1", "true"),
+    )
+    # CVAT writes a clockwise angle here. A user's attribute of the same name may hold any text.
+    rotation = node.findtext("attributes/attribute[name='rotation']/value", "").strip()
+    angle = float(rotation) if re.fullmatch(r"-?\d+(\.\d*)?", rotation) else 0
+    if angle and not annotation.segmentation:
+        return annotation.with_oriented_box([(x1 + x2) / 2, (y1 + y2) / 2, abs(x2 - x1), abs(y2 - y1), -angle])
+    return annotation
 
 
-def _listed_splits(folder: Folder) -> dict[str, str]:
-    """Each image's split by its name. `trainval` comes first, so that `val` takes its own back."""
+def _read_split_lists(folder: Folder) -> dict[str, str]:
+    """Returns the split of each image that ImageSets/Main lists, by the name that it has there."""
     lists = [path for path in folder.files(".txt") if "/imagesets/main/" in f"/{path.lower()}"]
-    order = ["trainval", "train", "training", "test", "val", "valid", "validation"]
-    return {
-        line.strip().replace("\\", "/"): split_named(name)
-        for name in order
-        for path in lists
-        if os.path.basename(path).lower() == f"{name}.txt"
-        for line in read_text(path).splitlines()
-        if line.strip()
-    }
+    splits = {}
+    for list_name in _LIST_ORDER:
+        for path in lists:
+            if os.path.basename(path).lower() == f"{list_name}.txt":
+                names = [line.strip().replace("\\", "/") for line in read_text(path).splitlines() if line.strip()]
+                splits.update(dict.fromkeys(names, split_named(list_name)))
+    return splits
+
+
+def _look_up_split(name: str, listed_splits: dict[str, str]) -> str:
+    """Returns the split of the longest ending of the path that a list has."""
+    parts = name.split("/")
+    for start in range(len(parts)):
+        ending = "/".join(parts[start:])
+        if ending in listed_splits:
+            return listed_splits[ending]
+    return NO_SPLIT

@@ -3,155 +3,234 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from ..._files import read_text
-from ...structures.annotations import Object, Size, outlined
-from .folder import CLASS_LISTS, Folder, split_named
-from .labels import UNUSED, Labels, numbers
+from ...structures.annotation import Annotation, Size
+from ...structures.dataset import UNUSED
+from .builder import DatasetBuilder, finite_floats
+from .folder import CLASS_LIST_NAMES, Folder, split_named, stem_of
 
-_KEYS = ("train", "val", "valid", "validation", "test")
-_HAS_OBJECTS = re.compile('<object>|"points"')  # in VOC's and LabelMe's files
-_SLACK = 0.5  # of the image. A coordinate further out than this is no share of it
+_SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
+_NAMES_KEY = re.compile(r"(?m)^\W*names\W*:")
+_OBJECT_IN_OTHER_FORMAT = re.compile('<object>|"points"')  # VOC's or LabelMe's
+_MAX_OVERHANG = 0.5  # of the image's side. A coordinate further outside than this is not normalised
+_VISIBLE = 2.0
 
 
-def read(folder: Folder, labels: Labels) -> bool:
-    configs = [path for path in folder.files(".yaml", ".yml") if re.search(r"(?m)^\W*names\W*:", read_text(path))]
+class _PoseShape(NamedTuple):
+    """A data.yaml's kpt_shape."""
+
+    keypoints: int
+    numbers: int  # 2 for x and y, or 3 with a visibility
+
+
+def read(folder: Folder, builder: DatasetBuilder) -> bool:
+    configs = [path for path in folder.files(".yaml", ".yml") if _NAMES_KEY.search(read_text(path))]
     configs = [path for path in configs if os.path.basename(path).lower().startswith("data.")] or configs
     if len(configs) > 1:
         raise ValueError(f"both {configs[0]} and {configs[1]} describe a data set. Give the one to use")
     if configs:
-        read_config(configs[0], labels, folder)
+        read_config(configs[0], folder, builder)
         return True
-    keys = set(map(folder.key, folder.files(".txt")))
-    homes = {os.path.dirname(path) for path in folder.images if folder.key(path) in keys}
-    if not homes:
+
+    text_keys = {folder.key(path) for path in folder.files(".txt")}
+    labelled_folders = {os.path.dirname(path) for path in folder.images if folder.key(path) in text_keys}
+    if not labelled_folders:
         return False
-    if not (names := folder.class_list()):
+    names = folder.class_list()
+    if not names:
         raise ValueError(f"{folder.root} has YOLO labels, but no data.yaml or classes.txt to name their classes")
-    labels.categories = dict(enumerate(names, start=1))
-    images = defaultdict(list)
+    builder.dataset.categories = dict(enumerate(names, start=1))
+    images_by_split = defaultdict(list)
     for path in folder.images:
-        if os.path.dirname(path) in homes:
-            images[folder.split_of(path)].append(path)
+        if os.path.dirname(path) in labelled_folders:
+            images_by_split[folder.split_of(path)].append(path)
         else:
-            labels.leave_out(UNUSED, "no image in its folder has labels", path)
-    _read_images(images, folder, labels, None)
+            builder.skip(UNUSED, "no image in its folder has labels", path)
+    _read_images(images_by_split, folder, builder, pose=None)
     return True
 
 
-def read_config(path: str, labels: Labels, folder: Folder | None = None) -> None:
+def read_config(path: str, folder: Folder, builder: DatasetBuilder) -> None:
+    """Reads the data set that a data.yaml describes."""
+    dataset = builder.dataset
     try:
         config = yaml.load(read_text(path), yaml.BaseLoader)  # which leaves a class called `no` or `007` as text
-        names = config["names"] if isinstance(config["names"], dict) else dict(enumerate(_list(config["names"])))
-        labels.categories = {int(index) + 1: names[index].strip() for index in sorted(names, key=int)}
-        pose = (int(config["kpt_shape"][0]), int(config["kpt_shape"][1])) if config.get("kpt_shape") else None
-        labels.flipped = list(map(int, config.get("flip_idx") or ())) if pose else []
-        labels.keypoint_names = next(iter((config.get("kpt_names") or {}).values()), [])
-        if pose and (pose[1] not in (2, 3) or sorted(labels.flipped) not in ([], list(range(pose[0])))):
-            raise ValueError("kpt_shape must be [K, 2] or [K, 3], and flip_idx have each keypoint once")
-        entries = {split_named(key): _list(config[key]) for key in config if key.lower() in _KEYS}
+        names = config["names"] if isinstance(config["names"], dict) else dict(enumerate(_as_list(config["names"])))
+        dataset.categories = {int(index) + 1: names[index].strip() for index in sorted(names, key=int)}
+        dataset.keypoint_names = next(iter((config.get("kpt_names") or {}).values()), [])
+        pose = None
+        if config.get("kpt_shape"):
+            pose = _PoseShape(int(config["kpt_shape"][0]), int(config["kpt_shape"][1]))
+            dataset.flip_indices = [int(index) for index in config.get("flip_idx") or ()]
+            if pose.numbers not in (2, 3) or sorted(dataset.flip_indices) not in ([], list(range(pose.keypoints))):
+                raise ValueError("kpt_shape must be [K, 2] or [K, 3], and flip_idx have each keypoint once")
+        entries_by_split = {split_named(key): _as_list(config[key]) for key in config if key.lower() in _SPLIT_KEYS}
     except (yaml.YAMLError, ValueError, TypeError, AttributeError, LookupError) as error:
         raise ValueError(f"{path} is not a data.yaml with `names`, `train` and `val`: {error!r}") from error
-    home, images = Path(path).parent, dict[str, list[str]]()
-    for split, listed in entries.items():
-        for entry in listed:
-            place = _find(entry, home, str(config.get("path", "")))
-            if place is None:
-                labels.leave_out(split, f"{path} names a folder or a list that does not exist", entry)
-            images.setdefault(split, []).extend(_images_in(place, home) if place else ())
-    _read_images(
-        {split: paths for split, paths in images.items() if paths or split == "train"},
-        folder or Folder(home),
-        labels,
-        pose,
-    )
+
+    config_folder = Path(path).parent
+    images_by_split = {}
+    for split, entries in entries_by_split.items():
+        images: list[str] = []
+        for entry in entries:
+            location = _locate(entry, config_folder, str(config.get("path", "")))
+            if location is None:
+                builder.skip(split, f"{path} names a folder or a list that does not exist", entry)
+            else:
+                images.extend(_images_in(location, config_folder))
+        if images or (split == "train" and entries):
+            images_by_split[split] = images
+    _read_images(images_by_split, folder, builder, pose)
 
 
-def _list(value: Any) -> list[str]:
-    return value if isinstance(value, list) else [value] * (value not in ("", "null", "~"))
+def _as_list(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return value
+    return [] if value in ("", "null", "~") else [value]
 
 
-def _find(entry: str, home: Path, base: str = "") -> Path | None:
-    """Data sets move, and Roboflow writes one `..` too many. So this also tries the path's endings beside the file."""
-    written = Path(base.replace("\\", "/"), entry.replace("\\", "/"))
-    endings = [home.joinpath(*written.parts[start:]) for start in range(len(written.parts))] or [home]
-    inside = [place for place in endings if ".." not in place.parts[len(home.parts) :] and place.is_relative_to(home)]
-    # An ending must keep the folder that names the split, or `val/images` could find the `images` of another.
-    inside = [place for place in inside if split_named(str(place.relative_to(home))) == split_named(entry)]
-    return next((place for place in (*inside[:1], home / written, *inside[1:]) if place.exists()), None)
+def _locate(entry: str, config_folder: Path, base: str = "") -> Path | None:
+    """Finds a path that a data.yaml names.
+
+    Data sets move, and Roboflow writes one `..` too many. So this also tries each ending of the path beside the file.
+    """
+    as_written = Path(base.replace("\\", "/"), entry.replace("\\", "/"))
+    endings = [config_folder.joinpath(*as_written.parts[start:]) for start in range(len(as_written.parts))]
+    inside = []
+    for candidate in endings or [config_folder]:
+        if not candidate.is_relative_to(config_folder):
+            continue
+        relative = candidate.relative_to(config_folder)
+        # An ending must keep the folder that names the split, or `val/images` could find the `images` of another.
+        if ".." not in relative.parts and split_named(str(relative)) == split_named(entry):
+            inside.append(candidate)
+    candidates = [*inside[:1], config_folder / as_written, *inside[1:]]
+    return next((candidate for candidate in candidates if candidate.exists()), None)
 
 
-def _images_in(place: Path, home: Path) -> Iterator[str]:
-    if place.is_dir():
-        yield from Folder(place).images
+def _images_in(location: Path, config_folder: Path) -> Iterator[str]:
+    """Yields the images of a folder, or those that a text file lists."""
+    if location.is_dir():
+        yield from Folder(location).images
         return
-    for line in filter(None, map(str.strip, read_text(place).splitlines())):
-        beside = os.path.join(place.parent, line)
-        yield os.path.normpath(beside if os.path.isfile(beside) else _find(line, home) or beside)
+    for line in read_text(location).splitlines():
+        name = line.strip()
+        if not name:
+            continue
+        path = os.path.join(location.parent, name)
+        if not os.path.isfile(path):
+            path = str(_locate(name, config_folder) or path)
+        yield os.path.normpath(path)
 
 
-def _read_images(images: dict[str, list[str]], folder: Folder, labels: Labels, pose: tuple[int, int] | None) -> None:
-    """An image without a file is background. A file without an image is reported."""
-    texts, others = (
-        {folder.key(x): x for x in folder.files(".txt")},
-        {folder.key(x): x for x in folder.files(".xml", ".json")},
-    )
-    homes = {}  # the split of each folder of label files
-    for split, paths in images.items():
-        for path in paths:
-            file = _label_file(path)
-            if not os.path.isfile(file):
-                key = folder.key(path) if path.startswith(folder.root) else ()
-                if not (file := texts.get(key, "")) and key in others and _HAS_OBJECTS.search(read_text(others[key])):
-                    raise ValueError(f"{others[key]} is in another format than the YOLO labels. Save all in one")
-            homes[os.path.dirname(file)] = split
-            if (example := labels.add(path, path, split)) and file:
-                for number, line in enumerate(read_text(file).splitlines(), start=1):
-                    try:
-                        if words := line.partition("#")[0].split():
-                            example.objects.append(_object(words, example.size, labels.categories, pose))
-                    except ValueError as error:
-                        raise ValueError(f"line {number} of {file} cannot be read: {error}") from error
-    for file in sorted(texts[key] for key in texts.keys() - set(map(folder.key, folder.images))):
-        name, home = os.path.basename(file).lower(), os.path.dirname(file)
-        is_other = name in CLASS_LISTS or name[:-4] in _KEYS or name.startswith("readme")
-        is_other |= home.endswith("_original") and home not in homes  # what Ultralytics converted from DOTA
-        if not is_other and (home in homes or "/labels/" in file[len(folder.root) - 1 :].lower()):
-            labels.leave_out(homes.get(home, folder.split_of(file)), "the image is missing", f"that of {file}")
+def _read_images(
+    images_by_split: Mapping[str, list[str]], folder: Folder, builder: DatasetBuilder, pose: _PoseShape | None
+) -> None:
+    """Adds the images with their labels. One without a label file is background."""
+    text_files = {folder.key(path): path for path in folder.files(".txt")}
+    other_files = {folder.key(path): path for path in folder.files(".xml", ".json")}
+    split_by_label_folder = {}
+    for split, images in images_by_split.items():
+        for image in images:
+            label_file = _default_label_file(image)
+            if not os.path.isfile(label_file):
+                key = folder.key(image) if image.startswith(folder.root) else ()
+                label_file = text_files.get(key, "")
+                other_file = other_files.get(key)
+                if not label_file and other_file and _OBJECT_IN_OTHER_FORMAT.search(read_text(other_file)):
+                    raise ValueError(f"{other_file} is in another format than the YOLO labels. Save all in one")
+            split_by_label_folder[os.path.dirname(label_file)] = split
+            sample = builder.add_image(image, image, split)
+            if sample and label_file:
+                sample.annotations.extend(_read_annotations(label_file, sample.size, builder.dataset.categories, pose))
+
+    image_keys = {folder.key(path) for path in folder.images}
+    for path in sorted(text_files[key] for key in text_files.keys() - image_keys):
+        if _is_label_file(path, folder, split_by_label_folder):
+            split = split_by_label_folder.get(os.path.dirname(path), folder.split_of(path))
+            builder.skip(split, "the image is missing", f"that of {path}")
 
 
-def _label_file(image: str) -> str:
-    """In `labels` in place of the last `images`, or else beside the image."""
+def _default_label_file(image: str) -> str:
+    """Returns the text file beside the image if that exists, or else the one in `labels` in place of `images`."""
     beside = f"{os.path.splitext(image)[0]}.txt"
-    before, found, after = f"/{beside}".rpartition("/images/")
-    return f"{before}/labels/{after}"[1:] if found and not os.path.isfile(beside) else beside
+    if os.path.isfile(beside):
+        return beside
+    return re.sub(r"^(.*/|)images/", r"\1labels/", beside, flags=re.DOTALL)
 
 
-def _object(words: list[str], size: Size, categories: dict[int, str], pose: tuple[int, int] | None) -> Object:
-    (label, *values), (height, width) = numbers(words), size
+def _is_label_file(path: str, folder: Folder, label_folders: Mapping[str, str]) -> bool:
+    """Tells whether a text file that has no image is meant as labels."""
+    name = os.path.basename(path).lower()
+    if name in CLASS_LIST_NAMES or stem_of(name) in _SPLIT_KEYS or name.startswith("readme"):
+        return False
+    parent = os.path.dirname(path)
+    if parent in label_folders:
+        return True
+    if parent.endswith("_original"):  # what Ultralytics keeps when it converts DOTA
+        return False
+    return "/labels/" in f"/{folder.relative(path)}".lower()
+
+
+def _read_annotations(
+    path: str, image_size: Size, categories: dict[int, str], pose: _PoseShape | None
+) -> Iterator[Annotation]:
+    for number, line in enumerate(read_text(path).splitlines(), start=1):
+        words = line.partition("#")[0].split()
+        if not words:
+            continue
+        try:
+            yield _parse_line(words, image_size, categories, pose)
+        except ValueError as error:
+            raise ValueError(f"line {number} of {path} cannot be read: {error}") from error
+
+
+def _parse_line(words: list[str], image_size: Size, categories: dict[int, str], pose: _PoseShape | None) -> Annotation:
+    label, *values = finite_floats(words)
+    height, width = image_size
     if label + 1 not in categories:
         raise ValueError(f"its class is {words[0]}, but the names run from 0 to {max(categories, default=1) - 1}")
-    name, points = categories[int(label) + 1], None
+    name = categories[int(label) + 1]
+    keypoints = None
     if pose and len(values) != 4:
-        if len(values) != 4 + pose[0] * pose[1]:
-            raise ValueError(f"it has {len(words)} numbers, but kpt_shape needs {5 + pose[0] * pose[1]}")
-        rows = [values[start : start + pose[1]] for start in range(4, len(values), pose[1])]
-        # Without a third number, a point at 0, 0 or below is not labelled.
-        points = [n for x, y, *seen in rows for n in (x * width, y * height, *(seen or [2.0 * (x > 0 or y > 0)]))]
+        expected = 5 + pose.keypoints * pose.numbers
+        if len(words) != expected:
+            raise ValueError(f"it has {len(words)} numbers, but kpt_shape needs {expected}")
+        keypoints = _parse_keypoints(values[4:], pose, image_size)
         values = values[:4]
-    elif len(values) < 4 or len(values) % 2:
+    elif len(values) < 4 or len(values) % 2 == 1:
         raise ValueError(
             f"it has {len(words)} numbers, but a box has 5 and a polygon an odd count. Poses need kpt_shape"
         )
-    if min(values) < -_SLACK or max(values) > 1 + _SLACK:
+    if min(values) < -_MAX_OVERHANG or max(values) > 1 + _MAX_OVERHANG:
         raise ValueError("its coordinates must be shares of the image, from 0 to 1. Poses need kpt_shape")
     if len(values) > 4:
-        return outlined(name, [[value * size[1 - index % 2] for index, value in enumerate(values)]])
-    x, y, across, down = values
-    box = (x - across / 2) * width, (y - down / 2) * height, (x + across / 2) * width, (y + down / 2) * height
-    return Object(name, box, keypoints=points)
+        polygon = []
+        for x, y in zip(values[0::2], values[1::2], strict=True):
+            polygon += [x * width, y * height]
+        return Annotation.from_polygons(name, [polygon])
+    x, y, box_width, box_height = values
+    left, right = (x - box_width / 2) * width, (x + box_width / 2) * width
+    top, bottom = (y - box_height / 2) * height, (y + box_height / 2) * height
+    return Annotation(name, (left, top, right, bottom), keypoints=keypoints)
+
+
+def _parse_keypoints(values: list[float], pose: _PoseShape, image_size: Size) -> list[float]:
+    height, width = image_size
+    keypoints = []
+    for start in range(0, len(values), pose.numbers):
+        x, y = values[start : start + 2]
+        if pose.numbers == 3:
+            visibility = values[start + 2]
+        elif x > 0 or y > 0:
+            visibility = _VISIBLE
+        else:  # how an unlabelled point is written where there is no visibility
+            visibility = 0.0
+        keypoints += [x * width, y * height, visibility]
+    return keypoints

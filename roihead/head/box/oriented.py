@@ -42,7 +42,7 @@ def _cos_and_sin(degrees: Tensor) -> tuple[Tensor, Tensor]:
     return radians.cos(), radians.sin()
 
 
-def turned(points: Tensor, degrees: Tensor) -> Tensor:
+def rotate_points(points: Tensor, degrees: Tensor) -> Tensor:
     """Rotates `points` [..., 2] about the origin, counter-clockwise on the image."""
     cos, sin = _cos_and_sin(degrees)
     x = points[..., 0]
@@ -101,7 +101,7 @@ class OrientedCoder(BoxCoder):
         width, height, rotation = _wrap_angle(torch.cat([boxes[:, :4], relative_angle], dim=1), -45.0)
         shift = boxes[:, :2] - references[:, :2]
         if not self.as_detectron2:
-            shift = turned(shift, -references[:, 4])
+            shift = rotate_points(shift, -references[:, 4])
             rotation = -rotation
         sides = references[:, 2:4]
         log_scale = (torch.stack([width, height], dim=1) / sides).log()
@@ -116,7 +116,7 @@ class OrientedCoder(BoxCoder):
         rotation = offsets[:, 4] * (180 / math.pi)
         log_scale = offsets[:, 2:4].clamp(max=self.max_log_scale)
         if not self.as_detectron2:
-            shift = turned(shift, angle)
+            shift = rotate_points(shift, angle)
             rotation = -rotation
             log_scale = log_scale.clamp(min=-self.max_log_scale)
         new_angle = angle.fmod(360.0) + rotation
@@ -210,9 +210,9 @@ def _intersection_area(boxes: Tensor, targets: Tensor) -> Tensor:
     diagonal = boxes[:, 2:4] / 2
     other_diagonal = torch.cat([boxes[:, 2:3], -boxes[:, 3:4]], dim=1) / 2
     relative_angle = boxes[:, 4:].fmod(360.0) - targets[:, 4:].fmod(360.0)
-    centre = turned(boxes[:, :2] - targets[:, :2], -targets[:, 4])[:, None]
+    centre = rotate_points(boxes[:, :2] - targets[:, :2], -targets[:, 4])[:, None]
     corners = torch.stack([diagonal, other_diagonal, -diagonal, -other_diagonal], dim=1)
-    corners = centre + turned(corners, relative_angle)
+    corners = centre + rotate_points(corners, relative_angle)
 
     # Each of the following is [K, 4], with a column for each edge from (x0, y0) to (x1, y1).
     x0, y0 = corners.unbind(2)

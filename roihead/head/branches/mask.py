@@ -42,7 +42,7 @@ class MaskPredictor(nn.Sequential):
         kaiming_init(self)
 
 
-def own_class(logits: Tensor, labels: Tensor) -> Tensor:
+def select_class_masks(logits: Tensor, labels: Tensor) -> Tensor:
     """Selects each row's mask for its label: from [N, classes or 1, M, M] to [N, M, M], in at least fp32."""
     channel = clamp_index(labels.long(), logits.size(1))[:, None, None, None]
     index = channel.expand(-1, 1, logits.size(2), logits.size(3))
@@ -153,7 +153,7 @@ class MaskBranch(nn.Module):
     def _mask_probabilities(self, logits: Tensor, rois: RoIs, num_classes: int) -> Tensor:
         if not torch.jit.is_scripting():  # a script has passed `_check_masks_for_script`
             self.check_mask_count(logits.size(1), num_classes)
-        return own_class(logits, rois.labels).sigmoid()
+        return select_class_masks(logits, rois.labels).sigmoid()
 
     def _train_masks(
         self,
@@ -190,7 +190,7 @@ class MaskBranch(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Returns the loss, and each sample's logits [S, M, M] for its true class."""
         self.check_mask_count(logits.size(1), num_classes)
-        logits = own_class(logits, samples.gt_labels)
+        logits = select_class_masks(logits, samples.gt_labels)
         size = (logits.size(1), logits.size(2))
         gt_masks = crop_target_masks(targets, "masks", samples, samples.boxes, size, self.aligned_masks)
         if self.binary_mask_targets:

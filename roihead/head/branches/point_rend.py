@@ -11,7 +11,7 @@ from ..layers import PLAIN, ConvFcLayers
 from ..sampling.samples import Samples
 from ..tensors import at_least_fp32
 from .branch import Branch, RoIs
-from .mask import own_class
+from .mask import select_class_masks
 
 _TARGET_UPSAMPLING = 16  # the target masks are this many times finer than the coarse mask
 
@@ -82,7 +82,7 @@ class PointRend(Branch):
         pooled = self._pool(padded_map, rois.boxes, rois.image_index, self.pooled_side)
         coarse_features = self.coarse(self.halve(self.narrow(pooled)))
         coarse_by_class = self.prediction(coarse_features).unflatten(1, [-1, self.coarse_side, self.coarse_side])
-        coarse = own_class(coarse_by_class, rois.labels)
+        coarse = select_class_masks(coarse_by_class, rois.labels)
         logits = coarse
         # Only `losses` reads these two, but TorchScript needs them to have a value on every path.
         points = coarse
@@ -126,7 +126,7 @@ class PointRend(Branch):
             x = layer(x).relu()
             if self.repeats_coarse_logits:
                 x = torch.cat([x, coarse_logits], dim=1)
-        return own_class(self.predictor(x)[:, :, None], rois.labels)[:, 0]
+        return select_class_masks(self.predictor(x)[:, :, None], rois.labels)[:, 0]
 
     def _draw_training_points(self, coarse: Tensor) -> Tensor:
         """Returns [N, P, 2]: the most uncertain of many random points, filled up with uniformly random ones."""

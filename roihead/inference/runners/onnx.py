@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -211,19 +211,8 @@ def _session_source(onnxruntime: Any, path: Path, uses_fallbacks: bool) -> Path 
     if uses_fallbacks and (int(major), int(minor)) < _FIRST_VERSION_WITH_OVERLOADS:
         model, _ = read_onnx(path)
         if rename_overloads(model):
-            for function in model.functions:
-                _name_nodes(function.node, function.name)
             return bytes(model.SerializeToString())
     return path if str(path).isprintable() else path.read_bytes()  # ONNX Runtime takes only names in UTF-8
-
-
-def _name_nodes(nodes: Iterable[Any], prefix: str) -> None:
-    """Names each node that has no name. ONNX Runtime 1.18 fuses such nodes under one name, and then refuses that."""
-    for index, node in enumerate(nodes):
-        node.name = node.name or f"{prefix}_{index}"
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _name_nodes(attribute.g.node, f"{node.name}_{attribute.name}")
 
 
 def _refuse_newer_format(path: Path) -> None:

@@ -13,25 +13,34 @@ Spec = tuple[str, tuple[int, ...]]  # a tensor's dtype and shape
 
 
 class Runner(Protocol):
+    """An exported model, opened in its runtime."""
+
     metadata: Metadata
     provider: str
     inputs: list[str]
     outputs: list[str]
-    min_shape: tuple[int, ...]  # shape of the first input
+    min_shape: tuple[int, ...]  # of the first input
     max_shape: tuple[int, ...]
-    how_to_resize: str
-    gpu: Gpu | None  # None for a HostRunner
+    how_to_resize: str  # advice for an image outside those shapes
+    gpu: Gpu | None  # set for a GpuRunner, and None for a HostRunner
 
 
 class HostRunner(Runner, Protocol):
+    """A runner that takes and returns NumPy arrays."""
+
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]: ...
 
 
 class GpuRunner(Runner, Protocol):
+    """A runner that works on memory on a GPU, which its caller owns."""
+
     max_graphs: int  # how many shapes' CUDA graphs may be kept
-    graphs_may_use_host: bool  # whether the host's memory that a launch reads stays as it is
+    graphs_may_use_host: bool  # whether the host's memory that a launch reads stays unchanged
 
     def output_specs(self, inputs: Mapping[str, Spec]) -> dict[str, Spec]: ...
 
     def bind(self, tensors: Mapping[str, DeviceArray], for_graph: bool) -> Callable[[], None]:
-        """Returns a launch on the GPU's stream, which does not wait. Unless `for_graph`, the next call spoils it."""
+        """Returns a function that launches the model on the GPU's stream, without waiting for it.
+
+        Unless `for_graph` is set, that function is valid only until the next call of `bind`.
+        """

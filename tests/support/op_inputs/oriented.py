@@ -5,12 +5,12 @@ import torch
 from .pyramid import POOL
 from .selection import detections, proposals
 from .targets import MATCH_BOXES, match_boxes
-from .tensors import NAN, in_layout, turned, with_non_finite
+from .tensors import NAN, in_layout, randomly_rotated, with_non_finite
 
 
 def oriented_pool(make, **options):
     inputs = make(**options)
-    return inputs | {"boxes": turned(inputs["boxes"].float(), 200).to(inputs["boxes"].dtype)}
+    return inputs | {"boxes": randomly_rotated(inputs["boxes"].float(), 200).to(inputs["boxes"].dtype)}
 
 
 ORIENTED_POOL = POOL | {
@@ -31,7 +31,7 @@ def oriented_detections(
     *, as_detectron2=False, unit=200, classes=3, boxes_per_row=None, rows=30, counts=(30, 11), **options
 ):
     inputs = detections(classes=classes, columns=5 * (boxes_per_row or classes), rows=rows, counts=counts, **options)
-    inputs["proposals"] = turned(inputs["proposals"].flatten(0, 1), unit).view(len(counts), rows, 5)
+    inputs["proposals"] = randomly_rotated(inputs["proposals"].flatten(0, 1), unit).view(len(counts), rows, 5)
     inputs["logits"] = inputs["logits"].sigmoid()
     inputs = {name.replace("logits", "class_scores"): value for name, value in inputs.items()}
     return as_oriented(inputs, [10.0, 9.0, 5.0, 4.0, 20.0], as_detectron2)
@@ -81,7 +81,7 @@ ORIENTED_PROPOSALS = {
 
 def match_oriented(*, edit=lambda tensor: tensor, dtype=torch.float32, unit=200, **options):
     def rotate(boxes):
-        return edit(turned(boxes.flatten(0, 1), unit).view(*boxes.shape[:2], 5))
+        return edit(randomly_rotated(boxes.flatten(0, 1), unit).view(*boxes.shape[:2], 5))
 
     inputs = match_boxes(**options)
     return inputs | {"boxes": rotate(inputs["boxes"]).to(dtype), "gt_boxes": rotate(inputs["gt_boxes"])}

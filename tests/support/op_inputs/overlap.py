@@ -2,13 +2,13 @@
 
 import torch
 
-from .tensors import DEGREES_PER_RADIAN, random_boxes, turned, with_non_finite
+from .tensors import DEGREES_PER_RADIAN, random_boxes, randomly_rotated, with_non_finite
 
 
 def nms(op, *, boxes=111, threshold=0.5, dtype=torch.float32, edit=lambda tensor: tensor, spread=1.0, degrees=False):
     rois = random_boxes(boxes, 60, 80, smallest=15)
     if op == "nms_rotated":
-        rois = turned(rois, DEGREES_PER_RADIAN if degrees else 1)
+        rois = randomly_rotated(rois, DEGREES_PER_RADIAN if degrees else 1)
     inputs = {"boxes": edit(rois).to(dtype), "scores": edit(torch.randn(boxes) * spread).to(dtype)}
     if op != "nms":
         inputs["groups"] = torch.randint(-1, 2, [boxes], dtype=torch.int32)
@@ -30,7 +30,7 @@ NMS = {
 
 def box_iou_rotated(*, counts=(19, 11), degrees=False, edit=lambda tensor: tensor, dtype=torch.float32):
     def rotated_boxes(count):
-        boxes = turned(random_boxes(count, 60, 80, smallest=9), DEGREES_PER_RADIAN if degrees else 1)
+        boxes = randomly_rotated(random_boxes(count, 60, 80, smallest=9), DEGREES_PER_RADIAN if degrees else 1)
         return edit(boxes).to(dtype)
 
     count1, count2 = counts

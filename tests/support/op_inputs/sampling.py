@@ -7,7 +7,7 @@ import torch
 
 from roihead._table import op_table
 
-from .tensors import DEGREES_PER_RADIAN, ODD_BOXES, in_layout, make_boxes, turned, with_non_finite
+from .tensors import DEGREES_PER_RADIAN, ODD_BOXES, in_layout, make_boxes, randomly_rotated, with_non_finite
 
 
 def sampling_inputs(
@@ -32,7 +32,7 @@ def sampling_inputs(
         nan_if_not_finite = rois.sum(1)[:, None, None] * 0
         inputs = {"theta": (torch.randn(len(rois), 2, 3) + nan_if_not_finite) * 0.7}
     elif op == "roi_align_rotated":
-        inputs = {"boxes": turned(rois, DEGREES_PER_RADIAN if attributes.get("degrees") else 1)}
+        inputs = {"boxes": randomly_rotated(rois, DEGREES_PER_RADIAN if attributes.get("degrees") else 1)}
     else:
         inputs = {"boxes": rois}
 

@@ -34,7 +34,7 @@ def with_non_finite(tensor):
     return tensor.masked_fill(picks == 0, NAN).masked_fill(picks == 1, INF).masked_fill(picks == 2, -INF)
 
 
-def turned(boxes, unit=1.0):
+def randomly_rotated(boxes, unit=1.0):
     """Converts upright boxes to rotated ones, at random angles of up to 4 * `unit`."""
     angles = (torch.rand(len(boxes), 1) * 8 - 4) * unit
     return torch.cat([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2], angles], dim=1)

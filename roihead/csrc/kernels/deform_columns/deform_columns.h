@@ -1,5 +1,5 @@
 // The columns of a deformable convolution: each channel's sample at each tap of the kernel, for each output pixel.
-// The host multiplies them by the weights. Twin: roihead/reference/deform_columns.py
+// The host multiplies them by the weights. Reference: roihead/reference/deform_columns.py
 #pragma once
 
 #include "kernels/sampling/grids.h"

@@ -1,4 +1,4 @@
-// From a box branch's logits and deltas to padded detections. Twin: roihead/reference/detections.py
+// From a box branch's logits and deltas to padded detections. Reference: roihead/reference/detections.py
 #pragma once
 
 #include "kernels/oriented.h"

@@ -1,4 +1,5 @@
-// The deltas that lead from reference boxes to others: the inverse of BoxDecoder. Twin: roihead/reference/targets.py
+// The deltas that lead from reference boxes to others: the inverse of BoxDecoder. Reference:
+// roihead/reference/targets.py
 #pragma once
 
 #include "kernels/boxes.h"

@@ -1,4 +1,5 @@
-// Finds the peak of each heatmap as if it were resized bicubically to its box. Twin: roihead/reference/keypoints.py
+// Finds the peak of each heatmap as if it were resized bicubically to its box. Reference:
+// roihead/reference/keypoints.py
 //
 // Note: searching without resizing
 // The resized pixels that lie between four neighbouring values of the heatmap form a cell, and all come from the same

@@ -1,5 +1,5 @@
 // A mask branch's targets: adaptive RoIAlign straight from masks of bytes, in which any value but 0 counts as 1.
-// Twin: roihead/reference/masks.py
+// Reference: roihead/reference/masks.py
 #pragma once
 
 #include "kernels/roi_align/roi_align.h"

@@ -1,5 +1,5 @@
 // Matches each box of a batch to the object that it overlaps most, with no matrix of overlaps.
-// Twin: roihead/reference/targets.py
+// Reference: roihead/reference/targets.py
 #pragma once
 
 #include "kernels/oriented.h"

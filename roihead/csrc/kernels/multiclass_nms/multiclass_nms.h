@@ -1,5 +1,5 @@
 // From boxes and each class's scores to padded detections, by hard or soft NMS.
-// Twin: roihead/reference/multiclass_nms.py
+// Reference: roihead/reference/multiclass_nms.py
 #pragma once
 
 #include "kernels/detections/detections.h"

@@ -1,4 +1,4 @@
-// NMS of one list of boxes, upright or rotated, into a padded list with a count. Twin: roihead/reference/nms.py
+// NMS of one list of boxes, upright or rotated, into a padded list with a count. Reference: roihead/reference/nms.py
 #pragma once
 
 #include "kernels/rotated_iou/rotated_iou.h"

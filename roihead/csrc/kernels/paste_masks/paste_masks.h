@@ -1,4 +1,4 @@
-// Stretches each small mask over its box, on an image of zeros. Twin: roihead/reference/masks.py
+// Stretches each small mask over its box, on an image of zeros. Reference: roihead/reference/masks.py
 #pragma once
 
 #include "kernels/launch.h"

@@ -1,4 +1,4 @@
-// From an RPN's objectness and delta maps to padded proposals. Twin: roihead/reference/proposals.py
+// From an RPN's objectness and delta maps to padded proposals. Reference: roihead/reference/proposals.py
 #pragma once
 
 #include "kernels/oriented.h"

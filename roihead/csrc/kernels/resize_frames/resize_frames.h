@@ -1,4 +1,4 @@
-// From frames to a network's input: resizes, scales to 0..1 and pads. Twin: roihead/reference/frames.py
+// From frames to a network's input: resizes, scales to 0..1 and pads. Reference: roihead/reference/frames.py
 // roihead/_filters.py explains the two filters that work in bytes.
 #pragma once
 

@@ -1,5 +1,5 @@
 // RoIAlign over a feature pyramid: its parameters, and the geometry that all its kernels share.
-// Twin: roihead/reference/roi_align.py
+// Reference: roihead/reference/roi_align.py
 #pragma once
 
 #include "kernels/launch.h"

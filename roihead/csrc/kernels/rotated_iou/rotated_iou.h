@@ -1,4 +1,4 @@
-// The overlap of rotated boxes. Twin: roihead/reference/rotated.py
+// The overlap of rotated boxes. Reference: roihead/reference/rotated.py
 //
 // Note: overlap without clipping polygons
 // In one box's own frame, that box is |x| <= w, |y| <= h. The area that a polygon shares with it is the integral of

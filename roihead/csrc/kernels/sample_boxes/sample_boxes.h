@@ -1,5 +1,5 @@
 // Picks each image's foreground and background boxes of the highest priority, into a fixed number of slots.
-// Twin: roihead/reference/targets.py
+// Reference: roihead/reference/targets.py
 #pragma once
 
 #include "kernels/match_boxes/match_boxes.h"

@@ -1,5 +1,5 @@
 // The ops that pool from one map, by taking samples for each bin and keeping their mean or their maximum.
-// They share their kernels, and differ in the grids of grids.h. Twins: roihead/reference/sampling.py
+// They share their kernels, and differ in the grids of grids.h. Reference: roihead/reference/sampling.py
 #pragma once
 
 #include "kernels/roi_align/roi_align.h"

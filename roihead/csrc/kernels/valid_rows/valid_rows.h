@@ -1,5 +1,5 @@
 // Lists at least the real rows of padded boxes: on a CPU just those, and on a GPU all rows, since their number would
-// cost a sync. Twin: roihead/reference/valid_rows.py
+// cost a sync. Reference: roihead/reference/valid_rows.py
 #pragma once
 
 #include "kernels/boxes.h"

@@ -1,0 +1,63 @@
+"""What `roihead verify` found, as data and in words."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from roihead.evaluation.comparison import Pair
+
+_UNITS = {"box": " px", "keypoint": " px", "angle": " degrees", "mask": " of IoU", "score": ""}
+
+
+@dataclass(frozen=True)
+class ImagePair(Pair):
+    """A pair with its image's file and its class's name."""
+
+    file: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.score:.3f} at {self.box} in {self.file}"
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """The keys that `--json` prints."""
+
+    passed: bool
+    failures: list[str]
+    provider: str
+    precision: str
+    settings_from_export: dict[str, Any]  # which the source took on
+    tolerances: dict[str, float]
+    images: int
+    detections: int  # where a pair counts once
+    matched: int
+    agreeing: int
+    worst: dict[str, ImagePair]  # for each kind of difference
+    unmatched: list[ImagePair]  # those with the highest scores
+    ap: dict[str, dict[str, float]]  # of the "source" and the "export", where there are labels
+    latency_ms: dict[str, float]
+
+    def lines(self) -> list[str]:
+        lines = [f"Both ran with the export's {name}, {value}" for name, value in self.settings_from_export.items()]
+        lines.append(
+            f"{self.images} images, {self.detections} detections: {self.matched} have a partner, and "
+            f"{self.agreeing} agree"
+        )
+        for name, pair in self.worst.items():
+            difference = f"{pair.differences[name]:.2g}{_UNITS[name]}"
+            lines.append(f"  worst {name}: {difference} (tolerance {self.tolerances[name]}), {pair}")
+        lines += [f"  only in the {pair.only_in}: {pair}" for pair in self.unmatched]
+        for name, source_ap in self.ap.get("source", {}).items():
+            lines.append(f"{name} AP: source {source_ap:.4f}, export {self.ap['export'][name]:.4f}")
+        lines.append(
+            f"Median per image: source {self.latency_ms['source']:.1f} ms on cpu, "
+            f"export {self.latency_ms['export']:.1f} ms on {self.provider}"
+        )
+        advice = "Check that the model and the weights are those that were exported"
+        if self.precision == "int8":
+            advice = "INT8 may cost this model too much. Calibrate it on more typical images, or export without --int8"
+            if not self.ap:
+                lines.append("INT8 moves single detections. Give labels with --data to judge it by AP")
+        lines.append("Passed" if self.passed else f"Failed: {'; '.join(self.failures)}. {advice}")
+        return lines

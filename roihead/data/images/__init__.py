@@ -1,0 +1,30 @@
+"""Opens image files. Whatever the format, an image is an `ImageSource` of height, width and channels."""
+
+from pathlib import Path
+
+from ..._files import PathLike
+from ...structures.bands import Bands
+from .decoding import decode_image, read_size
+from .pixels import Pixels
+from .source import ArrayImage, ImageSource
+from .tiff import is_tiff
+from .windowed_tiff import open_windowed
+
+__all__ = ["ArrayImage", "ImageSource", "Pixels", "open_image", "read_size"]
+
+_RGB = Bands()
+
+
+def open_image(path: PathLike, bands: Bands = _RGB, windowed: bool = False) -> ImageSource:
+    """Opens an image upright, and with all its depth.
+
+    Args:
+        bands: how its values become a model's pixels. With `AS_STORED`, its `values` are exactly the file's.
+        windowed: leaves a large TIFF on disk, to read it a window at a time. Any other image is decoded at once.
+    """
+    path = Path(path)
+    if windowed and is_tiff(path):
+        image = open_windowed(path, bands)
+        if image is not None:
+            return image
+    return ArrayImage(decode_image(path, bands), bands, path)

@@ -1,0 +1,62 @@
+"""Where a GeoTIFF lies on the map."""
+
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import tiff
+
+_PIXEL_SCALE_TAG = 33550
+_TIE_POINTS_TAG = 33922
+_TRANSFORMATION_TAG = 34264
+_GEO_KEY_TAGS = (34735, 34736, 34737)
+_GEO_TAGS = (_PIXEL_SCALE_TAG, _TIE_POINTS_TAG, _TRANSFORMATION_TAG, *_GEO_KEY_TAGS)
+_PIXEL_IS_POINT = 2  # the raster type whose coordinates are those of the pixels' centres
+_GEOGRAPHIC = 2  # the model type with latitude and longitude
+_USER_DEFINED = 32767  # in place of an EPSG code
+
+
+class GeoTransform(NamedTuple):
+    matrix: NDArray[Any]  # [2, 3], from x, y and 1 at a pixel's top left corner to the map's coordinates
+    epsg: int | None
+    tags: list[tuple[int, Any, int, Any, bool]]  # as tifffile writes them, to give another file the same place
+
+    def to_map(self, points: ArrayLike) -> NDArray[Any]:
+        """Turns [..., 2] points in pixels into the map's coordinates."""
+        on_map: NDArray[Any] = np.asarray(points) @ self.matrix[:, :2].T + self.matrix[:, 2]
+        return on_map
+
+    @property
+    def pixel_area(self) -> float:
+        return float(abs(np.linalg.det(self.matrix[:, :2])))
+
+
+def read_geo_transform(path: Path) -> GeoTransform | None:
+    """Returns None for a file that is no GeoTIFF."""
+    if not tiff.is_tiff(path):
+        return None
+    with tiff.open_tiff(path) as file:
+        page = tiff.main_page(file)
+        keys = page.geotiff_tags or {}
+        scale = page.tags.valueof(_PIXEL_SCALE_TAG)
+        tie_points = page.tags.valueof(_TIE_POINTS_TAG)
+        transformation = page.tags.valueof(_TRANSFORMATION_TAG)
+        tags = [(tag.code, tag.dtype, tag.count, tag.value, True) for tag in page.tags if tag.code in _GEO_TAGS]
+    if transformation is not None:
+        matrix = np.reshape(transformation, (4, 4))[:2, [0, 1, 3]]
+    elif tie_points is None:
+        return None
+    elif scale is None:
+        warnings.warn(f"{path} is placed by control points, so results are in its pixels. Warp it first", stacklevel=2)
+        return None
+    else:
+        column, row, _, x, y, _ = np.ravel(tie_points)[:6]
+        matrix = np.array([[scale[0], 0, x - column * scale[0]], [0, -scale[1], y + row * scale[1]]])
+    if keys.get("GTRasterTypeGeoKey") == _PIXEL_IS_POINT:
+        matrix[:, 2] -= matrix[:, :2].sum(1) / 2  # back by half a pixel each way
+    is_geographic = keys.get("GTModelTypeGeoKey") == _GEOGRAPHIC
+    code = int(keys.get("GeographicTypeGeoKey" if is_geographic else "ProjectedCSTypeGeoKey", 0))
+    return GeoTransform(matrix, None if code in (0, _USER_DEFINED) else code, tags)

@@ -1,0 +1,83 @@
+"""The one interface to an image, whether it is in memory or on disk."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._numbers import round_up
+from ...structures.bands import Bands
+from .geo import GeoTransform, read_geo_transform
+from .pixels import Pixels
+
+Window = tuple[slice, slice]  # rows and columns, as in np.s_[top:bottom, left:right]
+WHOLE_IMAGE: Window = (slice(None), slice(None))
+_OVERVIEW_BLOCK = 1024  # about how many pixels are read at once, each way
+
+
+class ImageSource(ABC):
+    """An upright image whose windows are [H, W, C] arrays.
+
+    Attributes:
+        size: its height and width.
+        path: its file, if it has one.
+    """
+
+    size: tuple[int, int]
+    path: Path | None
+
+    @abstractmethod
+    def values(self, window: Window = WHOLE_IMAGE) -> NDArray[Any]:
+        """Returns all the bands, before a model's bands and range are applied."""
+
+    @abstractmethod
+    def read(self, window: Window = WHOLE_IMAGE) -> Pixels:
+        """Returns the pixels that the model takes. The array may be shared, so do not change it."""
+
+    def geo_transform(self) -> GeoTransform | None:
+        """Returns where a GeoTIFF lies on the map."""
+        return read_geo_transform(self.path) if self.path else None
+
+    def overview(self, step: int) -> Pixels:
+        """Returns every `step`-th pixel each way, without holding the whole image."""
+        height, width = self.size
+        block = round_up(_OVERVIEW_BLOCK, step)
+        strips = []
+        for top in range(0, height, block):
+            windows = [np.s_[top : top + block, left : left + block] for left in range(0, width, block)]
+            strips.append(np.hstack([self.read(window)[::step, ::step].copy() for window in windows]))
+        return np.vstack(strips)
+
+
+class ArrayImage(ImageSource):
+    """An image in memory.
+
+    Args:
+        values: [H, W, any number of bands].
+        bands: how those become pixels, or None if they are pixels already.
+    """
+
+    def __init__(self, values: NDArray[Any], bands: Bands | None = None, path: Path | None = None) -> None:
+        self._values = values
+        self._bands = bands
+        self.size = values.shape[0], values.shape[1]
+        self.path = path
+        self.read(np.s_[:1, :1])  # so that a missing band is reported now
+
+    def values(self, window: Window = WHOLE_IMAGE) -> NDArray[Any]:
+        return self._values[window]
+
+    def read(self, window: Window = WHOLE_IMAGE) -> Pixels:
+        values = self._values[window]
+        return self._bands.to_pixels(values) if self._bands else values
+
+
+def read_square(image: ImageSource, top: int, left: int, side: int) -> Pixels:
+    """Reads a square window, padded with black where the image ends, so that its objects keep their scale."""
+    pixels = image.read(np.s_[top : top + side, left : left + side])
+    height, width, _ = pixels.shape
+    if (height, width) == (side, side):
+        return pixels
+    return np.pad(pixels, [(0, side - height), (0, side - width), (0, 0)])

@@ -1,0 +1,110 @@
+"""What the pages and tags of a TIFF file mean. `file` is a tifffile.TiffFile, and `page` is one of its pages."""
+
+from typing import Any
+
+from ..._files import PathLike
+
+_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # TIFF and BigTIFF, in both byte orders
+_SLIDE_PHOTO_NAMES = ("label", "macro", "overview", "thumbnail")  # how the names of a slide's other images start
+_ORIENTATION_TAG = 274
+_PREMULTIPLIED_ALPHA = 1  # in the tag ExtraSamples, where 0 is a band of any meaning
+_MAX_PLAUSIBLE_BANDS = 16
+
+
+def is_tiff(path: PathLike) -> bool:
+    with open(path, "rb") as file:
+        return file.read(4) in _SIGNATURES
+
+
+def open_tiff(path: PathLike) -> Any:
+    from tifffile import TiffFile
+
+    return TiffFile(path)
+
+
+def main_page(file: Any) -> Any:
+    """Returns the first page that is neither a preview nor a mask."""
+    for frame in file.pages:
+        page = frame.aspage()
+        if not (page.is_reduced or page.is_mask):
+            return page
+    return file.pages.first
+
+
+def count_pages(file: Any) -> int:
+    """Counts the file's images, without previews, a pyramid's other levels, and a slide's label."""
+    main = main_page(file)
+    candidates = [main] if file.is_svs or file.is_ndpi else [frame.aspage() for frame in file.pages]
+    pages = [page for page in candidates if not (page.is_reduced or page.is_mask or _looks_like_preview(page, main))]
+    if file.is_ome and len(pages) > 1:
+        photos = [series for series in file.series[1:] if series.name.lower().startswith(_SLIDE_PHOTO_NAMES)]
+        photo_offsets = {series.keyframe.offset for series in photos}
+        pages = [page for page in pages if page.offset not in photo_offsets]
+    imagej_pages = (file.imagej_metadata or {}).get("images", 1)
+    return int(max(len(pages), imagej_pages) * main.imagedepth)
+
+
+def _looks_like_preview(page: Any, main: Any) -> bool:
+    """Not every program marks a preview, so any page of the same shape and at most half the size counts as one."""
+    x_scale = page.imagewidth / main.imagewidth
+    y_scale = page.imagelength / main.imagelength
+    return bool(x_scale < 0.51 and abs(x_scale - y_scale) < 0.05 * x_scale)
+
+
+def band_axis_of_pages(file: Any, bands_are_chosen: bool) -> int | None:
+    """Returns the axis of the bands, 0 or 2, if the pages make up one image of several bands."""
+    if count_pages(file) == 1:
+        return None
+    shape, axes = file.series[0].shape, file.series[0].axes
+    if len(shape) != 3 or axes[1:] != "YX":
+        return None
+    # tifffile calls an axis C for channels, I for a plain sequence of pages, and Q if it is unknown.
+    if axes[0] == "Q" and shape[2] <= _MAX_PLAUSIBLE_BANDS < shape[0]:  # how it stores an [H, W, C] array
+        return 2
+    if axes[0] == "C" or (bands_are_chosen and axes[0] in "QI"):
+        return 0
+    return None
+
+
+def colour_space(page: Any) -> str | None:
+    """Returns the name of the photometric interpretation that the decoded page has."""
+    name: str | None = getattr(page.photometric, "name", None)
+    is_jpeg = getattr(page.compression, "name", None) == "JPEG"
+    return "RGB" if name == "YCBCR" and is_jpeg else name
+
+
+def orientation(page: Any) -> Any:
+    return page.tags.valueof(_ORIENTATION_TAG, 1)
+
+
+def has_premultiplied_alpha(page: Any) -> bool:
+    return bool(page.extrasamples == (_PREMULTIPLIED_ALPHA,))
+
+
+def has_masks_after_alpha(page: Any) -> bool:
+    """Tells whether it is RGB with alpha. Any further samples of such a page are masks, and not bands."""
+    return colour_space(page) == "RGB" and any(page.extrasamples)
+
+
+def read_stored_size(path: PathLike) -> tuple[tuple[int, int], Any]:
+    """Returns the height and width before the orientation is applied, and the orientation."""
+    with open_tiff(path) as file:
+        page = main_page(file)
+        if band_axis_of_pages(file, bands_are_chosen=True) == 2:
+            return file.series[0].shape[:2], orientation(page)
+        return (page.imagelength, page.imagewidth), orientation(page)
+
+
+def ends_with_alpha(path: PathLike) -> bool:
+    """Tells whether the file is a TIFF that declares its last band to be transparency."""
+    if not is_tiff(path):
+        return False
+    with open_tiff(path) as file:
+        return any(main_page(file).extrasamples[-1:])
+
+
+def has_several_pages(path: PathLike) -> bool:
+    if not is_tiff(path):
+        return False
+    with open_tiff(path) as file:
+        return count_pages(file) > 1

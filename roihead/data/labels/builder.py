@@ -1,0 +1,70 @@
+"""Fills a data set for the readers of each format, and records what must be left out."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ...structures.annotation import Size
+from ...structures.dataset import UNKNOWN_SIZE, UNUSED, Dataset, Sample, Skipped, list_some
+from ..images import read_size
+from .folder import Folder
+
+
+class DatasetBuilder:
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+        self._labelled: set[tuple[str, str]] = set()  # the split and the path of each image that a label file names
+
+    def skip(self, split: str, reason: str, name: str) -> None:
+        self.dataset.skipped.append(Skipped(split, reason, name))
+
+    def add_image(self, path: str | None, name: str, split: str, labelled_size: Size = UNKNOWN_SIZE) -> Sample | None:
+        """Returns a new sample to append annotations to, or None if the image must be left out.
+
+        Args:
+            path: of the image, or None if it was not found.
+            name: what to call the image in that case.
+            labelled_size: the height and width that the labels state.
+        """
+        samples = self.dataset.splits.setdefault(split, [])
+        if path is None or not os.path.isfile(path):
+            self.skip(split, "the image is missing", name)
+            return None
+        if (split, path) in self._labelled:
+            self.skip(split, "the image has been labelled already", name)
+            return None
+        self._labelled.add((split, path))
+        try:
+            size, is_rotated = read_size(path)
+        except Exception as error:  # a damaged file can raise nearly anything
+            self.skip(split, "the image cannot be read", f"{path} ({error})")
+            return None
+        if min(labelled_size) > 0 and labelled_size != size:
+            reason = "the labels state another size than the image has"
+            if is_rotated and labelled_size == size[::-1]:
+                reason = "EXIF rotates the image, but the labels are for it unrotated (remove its EXIF orientation)"
+            sizes = f"is {size[1]}x{size[0]}, labelled as {labelled_size[1]}x{labelled_size[0]}"
+            self.skip(split, reason, f"{path} ({sizes})")
+            return None
+        samples.append(Sample(path, size, []))
+        return samples[-1]
+
+    def finish_per_image_format(self, folder: Folder) -> None:
+        """Takes the folder's list of classes, and skips the images that have no label file.
+
+        Such an image may not have been labelled yet, so it does not count as background.
+        """
+        self.dataset.categories = dict(enumerate(folder.class_list(), start=1))
+        labelled = {path for _, path in self._labelled}
+        labelled_folders = {os.path.dirname(path) for path in labelled}
+        for path in folder.images:
+            if path not in labelled and os.path.dirname(path) in labelled_folders:
+                self.skip(UNUSED, "the image has no labels", path)
+
+
+def finite_floats(values: Sequence[Any]) -> list[float]:
+    numbers = [float(value) for value in values]
+    if not math.isfinite(sum(numbers)):
+        raise ValueError(f"{list_some(map(str, values))} are not all finite")
+    return numbers

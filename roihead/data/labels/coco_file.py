@@ -1,0 +1,201 @@
+"""Parses one COCO annotation file, as tools and people really write it."""
+
+import contextlib
+import itertools
+import json
+import math
+import re
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+import pycocotools.mask
+
+from ..._files import PathLike, read_text
+from ...structures.annotation import MIN_POLYGON_NUMBERS, Annotation, Size
+from ...structures.dataset import Category
+
+Record = dict[str, Any]  # an object of the JSON file
+_WORDS_FOR_NUMBERS = {"true": 1, "false": 0, "none": 0, "": 0, "n/a": 0, "unknown": 0}
+_INTEGER = re.compile(r"(-?[0-9]{1,100})(\.0*)?")
+
+
+class CocoImage(NamedTuple):
+    id: Any
+    file_name: str
+    size: Size  # 0 for a side that the file does not state
+
+
+class CocoFile:
+    """An annotation file.
+
+    Ids stay as the file lists them. Where an annotation refers to one, 7 and "7" are the same.
+
+    Attributes:
+        images: in the file's order.
+        categories: sorted by id.
+        keypoint_names: those of the first category that has any.
+    """
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = path
+        text = read_text(path)
+        try:
+            contents = json.loads(text)
+            records = [dict(record) for record in contents.get("annotations") or []]
+            self.images = [_parse_image(record) for record in contents["images"]]
+            categories = sorted(contents["categories"], key=lambda record: _sort_key(record["id"]))
+            self.categories = list(dict.fromkeys(_parse_category(record) for record in categories))
+            name_lists = [record["keypoints"] for record in categories if record.get("keypoints")]
+            self.keypoint_names = [str(name) for name in name_lists[0]] if name_lists else []
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+            raise ValueError(f"{path} is not COCO JSON with images, annotations and categories: {error!r}") from error
+
+        image_ids = {normalise_id(image.id) for image in self.images}
+        self._class_names = {normalise_id(category.id): category.name for category in self.categories}
+        if len(image_ids) < len(self.images) or len(self._class_names) < len(self.categories):
+            raise ValueError(f"{path} gives one id to two images or to two categories")
+        self._records_by_image = defaultdict(list)
+        for number, record in enumerate(records, start=1):
+            if record.get("id") is None:
+                record["id"] = number
+            name = f"annotation {record['id']} of {path}"
+            if normalise_id(record.get("image_id")) not in image_ids:
+                raise ValueError(f"{name} has an unlisted image, {record.get('image_id')!r}")
+            if normalise_id(record.get("category_id")) not in self._class_names:
+                raise ValueError(f"{name} has an unlisted category, {record.get('category_id')!r}")
+            try:
+                _complete_annotation(record)
+            except (ValueError, KeyError, TypeError, OverflowError) as error:
+                raise ValueError(f"{name} cannot be read: {error}") from error
+            self._records_by_image[normalise_id(record.get("image_id"))].append(record)
+
+    @property
+    def has_normalised_boxes(self) -> bool:
+        """Whether all its boxes lie within 0..1, and so cannot be in pixels."""
+        boxes = [record["bbox"] for records in self._records_by_image.values() for record in records]
+        return bool(boxes) and all(0 < max(box) <= 1 for box in boxes)
+
+    def annotations(self, image: CocoImage) -> list[Annotation]:
+        records = self._records_by_image.get(normalise_id(image.id), ())
+        return [self._to_annotation(record, image.size) for record in records]
+
+    def _to_annotation(self, record: Record, image_size: Size) -> Annotation:
+        segmentation = record.get("segmentation") or None
+        is_rle = isinstance(segmentation, dict)
+        if isinstance(segmentation, list):
+            segmentation = [polygon for polygon in segmentation if len(polygon) >= MIN_POLYGON_NUMBERS] or None
+        elif segmentation and min(image_size) > 0:
+            mask_size = tuple(segmentation.get("size", ())) if is_rle else None
+            if mask_size != image_size:
+                raise ValueError(f"the mask of annotation {record['id']} of {self.path} does not have its image's size")
+
+        x, y, width, height = record["bbox"][:4]
+        oriented_box = record["bbox"] if len(record["bbox"]) == 5 else None  # as detectron2 writes them
+        is_crowd = record["iscrowd"]
+        attributes = record.get("attributes")
+        is_from_cvat = isinstance(attributes, dict) and "occluded" in attributes
+        if is_from_cvat:  # which marks every painted mask as a crowd
+            is_crowd = bool(record["attributes"].get("is_crowd", is_crowd and not is_rle))
+            clockwise_angle = 0 if segmentation else float(record["attributes"].get("rotation") or 0)
+            if clockwise_angle:
+                oriented_box = [x + width / 2, y + height / 2, width, height, -clockwise_angle]
+        annotation = Annotation(
+            class_name=self._class_names[normalise_id(record.get("category_id"))],
+            box=(x, y, x + width, y + height),
+            segmentation=segmentation,
+            keypoints=record.get("keypoints") or None,
+            is_crowd=is_crowd,
+            area=record["area"],
+        )
+        return annotation.with_oriented_box(oriented_box) if oriented_box else annotation
+
+
+def normalise_id(id: Any) -> int | str:
+    """Returns the same value for an id that is written as a number and as text."""
+    if type(id) is int:
+        return id
+    text = str(id).strip()
+    match = _INTEGER.fullmatch(text)
+    return int(match[1]) if match else text
+
+
+def _sort_key(id: Any) -> tuple[bool, int | str]:
+    """Puts numbers before text."""
+    return isinstance(normalise_id(id), str), normalise_id(id)
+
+
+def _parse_image(record: Record) -> CocoImage:
+    hash(record["id"])  # raises for a list or a dict
+    size = round(_positive_number(record.get("height"))), round(_positive_number(record.get("width")))
+    return CocoImage(record["id"], str(record["file_name"]).replace("\\", "/"), size)
+
+
+def _parse_category(record: Record) -> Category:
+    return Category(record["id"], str(record["name"]).strip())
+
+
+def _positive_number(value: Any) -> float:
+    """Returns 0 for a negative number, and for what tools write where a number is missing."""
+    if type(value) in (int, float):
+        number = value
+    else:
+        text = str(value).strip().lower()
+        number = float(_WORDS_FOR_NUMBERS.get(text, text))
+    return number if number > 0 else 0
+
+
+def _flatten(numbers: Any) -> list[float]:
+    """Takes a list of numbers, or a list of points."""
+    if not isinstance(numbers, list):
+        raise TypeError(f"{numbers!r} is not a list")
+    if numbers and isinstance(numbers[0], list):
+        numbers = itertools.chain.from_iterable(numbers)
+    return [float(number) for number in numbers]
+
+
+def _complete_annotation(record: Record) -> None:
+    """Gives an annotation, in place, the numbers that scoring needs. Files often lack them, or have them as text."""
+    record["iscrowd"] = _positive_number(record.get("iscrowd")) > 0
+    segmentation = record.get("segmentation")
+    if segmentation and isinstance(segmentation, list):
+        first = segmentation[0]
+        is_list_of_polygons = first is None or (isinstance(first, list) and len(first) != 2)  # two make a point
+        polygons = segmentation if is_list_of_polygons else [segmentation]
+        segmentation = record["segmentation"] = [_flatten(polygon) for polygon in polygons if polygon]
+    outline = segmentation
+    if record.get("keypoints"):
+        record["keypoints"] = _flatten(record["keypoints"])
+        keypoints = np.reshape(record["keypoints"], (-1, 3))
+        outline = segmentation or [keypoints[keypoints[:, 2] > 0, :2]]
+
+    box = record.get("bbox")
+    area = _positive_number(record.get("area"))
+    if not box or not area:
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # there may be no outline, and a box needs none
+            outline_box, outline_area = _box_and_area(outline)
+            box = box or outline_box
+            if segmentation:
+                area = area or outline_area
+    if not box:
+        raise ValueError("it has no bbox, and no segmentation to take one from")
+    record["bbox"] = _flatten(box)
+    if len(record["bbox"]) not in (4, 5) or not math.isfinite(sum(record["bbox"])):
+        raise ValueError(f"its bbox is {box}")
+    record["area"] = area or max(math.prod(record["bbox"][2:4]), 0)
+
+
+def _box_and_area(segmentation: Any) -> tuple[list[float], float]:
+    """Measures polygons or run lengths. The box is x, y, width, height."""
+    if isinstance(segmentation, dict):
+        rle = segmentation
+        if isinstance(rle["counts"], list):
+            rle = pycocotools.mask.frPyObjects(rle, *rle["size"])
+        return pycocotools.mask.toBbox(rle).tolist(), float(pycocotools.mask.area(rle))
+    polygons = [np.reshape(polygon, (-1, 2)) for polygon in segmentation]
+    area = 0.0
+    for polygon in polygons:
+        x, y = polygon.T
+        area += float(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2)  # the shoelace formula
+    points = np.concatenate(polygons)
+    return [*points.min(0), *np.ptp(points, axis=0)], area

@@ -1,0 +1,94 @@
+"""Makes a data set of the image files that a command is given, with their ids and annotations from a COCO file."""
+
+import unicodedata
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from ..._files import PathLike
+from ...structures.dataset import NO_SPLIT, UNKNOWN_SIZE, Dataset, Sample
+from .coco_file import CocoFile, CocoImage
+
+
+class _Likeness(NamedTuple):
+    """How many parts two paths share at their end. Case decides only between paths that are otherwise alike."""
+
+    in_any_case: int
+    exactly: int
+
+
+def unlabelled_dataset(paths: Iterable[Path]) -> Dataset:
+    """Numbers the images from 1. It does not open them."""
+    samples = [Sample(str(path), UNKNOWN_SIZE, [], id) for id, path in enumerate(paths, start=1)]
+    return Dataset("the images", splits={NO_SPLIT: samples})
+
+
+def listed_dataset(paths: Sequence[Path], coco_path: PathLike, with_annotations: bool) -> Dataset:
+    """Keeps those of `paths` that a COCO file lists, with its ids and categories. It does not open them."""
+    coco = CocoFile(coco_path)
+    images = _identify(paths, coco)
+    if paths and not images:
+        raise FileNotFoundError(f"none of the {len(paths)} images is listed in {coco_path}")
+    absent = len(coco.images) - len(images)
+    if paths and absent:
+        warnings.warn(f"{absent} of the images in {coco_path} were not given, and are left out", stacklevel=2)
+    samples = []
+    for path, image in images.items():
+        annotations = coco.annotations(image) if with_annotations else []
+        samples.append(Sample(str(path), UNKNOWN_SIZE, annotations, image.id))
+    return Dataset(str(coco_path), "COCO", {NO_SPLIT: samples}, dict(coco.categories), coco.keypoint_names)
+
+
+def _identify(paths: Sequence[Path], coco: CocoFile) -> dict[Path, CocoImage]:
+    """Pairs each listed image with the file of that name whose folders match the furthest."""
+    images_by_name = defaultdict(list)
+    for image in coco.images:
+        images_by_name[_fold(PurePosixPath(image.file_name).name)].append(image)
+
+    def ambiguous(path: Path) -> ValueError:
+        return ValueError(f"{coco.path} does not tell {path} from another image of that name")
+
+    candidates: dict[CocoImage, list[tuple[_Likeness, Path]]] = defaultdict(list)
+    for path in paths:
+        likenesses = {image: _likeness(image.file_name, path) for image in images_by_name[_fold(path.name)]}
+        best = [image for image, likeness in likenesses.items() if likeness == max(likenesses.values())]
+        if len(best) > 1:
+            raise ambiguous(path)
+        if best:
+            candidates[best[0]].append((likenesses[best[0]], path))
+
+    identified = {}
+    moved = []
+    for image, ranked in candidates.items():
+        ranked.sort(reverse=True)
+        likeness, path = ranked[0]
+        if len(ranked) > 1 and ranked[1][0] == likeness:
+            raise ambiguous(path)
+        identified[path] = image
+        if likeness.in_any_case == 1 and PurePosixPath(image.file_name).parent.name:
+            moved.append(f"{path} for {image.file_name}")
+    if moved:
+        warnings.warn(f"{coco.path} lists images in another folder. Taking {moved[0]}, and so on", stacklevel=2)
+    return identified
+
+
+def _likeness(file_name: str, path: Path) -> _Likeness:
+    listed_parts = PurePosixPath(file_name).parts
+    actual_parts = path.absolute().parts
+    in_any_case = _common_ending([_fold(part) for part in listed_parts], [_fold(part) for part in actual_parts])
+    return _Likeness(in_any_case, _common_ending(listed_parts, actual_parts))
+
+
+def _common_ending(first: Sequence[str], second: Sequence[str]) -> int:
+    count = 0
+    for first_part, second_part in zip(reversed(first), reversed(second), strict=False):
+        if first_part != second_part:
+            break
+        count += 1
+    return count
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

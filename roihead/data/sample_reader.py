@@ -1,0 +1,63 @@
+"""Opens the images of a data set's samples, and goes on past damaged files."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+from PIL import UnidentifiedImageError
+from tqdm import tqdm
+
+from .._files import PathLike, printable
+from ..structures.bands import Bands
+from ..structures.dataset import UNKNOWN_SIZE, Sample
+from .images import ImageSource, open_image
+
+
+def print_problem(message: str) -> None:
+    """Prints to stderr, above any progress bar. Unlike a warning, no filter can hide it."""
+    tqdm.write(printable(f"roihead: {message}"), file=sys.stderr)
+
+
+def cause_of(error: Exception) -> str:
+    """Words an error for a message that names the file already."""
+    if isinstance(error, UnidentifiedImageError):
+        return "it is not an image of a kind that Pillow reads"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error)
+
+
+class SampleReader:
+    """Opens images with one model's bands. It reports a file that cannot be read, and notes it in `failed`.
+
+    Args:
+        windowed: as in `open_image`, for tiles.
+        report: shows the message about such a file.
+    """
+
+    def __init__(self, bands: Bands, windowed: bool = False, report: Callable[[str], None] = warnings.warn) -> None:
+        self.bands = bands
+        self.windowed = windowed
+        self.report = report
+        self.failed: set[str] = set()
+
+    def open(self, sample: Sample) -> ImageSource | None:
+        try:
+            image = open_image(sample.path, self.bands, self.windowed)
+            if sample.size not in (UNKNOWN_SIZE, image.size):
+                raise ValueError("its pixels have another size than its header states")
+        except Exception as error:  # a damaged file can raise nearly anything
+            self.skip(sample.path, error)
+            return None
+        return image
+
+    def read(self, samples: Sequence[Sample], progress: bool = True) -> Iterator[tuple[Sample, ImageSource]]:
+        """Yields each readable sample, with its size filled in, and its image. A terminal shows a progress bar."""
+        for sample in tqdm(samples, unit="image", disable=None if progress else True, leave=False):
+            image = self.open(sample)
+            if image is not None:
+                yield sample._replace(size=image.size), image
+
+    def skip(self, path: PathLike, error: Exception) -> None:
+        self.report(f"skipped {path}: {cause_of(error)}")
+        self.failed.add(str(path))

@@ -1,0 +1,25 @@
+"""The forms in which `roihead detect` writes results. To add one, write its class and list it in `WRITERS`."""
+
+from .coco import CocoResultsWriter
+from .dota import DotaWriter
+from .geojson import GeoJsonWriter
+from .label_image import LabelImageWriter
+from .pictures import PictureWriter
+from .protocol import ImageResult, ImageWriter, SummaryWriter, WriterSettings
+from .table import TableWriter
+
+__all__ = ["WRITERS", "ImageResult", "ImageWriter", "SummaryWriter", "WriterSettings", "optional_writers"]
+
+WRITERS: dict[str, type[ImageWriter] | type[SummaryWriter]] = {
+    "results": CocoResultsWriter,
+    "pictures": PictureWriter,
+    "geojson": GeoJsonWriter,
+    "labels": LabelImageWriter,
+    "csv": TableWriter,
+    "dota": DotaWriter,
+}
+
+
+def optional_writers() -> list[str]:
+    """Returns the names that `--save` takes. The other two run by default."""
+    return [name for name in WRITERS if name not in ("results", "pictures")]

@@ -1,0 +1,74 @@
+"""COCO's result format."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._files import atomic_write
+from ...structures.dataset import Category
+from ...structures.detections import BUILTIN_COLUMNS, Detections
+from ...structures.kinds import BOXES
+from .protocol import ImageResult, SummaryWriter
+
+# The keys of a result, and those by which pycocotools tells what kind of result it has.
+_RESERVED_KEYS = ("image_id", "file_name", "category_id", "category_name", "bbox", "score", "segmentation", "caption")
+
+
+class CocoResultsWriter(SummaryWriter):
+    """Writes results.json."""
+
+    def write(self, folder: Path, results: Iterable[ImageResult]) -> None:
+        settings = self.settings
+        with atomic_write(folder / "results.json") as draft, draft.open("w", encoding="utf-8") as file:
+            file.write("[")
+            separator = ""
+            for image in results:  # one at a time, so that memory does not grow with the job
+                for result in coco_results(image.detections, image.id, settings.categories, settings.is_detectron2):
+                    file.write(separator + json.dumps(result | {"file_name": str(image.path)}))
+                    separator = ", "
+            file.write("]")
+
+
+def coco_results(
+    detections: Detections, image_id: Any, categories: Mapping[int, Category], is_detectron2: bool = False
+) -> list[dict[str, Any]]:
+    """Returns a COCO result for each detection whose label has a category. Masks must be in the form "rle".
+
+    The output of a custom branch goes under its name, after "branch_" if COCO has a use for that name.
+    """
+    boxes = detections.boxes if detections.is_oriented else BOXES.to_xywh(detections.boxes)
+    custom_columns = [name for name in detections if name not in BUILTIN_COLUMNS]
+    results = []
+    for row, label in enumerate(detections.labels.tolist()):
+        if label not in categories:
+            continue
+        result = {
+            "image_id": image_id,
+            "category_id": categories[label].id,
+            "category_name": categories[label].name,
+            "bbox": boxes[row].tolist(),
+            "score": float(detections.scores[row]),
+        }
+        if "masks" in detections:
+            result["segmentation"] = detections.masks[row]
+        if "keypoints" in detections:
+            keypoints = detections.keypoints[row]
+            if is_detectron2:  # which trains on COCO's keypoints plus half a pixel, and writes their scores
+                keypoints = np.column_stack([keypoints[:, :2] - 0.5, detections.keypoints_scores[row]])
+            result["keypoints"] = keypoints.flatten().tolist()
+        for name in custom_columns:
+            key = f"branch_{name}" if name in _RESERVED_KEYS else name
+            result[key] = _to_json(detections[name][row])
+        results.append(result)
+    return results
+
+
+def _to_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):  # a mask's run lengths
+        return value
+    array = np.asarray(value)
+    return np.where(np.isfinite(array), array.astype(object), np.array(None)).tolist()

@@ -1,0 +1,54 @@
+"""GeoJSON for QGIS and QuPath: in a GeoTIFF's coordinate system, or else in pixels."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import shapely
+
+from ...structures.detections import Detections
+from ...structures.masks import decode_rle, find_contours
+from ..images import ImageSource
+from .protocol import ImageWriter
+
+
+class GeoJsonWriter(ImageWriter):
+    suffix = ".geojson"
+
+    def write(self, path: Path, image: ImageSource, detections: Detections) -> None:
+        transform = image.geo_transform()
+        with path.open("w", encoding="utf-8") as file:
+            file.write('{"type": "FeatureCollection", ')
+            if transform and transform.epsg:
+                crs = {"type": "name", "properties": {"name": f"urn:ogc:def:crs:EPSG::{transform.epsg}"}}
+                file.write(f'"crs": {json.dumps(crs)}, ')
+            elif transform:
+                warnings.warn(
+                    f"the coordinate system of {path.name} has no EPSG code. Give its layer the image's", stacklevel=2
+                )
+            file.write('"features": [')
+            separator = "\n"
+            for row, name in enumerate(detections.names):  # one at a time, since a slide may have a million
+                geometry = _geometry_of(detections, row)
+                if transform:
+                    geometry = shapely.transform(geometry, transform.to_map)
+                file.write(separator + json.dumps(_feature(geometry, row + 1, name, float(detections.scores[row]))))
+                separator = ",\n"
+            file.write("\n]}\n")
+
+
+def _geometry_of(detections: Detections, row: int) -> Any:
+    """Returns the mask's polygons or, if it has none, the box."""
+    parts = find_contours(decode_rle(detections.masks[row])) if "masks" in detections else []
+    if not parts:
+        return shapely.Polygon(detections.box_kind.corners(detections.boxes[row]))
+    polygons = [shapely.Polygon(outline, holes) for outline, *holes in parts]
+    return polygons[0] if len(polygons) == 1 else shapely.MultiPolygon(polygons)
+
+
+def _feature(geometry: Any, number: int, name: str, score: float) -> dict[str, Any]:
+    properties = {"number": number, "class": name, "score": score}
+    for_qupath = {"objectType": "detection", "classification": {"name": name}, "measurements": {"score": score}}
+    counter_clockwise = shapely.orient_polygons(geometry)  # as GeoJSON wants its outlines
+    return {"type": "Feature", "geometry": counter_clockwise.__geo_interface__, "properties": properties | for_qupath}

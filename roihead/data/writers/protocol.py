@@ -1,0 +1,67 @@
+"""What a result writer gets, and the two kinds of writer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...structures.dataset import Category
+from ...structures.detections import Detections
+from ..images import ImageSource
+
+
+@dataclass(frozen=True)
+class WriterSettings:
+    """What all writers of one job share.
+
+    Attributes:
+        categories: the id and the name to write for each of the model's labels.
+        min_score: of the detections to show or to measure. Results that are meant for scoring hold them all.
+        font: a file for the names in pictures, or None for the default.
+        is_tiled: whether images may be too large to draw at their full size.
+        is_detectron2: whether keypoints are to be written as detectron2 writes them.
+    """
+
+    categories: Mapping[int, Category]
+    min_score: float = 0.5
+    font: Path | None = None
+    is_tiled: bool = False
+    is_detectron2: bool = False
+
+    def confident(self, detections: Detections) -> Detections:
+        """Returns the detections that score at least `min_score`."""
+        return detections[np.flatnonzero(detections.scores.astype(float) >= self.min_score)]
+
+
+class ImageResult(NamedTuple):
+    path: Path
+    id: Any
+    stem: str  # a name for its files that no other image has
+    detections: Detections  # with any masks in the form "rle"
+
+
+class ImageWriter(ABC):
+    """Writes a file for each image as soon as it has run, into a folder that has the writer's name in `WRITERS`."""
+
+    suffix: str
+
+    def __init__(self, settings: WriterSettings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def write(self, path: Path, image: ImageSource, detections: Detections) -> None:
+        """Writes one image's confident detections to `path`."""
+
+
+class SummaryWriter(ABC):
+    """Writes files that cover all images, once those have run."""
+
+    def __init__(self, settings: WriterSettings) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def write(self, folder: Path, results: Iterable[ImageResult]) -> None:
+        """Writes into the job's output folder. `results` has every detection, and can be read once."""

@@ -1,0 +1,65 @@
+"""A CSV file that measures each object."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ..._files import atomic_write
+from ...structures.detections import Detections
+from ...structures.masks import decode_rle
+from ..images.geo import read_geo_transform
+from .protocol import ImageResult, SummaryWriter
+
+_COLUMNS = ("file", "number", "class", "score", "x", "y", "area", "map_x", "map_y", "map_area")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class TableWriter(SummaryWriter):
+    """Writes objects.csv."""
+
+    def write(self, folder: Path, results: Iterable[ImageResult]) -> None:
+        with (
+            atomic_write(folder / "objects.csv") as draft,
+            draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
+            writer = csv.DictWriter(file, _COLUMNS)
+            writer.writeheader()
+            for image in results:
+                writer.writerows(_measure(image.path, self.settings.confident(image.detections)))
+
+
+def _measure(path: Path, detections: Detections) -> Iterator[dict[str, Any]]:
+    transform = read_geo_transform(path)
+    for row, name in enumerate(detections.names):
+        x, y, area = _centre_and_area(detections, row)
+        cells = {
+            "file": _escape_formula(str(path)),
+            "number": row + 1,
+            "class": _escape_formula(name),
+            "score": round(float(detections.scores[row]), 4),
+            "x": round(x, 2),
+            "y": round(y, 2),
+            "area": round(area, 2),
+        }
+        if transform:
+            map_x, map_y = transform.to_map([x, y]).tolist()
+            cells |= {"map_x": map_x, "map_y": map_y, "map_area": area * transform.pixel_area}
+        yield cells
+
+
+def _centre_and_area(detections: Detections, row: int) -> tuple[float, float, float]:
+    """Measures the mask or, if there is none, the box."""
+    x, y, width, height, _ = detections.box_kind.to_oriented(detections.boxes[row]).tolist()
+    if "masks" not in detections:
+        return x, y, width * height
+    mask = decode_rle(detections.masks[row])
+    ys, xs = mask.pixels.nonzero()
+    if len(xs) == 0:
+        return x, y, 0
+    return mask.left + 0.5 + xs.mean(), mask.top + 0.5 + ys.mean(), len(xs)
+
+
+def _escape_formula(text: str) -> str:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text

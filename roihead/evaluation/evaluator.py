@@ -1,0 +1,112 @@
+"""Scores a model's detections against a data set, for `train`, `eval` and `verify`."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from ..data.categories import match_categories
+from ..data.labels import label_images
+from ..structures.annotation import labelled_iou_types
+from ..structures.dataset import Category, Dataset, Sample, annotations_of
+from ..structures.detections import Detections
+from ..structures.metadata import Metadata
+from .matching import match_class
+from .metrics import ImageMatches, Metrics
+
+_SCORED_OUTPUTS = {"bbox": "boxes", "segm": "masks", "keypoints": "keypoints"}
+
+
+class Evaluator:
+    """Matches each image's detections as they come, so that no masks are kept.
+
+    Args:
+        class_names: the data set's class for each of the model's labels. Detections of other labels are left out.
+        iou_types: what to score, of "bbox", "segm" and "keypoints".
+        oriented: matches boxes by rotated IoU with the objects' oriented boxes.
+        keypoint_offset: by how many pixels the model's keypoints lie past COCO's, in x and in y.
+
+    Attributes:
+        matches: those of each image, in the order in which they were added.
+    """
+
+    def __init__(
+        self,
+        class_names: Mapping[int, str],
+        iou_types: Sequence[str] = ("bbox",),
+        oriented: bool = False,
+        keypoint_offset: float = 0,
+    ) -> None:
+        self.class_names = class_names
+        self.iou_types = iou_types
+        self.oriented = oriented
+        self.keypoint_offset = keypoint_offset
+        self.matches: list[ImageMatches] = []
+
+    @classmethod
+    def for_model(
+        cls,
+        metadata: Metadata,
+        outputs: Collection[str],
+        samples: Sequence[Sample],
+        class_names: Mapping[int, str],
+        oriented: bool = False,
+    ) -> "Evaluator":
+        """Returns an evaluator for all that both the samples' labels and the model's `outputs` have."""
+        oriented = oriented or metadata.oriented
+        labelled = ["bbox"] if oriented else labelled_iou_types(annotations_of(samples))
+        iou_types = [iou_type for iou_type in labelled if _SCORED_OUTPUTS[iou_type] in outputs]
+        return cls(class_names, iou_types, oriented, 0.5 if metadata.is_detectron2 else 0)
+
+    def add(self, sample: Sample, detections: Detections) -> None:
+        """Matches one image. Masks must be in the form "rle"."""
+        if self.oriented:
+            sample = sample.to_oriented()
+        if self.keypoint_offset and "keypoints" in detections:
+            offset = np.array([self.keypoint_offset, self.keypoint_offset, 0], np.float32)
+            detections = detections.with_columns({"keypoints": detections.keypoints - offset})
+        annotations_by_class = defaultdict(list)
+        for annotation in sample.annotations:
+            annotations_by_class[annotation.class_name].append(annotation)
+        rows_by_class = defaultdict(list)
+        labels = detections.labels.tolist()
+        for row in np.argsort(-detections.scores, kind="stable").tolist():
+            if labels[row] in self.class_names:
+                rows_by_class[self.class_names[labels[row]]].append(row)
+
+        matches = {}
+        for name in dict.fromkeys([*annotations_by_class, *rows_by_class]):
+            class_detections = detections[rows_by_class[name]]
+            for iou_type in self.iou_types:
+                matches[iou_type, name] = match_class(
+                    annotations_by_class[name], class_detections, sample.size, iou_type, self.oriented
+                )
+        self.matches.append(matches)
+
+    def metrics(self) -> Metrics:
+        return Metrics(self.matches)
+
+
+def match_classes(dataset: Dataset, metadata: Metadata) -> dict[int, str]:
+    """Returns the data set's class for each of the model's labels. Warns if it must go by their order."""
+    used_names = dataset.class_names()
+    model_names = [name.casefold() for name in metadata.class_names or ()]
+    shares_a_name = any(name.casefold() in model_names for name in used_names)
+    if dataset.categories and not shares_a_name and len(used_names) + 1 != metadata.num_classes:
+        categories = dataset.declared_categories()  # the model may have a label for a class with no objects here
+    else:
+        ids = {name: id for id, name in dataset.categories.items()}
+        categories = [Category(ids.get(name, number), name) for number, name in enumerate(used_names, start=1)]
+    matched = match_categories(
+        categories, dataset.source, metadata.num_classes, metadata.background, metadata.class_names
+    )
+    class_names = {label: category.name for label, category in matched.items()}
+
+    is_by_name = bool(model_names) and all(model_names[label] == name.casefold() for label, name in class_names.items())
+    a_side_has_no_names = not model_names or used_names == [label_images.CLASS_NAME]
+    is_only_possible_match = len(class_names) <= 1 and a_side_has_no_names
+    if not is_by_name and not is_only_possible_match:
+        pairs = ", ".join(f"{metadata.name_of(label)} is {name}" for label, name in class_names.items())
+        warnings.warn(f"the model's classes are matched by their order, and not by name: {pairs}", stacklevel=3)
+    return class_names

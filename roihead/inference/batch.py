@@ -1,0 +1,88 @@
+"""The plan of how frames become a model's inputs."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..structures.arrays import Array
+from ..structures.bands import WHITE
+from ..structures.limits import check_input_size
+from ..structures.metadata import Metadata, Size
+from .runners.protocol import Spec
+
+_TOO_LARGE_ADVICE = "Pass fewer images at once, or export the model for smaller ones"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Frames on their way into a model's first input.
+
+    Attributes:
+        shape: of that input. It has room for more images than `frames` if the model's batch size is fixed.
+        sizes: of each frame there, before padding.
+        resizes: each frame's attributes of the op resize_frames. Empty for a file that resizes frames itself.
+        extra_inputs: any others, such as proposals.
+    """
+
+    frames: Sequence[Array]
+    shape: tuple[int, ...]
+    sizes: Sequence[Size]
+    resizes: Sequence[tuple[float, ...]]
+    extra_inputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+
+    @classmethod
+    def plan(
+        cls, frames: Sequence[Array], metadata: Metadata, min_shape: Sequence[int], takes_frames: bool, bgr: bool
+    ) -> "Batch":
+        """`min_shape` is the smallest shape that the first input may have."""
+        batch_size = max(len(frames), min_shape[0])
+        frame_sizes = [(frame.shape[0], frame.shape[1]) for frame in frames]
+        if takes_frames:
+            shape = (batch_size, *frames[0].shape)
+            check_input_size(shape, _TOO_LARGE_ADVICE)
+            return cls(frames, shape, frame_sizes, resizes=[])
+
+        resize = metadata.resize
+        assert resize is not None
+        sizes = [resize.size_for(height, width) for height, width in frame_sizes]
+        max_height = max(min_shape[2], *(height for height, _ in sizes))
+        max_width = max(min_shape[3], *(width for _, width in sizes))
+        padded_size = metadata.padded((max_height, max_width))
+        shape = (batch_size, metadata.channels, *padded_size)
+        check_input_size(shape, _TOO_LARGE_ADVICE)
+        resizes = [
+            resize.op_attributes(
+                size, multiple=1, min_padded=padded_size, bgr=bgr, white=WHITE.get(str(frame.dtype), 1)
+            )
+            for frame, size in zip(frames, sizes, strict=True)
+        ]
+        return cls(frames, shape, sizes, resizes)
+
+    def inputs(self) -> dict[str, Spec]:
+        """Returns the dtype and shape of each input."""
+        if not self.resizes:
+            return {"frames": ("uint8", self.shape)}
+        specs = {"images": ("float32", self.shape), "image_sizes": ("int32", (self.shape[0], 2))}
+        return specs | {name: (array.dtype.name, array.shape) for name, array in self.extra_inputs.items()}
+
+    def with_proposals(self, proposals: Sequence[Any], max_proposals: int) -> "Batch":
+        """Adds each frame's [R, 4] proposals, which are in its own pixels."""
+        padded = np.zeros((self.shape[0], max_proposals, 4), np.float32)
+        counts = np.zeros(self.shape[0], np.int32)
+        for index, image_proposals in enumerate(proposals):
+            boxes = np.asarray(image_proposals, np.float32)
+            if boxes.size == 0:
+                continue
+            if boxes.shape[1:] != (4,) or len(boxes) > max_proposals:
+                raise ValueError(
+                    f"proposals must be [R, 4] with R at most {max_proposals:,}, but are {list(boxes.shape)}. "
+                    "Give the best, or export with more --proposals"
+                )
+            y, x = np.divide(self.sizes[index], self.frames[index].shape[:2])
+            padded[index, : len(boxes)] = boxes * [x, y, x, y]
+            counts[index] = len(boxes)
+        return dataclasses.replace(self, extra_inputs={"proposals": padded, "proposal_count": counts})

@@ -1,0 +1,104 @@
+"""Runs a model on each tile of an image. Until the end, masks are kept unpasted and as bytes, to save memory."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...data.images import ImageSource, Pixels
+from ...data.images.source import read_square
+from ...structures.detections import Detections
+from ...structures.metadata import Metadata
+from .grid import Grid
+from .merge import merge_tiles
+
+_MASKS_PER_CHUNK = 1024
+
+
+class TileLog:
+    """Holds the detections of the finished tiles. A subclass may store them, or show the progress."""
+
+    def __init__(self) -> None:
+        self.finished: dict[int, Detections] = {}
+
+    def add(self, tile: int, detections: Detections) -> None:
+        self.finished[tile] = detections
+
+    def remaining(self, count: int) -> Iterable[int]:
+        """Returns those of the first `count` tiles that have not been finished."""
+        return [tile for tile in range(count) if tile not in self.finished]
+
+
+def detect_in_tiles(
+    image: ImageSource,
+    grid: Grid,
+    detect: Callable[[list[Pixels]], list[Detections]],
+    metadata: Metadata,
+    mask_form: str,
+    batch_size: int = 1,
+    log: TileLog | None = None,
+) -> Detections:
+    """Returns one image's detections. `detect` gives those of a batch of tiles, with any masks unpasted."""
+    log = log or TileLog()
+    tiles = _read_tiles(image, grid, log.remaining(len(grid)))
+    while batch := dict(itertools.islice(tiles, batch_size)):
+        for tile, detections in zip(batch, detect(list(batch.values())), strict=True):
+            log.add(tile, _place_in_image(detections, grid, tile))
+
+    if log.finished:
+        counts = np.array([len(log.finished.get(tile, ())) for tile in range(len(grid))])
+        candidates = Detections.concatenate([log.finished[tile] for tile in sorted(log.finished)])
+        log.finished.clear()
+        detections = merge_tiles(candidates, counts, grid)
+        del candidates
+    else:  # every tile is blank, and only the model knows the shapes of its outputs
+        [detections] = detect([read_square(image, 0, 0, grid.side)])
+        detections = _place_in_image(detections[:0], grid, 0)
+
+    detections = _paste_masks(detections, grid.size, metadata, mask_form)
+    if not detections.is_oriented:  # a tile may be padded past the image
+        height, width = grid.size
+        detections["boxes"] = np.minimum(detections.boxes, np.array([width, height, width, height], np.float32))
+    return detections
+
+
+def _read_tiles(image: ImageSource, grid: Grid, tiles: Iterable[int]) -> Iterator[tuple[int, Pixels]]:
+    """Yields each tile's number and pixels, except for tiles of one colour."""
+    height, width = grid.size
+    for tile in tiles:
+        top, left = grid.corner(tile)
+        pixels = read_square(image, top, left, grid.side)
+        if not _is_one_colour(pixels[:height, :width]):  # without any padding
+            yield tile, pixels
+
+
+def _is_one_colour(pixels: Pixels) -> bool:
+    colour = pixels[0, 0]
+    return bool((pixels[::16, ::16] == colour).all() and (pixels == colour).all())  # a quick look comes first
+
+
+def _place_in_image(detections: Detections, grid: Grid, tile: int) -> Detections:
+    """Moves a tile's detections into the image's pixels. Any that do not reach its core are left to a neighbour."""
+    top, left = grid.corner(tile)
+    detections = detections.shift(left, top)
+    for name in detections.mask_columns:
+        detections[name] = np.rint(detections[name].clip(0, 1) * 255).astype(np.uint8)
+    boxes = detections.box_kind.to_upright(detections.boxes).astype(np.float32)
+    height, width = grid.size
+    core_start = grid.cores[tile, :2]
+    core_end = np.minimum(grid.cores[tile, 2:], [width, height])
+    reaches_core: NDArray[np.bool_] = ((boxes[:, 2:] > core_start) & (boxes[:, :2] < core_end)).all(1)
+    return detections[reaches_core]
+
+
+def _paste_masks(detections: Detections, size: tuple[int, int], metadata: Metadata, form: str) -> Detections:
+    def paste(rows: Detections) -> Detections:
+        floats = {name: rows[name] / np.float32(255) for name in rows.mask_columns}
+        return metadata.paste_masks(rows.with_columns(floats), size, form)
+
+    if form not in ("rle", "polygons") or len(detections) <= _MASKS_PER_CHUNK:
+        return paste(detections)
+    # Floats take four times the memory of bytes, so these are converted a chunk at a time.
+    starts = range(0, len(detections), _MASKS_PER_CHUNK)
+    return Detections.concatenate([paste(detections[start : start + _MASKS_PER_CHUNK]) for start in starts])

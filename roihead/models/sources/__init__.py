@@ -1,0 +1,69 @@
+"""Where a model comes from. `model_source` is the one place that reads a MODEL argument."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..._files import PathLike
+from ...converters import convert
+from ...detector import Detector
+from ...head import RoIHead
+from ..adapting import adapt_to_dataset
+from ..checkpoints import CHECKPOINTS, Checkpoint
+from ..spec import ModelSpec
+from .base import BuiltModel, ModelSource
+from .config import CONFIG_SUFFIXES, CheckpointSource, ConfigSource, StoredConfigSource
+from .factory import FactorySource
+from .timm import TIMM_PREFIX, TimmSource
+from .torchvision import TorchvisionSource
+
+__all__ = ["BuiltModel", "ModelSource", "load_model", "model_source"]
+
+
+def model_source(name: str, ignore: Sequence[str] = (), detectron2: PathLike | None = None) -> ModelSource:
+    """Returns the source that a MODEL argument names, without reading anything yet. `load_model` has the arguments."""
+    suffix = Path(name).suffix.lower()
+    if suffix in CHECKPOINTS:
+        return CheckpointSource(name, ignore, detectron2)
+    if suffix in CONFIG_SUFFIXES:
+        return ConfigSource(name, ignore, detectron2)
+    if ignore or detectron2:
+        raise ValueError(f"--ignore and --detectron2 are for a config, and {name} is none")
+    if name.startswith(TIMM_PREFIX):
+        return TimmSource(name)
+    if ":" in name:
+        return FactorySource(name)
+    return TorchvisionSource(name)
+
+
+def load_model(
+    source: PathLike, weights: PathLike | None = None, *, ignore: Sequence[str] = (), detectron2: PathLike | None = None
+) -> Detector | RoIHead:
+    """Returns the model of `roihead export SOURCE --weights WEIGHTS`, as one of ours and in eval mode.
+
+    Args:
+        source: a checkpoint of `roihead train`, a detectron2 config, an MMDetection config or a checkpoint that
+            holds one, a torchvision name, `module:factory` or `file.py:factory`.
+            A Python config is code, and is run.
+        weights: a checkpoint. For a torchvision name, also the name of its published weights.
+        ignore: keys of the config, with their dots, that you know cannot change a detection.
+        detectron2: a checkout of it, for a Python config that reads its model zoo's files.
+    """
+    keys = [ignore] if isinstance(ignore, str) else ignore
+    weights = None if weights is None else os.fspath(weights)
+    model = model_source(os.fspath(source), keys, detectron2).build(weights).model
+    return (model if isinstance(model, Detector | RoIHead) else convert(model)).eval()
+
+
+def restore_run(source: ModelSource, spec: ModelSpec, checkpoint: Checkpoint) -> BuiltModel:
+    """Builds the model of a run's checkpoint, from the source that the run began with."""
+    if not source.is_code:  # a checkpoint must not choose code to run, so a factory is used only if the caller names it
+        source = model_source(spec.source) if spec.config is None else StoredConfigSource(spec.source, spec.config)
+        if source.is_code:
+            raise ValueError(
+                f"{checkpoint.path} is from the factory {spec.source}, and a checkpoint runs no code. Give the factory "
+                f"as MODEL, and --weights {checkpoint.path}"
+            )
+    model = adapt_to_dataset(source.architecture(spec, checkpoint), spec)
+    checkpoint.load_into(model, spec.source)
+    return BuiltModel(model, spec.names_by_label(model.roi_heads.background_last))

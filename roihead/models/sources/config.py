@@ -1,0 +1,79 @@
+"""A config of detectron2 or MMDetection, or a checkpoint that describes its own model."""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ..._files import PathLike
+from ..checkpoints import Checkpoint
+from ..spec import ModelSpec
+from .base import BuiltModel, ModelSource, warn_of_random_weights
+
+CONFIG_SUFFIXES = (".yaml", ".yml", ".py")
+
+
+class ConfigSource(ModelSource):
+    """A config file. The readers are imported on first use, since they are slow to import."""
+
+    def __init__(self, name: str, ignore: Sequence[str] = (), detectron2: PathLike | None = None) -> None:
+        super().__init__(name)
+        self.ignore = ignore
+        self.detectron2 = detectron2
+
+    def read_config(self) -> dict[str, Any]:
+        from ..configs import read_config
+
+        return read_config(Path(self.name), None, self.ignore, self.detectron2)
+
+    def config_json(self) -> str:
+        return json.dumps(self.read_config(), default=str)
+
+    def build_from(self, checkpoint: Checkpoint | None) -> BuiltModel:
+        from ..configs import from_config
+
+        model, class_names = from_config(Path(self.name), self.read_config(), checkpoint, bool(self.ignore))
+        if checkpoint is None:
+            warn_of_random_weights("Pass --weights FILE")
+        return BuiltModel(model, class_names)
+
+    def architecture(self, spec: ModelSpec, checkpoint: Checkpoint) -> nn.Module:
+        """A Python config is code, so a checkpoint may not name one to run."""
+        raise ValueError(f"{checkpoint.path} does not describe its model: it holds no copy of {self.name}")
+
+
+class CheckpointSource(ConfigSource):
+    """A run's checkpoint, or one of MMDetection that holds its config. It also gives the weights, unless others do."""
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint.read(self.name)
+
+    def read_checkpoint(self, weights: str | None) -> Checkpoint:
+        return self.checkpoint if weights is None else Checkpoint.read(weights)
+
+    def read_config(self) -> dict[str, Any]:
+        from ..configs import read_config
+
+        return read_config(Path(self.name), self.checkpoint, self.ignore, self.detectron2)
+
+
+class StoredConfigSource(ConfigSource):
+    """The copy of a config that a run's checkpoint holds."""
+
+    def __init__(self, name: str, config_json: str) -> None:
+        super().__init__(name)
+        self._json = config_json
+
+    def read_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = json.loads(self._json)
+        return config
+
+    def architecture(self, spec: ModelSpec, checkpoint: Checkpoint) -> nn.Module:
+        from ..configs import from_config
+
+        model, _ = from_config(Path(self.name), self.read_config(), None)
+        return model

@@ -1,0 +1,69 @@
+"""A function of the user's that returns a model, named as `module:function` or `file.py:function`."""
+
+import contextlib
+import importlib
+import importlib.machinery
+import sys
+import types
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import nn
+
+from ..._files import require_file
+from ..checkpoints import Checkpoint
+from ..spec import ModelSpec
+from .base import BuiltModel, ModelSource
+
+
+class FactorySource(ModelSource):
+    is_code = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._module_name, _, self._function_name = name.rpartition(":")
+        self._is_file = self._module_name.endswith(".py")
+
+    @contextlib.contextmanager
+    def imports_available(self) -> Iterator[None]:
+        """Puts on `sys.path` the folder that `python file.py` or `python -m module` would."""
+        before = sys.path.copy()
+        folder = Path(self._module_name).parent.resolve() if self._is_file else Path.cwd()
+        sys.path.insert(0, str(folder))
+        try:
+            yield
+        finally:
+            sys.path[:] = before
+
+    def build_from(self, checkpoint: Checkpoint | None) -> BuiltModel:
+        model = self._call()
+        if checkpoint is None:  # the function may have loaded weights itself
+            return BuiltModel(model, None)
+        checkpoint.strip_prefix(model.state_dict())
+        checkpoint.load_into(model, self.name)
+        return BuiltModel(model, checkpoint.notes.get("class_names"))
+
+    def architecture(self, spec: ModelSpec, checkpoint: Checkpoint) -> nn.Module:
+        return self._call()
+
+    def _call(self) -> nn.Module:
+        with self.imports_available():
+            module = _run_file(self._module_name) if self._is_file else importlib.import_module(self._module_name)
+            function = vars(module).get(self._function_name)
+            if not callable(function):
+                raise ValueError(f"{self._module_name} has no function {self._function_name}")
+            model = function()
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"{self.name} must return a model, but returned a {type(model).__name__}")
+        return model
+
+
+def _run_file(path: str) -> types.ModuleType:
+    """Runs it as a module that stays in `sys.modules`, where TorchScript looks for the source of its classes."""
+    name = f"_roihead_source_{Path(path).stem}"
+    loader = importlib.machinery.SourceFileLoader(name, str(require_file(path)))
+    module = types.ModuleType(name)
+    module.__file__ = path
+    sys.modules[name] = module
+    loader.exec_module(module)
+    return module

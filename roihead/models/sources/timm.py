@@ -1,0 +1,75 @@
+"""A timm backbone, on which `roihead train` builds a detector to suit its data."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ...detector import Detector
+from ...detector.backbone import timm_backbone
+from ...detector.build import build_detector
+from ...head import BoxLayers, KeypointLayers, MaskLayers, MaskPredictor, Sampler
+from ...ops import Preset
+from ..checkpoints import CHECKPOINTS, Checkpoint
+from ..spec import ModelSpec
+from .base import BuiltModel, ModelSource
+
+TIMM_PREFIX = "timm:"
+_MAX_SMALL_BACKBONE = 16_000_000  # parameters. Such a backbone gets a narrow pyramid and head
+_NARROW_WIDTH = 64
+
+
+class TimmSource(ModelSource):
+    """Its weights are the backbone's: a file, "DEFAULT" for timm's, or None. A run's checkpoint serves too."""
+
+    is_name = True
+
+    def build_for_training(self, weights: str | None, spec: ModelSpec) -> nn.Module:
+        if self.earlier_spec(weights):
+            return self.build(weights).model
+        return self._detector(spec, weights)
+
+    def earlier_spec(self, weights: str | None) -> ModelSpec | None:
+        is_checkpoint = weights is not None and Path(weights).suffix.lower() in CHECKPOINTS  # timm reads others too
+        return super().earlier_spec(weights) if is_checkpoint else None
+
+    def build_from(self, checkpoint: Checkpoint | None) -> BuiltModel:
+        raise ValueError(
+            f"{self.name} is only a backbone. Train it with `roihead train`, and give that run's checkpoint"
+        )
+
+    def architecture(self, spec: ModelSpec, checkpoint: Checkpoint) -> nn.Module:
+        return self._detector(spec, None)
+
+    def _detector(self, spec: ModelSpec, weights: str | None) -> Detector:
+        weights_file = None if weights == "DEFAULT" else weights
+        backbone = timm_backbone(self.name, weights is not None, 3, weights_file)
+        num_classes = len(spec.class_names) + 1
+        is_small = sum(parameter.numel() for parameter in backbone.parameters()) < _MAX_SMALL_BACKBONE
+        return build_detector(
+            backbone,
+            num_classes,
+            masks=spec.masks,
+            oriented=spec.oriented,
+            num_keypoints=spec.keypoints,
+            aspect_ratios=spec.aspect_ratios,
+            preset=Preset(aligned=True, box_loss_beta=0.0),
+            **(_narrow_parts(spec, num_classes) if is_small else {}),
+        )
+
+
+def _narrow_parts(spec: ModelSpec, num_classes: int) -> dict[str, Any]:
+    """Returns the arguments of `build_detector` for a small backbone."""
+    width = _NARROW_WIDTH
+    parts = {
+        "width": width,
+        "box_head": BoxLayers(width * 7 * 7, 256),
+        "sampler": Sampler(128),
+        "proposals": (500, 300),
+    }
+    if spec.masks:
+        parts["mask_head"] = MaskLayers(width, width)
+        parts["mask_predictor"] = MaskPredictor(width, num_classes, width)
+    if spec.keypoints:
+        parts["keypoint_head"] = KeypointLayers(width, 96, 4)
+    return parts

@@ -1,0 +1,62 @@
+"""Flips, rotates and recolours a training image [C, H, W], together with its target."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torchvision.transforms import v2
+
+from ..detector import Transform
+from ..head.box.oriented import enclosing_boxes, from_upright, rotate_points
+from ..structures.kinds import MASKS, kind_named
+from .targets import Target
+
+_COLOUR_JITTER = 0.2  # of the brightness and of the contrast
+
+
+def flip(
+    image: Tensor, target: Target, kinds: Mapping[str, str], axis: int, flip_indices: Sequence[int] | None = None
+) -> tuple[Tensor, Target]:
+    """Mirrors along x if `axis` is 0, or along y if it is 1.
+
+    Args:
+        kinds: the kind of each key of the target, by name. Any other key holds plain values.
+        flip_indices: for each keypoint, the one that takes its place. By default each keeps its own.
+    """
+    size = image.size(1), image.size(2)
+    flipped = {key: kind_named(kinds.get(key, "values")).flip(values, axis, size) for key, values in target.items()}
+    if "keypoints" in target and flip_indices:
+        flipped["keypoints"] = flipped["keypoints"][:, list(flip_indices)]
+    return MASKS.flip(image, axis, size), flipped
+
+
+def rotate(image: Tensor, target: Target, degrees: float) -> tuple[Tensor, Target]:
+    """Rotates an image with oriented boxes about its centre. An object whose centre leaves it is then ignored."""
+    extent = torch.tensor([image.size(2), image.size(1)])
+
+    def rotate_boxes(boxes: Tensor) -> Tensor:
+        centres = rotate_points(boxes[:, :2] - extent / 2, torch.tensor(degrees)) + extent / 2
+        return torch.cat([centres, boxes[:, 2:4], boxes[:, 4:] + degrees], dim=1)
+
+    boxes = rotate_boxes(target["boxes"])
+    regions = rotate_boxes(from_upright(target["ignore_boxes"], torch.zeros(len(target["ignore_boxes"]))))
+    is_inside = ((boxes[:, :2] >= 0) & (boxes[:, :2] <= extent)).all(1)
+    rotated_target = {
+        "boxes": boxes[is_inside],
+        "labels": target["labels"][is_inside],
+        "ignore_boxes": enclosing_boxes(torch.cat([boxes[~is_inside], regions])),
+    }
+    mean_colour = image.mean((1, 2)).tolist()
+    return v2.functional.rotate(image, degrees, v2.InterpolationMode.BILINEAR, fill=mean_colour), rotated_target
+
+
+def color_jitter(image: Tensor, transform: Transform) -> Tensor:
+    """Varies the brightness and the contrast at random."""
+    if transform.bands is None and transform.value_range is None:
+        jittered: Tensor = v2.ColorJitter(_COLOUR_JITTER, _COLOUR_JITTER)(image)
+        return jittered
+    # A measured band's values may lie far from 0, so it varies about its mean and by its standard deviation.
+    mean = torch.tensor(transform.image_mean)[:, None, None]
+    std = torch.tensor(transform.image_std)[:, None, None]
+    gain, offset = torch.empty(2).uniform_(-_COLOUR_JITTER, _COLOUR_JITTER)
+    return torch.lerp(mean, image, 1 + gain) + std * float(offset)

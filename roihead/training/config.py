@@ -1,0 +1,92 @@
+"""The options that a user gives a run, and the settings that it ends up with."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ..inference.tiles import MIN_TILE_SIDE
+
+FLIP_AXES = {"none": (), "horizontal": (0,), "both": (0, 1)}  # 0 is x, and 1 is y
+_PRECISIONS = ("float32", "float16", "bfloat16")
+_NOT_SETTINGS = ("resume", "workers", "device")  # which may differ when a run is resumed
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """The options of `roihead.train`, which explains each. None leaves the choice to the data and the model."""
+
+    model: str | None = None
+    weights: str | None = None
+    steps: int | None = None
+    batch: int | None = None
+    lr: float | None = None
+    size: int | None = None
+    tile: int | None = None
+    bands: list[int] | None = None
+    value_range: list[float] | None = None
+    flips: str | None = None
+    amp: str | None = None
+    seed: int | None = None
+    ignore: list[str] | None = None
+    detectron2: str | None = None
+    oriented: bool | None = None
+    rotation: float | None = None
+    resume: bool = False
+    workers: int | None = None
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "batch", "lr", "size"):
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be positive, not {value}")
+        if self.flips not in (None, *FLIP_AXES):
+            raise ValueError(f"flips must be one of {', '.join(FLIP_AXES)}, not {self.flips!r}")
+        if self.amp not in (None, *_PRECISIONS):
+            raise ValueError(f"amp must be one of {', '.join(_PRECISIONS)}, not {self.amp!r}")
+        if self.tile is not None and self.tile < MIN_TILE_SIDE:
+            raise ValueError(f"a tile needs a side of at least {MIN_TILE_SIDE}, not {self.tile}")
+        if self.rotation is not None and not 0 <= self.rotation <= 180:
+            raise ValueError(f"rotation must be from 0 to 180 degrees, not {self.rotation}")
+        if self.seed is not None and self.seed < 0:
+            raise ValueError(f"seed must not be negative, but is {self.seed}")
+
+    def chosen_settings(self) -> dict[str, Any]:
+        """Returns the fields of `Settings` that the user has chosen."""
+        options = dataclasses.asdict(self)
+        return {name: value for name, value in options.items() if value is not None and name not in _NOT_SETTINGS}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that decides a run's result. Checkpoints store these fields by name."""
+
+    data: str
+    model: str
+    weights: str | None
+    steps: int
+    batch: int
+    lr: float
+    size: int | None
+    tile: int | None
+    bands: list[int] | None
+    value_range: list[float] | None
+    flips: str
+    amp: str
+    seed: int
+    processes: int
+    labels: str  # the data set's digest
+    ignore: list[str] | None = None
+    detectron2: str | None = None
+    oriented: bool = False
+    rotation: float = 0
+
+    def check_resumable(self, config: TrainConfig, processes: int, labels: str) -> None:
+        """Refuses to resume with anything that would change the result."""
+        advice = "For a new run from its weights, give them with --weights"
+        for name, value in (config.chosen_settings() | {"processes": processes}).items():
+            if value != getattr(self, name):
+                raise ValueError(f"the run began with {name} {getattr(self, name)}, not {value}. {advice}")
+        if labels != self.labels:
+            raise ValueError(f"the run began with other labels. {advice}")

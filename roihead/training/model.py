@@ -1,0 +1,119 @@
+"""Builds the model that a run starts from."""
+
+import dataclasses
+from urllib.error import URLError
+
+import torch
+from torch import nn
+
+from ..converters import convert
+from ..detector import Detector
+from ..models.adapting import adapt_to_dataset, anchor_sides
+from ..models.sources import ModelSource, model_source
+from ..models.spec import ModelSpec
+
+RANDOM_WEIGHTS = "none"
+
+
+def build_model(
+    source: ModelSource, weights: str | None, spec: ModelSpec, has_chosen_size: bool
+) -> tuple[Detector, ModelSpec]:
+    """Returns the model in training mode, and the spec as its checkpoints store it.
+
+    Args:
+        weights: a file, `RANDOM_WEIGHTS`, or None for a name's published weights.
+        spec: what suits the data.
+        has_chosen_size: whether the user gave the image size, which then also replaces a config's or a factory's.
+    """
+    if weights == RANDOM_WEIGHTS:
+        weights = None
+    elif weights is None and source.is_name:
+        weights = "DEFAULT"
+
+    earlier = source.earlier_spec(weights)
+    if earlier:
+        spec = _continue_from(earlier, spec, weights or source.name)
+    else:
+        spec = dataclasses.replace(spec, config=source.config_json())
+    began_as_name = model_source(spec.source).is_name
+    if not began_as_name:  # its author has chosen the anchors and the size
+        earlier_size = earlier.size if earlier else None
+        spec = dataclasses.replace(spec, anchor=None, size=spec.size if has_chosen_size else earlier_size)
+
+    try:
+        built = source.build_for_training(weights, spec)
+    except URLError as error:
+        raise OSError(f"cannot download the weights of {source.name}: {error.reason}. Give --weights FILE") from error
+    if not hasattr(built, "backbone"):
+        raise ValueError(f"{source.name} has no backbone, but training needs a whole detector")
+    model = built if isinstance(built, Detector) else convert(built)
+    spec = _with_branches_of(model, spec, source.name)
+    model = adapt_to_dataset(model, spec).train()
+    if began_as_name:
+        model.to(memory_format=torch.channels_last)
+        if weights or earlier:  # a batch is too small to learn new statistics from
+            _freeze_batch_norm_statistics(model)
+    return model, dataclasses.replace(spec, oriented=model.roi_heads.oriented)
+
+
+def _continue_from(earlier: ModelSpec, spec: ModelSpec, checkpoint: str) -> ModelSpec:
+    """Keeps what an earlier run's weights depend on."""
+    if earlier.mean and not spec.mean:
+        raise ValueError(f"{checkpoint} was trained on deep or multi-band images, and these are plain ones")
+    return dataclasses.replace(
+        spec,
+        source=earlier.source,
+        config=earlier.config,
+        aspect_ratios=earlier.aspect_ratios,
+        oriented=spec.oriented or earlier.oriented,
+        detections=max(spec.detections, earlier.detections),
+    )
+
+
+def _with_branches_of(model: Detector, spec: ModelSpec, name: str) -> ModelSpec:
+    """Drops the labels that the model has no branch for. Raises if the labels cannot train all of the model."""
+    if model.rpn.takes_proposals:
+        raise ValueError(f"{name} has no RPN, and the labels hold no proposals. Choose another --model")
+    outputs = model.roi_heads.output_names
+    is_labelled = {"masks": spec.masks, "keypoints": spec.keypoints > 0}
+    for branch in ("keypoints", "masks"):
+        if branch in outputs and spec.oriented:
+            raise ValueError(f"{name} finds {branch}, which an oriented model cannot. Choose another --model")
+        if branch in outputs and not is_labelled[branch]:
+            raise ValueError(f"{name} trains on {branch}, but the labels have none. Choose another --model")
+    has_keypoint_head = model.roi_heads.keypoint_head is not None
+    return dataclasses.replace(spec, masks="masks" in outputs, keypoints=spec.keypoints if has_keypoint_head else 0)
+
+
+def _freeze_batch_norm_statistics(model: nn.Module) -> None:
+    for layer in model.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.eval()
+
+
+def describe_model(model: Detector, spec: ModelSpec) -> list[str]:
+    outputs = ["oriented boxes" if spec.oriented else "boxes"]
+    if spec.masks:
+        outputs.append("masks")
+    if spec.keypoints:
+        outputs.append(f"{spec.keypoints} keypoints")
+    lines = [f"Model: {spec.source}, for {' and '.join(outputs)}"]
+    min_size = model.transform.min_size[-1]
+    if min_size:
+        lines.append(
+            f"  image size: {min_size} on the shorter side, and at most {model.transform.max_size} on the longer"
+        )
+    else:
+        lines.append("  image size: as it is")
+    if spec.tile:
+        lines.append(f"  tiles: {spec.tile} pixels")
+    if spec.bands:
+        lines.append(f"  bands: {', '.join(map(str, spec.bands))}")
+    if spec.value_range:
+        black, white = spec.value_range
+        lines.append(f"  range: {black:g} to {white:g}")
+    anchors = anchor_sides(model)
+    lines.append(f"  anchors: {anchors[0]:.0f} to {anchors[-1]:.0f} pixels")
+    _, proposals = model.rpn.max_proposals
+    lines.append(f"  limits: {proposals:,} proposals and {model.roi_heads.detections_per_img:,} detections per image")
+    return lines

@@ -1,0 +1,74 @@
+"""The processes of a run: one, or those that `torchrun` has started."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import distributed
+from tqdm import tqdm
+
+from .._files import printable
+
+_CORES_PER_WORKER = 4
+_MAX_WORKERS = 8
+
+
+class Processes:
+    """This process's place among them, and its device."""
+
+    def __init__(self, device: str | None) -> None:
+        self.rank = int(os.environ.get("RANK", 0))
+        self.world_size = int(os.environ.get("WORLD_SIZE", 1))
+        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if self.on_gpu and not torch.cuda.is_available():
+            raise ValueError(f"the device is {device}, but torch sees no GPU")
+        if self.on_gpu and self.device.index is None:
+            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def default_workers(self) -> int:
+        """Returns how many processes should load images for this one."""
+        cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return min(cores // _CORES_PER_WORKER, _MAX_WORKERS)
+
+    @contextlib.contextmanager
+    def process_group(self) -> Iterator[None]:
+        """Selects the GPU, and starts torch's process group if there are several processes and none is running."""
+        needs_group = self.world_size > 1 and not distributed.is_initialized()
+        with torch.cuda.device(self.device) if self.on_gpu else contextlib.nullcontext():
+            if needs_group:
+                distributed.init_process_group("nccl" if self.on_gpu else "gloo")
+            try:
+                yield
+            finally:
+                if needs_group:
+                    gc.collect()  # the group's threads end only once no model holds it, and abort if Python ends first
+                    distributed.destroy_process_group()
+
+    def all_gather(self, value: Any) -> list[Any]:
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def mean(self, values: torch.Tensor) -> torch.Tensor:
+        total = values.detach().clone()
+        if self.world_size > 1:
+            distributed.all_reduce(total)
+        return total / self.world_size
+
+    def print(self, *lines: str) -> None:
+        """Prints in the main process only, above any progress bar."""
+        if self.is_main:
+            for line in lines:
+                tqdm.write(printable(line, line_break="\\n"))

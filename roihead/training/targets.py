@@ -1,0 +1,84 @@
+"""Turns an image's annotations into the tensors that a model trains on."""
+
+import pycocotools.mask
+import torch
+from torch import Tensor
+from torchvision.transforms.v2 import InterpolationMode, functional
+
+from ..detector import Detector
+from ..models.spec import ModelSpec
+from ..structures.annotation import Annotation, Size
+from ..structures.dataset import Sample
+from ..structures.kinds import BOXES, ORIENTED_BOXES, POINTS
+
+Target = dict[str, Tensor]
+_MIN_BOX_SIDE = 0.01  # pixels. Rounding can leave a sliver with no size
+
+
+class TargetMaker:
+    """Makes the targets of one model.
+
+    Attributes:
+        kinds: the kind of each key of a target, by name. Any other key holds plain values.
+    """
+
+    def __init__(self, model: Detector, spec: ModelSpec) -> None:
+        first_label = 0 if model.roi_heads.background_last else 1
+        self.labels = {name: label for label, name in enumerate(spec.class_names, start=first_label)}
+        self.masks = spec.masks
+        self.keypoints = spec.keypoints
+        self.oriented = spec.oriented
+        self.keypoint_offset = 0.5 if model.transform.rounding == "detectron2" else 0.0  # from COCO's keypoints
+        self.kinds = {
+            **model.roi_heads.target_kinds(),
+            "boxes": "oriented" if spec.oriented else "boxes",
+            "ignore_boxes": "boxes",
+        }
+
+    def __call__(self, sample: Sample, size: Size) -> Target:
+        """Returns the target for the image when it is resized to `size`."""
+        objects = []
+        ignored = []
+        for annotation in sample.annotations:
+            if annotation.reason_not_trained(sample.size, self.masks) is None:
+                objects.append(annotation)
+            elif annotation.has_size:
+                ignored.append(annotation)
+        x_scale = size[1] / sample.size[1]
+        y_scale = size[0] / sample.size[0]
+
+        if self.oriented:
+            boxes = torch.tensor([item.oriented_box for item in objects], dtype=torch.float32).view(-1, 5)
+            boxes = ORIENTED_BOXES.scale(boxes, x_scale, y_scale)
+            box_sides = boxes[:, 2:4]
+        else:
+            boxes = BOXES.scale(_clipped_boxes(objects, sample.size), x_scale, y_scale)
+            box_sides = boxes[:, 2:] - boxes[:, :2]
+        labels = torch.tensor([self.labels[item.class_name] for item in objects], dtype=torch.int64)
+        target = {"boxes": boxes, "labels": labels}
+        if self.masks:
+            target["masks"] = _resized_masks(objects, sample.size, size)
+        if self.keypoints:
+            unlabelled = [0.0] * (3 * self.keypoints)
+            keypoints = torch.tensor([item.keypoints or unlabelled for item in objects], dtype=torch.float32)
+            keypoints = POINTS.shift(keypoints.view(-1, self.keypoints, 3), self.keypoint_offset, self.keypoint_offset)
+            target["keypoints"] = POINTS.scale(keypoints, x_scale, y_scale)
+
+        has_size = (box_sides > _MIN_BOX_SIDE).all(1)
+        target = {key: values[has_size] for key, values in target.items()}
+        target["ignore_boxes"] = BOXES.scale(_clipped_boxes(ignored, sample.size), x_scale, y_scale)
+        return target
+
+
+def _clipped_boxes(annotations: list[Annotation], image_size: Size) -> Tensor:
+    height, width = image_size
+    boxes = torch.tensor([annotation.box for annotation in annotations], dtype=torch.float32).view(-1, 4)
+    return boxes.clamp(min=0).minimum(torch.tensor([width, height, width, height]))
+
+
+def _resized_masks(annotations: list[Annotation], image_size: Size, size: Size) -> Tensor:
+    masks = torch.zeros(len(annotations), *size, dtype=torch.uint8)
+    for index, annotation in enumerate(annotations):  # one at a time, since the image may be far larger than `size`
+        mask = torch.from_numpy(pycocotools.mask.decode(annotation.to_rle(image_size)))
+        masks[index] = functional.resize(mask[None], list(size), InterpolationMode.NEAREST_EXACT)[0]
+    return masks

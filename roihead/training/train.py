@@ -1,0 +1,83 @@
+"""`roihead.train`."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._files import PathLike
+from .config import TrainConfig
+from .prepare import prepare_run
+
+
+def train(
+    data: PathLike,
+    output: PathLike,
+    *,
+    model: str | None = None,
+    weights: PathLike | None = None,
+    steps: int | None = None,
+    batch: int | None = None,
+    lr: float | None = None,
+    size: int | None = None,
+    tile: int | None = None,
+    bands: Sequence[int] | None = None,
+    value_range: Sequence[float] | None = None,
+    flips: str | None = None,
+    amp: str | None = None,
+    seed: int | None = None,
+    resume: bool = False,
+    workers: int | None = None,
+    device: str | None = None,
+    ignore: Sequence[str] | None = None,
+    detectron2: PathLike | None = None,
+    oriented: bool = False,
+    rotation: float | None = None,
+) -> dict[str, float]:
+    """Trains a detector, and leaves checkpoint.pth and model.onnx in the folder `output`. It prints what it chooses.
+
+    Args:
+        data: a folder, a COCO file or a data.yaml.
+        model: "timm:NAME", or any source of `roihead.export.load_model`.
+        weights: a file to start from, or "none". A model that is only a name starts from its published weights.
+        batch: images per step and process.
+        lr: the highest learning rate.
+        size: the shorter side of a resized image.
+        tile: trains on crops of this side, in the images' pixels.
+        bands, value_range: as in `Predictor`. By default they are measured.
+        flips: "none", "horizontal" or "both".
+        amp: "float16" or "bfloat16" for mixed precision, or "float32".
+        resume: goes on from the checkpoint in `output`, with its settings.
+        workers: processes that load images.
+        ignore, detectron2: as in `roihead.export.load_model`.
+        oriented: trains an Oriented R-CNN, on each object's oriented box or the smallest rectangle around it.
+        rotation: rotates half of its images by up to so many degrees. By default 180, or 0 if most boxes are upright.
+
+    Returns:
+        The best checkpoint's validation AP: `bbox` and, where they apply, `segm` and `keypoints`.
+    """
+    config = TrainConfig(
+        model=model,
+        weights=None if weights is None else os.fspath(weights),
+        steps=steps,
+        batch=batch,
+        lr=lr,
+        size=size,
+        tile=tile,
+        bands=None if bands is None else np.asarray(bands).tolist(),
+        value_range=None if value_range is None else np.asarray(value_range).tolist(),
+        flips=flips,
+        amp=amp,
+        seed=seed,
+        ignore=None if ignore is None else list(ignore),
+        detectron2=None if detectron2 is None else os.fspath(detectron2),
+        oriented=True if oriented else None,
+        rotation=rotation,
+        resume=resume,
+        workers=workers,
+        device=device,
+    )
+    run = prepare_run(data, output, config)
+    ap = run.train()
+    run.export()
+    return ap
