@@ -1,13 +1,16 @@
 """One-node ONNX models of the op cases, and sessions with and without the op library."""
 
+import warnings
+
 import onnx
 import onnxruntime
 import pytest
 import torch
 
 import roihead
+from roihead import _native
 from roihead._table import op_table
-from roihead.export import attach_fallbacks
+from roihead.export import Predictor, attach_fallbacks
 from roihead.ops._library import dtype_name
 from roihead.structures.metadata import ONNX_KEY, Metadata, Resize
 
@@ -33,6 +36,20 @@ def session(model, library, providers=("CPUExecutionProvider",)):
             pytest.skip(str(error))
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
     return onnxruntime.InferenceSession(source, options, providers=providers)
+
+
+def predictor_for(path, library, **options):
+    """Returns a Predictor that runs our nodes in the op library or, as if that were not built, in their bodies."""
+    if library:
+        try:
+            roihead.library_path("onnxruntime")
+        except FileNotFoundError as error:
+            pytest.skip(str(error))
+        return Predictor(path, **options)
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        patch.setattr(_native, "find_library", lambda stem: None)
+        warnings.filterwarnings("ignore", ".*fallback bodies")
+        return Predictor(path, **options)
 
 
 def run_session(loaded, tensors):
