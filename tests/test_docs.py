@@ -59,7 +59,7 @@ def test_the_readme_with_a_tiny_model_for_its_resnet(tmp_path, monkeypatch):
 
 
 def test_every_command_parses():
-    parsed = [cli._parser().parse_args(command) for page in PAGES for command in commands(page)]
+    parsed = [cli.make_parser().parse_args(command) for page in PAGES for command in commands(page)]
     assert {arguments.run.__module__.removeprefix("roihead.cli.") for arguments in parsed} == {
         "export",
         "engine",

@@ -20,7 +20,7 @@ from roihead import _native
 from roihead._table import deployable_ops
 from roihead.export import Predictor, load_model
 from roihead.export.graph.onnx_file import export_onnx
-from roihead.models.sources import read_source
+from roihead.models.sources import model_source
 from roihead.structures.metadata import Metadata, read_sidecar
 from roihead.upgrades import FORMAT_VERSION
 
@@ -44,7 +44,7 @@ def test_a_checkpoint():
     model = load_model(FACTORY, FOLDER / "checkpoint.pth")
     model.roi_heads.detections_per_img = 5
     assert_same_detections(model([IMAGE.permute(2, 0, 1) / 255]), DETECTIONS)
-    assert read_source(FACTORY, str(FOLDER / "checkpoint.pth"))[1] == NAMES
+    assert model_source(FACTORY).build(str(FOLDER / "checkpoint.pth")).class_names == NAMES
 
 
 @torch.no_grad()
