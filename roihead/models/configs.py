@@ -85,18 +85,19 @@ def describe(path: Path, config: dict[str, Any]) -> Description:
 
 
 def from_config(
-    path: Path, config: dict[str, Any], checkpoint: Checkpoint | None, is_vouched_for: bool = False
+    path: Path, config: dict[str, Any], checkpoint: Checkpoint | None, allow_unused_tensors: bool = False
 ) -> tuple[Detector, list[str] | None]:
     """Returns the config's detector with the checkpoint's weights, and its class names if they are known.
 
     Args:
-        is_vouched_for: whether keys of the config were ignored. Tensors that the model lacks then only get a warning.
+        allow_unused_tensors: whether a tensor that the checkpoint has and the model lacks gets only a warning, as it
+            should when the user has told roihead to ignore a part of the config.
     """
     description = describe(path, config)
     detector = build(description)
     notes = {}
     if checkpoint is not None:
-        _load_weights(detector, checkpoint, description.checkpoint_keys, str(path), allow_unused=is_vouched_for)
+        _load_weights(detector, checkpoint, description.checkpoint_keys, str(path), allow_unused_tensors)
         notes = checkpoint.notes
     class_names = notes.get("class_names")
     if not class_names:
@@ -105,7 +106,7 @@ def from_config(
 
 
 def _load_weights(
-    detector: Detector, checkpoint: Checkpoint, rules: CheckpointKeys, model_name: str, allow_unused: bool
+    detector: Detector, checkpoint: Checkpoint, rules: CheckpointKeys, model_name: str, allow_unused_tensors: bool
 ) -> None:
     """Loads a checkpoint that has the library's keys or, if it was fine-tuned in roihead, ours."""
     keys = library_keys(detector, rules.renames)
@@ -121,6 +122,6 @@ def _load_weights(
     stored_keys = set(checkpoint.state)
     has_our_keys = len(stored_keys & set(keys)) > len(stored_keys & set(keys.values()))
     checkpoint.drop_implied(rules.implied)
-    if allow_unused:
+    if allow_unused_tensors:
         checkpoint.drop_others(known_keys)
     checkpoint.load_into(detector, model_name, None if has_our_keys else keys)

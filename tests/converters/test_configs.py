@@ -16,7 +16,7 @@ from roihead.converters.mmdetection.embedded_config import read_embedded_config
 from roihead.converters.mmdetection.python_file import read_python_config
 from roihead.export import load_model
 from roihead.models.configs import from_config
-from roihead.models.sources import read_source
+from roihead.models.sources import model_source
 from roihead.ops.presets import DETECTRON2, MMDETECTION
 
 D2 = "detectron2_mask"
@@ -143,7 +143,7 @@ def test_the_config_and_the_names_inside_a_checkpoint(tmp_path, name, key):
     torch.save(
         {"meta": meta, "state_dict": {f"module.{k}": v for k, v in weights_of(name).items()}}, tmp_path / "w.pth"
     )
-    model, class_names = read_source(str(tmp_path / "w.pth"), None)
+    model, class_names = model_source(str(tmp_path / "w.pth")).build()
     assert class_names == ["a", "b", "c", "background"]
     assert_as_recorded(detector_on_bytes(model.eval()), name)
 

@@ -19,6 +19,7 @@ from support.library_cases import (
     PLAIN,
     TOLERANCES,
     WITHOUT_RPN,
+    as_detections,
     assert_as_recorded,
     config_of,
     detect_in,
@@ -117,7 +118,7 @@ def test_its_onnx_file_takes_other_batches_and_sizes(name, model, onnx_file):
 
 
 def without_branches(detections):
-    return {key: np.asarray(detections[key]) for key in ("boxes", "scores", "labels")}
+    return as_detections({key: np.asarray(detections[key]) for key in ("boxes", "scores", "labels")})
 
 
 @each_export

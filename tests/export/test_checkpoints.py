@@ -11,7 +11,7 @@ from support.models import tiny_mask_detector
 from torchvision import tv_tensors
 from torchvision.models import get_model
 
-from roihead.models.sources import read_source
+from roihead.models.sources import model_source
 
 SOURCE = "support.models:tiny_mask_detector"
 
@@ -26,6 +26,11 @@ class Touches:
 
     def __reduce__(self):
         return pathlib.Path.touch, (self.path,)
+
+
+def load_state(path):
+    """Returns the state dict of the tiny detector after it has loaded the checkpoint at `path`."""
+    return dict(model_source(SOURCE).build(str(path)).model.state_dict())
 
 
 def prefixed(state, prefix):
@@ -69,23 +74,23 @@ def state():
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_loads_whole(form, options, state, tmp_path):
     torch.save(FORMS[form](state), tmp_path / "w.ckpt", **options)
-    torch.testing.assert_close(dict(read_source(SOURCE, str(tmp_path / "w.ckpt"))[0].state_dict()), state)
+    torch.testing.assert_close(load_state(tmp_path / "w.ckpt"), state)
 
 
 def test_torchs_older_format_named_as_a_pickle(state, tmp_path):
     torch.save(state, tmp_path / "w.pkl", _use_new_zipfile_serialization=False)
-    torch.testing.assert_close(dict(read_source(SOURCE, str(tmp_path / "w.pkl"))[0].state_dict()), state)
+    torch.testing.assert_close(load_state(tmp_path / "w.pkl"), state)
 
 
 def test_safetensors_with_tensors_of_something_else(state, tmp_path):
     safetensors.torch.save_file(prefixed(state, "model.") | {"metric.total": torch.ones(1)}, tmp_path / "w.safetensors")
     with pytest.warns(UserWarning, match="go unused: metric.total"):
-        torch.testing.assert_close(dict(read_source(SOURCE, str(tmp_path / "w.safetensors"))[0].state_dict()), state)
+        torch.testing.assert_close(load_state(tmp_path / "w.safetensors"), state)
 
 
 def test_no_pickled_code_runs(state, tmp_path):
     torch.save({"model": state, "hook": Touches(tmp_path / "touched")}, tmp_path / "w.pth")
-    read_source(SOURCE, str(tmp_path / "w.pth"))
+    load_state(tmp_path / "w.pth")
     assert not (tmp_path / "touched").exists()
     torch.load(tmp_path / "w.pth", weights_only=False)
     assert (tmp_path / "touched").exists()
@@ -105,7 +110,7 @@ def test_no_pickled_code_runs(state, tmp_path):
 def test_a_mismatch_is_named(stored, message, state, tmp_path):
     torch.save(stored(state), tmp_path / "w.pth")
     with pytest.raises(ValueError, match=message):
-        read_source(SOURCE, str(tmp_path / "w.pth"))
+        load_state(tmp_path / "w.pth")
 
 
 def test_files_that_are_no_checkpoints(state, tmp_path):
@@ -114,7 +119,7 @@ def test_files_that_are_no_checkpoints(state, tmp_path):
     (tmp_path / "half.pt").write_bytes((tmp_path / "whole.pt").read_bytes()[:9000])
     for name, message in (("scripted.pt", "TorchScript file"), ("half.pt", "cut short")):
         with pytest.raises(ValueError, match=message):
-            read_source(SOURCE, str(tmp_path / name))
+            load_state(tmp_path / name)
 
 
 def test_the_reference_scripts_flags_tell_the_norms_eps(tmp_path):
@@ -122,7 +127,7 @@ def test_the_reference_scripts_flags_tell_the_norms_eps(tmp_path):
     state = get_model(name, weights_backbone=None, num_classes=3, num_keypoints=5).state_dict()
     frozen = {key: value for key, value in prefixed(state, "module.").items() if "num_batches" not in key}
     torch.save({"model": frozen, "args": argparse.Namespace(weights="DEFAULT")}, tmp_path / "w.pth")
-    model, _ = read_source(name, str(tmp_path / "w.pth"))
+    model = model_source(name).build(str(tmp_path / "w.pth")).model
     assert (model.backbone.body.bn1.eps, model.roi_heads.keypoint_predictor.out_channels) == (0, 5)
 
 
@@ -136,7 +141,7 @@ def test_a_whole_model_gives_its_tensors_and_runs_nothing(options, state, tmp_pa
     model.rpn.scratch = torch.nn.Buffer(torch.ones(1), persistent=False)
     for stored in (model, {"model": torch.nn.DataParallel(model), "epoch": 3}):
         torch.save(stored, tmp_path / "w.pth", **options)
-        torch.testing.assert_close(dict(read_source(SOURCE, str(tmp_path / "w.pth"))[0].state_dict()), state)
+        torch.testing.assert_close(load_state(tmp_path / "w.pth"), state)
     assert not (tmp_path / "touched").exists()
 
 
@@ -152,7 +157,7 @@ def test_a_whole_model_gives_its_tensors_and_runs_nothing(options, state, tmp_pa
 def test_a_whole_models_other_settings_are_named(setting, message, tmp_path):
     torch.save(tiny_mask_detector(**setting), tmp_path / "w.pth")
     with pytest.warns(match=message):
-        read_source(SOURCE, str(tmp_path / "w.pth"))
+        load_state(tmp_path / "w.pth")
 
 
 def test_a_whole_model_that_was_compiled_or_traced(state, tmp_path):
@@ -160,7 +165,7 @@ def test_a_whole_model_that_was_compiled_or_traced(state, tmp_path):
     model.load_state_dict(state)
     model.roi_heads.box_head = torch.fx.symbolic_trace(model.roi_heads.box_head)
     torch.save(torch.compile(model), tmp_path / "w.pth")
-    torch.testing.assert_close(dict(read_source(SOURCE, str(tmp_path / "w.pth"))[0].state_dict()), state)
+    torch.testing.assert_close(load_state(tmp_path / "w.pth"), state)
 
 
 @pytest.mark.parametrize("form", ["bare", "reference script", "whole"])
@@ -168,7 +173,7 @@ def test_torchs_own_safe_loader_reads_the_usual_files(form, state, tmp_path, mon
     monkeypatch.delattr("roihead.models.unpickling.Unpickler")
     torch.save(tiny_mask_detector() if form == "whole" else FORMS[form](state), tmp_path / "w.pth")
     before = set(torch.serialization.get_safe_globals())
-    read_source(SOURCE, str(tmp_path / "w.pth"))
+    load_state(tmp_path / "w.pth")
     assert set(torch.serialization.get_safe_globals()) == before
 
 
@@ -176,7 +181,7 @@ def test_a_factory_imports_its_neighbours_and_leaves_the_path_as_it_was(tmp_path
     (tmp_path / "beside_the_factory.py").write_text("from torch.nn import ReLU")
     (tmp_path / "model.py").write_text("def build():\n    from beside_the_factory import ReLU\n    return ReLU()")
     before = sys.path[:]
-    read_source(f"{tmp_path}/model.py:build", None)
+    model_source(f"{tmp_path}/model.py:build").build()
     with pytest.raises(ValueError, match="no function"):
-        read_source(f"{tmp_path}/model.py:absent", None)
+        model_source(f"{tmp_path}/model.py:absent").build()
     assert sys.path == before

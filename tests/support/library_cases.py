@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from roihead import Detections
 from roihead.evaluation.comparison import pair_up
 from roihead.models.configs import read_config
 from roihead.structures.mask_forms import run_lengths
@@ -69,6 +70,13 @@ def detect_in(detect, name, images):
     return detect(images)
 
 
+def as_detections(columns):
+    """Returns a dict of arrays as the `Detections` that `pair_up` takes. Any masks must be run lengths."""
+    is_rotated = columns["boxes"].shape[-1] == 5
+    kinds = {"boxes": "oriented" if is_rotated else "boxes", "masks": "masks", "keypoints": "points"}
+    return Detections(columns, kinds, mask_form="rle")
+
+
 def pair_with_recording(detect, name, image_name, shared=None):
     """Returns the detections in an image, each paired with the one that the library gave."""
     [detections] = detect_in(detect, name, [recordings.pixels(image_name, shared)])
@@ -81,7 +89,7 @@ def pair_with_recording(detect, name, image_name, shared=None):
         actual["keypoints"][:, :, 2] = actual["keypoints_scores"] * 1000
         expected["keypoints"][:, :, 2] *= 1000
     assert actual.keys() - {"keypoints_scores", "mask_iou"} == expected.keys()
-    return pair_up(expected, actual)
+    return pair_up(as_detections(expected), as_detections(actual))
 
 
 def assert_as_recorded(detect, name, images=(), shared=None, tolerances=TOLERANCES):

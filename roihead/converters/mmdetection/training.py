@@ -40,10 +40,10 @@ def _read_sampler(stage: Settings, defaults: Sampler, is_rpn: bool) -> Sampler:
 
     assigner = stage["assigner"]
     read_type(assigner, ["MaxIoUAssigner"], "MaxIoUAssigner")
-    foreground_iou = assigner.get_float("pos_iou_thr", defaults.foreground_iou)
-    default_background_iou = min(defaults.background_iou, foreground_iou)
+    foreground_iou = assigner.get_float("pos_iou_thr", defaults.matcher.foreground_iou)
+    default_background_iou = min(defaults.matcher.background_iou, foreground_iou)
     background_iou = assigner.get_float("neg_iou_thr", default_background_iou, maximum=foreground_iou)
-    keep_best = assigner.get_bool("match_low_quality", defaults.keep_best)
+    keep_best = assigner.get_bool("match_low_quality", defaults.matcher.keep_best)
     if keep_best and is_rpn:  # in the head, an object's best proposal is its own box, which passes any threshold
         assigner.require_default("min_pos_iou", 0)
     assigner.skip("min_pos_iou", "gpu_assign_thr", "iou_calculator")
