@@ -18,11 +18,12 @@ from support.stored import RELEASE
 from roihead import cli, ops
 from roihead._table import op_table
 from roihead.export import export_onnx
+from roihead.structures import KINDS
 
 ROOT = Path(__file__).parents[1]
 
 
-PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+PAGES = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 
 
 def run_example(heading, folder, page="docs/training.md"):
@@ -111,6 +112,13 @@ def test_a_branch_of_your_own_scripts_trains_and_exports(tmp_path):
     assert outputs["colour"].shape == (2, 100, 5)
     assert_agree([outputs["colour"].sum(1)], [expected["colour"].detach().sum(1)])  # near-ties may reorder the rows
     assert_builds(tmp_path / "head.onnx", "python")
+
+
+def test_the_new_kind(tmp_path, monkeypatch):
+    monkeypatch.setitem(KINDS, "circles", KINDS["values"])  # so that the example's entry is removed afterwards
+    circles = run_example("A new kind", tmp_path, "docs/changing.md")["KINDS"]["circles"]
+    moved = circles.flip(circles.scale(torch.tensor([[10.0, 20, 5]]), 2, 2), 0, (100, 200))
+    assert moved.tolist() == [[180, 40, 10]]
 
 
 def test_changing_the_head_and_padding_its_targets(tmp_path):
