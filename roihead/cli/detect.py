@@ -50,7 +50,7 @@ def _writer_name(name: str) -> str:
 
 def run(arguments: argparse.Namespace) -> int:
     from ..inference.batch_detector import BatchDetector, DetectConfig
-    from ..inference.journal import Journal, file_stamp
+    from ..inference.journal import DamagedJournalError, Journal, file_stamp
     from ..inference.predictor import Predictor
 
     options = given(arguments, "score_thresh", "nms_thresh", "tile", "overlap", "bands", "value_range")
@@ -66,8 +66,8 @@ def run(arguments: argparse.Namespace) -> int:
     journal = Journal(arguments.output, settings, arguments.resume)
     try:
         report = BatchDetector(predictor, arguments.images, config, journal).run()
-    except BaseException:
-        if journal.path.exists():
+    except BaseException as error:
+        if journal.path.exists() and not isinstance(error, DamagedJournalError):
             note(f"what has been finished is kept in {arguments.output}. To go on, run this again with --resume")
         raise
     finally:

@@ -1,33 +1,29 @@
 """`roihead detect`: from image and video files to results and pictures."""
 
-import collections
-import contextlib
-import json
 import os
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
-from .._files import atomic_write, name_in_errors
+from .._files import atomic_write
 from ..data.categories import match_categories
-from ..data.drawing import draw
 from ..data.images import ImageSource
 from ..data.images.files import find_images
 from ..data.labels.image_list import listed_dataset, unlabelled_dataset
 from ..data.sample_reader import SampleReader, cause_of, print_problem
-from ..data.video import VIDEO_SUFFIXES, Frame, Video, write_video
+from ..data.video import VIDEO_SUFFIXES, Video
 from ..data.writers import WRITERS, ImageResult, ImageWriter, SummaryWriter, WriterSettings
-from ..data.writers.coco import coco_results
 from ..structures.dataset import Category, Dataset, Sample
 from ..structures.detections import Detections
 from ..structures.metadata import Metadata
 from .journal import Journal
 from .predictor import Predictor
 from .tiles import TileLog
+from .video_detector import VideoDetector
 
 _MAX_STEM_BYTES = 230  # which leaves room for a number and a suffix
 _FOLDERS_WITH_IMAGES = ("pictures", "labels", "videos")  # of the output, which a later run must not take for input
@@ -101,11 +97,7 @@ class BatchDetector:
         if self.videos and set(self.config.writers) - {"results", "pictures"}:
             warnings.warn("--save is for images. A video's detections are in its JSON lines", stacklevel=2)
         self._run_images(self.dataset.samples())
-        for path, stem in _unique_stems(self.videos).items():
-            try:
-                self._run_video(path, self.config.folder / "videos" / f"{stem}.jsonl")
-            except (RuntimeError, OSError, ValueError, MemoryError, ModuleNotFoundError) as error:
-                self.reader.skip(path, error)
+        self._run_videos()
         self.report.skipped = len(self.reader.failed)
         if not self.report.images and not self.report.frames:
             raise ValueError("no image could be run, so there are no results")
@@ -179,48 +171,21 @@ class BatchDetector:
             assert entry is not None
             yield ImageResult(path, sample.id, stems[path], self._with_categories(entry.columns))
 
-    def _run_video(self, path: Path, lines_path: Path) -> None:
-        """Writes a JSON line for each frame and, with pictures, the annotated video."""
-        video = Video(path, self.predictor.metadata.pixel_format)
-        lines_path.parent.mkdir(exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            annotated = None
-            if "pictures" in self.image_writers:
-                draft = stack.enter_context(atomic_write(lines_path.with_suffix(".mp4")))
-                annotated = stack.enter_context(write_video(draft, video.rate))
-            stack.enter_context(name_in_errors(lines_path))
-            lines = stack.enter_context(lines_path.open("w", encoding="utf-8", buffering=1))
-            frames = stack.enter_context(contextlib.closing(self._detect_in_frames(video)))
-            progress = tqdm(frames, total=video.frame_count, unit="frame", disable=None, leave=False)
-            for index, (frame, detections) in enumerate(progress):
-                results = coco_results(detections, index, self.settings.categories, self.settings.is_detectron2)
-                print(json.dumps({"frame": index, "time": round(frame.time, 6), "detections": results}), file=lines)
-                if annotated:
-                    annotated.add(frame.time, draw(frame.image, self.settings.confident(detections), self.config.font))
-                self.report.frames += 1
-                self.report.detections += len(detections)
-        if video.damage:
-            print_problem(f"kept the frames of {path} before its damage: {video.damage}")
-            self.reader.failed.add(str(path))
-
-    def _detect_in_frames(self, video: Video) -> Generator[tuple[Frame, Detections], None, None]:
-        """Takes the first frames' detections from the journal, as far as it has them, and runs the rest."""
-        frames = iter(video)
-        frame_count = 0
-        for (_, columns), frame in zip(self.journal.parts(video.path), frames, strict=False):
-            frame_count += 1
-            yield frame, self._with_categories(columns)
-
-        waiting: collections.deque[Frame] = collections.deque()  # the predictor reads ahead of its results
-
-        def images() -> Iterator[ImageSource]:
-            for frame in frames:
-                waiting.append(frame)
-                yield frame.image
-
-        for index, detections in enumerate(self.predictor.stream(images()), start=frame_count):
-            self.journal.add_part(video.path, index, detections)
-            yield waiting.popleft(), self._with_categories(detections)
+    def _run_videos(self) -> None:
+        detector = VideoDetector(self.predictor, self.journal, self.settings, self._with_categories)
+        for path, stem in _unique_stems(self.videos).items():
+            lines_path = self.config.folder / "videos" / f"{stem}.jsonl"
+            try:
+                video = Video(path, self.predictor.metadata.pixel_format)
+                detector.run(video, lines_path, annotate="pictures" in self.image_writers)
+            except (RuntimeError, OSError, ValueError, MemoryError, ModuleNotFoundError) as error:
+                self.reader.skip(path, error)
+                continue
+            if video.damage:
+                print_problem(f"kept the frames of {path} before its damage: {video.damage}")
+                self.reader.failed.add(str(path))
+        self.report.frames = detector.frame_count
+        self.report.detections += detector.detection_count
 
 
 class _JournalTileLog(TileLog):

@@ -23,6 +23,10 @@ _SETUP = """
 """
 
 
+class DamagedJournalError(OSError):
+    """Raised for a journal from which no job can resume."""
+
+
 class Entry(NamedTuple):
     columns: dict[str, Any]  # of the detections
     written: list[str]  # the files that were written for them
@@ -69,13 +73,13 @@ class Journal:
     def get(self, file: Path) -> Entry | None:
         """Returns what was recorded for the file, unless it has changed since."""
         rows = self._select("entry FROM results WHERE file = ? AND part = ?", self._key(file), _WHOLE_FILE)
-        return next((_decode(entry) for (entry,) in rows), None)
+        return next((self._decode(entry) for (entry,) in rows), None)
 
     def parts(self, file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         """Yields the number and the columns of each recorded tile or frame, in order."""
         query = "part, entry FROM results WHERE file = ? AND part != ? ORDER BY part"
         for part, entry in self._select(query, self._key(file), _WHOLE_FILE):
-            yield part, _decode(entry).columns
+            yield part, self._decode(entry).columns
 
     def close(self) -> None:
         if self._database:
@@ -92,6 +96,15 @@ class Journal:
         if file not in self._keys:
             self._keys[file] = json.dumps(file_stamp(file))
         return self._keys[file]
+
+    def _decode(self, packed: bytes) -> Entry:
+        try:
+            return _decode(packed)
+        except (msgspec.DecodeError, ValueError, TypeError, KeyError, AttributeError) as error:
+            raise self._damaged(error) from error  # SQLite has no checksums, so it does not notice this damage
+
+    def _damaged(self, cause: Exception) -> DamagedJournalError:
+        return DamagedJournalError(f"{self.path} is damaged: {cause}. Leave out --resume")
 
     def _connect(self) -> sqlite3.Connection:
         with self._errors_named():
@@ -126,7 +139,7 @@ class Journal:
         except sqlite3.OperationalError as error:  # such as a full disk, or another job's lock
             raise OSError(f"cannot use {self.path}: {error}") from error
         except sqlite3.DatabaseError as error:
-            raise OSError(f"{self.path} is damaged: {error}. Leave out --resume") from error
+            raise self._damaged(error) from error
 
 
 def _encode(entry: Entry) -> bytes:

@@ -7,17 +7,19 @@ import pytest
 from PIL import Image
 from support.commands import assert_succeeded, roihead, run
 
-from roihead.evaluation.bench import _by_part
+from roihead.evaluation.bench import time_by_part
 
 MODEL = Path(__file__).parents[1] / "release/format_1/detector.onnx"
 
 
 def test_reports_without_torch(tmp_path):
     Image.effect_noise((60, 40), 60).save(tmp_path / "a.png")
-    assert_succeeded(result := roihead("bench", MODEL, tmp_path, "--seconds", 1, "--json", without=["torch"]))
+    result = roihead("bench", MODEL, tmp_path, "--seconds", 1, "--json", without=["torch"])
+    assert_succeeded(result)
     report = json.loads(result.stdout)
     assert 0 < report["latency_ms"] <= report["latency_95_ms"]
-    assert report["images_per_second"] > 0 < report["detections"]
+    assert report["images_per_second"] > 0
+    assert report["detections"] > 0
     assert {"roihead's detections", "Box head: dense layers", "Branches: dense layers"} <= report["shares"].keys()
     assert min(report["shares"].values()) > 0
     assert sum(report["shares"].values()) == pytest.approx(1)
@@ -25,13 +27,15 @@ def test_reports_without_torch(tmp_path):
 
 def test_says_that_it_ran_on_noise():
     status, output, errors = run("bench", MODEL, "--size", "40x60", "--seconds", 1)
-    assert (status, "Latency" in output, "noise" in errors) == (0, True, True)
+    assert status == 0
+    assert "Latency" in output
+    assert "noise" in errors
 
 
 def test_each_layer_counts_for_its_part_in_each_call():
     kinds = ["QLinearConv", "proposals", "Gemm", "Relu", "detections", "Conv"]
     nodes = [{"name": kind, "args": {"op_name": kind}, "dur": 2**index} for index, kind in enumerate(kinds)]
-    assert _by_part(nodes * 2) == {
+    assert time_by_part(nodes * 2) == {
         "Backbone and RPN: dense layers": 2,
         "roihead's proposals": 4,
         "Box head: dense layers": 8,

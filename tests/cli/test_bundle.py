@@ -33,7 +33,8 @@ def read_config(folder, name, onnx_path):
         dims = list(entry.reshape.shape if entry.HasField("reshape") else entry.dims)
         if config.max_batch_size:
             dims.insert(0, "batch")
-        assert (entry.name, entry.data_type) == (value.name, TYPES[value.type])
+        assert entry.name == value.name
+        assert entry.data_type == TYPES[value.type]
         for config_size, file_size in zip(dims, value.shape, strict=True):
             assert isinstance(file_size, str) or config_size == file_size
         assert entry.dims
@@ -55,7 +56,9 @@ def test_an_onnx_file(tiny_onnx, frames_onnx, tmp_path):
     assert run("bundle", frames_onnx, "--size", "480x640", "--max-batch", 3, "-o", folder)[0] == 0
     assert read_config(folder, "tiny", tiny_onnx).input[0].dims == [3, 160, 160]
     config = read_config(folder, "cells", frames_onnx)
-    assert (config.platform, config.max_batch_size, config.input[0].dims) == ("onnxruntime_onnx", 3, [480, 640, 3])
+    assert config.platform == "onnxruntime_onnx"
+    assert config.max_batch_size == 3
+    assert config.input[0].dims == [480, 640, 3]
     assert config.HasField("dynamic_batching")
     assert json.loads(config.parameters["roihead"].string_value)["class_names"] == NAMES
     assert (folder / "cells/1/model.onnx").read_bytes() == frames_onnx.read_bytes()
@@ -75,7 +78,9 @@ def test_an_input_with_no_batch_axis_turns_batching_off(tiny_onnx, tmp_path):
     onnx.save(model, tmp_path / "m.onnx")
     assert "rule out dynamic batching" in run("bundle", tmp_path / "m.onnx", "-o", tmp_path)[1]
     config = read_config(tmp_path, "m", tmp_path / "m.onnx")
-    assert (config.max_batch_size, config.HasField("dynamic_batching"), config.input[1].dims) == (0, False, [-1, 2])
+    assert config.max_batch_size == 0
+    assert not config.HasField("dynamic_batching")
+    assert config.input[1].dims == [-1, 2]
 
 
 def test_an_engine_must_not_be_from_rtx(frames_onnx, tmp_path):
@@ -95,7 +100,8 @@ def test_an_engine_must_not_be_from_rtx(frames_onnx, tmp_path):
     assert not folder.exists()
     assert run("bundle", engine, "--size", 640, "--name", "cells", "-o", folder)[0] == 0
     config = read_config(folder, "cells", frames_onnx)
-    assert (config.platform, config.max_batch_size) == ("tensorrt_plan", 4)
+    assert config.platform == "tensorrt_plan"
+    assert config.max_batch_size == 4
     assert (folder / "cells/1/model.plan").read_bytes() == engine.read_bytes()
     assert f"--backend-config=tensorrt,plugins={folder}/libroihead_tensorrt.so" in serve(folder)
     assert (folder / "libroihead_tensorrt.so").is_file()

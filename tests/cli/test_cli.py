@@ -1,5 +1,6 @@
 import json
 import os
+import stat
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from support.models import random_images, tiny_detector
 from roihead import cli
 from roihead._files import atomic_write
 from roihead.data.class_names import parse_class_names
-from roihead.models.sources import read_source
+from roihead.models.sources import model_source
 from roihead.structures.metadata import read_onnx
 
 
@@ -36,7 +37,8 @@ def test_a_factory_in_a_module_or_a_file(tmp_path):
     (tmp_path / "neighbour_of_mine.py").write_text("from support.models import tiny_detector")
     (tmp_path / "mine.py").write_text("from neighbour_of_mine import tiny_detector as build")
     for source in ("support.models:tiny_detector", f"{tmp_path}/mine.py:build"):
-        torch.testing.assert_close(read_source(source, str(tmp_path / "w.pth"))[0].state_dict(), model.state_dict())
+        loaded = model_source(source).build(str(tmp_path / "w.pth")).model
+        torch.testing.assert_close(loaded.state_dict(), model.state_dict())
 
 
 def test_a_torchvision_name_takes_its_class_count_from_the_weights(tmp_path):
@@ -44,7 +46,8 @@ def test_a_torchvision_name_takes_its_class_count_from_the_weights(tmp_path):
 
     name = "fasterrcnn_mobilenet_v3_large_320_fpn"
     torch.save(get_model(name, weights_backbone=None, num_classes=5).state_dict(), tmp_path / "w.pth")
-    assert read_source(name, str(tmp_path / "w.pth"))[0].roi_heads.box_predictor.cls_score.out_features == 5
+    model = model_source(name).build(str(tmp_path / "w.pth")).model
+    assert model.roi_heads.box_predictor.cls_score.out_features == 5
 
 
 @pytest.mark.parametrize(
@@ -92,7 +95,8 @@ def test_mistakes_get_a_message_and_leave_no_file(command, message, tmp_path, mo
 )
 def test_a_missing_package_is_named(tiny_onnx, command, missing, message):
     result = roihead(*command.replace("{}", str(tiny_onnx)).split(), without=missing)
-    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert result.returncode == 1
+    assert len(result.stderr.splitlines()) == 1
     assert message in result.stderr
 
 
@@ -107,7 +111,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 engine.load_tensorrt = lambda *_: signal.raise_signal(signal.{signal})
 sys.exit(cli.main())"""
     result = python(script, "engine", tiny_onnx, "-o", tmp_path / "m.engine")
-    assert (result.returncode, result.stderr) == (130, "")
+    assert result.returncode == 130
+    assert result.stderr == ""
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
@@ -116,7 +121,8 @@ def test_torchscript_with_other_limits(tmp_path):
     assert (
         run("export", "support.models:tiny_detector", "--torchscript", *flags.split(), "-o", tmp_path / "m.pt")[0] == 0
     )
-    extras, images = {"roihead": ""}, random_images((70, 90), (50, 130))
+    extras = {"roihead": ""}
+    images = random_images((70, 90), (50, 130))
     loaded = torch.jit.load(tmp_path / "m.pt", _extra_files=extras)
     limits = {
         "min_size": 64,
@@ -185,10 +191,27 @@ def test_an_output_that_is_a_link_stays_one_and_a_pipe_is_refused(tmp_path):
     (tmp_path / "latest").symlink_to("v1")
     with atomic_write(tmp_path / "latest") as draft:
         draft.write_text("new")
-    assert ((tmp_path / "latest").is_symlink(), (tmp_path / "v1").read_text()) == (True, "new")
+    assert (tmp_path / "latest").is_symlink()
+    assert (tmp_path / "v1").read_text() == "new"
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(OSError, match="a device or a pipe"), atomic_write(tmp_path / "pipe"):
         pass
+
+
+def test_a_new_file_is_synced_before_it_replaces_the_old_one(tmp_path, monkeypatch):
+    path = tmp_path / "m.onnx"
+    path.write_text("old")
+    syncs = []
+
+    def record_sync(descriptor):
+        status = os.fstat(descriptor)
+        synced = "the folder" if stat.S_ISDIR(status.st_mode) else os.pread(descriptor, status.st_size, 0)
+        syncs.append({"synced": synced, "under the name": path.read_text()})
+
+    monkeypatch.setattr(os, "fsync", record_sync)
+    with atomic_write(path) as draft:
+        draft.write_text("new")
+    assert syncs == [{"synced": b"new", "under the name": "old"}, {"synced": "the folder", "under the name": "new"}]
 
 
 def test_a_mistyped_module_is_not_sent_to_pip(tmp_path):

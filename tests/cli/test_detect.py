@@ -5,10 +5,15 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.commands import roihead, run
+from support.datasets import detections_of
 
-from roihead.data.coco import CocoFile
+from roihead.data.categories import match_categories
 from roihead.data.drawing import draw
-from roihead.data.images import find_images, read_image
+from roihead.data.images import ArrayImage, open_image
+from roihead.data.images.files import find_images
+from roihead.data.images.pixels import to_uint8
+from roihead.data.labels.coco_file import CocoFile
+from roihead.data.labels.image_list import listed_dataset
 from roihead.export import Predictor
 from roihead.structures.mask_forms import run_lengths
 
@@ -18,7 +23,8 @@ GREYS = COLOURS[:, :, :1].repeat(3, 2)
 
 def save_each_kind(folder):
     """Returns the pixels that each file stands for."""
-    image, turned = Image.fromarray(COLOURS), Image.Exif()
+    image = Image.fromarray(COLOURS)
+    turned = Image.Exif()
     turned[0x0112] = 6  # the camera was on its side
     folder.mkdir(exist_ok=True)
     image.save(folder / "plain.PNG")
@@ -37,12 +43,14 @@ def save_each_kind(folder):
 @pytest.mark.filterwarnings("error")
 def test_each_kind_of_image_reads_as_the_clean_one(tmp_path):
     for path, expected in save_each_kind(tmp_path).items():
-        lossy = path.suffix.lower() in (".jpg", ".jpeg")
-        np.testing.assert_allclose(read_image(path).astype(int), expected, atol=3 * lossy, err_msg=path.name)
+        tolerance = 3 if path.suffix.lower() in (".jpg", ".jpeg") else 0
+        pixels = to_uint8(open_image(path).read())
+        np.testing.assert_allclose(pixels.astype(int), expected, atol=tolerance, err_msg=path.name)
 
 
 def test_a_folder_without_torch_goes_on_past_unreadable_files(tiny_onnx, tmp_path):
-    kinds, out = save_each_kind(tmp_path / "in"), tmp_path / "in" / "out"
+    kinds = save_each_kind(tmp_path / "in")
+    out = tmp_path / "in" / "out"
     (tmp_path / "in" / "cut\x1b[2J.png").write_bytes((tmp_path / "in" / "alpha.png").read_bytes()[:99])
     for name in ("empty.jpg", "notes.txt", "._plain.PNG"):
         (tmp_path / "in" / name).touch()
@@ -58,22 +66,37 @@ def test_a_folder_without_torch_goes_on_past_unreadable_files(tiny_onnx, tmp_pat
     assert summary.endswith("skipped 2 of 12 files")
 
     rows = [row for row in json.loads((out / "results.json").read_text()) if row["file_name"].endswith("alpha.png")]
-    [found] = Predictor(tiny_onnx)([COLOURS])
-    assert [row["category_id"] for row in rows] == found["labels"].tolist() != []
-    np.testing.assert_allclose([np.add(row["bbox"][:2], row["bbox"][2:]) for row in rows], found["boxes"][:, 2:], 1e-5)
+    [detections] = Predictor(tiny_onnx)([COLOURS])
+    assert [row["category_id"] for row in rows] == detections["labels"].tolist() != []
+    np.testing.assert_allclose(
+        [np.add(row["bbox"][:2], row["bbox"][2:]) for row in rows], detections["boxes"][:, 2:], 1e-5
+    )
 
 
 def write_coco(folder, names, categories):
     images = [{"id": 70 + index, "file_name": name} for index, name in enumerate(names)]
-    listed = [{"id": number, "name": name} for number, name in categories.items()]
-    (folder / "val.json").write_text(json.dumps({"images": images, "categories": listed}), encoding="utf-8-sig")
+    records = [{"id": number, "name": name} for number, name in categories.items()]
+    (folder / "val.json").write_text(json.dumps({"images": images, "categories": records}), encoding="utf-8-sig")
     return folder / "val.json"
+
+
+def category_ids(coco_path, num_classes, background, class_names=None):
+    """Returns the category id of each of a model's labels."""
+    categories = match_categories(CocoFile(coco_path).categories, coco_path, num_classes, background, class_names)
+    return {label: category.id for label, category in categories.items()}
+
+
+def image_ids(coco_path, *paths):
+    dataset = listed_dataset([Path(path) for path in paths], coco_path, with_annotations=False)
+    return {sample.path: sample.id for sample in dataset.samples()}
 
 
 def test_results_take_the_ids_of_a_coco_file(tiny_onnx, tmp_path):
     save_each_kind(tmp_path / "in")
-    listed = write_coco(tmp_path, ["in\\grey.bmp"], {9: "dog", 5: "cat"})
-    assert run("detect", tiny_onnx, tmp_path / "in", "--coco", listed, "--no-pictures", "-o", tmp_path / "out")[0] == 0
+    coco_path = write_coco(tmp_path, ["in\\grey.bmp"], {9: "dog", 5: "cat"})
+    assert (
+        run("detect", tiny_onnx, tmp_path / "in", "--coco", coco_path, "--no-pictures", "-o", tmp_path / "out")[0] == 0
+    )
     [results] = (tmp_path / "out").iterdir()
     ids = {(row["image_id"], row["category_id"], row["category_name"]) for row in json.loads(results.read_text())}
     assert set() < ids <= {(70, 5, "cat"), (70, 9, "dog")}
@@ -84,34 +107,36 @@ def test_results_take_the_ids_of_a_coco_file(tiny_onnx, tmp_path):
     [([7, 3], 3, 0, {1: 3, 2: 7}), ([7, 3], 3, 2, {0: 3, 1: 7}), ([1, 4], 6, 0, {1: 1, 4: 4}), ([0, 1], 2, 0, {1: 1})],
 )
 def test_labels_without_names(tmp_path, ids, classes, background, expected):
-    listed = CocoFile(write_coco(tmp_path, [], {number: f"c{number}" for number in ids}))
-    assert {label: category["id"] for label, category in listed.by_label(classes, background).items()} == expected
+    coco_path = write_coco(tmp_path, [], {number: f"c{number}" for number in ids})
+    assert category_ids(coco_path, classes, background) == expected
     with pytest.raises(ValueError, match="with --classes"):
-        listed.by_label(classes + 2, classes + 1)
+        category_ids(coco_path, classes + 2, classes + 1)
 
 
 def test_images_of_one_name_are_told_apart_by_their_folders(tmp_path):
-    listed = CocoFile(write_coco(tmp_path, ["day/1.png", "night/1.png"], {}))
-    assert listed.identify([Path("x/night/1.png"), Path("x/2.png")]) == {Path("x/night/1.png"): 71}
+    coco_path = write_coco(tmp_path, ["day/1.png", "night/1.png"], {})
+    with pytest.warns(match="1 of the images .* were not given"):
+        assert image_ids(coco_path, "x/night/1.png", "x/2.png") == {"x/night/1.png": 71}
     with pytest.raises(ValueError, match="from another image of that name"):
-        listed.identify([Path("dusk/1.png")])
+        image_ids(coco_path, "dusk/1.png")
 
 
 def test_a_name_that_two_folders_share_goes_to_the_listed_one(tmp_path):
-    listed, train, val = CocoFile(write_coco(tmp_path, ["val/1.png"], {})), Path("train/1.png"), Path("val/1.png")
-    assert listed.identify([train, val]) == {val: 70}
+    coco_path = write_coco(tmp_path, ["val/1.png"], {})
+    assert image_ids(coco_path, "train/1.png", "val/1.png") == {"val/1.png": 70}
     with pytest.warns(match="another folder"):
-        assert listed.identify([train]) == {train: 70}
+        assert image_ids(coco_path, "train/1.png") == {"train/1.png": 70}
     with pytest.raises(ValueError, match="from another image of that name"):
-        listed.identify([train, Path("test/1.png")])
+        image_ids(coco_path, "train/1.png", "test/1.png")
 
 
 def test_names_match_past_a_supercategory_and_case_but_order_never_overrules_them(tmp_path):
     names = ["nothing", "cat", "dog", "owl"]
-    listed = CocoFile(write_coco(tmp_path, [], {0: "pets", 1: "Owl", 2: "cat", 3: "dog"}))
-    assert {label: row["id"] for label, row in listed.by_label(4, 0, names).items()} == {1: 2, 2: 3, 3: 1}
+    coco_path = write_coco(tmp_path, [], {0: "pets", 1: "Owl", 2: "cat", 3: "dog"})
+    assert category_ids(coco_path, 4, 0, names) == {1: 2, 2: 3, 3: 1}
+    coco_path = write_coco(tmp_path, [], {1: "owls", 2: "cat", 3: "dog"})
     with pytest.raises(ValueError, match="put 'cat' in different places"):
-        CocoFile(write_coco(tmp_path, [], {1: "owls", 2: "cat", 3: "dog"})).by_label(4, 0, names)
+        category_ids(coco_path, 4, 0, names)
 
 
 def test_linked_folders_are_searched_and_each_image_runs_once(tmp_path, monkeypatch):
@@ -139,25 +164,28 @@ def test_floats_up_to_255_get_a_warning(tiny_onnx):
 def test_a_failed_run_keeps_the_old_results(tiny_onnx, tmp_path):
     (tmp_path / "results.json").write_text("old")
     status, _, errors = run("detect", tiny_onnx, tmp_path / "absent.png", "--no-pictures", "-o", tmp_path)
-    assert (status, [file.read_text() for file in tmp_path.iterdir()]) == (1, ["old"])
+    assert status == 1
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
     assert "absent.png: No such file" in errors
+
+
+def draw_one(name, **more):
+    result = {"category_id": 0, "score": 0.9, "bbox": [200, 200, 300, 300]} | more
+    return draw(ArrayImage(np.zeros((800, 800, 3), np.uint8)), detections_of([result], [name]))
 
 
 def test_a_picture_has_the_box_the_name_the_mask_and_the_keypoints():
     mask = np.zeros((800, 800), bool)
     mask[300:350, 300:350] = True
-    row = {"category_id": 4, "category_name": "cat", "score": 0.9, "bbox": [200, 200, 300, 300]}
-    row |= {"segmentation": run_lengths(mask), "keypoints": [400, 450, 1]}
-    lit = np.asarray(draw(np.zeros((800, 800, 3), np.uint8), [row], {4: 1})).any(2)
-    assert (lit[200, 350], lit[185:198, 200:250].any(), lit[320, 320], lit[450, 400]) == (True,) * 4
-    assert not lit[210:290, 210:490].any()
+    is_drawn = np.asarray(draw_one("cat", segmentation=run_lengths(mask), keypoints=[400, 450, 1])).any(2)
+    assert is_drawn[200, 350]  # the box
+    assert is_drawn[185:198, 200:250].any()  # the name
+    assert is_drawn[320, 320]  # the mask
+    assert is_drawn[450, 400]  # the keypoint
+    assert not is_drawn[210:290, 210:490].any()
 
 
 def test_names_are_drawn_in_their_own_letters():
-    def picture(name):
-        row = {"category_id": 4, "category_name": name, "score": 0.9, "bbox": [200, 200, 300, 300]}
-        return draw(np.zeros((800, 800, 3), np.uint8), [row], {4: 1}).tobytes()
-
-    assert len({picture(name) for name in ("Größe", "Grüße", "кошка", "мышка", "γάτα", "λύκο")}) == 6
+    assert len({draw_one(name).tobytes() for name in ("Größe", "Grüße", "кошка", "мышка", "γάτα", "λύκο")}) == 6
     with pytest.warns(match="lacks letters of the name 猫. Give one that has them with --font"):
-        picture("猫")
+        draw_one("猫")

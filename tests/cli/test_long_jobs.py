@@ -1,15 +1,18 @@
 """Work that is interrupted, large or spread over processes."""
 
+import contextlib
 import copy
 import json
 import pickle
 import signal
+import sqlite3
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from support.commands import assert_succeeded, python, run
+from support.commands import assert_succeeded, peak_memory, python, run
+from support.onnx_models import watch_batches
 
 from roihead.export import Predictor
 
@@ -35,28 +38,56 @@ def test_detect_resumes_after_a_signal(sent, command, tmp_path):
     script = f"""
 import signal
 from roihead import cli
-from roihead.data import images
 signal.signal(signal.SIGINT, signal.default_int_handler)
-read = images.read_pixels
-images.read_pixels = lambda path, *rest: signal.raise_signal({int(sent)}) if path.stem == "4" else read(path, *rest)
+def signal_at_the_fifth_image(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("in/4.png"):
+        signal.raise_signal({int(sent)})
+sys.addaudithook(signal_at_the_fifth_image)
 sys.exit(cli.main())
 """
     result = python(script, *command)
-    assert result.returncode == (-9 if sent == signal.SIGKILL else 130)
-    assert sent == signal.SIGKILL or "again with --resume" in result.stderr
-    with open(tmp_path / "out/unfinished.jsonl", "a") as journal:
-        journal.write('{"file": ["cut sho')
+    if sent == signal.SIGKILL:
+        assert result.returncode == -signal.SIGKILL
+        with open(tmp_path / "out/unfinished.sqlite-wal", "ab") as log:
+            log.write(b"a write that was cut sho")
+    else:
+        assert result.returncode == 130
+        assert "again with --resume" in result.stderr
     assert "other flags. Leave out --resume" in run(*command, "--resume", "--draw-thresh", 0.1)[2]
     (tmp_path / "in/1.png").touch()  # which might have changed
     status, output, _ = run(*command, "--resume")
-    assert (status, "6 images, 3 of them from the earlier run" in output) == (0, True)
+    assert status == 0
+    assert "6 images, 3 of them from the earlier run" in output
+    assert files_in(tmp_path / "out") == files_in(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("damage", ["overwritten", "cut short", "within an entry"])
+def test_a_damaged_journal_is_named_and_a_new_run_replaces_it(damage, command, tmp_path):
+    (tmp_path / "in/empty.png").touch()  # so that the journal stays
+    assert run(*command)[0] == 1
+    (tmp_path / "in/empty.png").unlink()
+    journal = tmp_path / "out/unfinished.sqlite"
+    if damage == "overwritten":
+        journal.write_text("not a database" * 99)
+    elif damage == "cut short":
+        journal.write_bytes(journal.read_bytes()[:5000])
+    else:
+        with contextlib.closing(sqlite3.connect(journal)) as database, database:
+            database.execute("UPDATE results SET entry = substr(entry, 1, 50)")
+    status, _, errors = run(*command, "--resume")
+    assert status == 1
+    assert f"{journal} is damaged" in errors
+    assert errors.endswith("Leave out --resume\n")
+    assert "again with --resume" not in errors
+    assert run(*command)[0] == 0
     assert files_in(tmp_path / "out") == files_in(tmp_path / "whole")
 
 
 def test_a_picture_that_cannot_be_written_costs_only_itself(command, tmp_path):
     (tmp_path / "out/pictures/2.jpg").mkdir(parents=True)
     status, _, errors = run(*command)
-    assert (status, f"cannot write {tmp_path}/out/pictures/2.jpg" in errors) == (1, True)
+    assert status == 1
+    assert f"cannot write {tmp_path}/out/pictures/2.jpg" in errors
     assert (tmp_path / "out/results.json").read_text() == (tmp_path / "whole/results.json").read_text()
     (tmp_path / "out/pictures/2.jpg").rmdir()
     assert "5 of them" in run(*command, "--resume")[1]
@@ -68,22 +99,23 @@ def test_a_full_disk_names_the_file(command):
 import resource, signal
 from roihead import cli
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
+resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # which the journal reaches after a few images
 sys.exit(cli.main())
 """
-    assert (
-        "File too large: '" + str(command[-1] / "unfinished.jsonl") in python(script, *command, "--no-pictures").stderr
-    )
+    result = python(script, *command, "--no-pictures")
+    assert result.returncode == 1
+    assert f"cannot use {command[-1] / 'unfinished.sqlite'}: disk" in result.stderr
     assert "of them from the earlier run" in run(*command, "--no-pictures", "--resume")[1]
 
 
 def test_a_long_list_runs_in_batches(tiny_onnx, monkeypatch):
-    predictor, sizes, detect = Predictor(tiny_onnx), [], Predictor._detect
-    monkeypatch.setattr(Predictor, "_detect", lambda self, frames: sizes.append(len(frames)) or detect(self, frames))
-    found = predictor(FRAMES * 6)
+    predictor = Predictor(tiny_onnx)
+    sizes = []
+    watch_batches(monkeypatch, sizes.append)
+    detections = predictor(FRAMES * 6)
     Predictor(tiny_onnx, batch_size=4)(FRAMES)
     assert sizes == [16, 16, 4, 4, 2]
-    np.testing.assert_allclose(found[-1]["boxes"], predictor(FRAMES[-1:])[0]["boxes"], atol=1e-3)
+    np.testing.assert_allclose(detections[-1]["boxes"], predictor(FRAMES[-1:])[0]["boxes"], atol=1e-3)
 
 
 def test_a_pickle_holds_the_path_and_the_options(monkeypatch):
@@ -122,13 +154,7 @@ def test_verify_with_masks_on_24_megapixels_stays_under_1500_mb(limits, tmp_path
     source = "support.models:tiny_mask_detector"
     assert run("export", source, *limits, "-o", tmp_path / "m.onnx")[0] == 0  # with limits, ours is the source
     Image.fromarray(FRAMES[0]).resize((6000, 4000)).save(tmp_path / "photo.jpg")
-    script = """
-from roihead import cli
-assert cli.main() == 0
-print(next(line for line in open("/proc/self/status") if "VmHWM" in line), file=sys.stderr)
-"""
-    result = python(script, "verify", tmp_path / "m.onnx", tmp_path / "photo.jpg", "--model", source, "--json")
-    assert_succeeded(result)
-    assert json.loads(result.stdout)["worst"].keys() >= {"mask"}
-    print(peak := int(result.stderr.split()[-2]) * 1024)
+    output, peak = peak_memory("verify", tmp_path / "m.onnx", tmp_path / "photo.jpg", "--model", source, "--json")
+    assert "mask" in json.loads(output)["worst"]
+    print(peak)
     assert peak < 1.5e9

@@ -1,4 +1,7 @@
 import json
+import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import imagecodecs
 import numpy as np
@@ -7,10 +10,14 @@ import pytest
 import torch
 from PIL import Image
 from support.commands import run
-from support.models import tiny_detector
+from support.datasets import LAYOUTS, NAMES, written
+from support.models import tiny_detector, tiny_mask_detector
 from support.stored import RELEASE
 
+import roihead
 from roihead.evaluation.comparison import pair_up
+from roihead.structures.annotation import IOU_TYPES
+from roihead.structures.detections import Detections
 
 SOURCE = "support.models:tiny_detector"
 
@@ -22,14 +29,18 @@ def images(tmp_path):
     return tmp_path
 
 
-def found(*rows):
+def make_detections(*rows):
     table = np.array(rows, np.float32).reshape(-1, 6)
-    return {"boxes": table[:, :4], "labels": table[:, 4].astype(int), "scores": table[:, 5]}
+    return Detections({"boxes": table[:, :4], "labels": table[:, 4].astype(int), "scores": table[:, 5]})
 
 
 def test_partners_are_found_by_overlap_and_label():
-    source = found([0, 0, 10, 10, 1, 0.9], [1, 0, 11, 10, 1, 0.8], [50, 50, 60, 60, 1, 0.5], [5, 5, 5, 9, 3, 0.1])
-    export = found([1, 0, 11, 10.5, 1, 0.8], [0, 0, 10, 10, 1, 0.65], [50, 50, 60, 60, 2, 0.5], [5, 5, 5, 9, 3, 0.1])
+    source = make_detections(
+        [0, 0, 10, 10, 1, 0.9], [1, 0, 11, 10, 1, 0.8], [50, 50, 60, 60, 1, 0.5], [5, 5, 5, 9, 3, 0.1]
+    )
+    export = make_detections(
+        [1, 0, 11, 10.5, 1, 0.8], [0, 0, 10, 10, 1, 0.65], [50, 50, 60, 60, 2, 0.5], [5, 5, 5, 9, 3, 0.1]
+    )
     assert [(pair.label, pair.only_in, pair.differences) for pair in pair_up(source, export)] == [
         (1, None, {"box": 0, "score": pytest.approx(0.25)}),
         (3, None, {"box": 0, "score": 0}),
@@ -37,13 +48,16 @@ def test_partners_are_found_by_overlap_and_label():
         (1, "source", {}),
         (2, "export", {}),
     ]
-    assert [pair.only_in for pair in pair_up(found(), export)] == ["export"] * 4
+    assert [pair.only_in for pair in pair_up(make_detections(), export)] == ["export"] * 4
 
 
 def test_passes_on_its_own_source_until_the_tolerance_is_nothing(tiny_onnx, images):
     status, output, _ = run("verify", tiny_onnx, images, "--model", SOURCE, "--json")
     report = json.loads(output)
-    assert (status, report["passed"], report["images"], report["agreeing"]) == (0, True, 2, report["detections"])
+    assert status == 0
+    assert report["passed"]
+    assert report["images"] == 2
+    assert report["agreeing"] == report["detections"]
     assert min(report["latency_ms"].values()) > 0
     assert run("verify", tiny_onnx, images, "--model", SOURCE, "--box-tol", 0, "--score-tol", 0)[0] == 1
 
@@ -59,7 +73,8 @@ def test_fails_on_other_weights(tiny_onnx, images):
 
 
 def test_the_source_takes_the_limits_of_the_export(images):
-    source, flags = "support.models:tiny_keypoint_detector", ["--min-size", 80, "--detections", 5, "--size", "96x96"]
+    source = "support.models:tiny_keypoint_detector"
+    flags = ["--min-size", 80, "--detections", 5, "--size", "96x96"]
     assert run("export", source, *flags, "-o", images / "m.onnx")[0] == 0
     status, output, _ = run("verify", images / "m.onnx", images, "--model", source)
     assert status == 0
@@ -74,7 +89,8 @@ def test_the_source_takes_the_limits_of_the_export(images):
 def test_an_unreadable_image_fails_it(tiny_onnx, images):
     (images / "empty.png").touch()
     status, output, errors = run("verify", tiny_onnx, images, "--model", SOURCE)
-    assert (status, errors.count("empty.png")) == (1, 1)
+    assert status == 1
+    assert errors.count("empty.png") == 1
     assert "1 of the images could not be read" in output
 
 
@@ -90,25 +106,148 @@ def test_json_stays_json_and_a_coco_file_needs_no_sizes(images):
         "bbox": [0, 0, 9, 9],
         "segmentation": [[0, 0, 9, 0, 9, 9, 0, 9]],
     }
-    listed = {"images": [{"id": 1, "file_name": "0.png"}], "categories": [{"id": 1, "name": "cat"}]}
-    (images / "val.json").write_text(json.dumps(listed | {"annotations": [square]}))
+    coco = {"images": [{"id": 1, "file_name": "0.png"}], "categories": [{"id": 1, "name": "cat"}]}
+    (images / "val.json").write_text(json.dumps(coco | {"annotations": [square]}))
     stored = RELEASE / "format_1"
     source = "--model", f"{images / 'noisy.py'}:build", "--weights", stored / "checkpoint.pth"
     status, output, errors = run("verify", stored / "detector.onnx", *source, "--coco", images / "val.json", "--json")
-    assert (status, errors) == (0, "building\n")
+    assert status == 0
+    assert errors == "building\n"
     assert json.loads(output)["ap"]["export"].keys() == {"box", "mask"}
 
 
 def test_what_the_cuda_provider_prints_stays_out_of_the_json(tiny_onnx, images, monkeypatch):
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr("onnxruntime.preload_dlls", lambda: print("Failed to load libcudnn"), raising=False)
-    start = onnxruntime.InferenceSession
-    monkeypatch.setattr("onnxruntime.InferenceSession", lambda *given, providers: print("EP Error") or start(*given))
+    open_session = onnxruntime.InferenceSession
+
+    def open_noisily(*arguments, providers):
+        print("EP Error")
+        return open_session(*arguments)
+
+    monkeypatch.setattr("onnxruntime.InferenceSession", open_noisily)
     _, output, errors = run("verify", tiny_onnx, images, "--model", SOURCE, "--json")
-    assert (json.loads(output)["passed"], "libcudnn" in errors, "EP Error" in errors) == (True, True, True)
+    assert json.loads(output)["passed"]
+    assert "libcudnn" in errors
+    assert "EP Error" in errors
 
 
 def test_a_file_that_takes_frames_passes_on_16_bits(tmp_path):
     imagecodecs.imwrite(tmp_path / "a.png", np.random.default_rng(0).integers(65536, size=(60, 80, 3), dtype=np.uint16))
     source = "--model", "support.models:tiny_mask_detector", "--weights", RELEASE / "format_1/checkpoint.pth"
     assert run("verify", RELEASE / "format_1/frames.onnx", tmp_path, *source, "--score-tol", "1e-5")[0] == 0
+
+
+SHAPES_FACTORY = """
+from support.models import tiny_mask_detector
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
+from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
+import torch
+
+def build(classes={classes}):
+    torch.manual_seed(0)
+    model = tiny_mask_detector(box_score_thresh=0, box_detections_per_img=100)
+    heads = model.roi_heads
+    heads.box_predictor = FastRCNNPredictor(heads.box_predictor.cls_score.in_features, classes)
+    heads.mask_predictor = MaskRCNNPredictor(8, 8, classes)
+    heads.mask_predictor.mask_fcn_logits.bias.data.fill_(9)  # each mask fills its box
+    return model.eval()
+"""
+
+
+@pytest.fixture(scope="module")
+def model_for(tmp_path_factory):
+    """Gives the file and the source of a model that has a layout's classes, and enough detections to hit a few."""
+    folder = tmp_path_factory.mktemp("shapes")
+
+    def export_once(layout):
+        names = ["object"] if "label images" in layout else NAMES
+        factory = folder / f"shapes_{len(names)}.py"
+        path = factory.with_suffix(".onnx")
+        if not path.exists():
+            factory.write_text(SHAPES_FACTORY.format(classes=len(names) + 1))
+            assert run("export", f"{factory}:build", "--classes", ",".join(names), "-o", path)[0] == 0
+        return path, f"{factory}:build"
+
+    return export_once
+
+
+def write_layout(root, layout):
+    _, kinds = LAYOUTS[layout]
+    return written(root, layout, "masks" if "masks" in kinds else "boxes")
+
+
+@pytest.mark.parametrize("flags", [[], ["--data"]], ids=["positional", "data"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_gives_the_aps_of_eval_in_every_format(layout, flags, model_for, tmp_path):
+    path, source = model_for(layout)
+    write_layout(tmp_path, layout)
+    status, output, _ = run("eval", path, tmp_path, "--json")
+    assert status == 0
+    expected = {IOU_TYPES[iou_type]: ap for iou_type, ap in json.loads(output).items()}
+    assert min(expected.values()) > 0
+
+    status, output, errors = run("verify", path, *flags, tmp_path, "--model", source, "--json")
+    assert status == 0, output + errors
+    aps = json.loads(output)["ap"]
+    assert aps["export"] == pytest.approx(expected)
+    assert aps["source"] == pytest.approx(expected, abs=0.002)
+
+
+@pytest.mark.parametrize("flags", [[], ["--data"]], ids=["positional", "data"])
+@pytest.mark.parametrize("damage", ["no image", "cut short", "missing"])
+@pytest.mark.parametrize("layout", ["plain COCO", "YOLO", "VOC"])
+def test_a_labelled_image_that_cannot_be_read_fails_it(layout, damage, flags, model_for, tmp_path):
+    path, source = model_for(layout)
+    write_layout(tmp_path, layout)
+    [image] = [file for file in tmp_path.rglob("b1.png") if "Segmentation" not in str(file)]
+    if damage == "missing":
+        image.unlink()
+    elif damage == "cut short":
+        image.write_bytes(image.read_bytes()[:60])
+    else:
+        image.write_text("not an image")
+    status, output, errors = run("verify", path, *flags, tmp_path, "--model", source, "--json")
+    assert status == 1
+    assert json.loads(output)["failures"] == ["1 of the images could not be read"]
+    assert "b1" in errors
+
+
+@pytest.mark.parametrize("library", ["torchvision", "roihead"])
+def test_a_large_image_changes_nothing_for_other_threads(library, tmp_path, monkeypatch):
+    """In the middle of verify's call, another thread runs the same model and another one. Both must paste masks."""
+
+    def build():
+        model = tiny_mask_detector()
+        return model if library == "torchvision" else roihead.convert(model).eval()
+
+    model = build()
+    other_model = build()
+    image = torch.rand(3, 60, 80)
+    results = []
+    started = []
+
+    def detect_in_another_thread(*_):
+        if started:
+            return
+        started.append(True)
+        with ThreadPoolExecutor(1) as pool:
+            results.append(pool.submit(model, [image]).result())
+            results.append(pool.submit(other_model, [image]).result())
+
+    def build_watched():
+        model.backbone.register_forward_hook(detect_in_another_thread)
+        return model
+
+    monkeypatch.setitem(sys.modules, "watched_factory", types.SimpleNamespace(build=build_watched))
+    Image.effect_noise((80, 60), 60).resize((2400, 1800)).save(tmp_path / "large.jpg")
+    stored = RELEASE / "format_1"
+    for detector in (model, other_model):
+        detector.load_state_dict(torch.load(stored / "checkpoint.pth"))
+    expected = other_model([image])
+    status, output, errors = run("verify", stored / "detector.onnx", tmp_path, "--model", "watched_factory:build")
+    assert status == 0, output + errors
+    assert expected[0]["masks"].shape[1:] == (1, 60, 80)
+    assert len(results) == 2
+    for result in [*results, model([image])]:
+        torch.testing.assert_close(result, expected)

@@ -9,9 +9,16 @@ import pytest
 from pycocotools import mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from support.datasets import detections_of
 
+from roihead.data.categories import match_categories
 from roihead.data.class_names import parse_class_names
-from roihead.data.coco import CocoFile, result_rows
+from roihead.data.labels.coco_file import CocoFile
+from roihead.data.labels.image_list import listed_dataset
+from roihead.data.writers.coco import coco_results
+from roihead.evaluation.evaluator import Evaluator
+from roihead.structures.dataset import Category
+from roihead.structures.detections import Detections
 
 
 def outline(x, y, width, height):
@@ -24,7 +31,8 @@ def encoded(box):
 
 RANDOM = np.random.default_rng(0)
 BOXES = RANDOM.integers(10, 45, (44, 4))
-FOUND, SCORES = BOXES + RANDOM.integers(-3, 4, BOXES.shape), RANDOM.random(len(BOXES))
+DETECTED = BOXES + RANDOM.integers(-3, 4, BOXES.shape)
+SCORES = RANDOM.random(len(BOXES))
 CLEAN = {
     "info": {},
     "images": [{"id": i, "file_name": f"{i}.jpg", "height": 99, "width": 99} for i in range(1, 13)],
@@ -41,7 +49,10 @@ def each(section, **changes):
     def change(stored):
         for row in stored[section]:
             for key, function in changes.items():
-                row.update({key: function(row[key])}) if function else row.pop(key)
+                if function:
+                    row[key] = function(row[key])
+                else:
+                    del row[key]
 
     return change
 
@@ -86,31 +97,41 @@ def written(folder, *changes):
     return folder / "val.json"
 
 
-def results(image_ids, categories):
+def results():
     return [
-        {"image_id": image_ids[i % 12], "category_id": categories[i % 11 + 1]["id"], "score": SCORES[i]}
+        {"image_id": i % 12 + 1, "category_id": i % 11 + 1, "score": SCORES[i]}
         | {"bbox": box, "segmentation": encoded(box)}
-        for i, box in enumerate(FOUND.tolist())
+        for i, box in enumerate(DETECTED.tolist())
     ]
 
 
 @pytest.fixture(scope="module")
 def by_pycocotools(tmp_path_factory):
-    truth, scores = COCO(written(tmp_path_factory.mktemp("clean"))), {}
-    for name, kind in {"box": "bbox", "mask": "segm"}.items():
-        evaluation = COCOeval(truth, truth.loadRes(results(range(1, 13), truth.cats)), kind)
-        evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
-        scores[name] = evaluation.stats[0]
-    assert 0.2 < scores["box"] < 0.8
-    return scores
+    truth = COCO(written(tmp_path_factory.mktemp("clean")))
+    aps = {}
+    for iou_type in ("bbox", "segm"):
+        evaluation = COCOeval(truth, truth.loadRes(results()), iou_type)
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
+        aps[iou_type] = evaluation.stats[0]
+    assert 0.2 < aps["bbox"] < 0.8
+    return aps
 
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_the_clean_files_names_and_aps(name, by_pycocotools, tmp_path):
-    listed = CocoFile(written(tmp_path, *CHANGES[name]))
-    categories, ids = listed.by_label(12, 0), list(listed.identify(Path(f"{i}.jpg") for i in range(1, 13)).values())
-    assert [categories[label]["name"] for label in range(1, 12)] == [f"class {i}" for i in range(1, 12)]
-    assert listed.average_precision(results(ids, categories), ids) == pytest.approx(by_pycocotools)
+    paths = [Path(f"{number}.jpg") for number in range(1, 13)]
+    dataset = listed_dataset(paths, written(tmp_path, *CHANGES[name]), with_annotations=True)
+    categories = match_categories(dataset.declared_categories(), dataset.source, num_classes=12, background=0)
+    class_names = {label: category.name for label, category in categories.items()}
+    assert class_names == {label: f"class {label}" for label in range(1, 12)}
+
+    evaluator = Evaluator(class_names, ["bbox", "segm"])
+    for number, sample in enumerate(dataset.samples(), start=1):
+        image_results = [result for result in results() if result["image_id"] == number]
+        evaluator.add(sample._replace(size=(99, 99)), detections_of(image_results))
+    assert evaluator.metrics().ap() == pytest.approx(by_pycocotools)
 
 
 def test_what_cannot_be_mended_is_named(tmp_path):
@@ -123,17 +144,23 @@ def test_what_cannot_be_mended_is_named(tmp_path):
 
 
 def test_case_tells_apart_names_that_are_otherwise_the_same(tmp_path):
-    listed = CocoFile(written(tmp_path, lambda stored: stored["images"][1].update(file_name="1.JPG")))
-    assert listed.identify([Path("1.JPG"), Path("1.jpg")]) == {Path("1.JPG"): 2, Path("1.jpg"): 1}
+    path = written(tmp_path, lambda stored: stored["images"][1].update(file_name="1.JPG"))
+    with pytest.warns(match="10 of the images"):
+        dataset = listed_dataset([Path("1.JPG"), Path("1.jpg")], path, with_annotations=False)
+    assert {sample.path: sample.id for sample in dataset.samples()} == {"1.JPG": 2, "1.jpg": 1}
 
 
-def test_detectron2s_keypoints_lose_half_a_pixel_and_keep_their_scores():
-    found = {"boxes": np.ones((1, 4)), "labels": [0], "scores": [1], "keypoints": np.array([[[4.5, 7.5, 1]]])}
-    found["keypoints_scores"], categories = np.array([[0.25]]), {0: {"id": 1, "name": "person"}}
-    assert [result_rows(found, 1, categories, flag)[0]["keypoints"] for flag in (True, False)] == [
-        [4, 7, 0.25],
-        [4.5, 7.5, 1],
-    ]
+@pytest.mark.parametrize(("is_detectron2", "expected"), [(True, [4, 7, 0.25]), (False, [4.5, 7.5, 1])])
+def test_detectron2s_keypoints_lose_half_a_pixel_and_keep_their_scores(is_detectron2, expected):
+    columns = {
+        "boxes": np.ones((1, 4)),
+        "labels": np.array([0]),
+        "scores": np.ones(1),
+        "keypoints": np.array([[[4.5, 7.5, 1]]]),
+        "keypoints_scores": np.array([[0.25]]),
+    }
+    [result] = coco_results(Detections(columns), 1, {0: Category(1, "person")}, is_detectron2)
+    assert result["keypoints"] == expected
 
 
 @pytest.mark.parametrize(

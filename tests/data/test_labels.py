@@ -11,47 +11,51 @@ from PIL import Image
 from pycocotools.mask import decode
 from support.datasets import HEIGHT, LAYOUTS, NAMES, SPLITS, WIDTH, coco_of, painted, put, written
 
-from roihead.data.labels import read_labels
+from roihead.data.images import open_image, read_size
+from roihead.data.labels import read_dataset
 from roihead.data.labels.folder import stem_of
-from roihead.structures.annotations import kinds_of
+from roihead.structures.annotation import labelled_iou_types
+from roihead.structures.dataset import annotations_of
+from roihead.training.planning import describe_dataset
 
 
-def described(root):
-    labels = read_labels(root)
-    return "\n".join(labels.describe(labels.splits))
+def read_annotations(root):
+    return list(annotations_of(read_dataset(root).samples()))
 
 
 def edit(path, change):
-    change(stored := json.loads(path.read_text()))
+    stored = json.loads(path.read_text())
+    change(stored)
     put(path, stored)
 
 
 @pytest.mark.parametrize(("layout", "kind"), [(name, kind) for name, (_, kinds) in LAYOUTS.items() for kind in kinds])
 def test_every_layout_gives_the_same_objects(layout, kind, tmp_path):
-    labels = read_labels(written(tmp_path / "test data", layout, kind))
-    assert labels.problems() == []
-    assert labels.class_names() == (["object"] if "label images" in layout else NAMES)
-    assert kinds_of(labels.objects()) == ["bbox", *{"masks": ["segm"], "keypoints": ["keypoints"]}.get(kind, [])]
-    assert {split: [stem_of(x.path) for x in own] for split, own in labels.splits.items()} == {
-        split: list(own) for split, own in SPLITS.items()
-    }
-    for split, examples in labels.splits.items():
-        for example, shapes in zip(examples, SPLITS[split].values(), strict=True):
-            assert example.size == (HEIGHT, WIDTH)
-            assert not any(word in example.path for word in ("Segmentation", "masks."))
-            for item, shape in zip(example.objects, shapes, strict=True):
-                assert list(item.box) == shape.box
-                assert item.name in (NAMES[shape.label], "object")
+    dataset = read_dataset(written(tmp_path / "test data", layout, kind))
+    assert dataset.describe_skipped() == []
+    assert dataset.class_names() == (["object"] if "label images" in layout else NAMES)
+    iou_types = {"boxes": ["bbox"], "masks": ["bbox", "segm"], "keypoints": ["bbox", "keypoints"]}
+    assert labelled_iou_types(annotations_of(dataset.samples())) == iou_types[kind]
+    assert dataset.splits.keys() == SPLITS.keys()
+    for split, samples in dataset.splits.items():
+        assert [stem_of(sample.path) for sample in samples] == list(SPLITS[split])
+        for sample, shapes in zip(samples, SPLITS[split].values(), strict=True):
+            assert sample.size == (HEIGHT, WIDTH)
+            assert not any(word in sample.path for word in ("Segmentation", "masks."))
+            for annotation, shape in zip(sample.annotations, shapes, strict=True):
+                assert list(annotation.box) == shape.box
+                assert annotation.class_name in (NAMES[shape.label], "object")
                 if kind == "masks":
-                    assert (decode(item.run_lengths(example.size)) == painted([shape], [1])).all()
+                    assert (decode(annotation.to_rle(sample.size)) == painted([shape], [1])).all()
                 if kind == "keypoints":
-                    assert (list(item.keypoints), labels.mirrored_keypoints()) == (shape.keypoints, [1, 0])
+                    assert list(annotation.keypoints) == shape.keypoints
+                    assert dataset.keypoint_flip_indices() == [1, 0]
 
 
 def test_a_file_may_stand_for_its_folder(tmp_path):
-    own = read_labels(written(tmp_path / "a", "COCO's own") / "annotations" / "instances_val2017.json")
-    assert {split: len(examples) for split, examples in own.splits.items()} == {"val": 4}
-    assert len(read_labels(written(tmp_path / "b", "Roboflow's YOLO") / "data.yaml").splits["train"]) == 8
+    dataset = read_dataset(written(tmp_path / "a", "COCO's own") / "annotations" / "instances_val2017.json")
+    assert {split: len(samples) for split, samples in dataset.splits.items()} == {"val": 4}
+    assert len(read_dataset(written(tmp_path / "b", "Roboflow's YOLO") / "data.yaml").splits["train"]) == 8
 
 
 def test_the_summary_counts_objects_and_names_what_is_not_used(tmp_path):
@@ -60,7 +64,8 @@ def test_the_summary_counts_objects_and_names_what_is_not_used(tmp_path):
         first["iscrowd"], second["bbox"], third["segmentation"], fourth["bbox"] = 1, [5, 5, 0, 9], [], [900, 5, 9, 9]
 
     edit(written(tmp_path, "Roboflow's COCO") / "train" / "_annotations.coco.json", spoil)
-    text = described(tmp_path)
+    dataset = read_dataset(tmp_path)
+    text = "\n".join(describe_dataset(dataset, dataset.splits))
     assert "train: 8 images, 2 of them background" in text
     assert "val: 4 images, 1 of them background\n    ell 3, square 3" in text
     assert "No classes, since they have no objects: shapes" in text
@@ -80,14 +85,16 @@ def test_a_missing_or_damaged_image_is_named(layout, tmp_path):
         path.unlink()
     for path in tmp_path.rglob("a2.png"):
         path.write_text("not an image")
-    missing, damaged = sorted(read_labels(tmp_path).problems(), key=lambda line: "cannot" in line)
-    assert ("is missing" in missing, "a1" in missing, "a2.png" in damaged) == (True, True, True)
+    missing, damaged = sorted(read_dataset(tmp_path).describe_skipped(), key=lambda line: "cannot" in line)
+    assert "is missing" in missing
+    assert "a1" in missing
+    assert "a2.png" in damaged
 
 
 def test_a_namesake_in_another_split_does_not_stand_in_for_a_missing_image(tmp_path):
     written(tmp_path, "Roboflow's COCO")
     shutil.move(tmp_path / "valid" / "b0.png", tmp_path / "train")
-    assert read_labels(tmp_path).problems() == ["Left out 1, since the image is missing: b0.png"]
+    assert read_dataset(tmp_path).describe_skipped() == ["Left out 1, since the image is missing: b0.png"]
 
 
 @pytest.mark.parametrize("layout", ["plain COCO", "VOC", "LabelMe", "label images"])
@@ -98,30 +105,35 @@ def test_a_size_or_a_rotation_that_contradicts_the_labels_is_named(layout, tmp_p
     for name, size, extra in (("a0", (99, 64), b""), ("a1", (WIDTH, HEIGHT), exif), ("a2", (HEIGHT, WIDTH), exif)):
         for path in tmp_path.rglob(f"{name}.png"):
             Image.new("RGB", size).save(path, exif=extra)
-    resized, turned = read_labels(tmp_path).problems()
+    resized, turned = read_dataset(tmp_path).describe_skipped()
     assert "another size" in resized
     assert resized.endswith("a0.png (is 99x64, labelled as 128x64)")
-    assert "1, since EXIF turns" in turned
+    assert "1, since EXIF rotates" in turned
     assert "a1.png" in turned
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
 def test_the_size_is_that_of_the_pixels_as_they_are_read(suffix, tmp_path):
-    from roihead.data.pixels import read_pixels, read_size
-
     exif = Image.Exif()
     exif[274] = 8
-    Image.new("RGB", (9, 5)).save(path := tmp_path / f"a.{suffix}", exif=exif)
-    assert read_size(str(path))[0] == read_pixels(path).shape[:2] == (9, 5)
+    path = tmp_path / f"a.{suffix}"
+    Image.new("RGB", (9, 5)).save(path, exif=exif)
+    assert read_size(str(path))[0] == open_image(path).read().shape[:2] == (9, 5)
 
 
 def test_a_made_split_is_the_same_in_every_format(tmp_path):
     held = []
     for layout, validation in (("plain COCO", "val.json"), ("LabelMe", "val")):
         root = written(tmp_path / layout, layout)
-        (root / validation).unlink() if "." in validation else shutil.rmtree(root / validation)
-        training, validation, is_made = read_labels(root).for_training()
-        assert (len(training), len(validation), is_made, bool(validation[0].objects)) == (7, 1, True, True)
+        if (root / validation).is_dir():
+            shutil.rmtree(root / validation)
+        else:
+            (root / validation).unlink()
+        training, validation, is_held_out = read_dataset(root).training_split()
+        assert is_held_out
+        assert len(training) == 7
+        assert len(validation) == 1
+        assert validation[0].annotations
         held.append(stem_of(validation[0].path))
     assert held[0] == held[1]
 
@@ -140,7 +152,7 @@ def test_a_made_split_is_the_same_in_every_format(tmp_path):
 def test_a_bad_yolo_line_is_named(line, message, tmp_path):
     put(written(tmp_path, "YOLO") / "labels" / "train" / "a0.txt", f"\ufeff0 0.5 0.5 0.1 0.1\r\n\r\n{line}")
     with pytest.raises(ValueError, match=rf"line 3 of .*a0.txt cannot be read: .*{message}"):
-        read_labels(tmp_path)
+        read_dataset(tmp_path)
 
 
 def test_labelme_joins_a_group_and_says_what_it_cannot_use(tmp_path):
@@ -152,35 +164,41 @@ def test_labelme_joins_a_group_and_says_what_it_cannot_use(tmp_path):
         tmp_path / "a.json",
         {"shapes": [*halves, shape("circle", [[40, 30], [40, 40]]), shape("line", [[0, 0], [5, 5]])]},
     )
-    put(tmp_path / "a.png", []), put(tmp_path / "b.png", [])
-    labels = read_labels(tmp_path)
-    joined, circle = labels.objects()
-    assert (joined.box, decode(joined.run_lengths((HEIGHT, WIDTH))).sum()) == ((0, 0, 14, 5), 40)
+    put(tmp_path / "a.png", [])
+    put(tmp_path / "b.png", [])
+    joined, circle = read_annotations(tmp_path)
+    assert joined.box == (0, 0, 14, 5)
+    assert decode(joined.to_rle((HEIGHT, WIDTH))).sum() == 40
     assert circle.box == pytest.approx((30, 20, 50, 40))
-    assert ["the line cell" in (found := labels.problems())[0], found[1].endswith("b.png")] == [True, True]
+    unused_shape, unlabelled_image = read_dataset(tmp_path).describe_skipped()
+    assert "the line cell" in unused_shape
+    assert unlabelled_image.endswith("b.png")
 
 
 def test_a_mask_of_classes_is_no_label_image(tmp_path):
     shapes = SPLITS["train"]["a0"]
-    put(tmp_path / "images" / "a.png", shapes), put(tmp_path / "masks" / "a.png", painted(shapes, [255, 255]))
+    put(tmp_path / "images" / "a.png", shapes)
+    put(tmp_path / "masks" / "a.png", painted(shapes, [255, 255]))
     with pytest.raises(ValueError, match=r"a.png gives one value to several regions"):
-        read_labels(tmp_path)
+        read_dataset(tmp_path)
     put(tmp_path / "masks" / "a.png", np.dstack([painted(shapes, x) for x in ([9, 0], [0, 9], [0, 0])]).astype("uint8"))
-    assert sorted(list(item.box) for item in read_labels(tmp_path).objects()) == [shape.box for shape in shapes]
+    assert sorted(list(item.box) for item in read_annotations(tmp_path)) == [shape.box for shape in shapes]
 
 
 def test_a_folder_without_labels_says_what_was_looked_for(tmp_path):
     put(tmp_path / "a.png", [])
     with pytest.raises(ValueError, match="has 1 images, but no COCO or DOTA or YOLO or Pascal VOC"):
-        read_labels(tmp_path)
+        read_dataset(tmp_path)
 
 
 @pytest.mark.full_size
 @pytest.mark.parametrize("layout", ["COCO", "YOLO", "VOC"])
 def test_a_hundred_thousand_images_take_seconds(layout, tmp_path):
-    shapes, names = SPLITS["train"]["a0"] * 3, [f"{i}" for i in range(100_000)]
+    shapes = SPLITS["train"]["a0"] * 3
+    names = [f"{i}" for i in range(100_000)]
     put(tmp_path / "one.jpg", shapes)
-    picture, box = (tmp_path / "one.jpg").read_bytes(), "<xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax>"
+    picture = (tmp_path / "one.jpg").read_bytes()
+    box = "<xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax>"
     texts = {"YOLO": ("txt", "0 0.5 0.5 0.1 0.1\n" * 6)}
     texts["VOC"] = "xml", f"<annotation>{f'<object><name>a</name><bndbox>{box}</bndbox></object>' * 6}</annotation>"
     put(tmp_path / "set" / "classes.txt", "a")
@@ -191,8 +209,9 @@ def test_a_hundred_thousand_images_take_seconds(layout, tmp_path):
     if layout == "COCO":
         put(tmp_path / "set" / "train.json", coco_of(dict.fromkeys(names, shapes), "masks"))
     start = time.perf_counter()
-    assert sum(1 for _ in read_labels(tmp_path / "set").objects()) == 600_000
-    print(f"{layout}: {(seconds := time.perf_counter() - start):.1f} s")
+    assert len(read_annotations(tmp_path / "set")) == 600_000
+    seconds = time.perf_counter() - start
+    print(f"{layout}: {seconds:.1f} s")
     assert seconds < 40
 
 
@@ -215,9 +234,12 @@ def laid_out(root, files):
 )
 def test_yolo_labels_are_found_wherever_their_tool_puts_them(image, text, names, tmp_path):
     output = {"run/checkpoint.pth": "", "run/metrics.png": [], "out/precision_recall.png": [], "out/worst/01.jpg": []}
-    labels = read_labels(laid_out(tmp_path, {image: [], text: BOX, names: "cat\n"} | output))
-    [example] = labels.splits[""]
-    assert (example.objects[0][:2], labels.problems()) == (("cat", (48, 24, 80, 40)), [])
+    dataset = read_dataset(laid_out(tmp_path, {image: [], text: BOX, names: "cat\n"} | output))
+    [sample] = dataset.splits[""]
+    [annotation] = sample.annotations
+    assert annotation.class_name == "cat"
+    assert annotation.box == (48, 24, 80, 40)
+    assert dataset.describe_skipped() == []
 
 
 @pytest.mark.parametrize(
@@ -230,7 +252,7 @@ def test_yolo_labels_are_found_wherever_their_tool_puts_them(image, text, names,
 )
 def test_files_that_contradict_each_other_or_are_cut_short_are_refused(files, message, tmp_path):
     with pytest.raises(ValueError, match=message):
-        read_labels(laid_out(tmp_path, {"a.png": [], "a.txt": BOX} | files))
+        read_dataset(laid_out(tmp_path, {"a.png": [], "a.txt": BOX} | files))
 
 
 def test_cvats_painted_masks_are_no_crowds_and_its_turned_boxes_turn(tmp_path):
@@ -238,31 +260,31 @@ def test_cvats_painted_masks_are_no_crowds_and_its_turned_boxes_turn(tmp_path):
     first, second = stored["annotations"]
     first |= {"iscrowd": 1, "segmentation": {"size": [64, 128], "counts": [9, 9, 8174]}, "attributes": {"occluded": 0}}
     second |= {"bbox": [10, 20, 60, 10], "attributes": {"occluded": False, "rotation": 90}}
-    first, second = read_labels(laid_out(tmp_path, {"a.png": [], "all.json": stored})).objects()
-    assert (first.is_crowd, second.box) == (False, pytest.approx((35, -5, 45, 55)))
+    first, second = read_annotations(laid_out(tmp_path, {"a.png": [], "all.json": stored}))
+    assert not first.is_crowd
+    assert second.box == pytest.approx((35, -5, 45, 55))
 
 
 def test_a_mask_does_not_stand_in_for_its_missing_image(tmp_path):
     (written(tmp_path, "VOC", "boxes") / "JPEGImages" / "a0.png").unlink()
-    assert "the image is missing: a0.png" in read_labels(tmp_path).problems()[0]
+    assert "the image is missing: a0.png" in read_dataset(tmp_path).describe_skipped()[0]
 
 
 def test_the_test_split_is_never_trained_on(tmp_path):
     written(tmp_path)
-    (
-        (tmp_path / "train.json").rename(tmp_path / "train_val.json"),
-        (tmp_path / "val.json").rename(tmp_path / "test.json"),
-    )
-    training, validation, _ = read_labels(tmp_path).for_training()
-    assert {stem_of(example.path) for example in training + validation} == set(SPLITS["train"])
+    (tmp_path / "train.json").rename(tmp_path / "train_val.json")
+    (tmp_path / "val.json").rename(tmp_path / "test.json")
+    training, validation, _ = read_dataset(tmp_path).training_split()
+    assert {stem_of(sample.path) for sample in training + validation} == set(SPLITS["train"])
 
 
 def test_label_images_of_any_integers_and_of_several_classes(tmp_path):
     values = painted(SPLITS["train"]["a0"], [1, 2]).astype(np.int64)
     put(tmp_path / "0_img.png", [])
     tifffile.imwrite(tmp_path / "0_masks.tif", values[:, :])
-    assert len(list(read_labels(tmp_path).objects())) == 2
-    values[60:, :9], values[60:, 20:29] = 1, 2
+    assert len(read_annotations(tmp_path)) == 2
+    values[60:, :9] = 1
+    values[60:, 20:29] = 2
     tifffile.imwrite(tmp_path / "0_masks.tif", values)
     with pytest.raises(ValueError, match="one value to several regions"):
-        read_labels(tmp_path)
+        read_dataset(tmp_path)

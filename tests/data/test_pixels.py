@@ -8,9 +8,10 @@ import tifffile
 from PIL import Image, ImageOps
 from support.commands import roihead
 
-from roihead.data.images import read_image
-from roihead.data.pixels import read_pixels
+from roihead.data.images import open_image
+from roihead.data.images.pixels import to_uint8
 from roihead.export import Predictor
+from roihead.structures.bands import Bands
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*fills the limit")
 
@@ -33,9 +34,14 @@ STORAGE = [
 ]
 
 
+def read_uint8(path, channels=3):
+    return to_uint8(open_image(path, Bands(channels)).read())
+
+
 @pytest.mark.parametrize("depth", DEPTHS)
 def test_a_tiff_of_any_depth_layout_and_compression(depth, tmp_path):
-    samples, path = DEPTHS[depth](COLOURS), tmp_path / "a.tif"
+    samples = DEPTHS[depth](COLOURS)
+    path = tmp_path / "a.tif"
     layouts = [
         (samples, {"photometric": "rgb"}, COLOURS),
         (samples.transpose(2, 0, 1), {"photometric": "rgb", "planarconfig": "separate"}, COLOURS),
@@ -48,20 +54,21 @@ def test_a_tiff_of_any_depth_layout_and_compression(depth, tmp_path):
     for stored, layout, expected in layouts:
         for storage in STORAGE:
             tifffile.imwrite(path, stored, **layout, **storage)
-            np.testing.assert_array_equal(read_image(path), expected, str((layout, storage)))
+            np.testing.assert_array_equal(read_uint8(path), expected, str((layout, storage)))
 
 
 def test_tiffs_with_a_palette_one_bit_jpeg_or_a_preview(tmp_path):
-    image, path = Image.fromarray(COLOURS), tmp_path / "a.tif"
+    image = Image.fromarray(COLOURS)
+    path = tmp_path / "a.tif"
     for stored, options in [(image.quantize(99), {}), (image.convert("1"), {"compression": "group4"})]:
         stored.save(path, **options)
-        np.testing.assert_array_equal(read_image(path), stored.convert("RGB"))
+        np.testing.assert_array_equal(read_uint8(path), stored.convert("RGB"))
     tifffile.imwrite(path, COLOURS, compression="jpeg", compressionargs={"level": 100}, subsampling=(1, 1))
-    np.testing.assert_allclose(read_image(path).astype(int), COLOURS, atol=3)
+    np.testing.assert_allclose(read_uint8(path).astype(int), COLOURS, atol=3)
     tifffile.imwrite(path, COLOURS)
     tifffile.imwrite(path, COLOURS[::2, ::2], append=True, subfiletype=1)
     tifffile.imwrite(path, COLOURS[::4, ::4], append=True)
-    np.testing.assert_array_equal(read_image(path), COLOURS)
+    np.testing.assert_array_equal(read_uint8(path), COLOURS)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -69,7 +76,7 @@ def test_a_tiff_is_turned_as_pillow_turns(orientation, tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", DEPTHS["16"](COLOURS), extratags=[(274, "H", 1, orientation)])
     image = Image.fromarray(COLOURS)
     image.getexif()[274] = orientation
-    np.testing.assert_array_equal(read_image(tmp_path / "a.tif"), ImageOps.exif_transpose(image))
+    np.testing.assert_array_equal(read_uint8(tmp_path / "a.tif"), ImageOps.exif_transpose(image))
 
 
 @pytest.mark.parametrize("name", ["grey.png", "colour.png", "grey.tif", "colour.tif"])
@@ -77,16 +84,17 @@ def test_twelve_bits_in_sixteen_get_a_warning(name, tmp_path):
     samples = np.linspace(7, 4095, 60).astype(np.uint16).reshape(4, 5, 3)
     imagecodecs.imwrite(tmp_path / name, samples if "colour" in name else samples.reshape(4, 15))
     with pytest.warns(match=f"{name} has 16 bits.* 7 to 4095.* 12-bit data, give --range 0,4095"):
-        assert read_pixels(tmp_path / name).max() == 4095
+        assert open_image(tmp_path / name).read().max() == 4095
 
 
 def test_floats_past_one_name_their_range(tmp_path):
-    tifffile.imwrite(path := tmp_path / "a.tif", np.float32([[0, 51, 255, np.nan]]))
+    path = tmp_path / "a.tif"
+    tifffile.imwrite(path, np.float32([[0, 51, 255, np.nan]]))
     with pytest.warns(match="0 to 255. Taking 0 for black and 255 for white"):
-        assert read_image(path, 1).ravel().tolist() == [0, 51, 255, 0]
+        assert read_uint8(path, 1).ravel().tolist() == [0, 51, 255, 0]
     tifffile.imwrite(path, np.float32([[0, 1e6]]))
     with pytest.raises(ValueError, match=re.escape("reach 1e+06")):
-        read_image(path)
+        read_uint8(path)
 
 
 @pytest.mark.parametrize("name", ["a.tif", "a.gif", "a.png"])
@@ -94,32 +102,33 @@ def test_several_pages_are_refused(name, tmp_path):
     first, *rest = map(Image.fromarray, (COLOURS, GREYS, ~COLOURS))
     first.save(tmp_path / name, save_all=True, append_images=rest)
     with pytest.raises(ValueError, match="it has 3 pages"):
-        read_image(tmp_path / name)
+        read_uint8(tmp_path / name)
 
 
 def test_a_tiff_past_the_limit_is_refused_unread(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", shape=(20000, 20000), dtype=np.uint8)
     with pytest.raises(ValueError, match="limit of 178,956,970"):
-        read_image(tmp_path / "a.tif")
+        read_uint8(tmp_path / "a.tif")
 
 
 def test_heic_needs_its_extra(tiny_onnx, tmp_path):
     pillow_heif.from_pillow(Image.fromarray(COLOURS)).save(tmp_path / "a.HEIC", quality=-1, chroma=444)
-    np.testing.assert_allclose(read_image(tmp_path / "a.HEIC").astype(int), COLOURS, atol=3)
+    np.testing.assert_allclose(read_uint8(tmp_path / "a.HEIC").astype(int), COLOURS, atol=3)
     result = roihead("detect", tiny_onnx, tmp_path, "-o", tmp_path / "out", without=["pillow_heif"])
     assert "a.HEIC: HEIC needs pillow-heif. Install roihead's extra `heic`" in result.stderr
 
 
 def test_colour_for_a_grey_model_is_pillows_grey(tmp_path):
     Image.fromarray(COLOURS).save(tmp_path / "a.png")
-    np.testing.assert_array_equal(read_image(tmp_path / "a.png", 1)[:, :, 0], Image.fromarray(COLOURS).convert("L"))
+    np.testing.assert_array_equal(read_uint8(tmp_path / "a.png", 1)[:, :, 0], Image.fromarray(COLOURS).convert("L"))
 
 
 def test_an_array_gives_what_its_file_does(tiny_onnx, tmp_path):
-    predictor, deep = Predictor(tiny_onnx), COLOURS.astype(np.uint16) * 251
+    predictor = Predictor(tiny_onnx)
+    deep = COLOURS.astype(np.uint16) * 251
     for array in (deep, deep[:, :, 0], COLOURS[:, :, 0], COLOURS[:, :, :1]):
         tifffile.imwrite(tmp_path / "a.tif", array.squeeze())
-        np.testing.assert_equal(predictor([array]), predictor([read_pixels(tmp_path / "a.tif")]))
+        np.testing.assert_equal(predictor([array]), predictor([open_image(tmp_path / "a.tif").read()]))
     floats = np.float32(GREYS.transpose(2, 0, 1) / 255)
     np.testing.assert_equal(predictor([floats[:1], floats[0]]), predictor([floats, floats]))
     with pytest.warns(match="an array has 16 bits"):
@@ -132,10 +141,10 @@ def test_an_array_gives_what_its_file_does(tiny_onnx, tmp_path):
 def test_tiffs_with_premultiplied_alpha_or_further_masks(tmp_path):
     alpha = np.full_like(GREYS[:, :, :1], 128)
     tifffile.imwrite(tmp_path / "a.tif", np.dstack([COLOURS // 2, alpha]), extrasamples=["assocalpha"])
-    np.testing.assert_allclose(read_image(tmp_path / "a.tif").astype(int), COLOURS, atol=2)
+    np.testing.assert_allclose(read_uint8(tmp_path / "a.tif").astype(int), COLOURS, atol=2)
     extras = {"photometric": "rgb", "extrasamples": ["unassalpha", "unspecified"]}
     tifffile.imwrite(tmp_path / "a.tif", np.dstack([COLOURS, alpha, alpha]), **extras)
-    np.testing.assert_array_equal(read_image(tmp_path / "a.tif"), COLOURS)
+    np.testing.assert_array_equal(read_uint8(tmp_path / "a.tif"), COLOURS)
 
 
 def test_a_hot_pixel_or_pillows_8_bits_do_not_hide_a_dark_image(tmp_path):
@@ -145,4 +154,4 @@ def test_a_hot_pixel_or_pillows_8_bits_do_not_hide_a_dark_image(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", dark)
     for name in ("a.ppm", "a.tif"):
         with pytest.warns(match="12-bit data"):
-            read_image(tmp_path / name)
+            read_uint8(tmp_path / name)

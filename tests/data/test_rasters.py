@@ -7,10 +7,11 @@ import tifffile
 from PIL import Image
 from pycocotools import mask
 
-from roihead.data.pixels import read_pixels, read_size, to_floats
-from roihead.data.rasters import Raster, open_image, overview
+from roihead.data.images import open_image, read_size
+from roihead.data.images.pixels import to_floats
+from roihead.data.images.windowed_tiff import WindowedTiff
 from roihead.structures.bands import Bands
-from roihead.structures.masks import CroppedMask, decode, encode
+from roihead.structures.masks import CroppedMask, decode_rle, encode_rle
 
 RANDOM = np.random.default_rng(0)
 DEEP = RANDOM.integers(100, 4096, (150, 210, 5), dtype=np.uint16)
@@ -18,7 +19,15 @@ DEEP = RANDOM.integers(100, 4096, (150, 210, 5), dtype=np.uint16)
 
 @pytest.fixture(autouse=True)
 def small_is_large(monkeypatch):
-    monkeypatch.setattr("roihead.data.rasters._WHOLE", 99)
+    monkeypatch.setattr("roihead.data.images.windowed_tiff._MIN_PIXELS", 99)
+
+
+def open_windowed(path, bands=None):
+    return open_image(path, bands or Bands(), windowed=True)
+
+
+def read_whole(path, bands=None):
+    return open_image(path, bands or Bands()).read()
 
 
 @pytest.mark.parametrize(
@@ -35,17 +44,19 @@ def small_is_large(monkeypatch):
 def test_a_window_is_that_part_of_the_array(storage, planar, tmp_path):
     stored, config = (DEEP.transpose(2, 0, 1), "separate") if planar else (DEEP, "contig")
     tifffile.imwrite(tmp_path / "a.tif", stored, photometric="minisblack", planarconfig=config, **storage)
-    raster, expected = open_image(tmp_path / "a.tif", Bands(2, [5, 2], (95, 4095))), (DEEP[:, :, [4, 1]] - 95) / 4000
-    assert isinstance(raster, Raster)
+    raster = open_windowed(tmp_path / "a.tif", Bands(2, [5, 2], (95, 4095)))
+    expected = (DEEP[:, :, [4, 1]] - 95) / 4000
+    assert isinstance(raster, WindowedTiff)
     for top, left, side in RANDOM.integers([0, 0, 1], [150, 210, 130], (20, 3)):
         window = np.s_[top : top + side, left : left + side]
-        np.testing.assert_allclose(raster[window], expected[window], atol=1e-6)
-    np.testing.assert_allclose(overview(raster, 7), expected[::7, ::7], atol=1e-6)
+        np.testing.assert_allclose(raster.read(window), expected[window], atol=1e-6)
+    np.testing.assert_allclose(raster.overview(7), expected[::7, ::7], atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["slide", "ome", "sparse"])
 def test_pyramids_slides_and_sparse_files(kind, tmp_path):
-    pixels, path = np.kron(DEEP[:8, :12, :3] >> 4, np.ones((16, 16, 1))).astype(np.uint8), tmp_path / "a.tif"
+    pixels = np.kron(DEEP[:8, :12, :3] >> 4, np.ones((16, 16, 1))).astype(np.uint8)
+    path = tmp_path / "a.tif"
     with tifffile.TiffWriter(path, ome=kind == "ome") as file:
         if kind == "slide":
             more = {"compression": "jpeg", "metadata": None, "description": "Aperio Image Library v1\n192x128|MPP = 1"}
@@ -61,24 +72,28 @@ def test_pyramids_slides_and_sparse_files(kind, tmp_path):
             ]
             file.write(iter(tiles), shape=pixels.shape, dtype="uint8", tile=(64, 64))
             pixels[:64, 64:128] = 0
-    raster = open_image(path, Bands())
-    assert (type(raster), read_size(str(path))[0]) == (Raster, (128, 192))
-    assert np.abs(raster[10:120, 5:190].astype(int) - pixels[10:120, 5:190]).mean() <= 6 * (kind == "slide")
+    raster = open_windowed(path)
+    assert isinstance(raster, WindowedTiff)
+    assert read_size(path)[0] == (128, 192)
+    window = np.s_[10:120, 5:190]
+    tolerance = 6 if kind == "slide" else 0  # for JPEG
+    assert np.abs(raster.read(window).astype(int) - pixels[window]).mean() <= tolerance
 
 
 def test_pillows_limit_does_not_apply_and_a_file_cut_short_is_named(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", shape=(20000, 20000), dtype=np.uint8)
-    assert open_image(tmp_path / "a.tif", Bands())[19990:20500, :5].shape == (10, 5, 3)
+    assert open_windowed(tmp_path / "a.tif").read(np.s_[19990:20500, :5]).shape == (10, 5, 3)
     for storage in ({"tile": (32, 32), "compression": "zlib"}, {}):
         tifffile.imwrite(tmp_path / "b.tif", DEEP[:, :, 0], **storage)
         (tmp_path / "b.tif").write_bytes((tmp_path / "b.tif").read_bytes()[:-999])
         with pytest.raises(ValueError, match="cut short"):
-            open_image(tmp_path / "b.tif", Bands())[:, :]
+            open_windowed(tmp_path / "b.tif").read()
 
 
 @pytest.mark.parametrize("layout", ["as an array", "as pages", "ImageJ", "OME", "RGB and more"])
 def test_bands_however_they_are_stored(layout, tmp_path):
-    planes, path = DEEP.transpose(2, 0, 1), tmp_path / "a.tif"
+    planes = DEEP.transpose(2, 0, 1)
+    path = tmp_path / "a.tif"
     stored, options = {
         "as an array": (DEEP, {}),
         "as pages": (planes, {}),
@@ -88,20 +103,20 @@ def test_bands_however_they_are_stored(layout, tmp_path):
     }[layout]
     tifffile.imwrite(path, stored, **options)
     assert read_size(str(path))[0] == DEEP.shape[:2]
-    image = open_image(path, Bands(3, [5], (0, 4095)))
-    assert isinstance(image, Raster) == (layout != "as an array")
-    np.testing.assert_allclose(image[20:99, 7:], DEEP[20:99, 7:, [4] * 3] / 4095, atol=1e-6)
+    image = open_windowed(path, Bands(3, [5], (0, 4095)))
+    assert isinstance(image, WindowedTiff) == (layout != "as an array")
+    np.testing.assert_allclose(image.read(np.s_[20:99, 7:]), DEEP[20:99, 7:, [4] * 3] / 4095, atol=1e-6)
     with pytest.raises(ValueError, match="takes band 6, but the image has 5"):
-        read_pixels(path, Bands(3, [6]))
+        read_whole(path, Bands(3, [6]))
 
 
 def test_a_range_applies_to_any_type_but_spares_8_bits(tmp_path):
     bands = Bands(1, None, (-100, 300))
     for dtype in ("int16", "float32"):
         tifffile.imwrite(tmp_path / "a.tif", np.array([[-9999, 0, 200, 999]], dtype))
-        assert read_pixels(tmp_path / "a.tif", bands).ravel().tolist() == [0, 0.25, 0.75, 1]
+        assert read_whole(tmp_path / "a.tif", bands).ravel().tolist() == [0, 0.25, 0.75, 1]
     Image.new("L", (1, 1), 255).save(tmp_path / "a.png")
-    assert read_pixels(tmp_path / "a.png", bands).item() == 1
+    assert read_whole(tmp_path / "a.png", bands).item() == 1
     with pytest.raises(ValueError, match="black below its white"):
         Bands(3, None, (5, 5))
 
@@ -109,33 +124,35 @@ def test_a_range_applies_to_any_type_but_spares_8_bits(tmp_path):
 def test_run_lengths_decode_as_pycocotools_does():
     for height, width, share in RANDOM.random((200, 3)) * [30, 30, 1.2]:
         whole = RANDOM.random((int(height) + 1, int(width) + 1)) < share**3
-        inside, top, left = decode(mask.encode(np.asfortranarray(whole)))
+        inside, top, left = decode_rle(mask.encode(np.asfortranarray(whole)))
         assert inside.sum() == whole.sum()
         assert (whole[top : top + inside.shape[0], left : left + inside.shape[1]] == inside).all()
 
 
 def test_a_mask_in_an_image_of_more_than_32_bits_of_pixels():
-    inside, top, left = decode(encode(CroppedMask(np.eye(3, dtype=bool), 99_000, 98_000), (100_000, 100_000)))
-    assert (inside.tolist(), top, left) == (np.eye(3).tolist(), 99_000, 98_000)
+    inside, top, left = decode_rle(encode_rle(CroppedMask(np.eye(3, dtype=bool), 99_000, 98_000), (100_000, 100_000)))
+    assert inside.tolist() == np.eye(3).tolist()
+    assert top == 99_000
+    assert left == 98_000
 
 
 def test_choosing_bands_keeps_the_files_range_and_its_warnings(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", np.float32([[[0, 0, 0, 0, 51], [0, 0, 0, 0, 255]]]), planarconfig="contig")
     with pytest.warns(UserWarning, match="255 for white"):
-        assert read_pixels(tmp_path / "a.tif", Bands(1, [5])).ravel().tolist() == pytest.approx([0.2, 1])
+        assert read_whole(tmp_path / "a.tif", Bands(1, [5])).ravel().tolist() == pytest.approx([0.2, 1])
     tifffile.imwrite(tmp_path / "b.tif", DEEP, planarconfig="contig", photometric="minisblack")
-    for read in (read_pixels, open_image):
+    for read in (read_whole, open_windowed):
         with pytest.warns(UserWarning, match="give --range 0,4095"):
             read(tmp_path / "b.tif", Bands(1, [5]))
     Image.new("RGB", (4, 4)).save(tmp_path / "c.jpg")
     with pytest.raises(ValueError, match="takes band 4, but the image has 3"):
-        read_pixels(tmp_path / "c.jpg", Bands(4, [1, 2, 3, 4]))
+        read_whole(tmp_path / "c.jpg", Bands(4, [1, 2, 3, 4]))
 
 
 def test_a_dark_file_gets_its_warning_though_its_middle_is_empty(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", np.pad(DEEP[:, :, 0], [(0, 999), (0, 999)]), tile=(64, 64))
     with pytest.warns(UserWarning, match="give --range 0,4095"):
-        open_image(tmp_path / "a.tif", Bands())
+        open_windowed(tmp_path / "a.tif")
 
 
 @pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
@@ -144,6 +161,6 @@ def test_gdals_files_give_the_same_in_windows_and_whole(options, tmp_path):
     layout = {"tiled": True, "blockxsize": 32, "blockysize": 32, "dtype": "uint16"}
     with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 210, 150, 1, **layout, **options) as file:
         file.write(DEEP[:64, :, 0] * (1 if "nbits" in options else 16), 1, window=((0, 64), (0, 210)))
-    raster = open_image(tmp_path / "a.tif", Bands())
-    assert isinstance(raster, Raster)
-    np.testing.assert_allclose(to_floats(raster[:, :]), to_floats(read_pixels(tmp_path / "a.tif")), atol=1e-4)
+    raster = open_windowed(tmp_path / "a.tif")
+    assert isinstance(raster, WindowedTiff)
+    np.testing.assert_allclose(to_floats(raster.read()), to_floats(read_whole(tmp_path / "a.tif")), atol=1e-4)

@@ -7,84 +7,111 @@ import pytest
 from pycocotools import mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from support.datasets import put
+from support.datasets import detections_of, put
 
-from roihead.data.coco import CocoFile
-from roihead.evaluation.metrics import Scores, match, mistakes
-from roihead.structures.annotations import KINDS, Object
-from roihead.structures.masks import CroppedMask, decode, encode
+from roihead.data.labels.coco_file import CocoFile
+from roihead.evaluation.evaluator import Evaluator
+from roihead.evaluation.metrics import count_mistakes
+from roihead.structures.annotation import IOU_TYPES, Annotation
+from roihead.structures.dataset import Sample
+from roihead.structures.masks import CroppedMask, decode_rle, encode_rle
+
+SIDE = 90
+
+
+def coco_shapes(box, points):
+    x, y, width, height = box.tolist()
+    outline = [[x, y, x + width, y, x + width / 2, y + height, x, y + height]]
+    return {"bbox": box.tolist(), "segmentation": outline, "keypoints": points.ravel().tolist()}
 
 
 def random_case(seed):
-    random, truth, found = np.random.default_rng(seed), [], []
-
-    def row(box, points, **more):
-        x, y, width, height = box.tolist()
-        outline = [[x, y, x + width, y, x + width / 2, y + height, x, y + height]]
-        return {"bbox": box.tolist(), "segmentation": outline, "keypoints": points.ravel().tolist()} | more
-
+    """Returns the contents of a COCO file, and results for it."""
+    random = np.random.default_rng(seed)
+    annotations = []
+    results = []
     for image, count in enumerate((70, 0, 9, 1)):
         for _ in range(count):
-            box, ids = random.integers([0, 0, 4, 4], [50, 50, 30, 30]), {"image_id": image}
-            ids["category_id"] = int(random.choice(3, p=[0.8, 0.1, 0.1]))
+            box = random.integers([0, 0, 4, 4], [50, 50, 30, 30])
+            ids = {"image_id": image, "category_id": int(random.choice(3, p=[0.8, 0.1, 0.1]))}
             points = np.c_[box[:2] + random.random((17, 2)) * box[2:], random.random(17) < random.choice([0, 0.7, 1])]
-            more = {"id": len(truth) + 1, "iscrowd": int(random.random() < 0.1), "area": float(box[2] * box[3] * 0.7)}
-            truth.append(row(box, points, **ids, **more, num_keypoints=int(points[:, 2].sum())))
+            details = {
+                "id": len(annotations) + 1,
+                "iscrowd": int(random.random() < 0.1),
+                "area": float(box[2] * box[3] * 0.7),
+                "num_keypoints": int(points[:, 2].sum()),
+            }
+            annotations.append(coco_shapes(box, points) | ids | details)
             for _ in range(random.integers(6)):
-                ids = ids if random.random() < 0.9 else {"image_id": int(random.integers(4)), "category_id": 3}
-                moved = row(box + random.integers(-2, 3, 4), points + random.normal(0, 1, points.shape), **ids)
-                shape = mask.merge(mask.frPyObjects(moved["segmentation"], 90, 90))
-                found.append(moved | {"score": round(random.random(), 2), "segmentation": shape})
-    images = [{"id": i, "file_name": f"{i}.png", "height": 90, "width": 90} for i in range(4)]
+                if random.random() >= 0.9:
+                    ids = {"image_id": int(random.integers(4)), "category_id": 3}
+                moved = coco_shapes(box + random.integers(-2, 3, 4), points + random.normal(0, 1, points.shape))
+                rle = mask.merge(mask.frPyObjects(moved["segmentation"], SIDE, SIDE))
+                results.append(moved | ids | {"score": round(random.random(), 2), "segmentation": rle})
+    images = [{"id": i, "file_name": f"{i}.png", "height": SIDE, "width": SIDE} for i in range(4)]
     categories = [{"id": i, "name": str(i)} for i in range(4)]
-    return {"info": {}, "images": images, "annotations": truth, "categories": categories}, found
+    return {"info": {}, "images": images, "annotations": annotations, "categories": categories}, results
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_every_kind_equals_pycocotools(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr("roihead.evaluation.metrics._MAX_PAIRS", 999)
-    stored, found = random_case(seed)
+    monkeypatch.setattr("roihead.evaluation.matching._MAX_PAIRS", 999)
+    stored, results = random_case(seed)
     put(tmp_path / "a.json", stored)
-    ours = CocoFile(tmp_path / "a.json").average_precision(found, range(4))
-    for kind, name in KINDS.items():
+    coco = CocoFile(tmp_path / "a.json")
+    evaluator = Evaluator(dict(coco.categories), list(IOU_TYPES))
+    for image in coco.images:
+        image_results = [result for result in results if result["image_id"] == image.id]
+        evaluator.add(Sample(image.file_name, image.size, coco.annotations(image)), detections_of(image_results))
+    aps = evaluator.metrics().ap()
+
+    for iou_type in IOU_TYPES:
         truth = COCO(tmp_path / "a.json")
-        evaluation = COCOeval(truth, truth.loadRes(copy.deepcopy(found)), kind)
+        evaluation = COCOeval(truth, truth.loadRes(copy.deepcopy(results)), iou_type)
         evaluation.params.maxDets = [999]
-        evaluation.evaluate(), evaluation.accumulate()
+        evaluation.evaluate()
+        evaluation.accumulate()
         precision = evaluation.eval["precision"][:, :, :, 0]
-        assert 0.01 < ours[name] == pytest.approx(precision[precision >= 0].mean(), abs=1e-9)
+        assert aps[iou_type] > 0.01
+        assert aps[iou_type] == pytest.approx(precision[precision >= 0].mean(), abs=1e-9)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_masks_score_the_same_in_the_far_corner_of_an_image_of_more_than_32_bits_of_pixels(seed):
-    stored, found = random_case(seed)
+    stored, results = random_case(seed)
 
-    def hits(side):
-        def moved(runs):
-            inside, top, left = decode(runs)
-            return encode(CroppedMask(inside, top + side - 90, left + side - 90), (side, side))
+    def outcomes_in_corner(side):
+        size = side, side
+        offset = side - SIDE
+        annotations = []
+        for index, record in enumerate(stored["annotations"]):
+            polygon = np.add(record["segmentation"][0], offset).tolist()
+            annotation = Annotation("a", (0, 0, 1, 1), [polygon], is_crowd=bool(record["iscrowd"]))
+            if index % 2 == 0:
+                annotation = annotation._replace(segmentation=annotation.to_rle(size))
+            annotations.append(annotation)
+        moved = []
+        for result in results:
+            pixels, top, left = decode_rle(result["segmentation"])
+            rle = encode_rle(CroppedMask(pixels, top + offset, left + offset), size)
+            moved.append(result | {"category_id": 1, "segmentation": rle})
+        evaluator = Evaluator({1: "a"}, ["segm"])
+        evaluator.add(Sample("a.png", size, annotations), detections_of(moved))
+        return evaluator.matches[0]["segm", "a"].outcomes
 
-        objects = [
-            Object(
-                "a", (0, 0, 1, 1), [np.add(row["segmentation"][0], side - 90).tolist()], is_crowd=bool(row["iscrowd"])
-            )
-            for row in stored["annotations"]
-        ]
-        objects[::2] = [item._replace(shape=item.run_lengths((side, side))) for item in objects[::2]]
-        rows = [row | {"category_name": "a", "segmentation": moved(row["segmentation"])} for row in found]
-        return match(objects, rows, (side, side), ["segm"])["segm", "a"].hits
-
-    near = hits(90)
-    assert set(near.flat) == {-1, 0, 1}
-    np.testing.assert_array_equal(hits(100_000), near)
+    expected = outcomes_in_corner(SIDE)
+    assert set(expected.flat) == {-1, 0, 1}
+    np.testing.assert_array_equal(outcomes_in_corner(100_000), expected)
 
 
 def test_the_best_f1_and_the_mistakes_worked_by_hand():
     """Of three objects, the detections find one, none, one, and then none twice."""
-    objects = [Object("a", (x, 0, x + 9, 9)) for x in (0, 20, 40)]
-    places = {0.9: 0, 0.8: 70, 0.7: 20, 0.6: 80, 0.5: 0}
-    rows = [{"category_name": "a", "score": score, "bbox": [x, 0, 9, 9]} for score, x in places.items()]
-    matched = match(objects, rows, (9, 99), ["bbox"])
+    annotations = [Annotation("a", (x, 0, x + 9, 9)) for x in (0, 20, 40)]
+    x_by_score = {0.9: 0, 0.8: 70, 0.7: 20, 0.6: 80, 0.5: 0}
+    results = [{"category_id": 1, "score": score, "bbox": [x, 0, 9, 9]} for score, x in x_by_score.items()]
+    evaluator = Evaluator({1: "a"})
+    evaluator.add(Sample("a.png", (9, 99), annotations), detections_of(results))
     expected = {"threshold": 0.7, "f1": 2 / 3, "precision": 2 / 3, "recall": 2 / 3}
-    assert Scores([matched]).best_f1() == pytest.approx(expected)
-    assert (mistakes(matched, 0.7), mistakes(matched, 0.0)) == ((1, 1), (1, 3))
+    assert evaluator.metrics().best_f1()._asdict() == pytest.approx(expected)
+    assert count_mistakes(evaluator.matches[0], 0.7) == (1, 1)
+    assert count_mistakes(evaluator.matches[0], 0.0) == (1, 3)

@@ -4,6 +4,7 @@ import copy
 import sys
 
 import onnx
+import onnxruntime
 import pytest
 import torch
 from support import cases
@@ -16,7 +17,6 @@ from roihead import ops
 from roihead._table import op_table
 from roihead.export import Predictor, export_onnx
 from roihead.export.graph.lean_masks import LeanMaskPredictor, use_lean_masks
-from roihead.inference.runners.onnx import OnnxRunner
 
 BATCHES = [[(40, 60)], [(70, 50), (33, 90), (64, 64)]]
 
@@ -108,14 +108,16 @@ def test_openvino_runs_a_standard_file(tmp_path, monkeypatch):
     export_onnx(tiny_mask_detector(), path, standard=True)
     model = onnx.load(path)
     onnx.checker.check_model(model)
-    assert ({entry.domain for entry in model.opset_import}, len(model.functions)) == ({""}, 0)
+    assert {entry.domain for entry in model.opset_import} == {""}
+    assert len(model.functions) == 0
     compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
 
-    def run_in_openvino(runner, inputs):
-        return dict(zip(runner.outputs, compiled(dict(inputs)).values(), strict=True))
+    def run_in_openvino(session, outputs, inputs):
+        results = compiled(dict(inputs))
+        return [results[name] for name in outputs]
 
     # Predictor prepares the images and reads the results, and OpenVINO runs the file in between.
-    monkeypatch.setattr(OnnxRunner, "run", run_in_openvino)
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", run_in_openvino)
     assert_matches_torch(Predictor(path, provider="cpu"))
 
 

@@ -50,7 +50,8 @@ def test_a_failure_is_short_and_keeps_the_old_engine(tiny_onnx, tmp_path, flags,
     require_builder()
     (tmp_path / "m.engine").write_text("old")
     result = roihead("engine", tiny_onnx, "-o", tmp_path / "m.engine", *flags)
-    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert result.returncode == 1
+    assert len(result.stderr.splitlines()) == 1
     assert message in result.stderr
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
@@ -60,7 +61,8 @@ def test_no_gpu_is_explained(tiny_onnx, tmp_path):
         pytest.skip("needs a machine with no GPU")
     Image.new("RGB", (300, 100)).save(tmp_path / "wide.png")
     result = roihead("detect", assert_builds(tiny_onnx, "python"), tmp_path / "wide.png", "-o", tmp_path / "out")
-    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert result.returncode == 1
+    assert len(result.stderr.splitlines()) == 1
     assert "only on an NVIDIA GPU" in result.stderr
 
 
@@ -85,11 +87,13 @@ def test_the_timing_cache_is_read_again_and_another_file_is_left_alone(tiny_onnx
     cache = tmp_path / "m.engine.timing"
     for _ in range(2):
         result = roihead(*command)
-        assert (result.returncode, result.stderr) == (0, "")
+        assert result.returncode == 0
+        assert result.stderr == ""
         assert cache.stat().st_size > 0
     cache.write_text("my notes")
     result = roihead(*command)
-    assert (result.returncode, cache.read_text()) == (0, "my notes")
+    assert result.returncode == 0
+    assert cache.read_text() == "my notes"
     assert "is no timing cache" in result.stderr
     assert "needs a file of its own" in run(*command, "--timing-cache", tiny_onnx)[2]
 
@@ -105,6 +109,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 progress.tqdm.update = lambda *_: signal.raise_signal(signal.SIGINT)
 sys.exit(cli.main())"""
     result = python(script, "engine", tiny_onnx, "--arch", 89, "-o", tmp_path / "m.engine")
-    assert (result.returncode, list(tmp_path.iterdir())) == (130, [])
+    assert result.returncode == 130
+    assert list(tmp_path.iterdir()) == []
     assert "step/s" in result.stderr
     assert "Traceback" not in result.stderr

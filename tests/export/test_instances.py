@@ -20,7 +20,8 @@ from roihead.structures.metadata import ONNX_KEY, Metadata
 @pytest.fixture(scope="module", params=["eager", "scripted"])
 def exported_head(request, tmp_path_factory):
     torch.manual_seed(0)
-    head, path = full_head(), tmp_path_factory.mktemp("head") / "head.onnx"
+    head = full_head()
+    path = tmp_path_factory.mktemp("head") / "head.onnx"
     export_onnx(torch.jit.script(head) if request.param == "scripted" else head, path)
     return head, path
 
@@ -30,7 +31,8 @@ def exported_head(request, tmp_path_factory):
     "shapes", [{"counts": [30, 0, 1], "size": (64, 200)}, {"counts": [0]}, {"counts": [0], "rows": 0}]
 )
 def test_a_head_with_every_branch(exported_head, shapes, library):
-    (head, path), (features, *rest) = exported_head, head_inputs(**shapes)
+    (head, path) = exported_head
+    (features, *rest) = head_inputs(**shapes)
     loaded = session(path, library)
     outputs = dict(
         zip([value.name for value in loaded.get_outputs()], run_session(loaded, [*features, *rest]), strict=True)
@@ -50,7 +52,8 @@ def test_a_head_with_every_branch_stays_on_the_gpu(exported_head):
 
 @pytest.fixture(scope="module")
 def both_branches(tmp_path_factory):
-    model, other = tiny_mask_detector(), tiny_keypoint_detector()
+    model = tiny_mask_detector()
+    other = tiny_keypoint_detector()
     for name in ("keypoint_roi_pool", "keypoint_head", "keypoint_predictor"):
         setattr(model.roi_heads, name, getattr(other.roi_heads, name))
     path = tmp_path_factory.mktemp("detector") / "m.onnx"
@@ -59,7 +62,8 @@ def both_branches(tmp_path_factory):
 
 
 def test_predictor_gives_torchvisions_masks_and_keypoints(both_branches):
-    (model, path), images = both_branches, random_images((70, 90), (131, 77))
+    (model, path) = both_branches
+    images = random_images((70, 90), (131, 77))
     with torch.no_grad():
         assert_same_detections(Predictor(path)(images), model(images))
 
@@ -84,13 +88,16 @@ def test_a_detector_stays_on_the_gpu_unless_it_gathers_int32_by_gather_nd(both_b
 
 
 def test_the_forms_of_masks_agree(both_branches):
-    path, images = both_branches[1], random_images((70, 90))
-    found = {form: Predictor(path, masks=form)(images)[0] for form in ("float", "bool", "rle", "unpasted")}
-    probabilities = found["float"]["masks"]
-    assert 0 < found["bool"]["masks"].mean() < 1
-    np.testing.assert_array_equal(found["bool"]["masks"], probabilities >= 0.5, strict=True)
-    np.testing.assert_array_equal(rle.decode(found["rle"]["masks"]).transpose(2, 0, 1), found["bool"]["masks"][:, 0])
-    small, boxes = (torch.from_numpy(found["unpasted"][name]) for name in ("masks", "boxes"))
+    path = both_branches[1]
+    images = random_images((70, 90))
+    by_form = {form: Predictor(path, masks=form)(images)[0] for form in ("float", "bool", "rle", "unpasted")}
+    probabilities = by_form["float"]["masks"]
+    assert 0 < by_form["bool"]["masks"].mean() < 1
+    np.testing.assert_array_equal(by_form["bool"]["masks"], probabilities >= 0.5, strict=True)
+    np.testing.assert_array_equal(
+        rle.decode(by_form["rle"]["masks"]).transpose(2, 0, 1), by_form["bool"]["masks"][:, 0]
+    )
+    small, boxes = (torch.from_numpy(by_form["unpasted"][name]) for name in ("masks", "boxes"))
     np.testing.assert_array_equal(ops.paste_masks(small[:, 0], boxes, (70, 90)), probabilities[:, 0])
     with pytest.raises(ValueError, match="masks must be one of float, bool, rle, polygons, labels, unpasted"):
         Predictor(path, masks="png")
@@ -104,7 +111,8 @@ class Paster(nn.Module):
 
 @pytest.fixture(scope="module", params=["default", "scripted"])
 def paster(request, tmp_path_factory):
-    path, names = tmp_path_factory.mktemp("paste") / "m.onnx", ["masks", "boxes", "images"]
+    path = tmp_path_factory.mktemp("paste") / "m.onnx"
+    names = ["masks", "boxes", "images"]
     axes = [{0: "proposals"}, {0: "proposals"}, {2: "height", 3: "width"}]
     inputs = torch.rand(3, 5, 5), torch.rand(3, 4), torch.rand(1, 3, 20, 30)
     if request.param == "default":

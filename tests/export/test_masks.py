@@ -19,7 +19,8 @@ def instances(seed):
     boxes = np.hstack([corners, corners + np.exp(random.uniform(-2, 4.5, (40, 2)))]).astype(np.float32)
     boxes[:5] = [[-9, -9, 99, 99], [5, -9, 20, 99], [7, 7, 7, 7], [30, 30, 20, 20], [0, np.nan, np.inf, 9]]
     masks = random.random((40, 7, 7), np.float32)
-    masks[:2], masks[5] = 1, 0
+    masks[:2] = 1
+    masks[5] = 0
     order = random.permutation(40)
     return masks[order], boxes[order]
 
@@ -51,7 +52,8 @@ def test_the_higher_score_wins_a_label(finish):
 
 @pytest.mark.parametrize("form", ["rle", "polygons"])
 def test_a_mask_costs_what_its_box_costs(form):
-    mask, box = np.ones((1, 28, 28), np.float32), np.array([[100, 100, 140, 140]], np.float32)
+    mask = np.ones((1, 28, 28), np.float32)
+    box = np.array([[100, 100, 140, 140]], np.float32)
     finish_masks(mask, box, SIZE, False, form)  # which imports
     tracemalloc.start()
     assert finish_masks(mask, box, (60000, 60000), False, form)[0]

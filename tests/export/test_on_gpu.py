@@ -28,7 +28,8 @@ each_runtime = pytest.mark.parametrize("runtime", ["onnxruntime", "tensorrt"])
 def toy(tmp_path_factory):
     from support.onnx_models import write_detector_of_our_ops
 
-    write_detector_of_our_ops(path := tmp_path_factory.mktemp("toy") / "m.onnx")
+    path = tmp_path_factory.mktemp("toy") / "m.onnx"
+    write_detector_of_our_ops(path)
     return path
 
 
@@ -50,8 +51,8 @@ def frames_of(*sizes, seed=0):
     ]
 
 
-def assert_same(found, expected):
-    for ours, theirs in zip(found, expected, strict=True):
+def assert_same(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
         assert list(ours) == list(theirs)
         assert len(theirs["boxes"])
         for name, value in theirs.items():
@@ -64,7 +65,9 @@ def assert_same(found, expected):
 def on_the_gpu(gpu, array):
     """As another library's array, whose values are still on their way."""
     with gpu.current():
-        pinned, memory, done = gpu.pinned(array.nbytes), gpu.memory(array.nbytes), gpu.event()
+        pinned = gpu.pinned(array.nbytes)
+        memory = gpu.memory(array.nbytes)
+        done = gpu.event()
         host_view(int(pinned), array.dtype.name, array.shape, pinned)[...] = array
         gpu.copy(int(memory), int(pinned), array.nbytes, gpu.stream)
         gpu.call("cuEventRecord", done, gpu.stream)
@@ -75,7 +78,8 @@ def on_the_gpu(gpu, array):
 def fetched(gpu, array):
     """As another library would take it."""
     with gpu.current():
-        taken, result = DeviceArray.from_dlpack(array, int(gpu.stream)), np.empty(array.shape, array.dtype)
+        taken = DeviceArray.from_dlpack(array, int(gpu.stream))
+        result = np.empty(array.shape, array.dtype)
         gpu.copy(result.ctypes.data, taken.address, result.nbytes, gpu.stream)
     return result
 
@@ -84,7 +88,8 @@ def fetched(gpu, array):
 @under_null_cuda
 def test_a_replay_gives_each_frame_its_own_results_and_earlier_ones_stay(runtime, toy):
     with files_for(runtime, toy) as (path, reference):
-        predictor, frames = Predictor(path, masks="rle"), frames_of(*[(30, 40)] * 5)
+        predictor = Predictor(path, masks="rle")
+        frames = frames_of(*[(30, 40)] * 5)
     results = [predictor([frame])[0] for frame in frames[:2]]
     for frame in frames[2:]:
         with counting() as calls:
@@ -92,11 +97,13 @@ def test_a_replay_gives_each_frame_its_own_results_and_earlier_ones_stay(runtime
         assert calls == ONE_GRAPH, calls
     expected = Predictor(reference, masks="rle", provider="cpu")
     assert_same(results, [expected([frame])[0] for frame in frames])
-    assert len({found["scores"].tobytes() for found in results}) == len(frames)
+    assert len({detections["scores"].tobytes() for detections in results}) == len(frames)
 
     def detect_some(seed):
-        own = frames_of((30, 40), (30, 40), (40, 30), (30, 40), seed=seed)
-        assert_same([predictor([frame])[0] for frame in own], [expected([frame])[0] for frame in own])
+        thread_frames = frames_of((30, 40), (30, 40), (40, 30), (30, 40), seed=seed)
+        assert_same(
+            [predictor([frame])[0] for frame in thread_frames], [expected([frame])[0] for frame in thread_frames]
+        )
 
     replays = count("replays")
     with ThreadPoolExecutor(3) as threads:
@@ -104,20 +111,22 @@ def test_a_replay_gives_each_frame_its_own_results_and_earlier_ones_stay(runtime
     assert count("replays") > replays
 
 
-@pytest.mark.parametrize(("runtime", "most"), [("onnxruntime", 1), ("tensorrt", 8), ("tensorrt_rtx", 0)])
+@pytest.mark.parametrize(("runtime", "max_graphs"), [("onnxruntime", 1), ("tensorrt", 8), ("tensorrt_rtx", 0)])
 @under_null_cuda
-def test_graphs_and_memory_are_bounded(runtime, most, toy):
+def test_graphs_and_memory_are_bounded(runtime, max_graphs, toy):
     with files_for(runtime, toy) as (path, reference):
-        predictor, expected = Predictor(path, masks="unpasted"), Predictor(reference, masks="unpasted", provider="cpu")
+        predictor = Predictor(path, masks="unpasted")
+        expected = Predictor(reference, masks="unpasted", provider="cpu")
     batches = [frames_of(*[size] * rows) for rows in (4, 3, 2, 1) for size in ((10, 15), (15, 10), (9, 9))]
     batches, held = batches[-3:] * 2 if runtime == "onnxruntime" else batches, []
     for _ in range(2):
         for batch in batches:
             predictor(batch)
             assert_same(predictor(batch), expected(batch))
-            assert count("graphs held") <= int(most)
+            assert count("graphs held") <= int(max_graphs)
         held.append(count("bytes held"))
-    assert (count("graphs held"), held[1]) == (int(most), held[0]), (count("graphs held"), held)
+    assert count("graphs held") == int(max_graphs), (count("graphs held"), held)
+    assert held[1] == held[0], (count("graphs held"), held)
     del predictor
     gc.collect()
     assert count("graphs held") == 0
@@ -126,7 +135,8 @@ def test_graphs_and_memory_are_bounded(runtime, most, toy):
 
 @under_null_cuda
 def test_every_kind_of_host_array_and_form_of_mask(toy):
-    [frame], alpha = frames_of((30, 44)), np.zeros((30, 44, 1), np.uint8)
+    [frame] = frames_of((30, 44))
+    alpha = np.zeros((30, 44, 1), np.uint8)
     floats = frame.transpose(2, 0, 1) / 255
     kinds = [frame[::-1, ::-1], frame[3:20, 5:20], np.dstack([frame, alpha])[..., :3], frame * np.uint16(257)]
     kinds += [floats, floats.astype(np.float16), frame]
@@ -136,33 +146,37 @@ def test_every_kind_of_host_array_and_form_of_mask(toy):
     predictor = Predictor(toy)
     for _ in range(4):
         with counting() as calls:
-            found = predictor([frame])
+            results = predictor([frame])
     assert calls == ONE_GRAPH | {"uploads": 2, "downloads": 2, "pageable copies": 1, "syncs": 2}, calls
-    assert_same(found, Predictor(toy, provider="cpu")([frame]))
+    assert_same(results, Predictor(toy, provider="cpu")([frame]))
 
 
 @each_runtime
 @under_null_cuda
 def test_arrays_come_and_stay_on_the_gpu_that_was_asked_for(runtime, toy):
-    gpu, frames, cuda = Gpu(1), frames_of(*[(30, 40)] * 4), ctypes.CDLL("libcuda.so.1")
+    gpu = Gpu(1)
+    frames = frames_of(*[(30, 40)] * 4)
+    cuda = ctypes.CDLL("libcuda.so.1")
     cuda.cudaSetDevice(0)
     with files_for(runtime, toy) as (path, reference):
-        predictor, results = Predictor(path, device="cuda:1", on_device=True), []
+        predictor = Predictor(path, device="cuda:1", on_device=True)
+        results = []
         with pytest.raises(ValueError, match="there is no GPU 2"):
             Predictor(path, device=2)
     for frame in [on_the_gpu(gpu, frame) for frame in frames]:
         with counting() as calls:
             results += predictor([frame])
     assert calls == ONE_GRAPH, calls  # the upload is that of the boxes in the frame's pixels
-    cuda.cudaGetDevice(ctypes.byref(current := ctypes.c_int(7)))
+    current = ctypes.c_int(7)
+    cuda.cudaGetDevice(ctypes.byref(current))
     assert current.value == 0
     with pytest.raises(ValueError, match="image 0 is on GPU 0, but this Predictor runs on GPU 1"):
         predictor([on_the_gpu(Gpu(0), frames[0])])
     del predictor
     gc.collect()
-    assert {array.__dlpack_device__() for found in results for array in found.values()} == {(2, 1)}
+    assert {array.__dlpack_device__() for detections in results for array in detections.values()} == {(2, 1)}
     expected = Predictor(reference, device="cpu")
-    results = [{name: fetched(gpu, array) for name, array in found.items()} for found in results]
+    results = [{name: fetched(gpu, array) for name, array in detections.items()} for detections in results]
     assert_same(results, [expected([frame])[0] for frame in frames])
     with pytest.raises(ValueError, match="image 0 is on GPU 1, but this Predictor takes images in the host's memory"):
         expected([on_the_gpu(gpu, frames[0])])
@@ -172,8 +186,10 @@ def test_arrays_come_and_stay_on_the_gpu_that_was_asked_for(runtime, toy):
 @under_null_cuda
 def test_a_stream_from_one_reused_buffer(runtime, toy):
     with files_for(runtime, toy) as (path, reference):
-        predictor, expected = Predictor(path, masks="rle"), Predictor(reference, masks="rle", provider="cpu")
-    frames, buffer = frames_of(*[(30, 40)] * 9), np.empty((30, 40, 3), np.uint8)
+        predictor = Predictor(path, masks="rle")
+        expected = Predictor(reference, masks="rle", provider="cpu")
+    frames = frames_of(*[(30, 40)] * 9)
+    buffer = np.empty((30, 40, 3), np.uint8)
 
     def camera():
         for frame in frames:
@@ -198,13 +214,17 @@ def test_a_file_that_needs_the_host_runs_without_a_graph(toy):
     """As those of the first release do. This one copies `count` to the CPU and back."""
     import onnx
 
-    model, make = onnx.load(toy), onnx.helper.make_node
+    model = onnx.load(toy)
+    make = onnx.helper.make_node
     [maker] = (node for node in model.graph.node if "count" in node.output)
     maker.output[list(maker.output).index("count")] = "early"
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([[0], [1]]), "rows"))
     model.graph.node.append(make("GatherND", ["early", "rows"], ["count"]))
-    onnx.save(model, path := Path(toy).with_name("host.onnx"))
-    predictor, expected = Predictor(path, masks="rle"), Predictor(toy, masks="rle", provider="cpu")
+    path = Path(toy).with_name("host.onnx")
+    onnx.save(model, path)
+    predictor = Predictor(path, masks="rle")
+    expected = Predictor(toy, masks="rle", provider="cpu")
     for frame in frames_of(*[(30, 40)] * 4):
         assert_same(predictor([frame]), expected([frame]))
-    assert (count("replays"), count("graphs held")) == (0, 0)
+    assert count("replays") == 0
+    assert count("graphs held") == 0

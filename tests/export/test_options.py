@@ -7,7 +7,7 @@ from support.commands import assert_builds, each_kind_of_plugin
 from support.compare import assert_same_detections, share_matched
 from support.models import full_head, head_inputs, tiny_detector, tiny_keypoint_detector, tiny_mask_detector
 from support.null_cuda import assert_stays_on_the_gpu
-from support.onnx_models import run_session, session
+from support.onnx_models import predictor_for, run_session, session
 
 from roihead import _native, convert
 from roihead.export import Predictor, export_onnx
@@ -50,11 +50,11 @@ def test_frames_of_any_size_get_answers_in_their_own_pixels(frames_onnx):
 
 def test_thresholds_at_run_time(frames_onnx, tiny_onnx):
     pictures = random_frames((70, 90))
-    found = Predictor(frames_onnx, score_thresh=0.6, nms_thresh=0.1)(pictures)
+    detections = Predictor(frames_onnx, score_thresh=0.6, nms_thresh=0.1)(pictures)
     assert_same_detections(
-        found, run_source(tiny_keypoint_detector(box_score_thresh=0.6, box_nms_thresh=0.1), pictures)
+        detections, run_source(tiny_keypoint_detector(box_score_thresh=0.6, box_nms_thresh=0.1), pictures)
     )
-    assert 0 < len(found[0]["boxes"]) < len(Predictor(frames_onnx)(pictures)[0]["boxes"])
+    assert 0 < len(detections[0]["boxes"]) < len(Predictor(frames_onnx)(pictures)[0]["boxes"])
     with pytest.raises(ValueError, match="--threshold-inputs"):
         Predictor(tiny_onnx, score_thresh=0.6)
 
@@ -66,13 +66,14 @@ def test_half_keeps_fp32_at_the_ends_and_in_the_boxes(half_onnx, library):
     types = {tensor.name: tensor.data_type for tensor in model.graph.initializer}
     layers = [node for node in model.graph.node if node.op_type in ("Conv", "ConvTranspose", "Gemm")]
     assert {types[node.input[1]] for node in layers} == {onnx.TensorProto.FLOAT16}
-    for node in (node for node in model.graph.node if node.op_type == "pyramid_roi_align"):
+    poolers = [node for node in model.graph.node if node.op_type == "pyramid_roi_align"]
+    for node in poolers:
         assert [name.endswith(".half") for name in node.input] == [False, False, True, True]
 
-    predictor, pictures = Predictor(half_onnx), random_frames((96, 128))
-    predictor._runner._session = session(half_onnx, library)
-    [found], [expected] = predictor(pictures), run_source(tiny_mask_detector(), pictures)
-    assert share_matched(found["boxes"], expected["boxes"], 0.5) > 0.8
+    pictures = random_frames((96, 128))
+    [detections] = predictor_for(half_onnx, library)(pictures)
+    [expected] = run_source(tiny_mask_detector(), pictures)
+    assert share_matched(detections["boxes"], expected["boxes"], 0.5) > 0.8
 
 
 def test_half_refuses_a_weight_that_would_overflow(tmp_path):
@@ -98,12 +99,12 @@ def test_a_fixed_size_and_batch_take_any_images_and_need_no_bodies(tmp_path, mon
     shapes = [value["shape"] for side in metadata.signature.values() for value in side.values()]
     assert shapes == [[2, 3, 96, 128], [2, 2], [2, 25, 4], [2, 25], [2, 25], [2]]
     pictures = random_frames((48, 64), (48, 64), (200, 100))
-    found = Predictor(tmp_path / "m.onnx")(pictures)
-    assert_same_detections(found[:2], run_source(tiny_detector(), pictures[:2]))
+    detections = Predictor(tmp_path / "m.onnx")(pictures)
+    assert_same_detections(detections[:2], run_source(tiny_detector(), pictures[:2]))
     fitted = convert(tiny_detector())
     fitted.transform.canvas = 96, 128
     assert fitted.transform([torch.zeros(3, 200, 100)])[1] == [(96, 48)]
-    assert_same_detections(found, run_source(fitted, pictures))
+    assert_same_detections(detections, run_source(fitted, pictures))
     assert_builds(tmp_path / "m.onnx", "python")
     assert_stays_on_the_gpu(tmp_path / "m.onnx")
 
@@ -115,7 +116,8 @@ def test_a_fixed_size_and_batch_take_any_images_and_need_no_bodies(tmp_path, mon
 
 def test_frames_of_a_fixed_size(tmp_path):
     export_onnx(tiny_detector(), tmp_path / "m.onnx", input="frames", size=(90, 160), batch=1)
-    pictures, predictor = random_frames((90, 160), (90, 160)), Predictor(tmp_path / "m.onnx")
+    pictures = random_frames((90, 160), (90, 160))
+    predictor = Predictor(tmp_path / "m.onnx")
     assert_same_detections(predictor(pictures), run_source(tiny_detector(), pictures))
     with pytest.raises(ValueError, match=r"the frame is 50x60, but the model takes 90x160. Export"):
         predictor(random_frames((50, 60)))
@@ -124,7 +126,8 @@ def test_frames_of_a_fixed_size(tmp_path):
 
 @pytest.mark.parametrize("script", [False, True])
 def test_class_scores_and_roi_features_follow_their_detections(tmp_path, script):
-    head, (features, *rest) = full_head(cascade=False, detections_per_img=60), head_inputs(counts=(30, 4))
+    head = full_head(cascade=False, detections_per_img=60)
+    (features, *rest) = head_inputs(counts=(30, 4))
     outputs = ["roi_features", "class_scores"]
     export_onnx(torch.jit.script(head) if script else head, tmp_path / "m.onnx", outputs=outputs, threshold_inputs=True)
     thresholds = torch.tensor([0.2]), torch.tensor([0.5])

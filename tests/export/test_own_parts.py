@@ -14,10 +14,12 @@ from support.commands import assert_builds, run
 from support.models import built_detector, full_head, head_inputs
 from support.onnx_models import run_session, session
 
-from roihead.data.coco import result_rows
+from roihead.data.writers.coco import coco_results
 from roihead.export import Predictor, export_onnx
 from roihead.head import FocalClassifier, MaskScoring, SeesawClassifier, Suppression
 from roihead.ops import PyramidRoIAlign
+from roihead.structures.dataset import Category
+from roihead.structures.detections import Detections
 
 IMAGE = torch.randint(256, (90, 131, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
@@ -68,12 +70,12 @@ def test_detect_writes_a_branchs_outputs(exported, tmp_path):
 def test_an_output_never_replaces_a_results_own_key_or_spoils_its_json():
     detections = {
         "boxes": np.zeros((1, 4)),
-        "labels": [1],
-        "scores": [0.5],
+        "labels": np.array([1]),
+        "scores": np.array([0.5]),
         "score": np.array([[np.nan, 2]]),
         "n": np.array([3]),
     }
-    [row] = result_rows(detections, 7, {1: {"id": 1, "name": "a"}})
+    [row] = coco_results(Detections(detections), 7, {1: Category(1, "a")})
     assert json.dumps([row["score"], row["branch_score"], row["n"]]) == "[0.5, [null, 2.0], 3]"
 
 

@@ -18,12 +18,13 @@ def test_equals_torchvision_at_any_batch_and_size(tiny_onnx, sizes):
     pictures = random_images(*sizes)
     with torch.no_grad():
         expected = tiny_detector()(pictures)
-    assert all(len(found["boxes"]) > 5 for found in expected)
+    assert all(len(detections["boxes"]) > 5 for detections in expected)
     assert_same_detections(Predictor(tiny_onnx)(pictures), expected)
 
 
 def test_bytes_equal_floats_and_names_survive(tiny_onnx):
-    predictor, picture = Predictor(tiny_onnx), np.random.default_rng(0).integers(256, size=(70, 90, 3), dtype=np.uint8)
+    predictor = Predictor(tiny_onnx)
+    picture = np.random.default_rng(0).integers(256, size=(70, 90, 3), dtype=np.uint8)
     assert_same_detections(predictor([picture]), predictor([picture.transpose(2, 0, 1) / 255]))
     assert predictor([]) == []
     assert predictor.class_names[3] == "caf\N{LATIN SMALL LETTER E WITH ACUTE}"
@@ -33,14 +34,16 @@ def test_16_bits_and_either_order_of_channels(tiny_onnx):
     picture = np.random.default_rng(0).integers(65536, size=(70, 90, 3), dtype=np.uint16)
     with torch.no_grad():
         expected = tiny_detector()([torch.from_numpy(picture / 65535).permute(2, 0, 1).float()])
-    for given in (picture, picture.astype(">u2"), torch.from_numpy(picture)):
-        assert_same_detections(Predictor(tiny_onnx)([given]), expected)
+    for image in (picture, picture.astype(">u2"), torch.from_numpy(picture)):
+        assert_same_detections(Predictor(tiny_onnx)([image]), expected)
     assert_same_detections(Predictor(tiny_onnx, bgr=True)([picture[:, :, ::-1].copy()]), expected)
 
 
 def test_a_stream_keeps_its_order_reads_little_ahead_and_fails_last(tiny_onnx):
-    sizes, read = [(40, 60)] * 7 + [(60, 40), (50, 50)] + [(40, 60)] * 4, []
-    predictor, pictures = Predictor(tiny_onnx), [picture.numpy() for picture in random_images(*sizes)]
+    sizes = [(40, 60)] * 7 + [(60, 40), (50, 50)] + [(40, 60)] * 4
+    read = []
+    predictor = Predictor(tiny_onnx)
+    pictures = [picture.numpy() for picture in random_images(*sizes)]
 
     def camera():
         buffers = {size: np.empty((3, *size), np.float32) for size in sizes}
@@ -75,7 +78,7 @@ def test_bad_options_are_named(tiny_onnx, options, message):
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("images", "message"),
     [
         ([np.zeros((3, 9, 9)), np.zeros((9, 9, 3))], r"image 1 is float64 \[9, 9, 3\]"),
         ([np.zeros((9, 9, 2), np.uint8)], r"uint8 \[H, W, 3\]"),
@@ -83,9 +86,9 @@ def test_bad_options_are_named(tiny_onnx, options, message):
         (np.zeros((3, 9, 9)), "Put a single image in a list"),
     ],
 )
-def test_bad_images_are_named(tiny_onnx, given, message):
+def test_bad_images_are_named(tiny_onnx, images, message):
     with pytest.raises(ValueError, match=message):
-        Predictor(tiny_onnx)(given)
+        Predictor(tiny_onnx)(images)
 
 
 def test_without_the_library_it_runs_the_bodies_and_says_so(tiny_onnx, monkeypatch):
@@ -120,7 +123,7 @@ def test_a_provider_that_was_asked_for_is_never_replaced(tiny_onnx, monkeypatch,
     )
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None, raising=False)
     monkeypatch.setattr(
-        onnxruntime, "InferenceSession", lambda *given, providers: real(*given, providers=providers[-1:])
+        onnxruntime, "InferenceSession", lambda *arguments, providers: real(*arguments, providers=providers[-1:])
     )
     with pytest.raises(RuntimeError, match="CUDA provider did not start"):
         Predictor(tiny_onnx, provider="cuda")

@@ -6,51 +6,61 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from support.commands import assert_succeeded, python, run
+from support.commands import peak_memory, run
 from support.mosaics import deep_copy, mosaic
 
 import roihead
+from roihead.data.images import ArrayImage
 from roihead.export import Predictor
-from roihead.inference.tiles import Grid, detect_in_tiles, finished
-from roihead.structures.masks import decode
+from roihead.inference.tiles import Grid, detect_in_tiles
+from roihead.structures.detections import Detections
+from roihead.structures.masks import decode_rle
+from roihead.structures.metadata import Metadata, Resize
 
-KINDS = {"boxes": "boxes", "masks": "masks", "keypoints": "points"}
+METADATA = Metadata("detector", 3, 1, Resize(96, 96, None), paste="aligned")
+MASK_SIDE = 28
 
 
-def exact(tiles):
+def detect_exactly(tile):
     """Each value of the first band is an object. Its keypoint is its left end, and is surer at a lower last band."""
-    results = []
-    for tile in tiles:
-        rows = []
-        for value in np.setdiff1d(tile[:, :, 0], [0]):
-            ys, xs = (tile[:, :, 0] == value).nonzero()
-            box = [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]
-            y, x = ((box[i] + (np.arange(28) + 0.5) / 28 * (box[i + 2] - box[i])).astype(int) for i in (1, 0))
-            rows.append((box, 0.9, 1, [tile[y][:, x, 0] == value], [[box[0], 0, 1]], [-tile[0, box[0], -1]]))
-        shapes = {
-            "boxes": [4],
-            "scores": [],
-            "labels": [],
-            "masks": [1, 28, 28],
-            "keypoints": [1, 3],
-            "keypoints_scores": [1],
-        }
-        results.append(
-            {
-                name: np.float32([row[i] for row in rows]).reshape(-1, *shape)
-                for i, (name, shape) in enumerate(shapes.items())
-            }
-        )
-    return results
+    objects = tile[:, :, 0]
+    values = np.setdiff1d(objects, [0])
+    count = len(values)
+    columns = {
+        "boxes": np.zeros((count, 4), np.float32),
+        "scores": np.full(count, 0.9, np.float32),
+        "labels": np.ones(count, int),
+        "masks": np.zeros((count, 1, MASK_SIDE, MASK_SIDE), np.float32),
+        "keypoints": np.zeros((count, 1, 3), np.float32),
+        "keypoints_scores": np.zeros((count, 1), np.float32),
+    }
+    bin_centres = (np.arange(MASK_SIDE) + 0.5) / MASK_SIDE
+    for row, value in enumerate(values):
+        ys, xs = (objects == value).nonzero()
+        x1, y1, x2, y2 = xs.min(), ys.min(), xs.max() + 1, ys.max() + 1
+        mask_ys = (y1 + bin_centres * (y2 - y1)).astype(int)
+        mask_xs = (x1 + bin_centres * (x2 - x1)).astype(int)
+        columns["boxes"][row] = x1, y1, x2, y2
+        columns["masks"][row] = objects[np.ix_(mask_ys, mask_xs)] == value
+        columns["keypoints"][row] = x1, 0, 1
+        columns["keypoints_scores"][row] = -tile[0, x1, -1]
+    return Detections(columns, mask_form="unpasted")
+
+
+def detect_each_exactly(tiles):
+    return [detect_exactly(tile) for tile in tiles]
 
 
 def discs(seed, size, radii, count):
     """They may touch, but do not overlap."""
-    random, image, (ys, xs) = np.random.default_rng(seed), np.zeros(size, np.int32), np.indices(size)
+    random = np.random.default_rng(seed)
+    image = np.zeros(size, np.int32)
+    ys, xs = np.indices(size)
     for _ in range(count):
         radius = random.integers(*radii)
         y, x = random.integers(radius, np.subtract(size, radius))
-        if not image[inside := (ys - y) ** 2 + (xs - x) ** 2 < radius**2].any():
+        inside = (ys - y) ** 2 + (xs - x) ** 2 < radius**2
+        if not image[inside].any():
             image[inside] = image.max() + 1
     return np.dstack([image, xs])
 
@@ -60,12 +70,13 @@ def discs(seed, size, radii, count):
 def test_each_object_comes_once_and_whole(radii, overlap, seed):
     image = discs(seed, (250, 333), radii, 300)
     grid = Grid(image.shape, 96, overlap)
-    found = finished(detect_in_tiles(image, grid, exact, KINDS, 3), grid.size, KINDS, True, "rle")
-    [expected] = exact([image])
-    assert sorted(found["boxes"].tolist()) == sorted(expected["boxes"].tolist())
-    np.testing.assert_array_equal(found["keypoints"][:, 0, 0], found["boxes"][:, 0])
-    for box, shape in zip(found["boxes"].astype(int), found["masks"], strict=True):
-        part, inside = decode(shape).overlap(0, 0, painted := np.zeros(grid.size, bool))
+    detections = detect_in_tiles(ArrayImage(image), grid, detect_each_exactly, METADATA, "rle", batch_size=3)
+    expected = detect_exactly(image)
+    assert sorted(detections["boxes"].tolist()) == sorted(expected["boxes"].tolist())
+    np.testing.assert_array_equal(detections["keypoints"][:, 0, 0], detections["boxes"][:, 0])
+    for box, shape in zip(detections["boxes"].astype(int), detections["masks"], strict=True):
+        painted = np.zeros(grid.size, bool)
+        part, inside = decode_rle(shape).overlap(painted)
         part[...] = inside
         true = image[:, :, 0] == image[(box[1] + box[3]) // 2, (box[0] + box[2]) // 2, 0]
         assert (painted & true).sum() / (painted | true).sum() > 0.9
@@ -82,26 +93,33 @@ def test_each_object_comes_once_and_whole(radii, overlap, seed):
 def test_a_doubtful_part_does_not_spoil_an_object_that_is_seen_whole(first, scores, expected):
     """The tiles are from 0 to 64 and from 32 to 96."""
     boxes = first, [0, 10, 34, 30]
-    found = [
-        {"boxes": np.float32([box]), "scores": np.float32([score]), "labels": np.ones(1)}
+    detections = [
+        Detections({"boxes": np.float32([box]), "scores": np.float32([score]), "labels": np.ones(1, int)})
         for box, score in zip(boxes, scores, strict=True)
     ]
-    merged = detect_in_tiles(np.indices((96, 64)).T, Grid((64, 96), 64, 32), lambda _: found, {"boxes": "boxes"}, 2)
+    image = ArrayImage(np.indices((96, 64)).T)
+    merged = detect_in_tiles(image, Grid((64, 96), 64, 32), lambda _: detections, METADATA, "rle", batch_size=2)
     assert merged["boxes"].tolist() == [expected]
 
 
 def test_tiles_without_data_are_skipped_and_a_small_image_keeps_its_scale():
-    image, seen = np.zeros((40, 300, 1), np.int32), []
+    image = np.zeros((40, 300, 1), np.int32)
+    seen = []
+
+    def detect(tiles):
+        seen.extend(tiles)
+        return detect_each_exactly(tiles)
+
     for count in (0, 1):
         image[5:9, 5:9] = count
-        found = detect_in_tiles(image, Grid(image.shape, 64, 0), lambda x: seen.extend(x) or exact(x), KINDS, 9)
-        assert found["boxes"].tolist() == [[5, 5, 9, 9]] * count
+        detections = detect_in_tiles(ArrayImage(image), Grid(image.shape, 64, 0), detect, METADATA, "rle", batch_size=9)
+        assert detections["boxes"].tolist() == [[5, 5, 9, 9]] * count
     assert [tile.shape for tile in seen] == [(64, 64, 1)] * 2  # the first tells the outputs' shapes
 
 
 @pytest.mark.filterwarnings("ignore:.*fills the limit")
 def test_predictor_tiles_arrays_and_files_alike(tiny_onnx, tmp_path, monkeypatch):
-    monkeypatch.setattr("roihead.data.rasters._WHOLE", 99)
+    monkeypatch.setattr("roihead.data.images.windowed_tiff._MIN_PIXELS", 99)
     pixels = np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8).repeat(6, 0).repeat(6, 1)
     tifffile.imwrite(tmp_path / "a.tif", pixels, tile=(32, 32))
     tifffile.imwrite(
@@ -110,10 +128,8 @@ def test_predictor_tiles_arrays_and_files_alike(tiny_onnx, tmp_path, monkeypatch
         planarconfig="contig",
         photometric="minisblack",
     )
-    predictor, deep = (
-        Predictor(tiny_onnx, tile=64),
-        Predictor(tiny_onnx, tile=64, bands=[3, 4, 5], value_range=np.array([-20, 1000])),
-    )
+    predictor = Predictor(tiny_onnx, tile=64)
+    deep = Predictor(tiny_onnx, tile=64, bands=[3, 4, 5], value_range=np.array([-20, 1000]))
     first, *others = predictor([pixels, tmp_path / "a.tif", np.float32(pixels.transpose(2, 0, 1) / 255)])
     assert first["boxes"][:, 2].max() > 150
     for other in (
@@ -144,57 +160,80 @@ def test_no_limit_bites_silently(tiny_onnx, tmp_path):
     status, _, errors = run(
         "export", "support.models:tiny_detector", "--detections", 2000, "--torchscript", "-o", tmp_path / "m.pt"
     )
-    assert (status, "to 2000" in errors) == (0, True)
+    assert status == 0
+    assert "to 2000" in errors
     assert torch.jit.load(tmp_path / "m.pt").rpn.max_proposals[1] == 2000
 
 
 @pytest.fixture(scope="module")
 def nuclei(shared, tmp_path_factory):
-    path, name = tmp_path_factory.mktemp("nuclei") / "m.onnx", "nuclei_mask_rcnn"
+    path = tmp_path_factory.mktemp("nuclei") / "m.onnx"
+    name = "nuclei_mask_rcnn"
     source = f"{shared}/models/small_rcnn.py:{name}", "--weights", shared / "models" / f"{name}.pth"
     assert run("export", *source, "-o", path)[0] == 0
     return path, shared / "data" / "nuclei"
 
 
-@pytest.mark.full_size
-@pytest.mark.parametrize(("tile", "overlap"), [(256, 0.2), (256, 8), (231, 8)])
-def test_a_mosaic_scores_as_its_images_do(nuclei, tile, overlap, tmp_path, request):
-    """Spread evenly, the tiles share 64 to 73 pixels, 37 to 43, and 8 to 14, which is less than most nuclei."""
+def count_confident(results):
+    return sum(int((detections.scores > 0.5).sum()) for detections in results)
+
+
+@pytest.fixture(scope="module")
+def scored_mosaic(nuclei, tmp_path_factory):
+    """A mosaic's file, and the AP50 and the count of objects that its images get one by one."""
     model, data = nuclei
-    images, listed = mosaic(data, tmp_path / "a.tif", 7, 6)
-    alone, tiled = (
-        roihead.evaluate(model, listed),
-        roihead.evaluate(model, tmp_path / "a.json", tile=tile, overlap=overlap),
-    )
-    found = Predictor(model, masks="rle")(images), Predictor(model, tile=tile, overlap=overlap)([tmp_path / "a.tif"])
-    counts = [sum(int((own["scores"] > 0.5).sum()) for own in side) for side in found]
-    print(f"overlap {overlap}: AP50 {alone['ap50']} alone and {tiled['ap50']} tiled, counts {counts}")
-    assert tiled["ap50"] == pytest.approx(alone["ap50"], abs=0.02)
-    if (tile, overlap) == (256, 8):
-        request.applymarker(pytest.mark.xfail(reason="2.1% low: the model misses slivers where two images meet"))
-    assert counts[1] == pytest.approx(counts[0], rel=0.02)
+    path = tmp_path_factory.mktemp("mosaic") / "a.tif"
+    images, coco_path = mosaic(data, path, 7, 6)
+    return path, roihead.evaluate(model, coco_path)["ap50"], count_confident(Predictor(model, masks="rle")(images))
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize(
+    ("tile", "overlap", "max_count_error"),
+    [
+        (256, 0.2, 0.02),
+        (256, 8, 0.022),  # docs/performance.md has 2.1% low: the model misses slivers where two images meet
+        (231, 8, 0.02),
+    ],
+)
+def test_a_mosaic_scores_as_its_images_do(nuclei, scored_mosaic, tile, overlap, max_count_error):
+    """Spread evenly, the tiles share 64 to 73 pixels, 37 to 43, and 8 to 14, which is less than most nuclei."""
+    model, _ = nuclei
+    path, expected_ap50, expected_count = scored_mosaic
+    ap50 = roihead.evaluate(model, path.with_suffix(".json"), tile=tile, overlap=overlap)["ap50"]
+    count = count_confident(Predictor(model, tile=tile, overlap=overlap)([path]))
+    print(f"overlap {overlap}: AP50 {expected_ap50} alone and {ap50} tiled, counts {expected_count} and {count}")
+    assert ap50 == pytest.approx(expected_ap50, abs=0.02)
+    assert count == pytest.approx(expected_count, rel=max_count_error)
 
 
 @pytest.mark.full_size
 def test_a_12_bit_copy_scores_the_same_given_its_range(nuclei, tmp_path):
     model, data = nuclei
     deep_copy(data, tmp_path, lambda grey: np.rint(grey * (4095 / 255)).astype(np.uint16))
-    scores = [
-        json.loads(run("eval", model, *given, "--json")[1]) for given in ([data], [tmp_path, "--range", "0,4095"])
-    ]
-    print(scores)
-    assert scores[1] == pytest.approx(scores[0], abs=0.005)
+    expected = json.loads(run("eval", model, data, "--json")[1])
+    aps = json.loads(run("eval", model, tmp_path, "--range", "0,4095", "--json")[1])
+    assert aps == pytest.approx(expected, abs=0.005)
 
 
 @pytest.mark.full_size
-def test_20000_squared_takes_under_2_gb(nuclei, tmp_path):
-    mosaic(nuclei[1], tmp_path / "a.tif", 79, 79, labelled=False)
-    script = """
-from roihead import cli
-assert cli.main() == 0
-print(next(line for line in open("/proc/self/status") if "VmHWM" in line))
-"""
-    flags = "--tile", 256, "--save", "geojson", "labels", "csv", "-o", tmp_path / "out"
-    assert_succeeded(result := python(script, "detect", nuclei[0], tmp_path / "a.tif", *flags))
-    print(result.stdout)
-    assert int(result.stdout.split()[-2]) * 1024 < 2e9
+def test_20000_squared_takes_under_2_gb(tmp_path):
+    """To save time, the model is tiny and only every eighth row of blocks has anything in it."""
+    flags = "--detections", 100, "--score-thresh", 0
+    assert run("export", "support.models:tiny_mask_detector", *flags, "-o", tmp_path / "m.onnx")[0] == 0
+    noise = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8).repeat(8, 0).repeat(8, 1)
+    blocks_each_way = 79
+
+    def blocks():
+        for row in range(blocks_each_way):
+            block = noise if row % 8 == 0 else np.zeros_like(noise)
+            yield from [block] * blocks_each_way
+
+    side = 256 * blocks_each_way
+    layout = {"shape": (side, side, 3), "dtype": "uint8", "tile": (256, 256), "compression": "zstd"}
+    tifffile.imwrite(tmp_path / "a.tif", blocks(), **layout)
+    flags = "--tile", 256, "--draw-thresh", 0, "--save", "geojson", "labels", "csv", "-o", tmp_path / "out"
+    output, peak = peak_memory("detect", tmp_path / "m.onnx", tmp_path / "a.tif", *flags)
+    print(output, peak)
+    assert int(output.split()[1]) > 50_000  # detections
+    assert peak < 2e9

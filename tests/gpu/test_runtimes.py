@@ -29,12 +29,15 @@ def detector(tmp_path_factory):
     """A Mask R-CNN's file, and one of batches of images with what torchvision finds in them."""
     from roihead.export import export_onnx
 
-    model, folder, recorded = tiny_mask_detector(), tmp_path_factory.mktemp("detector"), []
+    model = tiny_mask_detector()
+    folder = tmp_path_factory.mktemp("detector")
+    recorded = []
     export_onnx(model, folder / "m.onnx")
     for sizes in ([(96, 96)], [(50, 300), (427, 640), (131, 77)], *[[(40, 60)] * 4] * 3):
+        images = random_images(*sizes)
         with torch.no_grad():
-            found = model(images := random_images(*sizes))
-        recorded.append(tree_map(torch.Tensor.numpy, (images, found)))
+            results = model(images)
+        recorded.append(tree_map(torch.Tensor.numpy, (images, results)))
     (folder / "recorded").write_bytes(pickle.dumps(recorded))
     return folder / "m.onnx", folder / "recorded"
 
@@ -49,11 +52,11 @@ def test_each_case_in_the_cuda_provider(runtime, device, pytestconfig):
     providers = ["CUDAExecutionProvider" if device.type == "cuda" else "CPUExecutionProvider"]
     for op in deployable_ops():
         for case in op_inputs.CASES[op.name][1]:
-            given = cases.as_deployed(op.name, cases.arguments(op.name, case))
-            tensors, values = cases.split(op.name, given)
+            arguments = cases.as_deployed(op.name, cases.arguments(op.name, case))
+            tensors, values = cases.split(op.name, arguments)
             loaded = session(one_node_model(op.name, tensors, values), True, providers)
             assert loaded.get_providers()[0] == providers[0]
-            cases.assert_agree(run_session(loaded, tensors), cases.run(op.name, given, device))
+            cases.assert_agree(run_session(loaded, tensors), cases.run(op.name, arguments, device))
 
 
 @pytest.mark.parametrize("runtime", ["onnxruntime"])
@@ -74,10 +77,10 @@ def test_torch_tensors_come_and_go_by_dlpack(runtime, device, pytestconfig, requ
     predictor = Predictor(path, device=str(device), on_device=True)
 
     def detect(images):
-        found = predictor([torch.from_numpy(image).to(device) for image in images])
-        found = [{name: torch.from_dlpack(value) for name, value in each.items()} for each in found]
-        assert {value.device for each in found for value in each.values()} == {device}
-        return tree_map(lambda value: value.cpu().numpy(), found)
+        results = predictor([torch.from_numpy(image).to(device) for image in images])
+        results = [{name: torch.from_dlpack(value) for name, value in detections.items()} for detections in results]
+        assert {value.device for detections in results for value in detections.values()} == {device}
+        return tree_map(lambda value: value.cpu().numpy(), results)
 
     deployed.assert_finds_what_was_recorded(detect, recorded)
 
@@ -89,8 +92,11 @@ def test_a_detector_as_an_engine(runtime, plugins, device, pytestconfig, request
     if device.type != "cuda" and runtime == "tensorrt":
         pytest.skip("TensorRT builds only with a GPU")
     require_builder(plugins, runtime)
-    (onnx_path, recorded), engine = request.getfixturevalue("detector"), tmp_path / "m.engine"
-    flags = ["--runtime", runtime, "--plugins", plugins, *["--arch", 89] * (device.type != "cuda")]
+    (onnx_path, recorded) = request.getfixturevalue("detector")
+    engine = tmp_path / "m.engine"
+    flags = ["--runtime", runtime, "--plugins", plugins]
+    if device.type != "cuda":
+        flags += ["--arch", 89]
     assert_succeeded(roihead("engine", onnx_path, "-o", engine, *flags))
     if device.type == "cuda":  # in a process of its own, since one can hold only one kind of plugin
         script = "from support import deployed; deployed.check_engine(*sys.argv[1:])"

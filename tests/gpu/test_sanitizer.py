@@ -40,4 +40,5 @@ def working_sanitizer(device):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_finds_nothing(tool, device):
     result = under_sanitizer(tool, EVERY_CASE, device)
-    assert (result.returncode, "ran every case" in result.stdout) == (0, True), result.stdout + result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "ran every case" in result.stdout, result.stdout + result.stderr

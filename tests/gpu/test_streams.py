@@ -25,16 +25,17 @@ def capture(call):
     return graph, outputs
 
 
-def other_values(given):
+def other_values(inputs):
     """Floats are halved. Counts and indices stay, so that the shapes do on a CPU too."""
-    return cases.map_tensors(lambda tensor: tensor / 2 if tensor.is_floating_point() else tensor.clone(), given)
+    return cases.map_tensors(lambda tensor: tensor / 2 if tensor.is_floating_point() else tensor.clone(), inputs)
 
 
 @each_op()
 def test_work_goes_to_the_current_stream(op, device):
-    given = arguments(op)
-    expected, ready = run(op, given, device), schema_arguments(op, given, device)
-    late = schema_arguments(op, other_values(given), device)
+    inputs = arguments(op)
+    expected = run(op, inputs, device)
+    ready = schema_arguments(op, inputs, device)
+    late = schema_arguments(op, other_values(inputs), device)
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -48,10 +49,10 @@ def test_work_goes_to_the_current_stream(op, device):
 
 @each_op()
 def test_a_graph_replays_on_new_values(op, device):
-    given = arguments(op)
-    static = schema_arguments(op, other_values(given), device)
+    inputs = arguments(op)
+    static = schema_arguments(op, other_values(inputs), device)
     graph, outputs = capture(lambda: as_list(getattr(torch.ops.roihead, op)(*static)))
-    for values in (given, other_values(given)):
+    for values in (inputs, other_values(inputs)):
         for target, source in zip(tensors(static), tensors(schema_arguments(op, values, device)), strict=True):
             target.copy_(source)
         graph.replay()
@@ -62,7 +63,8 @@ def test_a_graph_replays_on_new_values(op, device):
 @pytest.mark.parametrize("script", [False, True])
 @torch.no_grad()
 def test_the_head_infers_without_a_sync(script, device):
-    head, inputs = full_head().to(device), head_inputs(device=device)
+    head = full_head().to(device)
+    inputs = head_inputs(device=device)
     head = torch.jit.script(head) if script else head
     graph, outputs = capture(lambda: head(*inputs))
     inputs[0][0].neg_()
@@ -85,7 +87,8 @@ def test_a_whole_detector_is_one_graph(device):
     import roihead
 
     detector = roihead.convert(tiny_detector()).to(device)
-    images, sizes = torch.rand(2, 3, 96, 128, device=device), torch.tensor([[96, 128], [80, 99]], device=device)
+    images = torch.rand(2, 3, 96, 128, device=device)
+    sizes = torch.tensor([[96, 128], [80, 99]], device=device)
     graph, outputs = capture(lambda: detector.detect(images, sizes))
     images.uniform_()
     graph.replay()
@@ -95,7 +98,7 @@ def test_a_whole_detector_is_one_graph(device):
 @pytest.mark.not_emulated
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_backward_repeats_bit_for_bit(dtype, device):
-    given = pool_backward(boxes=2000, channels=64, dtype=dtype)
-    first = run("pyramid_roi_align_backward", given, device)
+    inputs = pool_backward(boxes=2000, channels=64, dtype=dtype)
+    first = run("pyramid_roi_align_backward", inputs, device)
     for _ in range(5):
-        assert_identical(run("pyramid_roi_align_backward", given, device), first)
+        assert_identical(run("pyramid_roi_align_backward", inputs, device), first)

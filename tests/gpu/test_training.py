@@ -10,10 +10,11 @@ import roihead
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_scripted_detector_trains_as_torchvisions_does_on_a_cpu(autocast, device):
     pytest.importorskip("torchvision", reason="needs torchvision")
-    stock = take_every_box(tiny_mask_detector()).train()
-    images, targets = random_images((128, 160), (128, 160)), random_targets()
-    expected = stock(images, targets)
-    scripted = torch.jit.script(roihead.convert(stock).to(device))
+    original = take_every_box(tiny_mask_detector()).train()
+    images = random_images((128, 160), (128, 160))
+    targets = random_targets()
+    expected = original(images, targets)
+    scripted = torch.jit.script(roihead.convert(original).to(device))
     for _ in range(4):  # TorchScript fuses a graph after its first calls
         with torch.autocast(device.type, torch.float16, enabled=autocast):
             losses, _ = scripted([image.to(device) for image in images], to_device(targets, device))

@@ -10,6 +10,7 @@ from support.op_inputs.tensors import random_boxes, randomly_rotated
 from roihead import RoIHead, ops, rotated
 from roihead.head import IoULoss, RotatedIoULoss, Suppression
 from roihead.head.box.oriented import MidpointCoder, OrientedCoder, by_long_side, enclosing_boxes, scale_rotated_boxes
+from roihead.structures import KINDS
 
 ODD = [[30, 20, 40, 1e-3, 33], [30, 20, 10, 10, 45], [30, 20, 10, 10, 0], [9, 9, 4, 8, 90], [5, 6, 7, 8, 36e5 + 30]]
 
@@ -76,12 +77,10 @@ def test_torch_and_numpy_agree_with_moving_the_corners():
     np.testing.assert_allclose(by_long_side(boxes), rotated.by_long_side(boxes), atol=1e-4)
     assert_same_corners(rotated.to_corners(scale_rotated_boxes(boxes, 2.5, 2.5)), corners * 2.5)
     np.testing.assert_allclose(
-        scale_rotated_boxes(boxes, 2, 3), rotated.scaled(boxes.numpy(), 2, 3), rtol=1e-5, atol=1e-4
+        scale_rotated_boxes(boxes, 2, 3), KINDS["oriented"].scale(boxes.numpy(), 2, 3), rtol=1e-5, atol=1e-4
     )
     np.testing.assert_allclose(scale_rotated_boxes(torch.tensor([1.0, 1, 4, 6, 90]), 2, 3), [2, 3, 12, 12, 90])
-    np.testing.assert_allclose(
-        rotated.overlaps(boxes, boxes), ops.box_iou_rotated(boxes, boxes, True, False), atol=1e-5
-    )
+    np.testing.assert_allclose(rotated.box_iou(boxes, boxes), ops.box_iou_rotated(boxes, boxes, True, False), atol=1e-5)
 
 
 @pytest.mark.parametrize("as_detectron2", [False, True])

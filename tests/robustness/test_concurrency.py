@@ -16,7 +16,9 @@ DETECTOR = RELEASE / "format_1" / "detector"
 
 def predictor():
     loaded = Predictor(DETECTOR.with_suffix(".onnx"))
-    return lambda images: [{key: torch.tensor(value) for key, value in found.items()} for found in loaded(images)]
+    return lambda images: [
+        {key: torch.tensor(value) for key, value in detections.items()} for detections in loaded(images)
+    ]
 
 
 def scripted():
@@ -35,7 +37,7 @@ def test_eight_threads_get_the_serial_results(load):
             results = list(pool.map(shared, batches))
     finally:
         sys.setswitchinterval(interval)
-    assert all(len(found["boxes"]) for batch in expected for found in batch)
+    assert all(len(detections["boxes"]) for batch in expected for detections in batch)
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 

@@ -16,11 +16,13 @@ from support.stored import RELEASE
 
 import roihead
 from roihead import ops
-from roihead.data.images import read_image
+from roihead.data.images import open_image
 from roihead.export import Predictor, build_engine, export_onnx
 from roihead.structures.metadata import Metadata
 
-MAP, BOXES, ONE = torch.ones(1, 1, 4, 4), torch.zeros(1, 4), torch.zeros(1, dtype=torch.int32)
+MAP = torch.ones(1, 1, 4, 4)
+BOXES = torch.zeros(1, 4)
+ONE = torch.zeros(1, dtype=torch.int32)
 DETECTOR = RELEASE / "format_1" / "detector.onnx"
 
 
@@ -28,10 +30,10 @@ def vast(*shape):
     return torch.zeros(()).expand(shape)
 
 
-def detect(rows=1, classes=2, most=1):
+def detect(rows=1, classes=2, max_detections=1):
     thresholds = [torch.ones(1)] * 2
     ops.select_detections(
-        vast(1, rows, 4), ONE, ONE.expand(1, 2), vast(1, rows, classes), vast(1, rows, 4), *thresholds, most
+        vast(1, rows, 4), ONE, ONE.expand(1, 2), vast(1, rows, classes), vast(1, rows, 4), *thresholds, max_detections
     )
 
 
@@ -48,11 +50,11 @@ def export_vast_weights(path):
 
 def read_vast_image(path):
     Image.new("1", (13400, 13400)).save(path, "png")
-    read_image(path)
+    open_image(path)
 
 
 # In the page's order: the limit as it is written there, and a call that passes it.
-PAST = {
+PAST_LIMITS = {
     "pooled levels": ("8", lambda _: ops.pyramid_roi_align([MAP] * 9, BOXES, ONE, [1, 1], [1.0] * 9, [])),
     "proposed levels": ("8", lambda _: propose(levels=9)),
     "cell anchors": ("120", lambda _: propose(anchors=121)),
@@ -75,7 +77,7 @@ PAST = {
     "stride": ("65,536", lambda _: ops.deform_conv2d(MAP, vast(1, 2, 1, 1), vast(1, 1, 1, 1), stride=65537)),
     "a heatmap": ("1,024", lambda _: ops.decode_keypoints(vast(1, 1, 1, 1025), BOXES)),
     "a mask": ("1,048,576", lambda _: ops.paste_masks(vast(1, 1, 2**20 + 1), BOXES, (1, 1))),
-    "detections": ("1,048,576", lambda _: detect(most=2**20 + 1)),
+    "detections": ("1,048,576", lambda _: detect(max_detections=2**20 + 1)),
     "exported detections": ("1,048,576", lambda path: export_onnx(small_head(detections_per_img=2**20 + 1), path)),
     "classes": ("1,048,576", lambda _: Metadata("head", 1, 1, num_classes=2**20 + 1)),
     "a frame": ("16,777,216", lambda _: ops.resize_frames(vast(1, 1, 2**24 + 1, 1))),
@@ -102,7 +104,7 @@ def try_each_under_caps(folder):
     held = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     resource.setrlimit(resource.RLIMIT_DATA, (held + 2**30, resource.RLIM_INFINITY))
     refusals = {}
-    for name, (_, call) in PAST.items():
+    for name, (_, call) in PAST_LIMITS.items():
         seconds = 60 if name == "exported detections" else 10  # that one shows only once torch has exported
         used = int(sum(resource.getrusage(resource.RUSAGE_SELF)[:2]))
         resource.setrlimit(resource.RLIMIT_CPU, (used + seconds, resource.RLIM_INFINITY))
@@ -120,16 +122,16 @@ def refusals(tmp_path_factory):
     return json.loads(result.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("name", PAST)
+@pytest.mark.parametrize("name", PAST_LIMITS)
 def test_a_refusal_names_the_limit(name, refusals):
     if name == "a profile":
         require_builder()
-    assert re.search(rf"limit.* {PAST[name][0].replace(',', ',?')}\b", refusals[name])
+    assert re.search(rf"limit.* {PAST_LIMITS[name][0].replace(',', ',?')}\b", refusals[name])
 
 
 def test_the_page_states_these_limits():
     page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
-    in_order = (limit for limit, _ in PAST.values())
+    in_order = (limit for limit, _ in PAST_LIMITS.values())
     assert [limit for limit, _ in groupby(re.findall(r"\| ([\d,]+) \|", page))] == [
         limit for limit, _ in groupby(in_order)
     ]

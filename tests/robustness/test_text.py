@@ -21,7 +21,8 @@ def folder(tmp_path):
     model = onnx.load(RELEASE / "format_1" / "detector.onnx")
     metadata = json.loads(model.metadata_props[0].value) | {"class_names": NAMES}
     onnx.helper.set_model_props(model, {"roihead": json.dumps(metadata)})
-    (folder := tmp_path / HOSTILE).mkdir()
+    folder = tmp_path / HOSTILE
+    folder.mkdir()
     onnx.save(model, folder / f"{HOSTILE}.onnx")
     Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype=np.uint8)).save(
         folder / f"{HOSTILE}.png"
@@ -49,7 +50,8 @@ def test_detect(folder):
 def test_verify(folder):
     source = "--model", "support.models:tiny_mask_detector", "--weights", RELEASE / "format_1" / "checkpoint.pth"
     status, output, errors = run("verify", folder / f"{HOSTILE}.onnx", folder, *source)
-    assert (status, output.splitlines().count("Passed")) == (0, 1)
+    assert status == 0
+    assert output.splitlines().count("Passed") == 1
     assert_plain(output, errors)
     report = json.loads(run("verify", folder / f"{HOSTILE}.onnx", folder, *source, "--json")[1])
     assert report["worst"]["box"]["name"] in NAMES

@@ -23,9 +23,23 @@ def roihead(*arguments, without=()):
     return python("from roihead.cli import main; sys.exit(main())", *arguments, without=without)
 
 
+def peak_memory(*arguments):
+    """Runs a command, which must succeed, in a process of its own. Returns its output and its peak memory in bytes."""
+    script = """
+from roihead import cli
+assert cli.main() == 0
+print(next(line for line in open("/proc/self/status") if "VmHWM" in line), file=sys.stderr)
+"""
+    result = python(script, *arguments)
+    assert_succeeded(result)
+    kibibytes = int(result.stderr.split()[-2])
+    return result.stdout, kibibytes * 1024
+
+
 def run(*arguments):
     """Runs the command in this process. Returns its status, output and errors."""
-    output, errors = io.StringIO(), io.StringIO()
+    output = io.StringIO()
+    errors = io.StringIO()
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
         status = cli.main([str(argument) for argument in arguments])
     return status, output.getvalue(), errors.getvalue()

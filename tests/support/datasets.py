@@ -7,6 +7,8 @@ import numpy as np
 import yaml
 from PIL import Image
 
+from roihead.structures.detections import Detections
+
 NAMES = ["ell", "square"]
 HEIGHT, WIDTH = 64, 128  # powers of two, so that YOLO's shares are exact
 
@@ -33,7 +35,8 @@ def _shapes(number):
         x, y, w, h = map(int, random.integers([0, 0, 10, 10], [20, 20, 20, 20]) + np.array([64 * side, 0, 0, 0]))
         ell = [[x, y], [x + w, y], [x + w, y + h], [x + 2 * w, y + h], [x + 2 * w, y + 2 * h], [x, y + 2 * h]]
         square = [[x, y], [x + 2 * w, y], [x + 2 * w, y + 2 * h], [x, y + 2 * h]]
-        yield Shape(label := (number + side) % 2, square if label else ell)
+        label = (number + side) % 2
+        yield Shape(label, square if label else ell)
 
 
 SPLITS = {
@@ -74,27 +77,30 @@ def coco_of(images, kind, first=1):
             row |= {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1)}
             row |= {"segmentation": [np.ravel(shape.outline).tolist()] if kind == "masks" else []}
             rows.append(row | ({"keypoints": shape.keypoints, "num_keypoints": 2} if kind == "keypoints" else {}))
-    listed = [{"id": i, "file_name": f"{name}.png", "height": HEIGHT, "width": WIDTH} for i, name in enumerate(images)]
-    return {"info": {}, "images": listed, "annotations": rows, "categories": categories}
+    image_records = [
+        {"id": i, "file_name": f"{name}.png", "height": HEIGHT, "width": WIDTH} for i, name in enumerate(images)
+    ]
+    return {"info": {}, "images": image_records, "annotations": rows, "categories": categories}
 
 
 def _coco(labels, images, placeholder=False):
     def write(root, kind):
-        for split, own in SPLITS.items():
+        for split, split_images in SPLITS.items():
             words = {"split": split, "long": split.replace("val", "valid")}
-            stored = coco_of(own, kind)
-            stored["categories"][:0] = [{"id": 0, "name": "shapes", "supercategory": "none"}] * placeholder
+            stored = coco_of(split_images, kind)
+            if placeholder:
+                stored["categories"].insert(0, {"id": 0, "name": "shapes", "supercategory": "none"})
             put(root / labels.format(**words), stored)
-            for name, shapes in own.items():
+            for name, shapes in split_images.items():
                 put(root / images.format(**words) / f"{name}.png", shapes)
 
     return write
 
 
 def _voc(root, kind):
-    for split, own in SPLITS.items():
-        put(root / "ImageSets" / "Main" / f"{split}.txt", "\n".join(own))
-        for name, shapes in own.items():
+    for split, split_images in SPLITS.items():
+        put(root / "ImageSets" / "Main" / f"{split}.txt", "\n".join(split_images))
+        for name, shapes in split_images.items():
             text = f"<annotation><filename>{name}.png</filename><size><width>128</width><height>64</height></size>"
             for shape in shapes:
                 box = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>".format(*shape.box)
@@ -107,37 +113,45 @@ def _voc(root, kind):
 
 def _yolo(place, entry, config=True, **more):
     def write(root, kind):
-        for split, own in SPLITS.items():
-            for name, shapes in own.items():
+        for split, split_images in SPLITS.items():
+            for name, shapes in split_images.items():
                 lines = []
                 for shape in shapes:
                     x1, y1, x2, y2 = shape.box
                     points = shape.outline if kind == "masks" else [[(x1 + x2) / 2, (y1 + y2) / 2], [x2 - x1, y2 - y1]]
                     values = [*np.divide(points, [WIDTH, HEIGHT]).ravel()]
-                    values += [*np.divide(shape.keypoints, [WIDTH, HEIGHT, 1] * 2)] * (kind == "keypoints")
+                    if kind == "keypoints":
+                        values.extend(np.divide(shape.keypoints, [WIDTH, HEIGHT, 1] * 2))
                     lines.append(" ".join(map(str, [shape.label, *values])))
                 put(root / place.format(role="images", split=split) / f"{name}.png", shapes)
                 if lines:
                     put(root / place.format(role="labels", split=split) / f"{name}.txt", "\n".join(lines) + "\n")
-            put(root / f"{split}.txt", "".join(f"./{place.format(role='images', split=split)}/{x}.png\n" for x in own))
+            put(
+                root / f"{split}.txt",
+                "".join(f"./{place.format(role='images', split=split)}/{x}.png\n" for x in split_images),
+            )
         settings = {split: entry.format(split=split) for split in SPLITS} | {"names": dict(enumerate(NAMES))} | more
         settings |= {"kpt_shape": [2, 3], "flip_idx": [1, 0]} if kind == "keypoints" else {}
-        put(*((root / "data.yaml", yaml.dump(settings)) if config else (root / "classes.txt", "\n".join(NAMES))))
+        if config:
+            put(root / "data.yaml", yaml.dump(settings))
+        else:
+            put(root / "classes.txt", "\n".join(NAMES))
 
     return write
 
 
 def _labelme(root, kind):
-    for split, own in SPLITS.items():
-        for name, shapes in own.items():
+    for split, split_images in SPLITS.items():
+        for name, shapes in split_images.items():
             drawn = []
             for group, shape in enumerate(shapes):
                 corners = [shape.box[2:], shape.box[:2]]  # dragged from the bottom right
                 form = ("polygon", shape.outline) if kind == "masks" else ("rectangle", corners)
                 drawn.append({"label": NAMES[shape.label], "shape_type": form[0], "points": form[1], "group_id": group})
-                for start, label in ((0, "left_top"), (3, "right_top")) if kind == "keypoints" else ():
-                    point = [shape.keypoints[start : start + 2]]
-                    drawn.append({"label": label, "shape_type": "point", "points": point, "group_id": group})
+                if kind == "keypoints":
+                    for start, label in ((0, "left_top"), (3, "right_top")):
+                        point = [shape.keypoints[start : start + 2]]
+                        drawn.append({"label": label, "shape_type": "point", "points": point, "group_id": group})
             sizes = {"imageHeight": HEIGHT, "imageWidth": WIDTH}
             put(root / split / f"{name}.json", {"shapes": drawn, "imagePath": f"..\\old\\{name}.png"} | sizes)
             put(root / split / f"{name}.png", shapes)
@@ -145,8 +159,8 @@ def _labelme(root, kind):
 
 def _label_images(images, masks):
     def write(root, kind):
-        for split, own in SPLITS.items():
-            for name, shapes in own.items():
+        for split, split_images in SPLITS.items():
+            for name, shapes in split_images.items():
                 put(root / split / images.format(name), shapes)
                 put(root / split / masks.format(name), painted(shapes, [300, 40000][: len(shapes)]))
 
@@ -174,3 +188,19 @@ LAYOUTS = {
 def written(root, layout="plain COCO", kind="masks"):
     LAYOUTS[layout][0](root, kind)
     return root
+
+
+def detections_of(results, class_names=None):
+    """Turns COCO results into Detections, whose labels are the category ids."""
+    boxes = np.array([result["bbox"] for result in results], float).reshape(-1, 4)
+    boxes[:, 2:] += boxes[:, :2]
+    columns = {
+        "boxes": boxes,
+        "labels": np.array([result["category_id"] for result in results], int),
+        "scores": np.array([result["score"] for result in results], float),
+    }
+    if all("segmentation" in result for result in results):
+        columns["masks"] = [result["segmentation"] for result in results]
+    if all("keypoints" in result for result in results):
+        columns["keypoints"] = np.array([np.reshape(result["keypoints"], (-1, 3)) for result in results])
+    return Detections(columns, class_names=class_names, mask_form="rle")

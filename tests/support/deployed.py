@@ -7,19 +7,22 @@ import numpy as np
 
 from roihead.evaluation.comparison import TOLERANCES, pair_up
 from roihead.export import Predictor, load_tensorrt
+from roihead.structures.detections import Detections
 from roihead.structures.mask_forms import run_lengths
 
 
 def assert_finds_what_was_recorded(detect, recorded):
     """`recorded` is a pickle of batches of images, each with its detections."""
 
-    def encoded(found):
-        return found | {"masks": [run_lengths(mask[0] >= 0.5) for mask in found["masks"]]}
+    def with_rle_masks(columns):
+        masks = [run_lengths(mask[0] >= 0.5) for mask in columns["masks"]]
+        return Detections({**columns, "masks": masks}, mask_form="rle")
 
     tolerances = TOLERANCES["reduced"]
     for images, expected in pickle.loads(Path(recorded).read_bytes()):
-        sides = zip(map(encoded, expected), map(encoded, detect(images)), strict=True)
-        pairs = [pair for source, export in sides for pair in pair_up(source, export)]
+        pairs = []
+        for source, export in zip(expected, detect(images), strict=True):
+            pairs += pair_up(with_rle_masks(source), with_rle_masks(export))
         assert {kind for pair in pairs for kind in pair.differences} == {"box", "score", "mask"}
         assert np.mean([pair.agrees(tolerances) for pair in pairs]) >= tolerances["share"], pairs
 

@@ -71,7 +71,8 @@ def fuzz():
     import atheris
 
     def one_input(data):
-        choices, stored = atheris.FuzzedDataProvider(data), INTACT
+        choices = atheris.FuzzedDataProvider(data)
+        stored = INTACT
         makers = [
             lambda: choices.PickValueInList([*ODD, ABSENT]),
             lambda: choices.ConsumeInt(choices.ConsumeIntInRange(1, 9)),

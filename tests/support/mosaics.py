@@ -10,29 +10,34 @@ from pycocotools import mask
 SIDE = 256
 
 
-def mosaic(data, path, rows, columns, labelled=True):
+def mosaic(data, path, rows, columns):
     """Of the validation images, repeated as needed. Returns those of its first round, and a COCO file of just them."""
     stored = json.loads((data / "val.json").read_text())
-    listed = stored["images"][: rows * columns]
-    images = [np.asarray(Image.open(data / "images" / row["file_name"]).convert("RGB")) for row in listed]
-    size, tiles = (rows * SIDE, columns * SIDE), (images[i % len(images)] for i in range(rows * columns))
+    records = stored["images"][: rows * columns]
+    images = [np.asarray(Image.open(data / "images" / row["file_name"]).convert("RGB")) for row in records]
+    size = (rows * SIDE, columns * SIDE)
+    tiles = (images[i % len(images)] for i in range(rows * columns))
     tifffile.imwrite(path, tiles, shape=(*size, 3), dtype="uint8", tile=(SIDE, SIDE), compression="zlib")
-    if not labelled:
-        return images, None
-    own, moved = [row for row in stored["annotations"] if row["image_id"] in {x["id"] for x in listed}], []
+    image_ids = {record["id"] for record in records}
+    annotations = [row for row in stored["annotations"] if row["image_id"] in image_ids]
+    moved = []
     for place in range(rows * columns):
         top, left = (SIDE * number for number in divmod(place, columns))
-        for row in (row for row in own if row["image_id"] == listed[place % len(listed)]["id"]):
+        for row in annotations:
+            if row["image_id"] != records[place % len(records)]["id"]:
+                continue
             xs, ys = mask.decode(row["segmentation"]).T.nonzero()
             lit = (xs + left) * size[0] + ys + top
             edges = np.setxor1d(lit, lit + 1)
             counts = np.diff(edges, prepend=0, append=size[0] * size[1]).tolist()
-            box, shape = np.add(row["bbox"], [left, top, 0, 0]).tolist(), {"size": size, "counts": counts}
+            box = np.add(row["bbox"], [left, top, 0, 0]).tolist()
+            shape = {"size": size, "counts": counts}
             moved.append(row | {"id": len(moved) + 1, "image_id": 1, "bbox": box, "segmentation": shape})
     image = {"id": 1, "file_name": path.name, "height": size[0], "width": size[1]}
     path.with_suffix(".json").write_text(json.dumps(stored | {"images": [image], "annotations": moved}))
-    apart = [row | {"file_name": str(data / "images" / row["file_name"])} for row in listed]
-    (alone := path.with_name("alone.json")).write_text(json.dumps(stored | {"images": apart, "annotations": own}))
+    apart = [row | {"file_name": str(data / "images" / row["file_name"])} for row in records]
+    alone = path.with_name("alone.json")
+    alone.write_text(json.dumps(stored | {"images": apart, "annotations": annotations}))
     return images, alone
 
 
@@ -53,7 +58,8 @@ def stretched_copy(data, folder, factor=2):
     random = np.random.default_rng(0)
     folder.mkdir()
     for split in ("train", "val"):
-        stored, kept = json.loads((data / f"{split}.json").read_text()), []
+        stored = json.loads((data / f"{split}.json").read_text())
+        annotations = []
         for row in stored["images"]:
             angle = random.uniform(0, np.pi)
             along = np.array([np.cos(angle), np.sin(angle)])
@@ -61,11 +67,13 @@ def stretched_copy(data, folder, factor=2):
             warp = (SIDE, SIDE), Image.AFFINE, np.c_[back, (np.eye(2) - back).sum(1) * SIDE / 2].ravel(), Image.BILINEAR
             image = Image.open(data / "images" / row["file_name"]).convert("RGB")
             image.transform(*warp).save(folder / row["file_name"])
-            for item in (item for item in stored["annotations"] if item["image_id"] == row["id"]):
+            for item in stored["annotations"]:
+                if item["image_id"] != row["id"]:
+                    continue
                 inside = np.asarray(Image.fromarray(mask.decode(item["segmentation"]) * 255).transform(*warp)) > 127
                 if inside.any():
                     runs = mask.encode(np.asfortranarray(inside))
-                    own = {"segmentation": runs | {"counts": runs["counts"].decode()}, "area": int(inside.sum())}
-                    kept.append(item | own | {"bbox": mask.toBbox(runs).tolist()})
-        (folder / f"{split}.json").write_text(json.dumps(stored | {"annotations": kept}))
+                    new_mask = {"segmentation": runs | {"counts": runs["counts"].decode()}, "area": int(inside.sum())}
+                    annotations.append(item | new_mask | {"bbox": mask.toBbox(runs).tolist()})
+        (folder / f"{split}.json").write_text(json.dumps(stored | {"annotations": annotations}))
     return folder

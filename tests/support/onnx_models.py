@@ -52,6 +52,17 @@ def predictor_for(path, library, **options):
         return Predictor(path, **options)
 
 
+def watch_batches(patch, on_batch):
+    """Calls `on_batch` with the number of images before each run of any ONNX Runtime session."""
+    run = onnxruntime.InferenceSession.run
+
+    def watched_run(self, outputs, inputs, *options):
+        on_batch(len(inputs["images"]))
+        return run(self, outputs, inputs, *options)
+
+    patch.setattr(onnxruntime.InferenceSession, "run", watched_run)
+
+
 def run_session(loaded, tensors):
     feed = {value.name: tensor.contiguous().numpy() for value, tensor in zip(loaded.get_inputs(), tensors, strict=True)}
     return [torch.from_numpy(output) for output in loaded.run(None, feed)]
