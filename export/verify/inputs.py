@@ -76,7 +76,11 @@ def _from_labelled_folder(folder: Path, images: list[Sample], model_path: Path, 
     dataset = read_dataset(folder)
     if dataset.format == label_images.FORMAT:
         images = [image for image in images if not label_images.is_label_image(os.path.relpath(image.path, folder))]
-    labelled, _ = select_samples(dataset, None, model_path)
-    labelled_paths = {os.path.realpath(sample.path) for sample in labelled}
+    labelled, splits = select_samples(dataset, None, model_path)
+    for line in dataset.describe_skipped(splits):
+        warnings.warn(line, stacklevel=2)
+    paths = [sample.path for sample in labelled]
+    paths += [skipped.image_path for skipped in dataset.skipped if skipped.image_path and skipped.split in splits]
+    labelled_paths = {os.path.realpath(path) for path in paths}
     unlabelled = [image for image in images if os.path.realpath(image.path) not in labelled_paths]
-    return VerifyInputs(labelled, unlabelled, match_classes(dataset, metadata))
+    return VerifyInputs(labelled, unlabelled, match_classes(dataset, metadata), dataset.count_skipped(splits))

@@ -64,6 +64,7 @@ class Skipped(NamedTuple):
     split: str
     reason: str
     name: str
+    image_path: str | None = None  # of a labelled image that is there, but cannot be used
 
 
 class TrainingSplit(NamedTuple):

@@ -140,13 +140,21 @@ def test_a_file_that_takes_frames_passes_on_16_bits(tmp_path):
 
 SHAPES_FACTORY = """
 from support.models import tiny_mask_detector
+from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 import torch
 
 def build(classes={classes}):
     torch.manual_seed(0)
-    model = tiny_mask_detector(box_score_thresh=0, box_detections_per_img=100)
+    model = tiny_mask_detector(
+        rpn_anchor_generator=AnchorGenerator(((40,), (50,), (60,)), ((0.7, 1.3),) * 3),  # about the shapes' size
+        rpn_pre_nms_top_n_test=2000,
+        rpn_post_nms_top_n_test=100,
+        box_score_thresh=0,
+        box_nms_thresh=0.7,
+        box_detections_per_img=100,
+    )
     heads = model.roi_heads
     heads.box_predictor = FastRCNNPredictor(heads.box_predictor.cls_score.in_features, classes)
     heads.mask_predictor = MaskRCNNPredictor(8, 8, classes)
@@ -174,7 +182,11 @@ def model_for(tmp_path_factory):
 
 def write_layout(root, layout):
     _, kinds = LAYOUTS[layout]
-    return written(root, layout, "masks" if "masks" in kinds else "boxes")
+    written(root, layout, "masks" if "masks" in kinds else "boxes")
+    random = np.random.default_rng(0)
+    for path in sorted(root.rglob("[ab][0-9].png")):  # in flat images, too many scores would tie
+        pixels = np.asarray(Image.open(path))
+        Image.fromarray(pixels // 2 + random.integers(128, size=pixels.shape, dtype=np.uint8)).save(path)
 
 
 @pytest.mark.parametrize("flags", [[], ["--data"]], ids=["positional", "data"])
@@ -213,8 +225,15 @@ def test_a_labelled_image_that_cannot_be_read_fails_it(layout, damage, flags, mo
     assert "b1" in errors
 
 
+@pytest.fixture(scope="module")
+def mask_onnx(tmp_path_factory):
+    path = tmp_path_factory.mktemp("masks") / "m.onnx"
+    assert run("export", "support.models:tiny_mask_detector", "-o", path)[0] == 0
+    return path
+
+
 @pytest.mark.parametrize("library", ["torchvision", "roihead"])
-def test_a_large_image_changes_nothing_for_other_threads(library, tmp_path, monkeypatch):
+def test_a_large_image_changes_nothing_for_other_threads(library, mask_onnx, tmp_path, monkeypatch):
     """In the middle of verify's call, another thread runs the same model and another one. Both must paste masks."""
 
     def build():
@@ -224,6 +243,7 @@ def test_a_large_image_changes_nothing_for_other_threads(library, tmp_path, monk
     model = build()
     other_model = build()
     image = torch.rand(3, 60, 80)
+    expected = other_model([image])
     results = []
     started = []
 
@@ -241,12 +261,9 @@ def test_a_large_image_changes_nothing_for_other_threads(library, tmp_path, monk
 
     monkeypatch.setitem(sys.modules, "watched_factory", types.SimpleNamespace(build=build_watched))
     Image.effect_noise((80, 60), 60).resize((2400, 1800)).save(tmp_path / "large.jpg")
-    stored = RELEASE / "format_1"
-    for detector in (model, other_model):
-        detector.load_state_dict(torch.load(stored / "checkpoint.pth"))
-    expected = other_model([image])
-    status, output, errors = run("verify", stored / "detector.onnx", tmp_path, "--model", "watched_factory:build")
+    status, output, errors = run("verify", mask_onnx, tmp_path, "--model", "watched_factory:build", "--json")
     assert status == 0, output + errors
+    assert not json.loads(output)["settings_from_export"]  # or torchvision's model would have been converted
     assert expected[0]["masks"].shape[1:] == (1, 60, 80)
     assert len(results) == 2
     for result in [*results, model([image])]:

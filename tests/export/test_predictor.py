@@ -83,12 +83,17 @@ def test_bad_options_are_named(tiny_onnx, options, message):
         ([np.zeros((3, 9, 9)), np.zeros((9, 9, 3))], r"image 1 is float64 \[9, 9, 3\]"),
         ([np.zeros((9, 9, 2), np.uint8)], r"uint8 \[H, W, 3\]"),
         ([np.zeros((3, 0, 9))], "image 0"),
-        (np.zeros((3, 9, 9)), "Put a single image in a list"),
     ],
 )
 def test_bad_images_are_named(tiny_onnx, images, message):
     with pytest.raises(ValueError, match=message):
         Predictor(tiny_onnx)(images)
+
+
+def test_a_single_image_needs_no_list(tiny_onnx):
+    predictor = Predictor(tiny_onnx)
+    [image] = random_images((60, 80))
+    assert_same_detections([predictor(image.numpy())], predictor([image]))
 
 
 def test_without_the_library_it_runs_the_bodies_and_says_so(tiny_onnx, monkeypatch):

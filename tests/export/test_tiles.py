@@ -142,7 +142,7 @@ def test_predictor_tiles_arrays_and_files_alike(tiny_onnx, tmp_path, monkeypatch
         np.testing.assert_equal(
             *(Predictor(tiny_onnx, tile=tile, bgr=bgr)([tmp_path / "a.tif"]) for bgr in (True, False))
         )
-    for options, message in (({"tile": 3}, "16 to"), ({"tile": 64, "overlap": 60}, "three quarters")):
+    for options, message in (({"tile": 3}, "16 to"), ({"tile": 64, "overlap": 60}, "0 to 75% of a tile")):
         with pytest.raises(ValueError, match=message):
             Predictor(tiny_onnx, **options)
 

@@ -16,8 +16,8 @@ class DatasetBuilder:
         self.dataset = dataset
         self._labelled: set[tuple[str, str]] = set()  # the split and the path of each image that a label file names
 
-    def skip(self, split: str, reason: str, name: str) -> None:
-        self.dataset.skipped.append(Skipped(split, reason, name))
+    def skip(self, split: str, reason: str, name: str, image_path: str | None = None) -> None:
+        self.dataset.skipped.append(Skipped(split, reason, name, image_path))
 
     def add_image(self, path: str | None, name: str, split: str, labelled_size: Size = UNKNOWN_SIZE) -> Sample | None:
         """Returns a new sample to append annotations to, or None if the image must be left out.
@@ -38,14 +38,14 @@ class DatasetBuilder:
         try:
             size, is_rotated = read_size(path)
         except Exception as error:  # a damaged file can raise nearly anything
-            self.skip(split, "the image cannot be read", f"{path} ({error})")
+            self.skip(split, "the image cannot be read", f"{path} ({error})", path)
             return None
         if min(labelled_size) > 0 and labelled_size != size:
             reason = "the labels state another size than the image has"
             if is_rotated and labelled_size == size[::-1]:
                 reason = "EXIF rotates the image, but the labels are for it unrotated (remove its EXIF orientation)"
             sizes = f"is {size[1]}x{size[0]}, labelled as {labelled_size[1]}x{labelled_size[0]}"
-            self.skip(split, reason, f"{path} ({sizes})")
+            self.skip(split, reason, f"{path} ({sizes})", path)
             return None
         samples.append(Sample(path, size, []))
         return samples[-1]
