@@ -24,11 +24,21 @@ _TRITON_TYPES = {
     "bool": "TYPE_BOOL",
 }
 _DEFAULT_MAX_BATCH = 8
+_MAX_QUEUE_DELAY_MICROSECONDS = 1000  # how long Triton holds a request, waiting for others to batch it with
+_ANY_SIZE = -1  # Triton's mark for a dynamic axis
 _PLUGIN_LIBRARY = "libroihead_tensorrt.so"
 
 
 def bundle(model: Path, folder: Path, name: str, size: Size | None, max_batch: int | None) -> str:
-    """Adds the model to the repository `folder`, whose other files stay. Returns what a client must send, in words."""
+    """Adds a model to a Triton model repository, and returns a sentence that says what clients must send.
+
+    Args:
+        model: an exported ONNX file, or a TensorRT engine.
+        folder: the repository. The other models in it stay. Its serve.sh and roihead's library are replaced.
+        name: the model's name in Triton.
+        size: the height and width that every request must have. By default, a size that every resized image fits.
+        max_batch: the largest batch that Triton may form. By default an engine's own limit, or else 8.
+    """
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise ValueError(f"Triton takes the name {name!r} into URLs. Give one of letters, digits, - and _ with --name")
     model_is_engine = is_engine(model)
@@ -41,9 +51,10 @@ def bundle(model: Path, folder: Path, name: str, size: Size | None, max_batch: i
     axis_sizes = _fix_image_axes(metadata, image_input, image_shape, size)
     max_batch = _max_batch_size(metadata, signature, max_batch)
 
-    config = _model_config(name, metadata, axis_sizes, max_batch, None if model_is_engine else library.name)
+    config = _model_config(name, metadata, axis_sizes, max_batch, op_library=None if model_is_engine else library.name)
+    # One script serves the whole repository, so it also loads the plugins if an engine was bundled there earlier.
     script = _serve_script(loads_plugins=model_is_engine or (folder / _PLUGIN_LIBRARY).exists())
-    version_folder = folder / name / "1"
+    version_folder = folder / name / "1"  # Triton keeps each version of a model in a numbered folder
     version_folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:  # so that no file is replaced until all are written
 
@@ -85,9 +96,12 @@ def _check_model(model: Path, metadata: Metadata, signature: Signature, image_in
 def _fix_image_axes(
     metadata: Metadata, image_input: str, shape: list[str | int], size: Size | None
 ) -> dict[str | int, int]:
-    """Returns the size that every request has along the input's dynamic height and width, by those axes' names.
+    """Chooses one size for the input's dynamic height and width, since Triton batches only requests of equal shape.
 
-    By default every resized image fits that size.
+    Without `size`, it chooses a size that every resized image fits into.
+
+    Returns:
+        The size of each of the two axes, by the axis's name. It is empty if the model already fixes both axes.
     """
     takes_frames = image_input == "frames"
     axes = shape[1:3] if takes_frames else shape[2:4]
@@ -133,7 +147,11 @@ def _max_batch_size(metadata: Metadata, signature: Signature, requested: int | N
 def _model_config(
     name: str, metadata: Metadata, axis_sizes: dict[str | int, int], max_batch: int, op_library: str | None
 ) -> str:
-    """Returns the text of config.pbtxt. An ONNX file has an `op_library`, and an engine has none."""
+    """Returns the text of config.pbtxt.
+
+    For an ONNX file, `op_library` is the file name of the library that gives ONNX Runtime roihead's ops. For a TensorRT
+    engine it is None.
+    """
     assert metadata.signature is not None
     platform = "onnxruntime_onnx" if op_library else "tensorrt_plan"
     lines = [f"name: {_quote(name)}", f'platform: "{platform}"', f"max_batch_size: {max_batch}"]
@@ -142,8 +160,8 @@ def _model_config(
     for port_name, port in metadata.signature["outputs"].items():
         lines.append(f"output {_tensor_config(port_name, port, axis_sizes, max_batch)}")
     if max_batch:
-        lines.append("dynamic_batching { max_queue_delay_microseconds: 1000 }")
-    if op_library:  # serve.sh puts its folder on the loader's path
+        lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {_MAX_QUEUE_DELAY_MICROSECONDS} }}")
+    if op_library:  # a bare file name is enough, since serve.sh puts the repository on LD_LIBRARY_PATH
         lines.append(f"model_operations {{ op_library_filename: {_quote(op_library)} }}")
 
     resize = metadata.resize
@@ -157,13 +175,15 @@ def _model_config(
 def _tensor_config(name: str, port: Port, axis_sizes: dict[str | int, int], max_batch: int) -> str:
     """Returns the entry of one input or output."""
     shape = port["shape"][1:] if max_batch else port["shape"]  # Triton adds the batch axis itself
-    dims = [axis_sizes.get(axis, -1) if isinstance(axis, str) else axis for axis in shape]
-    # Triton wants a dimension beside the batch, which `count` lacks.
+    dims = [axis_sizes.get(axis, _ANY_SIZE) if isinstance(axis, str) else axis for axis in shape]
+    # Triton needs at least one dimension besides the batch. The output `count` has none, so it is declared as [1], and
+    # `reshape` tells Triton its real shape.
     dims_text = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
     return f"{{ name: {_quote(name)} data_type: {_TRITON_TYPES[port['dtype']]} {dims_text} }}"
 
 
 def _quote(text: str) -> str:
+    """Returns `text` as a string literal of protobuf's text format."""
     return f'"{CEscape(text.encode(), as_utf8=False)}"'
 
 

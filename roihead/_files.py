@@ -1,4 +1,4 @@
-"""Reads the files that users name, and writes files so that a failure keeps the old one and leaves no partial one."""
+"""Reads the files that users name, and writes files so that a failure leaves the old file and no partial file."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ DRAFT_PREFIX = ".roihead-"
 
 
 def require_file(path: PathLike) -> Path:
+    """Returns `path` as a Path, or raises FileNotFoundError if there is no such file."""
     if Path(path).is_dir():
         raise FileNotFoundError(f"there is no file {path}, only a folder")
     if not Path(path).is_file():
@@ -19,6 +20,7 @@ def require_file(path: PathLike) -> Path:
 
 
 def read_text(path: PathLike) -> str:
+    """Returns the text of a UTF-8 file, without the byte order mark that Windows editors may add."""
     try:
         return require_file(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -27,12 +29,12 @@ def read_text(path: PathLike) -> str:
 
 @contextlib.contextmanager
 def atomic_write(path: PathLike) -> Iterator[Path]:
-    """Yields the path of a draft, which replaces `path` if the block succeeds.
+    """Yields the path of a temporary file, the draft, which replaces `path` if the `with` block succeeds.
 
-    Enter it before slow work, so that a path that cannot be written is reported at once.
+    Enter the block before any slow work, so that a path that cannot be written is reported at once.
     """
     path = Path(path)
-    target = path.resolve()  # so that a link stays a link
+    target = path.resolve()  # if `path` is a symbolic link, replace the file that it points to, and keep the link
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of the file to write")
     if target.exists() and not target.is_file():
@@ -49,6 +51,7 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
 
 
 def _fsync(path: Path) -> None:
+    """Waits until a file or a folder has been written to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -58,7 +61,10 @@ def _fsync(path: Path) -> None:
 
 @contextlib.contextmanager
 def name_in_errors(path: Path) -> Iterator[None]:
-    """Puts `path` into system errors that would name a draft or, as for a full disk, no file at all."""
+    """Makes a system error name `path`, if the error names a draft of `atomic_write` or names no file.
+
+    A full disk, for example, raises an error that names no file.
+    """
     try:
         yield
     except OSError as error:
@@ -68,9 +74,11 @@ def name_in_errors(path: Path) -> Iterator[None]:
 
 
 def printable(text: str, line_break: str = "\n  ") -> str:
-    """Escapes what a terminal would obey or could not encode. File names and class names may hold anything.
+    """Escapes control characters and other unprintable characters, which file names and class names may hold.
 
-    Later lines are indented, so that a name with a line break in it cannot pass for a message of its own.
+    Each line break becomes `line_break`. The default indents the later lines, so that a name with a line break in it
+    cannot pass for a separate message.
     """
+    # ascii() gives the escape sequence between quotes, which the slice removes.
     escaped = (letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
     return "".join(escaped).replace("\n", line_break)

@@ -29,7 +29,8 @@ def _resize_channel(channel: Tensor, size: tuple[int, int], filter: str) -> Tens
         pixels = _pillow_resize_height(pixels.transpose(1, 2), width).transpose(1, 2)
         pixels = _pillow_resize_height(pixels, height)
     else:
-        # The three shifts drop 4 + 16 + 2 bits, which the two axes' weights added. The 2 rounds the last shift.
+        # The 11-bit weights of the two axes add 22 bits, which OpenCV drops in three shifts of 4, 16 and 2 bits. Adding
+        # 2 before the last shift makes that shift round to the nearest byte.
         left, right = _opencv_height_terms(pixels.transpose(1, 2), width, clamp_position=True)
         pixels = ((left + right) >> 4).transpose(1, 2)
         top, bottom = _opencv_height_terms(pixels, height, clamp_position=False)
@@ -38,7 +39,7 @@ def _resize_channel(channel: Tensor, size: tuple[int, int], filter: str) -> Tens
 
 
 def _pixel_centres(new_height: int, step: float) -> Tensor:
-    """Returns where the new rows' centres lie in the old image."""
+    """Returns where the new rows' centres lie in the old image. `step` is the old height over the new height."""
     return (torch.arange(new_height, dtype=torch.float64, device="cpu") + 0.5) * step
 
 
@@ -49,6 +50,11 @@ def _weighted_rows(pixels: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
 
 
 def _pillow_resize_height(pixels: Tensor, new_height: int) -> Tensor:
+    """Resizes the height of integer `pixels` [C, H, W] as Pillow does.
+
+    Each new row is a weighted mean of the old rows (the taps) within `radius` of its centre. A tap's weight falls
+    linearly with its distance from that centre.
+    """
     weight_bits = 22  # a local, since TorchScript reads no globals
     pixels = pixels.contiguous()
     old_height = pixels.size(1)
@@ -70,15 +76,16 @@ def _pillow_resize_height(pixels: Tensor, new_height: int) -> Tensor:
 
 
 def _opencv_height_terms(pixels: Tensor, new_height: int, clamp_position: bool) -> tuple[Tensor, Tensor]:
-    """Returns the two weighted old rows whose sum is each new row.
+    """Returns the two weighted old rows whose sum is each new row, with weights of 11 bits.
 
-    Past an edge both are the row at that edge. With `clamp_position` one of them then has all the weight, which rounds
-    differently.
+    For a new row that lies past an edge of the image, both terms come from the old row at that edge. With
+    `clamp_position` the first term then has all the weight, which rounds differently from a weight split in two. OpenCV
+    clamps the position along the width, but not along the height.
     """
     full_weight = 1 << 11
     pixels = pixels.contiguous()
     old_height = pixels.size(1)
-    step = 1 / (new_height / old_height)  # as OpenCV rounds it
+    step = 1 / (new_height / old_height)  # OpenCV's formula, whose last bit may differ from old_height / new_height
     position = (_pixel_centres(new_height, step) - 0.5).float()
     if clamp_position:
         position = position.clamp(0, old_height - 1)

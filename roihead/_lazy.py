@@ -10,7 +10,13 @@ from types import ModuleType
 
 
 def lazy_names(package: str, modules: Mapping[str, str], submodules: Sequence[str] = ()) -> Callable[[str], object]:
-    """Returns a module-level `__getattr__` that imports a name on first use. `modules` has each name's module."""
+    """Returns a module-level `__getattr__` that imports a name on first use.
+
+    Args:
+        package: the `__name__` of the package that offers the names.
+        modules: maps each name to the module that defines it. The module's name may be relative to `package`.
+        submodules: the submodules of `package` that are also imported on first use.
+    """
 
     def resolve(name: str) -> object:
         if name in submodules:
@@ -23,7 +29,7 @@ def lazy_names(package: str, modules: Mapping[str, str], submodules: Sequence[st
 
 
 def when_imported(name: str, callback: Callable[[], None]) -> None:
-    """Calls `callback` once the module `name` has been imported, by anyone. That may be now, or never."""
+    """Calls `callback` after any code imports the module `name`, or at once if the module is already imported."""
     if name in sys.modules:
         callback()
     else:

@@ -4,9 +4,10 @@ import sys
 from pathlib import Path
 from typing import Literal
 
+# What to tell a user whose installation lacks the library for a runtime.
 HOW_TO_GET = {
     "torch": "Install roihead again, in an environment where it builds against torch 2.11 or later.",
-    "onnxruntime": "Its build found no headers. Install roihead again with network access, or with ONNXRUNTIME_ROOT "
+    "onnxruntime": "The build found no headers. Install roihead again with network access, or with ONNXRUNTIME_ROOT "
     "set to an unpacked ONNX Runtime release.",
     "tensorrt": "Install roihead again with nvcc on the PATH and TENSORRT_ROOT set to a folder that holds TensorRT's "
     "include/. Without the headers, the Python plugins serve `roihead engine` and Predictor.",

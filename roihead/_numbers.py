@@ -12,6 +12,7 @@ def ceil_div(numerator: int, denominator: int) -> int:
 
 
 def round_up(number: int, multiple: int) -> int:
+    """Returns the smallest multiple of `multiple` that is at least `number`."""
     return ceil_div(number, multiple) * multiple
 
 

@@ -4,13 +4,19 @@
 def resized_size(
     height: int, width: int, min_size: int, max_size: int, canvas: tuple[int, int] | None = None, rounding: str = "down"
 ) -> tuple[int, int]:
-    """Returns the height and width at which the shorter side is `min_size`, within `max_size` and `canvas`.
+    """Returns the height and width of an image after resizing, which keeps its aspect ratio.
 
-    With a `min_size` of 0, only `canvas` changes the size.
+    The scale is computed in float64, as in eager torchvision. Scripted torchvision models use float32, and so are
+    sometimes a pixel off.
 
-    The scale is a double, as in eager torchvision. Its scripted models use fp32, which is sometimes a pixel off.
-    `rounding` is "down", "nearest" or "detectron2". The last is "nearest" after scaling for each limit in turn, so
-    that a side of exactly half a pixel more than a whole number may go the other way.
+    Args:
+        height, width: the size of the original image.
+        min_size: the length that the shorter side gets. With 0, only `canvas` changes the size.
+        max_size: the limit on the longer side. The scale is lowered to stay within this limit.
+        canvas: a height and a width that the result must also fit into.
+        rounding: "down", "nearest" or "detectron2". "detectron2" also rounds to the nearest pixel, but scales first for
+            `min_size` and then for `max_size`. The two steps have a different floating-point error, so a side that ends
+            in exactly half a pixel may round the other way.
     """
     short_side = min(height, width)
     long_side = max(height, width)
@@ -36,7 +42,10 @@ def resized_size(
 
 
 def option_code(name: str, kind: str) -> int:
-    """Returns the number by which the op resize_frames takes `name`. `kind` is "rounding" or "filter"."""
+    """Returns the integer that stands for the option `name` in the op resize_frames, which takes no strings.
+
+    `kind` says which attribute of the op the option is for: "rounding" or "filter".
+    """
     names = ["down", "nearest", "detectron2"] if kind == "rounding" else ["bilinear", "pillow", "opencv"]
     if name not in names:
         raise ValueError(f"{kind} must be one of {', '.join(names)}, not {name}")

@@ -1,4 +1,8 @@
-"""The op table and its kernels, through the C API of csrc/c_api/roihead.h. Needs no torch."""
+"""The op table and its kernels, through the C API of csrc/c_api/roihead.h. Needs no torch.
+
+The op table is the compiled library's list of its ops. For each op it gives the inputs, the outputs, the attributes and
+a formula for each output's shape. The bindings for torch, ONNX and TensorRT are all derived from this table.
+"""
 
 import ctypes
 import functools
@@ -13,7 +17,7 @@ from ._native import find_library
 DOMAIN = "roihead"
 MAX_RANK = 4  # of a tensor that the C API takes
 
-# TensorProto's codes for two dtypes.
+# The codes of two dtypes in onnx.TensorProto, repeated here so that this module need not import onnx.
 _ONNX_FLOAT = 1
 _ONNX_INT32 = 6
 
@@ -34,8 +38,8 @@ class Step:
     """One step of a size's formula: a value to push on the stack, or an operation on the last two."""
 
     kind: str  # "constant", "attribute", "input", or one of OPERATIONS
-    index: int  # the constant itself, or which attribute or input
-    axis: int  # of that input
+    index: int  # the value of a "constant", or the position of the op's "attribute" or "input"
+    axis: int  # for an "input", the axis whose size is pushed
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,14 @@ class Dimension:
         constant: Callable[[int], Any] = int,
         operations: Operations = OPERATIONS,
     ) -> Any:
-        """Evaluates the formula. `constant` and `operations` let a runtime use its symbolic sizes."""
+        """Evaluates the formula for one call of the op.
+
+        Args:
+            input_shapes: the shape of each input tensor.
+            attributes: the value of each attribute, in the op's order.
+            constant, operations: how to make a size from an int, and how to combine two sizes. A runtime that has
+                symbolic sizes passes its own versions.
+        """
         stack: list[Any] = []
         for step in self.steps:
             if step.kind in operations:
@@ -70,7 +81,16 @@ class Dimension:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output of an op. Its role says which dtypes it may have."""
+    """An input or an output of an op.
+
+    The role says which dtypes the tensor may have:
+    - "features": any float, the same for all the features of one call.
+    - "real": float32, as for coordinates and scores. An input from torch may be any float.
+    - "index": int32. An input from torch may also be int64.
+    - "mask": bool. An input may also be uint8.
+    - "wide": an output that is float64 if the features are float64, and otherwise float32.
+    - "pixels": an input that is float32. From torch it may be any float, uint8 or uint16.
+    """
 
     name: str
     role: Literal["features", "real", "index", "mask", "wide", "pixels"]
@@ -78,7 +98,10 @@ class Port:
     shape: tuple[Dimension, ...]
 
     def deployed_dtype(self, features: str) -> str:
-        """Returns its dtype in ONNX and TensorRT, given that of the op's features. An output has it in torch too."""
+        """Returns the tensor's dtype in ONNX and TensorRT, where `features` is the dtype of the op's features.
+
+        An output has the same dtype in torch.
+        """
         if self.role == "features":
             return features
         if self.role == "index":
@@ -108,7 +131,10 @@ class Attribute:
     default: float | None
 
     def value_in(self, stored: Mapping[str, Any]) -> Any:
-        """Returns its value among a node's or a plugin's attributes, or else its default, or else an empty list."""
+        """Looks this attribute up in `stored`, the attributes of a node or a plugin by name.
+
+        If the attribute is missing, the result is its default, or an empty list if it has no default.
+        """
         if self.name in stored:
             return stored[self.name]
         if self.default is None:
@@ -153,9 +179,10 @@ class Op:
         return self.inputs[min(index, len(self.inputs) - 1)]
 
     def split(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """Splits a torch op's arguments into its tensors, with a list's spread out, and its attributes.
+        """Splits a torch op's arguments into a flat list of tensors and a list of attribute values.
 
-        torch leaves out the last arguments where they have their defaults.
+        The tensors of a list input are spread out. torch leaves out trailing arguments that have their default values,
+        so this method fills those defaults in.
         """
         num_inputs = len(self.inputs)
         tensors = list(arguments[:num_inputs])
@@ -167,7 +194,10 @@ class Op:
         return tensors, [attribute.value_in(values_by_name) for attribute in self.attributes]
 
     def node_attributes(self, values: Sequence[Any]) -> dict[str, Any]:
-        """Returns the attributes of the op's ONNX node, with the two by which TensorRT finds its plugin."""
+        """Returns the attributes of the op's ONNX node by name, given their `values` in the op's order.
+
+        It adds `plugin_namespace` and `plugin_version`, by which TensorRT finds the op's plugin.
+        """
         attributes: dict[str, Any] = {}
         for attribute, value in zip(self.attributes, values, strict=True):
             number_type = float if attribute.is_float else int
@@ -200,6 +230,7 @@ class Tensor(ctypes.Structure):
     def of(cls, data: int, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> "Tensor":
         """Describes the tensor at the address `data`. The kernel refuses an unknown dtype, or too high a rank."""
         dtypes = build_info()["dtypes"]
+        # An unknown dtype gets the first code that is not in use, so that the kernel reports the error.
         dtype_code = dtypes.index(dtype) if dtype in dtypes else len(dtypes)
         return cls(data, dtype_code, len(shape), tuple(shape)[:MAX_RANK], tuple(strides)[:MAX_RANK])
 
@@ -223,7 +254,11 @@ class _Call(ctypes.Structure):
 
 
 class Kernel:
-    """An op with its attributes, each as a sequence of numbers. Its methods raise ValueError on a bad call."""
+    """An op that is bound to values for its attributes, ready to run.
+
+    Each attribute is given as a sequence of numbers, even if it is a single number. The constructor checks the
+    attributes. The constructor and the methods raise ValueError on a bad call.
+    """
 
     def __init__(self, op: Op, attributes: Sequence[Sequence[float]], on_cuda: bool, threads: int = 1) -> None:
         self.op = op
@@ -231,7 +266,7 @@ class Kernel:
         self.threads = threads
         c_attributes = [_Attribute(_c_array(ctypes.c_double, values), len(values)) for values in attributes]
         self._attributes = _c_array(_Attribute, c_attributes)
-        self._call("roihead_check_attributes", [], [])
+        self._call("roihead_check_attributes", inputs=[], outputs=[])
 
     def workspace_bytes(self, inputs: Sequence[Tensor]) -> int:
         """Returns how much scratch memory a run on these inputs needs."""
@@ -244,6 +279,7 @@ class Kernel:
         self._call("roihead_run", inputs, outputs, ctypes.c_void_p(workspace), ctypes.c_void_p(stream))
 
     def _call(self, function: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *arguments: object) -> None:
+        """Calls a function of the C API, which returns an error message, or null on success."""
         call = _Call(
             self.op.name.encode(),
             self._attributes,
@@ -266,7 +302,7 @@ def _c_array(item_type: Any, items: Sequence[Any]) -> Any:
 
 class _Tiles(ctypes.Structure):
     _fields_ = (
-        ("arrays", ctypes.c_void_p * 7),
+        ("arrays", ctypes.c_void_p * 7),  # the seven pointers that `group_tiles` lists
         ("rows", ctypes.c_int64),
         ("columns", ctypes.c_int64),
         ("side", ctypes.c_double),
@@ -274,13 +310,14 @@ class _Tiles(ctypes.Structure):
 
 
 def group_tiles(addresses: Sequence[int], rows: int, columns: int, side: int, groups: int) -> None:
-    """Gives the detections that are one object, seen in several tiles, the same group number.
+    """Gives the same group number to the detections that show one object in several tiles of a large image.
 
     Args:
-        addresses: of the arrays of `RoiheadTiles`: boxes, scores, labels, starts, tops, lefts and corners.
-        rows, columns: of the grid of tiles.
-        side: of a tile, in pixels.
-        groups: the address of the int64 array to fill.
+        addresses: the memory addresses of the arrays boxes, scores, labels, starts, tops, lefts and corners.
+            `RoiheadTiles` in csrc/c_api/roihead.h describes these arrays.
+        rows, columns: the size of the grid of tiles.
+        side: the side of a square tile, in pixels.
+        groups: the address of the int64 array to fill, with one entry for each detection.
     """
     tiles = _Tiles(tuple(addresses), rows, columns, side)
     error = _library().roihead_group_tiles(ctypes.byref(tiles), ctypes.c_void_p(groups))

@@ -11,14 +11,17 @@ from numpy.typing import ArrayLike, NDArray
 __all__ = ["from_convention", "from_corners", "to_convention", "to_corners"]
 
 Array = NDArray[Any]
-_CORNER_SIGNS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
+_CORNER_SIGNS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])  # x and y from the centre, clockwise from the top left
+_TINY_AREA = 1e-300  # keeps the IoU of boxes with no area from being 0 / 0
 
 
 class _Convention(NamedTuple):
-    """How another library writes angles. All of them turn clockwise."""
+    """How another library writes angles. In all these conventions a positive angle turns a box clockwise."""
 
     degrees_per_unit: float
-    min_angle: int | None  # in degrees, where the width is the longer side. None where angles span only 90 degrees
+    # If the convention makes the longer side the width, its angles span 180 degrees, starting from this many degrees.
+    # None stands for a convention whose angles lie in (0, 90].
+    min_angle: int | None
 
 
 _CONVENTIONS = {
@@ -39,12 +42,16 @@ def _as_boxes(boxes: ArrayLike) -> Array:
 
 
 def to_corners(boxes: ArrayLike) -> Array:
-    """Returns [..., 4, 2]: x and y, clockwise from the corner that is the top left one at an angle of 0."""
+    """Returns the corners [..., 4, 2] of the boxes, as x and y.
+
+    The corners run clockwise, starting from the corner that is at the top left when the angle is 0.
+    """
     array = _as_boxes(boxes)[..., None, :]
     radians = np.radians(np.fmod(array[..., 4], 360))
     cos, sin = np.cos(radians), np.sin(radians)
     offsets = array[..., 2:4] * _CORNER_SIGNS / 2
     x, y = offsets[..., 0], offsets[..., 1]
+    # This rotates the offsets counter-clockwise on the image, where y runs down.
     corners: Array = array[..., :2] + np.stack([x * cos + y * sin, y * cos - x * sin], -1)
     return corners
 
@@ -64,11 +71,14 @@ def from_corners(points: ArrayLike) -> Array:
     if len(point_sets) == 0:
         return np.zeros(result_shape)
     origins = point_sets[:, :1]
-    lines = shapely.linestrings(np.concatenate([point_sets, origins], 1) - origins)  # near 0, for precision
+    # Each set is moved to start at 0, for precision. Its first point is repeated, since a line needs two points.
+    lines = shapely.linestrings(np.concatenate([point_sets, origins], 1) - origins)
+    # shapely returns the corners of all rectangles in one list. `first` and `last` are each rectangle's range in it.
     corners, set_index = shapely.get_coordinates(shapely.oriented_envelope(lines), return_index=True)
     first = np.searchsorted(set_index, np.arange(len(point_sets)), "left")
     last = np.searchsorted(set_index, np.arange(len(point_sets)), "right") - 1
-    # Three corners in a row. An envelope that is a line or a point repeats its last one.
+    # a, b and c are consecutive corners, so a and c are opposite. If the rectangle has collapsed to a line or a point,
+    # it has fewer corners, and its last corner stands in for the missing corners.
     a = corners[first]
     b = corners[np.minimum(first + 1, last)]
     c = corners[np.minimum(first + 2, last)]
@@ -80,21 +90,25 @@ def from_corners(points: ArrayLike) -> Array:
 
 
 def _subtract_quarter_turns(boxes: Array, turns: Array) -> Array:
-    """Writes the same boxes with 90 degrees less for each turn. An odd count swaps the width and the height."""
+    """Returns the same rectangles, described by angles that are less by `turns` times 90 degrees.
+
+    An odd number of turns swaps the width and the height.
+    """
     sides = np.where(turns[..., None] % 2 == 1, boxes[..., [3, 2]], boxes[..., [2, 3]])
     return np.concatenate([boxes[..., :2], sides, boxes[..., 4:] - 90 * turns[..., None]], -1)
 
 
 def near_angle(boxes: ArrayLike, angle: Any) -> Array:
-    """Writes the same boxes with their angles within 45 degrees of `angle`."""
+    """Returns the same rectangles, described by angles that lie within 45 degrees of `angle`."""
     array = _as_boxes(boxes).copy()
     array[..., 4] = np.fmod(array[..., 4], 180)
     return _subtract_quarter_turns(array, np.floor((array[..., 4] - angle) / 90 + 0.5))
 
 
 def by_long_side(boxes: ArrayLike) -> Array:
-    """Writes the same boxes with the longer side as the width, and an angle in (-90, 90]."""
-    array = near_angle(boxes, 0)
+    """Returns the same rectangles, described with the longer side as the width and an angle in (-90, 90]."""
+    array = near_angle(boxes, angle=0)
+    # A tall box needs one more quarter turn, in the direction that keeps its angle within (-90, 90].
     is_tall = array[..., 3] > array[..., 2]
     direction = np.where(array[..., 4] > 0, 1, -1)
     return _subtract_quarter_turns(array, np.where(is_tall, direction, 0))
@@ -115,7 +129,7 @@ def to_convention(boxes: ArrayLike, name: str) -> Array:
     """
     degrees_per_unit, min_angle = _convention(name)
     if min_angle is None:
-        array = near_angle(boxes, -45)
+        array = near_angle(boxes, angle=-45)  # gives [-90, 0), which is (0, 90] when measured clockwise
         clockwise = -array[..., 4]
     else:
         array = by_long_side(boxes)
@@ -131,13 +145,17 @@ def from_convention(boxes: ArrayLike, name: str) -> Array:
 
 
 def enclosing_boxes(boxes: ArrayLike) -> Array:
-    """Returns the upright box around each, as x1, y1, x2, y2."""
+    """Returns the upright box around each oriented box, as x1, y1, x2, y2."""
     corners = to_corners(boxes)
     return np.concatenate([corners.min(-2), corners.max(-2)], -1)
 
 
 def box_iou(first: ArrayLike, second: ArrayLike, is_crowd: ArrayLike = False) -> Array:
-    """Returns the [N, M] IoU. As in COCO, the overlap with a crowd is divided by the first box's area alone."""
+    """Returns the IoU [N, M] of each pair of oriented boxes [N, 5] and [M, 5].
+
+    `is_crowd` [M] marks the crowd regions among `second`. As in COCO, the intersection with a crowd is divided by the
+    area of the box from `first`, rather than by the union.
+    """
     import shapely
 
     first_polygons = _to_polygons(first)
@@ -148,7 +166,7 @@ def box_iou(first: ArrayLike, second: ArrayLike, is_crowd: ArrayLike = False) ->
     unions = first_areas + shapely.area(second_polygons[columns]) - intersections
     denominators = np.where(np.broadcast_to(is_crowd, len(second_polygons))[columns], first_areas, unions)
     iou = np.zeros((len(first_polygons), len(second_polygons)))
-    iou[rows, columns] = intersections / np.maximum(denominators, 1e-300)
+    iou[rows, columns] = intersections / np.maximum(denominators, _TINY_AREA)
     return iou
 
 
@@ -161,7 +179,7 @@ def clip_to_image(box: ArrayLike, width: float, height: float) -> Array:
 
 
 def _to_polygons(boxes: ArrayLike) -> Any:
-    """The convex hull is valid geometry even for a box of no size."""
+    """Returns the boxes as shapely geometries. They are convex hulls, which are valid even for a box of no size."""
     import shapely
 
     return shapely.convex_hull(shapely.multipoints(to_corners(boxes)))

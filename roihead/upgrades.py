@@ -1,6 +1,8 @@
 """Brings files that an earlier release stored up to the current format. No other module knows an old format.
 
-Nothing here imports torch or onnx at the top, since deployment has no torch and training needs no onnx.
+Checkpoints and exported files carry a format number. Format 1 is what the first release wrote.
+
+This module imports neither torch nor onnx at the top, since deployment has no torch and training needs no onnx.
 """
 
 import warnings
@@ -13,16 +15,22 @@ from ._files import PathLike
 if TYPE_CHECKING:
     import onnx
 
-FORMAT_VERSION = 2  # the newest. A file states the oldest format whose readers would use it correctly
+# The newest format that this release reads and writes. A file that uses no feature of format 2 is marked as format 1,
+# so that earlier releases still open the file.
+FORMAT_VERSION = 2
+_MAX_SHOWN_LENGTH = 20  # a damaged file may hold anything as its format, so a message quotes only this many characters
 
 
 class UnsupportedFormatError(ValueError):
-    """Raised for a file that a later release wrote."""
+    """Raised for a file that a later release wrote, or whose format number is damaged."""
 
     def __init__(self, source: PathLike, version: object) -> None:
-        super().__init__(
-            f"{source} has format {version!r:.20}, and this roihead reads {FORMAT_VERSION}. Upgrade roihead"
-        )
+        shown = repr(version)[:_MAX_SHOWN_LENGTH]
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            message = f"{source} has format {shown}, and this roihead reads {FORMAT_VERSION}. Upgrade roihead"
+        else:
+            message = f"{source} is damaged: its format must be a whole number of 1 or more, but is {shown}"
+        super().__init__(message)
 
 
 def check_format(source: PathLike, version: object) -> None:
@@ -32,10 +40,16 @@ def check_format(source: PathLike, version: object) -> None:
 
 
 def rename_overloads(model: "onnx.ModelProto") -> bool:
-    """Gives each overload of a function a distinct name, in place. Returns whether there were any.
+    """Gives each overloaded ONNX function a distinct name, and names the nodes inside every function, in place.
 
-    Format 1 tells the fallback bodies of one op apart by `overload`, which ONNX Runtime ignores before 1.27. The
-    renamed nodes no longer match the op library, so this is only for a session without it.
+    An exported file defines each of roihead's ops as an ONNX function of standard nodes, called its fallback body. ONNX
+    Runtime runs that function when roihead's compiled kernels (the op library) are not loaded. In format 1, one op may
+    have several functions that differ only in the field `overload`, which ONNX Runtime ignores before 1.27.
+
+    The op library does not know the new names, so use this function only for a session that lacks the op library.
+
+    Returns:
+        Whether the model had any overloaded function.
     """
     overloaded = [function for function in model.functions if function.overload]
     for function in overloaded:
@@ -51,7 +65,11 @@ def rename_overloads(model: "onnx.ModelProto") -> bool:
 
 
 def _name_nodes(nodes: Iterable["onnx.NodeProto"], prefix: str) -> None:
-    """Names each node that has no name. ONNX Runtime 1.18 fuses such nodes under one name, and then refuses that."""
+    """Gives a name to each node that has none, including the nodes of subgraphs.
+
+    When ONNX Runtime 1.18 fuses unnamed nodes, it gives all the fused nodes the same name, and then refuses the graph
+    for having duplicate names.
+    """
     for index, node in enumerate(nodes):
         node.name = node.name or f"{prefix}_{index}"
         for attribute in node.attribute:
@@ -60,6 +78,7 @@ def _name_nodes(nodes: Iterable["onnx.NodeProto"], prefix: str) -> None:
 
 
 def _all_nodes(graph: "onnx.GraphProto") -> Iterator["onnx.NodeProto"]:
+    """Yields the nodes of a graph and of its subgraphs, such as the branches of an If."""
     for node in graph.node:
         yield node
         for attribute in node.attribute:
@@ -68,17 +87,22 @@ def _all_nodes(graph: "onnx.GraphProto") -> Iterator["onnx.NodeProto"]:
 
 
 def adapt_frames_for_tensorrt(graph: "onnx.GraphProto") -> None:
-    """Rewrites, in place, the standard nodes that resize frames in format 1 and that TensorRT cannot parse."""
+    """Rewrites, in place, the standard nodes that resize frames in format 1 and that TensorRT cannot parse.
+
+    Frames are raw uint8 images. Today's files resize them with the op resize_frames, and are left unchanged.
+    """
     import onnx
 
-    # In TensorRT only a Cast may read uint8.
+    # In TensorRT only a Cast may read uint8, so the Shape nodes read a float copy of the frames instead.
     shape_nodes = [node for node in graph.node if node.op_type == "Shape" and node.input[0] == "frames"]
     for node in shape_nodes:
         node.input[0] = "frames.floats"
     if shape_nodes:
         graph.node.insert(0, onnx.helper.make_node("Cast", ["frames"], ["frames.floats"], to=onnx.TensorProto.FLOAT))
     for node in graph.node:
-        if node.name == "frames.lost_pixel":  # it follows the rounding of doubles, which TensorRT lacks
+        # This Where(condition, corrected size, size) takes a pixel off the resized size where Python's float64 rounding
+        # would. TensorRT has no float64, so the node is reduced to its last input, the uncorrected size.
+        if node.name == "frames.lost_pixel":
             node.op_type = "Identity"
             del node.input[:2]
         for attribute in node.attribute:
@@ -91,13 +115,13 @@ def adapt_frames_for_tensorrt(graph: "onnx.GraphProto") -> None:
                 )
 
 
-# A TorchScript file holds the code and the attributes of the release that wrote it. The rest of this module reads a
-# RoIHead as the current release would have scripted it.
+# A TorchScript file holds the code and the attributes of the release that wrote the file. A RoIHead loaded from an old
+# file therefore lacks newer attributes and methods, and the functions below supply them.
 
 
 @dataclass(frozen=True)
 class HeadSettings:
-    """The attributes of a RoIHead that one scripted by the first release lacks."""
+    """The attributes that a RoIHead has today, but that a RoIHead scripted by the first release lacks."""
 
     output_kinds: dict[str, str]
     mask_threshold: float
@@ -106,7 +130,10 @@ class HeadSettings:
 
 
 def read_head_settings(head: Any) -> HeadSettings:
-    """Reads those attributes of any head, eager or scripted. A missing one gets the first release's only value."""
+    """Reads the `HeadSettings` of an eager or scripted head.
+
+    A missing attribute gets the value that was built into the first release.
+    """
     return HeadSettings(
         output_kinds=getattr(head, "output_kinds", {}),
         mask_threshold=getattr(head, "mask_threshold", 0.5),
@@ -118,16 +145,19 @@ def read_head_settings(head: Any) -> HeadSettings:
 def scripted_head_overrides_call(head: Any) -> bool:
     """Returns whether a scripted head's class overrode `forward` or `detect`.
 
-    The first release did not record that, so any subclass from it counts as an override.
+    The first release did not record overrides. A head from that release is taken to have an override if its class was
+    any subclass of RoIHead.
     """
     return bool(getattr(head, "overrides_call", head.original_name != "RoIHead"))
 
 
 def scripted_detect_with_options(head: Any) -> Callable[..., Any] | None:
-    """Returns a scripted head's method that takes `thresholds` and `details`, or None if an override lacks them.
+    """Returns the method of a scripted head that takes the arguments `thresholds` and `details`.
 
-    That is `detect_tensors`. In the first release only a private method took them, which is safe to call where no
-    subclass can have changed the public one.
+    - If the head's `detect_tensors` takes the two arguments, the result is `detect_tensors`.
+    - In the first release only the private `_detect_tensors` took them. The private method is returned for a plain
+      RoIHead, but not for a subclass, since calling it would bypass the subclass's `detect_tensors`.
+    - Otherwise the result is None.
     """
     method: Callable[..., Any] | None = None
     if any(argument.name == "details" for argument in head.detect_tensors.schema.arguments):

@@ -18,7 +18,14 @@ def export_aoti(
 ) -> None:
     """Writes a `.pt2` package for any batch and image size, with the inputs and outputs of an ONNX file.
 
-    It needs a C++ compiler, and takes a minute or more. The package suits only this torch and this kind of CPU or GPU.
+    It needs a C++ compiler, and takes a minute or more. The package runs only with this version of torch, and on this
+    kind of CPU or GPU.
+
+    Args:
+        model: an eager detector, from torchvision or from `convert`. A copy of it is exported.
+        path: must end in .pt2.
+        class_names: the name of each class index, including the background's. They are stored in the metadata.
+        device: the device that the package is compiled for.
     """
     if not str(path).lower().endswith(".pt2"):
         raise ValueError(f"the name of an AOTInductor package must end in .pt2, but is {path}")
@@ -32,10 +39,12 @@ def export_aoti(
             detector.to(device), metadata, batch=None, size=None, thresholds=False, details=()
         )
         examples = tuple(example.to(device) for example, _ in export_inputs.inputs.values())
+        # The module's `forward` has the one parameter `*inputs`, so the inputs' dynamic axes go into one inner tuple.
         dynamic_shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in export_inputs.inputs.values())
         program = torch.export.export(export_inputs.module, examples, dynamic_shapes=(dynamic_shapes,))
 
         metadata = dataclasses.replace(metadata, signature=_describe_signature(export_inputs, program))
+        # The package stores the JSON as hex digits, so that no character in it needs escaping.
         hex_metadata = metadata.to_json(indent=None).encode().hex()
         options = {"layout_optimization": False, "aot_inductor.metadata": {ONNX_KEY: hex_metadata}}
         torch._inductor.aoti_compile_and_package(program, package_path=str(draft), inductor_configs=options)
@@ -44,8 +53,8 @@ def export_aoti(
 def _choose_layouts(detector: Detector) -> None:
     """Makes the backbone and the RPN channels-last, and the head contiguous.
 
-    Inductor cannot choose layouts for the head, whose number of RoIs depends on data. It also misreads the output of a
-    1x1 convolution there if the weights are channels-last.
+    Inductor cannot choose layouts for the head, whose number of RoIs depends on data. Inductor also misreads the output
+    of a 1x1 convolution in the head if the weights are channels-last.
     """
     for part in (detector.backbone, detector.rpn):
         part.to(memory_format=torch.channels_last)

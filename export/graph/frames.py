@@ -1,4 +1,8 @@
-"""Wraps a detector's graph, so that it takes uint8 frames and gives its results in their pixels."""
+"""Wraps a detector's graph, so that it takes uint8 frames and gives its results in their pixels.
+
+A frame is a raw image [H, W, C] of any size, as a camera or a video decoder gives it. Nodes before the detector's graph
+resize and pad the frames. Nodes after the graph scale the results back from the resized images to the frames.
+"""
 
 import math
 
@@ -11,18 +15,24 @@ from roihead.structures.metadata import Metadata, Size, as_size
 
 from .fallbacks.graph import FLOAT, Graph, Value
 
-_RATIOS = "frames.ratios"  # [batch, 2]: a frame's height and width over those of its resized image
-# The stretches in x and y at which a kind's factors are sampled. They differ in which is larger, and in exceeding 1.
+_RATIOS = "frames.ratios"  # [batch, 2]: frame height / resized height, and frame width / resized width
+# Two pairs of (x, y) scales with which `_ratio_columns` probes `Kind.scale_factors`. x is the smaller in the first pair
+# and the larger in the second, and only the first pair exceeds 1. So a factor such as max(x, y) or max(x, 1) gives
+# different answers for the two pairs, and is not mistaken for plain x or y.
 _SAMPLE_STRETCHES = ((2.0, 3.0), (0.75, 0.25))
 _NEWTON_STEPS = 3  # enough for an arctangent that is exact in fp32
 
 
 def take_frames(graph: onnx.GraphProto, metadata: Metadata, batch: int | None, frame_size: Size | None) -> None:
-    """Replaces the inputs `images` and `image_sizes` with `frames`, and scales the outputs to match, in place."""
+    """Replaces the inputs `images` and `image_sizes` with `frames`, and scales the outputs to match, in place.
+
+    `batch` and `frame_size` fix the new input's batch size and its height and width. None leaves them dynamic.
+    """
     g = Graph("frames.")
     _resize_frames(g, metadata, frame_size)
     num_leading_nodes = len(g.nodes)
     _scale_outputs(g, graph, metadata)
+    # ONNX lists nodes in the order in which they run: first the resizing, then the detector, then the scaling.
     nodes = [*g.nodes[:num_leading_nodes], *graph.node, *g.nodes[num_leading_nodes:]]
     del graph.node[:]
     graph.node.extend(nodes)
@@ -49,12 +59,24 @@ def _resize_frames(g: Graph, metadata: Metadata, frame_size: Size | None) -> Non
 
 
 def _scale_outputs(g: Graph, graph: onnx.GraphProto, metadata: Metadata) -> None:
-    """Writes the nodes that do what `Kind.scale` does, for each output of `graph`."""
-    ratios = g.Pad(Value(g, _RATIOS), [0, 0, 0, 1], 1.0)  # y, x and 1
+    """Writes the nodes that scale each output of `graph` from the resized images to the frames.
+
+    Each output has a kind (see structures/kinds.py), such as boxes or keypoints, whose method `scale` does this for
+    arrays. Python code cannot be turned into nodes in general, so there are four cases:
+
+    - The kind has the `scale` of `Values` or `Masks`, which changes nothing. The output stays as it is.
+    - The kind has the default `Kind.scale`, and multiplies each number by the x ratio, the y ratio or 1. One Mul does
+      the same.
+    - The kind has the `scale` of `OrientedBoxes`, which `_scale_oriented_boxes` repeats in nodes.
+    - Any other kind is refused.
+    """
+    # A third column of ones serves the numbers that do not scale. The columns are then the y ratio, the x ratio and 1.
+    one_more_column = [0, 0, 0, 1]  # ONNX's order: rows before, columns before, rows after, columns after
+    fill_value = 1.0
+    ratios = g.Pad(Value(g, _RATIOS), one_more_column, fill_value)
     for output in graph.output:
         kind_name = metadata.kinds.get(output.name, "values")
         kind = kind_named(kind_name)
-        # A kind's `scale` is code for arrays, so only the versions of it that are known here can become nodes.
         scale_method = type(kind).scale
         if scale_method in (Values.scale, Masks.scale):
             continue
@@ -73,14 +95,17 @@ def _scale_outputs(g: Graph, graph: onnx.GraphProto, metadata: Metadata) -> None
                 "It needs a kind that does not override `scale`, and whose `scale_factors` gives x, y or 1 for each "
                 "number. Export the model for images"
             )
+        # Splice the new nodes in. The detector's nodes now write `<name>.resized`, which the new nodes read, and the
+        # last new node takes over the output's name.
         _rename(list(graph.node), output.name, unscaled.name)
         _rename(g.nodes, scaled.name, output.name)
 
 
 def _ratio_columns(kind: Kind, width: int) -> list[int] | None:
-    """Returns, for each of a kind's `width` numbers, whether it scales with y (0), with x (1) or not at all (2).
+    """Returns, for each of the `width` numbers on a kind's last axis, the column of the ratios that scales it.
 
-    Returns None if the kind has any other factor.
+    Column 0 is the y ratio, column 1 is the x ratio, and column 2 is the constant 1. The columns are found by calling
+    the kind's `scale_factors` with sample scales. The result is None if any factor is not simply y, x or 1.
     """
     columns_by_sample = []
     for x, y in _SAMPLE_STRETCHES:
@@ -94,8 +119,15 @@ def _ratio_columns(kind: Kind, width: int) -> list[int] | None:
 
 
 def _scale_oriented_boxes(g: Graph, boxes: Value, ratios: Value, last_axis: int) -> Value:
-    """Does what `OrientedBoxes.scale` does."""
-    y, x = ratios.columns(2)
+    """Stretches oriented boxes by the x and y ratios, as `OrientedBoxes.scale` does.
+
+    The unit vector along a box's width is (cos, -sin), which the stretch turns into (x cos, -y sin). The length of the
+    stretched vector scales the width. Likewise (sin, cos) becomes (x sin, y cos), whose length scales the height.
+
+    The box rotates as far as its height's vector does. The tangent of the angle between two vectors is their cross
+    product over their dot product, which here is (x - y) sin cos / (y cos^2 + x sin^2).
+    """
+    y, x = ratios.first_columns(2)
     angle = boxes[..., 4:5]
     radians = angle * (math.pi / 180)
     cos = g.Cos(radians)
@@ -111,7 +143,11 @@ def _hypot(g: Graph, a: Value, b: Value) -> Value:
 
 
 def _arctan(g: Graph, slope: Value) -> Value:
-    """Computes the arctangent by Newton's method, since ONNX Runtime's CUDA provider has no Atan."""
+    """Computes the arctangent by Newton's method, since ONNX Runtime's CUDA provider has no Atan.
+
+    It solves f(angle) = sin(angle) - slope * cos(angle) = 0, and each step subtracts f / f'. The first guess is slope /
+    sqrt(slope^2 + 1), which is the sine of the answer, and so is close to the answer for small angles.
+    """
     angle = slope / g.Sqrt(slope * slope + 1.0)
     for _ in range(_NEWTON_STEPS):
         cos = g.Cos(angle)

@@ -1,8 +1,8 @@
 """Moves a graph's layers and features to fp16.
 
-It works on the exported graph, where frozen normalisation has been worked out in fp32 already. Convolutions and linear
-layers start fp16, and it lasts through the nodes listed here and through roihead's poolers. Every other node, and so
-every box, score and output, stays in fp32.
+The rewrite works on the exported graph, where the constants of frozen normalisation have already been computed in fp32.
+Convolutions and linear layers always run in fp16. Their results stay in fp16 through the kinds of node that are listed
+below, and through roihead's poolers. Every other node, and so every box, score and output, stays in fp32.
 """
 
 import numpy as np
@@ -27,15 +27,15 @@ _TYPED_BY_ALL_INPUTS = {"Add", "Sub", "Mul", "Clip", "Concat"}
 def use_half(model: onnx.ModelProto) -> None:
     """Rewrites a model for fp16, in place.
 
-    Each value that can be fp16 gets a version named `<name>.half`. That is cast back to fp32 under the old name, for
-    whatever needs fp32, and the casts that nothing reads are then removed.
+    Each value that can be fp16 gets a version named `<name>.half`. The fp16 version is cast back to fp32 under the old
+    name, for any node that needs fp32. The casts that no node reads are removed at the end.
     """
     graph = model.graph
     constants = _find_constants(graph)
     _fold_reshapes(graph, constants)
     value_infos = {value.name: value for value in graph.value_info}
     computed_in_half: set[str] = set()
-    available_in_half: set[str] = set()  # those, and the values that were converted
+    available_in_half: set[str] = set()  # the values computed in fp16, and the fp32 values with an fp16 copy
     nodes = []
 
     for node in graph.node:
@@ -82,13 +82,13 @@ def _find_constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
 def _fold_reshapes(graph: onnx.GraphProto, constants: dict[str, onnx.TensorProto]) -> None:
     """Replaces each Reshape of a constant with its result, which is also added to `constants`.
 
-    A deformable convolution reshapes its weight, and the exporter folds that only for a small one.
+    A deformable convolution reshapes its weight, and the exporter folds the Reshape only if the weight is small.
     """
     reshapes = [node for node in graph.node if node.op_type == "Reshape" and set(node.input) <= constants.keys()]
     for node in reshapes:
         values = numpy_helper.to_array(constants[node.input[0]])
         shape = numpy_helper.to_array(constants[node.input[1]])
-        if 0 in shape:  # which may stand for the input's size
+        if 0 in shape:  # in ONNX a 0 may mean "keep this axis of the input", which NumPy would misread
             continue
         graph.initializer.append(numpy_helper.from_array(values.reshape(shape), node.output[0]))
         constants[node.output[0]] = graph.initializer[-1]
@@ -96,7 +96,14 @@ def _fold_reshapes(graph: onnx.GraphProto, constants: dict[str, onnx.TensorProto
 
 
 def _half_ports(node: onnx.NodeProto, computed_in_half: set[str], constants: set[str]) -> tuple[list[int], list[int]]:
-    """Returns the indices of a node's inputs that become fp16, and those of its outputs."""
+    """Returns the indices of the node's inputs that become fp16, and the indices of its outputs that become fp16.
+
+    - For one of roihead's ops, the features become fp16. Boxes and indices keep their types.
+    - A layer with constant weights runs wholly in fp16.
+    - A node such as Add runs in fp16 if all its inputs, other than constants, were computed in fp16.
+    - A node such as Relu runs in fp16 if its first input was computed in fp16.
+    - A Shape reads the fp16 version of its input, so that no cast is needed for a shape alone.
+    """
     present_inputs = [index for index, name in enumerate(node.input) if name]  # an optional one may be left out
     if node.domain == DOMAIN:
         op = op_table()[node.op_type]

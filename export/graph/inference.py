@@ -1,4 +1,4 @@
-"""The call that gets exported. It goes through the model's methods, so subclasses and hooks work as in torch."""
+"""The module that gets exported. It calls the model's methods, so subclasses and hooks work as in torch."""
 
 import inspect
 import warnings
@@ -30,7 +30,10 @@ class Inference(nn.Module):
         super().__init__()
         for name in details:
             if name not in DETAILS or name in head_of(model).output_names:
-                raise ValueError(f"cannot add the output {name!r}. There are {' and '.join(DETAILS)}, once each")
+                raise ValueError(
+                    f"cannot add the output {name!r}. The extra outputs are {' and '.join(DETAILS)}, and each can be "
+                    "added only if the head has no output of that name"
+                )
         self.model = model
         self.takes_thresholds = thresholds
         self.details = list(dict.fromkeys(details))
@@ -46,7 +49,8 @@ class Inference(nn.Module):
                 f"change, make it in `{method}`",
                 stacklevel=4,
             )
-        # A closure, since torch.export undoes what `forward` does to attributes.
+        # `forward` records the outputs' names by filling this list in place. The list lives in a closure, since
+        # torch.export undoes any change that `forward` makes to an attribute.
         names: list[str] = []
         self.output_names: Callable[[], list[str]] = lambda: names
 
@@ -57,7 +61,7 @@ class Inference(nn.Module):
             inputs = inputs[:-2]
         if isinstance(self.model, Detector):
             outputs = self._run_detector(self.model, inputs, thresholds)
-            # The proposals are no output of a detector's file, so an index into them would mean nothing.
+            # `source` is each detection's index into the proposals, which a detector's file does not output.
             outputs = {name: values for name, values in outputs.items() if name != "source"}
         else:
             *features, proposals, count, image_sizes = inputs
@@ -74,17 +78,24 @@ class Inference(nn.Module):
             detect = detector.detect_given if self.takes_proposals else detector.detect
             outputs: dict[str, Tensor] = detect(*inputs)
             return outputs
-        first_half = detector.take_given if self.takes_proposals else detector.propose
-        features, proposals, count = first_half(*inputs)
+        features_and_proposals = detector.take_given if self.takes_proposals else detector.propose
+        features, proposals, count = features_and_proposals(*inputs)
         image_sizes = inputs[-1]
         return self._run_head((features, proposals, count, image_sizes), thresholds)
 
     def _run_head(self, inputs: Sequence[Any], thresholds: tuple[Tensor, Tensor] | None) -> dict[str, Tensor]:
+        """Runs the head on its features, proposals, proposal count and image sizes, and returns its outputs by name.
+
+        Normally it calls the head itself, so that hooks and overrides apply. It calls `detect_tensors` directly in two
+        cases: when thresholds or details are asked for, since only that method takes them, and for a scripted head that
+        has no hook or override.
+        """
         head: Any = head_of(self.model)
         if self.has_options:
             detect_tensors = _detect_with_options(head)
             assert detect_tensors is not None  # the constructor has checked
-            tensors = detect_tensors(*inputs, thresholds, len(self.details) > 0)
+            with_details = len(self.details) > 0
+            tensors = detect_tensors(*inputs, thresholds, with_details)
             by_name = dict(zip([*head.output_names, *DETAILS], tensors, strict=False))
             return {name: by_name[name] for name in (*head.output_names, *self.details)}
         if isinstance(head, torch.jit.ScriptModule) and not _changes_call(head):
@@ -123,6 +134,7 @@ def _detect_with_options(head: Any) -> Callable[..., Any] | None:
         return upgrades.scripted_detect_with_options(head)
     method: Callable[..., Any] = head.detect_tensors
     try:
+        # The strings are placeholders. `bind` only checks that the method takes six positional arguments.
         inspect.signature(method).bind("features", "proposals", "count", "image_sizes", "thresholds", "details")
     except TypeError:
         return None
@@ -130,7 +142,11 @@ def _detect_with_options(head: Any) -> Callable[..., Any] | None:
 
 
 def _refuse_bypassed_overrides(model: Detector | RoIHead, option: str) -> None:
-    """Raises an error if something overrides the way to `detect_tensors`, which an option calls directly."""
+    """Raises ValueError if exporting with `option` would silently skip some of the user's code.
+
+    With threshold inputs or extra outputs, the export calls the head's `detect_tensors` directly. It would then skip
+    any override or hook on the methods that normally lead to `detect_tensors`.
+    """
     head = head_of(model)
     if isinstance(model, Detector) and _overrides(model, Detector, _exported_method(model)):
         bypassed = f"the detector's custom `{_exported_method(model)}`"

@@ -1,4 +1,7 @@
-"""Prepares a detector or a bare head for export: a copy for inference, its metadata, and example inputs."""
+"""Prepares a detector or a bare head for export: a copy for inference, its metadata, and example inputs.
+
+A bare head is a RoIHead with no backbone and no RPN. Its inputs are feature maps and proposals.
+"""
 
 import copy
 import dataclasses
@@ -23,12 +26,13 @@ from roihead.upgrades import read_head_settings
 from .inference import Inference
 from .lean_masks import use_lean_masks
 
-_FIXED_PROPOSALS = 1000  # of a bare head at a fixed size
-# The examples for dynamic axes. None is 1, which torch.export would take for a constant.
+_FIXED_PROPOSALS = 1000  # the proposals per image that a bare head takes, if it is exported at a fixed size
+# The sizes that the example inputs have along dynamic axes. They are arbitrary, except that no size may be 1:
+# torch.export would take an axis of size 1 for a constant.
 _EXAMPLE_BATCH = 2
 _EXAMPLE_PROPOSALS = 11
 _EXAMPLE_PROPOSAL_COUNT = 6
-_EXAMPLE_COARSEST_MAP = (4, 5)
+_EXAMPLE_COARSEST_MAP = (4, 5)  # height and width
 _MIN_EXAMPLE_SIDE = 256
 _MAX_EXAMPLE_ASPECT_RATIO = 4
 
@@ -62,7 +66,7 @@ def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Me
     if isinstance(model, Detector):
         metadata = _describe_detector(model)
     else:
-        metadata = Metadata("head", head.in_channels, 1, strides=list(head.strides))
+        metadata = Metadata("head", channels=head.in_channels, size_multiple=1, strides=list(head.strides))
     custom_kinds = {name: kind for name, kind in settings.output_kinds.items() if name not in BUILTIN_KINDS}
     metadata = dataclasses.replace(
         metadata,
@@ -78,7 +82,8 @@ def describe(model: Detector | RoIHead, class_names: Sequence[str] | None) -> Me
     if head.mask_head is not None or any(isinstance(KINDS.get(kind), Masks) for kind in settings.output_kinds.values()):
         paste: Literal["aligned", "torchvision"] = "aligned" if head.aligned_masks else "torchvision"
         metadata = dataclasses.replace(metadata, paste=paste, mask_threshold=settings.mask_threshold)
-    return Metadata.from_json(metadata.to_json(), "this model")  # so that no file is written that a reader would refuse
+    # Reading the metadata back runs the reader's checks, so that no file is written that a reader would refuse.
+    return Metadata.from_json(metadata.to_json(), source="this model")
 
 
 def _describe_detector(detector: Detector) -> Metadata:
@@ -96,7 +101,7 @@ def _describe_detector(detector: Detector) -> Metadata:
         len(transform.image_mean),
         transform.size_multiple,
         resize=resize,
-        max_proposals=int(detector.rpn.max_proposals[1]),  # in inference
+        max_proposals=int(detector.rpn.max_proposals[1]),  # the pair is (in training, in inference)
         bands=transform.bands,
         value_range=transform.value_range,
         tile=transform.tile,
@@ -115,7 +120,14 @@ def make_export_inputs(
     thresholds: bool,
     details: Sequence[str],
 ) -> ExportInputs:
-    """Wraps the model and makes its example inputs. Where `batch` or the padded `size` is None, it is dynamic."""
+    """Wraps the model for export, and makes its example inputs.
+
+    Args:
+        batch: the fixed batch size, or None for a dynamic batch.
+        size: the fixed height and width of the padded images, or None for a dynamic size.
+        thresholds: whether to add the inputs `score_threshold` and `iou_threshold`.
+        details: the extra outputs to add, out of "class_scores" and "roi_features".
+    """
     head = head_of(model)
     module = Inference(model, thresholds, details).eval()
     num_images = batch or _EXAMPLE_BATCH
@@ -147,7 +159,7 @@ def _detector_inputs(
 def _example_image_size(metadata: Metadata) -> Size:
     resize = metadata.resize
     assert resize is not None  # a detector has one
-    # A huge max_size is a way to say that there is no limit.
+    # Some models set a huge max_size to mean that there is no limit, and an example of that size would fill the memory.
     longer_side = min(resize.max_size, _MAX_EXAMPLE_ASPECT_RATIO * resize.min_size)
     default_size = (max(resize.min_size, _MIN_EXAMPLE_SIDE), max(longer_side, _MIN_EXAMPLE_SIDE))
     return metadata.padded(resize.fixed_size or default_size)

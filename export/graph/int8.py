@@ -1,7 +1,9 @@
 """Moves a graph's layers and features to 8 bits, with ONNX Runtime's quantiser.
 
-Activations are uint8, which x86 needs, and weights have 7 bits, so that sums cannot saturate on a CPU without VNNI.
-The last layers stay in floats, since they are small and give the boxes and scores themselves.
+Activations are uint8, which x86 needs. Weights have 7 bits, so that sums cannot saturate on a CPU that lacks the VNNI
+instructions. The last layers stay in floats, since they are small and directly give the boxes and scores.
+
+A quantised integer q stands for the real number (q - zero point) * scale.
 """
 
 import logging
@@ -35,12 +37,13 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("--int8 needs ONNX Runtime. Install roihead's extra `cpu` or `gpu`") from error
 
-_MAX_IMAGES = 64
+_MAX_IMAGES = 64  # calibration runs the whole model on each image, so a larger folder is sampled
 _LAYER_OPS = ("Conv", "Gemm", "MatMul")
+# The ops whose outputs lie within the range of their inputs, so that both can share a scale.
 _RANGE_KEEPING_OPS = ("MaxPool", "Resize", "Reshape", "Flatten")
 _POOLER_OP = "pyramid_roi_align"
 _FIRST_MAP_INPUT = 2  # of a pooler, after its boxes and their image indices
-_CENTRED_ZERO_POINT = 128
+_CENTRED_ZERO_POINT = 128  # the middle of uint8, and the zero point that the op quantised_roi_align assumes
 _TO_CHANNELS_LAST = [0, 2, 3, 1]
 _TO_CHANNELS_FIRST = [0, 3, 1, 2]
 
@@ -70,7 +73,8 @@ class Calibration:
     ) -> Iterator[dict[str, Any]]:
         example_inputs = {name: example for name, (example, _) in export_inputs.inputs.items()}
         example_images, dynamic_axes = export_inputs.inputs["images"]
-        batch_size = 1 if 0 in dynamic_axes else len(example_images)
+        has_dynamic_batch = 0 in dynamic_axes
+        batch_size = 1 if has_dynamic_batch else len(example_images)  # a fixed batch is filled with copies of the image
         for _, source in self._reader.read(self._samples):
             image = torch.from_numpy(to_floats(source.read())).permute(2, 0, 1)
             if frame_size:
@@ -83,7 +87,10 @@ class Calibration:
 
 
 def use_int8(model: onnx.ModelProto, calibration: Calibration, keeps_float_pooling: bool) -> onnx.ModelProto:
-    """Returns the model with QuantizeLinear and DequantizeLinear nodes around its layers."""
+    """Returns the model with QuantizeLinear and DequantizeLinear nodes around its layers. It also changes `model`.
+
+    With `keeps_float_pooling`, RoIAlign keeps reading float maps, rather than being replaced by the 8-bit op.
+    """
     _fold_normalisation(model)
     nodes = _nodes_to_quantise(model.graph)
     op_types = sorted({node.op_type for node in nodes})
@@ -101,7 +108,7 @@ def use_int8(model: onnx.ModelProto, calibration: Calibration, keeps_float_pooli
         op_types_to_quantize=op_types,
         extra_options={"QuantizeBias": False, "ForceQuantizeNoInputCheck": True},
     )
-    logging.disable(logging.WARNING)  # it tells the root logger of each tensor whose type it does not know
+    logging.disable(logging.WARNING)  # the quantiser warns the root logger of each tensor of unknown type
     try:
         result: onnx.ModelProto = quantiser.quantize_model()
     finally:
@@ -122,7 +129,10 @@ def _consumers(graph: onnx.GraphProto) -> dict[str, list[onnx.NodeProto]]:
 
 
 def _fold_normalisation(model: onnx.ModelProto) -> None:
-    """Folds each frozen BatchNorm, a Mul and an Add, into its convolution. Runtimes do that only in floats."""
+    """Folds each frozen BatchNorm, which is exported as a Mul and an Add, into the convolution before it.
+
+    A runtime would do this folding itself, but only for a convolution in floats.
+    """
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     consumers = _consumers(graph)
@@ -158,10 +168,12 @@ def _nodes_to_quantise(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     nodes = []
     quantised_tensors: set[str] = set()
     for node in graph.node:
+        # A node that is not a layer is quantised only if its data inputs already are, and if it is a ReLU, which the
+        # quantiser merges into the node before it, or its output leads on to an op that takes 8 bits.
         inputs = node.input if node.op_type == "Add" else node.input[:1]
-        can_follow = node.op_type in ("Relu", "Add", *_RANGE_KEEPING_OPS) and quantised_tensors.issuperset(inputs)
-        is_worth_it = node.op_type == "Relu" or node.output[0] in feeds_8_bit_op
-        if node.name in layer_names or (can_follow and is_worth_it):
+        has_8_bit_inputs = node.op_type in ("Relu", "Add", *_RANGE_KEEPING_OPS) and quantised_tensors.issuperset(inputs)
+        benefits_from_8_bits = node.op_type == "Relu" or node.output[0] in feeds_8_bit_op
+        if node.name in layer_names or (has_8_bit_inputs and benefits_from_8_bits):
             nodes.append(node)
             quantised_tensors.add(node.output[0])
         elif node.op_type == _POOLER_OP:
@@ -170,9 +182,13 @@ def _nodes_to_quantise(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 
 
 def _find_inner_layers(graph: onnx.GraphProto) -> tuple[set[str], set[str]]:
-    """Returns the names of the layers to quantise, and those of the tensors that lead to one of them or to a pooler.
+    """Finds the layers to quantise, by walking back from the graph's outputs.
 
-    It walks back from the outputs. A layer stays in floats if its output reaches a result with no other layer between.
+    A layer stays in floats if its output reaches a result with no other layer in between. A result is an output of the
+    graph, or a box, score or index that one of roihead's ops reads.
+
+    Returns:
+        The names of the layers to quantise, and the names of the tensors that lead to such a layer or to a pooler.
     """
     constants = {tensor.name for tensor in graph.initializer}
     feeds_result = {value.name for value in graph.output}
@@ -180,7 +196,8 @@ def _find_inner_layers(graph: onnx.GraphProto) -> tuple[set[str], set[str]]:
     layer_names = set()
     for node in reversed(graph.node):
         if node.domain == DOMAIN:
-            if "proposals" in node.op_type:  # the head corrects those, so they are no result
+            # The head refines the proposals, so the RPN's outputs do not count as results and may be quantised.
+            if "proposals" in node.op_type:
                 continue
             op = op_table()[node.op_type]
             feeds_result.update(name for index, name in enumerate(node.input) if op.input(index).role != "features")
@@ -190,7 +207,9 @@ def _find_inner_layers(graph: onnx.GraphProto) -> tuple[set[str], set[str]]:
             if node.input[1] in constants and node.output[0] not in feeds_result:
                 layer_names.add(node.name)
                 feeds_8_bit_op.add(node.input[0])
-        elif node.op_type not in ("Shape", "ConvTranspose"):  # the first reads no values, and the second is a layer
+        elif node.op_type in ("Shape", "ConvTranspose"):
+            continue  # the walk stops here: a Shape reads no values, and a ConvTranspose is a float layer
+        else:
             if feeds_result.intersection(node.output):
                 feeds_result.update(node.input)
             if feeds_8_bit_op.intersection(node.output):
@@ -199,7 +218,11 @@ def _find_inner_layers(graph: onnx.GraphProto) -> tuple[set[str], set[str]]:
 
 
 def _measure_ranges(model: onnx.ModelProto, calibration: Calibration, op_types: list[str]) -> Any:
-    """Runs the calibration images. The quantiser's session has no op library, so it gets the fallback bodies."""
+    """Runs the calibration images through the model, and returns the lowest and highest value of each tensor.
+
+    The quantiser's ONNX Runtime session does not load roihead's ops. It therefore runs a copy of the model in which
+    those ops are defined by standard nodes (see fallbacks/).
+    """
     runnable = onnx.ModelProto()
     runnable.CopyFrom(model)
     attach_fallbacks(runnable)
@@ -212,7 +235,10 @@ def _measure_ranges(model: onnx.ModelProto, calibration: Calibration, op_types: 
 
 
 def _share_pooler_range(graph: onnx.GraphProto, ranges: Any) -> None:
-    """Gives the pooled maps, and what is pooled from them, one range whose zero point is 128."""
+    """Gives the maps that the poolers read, and the poolers' results, one shared range whose zero point is 128.
+
+    The 8-bit pooler needs this, since it averages the integers of any level without rescaling them.
+    """
     consumers = _consumers(graph)
     names = []
     for node in graph.node:
@@ -221,6 +247,7 @@ def _share_pooler_range(graph: onnx.GraphProto, ranges: Any) -> None:
     names += [node.output[0] for name in names for node in consumers[name] if node.op_type in _RANGE_KEEPING_OPS]
     measured = [name for name in names if name in ranges]
     limit = max((np.abs(ranges[name].range_value).max() for name in measured), default=0)
+    # uint8 has 128 steps below the zero point and 127 above it, so the range ends at 127 / 128 of the limit.
     for name in measured:
         range_class = type(ranges[name])
         ranges[name] = range_class(
@@ -255,7 +282,11 @@ def _share_a_centred_scale(nodes: list[onnx.NodeProto], constants: dict[str, onn
 def _quantised_pooler(
     pooler: onnx.NodeProto, dequantisers: list[onnx.NodeProto], graph: onnx.GraphProto
 ) -> list[onnx.NodeProto]:
-    """Returns the nodes that take the pooler's place. Their Transposes cancel those of integer convolutions."""
+    """Changes `pooler` into the 8-bit op, and returns it with the nodes that must surround it.
+
+    The 8-bit op takes and gives channels-last tensors, so it stands between Transposes. ONNX Runtime also runs integer
+    convolutions channels-last, so its optimiser cancels these Transposes against the convolutions' Transposes.
+    """
     output = pooler.output[0]
     channels_last = f"{output}.last"
     channels_first = f"{output}.first"

@@ -10,7 +10,10 @@ from roihead.head.tensors import clamp_index
 
 
 class LeanMaskPredictor(nn.Module):
-    """Predicts only the mask of each row's label, and upsamples by a 1 by 1 convolution, which runtimes do best.
+    """Gives the same masks as a `MaskPredictor`, with less work.
+
+    It predicts only the mask of each detection's class, rather than a mask for every class. It also replaces the
+    transposed convolution with a 1 by 1 convolution and a pixel shuffle, which runtimes run faster.
 
     Args:
         upsample, logits: the 2 by 2 transposed convolution and the 1 by 1 convolution of a `MaskPredictor`.
@@ -18,13 +21,15 @@ class LeanMaskPredictor(nn.Module):
 
     def __init__(self, upsample: Any, logits: Any) -> None:
         super().__init__()
-        # Each pixel becomes four. The output channels are those of the first of them, then the second, and so on.
+        # The transposed convolution turns each pixel into four subpixels. This convolution outputs all the channels of
+        # the first subpixel, then all the channels of the second, and so on. So the weight goes from [in, out, 2, 2] to
+        # [2, 2, out, in], and then to [4 * out, in, 1, 1].
         self.subpixels = nn.Conv2d(upsample.in_channels, 4 * upsample.out_channels, 1)
         self.subpixels.weight.data = upsample.weight.permute(2, 3, 1, 0).reshape(self.subpixels.weight.shape).clone()
         self.subpixels.bias = nn.Parameter(upsample.bias.repeat(4))
         self.class_weights = nn.Parameter(logits.weight[:, :, 0, 0].clone())
         self.class_biases = nn.Parameter(logits.bias.clone())
-        self.takes_labels = True  # tells the head to pass them
+        self.takes_labels = True  # tells the head to pass each detection's class to `forward`
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         """Returns the logits [N, 1, 2H, 2W] for features [N, C, H, W]."""
@@ -32,6 +37,7 @@ class LeanMaskPredictor(nn.Module):
         width = x.size(3)
         num_masks, channels = self.class_weights.shape
         index = clamp_index(labels, num_masks)
+        # [N, H * W * 4, C]: one vector for each subpixel, which is then multiplied by the weights of the RoI's class.
         pixels = self.subpixels(x).relu().permute(0, 2, 3, 1).reshape(-1, height * width * 4, channels)
         logits = pixels @ self.class_weights[index].unsqueeze(2) + self.class_biases[index][:, None, None]
         return functional.pixel_shuffle(logits.view(-1, height, width, 4).permute(0, 3, 1, 2), 2)

@@ -77,16 +77,20 @@ def export_onnx(
     int8: PathLike | None = None,
     standard: bool = False,
 ) -> None:
-    """Writes one ONNX file for any batch and image size. It runs with roihead's op library, and without it.
+    """Writes one ONNX file for any batch and image size. It runs with or without roihead's op library.
+
+    The op library is the shared library that gives ONNX Runtime roihead's fast kernels. For a runtime without it, the
+    file also defines each of roihead's ops in standard ONNX nodes. Such a definition is called a fallback body.
 
     Args:
         model: an eager detector, from torchvision or from `convert`, or a `RoIHead`, eager or scripted.
             It is left as it was: a copy is exported, in eval mode.
         path: is replaced only if the export succeeds.
-        class_names: by label, including the background's. They are stored in the metadata.
+        class_names: the name of each class index, including the background's. They are stored in the metadata.
         half: runs the layers and holds the features in fp16. Boxes, scores, inputs and outputs stay in fp32.
         input: with "frames" the one input is uint8 [batch, height, width, 3], and results are in its pixels.
-        size: fixes the input's height and width. Frames must have it. Images are padded to it, and shrink to fit.
+        size: fixes the input's height and width. Frames must have exactly this size. Images are shrunk to fit this
+            size if needed, and then padded to it.
         batch: fixes the batch size.
         threshold_inputs: adds the inputs `score_threshold` and `iou_threshold`.
         outputs: extra outputs, out of "class_scores" and "roi_features".
@@ -128,7 +132,7 @@ def hide_exporter_warnings() -> Iterator[None]:
 
 
 def _is_head(model: nn.Module) -> bool:
-    if isinstance(model, torch.jit.ScriptModule):  # which has lost its class
+    if isinstance(model, torch.jit.ScriptModule):  # scripting loses the class, so look for a head's attributes
         return hasattr(model, "box_roi_pool") and hasattr(model, "strides")
     return isinstance(model, RoIHead)
 
@@ -150,6 +154,7 @@ def _check_model(model: nn.Module, options: _Options) -> None:
         raise ValueError(f"input must be 'images' or, for a whole detector, 'frames', not {options.input!r}")
     if options.int8 is not None and (options.half or is_head or _takes_proposals(model)):
         raise ValueError("--int8 is for a whole detector with an RPN, and does not go with --half")
+    # Refuse a model that is too large for one ONNX file now, rather than after the slow export.
     bytes_per_parameter = 2 if options.half else 4
     check_file_size(bytes_per_parameter * sum(parameter.numel() for parameter in model.parameters()))
 
@@ -173,7 +178,7 @@ def _set_canvas(detector: Detector, size: Size) -> None:
         raise ValueError(f"the size {height}x{width} must be a multiple of {multiple} each way")
     min_height, min_width = detector.transform.fixed_size or (0, 0)
     if height < min_height or width < min_width:
-        raise ValueError(f"the size {height}x{width} is less than the model's own, {min_height}x{min_width}")
+        raise ValueError(f"the size {height}x{width} is less than the model's fixed size, {min_height}x{min_width}")
     detector.transform.canvas = (height, width)
 
 
@@ -234,12 +239,13 @@ def _check_attributes(graph: onnx.GraphProto) -> None:
         for attribute in op.attributes:
             value = attribute.value_in(stored)
             values.append(value if attribute.is_list else [value])
-        Kernel(op, values, on_cuda=False)  # which checks them
+        Kernel(op, values, on_cuda=False)  # the constructor raises ValueError for a bad attribute
 
 
 def _export_eager(export_inputs: ExportInputs) -> onnx.ModelProto:
     """Exports with the exporter that is built on `torch.export`."""
-    # Dim.AUTO lets an axis stay fixed, since a backbone may be made for one size. The axes are named afterwards.
+    # Dim.AUTO lets an axis stay fixed, since a backbone may be made for one size. The axes are named afterwards. The
+    # module's `forward` has the one parameter `*inputs`, so the inputs' dynamic axes go into one inner tuple.
     dynamic_shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for _, axes in export_inputs.inputs.values())
     program = torch.onnx.export(
         export_inputs.module,
@@ -252,7 +258,8 @@ def _export_eager(export_inputs: ExportInputs) -> onnx.ModelProto:
     )
     assert program is not None
 
-    # The exporter names values after their ops, and would not notice that an output's name is taken.
+    # The exporter names inner values after their ops, so an inner value may already have an output's name, such as
+    # "keypoints". Those values are renamed before the outputs get their names.
     graph = program.model.graph
     output_names = export_inputs.module.output_names()
     for node in graph.all_nodes():
@@ -291,7 +298,7 @@ def _export_scripted(export_inputs: ExportInputs) -> onnx.ModelProto:
     )
     proto = onnx.load_from_string(file.getvalue())
 
-    # This exporter forgets the fixed sizes of the outputs.
+    # This exporter forgets the fixed sizes of the outputs, so they are copied from a run on the examples.
     for output, example in zip(proto.graph.output, export_inputs.module(*examples), strict=True):
         for axis, size in enumerate(example.shape):
             if axis not in batch_axis:

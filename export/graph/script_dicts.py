@@ -1,4 +1,7 @@
-"""Removes the dicts from a script, since the ONNX exporter for scripts cannot follow those that branches pass on."""
+"""Removes the dicts from a TorchScript module, before it is exported to ONNX.
+
+The branches of a RoIHead pass their results on in dicts, which torch's TorchScript-based exporter cannot follow.
+"""
 
 from functools import cmp_to_key
 from typing import Any
@@ -10,7 +13,8 @@ _READS_AND_WRITES = ("aten::__getitem__", "aten::_set_item", "aten::append", "pr
 
 def without_dicts(module: Any) -> Any:
     """Returns a frozen copy, in which each read of a constant key is replaced by the value that was written there."""
-    torch._C._jit_pass_onnx_function_substitution(module.forward.graph)  # which the exporter does before it inlines
+    # The exporter runs this pass before it inlines calls. Freezing inlines them too, so the pass must run first here.
+    torch._C._jit_pass_onnx_function_substitution(module.forward.graph)
     frozen = torch.jit.freeze(module.eval(), optimize_numerics=False)
     torch._C._jit_pass_constant_propagation(frozen.graph)  # freezing leaves some keys in their tuples
     for node in list(frozen.graph.findAllNodes("prim::DictConstruct")):
@@ -27,8 +31,9 @@ def _remove_container(container: Any, contents: dict[Any, Any]) -> bool:
     """Removes a dict or a list from its graph, if it is only read and written at constant keys. Returns whether it was.
 
     Args:
-        container: the node that constructs it.
-        contents: the graph's value at each of its initial keys. The key None stands for one that is not constant.
+        container: the node that constructs the dict or the list.
+        contents: what the container starts with: the graph's value for each key or list index. A key that is not a
+            constant appears as None. This function updates `contents` as it follows the writes.
     """
     users: list[Any] = [use.user for use in container.output().uses()]
     users.sort(key=cmp_to_key(_compare_positions))
@@ -48,7 +53,8 @@ def _remove_container(container: Any, contents: dict[Any, Any]) -> bool:
             if key not in contents or None in contents:
                 return False
             replacements.append((node.output(), contents[key]))
-    # In reverse, since a later read may get the result of an earlier one.
+    # A later read may be replaced by the result of an earlier read. Going in reverse lets the earlier replacement
+    # update those new uses too.
     for result, value in reversed(replacements):
         result.replaceAllUsesWith(value)
     for node in (*reversed(users), container):

@@ -19,7 +19,7 @@ from .profile import AxisRange, ProfileOptions, axis_ranges, input_ranges
 from .progress import progress_monitor
 from .signed import use_signed
 
-_CACHE_MAGIC_LENGTH = 4  # the bytes with which every timing cache begins
+_CACHE_MAGIC_LENGTH = 4  # every timing cache begins with the same signature, of this many bytes
 
 
 def build_engine(
@@ -43,12 +43,12 @@ def build_engine(
         arch: the compute capability to build for, such as 89. It needs TensorRT-RTX, and no GPU.
             By default the engine is for this machine's GPU.
         runtime, plugins: as for `load_tensorrt`.
-        opt_batch, max_batch: the batch size to tune for, and the largest.
+        opt_batch, max_batch: the batch size to tune for, and the largest batch size that the engine takes.
         min_size, opt_size, max_size: heights and widths of the padded batch. By default they cover every image
             that the model's resize rule can give, and tune for a landscape one of full size. For a file that takes
             frames they are the frames' sizes, up to 1920. A size or batch that the file fixes stays as it is.
-        max_proposals: for a bare head, the maximum number for each image.
-        timing_cache: a file that keeps TensorRT's timings of its kernels, so that a later build skips them.
+        max_proposals: for a RoIHead exported without a backbone, the maximum number of proposals for each image.
+        timing_cache: a file that keeps TensorRT's timings of its kernels, so that a later build need not time them.
     """
     options = ProfileOptions(opt_batch, max_batch, min_size, opt_size, max_size, max_proposals)
     if arch is not None:
@@ -65,7 +65,7 @@ def build_engine(
         ranges = axis_ranges(metadata, options)
         strip_fallbacks(model)
         adapt_frames_for_tensorrt(model.graph)
-        if metadata.precision == "int8":
+        if metadata.precision == "int8":  # the file has uint8 tensors, and TensorRT takes only int8
             use_signed(model.graph)
 
         trt = load_tensorrt(runtime, plugins)
@@ -81,6 +81,7 @@ def build_engine(
 def _build_plan(
     trt: Any, model: onnx.ModelProto, ranges: dict[str, AxisRange], arch: int | None, cache_path: Path | None
 ) -> bytes:
+    """Returns the serialised engine, which TensorRT calls a plan. `trt` is the module tensorrt or tensorrt_rtx."""
     log = logger(trt)
     try:
         builder = trt.Builder(log)
@@ -90,6 +91,7 @@ def _build_plan(
     if arch is not None:
         _set_architecture(trt, config, arch)
 
+    # A strongly typed network keeps the file's dtypes. The flag's value is the position of its bit.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, log)
     if not parser.parse(model.SerializeToString()):
@@ -117,7 +119,8 @@ def _set_architecture(trt: Any, config: Any, arch: int) -> None:
     if arch not in supported:
         raise ValueError(f"TensorRT-RTX builds for the architectures {supported}, not for {arch}")
     config.num_compute_capabilities = 1
-    config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{arch}"), 0)
+    list_position = 0  # TensorRT-RTX takes a list of architectures, which here has one entry
+    config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{arch}"), list_position)
 
 
 @contextlib.contextmanager
@@ -129,14 +132,15 @@ def _use_timing_cache(trt: Any, config: Any, path: Path | None) -> Iterator[None
     stored = path.read_bytes() if path.exists() else b""
     empty_cache = config.create_timing_cache(b"")
     magic = bytes(empty_cache.serialize())[:_CACHE_MAGIC_LENGTH]
-    if stored and not stored.startswith(magic):  # it may be any file of the user's
+    if stored and not stored.startswith(magic):  # the path may name some other file, which must not be overwritten
         warnings.warn(f"{path} is no timing cache, so it stays as it is and the build uses none", stacklevel=5)
         yield
         return
 
     cache = config.create_timing_cache(stored)
     ignore_mismatch = False
-    if cache is None or not config.set_timing_cache(cache, ignore_mismatch):  # it is from another GPU or version
+    if cache is None or not config.set_timing_cache(cache, ignore_mismatch):
+        # The stored cache is from another GPU or TensorRT version. Start afresh, and forget the logged error.
         cache = empty_cache
         config.set_timing_cache(cache, ignore_mismatch)
         logger(trt).errors.clear()

@@ -34,9 +34,9 @@ class ProfileOptions:
             raise ValueError("need 1 <= opt_batch <= max_batch, and max_proposals of 1 or more")
 
 
-# A bare head does not know its images, so its default profile is that of torchvision's detectors.
-_HEAD_RESIZE = Resize(800, 1333, None)
-# Frames go up to full HD either way round, and the engine is tuned for landscape.
+# A RoIHead that was exported without a backbone has no resize rule, so the default of torchvision's detectors is used.
+_HEAD_RESIZE = Resize(min_size=800, max_size=1333, fixed_size=None)
+# By default a frame may be up to full HD, in landscape or portrait, and the engine is tuned for landscape.
 _FRAME_RANGES = {"frame_height": AxisRange(32, 1080, 1920), "frame_width": AxisRange(32, 1920, 1920)}
 
 
@@ -99,7 +99,10 @@ def _default_image_ranges(metadata: Metadata) -> dict[str, AxisRange]:
 
 
 def _apply_options(default: AxisRange, options: ProfileOptions, axis: int) -> AxisRange:
-    """Returns the range of the height (`axis` 0) or the width (1). Defaults give way to requested sizes."""
+    """Returns the range of the height (`axis` 0) or the width (`axis` 1).
+
+    A size in `options` replaces its default. The remaining defaults move as far as needed to keep min <= opt <= max.
+    """
     requested = [size[axis] for size in (options.min_size, options.opt_size, options.max_size) if size]
     min_size = options.min_size[axis] if options.min_size else min([default.min, *requested])
     max_size = options.max_size[axis] if options.max_size else max([default.max, *requested])

@@ -17,6 +17,7 @@ def progress_monitor(trt: Any) -> Iterator[Any]:
 
         class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
             def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+                # disable=None makes tqdm draw only on a terminal.
                 bars[phase] = tqdm(desc=phase, total=steps, unit="step", disable=None, leave=False)
 
             def step_complete(self, phase: str, step: int) -> bool:
@@ -39,7 +40,7 @@ def progress_monitor(trt: Any) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _defer_signals() -> Iterator[list[int]]:
-    """Yields a list that collects SIGINT and SIGTERM. The first that arrived is raised again afterwards.
+    """Yields a list that collects SIGINT and SIGTERM. The first of them is raised again after the block.
 
     During a build, a signal's handler would run inside a callback, and TensorRT swallows what a callback raises.
     """

@@ -10,13 +10,16 @@ _SYMMETRIC_ZERO_POINT = 128
 
 
 def use_signed(graph: onnx.GraphProto) -> None:
-    """Turns every uint8 tensor into a symmetric int8 one, in place.
+    """Turns every uint8 tensor into a symmetric int8 tensor, in place.
 
-    A range that starts at 0 also does the work of a ReLU, which comes back as a node. Such a tensor loses one bit.
+    Quantising to uint8 with a zero point of 0 clips negative values, so the quantiser has removed the ReLU before such
+    a tensor. int8 keeps negative values, so this function puts the ReLU back. The tensor then uses only the positive
+    half of int8, and loses one bit of precision.
     """
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     nodes = []
     for node in graph.node:
+        # The inputs of both kinds of node are the tensor, its scale and its zero point.
         zero_point = None
         if node.op_type in ("QuantizeLinear", "DequantizeLinear") and len(node.input) > 2:
             zero_point = constants.get(node.input[2])

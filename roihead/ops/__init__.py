@@ -2,6 +2,9 @@
 
 Shape letters: B images, R proposals or D detections per image (padded), K boxes over all images, C channels,
 H and W a map's size. Boxes are (x1, y1, x2, y2) in pixels of the image.
+
+Many ops take `channels_last`, which asks for the result in torch's channels-last memory format. It changes no values.
+"Padded" boxes are [B, R, 4] with a `count` [B]: an image's first `count` rows are real, and the rest are padding.
 """
 
 from . import _symbolics  # noqa: F401

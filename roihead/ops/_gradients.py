@@ -11,7 +11,15 @@ from .._table import DOMAIN, Op, op_table
 
 
 def register_gradients(op: Op, library: torch.library.Library) -> None:
-    """Registers the op's backward pass, or an error that says why it has none."""
+    """Registers the op's backward pass, or an error that says why it has none.
+
+    There are five cases, in the order of the branches below:
+    1. The op selects boxes or makes targets. Autograd treats its outputs as constants.
+    2. The op has backward ops in the table. Its backward pass calls them.
+    3. The op has no gradient, and is not a backward op itself. Its backward pass is an error.
+    4. The op is the backward op of a linear op. Its backward pass, the second derivative, calls that linear op.
+    5. The op is any other backward op. Its backward pass is an error.
+    """
     register = functools.partial(torch.library.register_autograd, f"{DOMAIN}::{op.name}", lib=library)
     forward = _forward_of(op)
     if op.constant_outputs:
@@ -47,8 +55,12 @@ def _make_error(message: str) -> Callable[..., None]:
 def _make_setup_context(op: Op, for_backward_op: bool) -> Callable[..., None]:
     """Makes the function that saves what the gradient of `op`, or of its backward op, needs.
 
-    An op's arguments are its other tensors, its feature maps, its attributes and `channels_last`. Its backward op has
-    the output's gradient before the maps. The maps are large, so they are saved only if a gradient reads their values.
+    The arguments come in this order, where "others" are the tensors other than feature maps, such as the boxes:
+
+        op:          *others, maps, *attributes, channels_last
+        backward op: *others, output_grad, maps, *attributes, channels_last
+
+    The maps are large, so they are saved only if a gradient reads their values.
     """
     *other_ports, maps_port = op.inputs
     num_others = len(other_ports)
@@ -75,7 +87,7 @@ def _backward(op: Op, ctx: Any, output_grad: Tensor) -> tuple[Any, ...]:
     num_others = len(op.inputs) - 1
     saved = ctx.saved_tensors
     maps = list(saved[num_others:])
-    if not maps:  # only their shapes are read
+    if not maps:  # the backward op reads only the maps' shapes, so an expanded scalar stands in for each map
         maps = [output_grad.new_empty(()).expand(shape) for shape in ctx.map_shapes]
     maps_argument = maps if op.inputs[-1].is_list else maps[0]
     arguments = (*saved[:num_others], output_grad, maps_argument, *ctx.attributes)
@@ -95,7 +107,11 @@ def _backward(op: Op, ctx: Any, output_grad: Tensor) -> tuple[Any, ...]:
 
 
 def _double_backward(op: Op, ctx: Any, map_grads: Any) -> tuple[Any, ...]:
-    """Differentiates the backward op of a linear `op`, which is done by calling `op` itself."""
+    """Differentiates the backward op of a linear `op`.
+
+    If `op` multiplies the maps by a matrix A, its backward op multiplies by the transpose of A. The gradient of the
+    backward op therefore multiplies by A again, which is a call of `op` itself.
+    """
     others = ctx.saved_tensors
     channels_last = False
     pooled = getattr(torch.ops.roihead, op.name)(*others, map_grads, *ctx.attributes, channels_last)
@@ -106,7 +122,7 @@ def _double_backward(op: Op, ctx: Any, map_grads: Any) -> tuple[Any, ...]:
 
 def _attribute_grads(attributes: Sequence[Any]) -> list[Any]:
     """Returns the empty gradients of the attributes and of `channels_last`."""
-    # torch takes an empty list for a list of tensors, and wants a list back.
+    # torch mistakes an attribute that is an empty list for a list of tensors, and expects a list as its gradient.
     grads: list[Any] = [[] if value == [] else None for value in attributes]
     grads.append(None)
     return grads

@@ -1,4 +1,8 @@
-"""Loads the torch adapter, and derives each op's fake, autograd and autocast rules from its row of the op table."""
+"""Loads the torch adapter, and derives each op's fake, autograd and autocast rules from its row of the op table.
+
+The torch adapter is the compiled library that defines `torch.ops.roihead.*`. A fake rule tells torch's compilers the
+shapes and dtypes of an op's outputs, without running the op.
+"""
 
 import functools
 from collections.abc import Callable
@@ -33,7 +37,9 @@ def _fake_rule(op: Op) -> Callable[..., Any]:
         channels_last = op.offers_channels_last and arguments[-1]
         memory_format = torch.channels_last if channels_last else torch.contiguous_format
 
-        @functools.cache  # all of a call's bounded dimensions have the same size
+        # A bounded dimension is one whose size depends on the data, so that the table gives only an upper bound. All
+        # bounded dimensions of one call have the same size, so the cache makes them share one symbol.
+        @functools.cache
         def data_dependent_size() -> Any:
             return torch.library.get_ctx().new_dynamic_size(min=1)
 
@@ -49,7 +55,7 @@ def _fake_rule(op: Op) -> Callable[..., Any]:
             dtype = getattr(torch, port.deployed_dtype(features_dtype))
             return torch.empty(shape, dtype=dtype, device=device, memory_format=memory_format)
 
-        if op.outputs[0].is_list:  # it has the shapes of the last input, which is a list too
+        if op.outputs[0].is_list:  # an output list has the shapes of the last input, which is also a list
             return [empty_output(op.outputs[0], shape) for shape in input_shapes[len(op.inputs) - 1 :]]
         outputs = tuple(empty_output(port, [size_of(dimension) for dimension in port.shape]) for port in op.outputs)
         return outputs if len(outputs) > 1 else outputs[0]
@@ -70,6 +76,7 @@ def _autocast_rule(op: Op, dispatch_key: str) -> Callable[..., Any]:
         if levels:
             dtype = functools.reduce(torch.promote_types, [level.dtype for level in levels])
             levels = [level.to(dtype) for level in levels]
+        # Autocast is switched off for the inner call, which would otherwise arrive at this rule again.
         with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, dispatch_key))):
             return overload(*arguments[:levels_position], levels, *arguments[levels_position + 1 :])
 

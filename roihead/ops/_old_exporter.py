@@ -1,4 +1,7 @@
-"""Writes each deployable op as one node under `dynamo=False`. Importing this fails where torch has no such exporter."""
+"""Teaches torch's TorchScript-based ONNX exporter (`dynamo=False`) to write each deployable op as one node.
+
+Importing this module raises ImportError in a torch that no longer has that exporter.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +11,8 @@ from torch.onnx import register_custom_op_symbolic, symbolic_helper
 
 from .._table import DOMAIN, MAX_RANK, Op, Port, deployable_ops
 from . import _library
+
+_MIN_OPSET = 1  # a symbolic function serves every opset from this one on
 
 
 def _constant(op: Op, name: str, value: Any) -> Any:
@@ -71,13 +76,16 @@ def _output_type(op: Op, port: Port, tensors: Sequence[Any], attribute_values: S
 
 
 def _is_tensor(graph: Any, value: Any, types: Sequence[Any]) -> Any:
-    """Evaluates a scripted `isinstance(boxes, Tensor)`, which `dynamo=False` leaves open though it knows the type."""
+    """Exports a scripted `isinstance(boxes, Tensor)` as a constant.
+
+    The exporter knows the type of `boxes`, but has no rule of its own for `isinstance`.
+    """
     kind = value.type().kind()
     if [str(tested_type) for tested_type in types] != ["Tensor"] or kind not in ("TensorType", "ListType"):
         raise NotImplementedError(f"ONNX has no counterpart of {graph.original_node}")
     return graph.op("Constant", value_t=torch.tensor(kind == "TensorType"))
 
 
-register_custom_op_symbolic("prim::isinstance", _is_tensor, 1)
+register_custom_op_symbolic("prim::isinstance", _is_tensor, _MIN_OPSET)
 for _op in deployable_ops():
-    register_custom_op_symbolic(f"{DOMAIN}::{_op.name}", _symbolic(_op), 1)
+    register_custom_op_symbolic(f"{DOMAIN}::{_op.name}", _symbolic(_op), _MIN_OPSET)

@@ -1,6 +1,7 @@
-"""Teaches both ONNX exporters to write each deployable op as one node in the domain `roihead`.
+"""Teaches both of torch's ONNX exporters to write each deployable op as one node in the domain `roihead`.
 
-They are registered with the ops, rather than by roihead.export, so that a user's own `torch.onnx.export` call works.
+A deployable op is an op that also exists in ONNX Runtime and TensorRT. The translations are registered when the ops are
+imported, rather than by roihead.export, so that a user's own `torch.onnx.export` call works.
 """
 
 import contextlib
@@ -14,11 +15,18 @@ from . import _library  # noqa: F401
 
 
 def _plain_signature():  # type: ignore[no-untyped-def]
-    """Stands in for a translation when onnxscript parses its source, which would warn of `*arguments`."""
+    """Gives onnxscript harmless source code to parse.
+
+    onnxscript parses the source of each translation, and warns if the function takes `*arguments`. With
+    `functools.wraps`, onnxscript finds the source of this empty function instead.
+    """
 
 
 def _translation(op: Op) -> Callable[..., Any]:
-    """Makes the function that adds the op's node in the default exporter, which takes its types from the fake rule."""
+    """Makes the function that adds the op's node in the default (`dynamo=True`) exporter.
+
+    The exporter takes the types of the node's outputs from the op's fake rule in _library.py.
+    """
     import onnxscript
     from onnx.defs import OpSchema
 
@@ -31,7 +39,8 @@ def _translation(op: Op) -> Callable[..., Any]:
         op.name,
         DOMAIN,
         op.version,
-        # One variadic parameter for all inputs, since the exporter repeats those that precede one.
+        # All inputs share one variadic parameter. If ordinary parameters came before a variadic parameter, the exporter
+        # would pass their inputs twice.
         inputs=[OpSchema.FormalParameter("inputs", "T", param_option=variadic, is_homogeneous=False)],
         outputs=[OpSchema.FormalParameter(port.name, "T") for port in op.outputs],
         type_constraints=[("T", tensor_types, "")],
@@ -64,5 +73,6 @@ def _register_translations() -> None:
 with contextlib.suppress(ImportError):  # torch is retiring its old exporter
     from . import _old_exporter  # noqa: F401
 
-# The default exporter looks ops up in onnxscript's registry. That takes seconds to import, so wait until it does.
+# The default exporter looks ops up in onnxscript's registry. The registry takes seconds to import, so the translations
+# are registered only after the exporter has imported it.
 when_imported("onnxscript.function_libs.torch_lib.ops", _register_translations)

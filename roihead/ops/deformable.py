@@ -33,17 +33,22 @@ def deform_conv2d(
 
     csrc/kernels/deform_columns/ gathers the samples, and the runtime's own 1x1 convolution weighs them.
 
+    A tap is one position of the convolution's kernel, so a 3x3 kernel has 9 taps. h and w are the output's height and
+    width.
+
     Args:
         input: [B, C, H, W]. Outside it are zeros.
         offset: [B, offset groups * taps * 2, h, w], as (y, x) in pixels. A tap whose offset is not finite reads zero.
         weight: [out channels, C / groups, kernel height, kernel width]. Its taps are numbered row by row.
         bias: [out channels].
+        stride, padding, dilation: as in `conv2d`.
         mask: [B, offset groups * taps, h, w], which multiplies the samples.
+        channels_last: whether the result has torch's channels-last memory format.
 
     Returns:
         [B, out channels, h, w], contiguous unless `channels_last`.
     """
-    # int() makes them constants in a trace.
+    # In a trace, sizes are tensors. int() makes them constants, which the op's attributes must be.
     kernel_size = [int(weight.size(2)), int(weight.size(3))]
     groups = int(input.size(1)) // int(weight.size(1))
     geometry = kernel_size + list(pair(stride)) + list(pair(padding)) + list(pair(dilation))
@@ -64,7 +69,7 @@ def _convolve(
     if mask is not None:
         if not torch.jit.is_tracing() and not torch.jit.is_scripting() and offset.size(1) != 2 * mask.size(1):
             raise ValueError(f"mask must have half of offset's {offset.size(1)} channels, but has {mask.size(1)}")
-        offset = torch.cat([offset, mask], dim=1)
+        offset = torch.cat([offset, mask], dim=1)  # the op takes the mask as further channels of the offsets
     if not torch.jit.is_scripting() and _autograd_would_save_columns(weight):
         output: Tensor = _checkpointed_gather_and_weigh(input, offset, weight, bias, geometry, mask is not None, groups)
     else:
@@ -75,10 +80,22 @@ def _convolve(
 def _gather_and_weigh(
     input: Tensor, offsets: Tensor, weight: Tensor, bias: Tensor | None, geometry: list[int], masked: bool, groups: int
 ) -> Tensor:
+    """Gathers the columns [B, C * taps, h, w], which are the samples that the taps read, and applies the weights."""
     height, width, stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x = geometry
-    # Channels-last, since a convolution would otherwise copy the columns into a layout of its own.
+    channels_last = True  # the convolution would otherwise copy the columns into another memory format
     columns = torch.ops.roihead.deform_columns(
-        offsets, input, height, width, stride_y, stride_x, padding_y, padding_x, dilation_y, dilation_x, masked, True
+        offsets,
+        input,
+        height,
+        width,
+        stride_y,
+        stride_x,
+        padding_y,
+        padding_x,
+        dilation_y,
+        dilation_x,
+        masked,
+        channels_last,
     )
     return functional.conv2d(columns, weight.reshape(weight.size(0), -1, 1, 1), bias, groups=groups)
 
@@ -90,7 +107,10 @@ def _autograd_would_save_columns(weight: Tensor) -> bool:
 
 
 def _checkpointed_gather_and_weigh(*arguments: object) -> Tensor:
-    """Has the backward pass gather the columns again, since those of a 3x3 kernel are nine times the input."""
+    """Calls `_gather_and_weigh` so that the backward pass gathers the columns again, rather than storing them.
+
+    This saves memory: the columns of a 3x3 kernel are nine times as large as the input.
+    """
     output: Tensor = checkpoint(_gather_and_weigh, *arguments, use_reentrant=False, preserve_rng_state=False)
     return output
 
@@ -156,6 +176,7 @@ def deform_roi_pool(
         rois: [K, 5] with the image's index first, or a list of each image's [R, 4]. A box that is not finite pools to
             zeros and reads nothing, but still needs its index.
         offset: [K, 2, height, width], as (x, y). Without it nothing moves.
+        output_size, spatial_scale, sampling_ratio, channels_last: as in `roi_align`.
         gamma: the share of the box's width and height by which an offset of 1 moves a bin.
 
     Returns:

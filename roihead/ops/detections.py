@@ -18,8 +18,8 @@ class Detections(NamedTuple):
 
     boxes: Tensor  # [B, D, 4] float32
     scores: Tensor  # [B, D] float32
-    labels: Tensor  # [B, D] int32: the column of the logits
-    source: Tensor  # [B, D] int32: the row of the proposal
+    labels: Tensor  # [B, D] int32: the class, as an index into the last axis of the logits
+    source: Tensor  # [B, D] int32: the index of the proposal that the detection came from
     count: Tensor  # type: ignore[assignment]  # [B] int32
 
 
@@ -43,17 +43,19 @@ def select_detections(
     """Does softmax, decoding, clipping, filtering, NMS and top-k in one op. Computed in csrc/kernels/detections/.
 
     Every pair of a proposal and a class is a candidate, with no cap. Ties go to the lower row, then the lower class.
-    The arguments from `background_last` on are those of `Preset`.
+    `Preset` documents `background_last`, `coder_weights`, `coder_means`, `max_log_scale`, `clamp_both_signs` and
+    `min_size`.
 
     Args:
         proposals: [B, R, 4].
         proposal_count: [B] integers: how many of an image's rows are real.
         image_sizes: [B, 2] integers: the height and width to clip to.
         logits: [B, R, classes], the background included.
-        deltas: [B, R, 4 * classes], or [B, R, 4] for one box whatever the class. A last background needs no columns.
-        score_threshold: [1]. A detection's score is greater.
-        iou_threshold: [1]. A box is suppressed by a better one that it overlaps by more.
-        max_detections: D.
+        deltas: [B, R, 4 * classes], or [B, R, 4] for one box whatever the class. If the background is the last
+            class, its four columns may be left out.
+        score_threshold: [1]. Only a candidate with a greater score can become a detection.
+        iou_threshold: [1]. A box is suppressed if its IoU with a higher-scoring detection is greater than this.
+        max_detections: D, the number of rows that the result has for each image.
         across_classes: whether boxes of different classes suppress each other.
     """
     boxes, scores, labels, source, count = torch.ops.roihead.detections(
@@ -93,13 +95,15 @@ def multiclass_nms(
 ) -> Detections:
     """Does clipping, hard or soft NMS and top-k of any boxes and scores. Computed in csrc/kernels/multiclass_nms/.
 
-    The arguments that are not listed are those of `select_detections`.
+    The arguments that are not listed mean the same as in `select_detections`.
 
     Args:
-        boxes: [B, R, classes, 4], or [B, R, 1, 4] for one box whatever the class. A last background needs none.
+        boxes: [B, R, classes, 4], or [B, R, 1, 4] for one box whatever the class. If the background is the last
+            class, its box may be left out.
         scores: [B, R, classes].
-        score_thresholds: [classes], or [1] for all. A candidate's score is greater.
-        background: a column of `scores` that takes no part, or -1.
+        count: [B] integers: how many of an image's rows are real.
+        score_thresholds: [classes], or [1] for all classes. Only a box with a greater score is a candidate.
+        background: a column of `scores` that takes no part, or -1 if all columns take part.
         method: what a detection does to the remaining candidates. "hard" drops those that it overlaps by more than
             `iou_threshold`, and "linear" multiplies their scores by 1 - IoU. "gaussian" multiplies every score by
             exp(-IoU ** 2 / `sigma`).

@@ -1,4 +1,4 @@
-"""From frames to a network's input.
+"""Turns raw frames, as a camera or a video decoder gives them, into a network's padded input.
 
 Kernels: csrc/kernels/resize_frames/.
 Reference implementation: reference/frames.py.
@@ -28,15 +28,17 @@ def resize_frames(
         frames: [B, H, W, C] of uint8, uint16 or floats, with any strides.
         min_size, max_size: the shorter side becomes `min_size`, unless the longer would pass `max_size`.
         size: a height and width to stretch to instead.
-        rounding: of the resized size: "down" as in torchvision, "nearest" as in MMDetection, or "detectron2".
+        size_multiple: the padded height and width are multiples of this.
+        rounding: how the new size is rounded: "down" as in torchvision, "nearest" as in MMDetection, or "detectron2".
         filter: "bilinear" works in floats, as torchvision does. "pillow" and "opencv" give the exact bytes of that
             library's bilinear resize, and first round other pixels to 8 bits, unless the size is already right.
         bgr: whether to reverse the channels.
         white: the pixel value that becomes 1, such as 65535 for 16 bits.
 
     Returns:
-        [B, C, height, width] float32, padded with zeros to a multiple of `size_multiple`. Then [B, 2] int32, the height
-        and width before padding. And [B, 2] float32, the frame's height and width over those.
+        images: [B, C, height, width] float32, padded with zeros.
+        image_sizes: [B, 2] int32, the resized height and width before padding.
+        ratios: [B, 2] float32, the frame's height and width divided by `image_sizes`.
     """
     # The op stretches to a height and a width when its min_size is 0.
     height = 0

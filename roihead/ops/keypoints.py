@@ -13,11 +13,11 @@ from . import _library  # noqa: F401
 def decode_keypoints(heatmaps: Tensor, boxes: Tensor, softmax_score: bool = False) -> Tensor:
     """Finds the peak of each heatmap, once resized bicubically to its box. Computed in csrc/kernels/keypoints/.
 
-    No resized heatmap is made. A box more than 32 times as large as its heatmap is searched on a grid of that zoom.
+    The resized heatmap is never stored. A heatmap is enlarged at most 32 times, however large its box is.
 
     Args:
-        heatmaps: [N, K, H, W] logits.
-        boxes: [N, 4]. One that is not finite gives zeros.
+        heatmaps: [N, K, H, W] logits, for N boxes with K keypoints each.
+        boxes: [N, 4]. A box that is not finite gives zeros.
         softmax_score: whether the score is exp(peak) over the heatmap's sum of exp, rather than the peak's logit.
 
     Returns:

@@ -1,7 +1,8 @@
 """The poolers of the early PyTorch ports of Faster R-CNN, so that their checkpoints work.
 
-They sample (height + 1) by (width + 1) points, from a box's scaled first corner to one feature pixel past its second,
-and take the mean or the maximum of each 2 by 2 of them. Here that is one step.
+These poolers sample a grid of (height + 1) by (width + 1) points. The grid runs from the box's top left corner to one
+pixel of the map past its bottom right corner. Each output is the mean or the maximum of 2 by 2 neighbouring points.
+Here one kernel does both the sampling and the pooling.
 
 Kernels: csrc/kernels/sampling/.
 Reference implementation: reference/sampling.py.

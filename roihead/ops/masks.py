@@ -17,10 +17,10 @@ def paste_masks(
 
     Args:
         masks: [K, M, M] probabilities.
-        boxes: [K, 4]. One that is reversed or not finite gives an empty mask.
+        boxes: [K, 4]. A box that is reversed or not finite gives an empty mask.
         image_size: height and width.
-        threshold: above 0. With it the result is bool, true where the probability is at least this, and no float
-            image is ever made.
+        threshold: must be above 0. If it is given, the result is bool, and true where the probability is at least
+            the threshold. No float image is then made.
         aligned: True samples at the centres of the image's pixels, as detectron2 and MMDetection do. False is
             torchvision's method, which first truncates the box to whole pixels.
 
@@ -43,7 +43,9 @@ def mask_targets(
     Args:
         masks: [G, H, W]. Any value but 0 counts as 1.
         boxes: [K, 4].
-        mask_index: [K] integers: each box's mask.
+        mask_index: [K] integers: for each box, the index of its mask among the G masks.
+        size: the height and width of each crop.
+        aligned: whether to correct for the half pixel between a pixel's index and its centre, as in `roi_align`.
 
     Returns:
         [K, *size] float32 in 0..1.

@@ -11,7 +11,7 @@ from .detections import Detections
 from .presets import TORCHVISION
 from .proposals import strides_attribute
 
-MAX_ANGLES = 12  # the kernels' limit
+MAX_ANGLES = 12  # the longest list of anchor `angles` that the kernels take
 
 
 def select_oriented_proposals(
@@ -31,14 +31,16 @@ def select_oriented_proposals(
     as_detectron2: bool = False,
     angles: list[float] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Selects rotated proposals [B, R, 5], as `select_proposals` does upright ones.
+    """Selects rotated proposals [B, R, 5], as `select_proposals` selects upright proposals.
 
-    Computed in csrc/kernels/proposals/. An anchor has Oriented R-CNN's 6 deltas, of which the last two are midpoint
-    offsets. NMS compares the upright boxes around the proposals.
+    Computed in csrc/kernels/proposals/. The arguments that are not listed mean the same as in `select_proposals`.
 
     Args:
-        coder_weights: one for each delta.
-        as_detectron2: an anchor has the 5 deltas of `select_oriented_detections`, and NMS compares the proposals.
+        coder_weights: one weight for each of an anchor's deltas.
+        as_detectron2: False follows Oriented R-CNN. An anchor then has 6 deltas: four give an upright box, and two
+            place the proposal's corners on that box's top and right sides. NMS compares the upright boxes around the
+            proposals. With True, an anchor has the 5 deltas of `select_oriented_detections`, and NMS compares the
+            rotated proposals themselves.
         angles: with `as_detectron2`, the angles of a cell's anchors. The list repeats if there are more anchors.
     """
     if angles is None:
@@ -78,17 +80,18 @@ def select_oriented_detections(
     min_size: float = TORCHVISION.min_size,
     as_detectron2: bool = False,
 ) -> Detections:
-    """Selects rotated detections, as `select_detections` does upright ones. Computed in csrc/kernels/detections/.
+    """Selects rotated detections, as `select_detections` selects upright detections.
 
-    It takes scores in place of logits.
-
-    A box's 5 deltas shift it along its own sides, scale it, and rotate it clockwise in radians. It comes out with its
-    centre in the image, its longer side as the width, and its angle in (-90, 90].
+    Computed in csrc/kernels/detections/. The arguments that are not listed mean the same as in `select_detections`.
 
     Args:
-        coder_weights: one for each delta.
-        as_detectron2: the deltas shift a box along the image's sides, and rotate it counter-clockwise. Its angle comes
-            out in [-180, 180), and it is clipped only if that is within a degree of 0.
+        scores: [B, R, classes]. These are final scores, not logits: the op applies no softmax.
+        coder_weights: one weight for each of a box's 5 deltas.
+        as_detectron2: False follows Oriented R-CNN. The deltas then shift a box along the box's sides, scale it, and
+            rotate it clockwise in radians. A detection has its centre in the image, its longer side as the width, and
+            its angle in (-90, 90]. With True, the deltas shift a box along the image's sides, and rotate it
+            counter-clockwise. The angle is then in [-180, 180), and a box is clipped to the image only if its angle is
+            within a degree of 0.
     """
     boxes, out_scores, labels, source, count = torch.ops.roihead.oriented_detections(
         proposals,

@@ -25,13 +25,15 @@ class Preset:
     background_last: bool = False
     """Whether the background is the last class rather than class 0."""
     coder_weights: tuple[float, float, float, float] = (10.0, 10.0, 5.0, 5.0)
+    """What the regressor's four outputs are divided by. See `coder_means`."""
     coder_means: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
     """A box's offset (dx, dy, dw, dh) from its proposal is the regressor's output / weights + means."""
     max_log_scale: float = math.log(1000 / 16)
+    """The upper bound on dw and dh. The default, which all three libraries use, lets a 16-pixel side grow to 1000."""
     clamp_both_signs: bool = False
-    """The upper bound on dw and dh, and whether its negative is a lower bound."""
+    """Whether dw and dh also have a lower bound, of -`max_log_scale`."""
     min_size: float = 0.01
-    """A detection with a shorter side is dropped before NMS."""
+    """A detection whose width or height is less than this is dropped before NMS."""
     box_loss_beta: float = 1 / 9
     """Where the box loss turns from quadratic to linear. 0 makes it L1."""
     binary_mask_targets: bool = False
@@ -41,7 +43,7 @@ class Preset:
     average_logits: bool = False
     """Whether a cascade averages its stages' logits, rather than their probabilities."""
     level_formula: Literal["torchvision", "detectron2", "mmdetection"] = "torchvision"
-    """Whose rounding decides the level of a box that is within a few ulps of a boundary."""
+    """Which library's formula gives a box's pyramid level. They differ only within rounding error of a boundary."""
 
     def level_area(self, level: int) -> float:
         """Returns the smallest area of a box that belongs on `level` or above."""
@@ -50,11 +52,15 @@ class Preset:
 
 @functools.cache
 def _level_area(canonical_scale: float, canonical_level: int, level: int, formula: str) -> float:
-    # The kernels compare a box's area with these thresholds and take no logarithm, so they agree with each other
-    # whatever their maths library. Running the formula on the floats around the boundary finds its exact place.
+    """Returns the smallest float32 area that a library's `formula` assigns to `level` or above.
+
+    The libraries compute a box's level with a logarithm. The kernels compare the box's area with thresholds instead, so
+    that they agree with each other whatever their maths library. To find the exact threshold, this function runs the
+    formula, with that library's epsilon, on each float32 value near the nominal area.
+    """
     side = canonical_scale * 2.0 ** (level - canonical_level)
     nominal_area = torch.tensor(side**2, dtype=torch.float32, device="cpu")
-    # Neighbouring floats have neighbouring bit patterns.
+    # Neighbouring floats have neighbouring bit patterns, so adding n to the bits moves a float by n steps, or ulps.
     ulps = torch.arange(-_SEARCH_ULPS, _SEARCH_ULPS, dtype=torch.int32, device="cpu")
     areas = (nominal_area.view(torch.int32) + ulps).view(torch.float32)
     ratios = areas.sqrt() / canonical_scale

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import _library  # noqa: F401
 from .presets import TORCHVISION
 
-MAX_CELL_ANCHORS = 120  # over all levels: the kernels' limit
+MAX_CELL_ANCHORS = 120  # the kernels' limit on the anchors per cell, summed over all levels
 
 
 def select_proposals(
@@ -32,8 +32,10 @@ def select_proposals(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Does anchors, top-k, decoding and NMS on each level, in one op. Computed in csrc/kernels/proposals/.
 
-    Anchors rank by logit, and at equal logits by level, row, column and cell anchor.
-    The arguments from `coder_weights` on mean what they do in `Preset`.
+    A cell is one pixel of a level's map, and has A anchors. Anchors rank by logit. At equal logits they rank by level,
+    row, column and position within the cell.
+
+    `Preset` documents `coder_weights`, `coder_means`, `max_log_scale`, `clamp_both_signs` and `min_size`.
 
     Args:
         images: [B, _, H, W], padded. Only its shape is used.
@@ -41,11 +43,12 @@ def select_proposals(
         objectness: [B, A, H, W] logits for each level.
         deltas: [B, 4 * A, H, W] for each level.
         cell_anchors: the corners of the A anchors of the top left cell, for each level in turn, as one flat list.
-        strides: between a level's cells. By default the padded size over the map's, rounded down, as in torchvision.
+        strides: for each level, the image pixels between neighbouring cells. By default a stride is the size of
+            `images` divided by the size of the level's map, rounded down, as in torchvision.
         top_per_level: how many of a level's anchors go into NMS.
-        max_proposals: R.
+        max_proposals: R, the number of rows that the result has for each image.
         score_threshold: a proposal's probability is at least this.
-        iou_threshold: a box is suppressed by a better one of its level that it overlaps by more.
+        iou_threshold: a box is suppressed if its IoU with a better proposal of the same level is greater than this.
 
     Returns:
         float32 boxes [B, R, 4] and probabilities [B, R], best first and zero past the count, and the int32 count [B].
@@ -70,9 +73,10 @@ def select_proposals(
 
 
 def strides_attribute(strides: list[int] | None, levels: int) -> list[int]:
-    """Returns `strides` as the op takes them. Both an empty list and zeros make it infer them.
+    """Returns `strides` as the op takes them, for a pyramid with this many `levels`.
 
-    AOTInductor cannot pass an empty list, so it gets zeros. ONNX files get the empty list, which every release reads.
+    The op infers the strides if it gets either an empty list or zeros. AOTInductor cannot pass an empty list, so it
+    gets zeros. An ONNX file gets the empty list, which every release of roihead reads.
     """
     if strides is None:
         strides = torch.jit.annotate(list[int], [])

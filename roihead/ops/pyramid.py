@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from .presets import TORCHVISION, Preset
 from .single_map import concatenate_boxes
 
-# An octave is the log2 of a stride.
+# An octave is the log2 of a stride, so FPN's level P3 has octave 3. TorchScript cannot call `Preset.level_area`, so
+# MultiScaleRoIAlign tabulates it for this range, which is wider than any real pyramid.
 _OCTAVES = range(-8, 33)
 
 
@@ -39,7 +40,8 @@ def pyramid_roi_align(
         image_index: [K] integers.
         output_size: height and width.
         scales: each level's pixels per image pixel.
-        level_areas: a box goes up one level for each of these that its area reaches.
+        level_areas: the rising areas at which the second, third and later levels begin. A box with a smaller area
+            than all of them is pooled from the first level.
         sampling_ratio: samples per bin and axis. 0 or less takes about one per pixel.
         aligned: whether to correct for the half pixel between a pixel's index and its centre.
         channels_last: the memory format of the result.
@@ -74,11 +76,11 @@ class PyramidRoIAlign(nn.Module):
 
     Args:
         output_size: one side, or height and width.
-        strides: of the pooled maps, finest first.
-        levels: where those maps stand in the list given to `forward`. By default they are its first.
+        strides: the stride of each map to pool from, finest first.
+        levels: the index of each of these maps in the list that `forward` gets. By default 0, 1, 2 and so on.
         preset: gives the alignment, the sampling ratio and the choice of level.
         channels_last: the memory format of the result.
-        oriented: whether boxes have 5 numbers.
+        oriented: whether boxes are rotated, with 5 numbers each, as in ops/oriented.py.
     """
 
     level_areas: list[float]  # TorchScript cannot infer the type of an empty list
@@ -98,11 +100,12 @@ class PyramidRoIAlign(nn.Module):
             raise ValueError(f"strides must be positive and go from the finest map to the coarsest, but are {strides}")
         self.output_size = _height_and_width(output_size)
         self.scales = [1 / stride for stride in strides]
-        # A tuple, since TorchScript unrolls loops over those and ONNX export needs a list of known length.
+        # A tuple, since TorchScript unrolls loops over tuples and ONNX export needs a list of known length.
         self.levels = tuple(range(len(strides)) if levels is None else levels)
         if len(self.levels) != len(strides):
             raise ValueError(f"got {len(strides)} strides but {len(self.levels)} levels")
-        # A box goes to the finest map whose octave is at least the box's level, or else to the first coarsest map.
+        # The FPN formula gives each box a level, which is an octave. The box is pooled from the finest map of at least
+        # that octave. A box that is too large for every map is pooled from the first map that has the coarsest stride.
         octaves = [round(math.log2(stride)) for stride in strides]
         self.level_areas = [preset.level_area(octave + 1) for octave in octaves if octave < octaves[-1]]
         self.sampling_ratio = preset.sampling_ratio
@@ -133,7 +136,10 @@ class PyramidRoIAlign(nn.Module):
 
 
 def guess_octave(map_height: int, image_height: int) -> int:
-    """Returns the log2 of a map's stride, to the nearest integer. It only compares, so the sizes may be symbolic."""
+    """Returns the log2 of a map's stride, to the nearest integer.
+
+    It searches by comparisons and takes no logarithm, so that it also works on the symbolic sizes of torch.export.
+    """
     if map_height < 1 or image_height < 1:
         raise ValueError("cannot infer a stride from an empty map or image")
     octave = -8  # the first of _OCTAVES, which TorchScript cannot read
@@ -157,6 +163,8 @@ def _infer_levels(
     height = max([shape[0] for shape in image_shapes])
     octaves = [guess_octave(level.size(2), height) for level in features]
     scales = [0.5**octave for octave in octaves]
+    # As in torchvision, the maps are taken to be an octave apart. If they are further apart, there are more octaves
+    # than maps, and one boundary past the last map marks the boxes that pool to zeros.
     num_boundaries = min(octaves[-1] - octaves[0], len(features))
     level_areas = [area_by_octave[octaves[0] + 1 + boundary] for boundary in range(num_boundaries)]
     return features, scales, level_areas
@@ -171,12 +179,13 @@ torch.fx.wrap("pyramid_roi_align")
 class MultiScaleRoIAlign(nn.Module):
     """torchvision's `MultiScaleRoIAlign`, with its signature and results. Computed in csrc/kernels/roi_align/.
 
-    It infers each map's stride from the shapes of every call, where torchvision keeps those of its first call.
-    As there, the maps are taken to be an octave apart, and a box that falls past the last one pools to zeros.
+    This module infers each map's stride on every call, whereas torchvision keeps the strides of its first call. As in
+    torchvision, each map is taken to have twice the stride of the map before it. A box whose level lies past the last
+    map pools to zeros. The arguments that are not listed are torchvision's.
 
     Args:
-        strides: of the maps, in the order of `featmap_names`, so that nothing is inferred. A scripted module needs
-            them to export to ONNX, whose attributes must be constants.
+        strides: the maps' strides, in the order of `featmap_names`, so that none is inferred. A scripted module needs
+            the strides to export to ONNX, whose attributes must be constants.
         channels_last: the memory format of the result.
     """
 

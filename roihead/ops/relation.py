@@ -12,16 +12,19 @@ _FEATURES_PER_FREQUENCY = 8  # a sine and a cosine of each of the four numbers t
 
 
 class Relation(nn.Module):
-    """Adds to each RoI's vector a message from the RoIs of its own image. Padding and other images never reach it.
+    """Adds to each RoI's vector a message from the RoIs of the same image.
+
+    Padding and the RoIs of other images never contribute to a message.
 
     Args:
-        width: of an RoI's vector.
-        mode: "sum" or "mean" of a linear function of the other RoIs. Or "attention" over all of them, itself included,
-            weighted by appearance and by where their boxes lie, as in Relation Networks (Hu et al., 2018). That holds
-            `geometry_width` numbers for each pair of RoIs.
-        heads: of the attention. They divide `width`.
-        key_width: of each head's queries and keys.
-        geometry_width: of the embedding of a pair of boxes, a multiple of 8.
+        width: the length of an RoI's vector.
+        mode: with "sum" or "mean", the message is the sum or the mean of a linear function of the other RoIs. With
+            "attention", an RoI attends to all RoIs, itself included. The weights depend on appearance and on where the
+            boxes lie, as in Relation Networks (Hu et al., 2018). Attention takes memory for `geometry_width` numbers
+            for each pair of RoIs.
+        heads: the number of attention heads, which must divide `width`.
+        key_width: the length of each head's queries and keys.
+        geometry_width: the length of the embedding of a pair of boxes, a multiple of 8.
     """
 
     __constants__ = ("attends",)
@@ -57,7 +60,7 @@ class Relation(nn.Module):
     ) -> Tensor:
         """Takes vectors [B, R, width], boxes [B, R, 4] and `count` [B]. Returns [B, R, width], zero in the padding.
 
-        With `context`, the same three for a second set of RoIs, the messages come from those instead.
+        `context` holds the vectors, boxes and count of a second set of RoIs. If given, that set sends the messages.
         """
         is_real = real_slots(count, x.size(1))[:, :, None]
         x = torch.where(is_real, x, 0.0)
@@ -99,6 +102,7 @@ class Relation(nn.Module):
         appearance_logits = (queries @ keys.transpose(2, 3)).float() / math.sqrt(self.key_width)
         embedding = self._embed_box_pairs(boxes.float(), sender_boxes.float()).to(receivers.dtype)
         geometry_weights = functional.relu(self.geometry(embedding)).float()
+        # Adding the logarithm multiplies each softmax weight by its geometry weight. The clamp avoids log(0).
         logits = appearance_logits + geometry_weights.clamp(min=1e-6).log().permute(0, 3, 1, 2)
         padding_logit = -1e30  # finite, so that a row of nothing but padding gives no NaN
         return torch.where(is_real_sender.transpose(1, 2)[:, None], logits, padding_logit).softmax(3)
@@ -112,9 +116,10 @@ class Relation(nn.Module):
         size = (bottom_right - top_left).clamp(min=1.0)
         sender_size = (sender_bottom_right - sender_top_left).clamp(min=1.0)
         centre_offset = (top_left + bottom_right - sender_top_left - sender_bottom_right).abs() / (2 * size)
+        # The clamp avoids log(0) for two boxes with the same centre.
         log_geometry = torch.cat([centre_offset.clamp(min=1e-3), sender_size / size], dim=3).log()
 
-        # The frequencies fall geometrically, from 100 towards 100 / 1000.
+        # As in the paper's sinusoidal embedding, the frequencies fall geometrically, from 100 towards 100 / 1000.
         exponents = torch.arange(self.frequencies, dtype=torch.float32, device=boxes.device) / self.frequencies
         frequencies = 100 * torch.exp(-math.log(1000.0) * exponents)
         angles = (log_geometry[:, :, :, :, None] * frequencies).flatten(3)

@@ -30,7 +30,10 @@ def concatenate_boxes(boxes: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def split_boxes(boxes: Tensor | list[Tensor], columns: int = 4) -> tuple[Tensor, Tensor]:
-    """Returns the boxes [K, columns] and their image indices [K], from either of torchvision's forms."""
+    """Returns the boxes [K, columns] and their image indices [K].
+
+    As in torchvision, `boxes` is [K, 1 + columns] with the image's index first, or a list of each image's [R, columns].
+    """
     if isinstance(boxes, Tensor):
         if not torch.jit.is_scripting() and (boxes.dim() != 2 or boxes.size(1) != columns + 1):
             raise ValueError(

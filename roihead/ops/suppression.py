@@ -1,7 +1,8 @@
 """Non-maximum suppression, with torchvision's signatures and results, and in a padded form for export.
 
-A box is suppressed by a better one that it overlaps by more than the threshold, and ties go to the lower index. A box
-that is not finite, or whose score is NaN, takes no part. Boxes and scores are compared as float32.
+A box is suppressed if its IoU with a higher-scoring survivor is greater than the threshold. At equal scores the box
+with the lower index wins. A box that is not finite, or whose score is NaN, takes no part. Boxes and scores are compared
+as float32.
 
 Kernels: csrc/kernels/nms/.
 Reference implementations: reference/nms.py.
@@ -47,7 +48,10 @@ def padded_nms(
 
 
 def drop_padding(keep: Tensor, count: Tensor) -> Tensor:
-    """Returns the first `count` [1] of the indices `keep`, as int64."""
+    """Returns the first `count` [1] of the indices `keep`, as int64.
+
+    Eager code takes a slice. A script, a trace or a compiler uses a mask, so that the count stays a tensor.
+    """
     if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript must skip the whole block
         if not torch.compiler.is_compiling() and not torch._C._is_tracing():  # a trace would freeze int(count)
             return keep[: int(count)].long()

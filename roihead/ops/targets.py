@@ -19,18 +19,22 @@ def match_boxes(
     background_iou: float,
     keep_best: bool = False,
 ) -> Tensor:
-    """Matches a whole batch, with no matrix of overlaps. Computed in csrc/kernels/match_boxes/.
+    """Matches each box of a batch to a ground-truth object. Computed in csrc/kernels/match_boxes/.
+
+    It does the work of torchvision's `box_iou` and `Matcher`, without storing the matrix of IoUs.
 
     Args:
         boxes: [B, N, 4], or oriented ones [B, N, 5].
         gt_boxes: [B, G, 4] or [B, G, 5], padded.
-        gt_count: [B] integers.
-        foreground_iou: a box with at least this overlap gets the first object that it overlaps most.
-        background_iou: a box with less is background.
-        keep_best: whether a box that ties an object's highest overlap is foreground, however low that is.
+        gt_count: [B] integers: how many of an image's G objects are real.
+        foreground_iou: a box whose highest IoU is at least this is matched to the object with that IoU. Ties go to
+            the first object.
+        background_iou: a box whose highest IoU is below this is background.
+        keep_best: whether the boxes that overlap an object best are foreground, however low their IoU is. This is
+            torchvision's `allow_low_quality_matches`.
 
     Returns:
-        [B, N] int32: the object, or -1 for the background, or -2 for a box that is in between or not finite.
+        [B, N] int32: the object's index, -1 for background, or -2 for a box between the thresholds or not finite.
     """
     if boxes.size(-1) == 5:
         match: Tensor = torch.ops.roihead.match_oriented(
@@ -44,8 +48,8 @@ def match_boxes(
 def match_regions(boxes: Tensor, regions: Tensor, region_count: Tensor, share: float = 0.5) -> Tensor:
     """Finds the boxes that lie in a region, such as a crowd. Computed in csrc/kernels/match_boxes/.
 
-    The arguments and the result are those of `match_boxes`. A box gets the region that covers most of it, if that is
-    more than `share` of the box's area.
+    The arguments and the result have the same forms as in `match_boxes`, with regions in place of objects. A box is
+    matched to the region that covers most of the box, if the covered part is more than `share` of the box's area.
     """
     match: Tensor = torch.ops.roihead.match_regions(boxes, regions, region_count, share)
     return match
@@ -60,7 +64,7 @@ def sample_boxes(
         match: [B, N], from `match_boxes`.
         priority: [B, N]. Boxes are taken by falling priority, and then by rising index. Pass random numbers to sample
             at random.
-        samples: the slots of an image, S, unless N is less.
+        samples: how many boxes to sample from each image. The result has S = min(samples, N) slots for each image.
         most_foreground: the maximum number of foreground slots.
 
     Returns:
@@ -79,6 +83,8 @@ def encode_boxes(
     """Returns the deltas that lead from `references` to `boxes`, all [K, 4]. Computed in csrc/kernels/encode_boxes/.
 
     A row gets zeros where its deltas would not be finite, as for a box of no size. There is no gradient.
+
+    `references` are anchors or proposals. `Preset` documents `coder_weights` and `coder_means`.
     """
     deltas: Tensor = torch.ops.roihead.encode_boxes(references, boxes, list(coder_weights), list(coder_means))
     return deltas

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-# From N boxes and M boxes to their [N, M] overlaps.
+# Takes N boxes and M boxes, and returns the IoU [N, M] of each pair.
 IouFunction = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -37,7 +37,17 @@ def decode_boxes(
     max_log_scale: float,
     clamp_both_signs: bool,
 ) -> Tensor:
-    """Moves and scales the anchors or proposals `references` [N, 4] by `deltas` [N, 4]."""
+    """Moves and scales the anchors or proposals `references` [N, 4] by `deltas` [N, 4].
+
+    The offsets (dx, dy, dw, dh) are `deltas / coder_weights + coder_means`. The centre moves by dx times the width and
+    dy times the height. The width and the height are multiplied by exp(dw) and exp(dh).
+
+    Args:
+        coder_weights: what the deltas are divided by, like the weights of torchvision's `BoxCoder`.
+        coder_means: what is then added, like MMDetection's `target_means`.
+        max_log_scale: the upper bound on dw and dh.
+        clamp_both_signs: whether -`max_log_scale` is also a lower bound on dw and dh, as in MMDetection.
+    """
     references = references.float()
     reference_size = references[:, 2:] - references[:, :2]
     reference_centre = references[:, :2] + 0.5 * reference_size
@@ -52,7 +62,11 @@ def decode_boxes(
 
 
 def clip_boxes(boxes: Tensor, image_size: Tensor, min_size: float) -> tuple[Tensor, Tensor]:
-    """Clips boxes [N, 4] to an image's height and width, and tells which are valid [N]: finite, and large enough."""
+    """Clips boxes [N, 4] to an image, whose height and width are `image_size`.
+
+    Returns:
+        The clipped boxes, and [N] bool: whether each box was finite, and has sides of at least `min_size` once clipped.
+    """
     height, width = image_size
     clipped = torch.minimum(boxes.clamp(min=0), torch.stack([width, height, width, height]))
     is_large_enough = (clipped[:, 2:] - clipped[:, :2] >= min_size).all(1)

@@ -1,4 +1,8 @@
-"""The columns of a deformable convolution: bilinear samples at each tap, on a map with zeros all around it."""
+"""The columns of a deformable convolution: bilinear samples at each tap, on a map with zeros all around it.
+
+A tap is one position of the convolution's kernel. The columns hold every tap's sample for every output pixel, as
+`torch.nn.functional.unfold` does for a plain convolution.
+"""
 
 import torch
 from torch import Tensor
@@ -20,7 +24,8 @@ def deform_columns(
 ) -> Tensor:
     """Returns the samples [B, C * taps, h, w] that the kernel's taps read for each pixel of the output.
 
-    `offsets` has a (y, x) pair of channels for each offset group and tap. If `modulated`, a mask for each follows them.
+    `offsets` has a (y, x) pair of channels for each offset group and tap. If `modulated`, one mask channel for each
+    offset group and tap comes after all the pairs.
     """
     dtype = torch.promote_types(features.dtype, torch.float32)
     _, channels, height, width = features.shape

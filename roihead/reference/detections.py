@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .boxes import IouFunction, box_iou, clip_boxes, decode_boxes, greedy_nms
 
-# From N proposals, their deltas and the image's index to N boxes and whether each is valid.
+# Takes N proposals, their deltas and the image's index. Returns N boxes, and whether each box is valid.
 ProposalDecoder = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from .._filters import resize_bytes
 from .._resize import resized_size
 
-# The op takes these by their positions.
+# The op's integer arguments `rounding` and `filter` are indices into these tuples.
 ROUNDINGS = ("down", "nearest", "detectron2")
 FILTERS = ("bilinear", "pillow", "opencv")
 
@@ -29,7 +29,7 @@ def resize_frames(
     bgr: bool,
     white: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the padded images [B, C, H, W], their sizes before padding [B, 2], and the frames' sizes over those.
+    """Returns the padded images [B, C, H, W], their sizes before padding [B, 2], and frame size / that size [B, 2].
 
     With a `min_size` of 0 the frames are stretched to `height` and `width`. The padded images are at least
     `least_height` by `least_width`.
@@ -37,7 +37,8 @@ def resize_frames(
     batch_size, frame_height, frame_width, channels = frames.shape
     if min_size > 0:
         height, width = resized_size(frame_height, frame_width, min_size, max_size, rounding=ROUNDINGS[rounding])
-        # The padding follows the exact size, of which doubles can fall short.
+        # Rounding error in float64 can make that size a pixel smaller than the exact size. The padded size is computed
+        # from the exact size, so that a runtime can derive it in integer arithmetic.
         exact_height, exact_width = _exact_size(frame_height, frame_width, min_size, max_size, ROUNDINGS[rounding])
     else:
         exact_height = height

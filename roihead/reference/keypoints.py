@@ -24,7 +24,7 @@ def keypoints(heatmaps: Tensor, boxes: Tensor, softmax_score: bool) -> Tensor:
         peak_logit, peak_index = resized.flatten(1).max(1)
         peak_centre = torch.stack([peak_index % width, peak_index // width], dim=1) + 0.5
         result[index, :, :2] = peak_centre * (box_size / resized_size) + box[:2]
-        if softmax_score:
+        if softmax_score:  # exp(peak) / sum(exp(logits)), in a form that does not overflow
             result[index, :, 2] = 1 / (maps - peak_logit[:, None, None]).exp().sum((1, 2))
         else:
             result[index, :, 2] = peak_logit

@@ -50,7 +50,7 @@ def paste_mask_windows(
 ) -> Tensor:
     """Returns a window of each binary mask, of the size of `canvas`.
 
-    `corners` [K, 2] are the windows' tops and lefts, which must not be negative here.
+    `corners` [K, 2] holds each window's top and left in the image. This implementation needs them to be 0 or more.
     """
     _, height, width = canvas.shape
     windows = torch.zeros(len(masks), height, width, dtype=torch.bool)
@@ -73,7 +73,11 @@ def _paste_by_sampling(mask: Tensor, box: Tensor, image: Tensor) -> None:
 
 
 def _paste_by_resizing(mask: Tensor, box: Tensor, image: Tensor) -> None:
-    """Gives the mask a border of zeros, grows the box to match, and resizes the mask to that box's whole pixels."""
+    """Fills `image` by torchvision's method.
+
+    The mask gets a border of one cell of zeros, and the box grows by the same factor. The box is then truncated to
+    whole pixels, and the mask is resized to fill it.
+    """
     mask_height, mask_width = mask.shape
     growth = torch.tensor([(mask_width + 2) / mask_width, (mask_height + 2) / mask_height])
     centre = (box[2:] + box[:2]) * 0.5

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .boxes import box_iou, clip_boxes
 
-METHODS = ("hard", "linear", "gaussian")  # the op takes one by its position
+METHODS = ("hard", "linear", "gaussian")  # the argument `method` is an index into this tuple
 
 
 def multiclass_nms(
@@ -31,7 +31,8 @@ def multiclass_nms(
     out_source = torch.zeros(batch_size, max_detections, dtype=torch.int32)
     out_count = torch.zeros(batch_size, dtype=torch.int32)
 
-    # Each pair of an RoI and a class is a candidate. A class with no box of its own takes the RoI's last one.
+    # Each pair of an RoI and a class is a candidate. If an RoI has fewer boxes than there are classes, the remaining
+    # classes use its last box. So a single box serves all classes.
     source, labels = torch.cartesian_prod(torch.arange(num_rois), torch.arange(num_classes)).unbind(1)
     box_index = labels.clamp(max=class_boxes.size(2) - 1)
     groups = torch.zeros_like(labels) if across_classes else labels

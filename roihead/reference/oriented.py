@@ -33,7 +33,7 @@ def oriented_roi_align(
     box_levels = (areas[:, None] >= torch.tensor(level_areas)).sum(1)
     pooled_per_level = []
     for level, (feature_map, scale) in enumerate(zip(features, scales, strict=True)):
-        # The boxes of other levels become NaN, and so pool to zeros.
+        # The boxes of other levels become NaN, and so pool to zeros. Summing over the levels then merges the results.
         level_boxes = boxes.masked_fill((box_levels != level)[:, None], math.nan)
         pooled = roi_align_rotated(
             level_boxes,
@@ -147,7 +147,7 @@ def _decode_as_detectron2(references: Tensor, offsets: Tensor, image_size: Tenso
     centre = references[:, :2] + offsets[:, :2] * references[:, 2:4]
     size = references[:, 2:4] * offsets[:, 2:4].clamp(max=max_log_scale).exp()
     angle = (references[:, 4].fmod(360) + offsets[:, 4].rad2deg()).fmod(360)
-    angle = (angle + 180) % 360 - 180
+    angle = (angle + 180) % 360 - 180  # into [-180, 180)
     boxes = _join(centre, size, angle)
 
     image_width_height = image_size.flip(0).float()
@@ -180,8 +180,9 @@ def _decode_along_box_sides(references: Tensor, offsets: Tensor, image_size: Ten
 def _decode_midpoint_offsets(anchors: Tensor, offsets: Tensor, max_log_scale: float) -> Tensor:
     """Decodes Oriented R-CNN's six offsets.
 
-    Four give an upright box, and two place a vertex on its top and on its right side. With their opposites these make a
-    parallelogram, whose shorter diagonal is stretched to make it a rectangle.
+    The first four offsets give an upright box. The last two move a vertex away from the midpoint of that box's top
+    side, and another from the midpoint of its right side. The two vertices and their mirror images through the centre
+    make a parallelogram. Stretching its shorter diagonal to the length of the longer diagonal makes it a rectangle.
     """
     centre = anchors[:, :2] + offsets[:, :2] * anchors[:, 2:4]
     size = anchors[:, 2:4] * offsets[:, 2:4].clamp(-max_log_scale, max_log_scale).exp()
@@ -191,6 +192,8 @@ def _decode_midpoint_offsets(anchors: Tensor, offsets: Tensor, max_log_scale: fl
     right_vertex = torch.complex(width / 2, right_offset * height)
 
     half_diagonal = torch.maximum(top_vertex.abs(), right_vertex.abs())
+    # sgn() scales a complex number to length 1. The rectangle's sides run to the right vertex from the top vertex, and
+    # from the mirror image of the top vertex.
     side1 = half_diagonal * (right_vertex.sgn() - top_vertex.sgn())
     side2 = half_diagonal * (right_vertex.sgn() + top_vertex.sgn())
     # The longer side gives the angle, since the shorter one may have no length.
@@ -206,7 +209,7 @@ def _join(centre: Tensor, size: Tensor, angle: Tensor) -> Tensor:
 def _with_long_side_as_width(centre: Tensor, width: Tensor, height: Tensor, angle: Tensor) -> Tensor:
     """Returns the same boxes [N, 5], each with its longer side as its width and its angle in (-90, 90]."""
     angle = torch.where(width > height, angle, angle - 90)
-    angle = 90 - (90 - angle) % 180
+    angle = 90 - (90 - angle) % 180  # into (-90, 90]
     size = torch.stack([torch.maximum(width, height), torch.minimum(width, height)], dim=1)
     return _join(centre, size, angle)
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .boxes import IouFunction, box_iou, clip_boxes, decode_boxes, greedy_nms
 
-# From N anchors, each one's index within its cell, their deltas and the image's index to N boxes and whether each is
-# valid.
+# Takes N anchors, each anchor's index within its cell, their deltas and the image's index. Returns N boxes, and whether
+# each box is valid.
 AnchorDecoder = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 
@@ -103,7 +103,10 @@ def select_proposals(
 
 
 def _grid_anchors(cell_anchors: Tensor, level_map: Tensor, images: Tensor, stride: int) -> Tensor:
-    """Returns a level's anchors [H * W * A, 4]. A `stride` of 0 stands for the images' size over the map's."""
+    """Returns a level's anchors [H * W * A, 4], by shifting `cell_anchors` [A, 4] to each pixel of the map.
+
+    With a `stride` of 0, the stride is the size of `images` divided by the size of the map.
+    """
     _, _, height, width = level_map.shape
     stride_y = stride or images.size(2) // max(height, 1)
     stride_x = stride or images.size(3) // max(width, 1)

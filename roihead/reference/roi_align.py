@@ -49,7 +49,7 @@ def quantised_roi_align(
 ) -> Tensor:
     """Pools from int8 or uint8 maps [B, H, W, C], and returns [K, height, width, C] of the same dtype."""
     dtype = features[0].dtype
-    zero_point = 0 if dtype.is_signed else 128
+    zero_point = 0 if dtype.is_signed else 128  # the integer that stands for 0.0: the middle of the dtype's range
     maps = [feature_map.permute(0, 3, 1, 2).float() - zero_point for feature_map in features]
     pooled = pyramid_roi_align(
         boxes, image_index, maps, output_height, output_width, scales, level_areas, sampling_ratio, aligned
@@ -79,7 +79,10 @@ def samples_per_axis(bin_size: Tensor, sampling_ratio: int) -> int:
 
 
 def interpolate(image: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """Returns bilinear samples of `image` [C, H, W]. Beyond [-1, size] they are zero, and else clamp to the edge."""
+    """Returns bilinear samples of `image` [C, H, W] at the positions `y` and `x`, which broadcast together.
+
+    As in RoIAlign, a sample beyond [-1, size] on either axis is zero. Any other position is clamped to the image.
+    """
     _, height, width = image.shape
     is_inside = (y >= -1) & (y <= height) & (x >= -1) & (x <= width)
     y = y.clamp(0, height - 1)
@@ -99,5 +102,5 @@ def differentiable_zeros(shape: tuple[int, ...], inputs: list[Tensor]) -> Tensor
     """Returns zeros that autograd links to `inputs`, so that an input which no box reaches gets a gradient of zero."""
     zeros = inputs[0].new_zeros(shape)
     for tensor in inputs:
-        zeros = zeros + tensor[:0].sum()
+        zeros = zeros + tensor[:0].sum()  # the sum of no elements is 0, even if the tensor holds a NaN
     return zeros

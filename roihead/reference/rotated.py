@@ -71,10 +71,12 @@ def _clip_polygon(polygon: list[complex], window: list[complex]) -> list[complex
 
 
 def _area(polygon: list[complex]) -> float:
+    """Returns a polygon's area by the shoelace formula, as a sum of triangles that meet at its first corner."""
     return sum(_cross(start - polygon[0], end - polygon[0]) for start, end in _edges(polygon)) / 2
 
 
 def _edges(polygon: list[complex]) -> list[tuple[complex, complex]]:
+    """Returns the start and the end of each edge, including the edge from the last corner to the first."""
     return list(zip(polygon, polygon[1:] + polygon[:1], strict=True))
 
 

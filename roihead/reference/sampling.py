@@ -125,7 +125,7 @@ def roi_align_rotated(
     """Takes the mean of a grid of bilinear samples in each bin, with the grid rotated about the box's centre."""
 
     def positions_from_centre(extent: Tensor, bins: int) -> Tensor:
-        # The halves make up for the one that aligned sampling subtracts.
+        # Aligned sampling subtracts 0.5 from both ends. Adding 0.5 first leaves the positions centred on 0.
         return sample_positions(0.5 - extent / 2, 0.5 + extent / 2, bins, sampling_ratio, aligned=True)
 
     def pool(image: Tensor, box: Tensor) -> Tensor:
@@ -189,6 +189,7 @@ def deform_roi_pool(
 
     # A bin whose offset is not finite pools to zero, and leaves the box's other bins alone.
     is_finite = offsets.isfinite().all(1, keepdim=True)
+    # `_pool_each_roi` passes one row for each RoI, so a box's offsets are appended to the box.
     rois = torch.cat([boxes.detach(), torch.where(is_finite, offsets, 0).flatten(1)], dim=1)
     pooled = _pool_each_roi(rois, image_index, features, (features.size(1), output_height, output_width), pool)
     return torch.where(is_finite, pooled, 0)
@@ -207,7 +208,7 @@ def prroi_pool(
         edges = start + torch.arange(bins + 1).to(start) * ((end - start) / bins)
         edges = edges.double()[:, None]  # thin bins need float64
         distance = (edges - torch.arange(size)).clamp(-1, 1)
-        tent_integral = distance - distance * distance.abs() / 2
+        tent_integral = distance - distance * distance.abs() / 2  # the integral of the tent from 0 to `distance`
         bin_sizes = edges.diff(dim=0)
         return tent_integral.diff(dim=0) / torch.where(bin_sizes > 0, bin_sizes, math.inf)  # an empty bin gets zeros
 
@@ -249,7 +250,8 @@ def _bin_samples(image: Tensor, box: Tensor, height: int, width: int, sampling_r
 def _bin_pixels(image: Tensor, box: Tensor, height: int, width: int, includes_end: bool) -> list[Tensor]:
     """Returns each bin's pixels [C, pixels], row by row.
 
-    With `includes_end` the box's last row and column belong to it. Without, neither they nor the map's are read.
+    With `includes_end`, as in RoIPool, the row y2 and the column x2 belong to the box. Without it, as in PSRoIPool,
+    they do not, and the last row and column of the map are never read either.
     """
     x1, y1, x2, y2 = box.sign() * (box.abs() + 0.5).floor()  # halves round away from zero
     end_pixels = 1 if includes_end else 0
@@ -270,7 +272,7 @@ def _bin_pixels(image: Tensor, box: Tensor, height: int, width: int, includes_en
 
 
 def _zero_if_empty(samples: Tensor) -> Tensor:
-    """Gives bins that have no samples, along the last axis, a single one of zero."""
+    """Appends one sample of zero if the last axis has no samples, so that a mean or a maximum over it is 0."""
     if samples.size(-1) == 0:
         return functional.pad(samples, (0, 1))
     return samples
@@ -280,4 +282,5 @@ def _position_sensitive(pooled: Tensor) -> Tensor:
     """Reduces [C * bins, height, width] to [C, height, width]: bin b of channel c comes from channel c * bins + b."""
     _, height, width = pooled.shape
     bins = height * width
+    # After the reshape, axis 1 is the bin that a channel serves and axis 2 is the bin that was pooled.
     return pooled.reshape(-1, bins, bins).diagonal(dim1=1, dim2=2).reshape(-1, height, width)

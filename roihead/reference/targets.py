@@ -38,7 +38,7 @@ def match_boxes(
     return matches
 
 
-match_oriented = match_boxes
+match_oriented = match_boxes  # which tells rotated boxes by their 5 columns
 
 
 def match_regions(boxes: Tensor, regions: Tensor, region_count: Tensor, share: float) -> Tensor:

@@ -1,10 +1,15 @@
-"""Standard-ONNX bodies for roihead's nodes, so that a file also runs where the op library is not loaded.
+"""Standard-ONNX bodies for roihead's nodes, so that a file also runs where roihead's op library is not loaded.
 
-A body is a Python function with its op's name, in any module of this folder. It takes a `Graph`, the node's inputs, and
-the node's attributes by name, which become constants. A runtime that has the op's kernel prefers the kernel.
+The op library is the shared library with roihead's kernels for ONNX Runtime. A fallback body defines one of roihead's
+ops as an ONNX function of standard nodes. A runtime that has the op's kernel prefers the kernel.
 
-Where nodes of one op need different bodies, the op's ONNX function holds them all, and each node's attribute `body`
-picks one. Runtimes fold that choice away. ONNX's way to do this is `overload`, which ONNX Runtime ignores before 1.27.
+Each body is written by a Python function that has the op's name, in any module of this folder. The function takes a
+`Graph`, the node's inputs, and the node's attributes by name, which become constants in the body. It returns the node's
+outputs. roihead.ops documents the arguments, and roihead.reference has the same ops in plain PyTorch.
+
+Two nodes of one op need different bodies if their attributes differ. The op's ONNX function then holds all the bodies
+under If nodes, and each node's attribute `body` picks its body. Runtimes fold that choice away. ONNX offers the field
+`overload` for this purpose, but ONNX Runtime ignores that field before 1.27.
 
 Shapes in this folder use these letters:
     B: images    N: boxes or candidates    K: selected boxes    C: channels    H, W: a map's height and width
@@ -40,9 +45,11 @@ def attach_fallbacks(model: onnx.ModelProto) -> None:
     for node in _roihead_nodes(model.graph):
         nodes_by_op[node.op_type].append(node)
     for op_name, nodes in nodes_by_op.items():
-        if any(attribute.name == "level_areas" for attribute in op_table()[op_name].attributes):
+        is_pyramid_pooler = any(attribute.name == "level_areas" for attribute in op_table()[op_name].attributes)
+        if is_pyramid_pooler:
             _equalise_level_counts(nodes)
-        # An ONNX function has a fixed number of inputs, so each number needs a function.
+        # An ONNX function has a fixed number of inputs. Nodes of one op whose numbers of inputs still differ need
+        # separate functions, which only `overload` can tell apart.
         nodes_by_input_count = defaultdict(list)
         for node in nodes:
             nodes_by_input_count[len(node.input)].append(node)
@@ -86,7 +93,12 @@ def _roihead_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 
 def _equalise_level_counts(poolers: list[onnx.NodeProto]) -> None:
-    """Gives pyramid poolers equally many maps, by repeating the last one at levels that no box reaches."""
+    """Gives the pyramid poolers equally many maps, in place, so that they can share one ONNX function.
+
+    A pooler with fewer maps gets copies of its last map, as further levels that no box is assigned to. A pooler that
+    has as many `level_areas` as maps is left alone: its largest boxes must pool to zeros, but would reach the first
+    copy.
+    """
     max_inputs = max(len(node.input) for node in poolers)
     for node in poolers:
         float_lists = {attribute.name: attribute.floats for attribute in node.attribute}
@@ -110,7 +122,7 @@ def _make_function(nodes: list[onnx.NodeProto], opset: int) -> onnx.FunctionProt
         # A constant whose value is the calling node's attribute.
         selector = g.Constant()
         g.nodes[-1].attribute.add(name="value_int", ref_attr_name=_BODY_ATTRIBUTE, type=onnx.AttributeProto.INT)
-        results = _write_choice(g, selector, variants, 0, len(variants))
+        results = _write_choice(g, selector, variants, start=0, stop=len(variants))
         for node, variant in zip(nodes, variant_of_node, strict=True):
             node.attribute.append(onnx.helper.make_attribute(_BODY_ATTRIBUTE, variant))
     return onnx.helper.make_function(

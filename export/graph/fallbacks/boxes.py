@@ -49,7 +49,7 @@ def decode_boxes(
 def clip_boxes(g: Graph, boxes: Value, image_sizes: Value, min_size: float) -> tuple[Value, Value]:
     """Clips boxes [B, N, 4] to their images. Also returns [B, N] bool: which are finite and large enough."""
     finite = boxes.is_finite()
-    limits = image_sizes.take([1, 0, 1, 0], axis=1).to(FLOAT).unsqueeze(1)
+    limits = image_sizes.take([1, 0, 1, 0], axis=1).to(FLOAT).unsqueeze(1)  # width, height, width, height
     boxes = g.Min(g.Max(g.Where(finite, boxes, 0.0), 0.0), limits)
     return boxes, finite.all(2) & (box_sizes(boxes) >= min_size).all(2)
 
@@ -61,6 +61,7 @@ def nms_mask(g: Graph, boxes: Value, scores: Value, valid: Value, iou_threshold:
     """
     scores = g.Where(valid, scores, _SKIPPED_SCORE).unsqueeze(1)
     selected = g.NonMaxSuppression(boxes, scores, [limit], g.Clip(iou_threshold, 0.0, 1.0), [_SCORE_THRESHOLD])
+    # NonMaxSuppression lists the survivors' indices into `scores` [G, 1, N]. Writing 1 at each index makes a mask.
     marks = g.ScatterND(g.Expand(0, g.Shape(scores)), selected, g.full([selected.size(0)], 1))
     return g.Squeeze(marks, [1]) > 0
 
@@ -74,14 +75,14 @@ class TopCandidates:
 
     Attributes:
         valid: [B, limit] bool, which is false for padding.
-        index: [B, limit], each one's place among the candidates. It is N for padding.
+        index: [B, limit], the index of each selected candidate. For padding it is N, where the methods append zeros.
         count: [B] int32.
     """
 
     def __init__(self, g: Graph, scores: Value, keep: Value, limit: int) -> None:
         self._g = g
         # TopK needs at least `limit` candidates, so that many are appended, with a score of -inf.
-        padded = g.Pad(g.Where(keep, scores, -np.inf), [0, limit], -np.inf, [1])
+        padded = g.pad_end(g.Where(keep, scores, -np.inf), axis=1, count=limit, value=-np.inf)
         top_scores, index = top_k(g, padded, [limit])
         self.valid = top_scores > -np.inf
         self.index = g.Where(self.valid, index, scores.size(1))
@@ -96,13 +97,13 @@ class TopCandidates:
         return gather_boxes(self._g, self._append_zeros(boxes), self.index)
 
     def _append_zeros(self, values: Value) -> Value:
-        return self._g.Pad(values, [0, 1], self._g.CastLike(0, values), [1])
+        return self._g.pad_end(values, axis=1, count=1, value=self._g.CastLike(0, values))
 
 
 def top_k(g: Graph, scores: Value, k: Any) -> list[Value]:
     """Returns the `k` highest of each row of scores [B, N], and their indices."""
-    # Older releases of ONNX Runtime crash if there are no rows, so TopK gets a spare one.
-    values, indices = g.node("TopK", g.Pad(scores, [0, 1], None, [0]), k, outputs=2)
+    # Older releases of ONNX Runtime crash if there are no rows, so TopK gets a spare row, which is then dropped.
+    values, indices = g.node("TopK", g.pad_end(scores, axis=0, count=1), k, outputs=2)
     return [values.slice(0, -1, axis=0), indices.slice(0, -1, axis=0)]
 
 

@@ -1,6 +1,6 @@
 """The columns of a deformable convolution in standard ONNX, by gathering each sample's four pixels.
 
-GridSample would round the positions once more, on their way to -1..1 and back.
+ONNX's GridSample is not used, since converting the positions to its range of -1..1 and back would add rounding error.
 """
 
 import numpy as np
@@ -32,7 +32,7 @@ def deform_columns(
     numbers_per_tap = 3 if modulated else 2
     groups = offsets.size(1) // (taps * numbers_per_tap)
     mask_start = groups * (2 * taps)
-    # Each group of each image is sampled as an image of its own.
+    # Each group of each image is sampled as a separate map.
     num_maps = batch_size * groups
     num_samples = out_height * out_width * taps
 
@@ -65,10 +65,11 @@ def _sample(g: Graph, features: Value, y: Value, x: Value, mask: Value | float, 
 
     # With a border of zeros, all four pixels of a sample exist.
     padded_width = width + 2
-    padded = g.Pad(features.to(FLOAT), [0, 0, 1, 1, 0, 0, 1, 1])
+    padded = g.Pad(features.to(FLOAT), [0, 0, 1, 1, 0, 0, 1, 1])  # before B, C, H and W, then after them
     pixels = padded.reshape(num_maps, channels_per_map, (height + 2) * padded_width)
     top = g.Floor(y)
     left = g.Floor(x)
+    # This is an index into a flattened, padded map. The border moves each pixel by one row and one column.
     top_left = (top.to(INT64) + 1) * padded_width + left.to(INT64) + 1
     fraction_y = y - top
     fraction_x = x - left

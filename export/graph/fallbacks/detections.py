@@ -1,4 +1,4 @@
-"""Detections in standard ONNX. Each class of each image is a batch entry of its own for NonMaxSuppression."""
+"""Detections in standard ONNX. NonMaxSuppression sees each class of each image as a separate batch entry."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ from .graph import INT32, INT64, Graph, Value
 class Candidates:
     """Every pair of a proposal and a class. There are N of them in each image, ordered by proposal."""
 
-    references: Value  # [B, N, box width]: each one's proposal
+    references: Value  # [B, N, box width]: the proposal of each candidate
     deltas: Value  # [B, N, box width]
     scores: Value  # [B, N]
     valid: Value  # [B, N] bool: a real proposal, a foreground class, and a score above the threshold
@@ -61,7 +61,7 @@ def list_candidates(
 ) -> Candidates:
     """Pairs each proposal with each class. With `softmax`, the `class_scores` are logits."""
     # One more proposal, which is never valid, spares every step below the case of no proposals.
-    one_more_row = [0, 0, 0, 0, 1, 0]
+    one_more_row = [0, 0, 0, 0, 1, 0]  # the padding before each of the three axes, then the padding after each
     proposals = g.Pad(proposals, one_more_row)
     class_scores = g.Pad(class_scores, one_more_row)
     deltas = g.Pad(deltas, one_more_row)
@@ -107,6 +107,7 @@ def _nms_mask_per_class(
     num_proposals = num_candidates // num_classes
     num_groups = batch_size * num_classes
 
+    # The candidates are ordered by proposal. `by_class` reorders them by class, and `by_proposal` restores the order.
     by_class = g.Transpose(g.arange(num_candidates).reshape(num_proposals, num_classes))
     boxes = boxes.take(by_class, axis=1).reshape(num_groups, num_proposals, 4)
     scores = candidates.scores.take(by_class, axis=1).reshape(num_groups, num_proposals)

@@ -39,7 +39,7 @@ def resize_frames(
     batch_size = frames.size(0)
     frame_size = g.Shape(frames, start=1, end=3)
     channels = frames.size(3)
-    if min_size:
+    if min_size:  # a min_size of 0 asks for a stretch to `height` and `width`
         image_size = _resized_size(g, frame_size, min_size, max_size, rounding)
         size_to_pad = _exact_resized_size(g, frame_size, min_size, max_size, rounding)
     else:
@@ -98,10 +98,14 @@ def _resized_size(g: Graph, frame_size: Value, min_size: int, max_size: int, rou
 
 
 def _exact_resized_size(g: Graph, frame_size: Value, min_size: int, max_size: int, rounding: int) -> Value:
-    """Returns the resized height and width, worked out in integers. The padded size follows from this one."""
+    """Returns the resized height and width, worked out exactly in integers.
+
+    Rounding error can make `_resized_size` a pixel smaller than this size. The padded size is computed from this size.
+    """
     rounding_halves = 0 if rounding == _ROUND_DOWN else 1
 
     def scale(numerator: int, denominator: Value) -> Value:
+        """Returns floor(frame_size * numerator / denominator + rounding_halves / 2)."""
         return (frame_size * (2 * numerator) + denominator * rounding_halves) // (denominator * 2)
 
     return g.Min(scale(min_size, g.ReduceMin(frame_size)), scale(max_size, g.ReduceMax(frame_size)))
@@ -130,10 +134,12 @@ def _resize_as_pillow(g: Graph, pixels: Value, axis: int, size: Value) -> Value:
     radius = g.Max(step, one)
     centres = _pixel_centres(g, size) * step
 
+    # A tap is an old pixel that a new pixel mixes in. There are ceil(2 * radius) taps, computed here in integers.
     num_taps = g.Max((source_size * 2 + size - 1) // size, 2)
     index = g.Max(centres - radius + half, zero).to(INT64) + g.arange(num_taps)
     weights = g.Max(one - g.Abs((index.to(DOUBLE) - centres + half) * (one / radius)), zero)
     weights = g.Where(index < source_size, weights, zero)
+    # The weights are normalised and put into fixed point. The half makes the later cast to int32 round to nearest.
     weights = weights / g.ReduceSum(weights, [1]) * _double(g, 1 << _PILLOW_BITS) + half
 
     total = g.ReduceSum(_weighted_taps(g, pixels, axis, index, weights), [axis + 1], keepdims=0)
@@ -142,7 +148,10 @@ def _resize_as_pillow(g: Graph, pixels: Value, axis: int, size: Value) -> Value:
 
 
 def _resize_as_opencv(g: Graph, pixels: Value, axis: int, size: Value) -> Value:
-    """Resizes one axis with two taps. The width must come first."""
+    """Resizes one axis by mixing two old pixels for each new pixel.
+
+    Call it for the width first, and then for the height: only the pass over the height scales the result back to bytes.
+    """
     source_size = pixels.size(axis)
     step = _double(g, 1) / (size.to(DOUBLE) / source_size.to(DOUBLE))
     position = (_pixel_centres(g, size) * step - _double(g, 0.5)).to(FLOAT)

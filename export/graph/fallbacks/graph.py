@@ -1,10 +1,18 @@
 """Writes ONNX nodes as Python expressions: `g.Where(x > 0.0, x, 0.0)`.
 
-As in torch's symbolic functions, `g` is the graph that is being written.
+As in torch's symbolic functions, `g` is the graph that is being written. A capitalised method takes the ONNX operator's
+inputs in the order of the ONNX specification. These are the operators whose order is hard to guess:
+
+    Slice(data, starts, ends, axes)
+    ReduceSum(data, axes), and the other reductions, which keep the reduced axes unless keepdims=0
+    Pad(data, pads), where `pads` has the amount before each axis, and then the amount after each axis
+    Resize(data, roi, scales, sizes), where this folder gives only `sizes`
+    ScatterND(data, indices, updates)
 
 Note: values in loops
-An operator or a method of a `Value` adds its node to that value's graph, and for `a + b` that is the graph of `a`. So
-in the body of a loop, start each expression with a value of the body, or call the body's graph: `step.Add(a, b)`.
+An operator or a method of a `Value` adds its node to that value's graph. For `a + b`, the node goes to the graph of
+`a`. The body of a loop is a separate graph, named `step`. So in a loop's body, start each expression with a value of
+the body, or call the body's graph: `step.Add(a, b)`.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +23,7 @@ import numpy as np
 import onnx
 from onnx.helper import make_tensor_value_info
 
-# TensorRT 10.3 reads up to 20, and ONNX Runtime 1.18 up to 21.
+# The version of ONNX's operator set that files use. TensorRT 10.3 reads up to 20, and ONNX Runtime 1.18 up to 21.
 OPSET = 18
 
 BOOL = onnx.TensorProto.BOOL
@@ -69,8 +77,8 @@ class Value:
     def slice(self, start: int, stop: int, axis: int) -> "Value":
         return self.graph.Slice(self, [start], [stop], [axis])
 
-    def columns(self, count: int) -> list["Value"]:
-        """Splits off the first `count` entries of the last axis. Each keeps that axis, with a size of 1."""
+    def first_columns(self, count: int) -> list["Value"]:
+        """Returns the first `count` entries of the last axis as separate values. Each keeps that axis, with size 1."""
         return [self[..., column : column + 1] for column in range(count)]
 
     def to(self, element_type: int) -> "Value":
@@ -94,7 +102,7 @@ class Value:
     def all(self, axis: int) -> "Value":
         """Returns whether all entries along an axis are true.
 
-        The axis must not be negative: older releases of ONNX Runtime ignore such an axis of an empty tensor.
+        The axis must not be negative: older releases of ONNX Runtime ignore a negative axis of an empty tensor.
         """
         return self.graph.ReduceMin(self.to(INT32), [axis], keepdims=0).to(BOOL)
 
@@ -132,6 +140,7 @@ class Graph:
         return self.constant(value).name
 
     def constant(self, value: Any) -> Value:
+        """Adds a constant. float64 values, which include Python's floats, become float32."""
         array = np.asarray(value)
         if array.dtype == np.float64:
             array = array.astype(np.float32)
@@ -144,6 +153,10 @@ class Graph:
 
     def full(self, sizes: Sequence[Value | int], value: Any) -> Value:
         return self.Expand(value, self.vector(*sizes))
+
+    def pad_end(self, data: Value, *, axis: int, count: int, value: Any = None) -> Value:
+        """Appends `count` entries to one axis of `data`. The new entries hold `value`, or by default zero."""
+        return self.Pad(data, [0, count], value, [axis])
 
     def arange(self, size: Value) -> Value:
         return self.Range(0, self.Squeeze(size), 1)
@@ -167,7 +180,10 @@ class Graph:
         index = Value(step, f"{step.prefix}index")
         proceed = Value(step, f"{step.prefix}proceed")
         step_inputs = [make_tensor_value_info(index.name, INT64, []), make_tensor_value_info(proceed.name, BOOL, [])]
-        loop_inputs = [self.Squeeze(count), True]
+        # ONNX's Loop runs for `count` steps, or until a condition is false. Here the condition starts as true, and each
+        # step passes it on unchanged as `proceed`.
+        initial_condition = True
+        loop_inputs = [self.Squeeze(count), initial_condition]
         if state is None:
             results = body(step, index)
         else:

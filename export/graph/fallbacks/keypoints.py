@@ -19,6 +19,7 @@ def keypoints(g: Graph, heatmaps: Value, boxes: Value, *, softmax_score: int) ->
     def find_peaks(step: Graph, box_index: Value) -> list[Value]:
         height_and_width = step.Gather(resized_size, box_index).to(INT64).take([1, 0])
         maps = step.Gather(heatmaps, box_index).unsqueeze(0)
+        # -0.75 is the coefficient of torch's bicubic interpolation.
         resized = step.Resize(maps, None, None, height_and_width, axes=[2, 3], mode="cubic", cubic_coeff_a=-0.75)
         flat = step.Flatten(resized, axis=2)
         return [step.ReduceMax(flat, [1], keepdims=0), step.ArgMax(flat, axis=1, keepdims=0)]
@@ -29,6 +30,6 @@ def keypoints(g: Graph, heatmaps: Value, boxes: Value, *, softmax_score: int) ->
     width = resized_size[..., 0:1].to(INT64).unsqueeze(1)
     cell = g.Concat(index % width, index // width, axis=2).to(FLOAT)
     position = (cell + 0.5) * (box_size / resized_size).unsqueeze(1) + boxes[..., 0:2].unsqueeze(1)
-    if softmax_score:
+    if softmax_score:  # exp(peak) / sum(exp(logits)), in a form that does not overflow
         scores = g.Reciprocal(g.ReduceSum(g.Exp(heatmaps - scores.unsqueeze(3)), [2, 3], keepdims=0)).unsqueeze(2)
     return [g.Where(valid.unsqueeze(2), g.Concat(position, scores, axis=2), 0.0)]

@@ -7,7 +7,7 @@ from .graph import FLOAT, Graph, Value
 
 
 def paste_masks(g: Graph, masks: Value, boxes: Value, canvas: Value, *, aligned: int) -> list[Value]:
-    x1, y1, x2, y2 = boxes.columns(4)
+    x1, y1, x2, y2 = boxes.first_columns(4)
     y_weights = _interpolation_weights(g, y1, y2, masks.size(1), canvas.size(1), aligned)
     x_weights = _interpolation_weights(g, x1, x2, masks.size(2), canvas.size(2), aligned)
     return [g.MatMul(y_weights, g.MatMul(masks, g.Transpose(x_weights, perm=[0, 2, 1])))]
@@ -44,6 +44,7 @@ def _interpolation_weights(
     inside = valid_box & (pixel >= first_pixel) & (pixel <= last_pixel)
     # Position 0 is the border, so it gives every real cell a weight of zero.
     position = g.Where(inside, position, 0.0)
+    # The real cells lie at positions 1, 2 and so on. A cell's weight falls linearly to 0 at a distance of one cell.
     distance = g.Abs(position.unsqueeze(2) - (g.arange(mask_size) + 1).to(FLOAT))
     return g.Relu(1.0 - distance)
 

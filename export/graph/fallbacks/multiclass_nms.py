@@ -33,8 +33,9 @@ def multiclass_nms(
         g, class_boxes, class_scores, row_count, image_sizes, class_thresholds, background, min_size
     )
 
-    # The loop sees only as many candidates as any image has valid ones, by rising index.
-    # One that is invalid, suppressed or already kept has a score of -inf.
+    # To keep the loop cheap, the candidates are cut down to the largest number of valid candidates in any image, or 1.
+    # TopK on `valid` moves the valid candidates to the front, and keeps their order. From here on, a candidate that is
+    # invalid, suppressed or already kept has a score of -inf.
     num_candidates = g.ReduceMax(g.vector(g.ReduceSum(valid.to(INT64), [1], keepdims=0), 1))
     _, candidate_index = top_k(g, valid.to(FLOAT), num_candidates)
     boxes = gather_boxes(g, boxes, candidate_index)
@@ -44,6 +45,7 @@ def multiclass_nms(
     positions = g.arange(num_candidates)
 
     def keep_best(step: Graph, _: Value, flat_scores: Value) -> list[Value]:
+        """Keeps each image's best candidate. Returns the updated scores, and the kept candidate's score and index."""
         current_scores = step.Reshape(flat_scores, step.Shape(scores), allowzero=1)
         step_boxes = Value(step, boxes.name)  # see "Note: values in loops" in graph.py
         best_score, best = top_k(step, current_scores, [1])
@@ -81,6 +83,7 @@ def multiclass_nms(
         g.Where(is_real, index % num_classes, 0).to(INT32),  # labels
         g.Where(is_real, index // num_classes, 0).to(INT32),  # the row that each came from
     ]
+    # Axis 1 is padded with zeros to `max_detections`. Pad's last two inputs are the value and the axes.
     padding = g.vector(0, max_detections - num_steps)
     padded_outputs = [g.Pad(value, padding, None, [1]) for value in outputs]
     return [*padded_outputs, g.ReduceSum(is_real.to(INT32), [1], keepdims=0)]
@@ -99,8 +102,8 @@ def _list_candidates(
     """Pairs each row with each class. Returns clipped boxes [B, N, 4], scores [B, N], and which are valid [B, N]."""
     num_classes = class_scores.size(2)
     # One more row, which is never valid, spares every later step the case of no rows.
-    class_boxes = g.Pad(class_boxes, [0, 1], None, [1])
-    class_scores = g.Pad(class_scores, [0, 1], None, [1])
+    class_boxes = g.pad_end(class_boxes, axis=1, count=1)
+    class_scores = g.pad_end(class_scores, axis=1, count=1)
     batch_size = class_scores.size(0)
     num_rows = class_scores.size(1)
     num_candidates = num_rows * num_classes

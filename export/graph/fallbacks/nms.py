@@ -13,7 +13,7 @@ IouFunction = Callable[[Graph, Value, Value], Value]
 
 
 def nms(g: Graph, boxes: Value, scores: Value, *, iou_threshold: float) -> list[Value]:
-    return _greedy_nms(g, boxes, scores, None, iou_threshold, _box_iou)
+    return _greedy_nms(g, boxes, scores, groups=None, iou_threshold=iou_threshold, box_iou=_box_iou)
 
 
 def batched_nms(g: Graph, boxes: Value, scores: Value, groups: Value, *, iou_threshold: float) -> list[Value]:
@@ -41,6 +41,7 @@ def _greedy_nms(
     ranks = g.arange(num_boxes)
 
     def suppress(step: Graph, rank: Value, alive: Value) -> list[Value]:
+        """Lets the box at `rank`, if it is still alive, suppress the lower-scoring boxes that it overlaps."""
         step_boxes = step.Identity(boxes)  # see "Note: values in loops" in graph.py
         iou = box_iou(step, step.Gather(boxes, rank).unsqueeze(0), step_boxes)
         overlaps = (iou > iou_threshold).reshape(num_boxes)
@@ -56,7 +57,7 @@ def _greedy_nms(
 
 def _box_iou(g: Graph, box: Value, boxes: Value) -> Value:
     def area(sizes: Value) -> Value:
-        width, height = sizes.columns(2)
+        width, height = sizes.first_columns(2)
         return width * height
 
     intersection = area(intersection_sizes(g, box, boxes))

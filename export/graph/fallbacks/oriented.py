@@ -115,7 +115,8 @@ def oriented_proposals(
         if as_detectron2:
             boxes = _decode_as_detectron2(g, anchors, offsets, image_sizes, max_log_scale)
             valid = level.valid & _is_valid(boxes, min_size)
-            keep = _rotated_nms_mask(g, boxes, level.priorities, g.constant(0), valid, iou_threshold)
+            one_group = g.constant(0)
+            keep = _rotated_nms_mask(g, boxes, level.priorities, one_group, valid, iou_threshold)
         else:
             boxes = _decode_midpoint_offsets(g, anchors, offsets, max_log_scale)
             valid_box = _is_valid(boxes, min_size)
@@ -154,6 +155,7 @@ def _decode_as_oriented_rcnn(
     reference_angle = _drop_whole_turns(g, references[..., 4:5])
     radians = reference_angle / _DEGREES_PER_RADIAN
     shift = offsets[..., 0:2] * reference_size
+    # Rotating (x, y) counter-clockwise on the image, where y runs down, gives (x, y) * cos + (y, -x) * sin.
     rotated_shift = shift * g.Cos(radians) + shift.take([1, 0], axis=2) * [1.0, -1.0] * g.Sin(radians)
     centre = references[..., 0:2] + rotated_shift
     size = reference_size * g.Exp(_clamp(g, offsets[..., 2:4], -max_log_scale, max_log_scale))
@@ -161,7 +163,7 @@ def _decode_as_oriented_rcnn(
     finite = _all_finite(g, centre, size, angle)
 
     # The longer side becomes the width.
-    width, height = size.columns(2)
+    width, height = size.first_columns(2)
     angle = _wrap_to_half_turn(g, g.Where(width > height, angle, angle - 90.0))
     centre = _clamp(g, centre, 0.0, _widths_and_heights(image_sizes) - 1.0)
     boxes = g.Concat(centre, g.Max(width, height), g.Min(width, height), angle, axis=2)
@@ -172,15 +174,16 @@ def _decode_midpoint_offsets(g: Graph, anchors: Value, offsets: Value, max_log_s
     """Applies Oriented R-CNN's offsets [B, N, 6]: an upright box, and a corner on its top side and on its right."""
 
     def length(vector: Value) -> Value:
-        x_squared, y_squared = (vector * vector).columns(2)
+        x_squared, y_squared = (vector * vector).first_columns(2)
         return g.Sqrt(x_squared + y_squared)
 
     centre = anchors[..., 0:2] + offsets[..., 0:2] * anchors[..., 2:4]
     size = anchors[..., 2:4] * g.Exp(_clamp(g, offsets[..., 2:4], -max_log_scale, max_log_scale))
-    width, height = size.columns(2)
-    along_top, along_right = _clamp(g, offsets[..., 4:6], -0.5, 0.5).columns(2)
+    width, height = size.first_columns(2)
+    along_top, along_right = _clamp(g, offsets[..., 4:6], -0.5, 0.5).first_columns(2)
 
-    # Two corners, from the centre. Making the diagonals equally long turns their parallelogram into a rectangle.
+    # `top` and `right` lead from the centre to two corners. With their mirror images through the centre, the corners
+    # make a parallelogram. Stretching both vectors to the same length turns the parallelogram into a rectangle.
     top = g.Concat(along_top * width, height * -0.5, axis=2)
     right = g.Concat(width * 0.5, along_right * height, axis=2)
     radius = g.Max(length(top), length(right))
@@ -192,7 +195,7 @@ def _decode_midpoint_offsets(g: Graph, anchors: Value, offsets: Value, max_log_s
     first_is_longer = length(first_side) > length(second_side)
     long_side = g.Where(first_is_longer, first_side, second_side)
     short_side = g.Where(first_is_longer, second_side, first_side)
-    long_x, long_y = long_side.columns(2)
+    long_x, long_y = long_side.first_columns(2)
     angle = _wrap_to_half_turn(g, g.Atan(long_y / long_x) * -_DEGREES_PER_RADIAN)
     return g.Concat(centre, length(long_side), length(short_side), angle, axis=2)
 
@@ -210,7 +213,7 @@ def _rotated_nms_mask(g: Graph, boxes: Value, scores: Value, groups: Value, vali
     def take_valid(values: Value) -> Value:
         return g.Expand(values, g.Shape(valid)).reshape(total).take(index)
 
-    # All images go through one NMS, so each gets group numbers of its own.
+    # All images go through one NMS, so each image's group numbers are shifted into a separate range.
     groups = (g.arange(batch_size) * boxes_per_image).unsqueeze(1) + groups
     boxes = boxes.reshape(total, 5).take(index)
     padded_keep, count = nms_rotated(
@@ -226,6 +229,7 @@ def _enclosing_boxes(g: Graph, boxes: Value) -> Value:
     centre = boxes[..., 0:2]
     size = boxes[..., 2:4]
     radians = boxes[..., 4:5] / _DEGREES_PER_RADIAN
+    # The enclosing box is w |cos| + h |sin| wide, and h |cos| + w |sin| high.
     half_extent = (size * g.Abs(g.Cos(radians)) + size.take([1, 0], axis=2) * g.Abs(g.Sin(radians))) * 0.5
     return g.Concat(centre - half_extent, centre + half_extent, axis=2)
 

@@ -63,7 +63,7 @@ def top_anchors_per_level(
 ) -> list[LevelAnchors]:
     """Selects each level's best anchors. `maps` holds every level's objectness, then every level's deltas."""
     num_levels = len(maps) // 2
-    base_anchors = g.constant(np.reshape(cell_anchors, (-1, 4)))  # those of one cell, for each level in turn
+    base_anchors = g.constant(np.reshape(cell_anchors, (-1, 4)))  # one cell's anchors, for each level in turn
     first_base_anchor = g.constant([0])
     levels = []
     for level, (objectness, deltas) in enumerate(zip(maps[:num_levels], maps[num_levels:], strict=True)):
@@ -73,6 +73,7 @@ def top_anchors_per_level(
         width = objectness.size(3)
         num_anchors = anchors_per_cell * height * width
         logits = g.Transpose(objectness, perm=[0, 2, 3, 1]).reshape(batch_size, num_anchors)
+        # -inf marks an anchor to leave out, so NaN becomes -inf, and real infinities become finite.
         logits = g.Where(g.IsNaN(logits), -np.inf, g.Clip(logits, -_MAX_FLOAT, _MAX_FLOAT))
         num_selected = g.Min(num_anchors, top_per_level)
         logits, index = top_k(g, logits, num_selected)
@@ -81,6 +82,7 @@ def top_anchors_per_level(
         stride = strides[level] if strides else 0
         stride_y = stride or images.size(2) // height
         stride_x = stride or images.size(3) // width
+        # An anchor's index is (row * width + column) * anchors_per_cell + index_in_cell.
         y = (index // (anchors_per_cell * width) * stride_y).unsqueeze(2)
         x = (index // anchors_per_cell % width * stride_x).unsqueeze(2)
         index_in_cell = index % anchors_per_cell

@@ -1,4 +1,7 @@
-"""What the bodies in sampling.py share: the loop over regions, and bilinear sampling of one image [C, H, W]."""
+"""What the bodies in sampling.py share: the loop over regions, and bilinear sampling of one image [C, H, W].
+
+A region is the numbers that describe one RoI: an upright box, a rotated box, or an affine matrix.
+"""
 
 from collections.abc import Callable
 
@@ -24,7 +27,7 @@ def pool_each_region(
 ) -> list[Value]:
     """Calls `pool` on each region in a loop. A region that is not finite gives zeros.
 
-    With `position_sensitive`, the channels are in groups of one for each bin, and a bin keeps only its channel of each.
+    With `position_sensitive`, as in R-FCN, bin b of output channel c is taken from the pooled channel c * bins + b.
     """
     regions = g.Flatten(regions, axis=1)
     num_regions = regions.size(0)
@@ -42,7 +45,7 @@ def pool_each_region(
     pooled = g.Where(finite, pooled.reshape(num_regions, channels * bins), 0.0)
     if position_sensitive:
         channels //= bins
-        diagonal = np.arange(bins) * (bins + 1)
+        diagonal = np.arange(bins) * (bins + 1)  # the entries [b, b] of a flattened [bins, bins] matrix
         pooled = pooled.reshape(num_regions, channels, bins * bins).take(diagonal, axis=2)
     return [g.CastLike(pooled.reshape(num_regions, channels, output_height, output_width), features)]
 
@@ -78,9 +81,10 @@ def interpolate(g: Graph, image: Value, y: Value, x: Value) -> Value:
 def sample_positions(
     g: Graph, start: Value, extent: Value, bins: int, sampling_ratio: int, bin_shape: tuple[int, ...] = (-1, 1)
 ) -> Value:
-    """Returns the positions [bins, samples] along one axis. `bin_shape` can lay the bins out along more axes.
+    """Returns the positions [bins, samples] of RoIAlign's samples along one axis.
 
-    A bin with no samples gets one that is far off the map, and so is zero.
+    `bin_shape` is the shape that the bins' indices take, so that they broadcast with a `start` that differs by bin.
+    A bin that would have no samples gets a single sample far off the map, whose value is zero.
     """
     bin_size = extent / float(bins)
     requested = g.constant([float(sampling_ratio)]) if sampling_ratio else g.Ceil(bin_size)

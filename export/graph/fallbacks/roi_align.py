@@ -5,7 +5,7 @@ from typing import Any
 from .boxes import box_sizes
 from .graph import FLOAT, INT64, Graph, Value
 
-_UINT8_ZERO_POINT = 128.0  # that of int8 is 0
+_UINT8_ZERO_POINT = 128.0  # the integer that stands for 0.0 in uint8. In int8 the zero point is 0
 
 
 def pyramid_roi_align(

@@ -39,6 +39,7 @@ def box_iou_rotated(g: Graph, boxes1: Value, boxes2: Value, *, degrees: int, clo
 
     area1 = first.half_width * first.half_height * _double(g, 4)
     area2 = second.half_width * second.half_height * _double(g, 4)
+    # By Green's theorem, the four edges' integrals add up to the area of the intersection, up to its sign.
     sum_over_edges = g.MatMul(integrals, _double(g, np.ones((4, 1))))
     intersection = g.Min(g.Abs(sum_over_edges), area1, area2)
     iou = g.Squeeze(intersection / (area1 + area2 - intersection), [2]).to(FLOAT)
@@ -61,8 +62,9 @@ def _unpack(g: Graph, boxes: Value, degrees: int, clockwise: int) -> _RotatedBox
         radians_per_unit = math.pi / 180
     if not clockwise:
         radians_per_unit = -radians_per_unit
+    # One product halves the width and the height, and converts the angle.
     converted = boxes.to(DOUBLE) * _double(g, [1, 1, 0.5, 0.5, radians_per_unit])
-    return _RotatedBoxes(*converted.columns(5))
+    return _RotatedBoxes(*converted.first_columns(5))
 
 
 def _rotate(g: Graph, x: Value, y: Value, angle: Value) -> tuple[Value, Value]:
@@ -76,7 +78,10 @@ def _clamp_magnitude(g: Graph, value: Value, bound: Value) -> Value:
 
 
 def _edge_integrals(g: Graph, x0: Value, y0: Value, half_width: Value, half_height: Value) -> Value:
-    """Integrates clamp(y) d clamp(x) along each edge of a polygon, whose four corners are `x0` and `y0`."""
+    """Integrates clamp(y) d clamp(x) along each edge of a polygon, whose four corners are `x0` and `y0`.
+
+    "clamp" limits a coordinate to the upright box of this half width and half height, which is centred on the origin.
+    """
     zero = _double(g, 0)
     next_corner = [1, 2, 3, 0]
     x1 = x0.take(next_corner, axis=2)

@@ -1,6 +1,6 @@
 """The ops that pool from one map, in standard ONNX: a loop over the regions, which gathers each one's samples.
 
-Standard RoiAlign cannot serve for the maximum, since it takes that before it interpolates.
+ONNX's RoiAlign cannot serve for roi_align_max, since its "max" mode takes the maximum before it interpolates.
 """
 
 import math
@@ -63,8 +63,8 @@ def _sample_grid(
     size = box_sizes(box)
     if not aligned:
         size = g.Max(size, 1.0)
-    left, top = box[..., 0:2].columns(2)
-    width, height = size.columns(2)
+    left, top = box[..., 0:2].first_columns(2)
+    width, height = size.first_columns(2)
     y = sample_positions(g, top, height, output_height, sampling_ratio)
     x = sample_positions(g, left, width, output_width, sampling_ratio)
     return interpolate(g, image, y.unsqueeze(2, 3), x.unsqueeze(0, 1))
@@ -81,9 +81,10 @@ def roi_pool(
     spatial_scale: float,
 ) -> list[Value]:
     def pool(step: Graph, image: Value, box: Value) -> Value:
-        x1, y1, x2, y2 = _round_to_pixels(step, box, spatial_scale).columns(4)
+        x1, y1, x2, y2 = _round_to_pixels(step, box, spatial_scale).first_columns(4)
         rows = _pixels_in_bins(step, y1, y2, image.size(1), output_height, includes_end=True)
         columns = _pixels_in_bins(step, x1, x2, image.size(2), output_width, includes_end=True)
+        # Pixels outside a bin are masked with -inf. The maximum is taken over each bin's rows, then over its columns.
         max_over_rows = step.ReduceMax(step.Where(rows.unsqueeze(2), image.unsqueeze(1), -np.inf), [2])
         maximum = step.ReduceMax(step.Where(columns, max_over_rows, -np.inf), [3], keepdims=0)
         return step.Where(maximum > -np.inf, maximum, 0.0)  # an empty bin is zero
@@ -106,7 +107,7 @@ def ps_roi_pool(
         return in_bin / step.Max(step.ReduceSum(in_bin, [1]), 1.0)
 
     def pool(step: Graph, image: Value, box: Value) -> Value:
-        x1, y1, x2, y2 = _round_to_pixels(step, box, spatial_scale).columns(4)
+        x1, y1, x2, y2 = _round_to_pixels(step, box, spatial_scale).first_columns(4)
         y_weights = mean_weights(step, y1, y2, image.size(1), output_height)
         x_weights = mean_weights(step, x1, x2, image.size(2), output_width)
         return step.MatMul(y_weights, step.MatMul(image, step.Transpose(x_weights)))
@@ -156,10 +157,10 @@ def legacy_roi_align(
         return bin_size * np.arange(bins + 1, dtype=float).reshape(shape) + start
 
     def pool(step: Graph, image: Value, box: Value) -> Value:
-        # It samples the corners of the bins, and pools each bin's four.
-        x1, y1, x2, y2 = [coordinate * spatial_scale for coordinate in box.columns(4)]
-        y = bin_edges(step, y1, y2, output_height, (-1, 1))
-        x = bin_edges(step, x1, x2, output_width, (1, -1))
+        # This op samples the corners of the bins, and takes the mean or the maximum of each bin's four corners.
+        x1, y1, x2, y2 = [coordinate * spatial_scale for coordinate in box.first_columns(4)]
+        y = bin_edges(step, y1, y2, output_height, shape=(-1, 1))
+        x = bin_edges(step, x1, x2, output_width, shape=(1, -1))
         height = image.size(1).to(FLOAT)
         width = image.size(2).to(FLOAT)
         top = step.Max(step.Min(y, height - 2.0), 0.0).to(INT64)
@@ -201,8 +202,8 @@ def roi_align_rotated(
             angle = -angle
 
         # The samples lie on a grid in the box's frame, which is then rotated into the map's.
-        centre_x, centre_y = centre.columns(2)
-        width, height = size.columns(2)
+        centre_x, centre_y = centre.first_columns(2)
+        width, height = size.first_columns(2)
         local_y = sample_positions(step, height * -0.5, height, output_height, sampling_ratio).unsqueeze(2, 3)
         local_x = sample_positions(step, width * -0.5, width, output_width, sampling_ratio).unsqueeze(0, 1)
         cos = step.Cos(angle)
@@ -257,17 +258,21 @@ def deform_roi_pool(
 
     def pool(step: Graph, image: Value, region: Value) -> Value:
         # A region is its box, then each bin's offset in x, then each bin's offset in y.
-        x1, y1, x2, y2 = (region[..., 0:4] * spatial_scale - 0.5).columns(4)
+        x1, y1, x2, y2 = (region[..., 0:4] * spatial_scale - 0.5).first_columns(4)
         offset_x = region[..., 4 : 4 + bins].reshape(output_height, output_width, 1)
         offset_y = region[..., 4 + bins : 4 + 2 * bins].reshape(output_height, output_width, 1)
         width = x2 - x1
         height = y2 - y1
         # Both are [output_height, output_width, samples].
-        y = sample_positions(step, y1 + height * gamma * offset_y, height, output_height, sampling_ratio, (-1, 1, 1))
-        x = sample_positions(step, x1 + width * gamma * offset_x, width, output_width, sampling_ratio, (1, -1, 1))
+        y = sample_positions(
+            step, y1 + height * gamma * offset_y, height, output_height, sampling_ratio, bin_shape=(-1, 1, 1)
+        )
+        x = sample_positions(
+            step, x1 + width * gamma * offset_x, width, output_width, sampling_ratio, bin_shape=(1, -1, 1)
+        )
         return step.ReduceMean(interpolate(step, image, y.unsqueeze(3), x.unsqueeze(2)), [3, 4])
 
-    # A bin whose offset is not finite is off the map.
+    # A bin whose offset is not finite is pooled with an offset of 0, and then set to zero.
     finite = offsets.is_finite().all(1).unsqueeze(1)
     flat_offsets = g.Where(finite, offsets, 0.0).reshape(regions.size(0), 2 * bins)
     regions = g.Concat(regions, flat_offsets, axis=1)
@@ -286,7 +291,7 @@ def prroi_pool(
     spatial_scale: float,
 ) -> list[Value]:
     def pool(step: Graph, image: Value, box: Value) -> Value:
-        x1, y1, x2, y2 = [coordinate * spatial_scale for coordinate in box.columns(4)]
+        x1, y1, x2, y2 = [coordinate * spatial_scale for coordinate in box.first_columns(4)]
         y_weights = _integral_weights(step, y1, y2, image.size(1), output_height)
         x_weights = _integral_weights(step, x1, x2, image.size(2), output_width)
         return step.MatMul(y_weights, step.MatMul(image, step.Transpose(x_weights)))
