@@ -13,7 +13,7 @@ NATIVE := $(shell find roihead/csrc plugins examples tests -name '*.h' -o -name 
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4
 INSTALLED := .venv/installed-werror-$(WERROR)
 
-.PHONY: install demo test test-emulated emulated-build null-cuda test-full test-install test-versions wheel test-gpu bench bench-gpu gpu-build fuzz fuzz-build surface lint format
+.PHONY: install demo test test-emulated emulated-build null-cuda test-full test-install test-versions wheel test-gpu bench bench-accuracy bench-gpu gpu-build fuzz fuzz-build surface lint format
 
 install: $(INSTALLED)
 
@@ -124,7 +124,7 @@ surface: install
 	PYTHONPATH=tests .venv/bin/python -m support.surface
 
 test-full: install $(NULL_CUDA_IF_ABLE)
-	.venv/bin/python -m pytest -q -s -m full_size --ignore=tests/install
+	$(PARALLEL_PYTEST) --dist=loadfile --durations=30 -m full_size --ignore=tests/install $(TESTS)
 
 test-install: install
 	$(VENV_TOOLS) python -m pytest -q -m full_size tests/install --ignore=tests/install/test_versions.py $(TESTS)
@@ -154,6 +154,10 @@ wheel: .venv/tools $(WHEEL_CXX)
 
 bench: install
 	PYTHONPATH=examples .venv/bin/python -m benchmarks --docs docs
+
+# Whole training runs, which take hours. `make bench-accuracy ONLY="bccd nuclei"` runs a part.
+bench-accuracy: install
+	.venv/bin/python -m benchmarks.accuracy $(ONLY)
 
 lint: install
 	.venv/bin/ruff check .

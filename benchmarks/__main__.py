@@ -58,8 +58,9 @@ def run(setup: Setup, chosen: Sequence[str], repeats: int, output: Path | None, 
     page = report.Page(f"{machine}, torch {torch.__version__}, medians of {repeats}.")
     results = {}
     for title, groups in TABLES.items():
-        todo = (workload for name, group in groups.items() if name in chosen for workload in group(setup))
-        results[title] = page.comparisons(title, (compare(workload, setup.gpu, repeats) for workload in todo))
+        selected = [group for name, group in groups.items() if name in chosen]
+        comparisons = (compare(workload, setup.gpu, repeats) for group in selected for workload in group(setup))
+        results[title] = page.comparisons(title, comparisons)
     if "predictor" in chosen and not setup.gpu:
         columns = ["full-size", "In the session, ms", "Outside it, ms"]
         page.table("Predictor's share of a call", columns, frames.around_the_session(setup, repeats))
@@ -78,12 +79,12 @@ def run(setup: Setup, chosen: Sequence[str], repeats: int, output: Path | None, 
         output.write_text(page.text, encoding="utf-8")
     if docs:
         page.insert_into(docs / "performance.md")
-        report.chart(next(iter(results.values())), machine, docs / "speed.png")
+        report.chart(results["Beside the peers"], machine, docs / "speed.png")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS, help="the groups of workloads to run")
     parser.add_argument("--cuda", action="store_true", help="run on the GPU, timed with CUDA events")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=9)

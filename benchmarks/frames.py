@@ -20,7 +20,7 @@ from roihead import ops
 
 from . import routes
 from .report import figure
-from .runtimes import predictor
+from .runtimes import timed_predictor
 from .timing import medians
 from .workloads import Setup, Workload
 
@@ -29,7 +29,7 @@ _FORMS = ("rle", "polygons", "labels", "bool", "float")
 
 
 def _frame(setup: Setup) -> NDArray[np.uint8]:
-    """Smooth, so that the filters nearly agree."""
+    """Returns a frame that is smooth, so that the filters nearly agree."""
     torch.manual_seed(0)
     image = torch.nn.functional.interpolate(torch.rand(1, 3, 36, 64), setup.frame, mode="bilinear")
     return (image[0].permute(1, 2, 0) * 255).byte().contiguous().numpy()
@@ -39,19 +39,19 @@ def resizing(setup: Setup) -> Iterator[Workload]:
     """The peers are spared the padding and, but for torch, the change to planes."""
     frame = _frame(setup)
     batch = torch.from_numpy(frame).to(setup.device)[None]
-    resize = functools.partial(ops.resize_frames, batch, setup.size[0], setup.size[1] - 11)
+    resize = functools.partial(ops.resize_frames, batch, *setup.unpadded_size)
     height, width = resize()[1][0].tolist()
 
     def ours(filter: str) -> Callable[[], Tensor]:
         return lambda: resize(filter=filter)[0][0, :, :height, :width]
 
-    def floats(resized: Any) -> Tensor:
+    def to_floats(resized: Any) -> Tensor:
         return torch.from_numpy(np.multiply(resized, np.float32(1 / 255))).permute(2, 0, 1)
 
     yield Workload(
         "resize, as torchvision",
         ours("bilinear"),
-        lambda: torch.nn.functional.interpolate(routes.floats(batch[0])[None], (height, width), mode="bilinear")[0],
+        lambda: torch.nn.functional.interpolate(routes.to_floats(batch[0])[None], (height, width), mode="bilinear")[0],
         "torch",
     )
     if setup.gpu:
@@ -60,29 +60,33 @@ def resizing(setup: Setup) -> Iterator[Workload]:
     from PIL import Image
 
     cv2.setNumThreads(torch.get_num_threads())
-    yield Workload("resize, as OpenCV", ours("opencv"), lambda: floats(cv2.resize(frame, (width, height))), "OpenCV")
-    picture, bilinear = Image.fromarray(frame), Image.Resampling.BILINEAR
+    yield Workload("resize, as OpenCV", ours("opencv"), lambda: to_floats(cv2.resize(frame, (width, height))), "OpenCV")
+    picture = Image.fromarray(frame)
+    bilinear = Image.Resampling.BILINEAR
     yield Workload(
-        "resize, as Pillow", ours("pillow"), lambda: floats(picture.resize((width, height), bilinear)), "Pillow"
+        "resize, as Pillow", ours("pillow"), lambda: to_floats(picture.resize((width, height), bilinear)), "Pillow"
     )
 
 
 @functools.cache
 @torch.no_grad()
-def _stock(setup: Setup) -> Any:
-    """Random weights, scaled so that activations have a trained model's size and 20 detections pass."""
+def _full_size_model(setup: Setup) -> Any:
+    """Returns a Mask R-CNN whose random weights give activations of a trained model's size, and 20 detections."""
     torch.manual_seed(0)
     body = resnet.ResNet(resnet.Bottleneck, list(setup.blocks), width_per_group=setup.channels // 4)
     levels = {f"layer{index + 1}": str(index) for index in range(4)}
     backbone = BackboneWithFPN(body, levels, [256, 512, 1024, 2048], setup.channels)
-    model = MaskRCNN(backbone, 81, setup.size[0], setup.size[1] - 11, rpn_post_nms_top_n_test=setup.boxes)
-    model, image = model.to(setup.device).eval(), routes.floats(torch.from_numpy(_frame(setup)).to(setup.device))
+    model = MaskRCNN(backbone, 81, *setup.unpadded_size, rpn_post_nms_top_n_test=setup.boxes)
+    model = model.to(setup.device).eval()
+    image = routes.to_floats(torch.from_numpy(_frame(setup)).to(setup.device))
     for layer in backbone.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
     backbone.train()(model.transform([image])[0].tensors)
-    heads, classifier = model.eval().roi_heads, model.roi_heads.box_predictor.cls_score
-    heads.score_thresh, logits = 0, []
+    heads = model.eval().roi_heads
+    classifier = heads.box_predictor.cls_score
+    heads.score_thresh = 0
+    logits = []
     with classifier.register_forward_hook(lambda _, inputs, output: logits.append(output)):
         model([image])
     classifier.weight *= 2 / logits[0].std()
@@ -91,37 +95,43 @@ def _stock(setup: Setup) -> Any:
 
 
 def full_size(setup: Setup) -> Iterator[Workload]:
-    yield from routes.each_route(setup, "full-size", _stock(setup), [_frame(setup)])
+    yield from routes.each_route(setup, "full-size", _full_size_model(setup), [_frame(setup)])
 
 
 def profile(setup: Setup) -> Iterator[list[str]]:
-    """As `roihead bench` prints it."""
-    from roihead.evaluation.bench import shares
+    """Yields milliseconds part's share of a call, as `roihead bench` prints it."""
+    from roihead.evaluation.bench import time_shares
 
-    deployed = roihead.export.Predictor(routes.exported(_stock(setup)), provider="cpu", threads=torch.get_num_threads())
-    for name, share in sorted(shares(deployed, [_frame(setup)], 2).items(), key=lambda item: -item[1]):
+    deployed = roihead.export.Predictor(
+        routes.export_once(_full_size_model(setup)), provider="cpu", threads=torch.get_num_threads()
+    )
+    shares = time_shares(deployed, [_frame(setup)], 2)
+    for name, share in sorted(shares.items(), key=lambda item: -item[1]):
         yield [name, f"{share:.1%}"]
 
 
 def around_the_session(setup: Setup, repeats: int) -> Iterator[list[str]]:
     frame = _frame(setup)
     for form in _FORMS:
-        deployed, session = predictor(routes.exported(_stock(setup)), masks=form)
-        inside, outside = [], []
-        for _ in range(repeats + 1):
+        deployed, session = timed_predictor(routes.export_once(_full_size_model(setup)), masks=form)
+        inside = []
+        outside = []
+        for _ in range(repeats + 1):  # the first call warms up
             start = time.perf_counter()
             deployed([frame])
             inside.append(session.milliseconds)
             outside.append((time.perf_counter() - start) * 1000 - session.milliseconds)
-        yield [f'`masks="{form}"`', *(figure(statistics.median(times[1:])) for times in (inside, outside))]
+        yield [f'`masks="{form}"`', figure(statistics.median(inside[1:])), figure(statistics.median(outside[1:]))]
 
 
 def encoding(repeats: int) -> Iterator[list[str]]:
     from roihead.structures.mask_forms import finish_masks
 
     ramp = np.linspace(-1, 1, 28, dtype=np.float32)
-    disc, count = (1 - np.hypot(ramp, ramp[:, None]) / math.sqrt(2))[None], 100
-    masks, boxes = disc.repeat(count, 0), np.array([[100, 100, 140, 140]] * count, np.float32)
+    disc = (1 - np.hypot(ramp, ramp[:, None]) / math.sqrt(2))[None]
+    count = 100
+    masks = disc.repeat(count, 0)
+    boxes = np.array([[100, 100, 140, 140]] * count, np.float32)
     for form in ("rle", "polygons"):
         calls = [functools.partial(finish_masks, masks, boxes, (side, side), False, form) for side in (256, 6000)]
-        yield [f'`masks="{form}"`', *(figure(each / count) for each in medians(calls, False, repeats))]
+        yield [f'`masks="{form}"`', *(figure(milliseconds / count) for milliseconds in medians(calls, False, repeats))]

@@ -11,7 +11,8 @@ from .workloads import Setup, Workload
 
 
 def decoding(setup: Setup) -> Iterator[Workload]:
-    boxes, size = setup.random_boxes(setup.boxes // 10), (setup.size[0], setup.size[1] - 11)
+    boxes = setup.random_boxes(setup.boxes // 10)
+    size = setup.unpadded_size
     boxes[:, 0::2].clamp_(max=size[1])
     masks = torch.rand(len(boxes), 28, 28, device=setup.device)
     yield Workload(

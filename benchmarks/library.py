@@ -13,18 +13,16 @@ from .workloads import Setup, Workload
 
 
 def drop_ins(setup: Setup) -> Iterator[Workload]:
-    """Each at a hundredth of the usual count of boxes, at that count, and at ten times it."""
-    height, width = (side // 16 for side in setup.size)
+    """Yields each op at 1% of the default count of boxes, at that count, and at ten times it."""
+    height = setup.size[0] // 16
+    width = setup.size[1] // 16
     for count in (max(setup.boxes // 100, 1), setup.boxes, setup.boxes * 10):
         boxes = setup.random_boxes(count)
         rois = functional.pad(boxes, (1, 0))
-        scores, idxs = (
-            torch.randperm(count, device=setup.device).float(),
-            torch.randint(80, [count], device=setup.device),
-        )
-        maps, sensitive = (
-            torch.randn(1, channels, height, width, device=setup.device) for channels in (setup.channels // 4, 490)
-        )
+        scores = torch.randperm(count, device=setup.device).float()
+        idxs = torch.randint(80, [count], device=setup.device)
+        maps = torch.randn(1, setup.channels // 4, height, width, device=setup.device)
+        sensitive = torch.randn(1, 10 * 7 * 7, height, width, device=setup.device)  # 10 channels for each bin
         calls = {
             "roi_align": (maps, rois, 7, 1 / 16, 2),
             "roi_pool": (maps, rois, 7, 1 / 16),
@@ -34,17 +32,16 @@ def drop_ins(setup: Setup) -> Iterator[Workload]:
             "batched_nms": (boxes, scores, idxs, 0.7),
         }
         for name, arguments in calls.items():
-            ours, peer = (functools.partial(getattr(home, name), *arguments) for home in (ops, torchvision.ops))
+            ours = functools.partial(getattr(ops, name), *arguments)
+            peer = functools.partial(getattr(torchvision.ops, name), *arguments)
             yield Workload(f"`{name}`, {count:,} boxes", ours, peer)
 
 
 def crops(setup: Setup) -> Iterator[Workload]:
     boxes = setup.random_boxes(setup.boxes * 3 // 10)
     image = torch.randn(1, setup.channels, setup.size[0] // 16, setup.size[1] // 16, device=setup.device)
-    theta, index = (
-        ops.boxes_to_affine(boxes, setup.size),
-        torch.zeros(len(boxes), dtype=torch.int64, device=setup.device),
-    )
+    theta = ops.boxes_to_affine(boxes, setup.size)
+    index = torch.zeros(len(boxes), dtype=torch.int64, device=setup.device)
 
     def sample_expanded() -> torch.Tensor:
         grid = functional.affine_grid(theta, [len(boxes), setup.channels, 14, 14], align_corners=False)

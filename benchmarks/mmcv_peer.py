@@ -15,7 +15,7 @@ PYTHON = os.environ.get("MMCV_PYTHON")
 
 @contextmanager
 def in_mmcv(name: str, *arguments: Any) -> Iterator[Callable[[], list[torch.Tensor]]]:
-    """A call of `mmcv.ops.NAME`, or of that function here. Only the results cross the pipe while it is timed."""
+    """Yields a call of `mmcv.ops.NAME` or of `rotated_pyramid`. Only the results cross the pipe while it is timed."""
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([str(PYTHON), "-I", __file__, name, str(torch.get_num_threads())], **pipes) as peer:
         assert peer.stdin is not None
@@ -27,21 +27,18 @@ def in_mmcv(name: str, *arguments: Any) -> Iterator[Callable[[], list[torch.Tens
             peer.stdin.flush()
             return [torch.frombuffer(data, dtype=dtype).view(shape) for data, dtype, shape in pickle.load(peer.stdout)]
 
-        pickle.dump([x.cpu() if isinstance(x, torch.Tensor) else x for x in arguments], peer.stdin)
+        pickle.dump([item.cpu() if isinstance(item, torch.Tensor) else item for item in arguments], peer.stdin)
         yield call
 
 
 def rotated_pyramid(maps: list[torch.Tensor], rois: list[torch.Tensor], scales: list[float]) -> list[torch.Tensor]:
     from mmcv.ops import roi_align_rotated
 
-    return [
-        torch.cat(
-            [
-                roi_align_rotated(*level[:2], 7, level[2], 2, True, True)[:, 0]
-                for level in zip(maps, rois, scales, strict=True)
-            ]
-        )
+    pooled = [
+        roi_align_rotated(level, level_rois, 7, scale, 2, True, True)[:, 0]
+        for level, level_rois, scale in zip(maps, rois, scales, strict=True)
     ]
+    return [torch.cat(pooled)]
 
 
 def _serve(name: str, threads: str) -> None:
@@ -49,9 +46,11 @@ def _serve(name: str, threads: str) -> None:
 
     torch.set_num_threads(int(threads))
     arguments = pickle.load(sys.stdin.buffer)
+    function = rotated_pyramid if name == "rotated_pyramid" else getattr(ops, name)
     while sys.stdin.buffer.read(1):
-        results = (globals().get(name) or getattr(ops, name))(*arguments)
-        pickle.dump([(bytearray(x.numpy().tobytes()), x.dtype, x.shape) for x in results], sys.stdout.buffer)
+        results = function(*arguments)
+        packed = [(bytearray(item.numpy().tobytes()), item.dtype, item.shape) for item in results]
+        pickle.dump(packed, sys.stdout.buffer)
         sys.stdout.buffer.flush()
 
 

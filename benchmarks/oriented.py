@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +14,10 @@ from roihead.head.box.oriented import from_upright
 from . import mmcv_peer
 from .workloads import CLASSES, STRIDES, Setup, Workload
 
+_ANCHOR_HALF_SIDES = ((6, 3), (4, 4), (3, 6))  # in strides
 
-def _turned(boxes: Tensor) -> Tensor:
+
+def _randomly_rotated(boxes: Tensor) -> Tensor:
     return from_upright(boxes, torch.rand(len(boxes), device=boxes.device) * 180 - 90)
 
 
@@ -26,7 +29,8 @@ def beside_mmcv(setup: Setup) -> Iterator[Workload]:
     """mmcv is handed each level's boxes, and sends back only what is needed to compare."""
     if not mmcv_peer.PYTHON or setup.gpu:
         return
-    boxes, image = _turned(setup.random_boxes(setup.boxes)), torch.zeros(setup.boxes, dtype=torch.int32)
+    boxes = _randomly_rotated(setup.random_boxes(setup.boxes))
+    image = torch.zeros(setup.boxes, dtype=torch.int32)
     pool = ops.PyramidRoIAlign(7, STRIDES, preset=ops.Preset(aligned=True), oriented=True)
     level = (boxes[:, 2:4].prod(1, keepdim=True) >= torch.tensor(pool.level_areas)).sum(1)
     rois = [torch.nn.functional.pad(_in_radians(boxes[level == index]), (1, 0)) for index in range(len(STRIDES))]
@@ -36,48 +40,51 @@ def beside_mmcv(setup: Setup) -> Iterator[Workload]:
             ours = functools.partial(pool, list(setup.pyramid(layout != "NCHW").values()), boxes, image)
             yield Workload(f"rotated pool, {layout}", lambda ours=ours: ours()[:, 0][order], lambda: peer()[0], "mmcv")  # type: ignore[misc]
 
-    boxes = _turned(setup.random_boxes(5 * setup.boxes))
+    boxes = _randomly_rotated(setup.random_boxes(5 * setup.boxes))
     scores = torch.randperm(len(boxes)).float()
     for threshold in (0.7, 0.1):
-        kept = functools.partial(ops.nms_rotated, boxes, scores, threshold, True, False)
+        nms = functools.partial(ops.nms_rotated, boxes, scores, threshold, True, False)
         with mmcv_peer.in_mmcv("nms_rotated", _in_radians(boxes), scores, threshold) as peer:
-            yield Workload(f"rotated nms at {threshold}", kept, lambda peer=peer: peer()[1], "mmcv")  # type: ignore[misc]
+            yield Workload(f"rotated nms at {threshold}", nms, lambda peer=peer: peer()[1], "mmcv")  # type: ignore[misc]
 
 
 def beside_upright(setup: Setup) -> Iterator[Workload]:
-    """What the angle costs. The results differ, so they are not compared."""
-    device, maps, many = setup.device, list(setup.pyramid(True).values()), setup.random_boxes(5 * setup.boxes)
-    image, scores = torch.zeros(setup.boxes, dtype=torch.int32, device=device), torch.rand(len(many), device=device)
-    count, sizes, least, iou = (torch.tensor([x], device=device) for x in (setup.boxes, setup.size, 0.05, 0.5))
+    """Measures what the angle costs. The results differ, so they are not compared."""
+    device = setup.device
+    maps = list(setup.pyramid(channels_last=True).values())
+    upright_boxes = setup.random_boxes(5 * setup.boxes)
+    image = torch.zeros(setup.boxes, dtype=torch.int32, device=device)
+    scores = torch.rand(len(upright_boxes), device=device)
+    count, sizes, min_score, iou = setup.detection_limits()
     logits = torch.randn(1, setup.boxes, CLASSES, device=device) * 1.15
-    objectness = [torch.randn(1, 3, *level.shape[2:], device=device) for level in maps]
-    cells = [side * stride for stride in STRIDES for x, y in ((6, 3), (4, 4), (3, 6)) for side in (-x, -y, x, y)]
-    calls = []
-    for boxes in (_turned(many), many):
-        own, width, oriented = boxes[None, : setup.boxes], boxes.size(1), boxes.size(1) == 5
-        pool, deltas = (
-            ops.PyramidRoIAlign(7, STRIDES, oriented=oriented),
-            torch.randn(1, setup.boxes, width, device=device),
-        )
-        shifts = [torch.randn(1, 18 if oriented else 12, *level.shape[2:], device=device) / 4 for level in maps]
-        anchors = maps[0], sizes, objectness, shifts, list(map(float, cells)), list(STRIDES)
-        partial, ratios = functools.partial, [10.0, 10, 5, 5, 10]
-        calls.append(
-            [
-                partial(pool, maps, own[0], image),
-                partial(ops.padded_nms_rotated, boxes, scores, 0.7, True, False)
-                if oriented
-                else partial(ops.padded_nms, boxes, scores, 0.7),
-                partial(ops.select_oriented_proposals, *anchors, [1.0] * 6)
-                if oriented
-                else partial(ops.select_proposals, *anchors),
-                partial(
-                    ops.select_oriented_detections, own, count, sizes, logits.softmax(2), deltas, least, iou, ratios
-                )
-                if oriented
-                else partial(ops.select_detections, own, count, sizes, logits, deltas, least, iou),
-                partial(ops.match_boxes, boxes[None], own[:, :100], count, 0.5, 0.5),
-            ]
-        )
-    for name, ours, peer in zip(("pool", "nms", "proposals", "detect", "match"), *calls, strict=True):
-        yield Workload(f"rotated {name}", ours, peer, "itself, upright", math.inf)
+    objectness = [torch.randn(1, len(_ANCHOR_HALF_SIDES), *level.shape[2:], device=device) for level in maps]
+    cell_anchors: list[float] = []
+    for stride in STRIDES:
+        for half_width, half_height in _ANCHOR_HALF_SIDES:
+            cell_anchors += [float(side * stride) for side in (-half_width, -half_height, half_width, half_height)]
+
+    def make_calls(boxes: Tensor, oriented: bool) -> dict[str, Callable[[], Any]]:
+        partial = functools.partial
+        proposals = boxes[None, : setup.boxes]
+        deltas = torch.randn(1, setup.boxes, boxes.size(1), device=device)
+        rpn_channels = len(_ANCHOR_HALF_SIDES) * (6 if oriented else 4)
+        rpn_deltas = [torch.randn(1, rpn_channels, *level.shape[2:], device=device) / 4 for level in maps]
+        rpn_inputs = maps[0], sizes, objectness, rpn_deltas, cell_anchors, list(STRIDES)
+        calls: dict[str, Callable[[], Any]] = {}
+        calls["pool"] = partial(ops.PyramidRoIAlign(7, STRIDES, oriented=oriented), maps, proposals[0], image)
+        if oriented:
+            head_inputs = proposals, count, sizes, logits.softmax(2), deltas, min_score, iou
+            calls["nms"] = partial(ops.padded_nms_rotated, boxes, scores, 0.7, True, False)
+            calls["proposals"] = partial(ops.select_oriented_proposals, *rpn_inputs, [1.0] * 6)
+            calls["detect"] = partial(ops.select_oriented_detections, *head_inputs, [10.0, 10, 5, 5, 10])
+        else:
+            calls["nms"] = partial(ops.padded_nms, boxes, scores, 0.7)
+            calls["proposals"] = partial(ops.select_proposals, *rpn_inputs)
+            calls["detect"] = partial(ops.select_detections, proposals, count, sizes, logits, deltas, min_score, iou)
+        calls["match"] = partial(ops.match_boxes, boxes[None], proposals[:, :100], count, 0.5, 0.5)
+        return calls
+
+    rotated_calls = make_calls(_randomly_rotated(upright_boxes), oriented=True)
+    upright_calls = make_calls(upright_boxes, oriented=False)
+    for name, call in rotated_calls.items():
+        yield Workload(f"rotated {name}", call, upright_calls[name], "itself, upright", math.inf)

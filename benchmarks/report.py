@@ -9,7 +9,8 @@ _MARKER = "<!-- make bench writes what lies between these marks -->\n"
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:.{1 if ratio >= 0.1 else 2}f}\N{MULTIPLICATION SIGN}"
+    decimals = 1 if ratio >= 0.1 else 2
+    return f"{ratio:.{decimals}f}\N{MULTIPLICATION SIGN}"
 
 
 def figure(milliseconds: float) -> str:
@@ -32,15 +33,15 @@ class Page:
             self._add(f"| {' | '.join(row)} |")
 
     def comparisons(self, title: str, results: Iterable[Comparison]) -> list[Comparison]:
-        seen = []
+        finished = []
 
         def rows() -> Iterator[list[str]]:
             for row in results:
-                seen.append(row)
+                finished.append(row)
                 yield [row.name, figure(row.ours), row.peer_name, figure(row.peer), times(row.peer / row.ours)]
 
         self.table(title, ["Workload", "roihead, ms", "Peer", "Peer, ms", "Ratio"], rows())
-        return seen
+        return finished
 
     def insert_into(self, path: Path) -> None:
         before, _, after = path.read_text(encoding="utf-8").split(_MARKER)

@@ -17,15 +17,15 @@ from torch import Tensor
 
 import roihead
 
-from .runtimes import predictor, runner, traced
+from .runtimes import runner, timed_predictor, traced
 from .workloads import Setup, Workload
 
 Frame = NDArray[np.uint8]
-_COMPARED = 5  # of the best scores. Near the threshold, rounding decides which pass
-_ROUGHLY = 0.2  # how far those may move in 8 bits or in bfloat16
+_COMPARED_SCORES = 5  # the best ones. Near the threshold, rounding decides which pass
+_LOW_PRECISION_TOLERANCE = 0.2  # how far those may move in 8 bits or in bfloat16
 
 
-def floats(frame: Tensor) -> Tensor:
+def to_floats(frame: Tensor) -> Tensor:
     return frame.permute(2, 0, 1) / 255
 
 
@@ -35,83 +35,111 @@ def _folder() -> Any:
 
 
 @functools.cache
-def exported(stock: Any, half: bool = False, int8: Path | None = None) -> Path:
+def export_once(source: Any, half: bool = False, int8: Path | None = None) -> Path:
     path = Path(tempfile.mkdtemp(dir=_folder().name), "model.onnx")
-    roihead.export.export_onnx(roihead.convert(stock), path, half=half, int8=int8)
+    roihead.export.export_onnx(roihead.convert(source), path, half=half, int8=int8)
     return path
 
 
-def _quantised(stock: Any, frames: Sequence[Frame]) -> Path:
+def _export_int8(source: Any, frames: Sequence[Frame]) -> Path:
     folder = Path(tempfile.mkdtemp(dir=_folder().name))
     for index, frame in enumerate(frames):
         Image.fromarray(frame).save(folder / f"{index}.bmp")
-    return exported(stock, int8=folder)
+    return export_once(source, int8=folder)
 
 
-def each_route(setup: Setup, name: str, stock: Any, frames: Sequence[Frame]) -> Iterator[Workload]:
-    def each(scores_of: Callable[[Frame], Any]) -> Callable[[], list[Tensor]]:
-        padded = functools.partial(torch.nn.functional.pad, pad=(0, _COMPARED))
-        return lambda: [padded(torch.from_dlpack(scores_of(frame)).float())[:_COMPARED] for frame in frames]
+def _best_scores(scores_of: Callable[[Frame], Any], frames: Sequence[Frame]) -> list[Tensor]:
+    """Returns equally many for each frame, padded with zeros."""
+    results = []
+    for frame in frames:
+        scores = torch.from_dlpack(scores_of(frame)).float()
+        results.append(torch.nn.functional.pad(scores, (0, _COMPARED_SCORES))[:_COMPARED_SCORES])
+    return results
+
+
+def _has_amx() -> bool:
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+def each_route(setup: Setup, name: str, source: Any, frames: Sequence[Frame]) -> Iterator[Workload]:
+    """Yields a workload for each way to run the torchvision model `source` on this machine."""
 
     def in_torch(model: Any, dtype: torch.dtype | None = None) -> Callable[[], list[Tensor]]:
         def scores_of(frame: Frame) -> Any:
             with torch.no_grad(), torch.autocast(setup.device.type, dtype, enabled=dtype is not None):
-                return model([floats(torch.from_numpy(frame).to(setup.device))])[0]["scores"]
+                return model([to_floats(torch.from_numpy(frame).to(setup.device))])[0]["scores"]
 
-        return each(scores_of)
+        return lambda: _best_scores(scores_of, frames)
 
     def deployed(detect: Any) -> Callable[[], list[Tensor]]:
-        return each(lambda frame: detect([frame])[0]["scores"])
+        return lambda: _best_scores(lambda frame: detect([frame])[0]["scores"], frames)
 
-    compared, ours = functools.partial(Workload, calls=len(frames)), roihead.convert(stock)
+    workload = functools.partial(Workload, calls=len(frames))
+    ours = roihead.convert(source)
     if setup.gpu:
         half = torch.float16 if setup.device.type == "cuda" else None
-        yield compared(f"{name} in torch, fp16", in_torch(ours, half), in_torch(stock, half), tolerance=0.05)
-        for route, detect in _on_the_gpu(setup, stock, frames):
-            yield compared(f"{name} in {route}", deployed(detect), in_torch(stock, half), tolerance=_ROUGHLY)
+        yield workload(f"{name} in torch, fp16", in_torch(ours, half), in_torch(source, half), tolerance=0.05)
+        for route, detect in _on_the_gpu(setup, source, frames):
+            yield workload(
+                f"{name} in {route}", deployed(detect), in_torch(source, half), tolerance=_LOW_PRECISION_TOLERANCE
+            )
         return
-    yield compared(f"{name} in torch", in_torch(ours), in_torch(stock))
-    if torch.cpu.get_capabilities().get("amx_bf16") if hasattr(torch.cpu, "get_capabilities") else False:
-        yield compared(f"{name} in torch, bf16", in_torch(ours, torch.bfloat16), in_torch(stock), tolerance=_ROUGHLY)
-    run = runner(traced(lambda frame: stock([floats(frame)]), [torch.from_numpy(frames[0])], stock))
-    beside = functools.partial(
-        compared, peer=each(lambda frame: run(torch.from_numpy(frame))[2]), peer_name="torchvision's export"
-    )
-    yield beside(f"{name} in ONNX Runtime", deployed(predictor(exported(stock))[0]))
-    yield beside(f"{name} in ONNX Runtime, INT8", deployed(predictor(_quantised(stock, frames))[0]), tolerance=_ROUGHLY)
-    if _has("openvino"):
-        yield beside(f"{name} in OpenVINO", deployed(_in_openvino(exported(stock))), tolerance=_ROUGHLY)
+    yield workload(f"{name} in torch", in_torch(ours), in_torch(source))
+    if _has_amx():
+        yield workload(
+            f"{name} in torch, bf16",
+            in_torch(ours, torch.bfloat16),
+            in_torch(source),
+            tolerance=_LOW_PRECISION_TOLERANCE,
+        )
+
+    run_peer = runner(traced(lambda frame: source([to_floats(frame)]), [torch.from_numpy(frames[0])], source))
+
+    def peer() -> list[Tensor]:
+        return _best_scores(lambda frame: run_peer(torch.from_numpy(frame))[2], frames)
+
+    beside_export = functools.partial(workload, peer=peer, peer_name="torchvision's export")
+    detect, _ = timed_predictor(export_once(source))
+    yield beside_export(f"{name} in ONNX Runtime", deployed(detect))
+    detect, _ = timed_predictor(_export_int8(source, frames))
+    yield beside_export(f"{name} in ONNX Runtime, INT8", deployed(detect), tolerance=_LOW_PRECISION_TOLERANCE)
+    if _is_installed("openvino"):
+        yield beside_export(
+            f"{name} in OpenVINO", deployed(_in_openvino(export_once(source))), tolerance=_LOW_PRECISION_TOLERANCE
+        )
 
 
 def _in_openvino(path: Path) -> Any:
-    """Predictor's own steps, around the graph that `--standard` writes. OpenVINO picks bfloat16 where a CPU has it."""
+    """Returns a Predictor that runs the graph of `--standard` in OpenVINO, which picks bfloat16 if a CPU has it."""
     from roihead.export.graph.fallbacks import inline_fallbacks
 
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
 
-    onnx.save(inline_fallbacks(onnx.load(path)), standard := path.with_name("standard.onnx"))
+    standard = path.with_name("standard.onnx")
+    onnx.save(inline_fallbacks(onnx.load(path)), standard)
     compiled = openvino.Core().compile_model(standard, "CPU", {"INFERENCE_NUM_THREADS": torch.get_num_threads()})
-    detect, session = predictor(path)
+    detect, session = timed_predictor(path)
     vars(session)["run"] = lambda _, feed: list(compiled(feed).values())
     return detect
 
 
-def _on_the_gpu(setup: Setup, stock: Any, frames: Sequence[Frame]) -> Iterator[tuple[str, Any]]:
-    """A Predictor in each runtime that is installed."""
+def _on_the_gpu(setup: Setup, source: Any, frames: Sequence[Frame]) -> Iterator[tuple[str, Any]]:
+    """Yields a Predictor in each runtime that is installed."""
     start = functools.partial(roihead.export.Predictor, device=str(setup.device), on_device=True)
-    providers = importlib.import_module("onnxruntime").get_available_providers() if _has("onnxruntime") else []
+    providers = importlib.import_module("onnxruntime").get_available_providers() if _is_installed("onnxruntime") else []
     if f"{setup.device.type.upper()}ExecutionProvider" in providers:
-        yield "ONNX Runtime, fp16", start(exported(stock, half=True))
+        yield "ONNX Runtime, fp16", start(export_once(source, half=True))
     else:
         print("No workload in ONNX Runtime: install onnxruntime-gpu", file=sys.stderr)
-    if setup.device.type == "cuda" and (_has("tensorrt") or _has("tensorrt_rtx")):
-        for precision, path in (("fp16", exported(stock, half=True)), ("INT8", _quantised(stock, frames))):
-            roihead.export.build_engine(path, engine := path.with_suffix(".engine"), max_batch=1)
-            yield f"{'TensorRT' if _has('tensorrt') else 'TensorRT-RTX'}, {precision}", start(engine)
+    if setup.device.type == "cuda" and (_is_installed("tensorrt") or _is_installed("tensorrt_rtx")):
+        for precision, path in (("fp16", export_once(source, half=True)), ("INT8", _export_int8(source, frames))):
+            engine = path.with_suffix(".engine")
+            roihead.export.build_engine(path, engine, max_batch=1)
+            yield f"{'TensorRT' if _is_installed('tensorrt') else 'TensorRT-RTX'}, {precision}", start(engine)
     else:
         print("No workload in an engine: install TensorRT or TensorRT-RTX", file=sys.stderr)
 
 
-def _has(module: str) -> bool:
+def _is_installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None

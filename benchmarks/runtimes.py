@@ -17,7 +17,7 @@ import roihead
 from roihead import RoIHead, ops
 from roihead.head import BoxLayers
 
-from .workloads import CLASSES, NAMES, STRIDES, Setup, Workload, stock_head
+from .workloads import CLASSES, NAMES, STRIDES, Setup, Workload, torchvision_head
 
 Runner = Callable[..., list[Tensor]]
 
@@ -38,7 +38,8 @@ class TimedSession:
     """Keeps the time of its last run."""
 
     def __init__(self, model: bytes) -> None:
-        self._session, self.milliseconds = session(model), 0.0
+        self._session = session(model)
+        self.milliseconds = 0.0
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._session, name)
@@ -50,9 +51,10 @@ class TimedSession:
         return results
 
 
-def predictor(path: Path, masks: str = "float") -> tuple[Any, TimedSession]:
-    """On the CPU, in a session with the same options as the peer's."""
-    with mock.patch("onnxruntime.InferenceSession", return_value=(timed := TimedSession(path.read_bytes()))):
+def timed_predictor(path: Path, masks: str = "float") -> tuple[Any, TimedSession]:
+    """Returns a Predictor on the CPU and its session, which has the same options as the peer's."""
+    timed = TimedSession(path.read_bytes())
+    with mock.patch("onnxruntime.InferenceSession", return_value=timed):  # Predictor takes no session or options
         return roihead.export.Predictor(path, provider="cpu", masks=masks, threads=torch.get_num_threads()), timed
 
 
@@ -70,14 +72,15 @@ def runner(model: bytes) -> Runner:
 class _Function(nn.Module):
     def __init__(self, function: Callable[..., Any], *parts: nn.Module) -> None:
         super().__init__()
-        self.function, self.parts = function, nn.ModuleList(parts)
+        self.function = function
+        self.parts = nn.ModuleList(parts)
 
     def forward(self, *inputs: Tensor) -> Any:
         return self.function(*inputs)
 
 
 def traced(function: Callable[..., Any], inputs: Sequence[Tensor], *parts: nn.Module) -> bytes:
-    """By the older exporter, which alone takes torchvision's R-CNNs. `parts` hold the function's weights."""
+    """Exports with the older exporter, which alone takes torchvision's R-CNNs. `parts` hold the weights."""
     file = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -85,26 +88,32 @@ def traced(function: Callable[..., Any], inputs: Sequence[Tensor], *parts: nn.Mo
     return file.getvalue()
 
 
-def _exported(head: RoIHead) -> Runner:
+def _export_head(head: RoIHead) -> Runner:
     with tempfile.TemporaryDirectory() as folder:
-        roihead.export.export_onnx(head, path := Path(folder, "head.onnx"))
+        path = Path(folder, "head.onnx")
+        roihead.export.export_onnx(head, path)
         return runner(path.read_bytes())
+
+
+def _int32(value: Any) -> Tensor:
+    return torch.tensor([value], dtype=torch.int32)
 
 
 def in_onnxruntime(setup: Setup) -> Iterator[Workload]:
     if setup.gpu:
         return
-    maps, boxes = list(setup.pyramid().values()), setup.random_boxes(setup.boxes)
+    maps = list(setup.pyramid().values())
+    boxes = setup.random_boxes(setup.boxes)
     pool = ops.PyramidRoIAlign(7, STRIDES)
     # The peer is spared the sorting into levels, and the merging of their results.
     level, order = torch.bucketize(torchvision.ops.box_area(boxes), torch.tensor(pool.level_areas), right=True).sort()
     rois = nn.functional.pad(boxes[order], (1, 0)).split(level.bincount(minlength=len(maps)).tolist())
     inputs = *maps, boxes[order], torch.zeros(len(boxes), dtype=torch.int32)
-    ours = runner(traced(lambda *given: pool(list(given[:-2]), *given[-2:]), inputs))
+    ours = runner(traced(lambda *tensors: pool(list(tensors[:-2]), *tensors[-2:]), inputs))
     peer = runner(
         traced(
-            lambda *given: [
-                torchvision.ops.roi_align(given[i], given[len(maps) + i], 7, 1 / stride, 2)
+            lambda *tensors: [
+                torchvision.ops.roi_align(tensors[i], tensors[len(maps) + i], 7, 1 / stride, 2)
                 for i, stride in enumerate(STRIDES)
             ],
             [*maps, *rois],
@@ -117,38 +126,43 @@ def in_onnxruntime(setup: Setup) -> Iterator[Workload]:
         "its own RoiAlign",
     )
 
-    stock = stock_head(setup)
-    head = _exported(RoIHead(setup.channels, CLASSES, box_head=stock.box_head, box_predictor=stock.box_predictor))
-    count, sizes = (torch.tensor([value], dtype=torch.int32) for value in (setup.boxes, setup.size))
-    stock_export = runner(
-        traced(
-            lambda *given: stock(dict(zip(NAMES, given, strict=False)), [given[-1]], [torch.tensor(setup.size)])[0],
-            [*maps, boxes],
-            stock,
-        )
-    )
+    source = torchvision_head(setup)
+    head = _export_head(RoIHead(setup.channels, CLASSES, box_head=source.box_head, box_predictor=source.box_predictor))
+    count = _int32(setup.boxes)
+    sizes = _int32(setup.size)
+
+    def source_head(*tensors: Tensor) -> Any:
+        *levels, proposals = tensors
+        return source(dict(zip(NAMES, levels, strict=True)), [proposals], [torch.tensor(setup.size)])[0]
+
+    source_export = runner(traced(source_head, [*maps, boxes], source))
     yield Workload(
         "box head in ONNX Runtime",
         lambda: head(*maps, boxes[None], count, sizes)[1][0],
-        lambda: stock_export(*maps, boxes)[2],
+        lambda: source_export(*maps, boxes)[2],
         "torchvision's export",
     )
 
 
 def sparse_masks(setup: Setup) -> Iterator[Workload]:
-    """A head with a mask branch and a negligible box branch, with 5 real detections in its 100 slots against 100."""
+    """Times a head with a negligible box branch, with 5 real detections in its 100 slots against 100."""
     if setup.gpu:  # where the branch runs on every slot
         return
     head = RoIHead(setup.channels, 2, STRIDES, masks=True, box_head=BoxLayers(setup.channels * 49, 8), nms_thresh=1)
-    exported = _exported(head.eval().requires_grad_(False))
-    maps, proposals = list(setup.pyramid().values()), setup.random_boxes(100)[None]
+    exported = _export_head(head.eval().requires_grad_(False))
+    maps = list(setup.pyramid().values())
+    proposals = setup.random_boxes(100)[None]
 
     def with_detections(run: Callable[..., list[Tensor]], count: int) -> Callable[[], Tensor]:
-        """The call gives 0 if there are indeed that many."""
-        inputs = maps, proposals, *(torch.tensor([value], dtype=torch.int32) for value in (count, setup.size))
+        """Returns a call that gives 0 if the head finds exactly `count` detections."""
+        inputs = maps, proposals, _int32(count), _int32(setup.size)
         return lambda: run(*inputs)[head.output_names.index("count")] / count - 1
 
-    runs: dict[str, Runner] = {"torch": head.detect_tensors, "ONNX Runtime": lambda x, *rest: exported(*x, *rest)}
+    runs: dict[str, Runner] = {
+        "torch": head.detect_tensors,
+        "ONNX Runtime": lambda levels, *rest: exported(*levels, *rest),
+    }
     for name, run in runs.items():
-        few, many = with_detections(run, 5), with_detections(run, 100)
+        few = with_detections(run, 5)
+        many = with_detections(run, 100)
         yield Workload(f"mask branch in {name}, 5 detections", few, many, "itself, with 100")

@@ -1,4 +1,4 @@
-"""How our own time and memory grow with the work and fall with threads, and what memory alone would cost."""
+"""How our own time and memory grow with the work and fall with threads, and what memory one_thread would cost."""
 
 import functools
 import math
@@ -22,7 +22,8 @@ COLUMNS = ["Work", "Ten times the", "Time", "Memory", "Speed-up from a second th
 
 def _pool(setup: Setup, channels_last: bool = True, backward: bool = False) -> Call:
     maps = [level.requires_grad_(backward) for level in setup.pyramid(channels_last).values()]
-    boxes, pool = setup.random_boxes(setup.boxes * setup.images), ops.PyramidRoIAlign(7, STRIDES)
+    boxes = setup.random_boxes(setup.boxes * setup.images)
+    pool = ops.PyramidRoIAlign(7, STRIDES)
     index = torch.arange(len(boxes)) % setup.images
     if not backward:
         return lambda: pool(maps, boxes, index)
@@ -31,10 +32,12 @@ def _pool(setup: Setup, channels_last: bool = True, backward: bool = False) -> C
 
 
 def _detect(setup: Setup, classes: int = CLASSES) -> Call:
-    rows = setup.images, setup.boxes
-    boxes = setup.random_boxes(math.prod(rows)).view(*rows, 4)
-    counts, sizes = (torch.tensor([value] * setup.images) for value in (setup.boxes, setup.size))
-    logits, deltas = torch.randn(*rows, classes) * 1.15, torch.randn(*rows, 4 * classes)
+    shape = setup.images, setup.boxes
+    boxes = setup.random_boxes(math.prod(shape)).view(*shape, 4)
+    counts = torch.tensor([setup.boxes] * setup.images)
+    sizes = torch.tensor([setup.size] * setup.images)
+    logits = torch.randn(*shape, classes) * 1.15
+    deltas = torch.randn(*shape, 4 * classes)
     thresholds = torch.tensor([0.05 * CLASSES / classes]), torch.tensor([0.5])  # so that the same share passes
     return lambda: ops.select_detections(boxes, counts, sizes, logits, deltas, *thresholds)
 
@@ -49,7 +52,7 @@ def _paste(setup: Setup) -> Call:
     return functools.partial(ops.paste_masks, torch.rand(len(boxes), 28, 28), boxes, setup.size)
 
 
-def _allocated(call: Call) -> int:
+def _allocated_bytes(call: Call) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints at each start and stop
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         call()
@@ -66,8 +69,10 @@ def _on_one_thread(call: Call) -> None:
 
 def growth(setup: Setup, repeats: int) -> Iterator[list[str]]:
     """Threads are compared on the larger work."""
-    boxes, images = replace(setup, boxes=setup.boxes * 10), replace(setup, images=10)
-    planar, training = functools.partial(_pool, channels_last=False), functools.partial(_pool, backward=True)
+    boxes = replace(setup, boxes=setup.boxes * 10)
+    images = replace(setup, images=10)
+    planar = functools.partial(_pool, channels_last=False)
+    training = functools.partial(_pool, backward=True)
     cases: list[tuple[str, str, Callable[[Setup], Call], Callable[[], Call]]] = [
         ("pool, channels-last", "boxes", _pool, lambda: _pool(boxes)),
         ("pool, channels-last", "images", _pool, lambda: _pool(images)),
@@ -80,14 +85,15 @@ def growth(setup: Setup, repeats: int) -> Iterator[list[str]]:
         ("paste", "boxes", _paste, lambda: _paste(boxes)),
     ]
     for name, what, make, make_larger in cases:
-        usual, larger = make(setup), make_larger()
-        memory = _allocated(larger) / _allocated(usual)
-        short, long, alone = medians([usual, larger, functools.partial(_on_one_thread, larger)], False, repeats)
-        yield [name, what, times(long / short), times(memory), times(alone / long)]
+        default = make(setup)
+        larger = make_larger()
+        memory = _allocated_bytes(larger) / _allocated_bytes(default)
+        short, long, one_thread = medians([default, larger, functools.partial(_on_one_thread, larger)], False, repeats)
+        yield [name, what, times(long / short), times(memory), times(one_thread / long)]
 
 
-def _fresh(size: int) -> None:
-    """New memory in huge pages, with each cache line written."""
+def _write_fresh_memory(size: int) -> None:
+    """Maps new memory in huge pages, and writes to each cache line."""
     with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
         torch.frombuffer(memory, dtype=torch.uint8)[::64].zero_()
@@ -96,12 +102,15 @@ def _fresh(size: int) -> None:
 def floors(setup: Setup, repeats: int) -> Iterator[list[str]]:
     maps = list(setup.pyramid().values())
     pooled = torch.ones(2, setup.boxes, setup.channels, 7, 7, device=setup.device)
-    pasted = setup.boxes // 10 * math.prod(setup.size) * 4
+    pasted_bytes = setup.boxes // 10 * math.prod(setup.size) * 4
+    pyramid_bytes = sum(level.nbytes for level in maps)
     calls: dict[str, Call] = {
-        f"Reading the pyramid's {sum(level.nbytes for level in maps) / 1e6:.0f} MB": lambda: [m.sum() for m in maps],
+        f"Reading the pyramid's {pyramid_bytes / 1e6:.0f} MB": lambda: [level.sum() for level in maps],
         f"Copying pool's output of {pooled[0].nbytes / 1e6:.0f} MB": lambda: pooled[0].copy_(pooled[1]),
     }
-    for name, size in {} if setup.gpu else {"pool's": pooled[0].nbytes, "paste's": pasted}.items():
-        calls[f"Writing {size / 1e6:.0f} MB of fresh memory, as {name} output is"] = functools.partial(_fresh, size)
+    if not setup.gpu:
+        for op, size in (("pool", pooled[0].nbytes), ("paste", pasted_bytes)):
+            name = f"Writing {size / 1e6:.0f} MB of fresh memory, as {op}'s output is"
+            calls[name] = functools.partial(_write_fresh_memory, size)
     for name, time in zip(calls, medians(list(calls.values()), setup.gpu, repeats), strict=True):
         yield [name, figure(time)]

@@ -19,12 +19,13 @@ class Comparison(NamedTuple):
 
 
 def _milliseconds(call: Callable[[], Any], on_gpu: bool) -> float:
-    """One call, with allocating and freeing its result. Both clocks include the time that the host takes to launch."""
+    """Times one call, with allocating and freeing its result, and with the time that the host takes to launch."""
     if not on_gpu:
         start = time.perf_counter()
         call()
         return (time.perf_counter() - start) * 1000
-    before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    before = torch.cuda.Event(enable_timing=True)
+    after = torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
     before.record()
     call()
@@ -34,7 +35,7 @@ def _milliseconds(call: Callable[[], Any], on_gpu: bool) -> float:
 
 
 def medians(calls: Sequence[Callable[[], Any]], on_gpu: bool, repeats: int) -> list[float]:
-    """The calls take turns, so that a slow spell of the machine falls on all alike."""
+    """Returns each call's median time. They take turns, so that a slow spell of the machine falls on all alike."""
     rounds = [[_milliseconds(call, on_gpu) for call in calls] for _ in range(repeats)]
     return [statistics.median(column) for column in zip(*rounds, strict=True)]
 

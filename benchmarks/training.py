@@ -14,23 +14,24 @@ from torchvision.ops import MultiScaleRoIAlign, box_area, box_iou
 
 from roihead import RoIHead, ops
 
-from .workloads import CLASSES, NAMES, STRIDES, Setup, Workload, as_graph, stock_head
+from .workloads import CLASSES, NAMES, STRIDES, Setup, Workload, as_graph, torchvision_head
 
 OBJECTS = 20
 
 
 def targets(setup: Setup) -> Iterator[Workload]:
-    """For one image with as many anchors as an RPN has."""
-    anchors, objects = setup.random_boxes(setup.boxes * 268), setup.random_boxes(OBJECTS) + 1
+    """Yields the ops for one image with as many anchors as an RPN has."""
+    anchors = setup.random_boxes(setup.boxes * 268)
+    objects = setup.random_boxes(OBJECTS) + 1
     count = torch.tensor([OBJECTS], device=setup.device)
-    matcher, sampler = _utils.Matcher(0.7, 0.3, True), _utils.BalancedPositiveNegativeSampler(256, 0.5)
+    matcher = _utils.Matcher(0.7, 0.3, True)
+    sampler = _utils.BalancedPositiveNegativeSampler(256, 0.5)
     match = functools.partial(ops.match_boxes, anchors[None], objects[None], count, 0.7, 0.3, True)
     yield Workload("`match_boxes`", lambda: match()[0].long(), lambda: matcher(box_iou(objects, anchors)))
 
     def in_a_region() -> Any:
-        sides = torch.minimum(anchors[:, None, 2:], objects[:, 2:]) - torch.maximum(
-            anchors[:, None, :2], objects[:, :2]
-        )
+        starts = torch.maximum(anchors[:, None, :2], objects[:, :2])
+        sides = torch.minimum(anchors[:, None, 2:], objects[:, 2:]) - starts
         return (sides.clamp(min=0).prod(2).amax(1) > 0.5 * box_area(anchors)).float()
 
     inside = functools.partial(ops.match_regions, anchors[None], objects[None], count)
@@ -51,10 +52,13 @@ def targets(setup: Setup) -> Iterator[Workload]:
 
 
 def _steps(setup: Setup) -> dict[str, Callable[[], Tensor]]:
-    """The forward and backward passes of one Mask R-CNN head: ours on padded targets and on lists, and the peer's."""
-    peer, width, device = stock_head(setup), setup.channels, setup.device
+    """Returns a training step of one Mask R-CNN head: ours on padded targets and on lists, and the peer's."""
+    peer = torchvision_head(setup)
+    width = setup.channels
+    device = setup.device
     peer.box_predictor.cls_score.reset_parameters()
-    peer.mask_roi_pool, peer.mask_head = MultiScaleRoIAlign(NAMES, 14, 2), MaskRCNNHeads(width, [width] * 4, 1)
+    peer.mask_roi_pool = MultiScaleRoIAlign(NAMES, 14, 2)
+    peer.mask_head = MaskRCNNHeads(width, [width] * 4, 1)
     peer.mask_predictor = MaskRCNNPredictor(width, width, CLASSES)
     peer.to(device).train().requires_grad_()
     layers = {name: getattr(peer, name) for name in ("box_head", "box_predictor", "mask_head", "mask_predictor")}
@@ -65,7 +69,8 @@ def _steps(setup: Setup) -> dict[str, Callable[[], Tensor]]:
     proposals = torch.cat([near + torch.rand_like(near), setup.random_boxes(setup.boxes - len(near)) + 9])
     masks = torch.rand(OBJECTS, *setup.size, device=device) > 0.5
     lists = [{"boxes": objects, "labels": torch.arange(OBJECTS, device=device) + 1, "masks": masks}] * setup.images
-    count, sizes = (torch.tensor([x] * setup.images, device=device) for x in (setup.boxes, setup.size))
+    count = torch.tensor([setup.boxes] * setup.images, device=device)
+    sizes = torch.tensor([setup.size] * setup.images, device=device)
     maps = {name: level.requires_grad_() for name, level in setup.pyramid().items()}
     ours = functools.partial(head, list(maps.values()), proposals.repeat(setup.images, 1, 1), count, sizes)
 
@@ -84,10 +89,12 @@ def _steps(setup: Setup) -> dict[str, Callable[[], Tensor]]:
 
 
 def head_step(setup: Setup) -> Iterator[Workload]:
-    """The two draw different samples, so their losses only agree within a tenth."""
+    """The two draw different samples, so their losses only agree within 10%."""
     steps = _steps(replace(setup, images=2))
-    name, ours = (", fp16, as a CUDA graph", as_graph(steps["padded"])) if setup.gpu else ("", steps["padded"])
-    yield Workload(f"head step{name}", ours, steps["peer"], tolerance=0.1)
+    if setup.gpu:
+        yield Workload("head step, fp16, as a CUDA graph", as_graph(steps["padded"]), steps["peer"], tolerance=0.1)
+    else:
+        yield Workload("head step", steps["padded"], steps["peer"], tolerance=0.1)
 
 
 class _Counter(TorchDispatchMode):
@@ -96,7 +103,8 @@ class _Counter(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += not op.is_view
+        if not op.is_view:
+            self.count += 1
         return op(*args, **kwargs or {})
 
 
@@ -104,7 +112,8 @@ def op_counts(setup: Setup) -> Iterator[list[str]]:
     for images in (1, 2, 8):
         row = [str(images)]
         for step in _steps(replace(setup, images=images, channels=8)).values():
-            with (counter := _Counter()):  # type: ignore[no-untyped-call]
+            counter = _Counter()  # type: ignore[no-untyped-call]
+            with counter:
                 step()
             row.append(f"{counter.count:,}")
         yield row

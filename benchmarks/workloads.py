@@ -21,6 +21,8 @@ from . import mmcv_peer
 STRIDES = (4, 8, 16, 32)
 NAMES = ["0", "1", "2", "3"]
 CLASSES = 91
+SCORE_THRESH = 0.05
+NMS_THRESH = 0.5
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,31 @@ class Setup:
         }
 
     def random_boxes(self, count: int) -> Tensor:
-        """A log-uniform size of 16 to 700 px and aspect of 1:2 to 2:1, a uniform centre, and clipped to the image."""
+        """Returns clipped boxes with a uniform centre, and a log-uniform size (16 to 700 px) and aspect (up to 2)."""
         torch.manual_seed(1)
         extent = torch.tensor(self.size[::-1])
         side = torch.empty(count, 1).uniform_(math.log(16), math.log(700)).exp()
         stretch = torch.empty(count, 1).uniform_(-math.log(2), math.log(2)).exp().sqrt()
-        half, centre = torch.cat([side * stretch, side / stretch], dim=1) / 2, torch.rand(count, 2) * extent
+        half = torch.cat([side * stretch, side / stretch], dim=1) / 2
+        centre = torch.rand(count, 2) * extent
         return torch.cat([(centre - half).clamp(min=0), torch.minimum(centre + half, extent)], dim=1).to(self.device)
+
+    def batch_of_one(self, value: Any) -> Tensor:
+        return torch.tensor([value], device=self.device)
+
+    def detection_limits(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Returns one image's count of proposals, its size, the score threshold and the IoU threshold."""
+        return (
+            self.batch_of_one(self.boxes),
+            self.batch_of_one(self.size),
+            self.batch_of_one(SCORE_THRESH),
+            self.batch_of_one(NMS_THRESH),
+        )
+
+    @property
+    def unpadded_size(self) -> tuple[int, int]:
+        """The image's size before it is padded: 800 by 1333, by default."""
+        return self.size[0], self.size[1] - 11
 
 
 @dataclass(frozen=True)
@@ -66,8 +86,10 @@ class Workload:
 
 
 def pooling(setup: Setup, case: str = "", size: int = 7, samples: int = 2) -> Iterator[Workload]:
-    boxes, sizes = list(setup.random_boxes(setup.boxes).chunk(setup.images)), [setup.size] * setup.images
-    ours, peer = ops.MultiScaleRoIAlign(NAMES, size, samples), MultiScaleRoIAlign(NAMES, size, samples)
+    boxes = list(setup.random_boxes(setup.boxes).chunk(setup.images))
+    sizes = [setup.size] * setup.images
+    ours = ops.MultiScaleRoIAlign(NAMES, size, samples)
+    peer = MultiScaleRoIAlign(NAMES, size, samples)
     grad = torch.randn(setup.boxes, setup.channels, size, size).to(setup.device, setup.dtype)
     planar = setup.pyramid()  # torchvision's faster layout: it copies any other to this one
     tolerance = 1e-3 if setup.dtype == torch.float32 else 0.25
@@ -96,7 +118,7 @@ def pooling_cases(setup: Setup) -> Iterator[Workload]:
     yield from pooling(replace(setup, dtype=torch.bfloat16), ", bfloat16")
 
 
-def stock_head(setup: Setup) -> Any:
+def torchvision_head(setup: Setup) -> Any:
     torch.manual_seed(2)
     layers = MultiScaleRoIAlign(NAMES, 7, 2), TwoMLPHead(setup.channels * 49, 1024), FastRCNNPredictor(1024, CLASSES)
     torch.nn.init.normal_(layers[2].cls_score.weight, std=0.6)  # so that thousands of scores pass the threshold
@@ -104,17 +126,19 @@ def stock_head(setup: Setup) -> Any:
 
 
 def detection(setup: Setup) -> Iterator[Workload]:
-    peer, boxes = stock_head(setup), setup.random_boxes(setup.boxes)
+    peer = torchvision_head(setup)
+    boxes = setup.random_boxes(setup.boxes)
     logits = torch.randn(setup.boxes, CLASSES, device=setup.device) * 1.15  # about 2,600 scores pass 0.05
     deltas = torch.randn(setup.boxes, 4 * CLASSES, device=setup.device)
-    count, sizes, score, iou = (torch.tensor([x], device=setup.device) for x in (setup.boxes, setup.size, 0.05, 0.5))
+    count, sizes, min_score, iou = setup.detection_limits()
     yield Workload(
         "detect",
-        lambda: ops.select_detections(boxes[None], count, sizes, logits[None], deltas[None], score, iou).scores[0],
+        lambda: ops.select_detections(boxes[None], count, sizes, logits[None], deltas[None], min_score, iou).scores[0],
         lambda: peer.postprocess_detections(logits, deltas, [boxes], [setup.size])[1][0],
     )
 
-    maps, planar = list(setup.pyramid(channels_last=True).values()), setup.pyramid()
+    maps = list(setup.pyramid(channels_last=True).values())
+    planar = setup.pyramid()
     head = RoIHead(setup.channels, CLASSES, STRIDES, box_head=peer.box_head, box_predictor=peer.box_predictor)
     scripted = torch.jit.script(head.eval())
     yield Workload(
@@ -126,9 +150,11 @@ def detection(setup: Setup) -> Iterator[Workload]:
         return
 
     # Under autocast, since torchvision's own fp16 model would round its boxes.
-    maps, planar = [level.half() for level in maps], {name: level.half() for name, level in planar.items()}
+    maps = [level.half() for level in maps]
+    planar = {name: level.half() for name, level in planar.items()}
     half_head = copy.deepcopy(head).half()
-    peer.box_head, peer.box_predictor = half_head.box_head, half_head.box_predictor
+    peer.box_head = half_head.box_head
+    peer.box_predictor = half_head.box_predictor
     yield Workload(
         "box head, fp16, as a CUDA graph",
         as_graph(lambda: half_head(maps, boxes[None], count, sizes)["scores"][0]),
@@ -140,6 +166,7 @@ def detection(setup: Setup) -> Iterator[Workload]:
 
 
 def as_graph(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Captures the call as a CUDA graph, and returns a function that replays it."""
     for _ in range(3):
         call()
     torch.cuda.synchronize()
@@ -166,13 +193,13 @@ def soft_suppression(setup: Setup) -> Iterator[Workload]:
         print("No soft-NMS peer: set MMCV_PYTHON to a Python that has mmcv", file=sys.stderr)
         return
     boxes = setup.random_boxes(setup.boxes)
-    count, sizes, least, iou = (torch.tensor([x], device=setup.device) for x in (setup.boxes, setup.size, 0.05, 0.5))
-    many = (torch.randn(setup.boxes, CLASSES, device=setup.device) * 1.15).softmax(1)
-    for scores, case in ((many, ""), (torch.rand(setup.boxes, 1, device=setup.device), ", one class")):
+    count, sizes, min_score, iou = setup.detection_limits()
+    class_scores = (torch.randn(setup.boxes, CLASSES, device=setup.device) * 1.15).softmax(1)
+    for scores, case in ((class_scores, ""), (torch.rand(setup.boxes, 1, device=setup.device), ", one class")):
         rows, labels = (scores > 0.05).nonzero().unbind(1)
         for method in ("linear", "gaussian"):
-            given = boxes[None, :, None], scores[None], count, sizes, least, iou
-            ours = functools.partial(ops.multiclass_nms, *given, method=method)
+            inputs = boxes[None, :, None], scores[None], count, sizes, min_score, iou
+            ours = functools.partial(ops.multiclass_nms, *inputs, method=method)
             settings = {"type": "soft_nms", "iou_threshold": 0.5, "method": method, "min_score": 0.05}
             with mmcv_peer.in_mmcv("batched_nms", boxes[rows], scores[rows, labels], labels, settings) as peer:
                 yield Workload(

@@ -21,34 +21,44 @@ SIDE = 128
 
 
 def draw_example(rng: random.Random, path: Path) -> None:
-    """One to four shapes, each in its own quarter of the image, with their boxes beside it in YOLO's format."""
+    """Draws one to four shapes, each in its own quarter of the image, and writes their boxes in YOLO's format."""
     image = Image.new("RGB", (SIDE, SIDE), tuple(rng.randrange(70) for _ in range(3)))
-    pen, lines = ImageDraw.Draw(image), []
+    pen = ImageDraw.Draw(image)
+    lines = []
     for quarter in rng.sample(range(4), rng.randint(1, 4)):
-        width, height = rng.randint(22, 56), rng.randint(22, 56)
-        x = quarter % 2 * SIDE // 2 + rng.randrange(SIDE // 2 - width)
-        y = quarter // 2 * SIDE // 2 + rng.randrange(SIDE // 2 - height)
-        shape, colour = rng.choice(CLASSES), tuple(rng.randrange(110, 256) for _ in range(3))
+        row, column = divmod(quarter, 2)
+        width = rng.randint(22, 56)
+        height = rng.randint(22, 56)
+        x = column * SIDE // 2 + rng.randrange(SIDE // 2 - width)
+        y = row * SIDE // 2 + rng.randrange(SIDE // 2 - height)
+        right = x + width - 1
+        bottom = y + height - 1
+        shape = rng.choice(CLASSES)
+        colour = tuple(rng.randrange(110, 256) for _ in range(3))
         if shape == "triangle":
-            pen.polygon([(x, y + height - 1), (x + width - 1, y + height - 1), (x + width // 2, y)], colour)
+            pen.polygon([(x, bottom), (right, bottom), (x + width // 2, y)], colour)
+        elif shape == "ellipse":
+            pen.ellipse((x, y, right, bottom), colour)
         else:
-            getattr(pen, shape)((x, y, x + width - 1, y + height - 1), colour)
+            pen.rectangle((x, y, right, bottom), colour)
         box = x + width / 2, y + height / 2, width, height
-        lines.append(" ".join(map(str, [CLASSES.index(shape), *(number / SIDE for number in box)])))
+        numbers = " ".join(str(number / SIDE) for number in box)
+        lines.append(f"{CLASSES.index(shape)} {numbers}")
     path.parent.mkdir(parents=True, exist_ok=True)
     image.save(path)
     path.with_suffix(".txt").write_text("\n".join(lines))
 
 
 def small_model() -> object:
-    """A detector that trains from nothing in a minute, and so needs no download."""
+    """Returns a detector that trains from nothing in a minute, and so needs no download."""
     from torch import nn
     from torchvision.ops import Conv2dNormActivation
 
     from roihead import build_detector
     from roihead.head import BoxLayers, Sampler
 
-    widths, strides = [3, 16, 32, 48, 48], [2, 2, 2, 1]
+    widths = [3, 16, 32, 48, 48]
+    strides = [2, 2, 2, 1]
     body = nn.Sequential(*(Conv2dNormActivation(widths[i], widths[i + 1], stride=strides[i]) for i in range(4)))
     head: dict[str, Any] = {"box_head": BoxLayers(32 * 7 * 7, 128), "sampler": Sampler(48)}
     return build_detector(body, 4, width=32, min_size=SIDE, max_size=2 * SIDE, anchor_sizes=[28, 48], **head)
@@ -64,7 +74,8 @@ def main() -> None:
     parser.add_argument("folder", nargs="?", type=Path, default="build/demo")
     parser.add_argument("--steps", type=int, default=1000)
     arguments = parser.parse_args()
-    data, rng = arguments.folder / "shapes", random.Random(0)
+    data = arguments.folder / "shapes"
+    rng = random.Random(0)
     for split, count in (("train", 500), ("val", 16)):
         for index in range(count):
             draw_example(rng, data / split / f"{index}.png")

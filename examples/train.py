@@ -31,6 +31,8 @@ args.output.parent.mkdir(parents=True, exist_ok=True)
 rank = int(os.environ.get("RANK", 0))
 world_size = int(os.environ.get("WORLD_SIZE", 1))
 device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+if device.type == "cuda":
+    torch.cuda.set_device(device)
 
 torch.manual_seed(0)
 model: Any = roihead.export.load_model(args.model, args.weights)

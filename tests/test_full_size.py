@@ -13,12 +13,12 @@ from support.commands import assert_builds, assert_succeeded, each_kind_of_plugi
 from support.compare import share_matched
 from support.models import random_targets, take_every_box
 from support.null_cuda import assert_stays_on_the_gpu
-from support.onnx_models import run_session, session
+from support.onnx_models import predictor_for, run_session, session
 from support.op_inputs.tensors import random_boxes
 from torchvision.models import get_model
 
 from roihead import RoIHead, convert, ops
-from roihead.export import Predictor, export_onnx
+from roihead.export import export_onnx
 from roihead.head import Sampler
 from roihead.head.branches.mask import select_class_masks
 
@@ -45,7 +45,8 @@ def image():
 
 
 def box_features(model, image):
-    heads, boxes = model.roi_heads, [random_boxes(20, 200, 200, smallest=16)]
+    heads = model.roi_heads
+    boxes = [random_boxes(20, 200, 200, smallest=16)]
     features = model.backbone.eval()(model.transform([image])[0].tensors[:, :, :256, :256])
     return heads.box_head(heads.box_roi_pool(features, boxes, [(256, 256)]))
 
@@ -71,7 +72,8 @@ def model(name, image):
 @pytest.fixture(scope="module")
 def stages(model, image):
     """The inputs and the output of each of torchvision's stages."""
-    seen, modules = {}, dict(model.named_modules())
+    calls = {}
+    modules = dict(model.named_modules())
     paths = [
         "",
         "rpn",
@@ -80,16 +82,26 @@ def stages(model, image):
         *(f"roi_heads.{child}" for child, _ in model.roi_heads.named_children()),
     ]
     hooks = [
-        modules[path].register_forward_hook(lambda _, inputs, output, path=path: seen.update({path: (inputs, output)}))
+        modules[path].register_forward_hook(lambda _, inputs, output, path=path: calls.update({path: (inputs, output)}))
         for path in paths
     ]
     with torch.no_grad():
         model([image])
     for hook in hooks:
         hook.remove()
-    assert seen["rpn"][0][0].tensors.shape == (1, 3, 800, 1344)
-    assert len(seen[""][1][0]["boxes"]) == 100
-    return seen
+    assert calls["rpn"][0][0].tensors.shape == (1, 3, 800, 1344)
+    assert len(calls[""][1][0]["boxes"]) == 100
+    return calls
+
+
+def crop(image):
+    return image[:, :640, :427]
+
+
+@pytest.fixture(scope="module")
+def detections_in_crop(model, image):
+    with torch.no_grad():
+        return model([crop(image)])[0]
 
 
 @pytest.fixture(scope="module")
@@ -100,14 +112,15 @@ def onnx_path(name, model, tmp_path_factory):
     return folder / "m.onnx"
 
 
-def assert_mostly_matched(found, expected, what):
-    share = share_matched(found["boxes"], expected["boxes"], 0.05, found["labels"], expected["labels"])
+def assert_mostly_matched(detections, expected, what):
+    share = share_matched(detections["boxes"], expected["boxes"], 0.05, detections["labels"], expected["labels"])
     print(f"\n{what}: {share:.0%} of the detections match")
     assert share >= 0.95
 
 
 def test_stage_by_stage(model, stages):
-    converted, sizes = convert(model), torch.tensor([[800, 1333]])
+    converted = convert(model)
+    sizes = torch.tensor([[800, 1333]])
     (images, _, _), ([proposals], _) = stages["rpn"]
     ours, _, count = ops.select_proposals(images.tensors, sizes, *stages["rpn.head"][1], converted.rpn.cell_anchors)
     assert count.tolist() == [len(proposals)]
@@ -119,12 +132,15 @@ def test_stage_by_stage(model, stages):
 
     logits, deltas = stages["roi_heads.box_predictor"][1]
     thresholds = torch.tensor([[0.05], [0.5]])
-    found = ops.select_detections(proposals[None], count, sizes, logits[None], deltas[None], *thresholds)
+    detections = ops.select_detections(proposals[None], count, sizes, logits[None], deltas[None], *thresholds)
     [expected] = stages[""][1]
-    assert share_matched(found.boxes[0], expected["boxes"], 0.01, found.labels[0], expected["labels"]) == 1
+    assert share_matched(detections.boxes[0], expected["boxes"], 0.01, detections.labels[0], expected["labels"]) == 1
 
-    boxes, heads = expected["boxes"], converted.roi_heads
-    for branch in {"mask", "keypoint"} & {key.removesuffix("s") for key in expected}:
+    boxes = expected["boxes"]
+    heads = converted.roi_heads
+    for branch in ("mask", "keypoint"):
+        if f"{branch}s" not in expected:
+            continue
         reference = stages[f"roi_heads.{branch}_roi_pool"][1]
         pooled = getattr(heads, f"{branch}_roi_pool")(list(features.values()), boxes, torch.zeros(len(boxes)).int())
         torch.testing.assert_close(pooled, reference, rtol=1e-5, atol=1e-5 * reference.abs().max())
@@ -134,21 +150,20 @@ def test_stage_by_stage(model, stages):
     if "keypoints" in expected:
         keypoints = ops.decode_keypoints(stages["roi_heads.keypoint_predictor"][1], boxes)
         torch.testing.assert_close(keypoints[..., 2], expected["keypoints_scores"], rtol=1e-4, atol=1e-5)
-        same = (keypoints - expected["keypoints"])[..., :2].abs().amax(
-            2
-        ) < 0.01  # a flat peak may round to its neighbour
+        distances = (keypoints - expected["keypoints"])[..., :2].abs().amax(2)
+        same = distances < 0.01  # a flat peak may round to its neighbour
         print(f"\n{same.float().mean():.1%} of the keypoints are on the same pixel")
         assert same.float().mean() > 0.99
 
 
 def test_losses(model, image):
-    stock = take_every_box(copy.deepcopy(model)).train()
-    stock.rpn._post_nms_top_n["training"] = 200
-    stock.transform.min_size = (800,)  # the keypoint model would draw one of several
+    source = take_every_box(copy.deepcopy(model)).train()
+    source.rpn._post_nms_top_n["training"] = 200
+    source.transform.min_size = (800,)  # the keypoint model would draw one of several
     targets = random_targets([3], (800, 1333), classes=2, keypoints=17)
     with torch.no_grad():
         torch.testing.assert_close(
-            torch.jit.script(convert(stock))([image], targets)[0], stock([image], targets), rtol=1e-3, atol=0
+            torch.jit.script(convert(source))([image], targets)[0], source([image], targets), rtol=1e-3, atol=0
         )
 
 
@@ -164,14 +179,14 @@ def test_the_file_is_valid_and_has_no_control_flow(onnx_path):
 
 
 @pytest.mark.parametrize("library", [True, False])
-def test_onnx_end_to_end(model, onnx_path, image, stages, library):
-    predictor = Predictor(onnx_path)
-    predictor._runner._session = session(onnx_path, library)
-    for batch in (1, 3, 8) if len(stages[""][1][0]) == 3 else (1,):  # the other branches take seconds an image
-        assert_mostly_matched(predictor([image] * batch)[-1], stages[""][1][0], f"ONNX, batch {batch}")
-    other = [image[:, :640, :427]]
-    with torch.no_grad():
-        assert_mostly_matched(predictor(other)[0], model(other)[0], "ONNX, another size")
+def test_onnx_end_to_end(onnx_path, image, stages, detections_in_crop, library):
+    predictor = predictor_for(onnx_path, library)
+    [expected] = stages[""][1]
+    has_branch = "masks" in expected or "keypoints" in expected  # which takes seconds for each image
+    batch_sizes = [1] if has_branch else [1, 3, 8]
+    for batch_size in batch_sizes:
+        assert_mostly_matched(predictor([image] * batch_size)[-1], expected, f"ONNX, batch {batch_size}")
+    assert_mostly_matched(predictor([crop(image)])[0], detections_in_crop, "ONNX, another size")
 
 
 @each_kind_of_plugin
@@ -184,12 +199,14 @@ def test_stays_on_the_gpu(onnx_path):
 
 
 def test_a_three_stage_cascade(tmp_path):
-    head, size = RoIHead(256, 91, cascade=True, sampler=Sampler(2000, 1.0)).eval(), (800, 1344)
+    head = RoIHead(256, 91, cascade=True, sampler=Sampler(2000, 1.0)).eval()
+    size = (800, 1344)
     for stage in (head, *head.cascade):
         stage.box_predictor.cls_score.weight.data *= 80
         stage.box_predictor.bbox_pred.weight.data *= 300
     features = [torch.randn(1, 256, size[0] // stride, size[1] // stride) for stride in (4, 8, 16, 32)]
-    boxes, targets = random_boxes(1000, *size, smallest=16), random_targets([9], size, classes=91)
+    boxes = random_boxes(1000, *size, smallest=16)
+    targets = random_targets([9], size, classes=91)
     rest = boxes[None], torch.tensor([1000], dtype=torch.int32), torch.tensor([size], dtype=torch.int32)
     with torch.no_grad():
         expected = plain_cascade.losses(head, features, [boxes], size, targets)

@@ -30,9 +30,10 @@ class TargetMaker:
         self.oriented = spec.oriented
         self.keypoint_offset = 0.5 if model.transform.rounding == "detectron2" else 0.0  # from COCO's keypoints
         self.kinds = {
-            **model.roi_heads.target_kinds(),
             "boxes": "oriented" if spec.oriented else "boxes",
             "ignore_boxes": "boxes",
+            "masks": "masks",
+            "keypoints": "points",
         }
 
     def __call__(self, sample: Sample, size: Size) -> Target:

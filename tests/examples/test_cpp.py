@@ -15,6 +15,7 @@ import torch
 from support.commands import assert_succeeded
 from support.models import tiny_detector
 from support.onnx_models import session
+from torch._inductor import aoti_load_package
 
 import roihead
 from roihead.export import Predictor, export_onnx
@@ -91,12 +92,14 @@ def assert_fails(result, message):
 
 
 def test_onnxruntime_prints_the_boxes_of_python(build, picture, tmp_path):
-    ops, program, model = library("onnxruntime"), build("detect_onnxruntime"), tmp_path / "model.onnx"
+    ops = library("onnxruntime")
+    program = build("detect_onnxruntime")
+    model = tmp_path / "model.onnx"
     export_onnx(tiny_detector(), model, input="frames")
-    count, *found = session(str(model), library=True).run(
+    count, *outputs = session(str(model), library=True).run(
         ["count", "labels", "scores", "boxes"], {"frames": PIXELS[None]}
     )
-    assert_prints(run(program, ops, model, picture), *(rows[0, : count[0]] for rows in found))
+    assert_prints(run(program, ops, model, picture), *(output[0, : count[0]] for output in outputs))
 
     assert_fails(run(program, ops, tmp_path / "absent.onnx", picture), "absent.onnx")
     for content, message in [(PICTURE[:-1], "cut short"), (PICTURE.replace(b"P6", b"P5", 1), "not a binary PPM")]:
@@ -105,21 +108,25 @@ def test_onnxruntime_prints_the_boxes_of_python(build, picture, tmp_path):
 
 
 def test_libtorch_prints_the_boxes_of_python(build, picture, tmp_path):
-    ops, program, model = library("torch"), build("detect_libtorch"), tmp_path / "model.pt"
+    ops = library("torch")
+    program = build("detect_libtorch")
+    model = tmp_path / "model.pt"
     scripted = torch.jit.script(roihead.convert(tiny_detector()))
     scripted.save(model)
     with torch.no_grad():
-        _, [found] = scripted([torch.from_numpy(PIXELS).permute(2, 0, 1) / 255])
-    assert_prints(run(program, ops, model, picture), found["labels"], found["scores"], found["boxes"])
+        _, [detections] = scripted([torch.from_numpy(PIXELS).permute(2, 0, 1) / 255])
+    assert_prints(run(program, ops, model, picture), detections["labels"], detections["scores"], detections["boxes"])
     assert_fails(run(program, tmp_path / "absent.so", model, picture), "absent.so")
 
 
 @pytest.mark.full_size
 def test_aoti_prints_the_boxes_of_python(build, picture, aoti_package):
     images = torch.nn.functional.pad(torch.from_numpy(PIXELS).permute(2, 0, 1) / 255, (0, 27, 0, 58))[None]
-    feed = {"images": images.contiguous().numpy(), "image_sizes": np.int32([PIXELS.shape[:2]])}
-    found = Predictor(aoti_package)._runner.run(feed)
-    expected = (found[name][0, : found["count"][0]] for name in ("labels", "scores", "boxes"))
+    sizes = torch.tensor([PIXELS.shape[:2]], dtype=torch.int32)
+    package = aoti_load_package(str(aoti_package))
+    outputs = dict(zip(Predictor(aoti_package).outputs, package(images.contiguous(), sizes), strict=True))
+    [count] = outputs["count"]
+    expected = [outputs[name][0, :count] for name in ("labels", "scores", "boxes")]
     assert_prints(run(build("detect_aoti"), library("torch"), aoti_package, picture), *expected)
 
 

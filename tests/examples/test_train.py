@@ -1,10 +1,13 @@
+"""examples/train.py and its data set."""
+
+import ast
 import json
 import os
+import pkgutil
 import re
 import shutil
 import subprocess
 import sys
-from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -12,18 +15,20 @@ import torch
 from coco_folder import CocoFolder
 from PIL import Image, ImageDraw
 from support.commands import assert_succeeded
-from train import build
+from support.datasets import written
 
-from roihead.models.sources import read_source
+from roihead.export import load_model
+from roihead.models.sources import model_source
 
 TESTS = Path(__file__).parents[1]
+EXAMPLE = TESTS.parent / "examples" / "train.py"
 MODEL = "support.models:tiny_mask_detector"
 
 
 def train(*arguments, launcher=(), **environment):
-    command = [sys.executable, *launcher, TESTS.parent / "examples" / "train.py", *arguments]
+    command = [sys.executable, *launcher, EXAMPLE, *arguments]
     environment = os.environ | {"PYTHONPATH": str(TESTS)} | environment
-    return subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=3600)
+    return subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=600)
 
 
 @pytest.fixture
@@ -52,28 +57,59 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_a_folder_gives_targets_and_scores_its_own_as_perfect(folder):
+def test_the_example_has_fewer_than_100_lines():
+    assert len(EXAMPLE.read_text().splitlines()) < 100
+
+
+@pytest.mark.parametrize("name", ["train.py", "coco_folder.py"])
+def test_the_example_uses_only_public_names(name):
+    for node in ast.walk(ast.parse(EXAMPLE.with_name(name).read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.module.startswith("roihead")
+        elif isinstance(node, ast.Import):
+            assert not any(alias.name.startswith("roihead.") for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            owner = ast.unparse(node.value)
+            assert owner == "self" or not node.attr.startswith("_")
+            if owner.split(".")[0] == "roihead":
+                assert node.attr in pkgutil.resolve_name(owner).__all__
+
+
+def test_a_folder_gives_targets_and_scores_them_as_perfect(folder):
     data = CocoFolder(folder, "val")
-    target = data.target(0, masks=True)
-    assert (target["boxes"].tolist(), target["labels"].tolist(), target["masks"].sum()) == (
-        [[10, 20, 50, 70]],
-        [2],
-        2000,
-    )
-    found = target | {"scores": torch.ones(1), "masks": target["masks"][:, None]}
-    scores = data.average_precision(
-        lambda images: [{name: value[: int(images[0].any())] for name, value in found.items()}]
-    )
-    assert scores == pytest.approx({"box": 0.5, "mask": 0.5}, abs=0.01)  # the box of no size cannot be found
+    target = data.target(0, ["masks"])
+    assert target["boxes"].tolist() == [[10, 20, 50, 70]]
+    assert target["labels"].tolist() == [2]
+    assert target["masks"].sum() == 2000
+    detections = target | {"scores": torch.ones(1), "masks": target["masks"][:, None]}
+    nothing = {name: values[:0] for name, values in detections.items()}
+    ap = data.average_precision(lambda images: [detections if images[0].any() else nothing])
+    assert ap == pytest.approx({"box": 0.5, "mask": 0.5}, abs=0.01)  # the box of no size cannot be found
 
 
-def test_a_torchvision_model_gets_the_datas_keypoint_count(folder):
-    split = json.loads((folder / "train.json").read_text())
-    split["categories"] = [row | {"keypoints": ["head", "back", "tail"]} for row in split["categories"]]
-    (folder / "train.json").write_text(json.dumps(split))
-    with pytest.warns(match="random"):
-        model = build(Namespace(model="keypointrcnn_resnet50_fpn", weights=None), CocoFolder(folder, "train"))
-    assert len(model.state_dict()["roi_heads.keypoint_predictor.kps_score_lowres.bias"]) == 3
+def test_a_model_gets_the_datas_keypoint_count(folder):
+    for name in ("train.json", "val.json"):
+        split = json.loads((folder / name).read_text())
+        for category in split["categories"]:
+            category["keypoints"] = ["head", "tail"]
+        for annotation in split["annotations"]:
+            annotation["keypoints"] = [20, 30, 2, 40, 60, 2]
+        (folder / name).write_text(json.dumps(split))
+    flags = "--model", "support.models:tiny_keypoint_detector", "--steps", 3, "--max-objects", 4
+    assert_succeeded(train(folder, *flags, "-o", folder / "c.pth"))
+    weights = torch.load(folder / "c.pth")["model"]
+    assert len(weights["roi_heads.keypoint_predictor.kps_score_lowres.bias"]) == 2
+
+
+def test_a_checkpoint_of_the_released_example_opens_and_resumes(tmp_path):
+    """Release 0.2.0's example wrote it, with --steps 6 --stop-after 3."""
+    factory = "support.runs:minimal_detector"
+    path = shutil.copy(Path(__file__).with_name("released_checkpoint.pth"), tmp_path)
+    torch.testing.assert_close(load_model(factory, path).state_dict(), torch.load(path)["model"], rtol=0, atol=0)
+    assert_succeeded(train(written(tmp_path / "data"), "--model", factory, "--resume", "-o", path))
+    resumed = torch.load(path)
+    assert resumed["schedule"]["last_epoch"] == 6
+    assert resumed["optimiser"]["state"][0]["step"] == 6
 
 
 @pytest.mark.full_size
@@ -83,12 +119,13 @@ def test_a_resumed_run_equals_an_unbroken_one_and_export_reads_it(folder):
     assert_succeeded(whole)
     assert re.fullmatch(r"box AP \d\.\d+, mask AP \d\.\d+\n", whole.stdout)
     assert_succeeded(train(*common, folder / "parts.pth", "--stop-after", 3))
-    halfway = read_source(MODEL, folder / "parts.pth")[0].state_dict()
+    halfway = load_model(MODEL, folder / "parts.pth").state_dict()
     assert_succeeded(train(*common, folder / "parts.pth", "--resume"))
-    (first, names), (second, _) = (read_source(MODEL, folder / name) for name in ("whole.pth", "parts.pth"))
+    first = load_model(MODEL, folder / "whole.pth")
+    second = load_model(MODEL, folder / "parts.pth")
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=1e-5)
     assert not torch.equal(halfway["roi_heads.box_head.fc6.bias"], second.roi_heads.box_head.fc6.bias)
-    assert names == ["background", "a", "b", "c"]
+    assert model_source(MODEL).build(str(folder / "whole.pth")).class_names == ["background", "a", "b", "c"]
     assert "exists: pass --resume" in train(*common, folder / "whole.pth").stderr
 
 
@@ -145,14 +182,3 @@ def test_a_missing_image_is_named_before_training(folder):
     shutil.move(folder / "images" / "one.png", folder)
     with pytest.raises(FileNotFoundError, match=r"one\.png, which does not exist"):
         CocoFolder(folder, "train")
-
-
-@pytest.mark.full_size
-@pytest.mark.parametrize("padding", [(), ("--max-objects", 400)])
-def test_the_nuclei_recipe_reaches_torchvisions_ap(padding, shared, tmp_path):
-    flags = "--model", "support.recipe:nuclei_from_imagenet", "-o", tmp_path / "c.pth", *padding
-    result = train(shared / "data" / "nuclei", *flags, ROIHEAD_SHARED=str(shared))
-    assert_succeeded(result)
-    print(result.stdout)
-    box, mask = map(float, re.findall(r"AP ([\d.]+)", result.stdout))
-    assert (box, mask) == pytest.approx((0.558, 0.489), abs=0.02)

@@ -33,34 +33,41 @@ def built():
     defines = [f"-D{option}" for option in (*options.split(), f"CMAKE_CXX_COMPILER={COMPILER}", "ROIHEAD_WERROR=ON")]
     subprocess.run(["cmake", "-S", ROOT, "-B", BUILD, "-G", "Ninja", *defines], check=True)
     subprocess.run(["cmake", "--build", BUILD], check=True)
-    source, library = Path(__file__).with_name("replay.cpp"), BUILD / "libroihead.so"
+    source = Path(__file__).with_name("replay.cpp")
+    library = BUILD / "libroihead.so"
     flags = "-I", ROOT / "roihead/csrc", "-Wl,-rpath,$ORIGIN", "-o", BUILD / "replay"
     subprocess.run([COMPILER, source, library, *flags], check=True)
     return BUILD
 
 
-def counted(items):
+def with_count(items):
     return struct.pack("q", len(items)) + b"".join(items)
 
 
-def described(tensors):
-    return counted([bytes(Tensor.of(0, dtype_name(x.dtype), x.shape, x.stride())) for x in tensors])
+def pack_layouts(tensors):
+    return with_count([bytes(Tensor.of(0, dtype_name(item.dtype), item.shape, item.stride())) for item in tensors])
 
 
-def memory(tensor):
-    """From the tensor's first element to the end of its storage."""
+def pack_memory(tensor):
+    """Returns the bytes from the tensor's first element to the end of its storage."""
     storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
     data = storage[tensor.storage_offset() * tensor.element_size() :].numpy().tobytes()
     return struct.pack("q", len(data)) + data
 
 
 @each_case()
-def test_the_kernels_agree_with_their_twins(op, case, built):
-    given = arguments(op, case)
-    (inputs, values), expected = split(op, given), run_reference(op, given)
+def test_the_kernels_agree_with_their_reference_implementations(op, case, built):
+    op_arguments = arguments(op, case)
+    inputs, values = split(op, op_arguments)
+    expected = run_reference(op, op_arguments)
     outputs = [torch.ones(tensor.shape, dtype=tensor.dtype) for tensor in expected]
-    call = [described(inputs), described(outputs), counted([bytes(16)] * len(values)), *map(memory, inputs + outputs)]
-    call += [counted([struct.pack("d", number) for number in np.ravel(value)]) for value in values]
+    call = [
+        pack_layouts(inputs),
+        pack_layouts(outputs),
+        with_count([bytes(16)] * len(values)),
+        *map(pack_memory, inputs + outputs),
+    ]
+    call += [with_count([struct.pack("d", number) for number in np.ravel(value)]) for value in values]
     command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", built / "replay", op]
     results = torch.tensor(np.frombuffer(subprocess.check_output(command, input=b"".join(call)), np.uint8))
     for output, result in zip(outputs, results.split([output.nbytes for output in outputs]), strict=True):

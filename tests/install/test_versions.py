@@ -27,8 +27,8 @@ def pytest_with(folder, *arguments):
 def test_exports_and_commands(age):
     """torch's own bound is tested with the wheel."""
     pins = {name: pin for name, pin in oldest("cpu").items() if name != "torch"}
-    unbounded = ["contourpy", "imagecodecs"] if age == "oldest" else []  # in releases that suit that NumPy
-    folder = folder_with(*(pins.values() if age == "oldest" else pins), *unbounded)
+    oldest_set = [*pins.values(), "contourpy", "imagecodecs"]  # pip picks releases of those two that suit that NumPy
+    folder = folder_with(*oldest_set) if age == "oldest" else folder_with(*pins)
     outcome = pytest_with(folder, "export", "cli", "data", "release", "plugins/test_onnxruntime.py", "-k", "not gpu")
     print("\n", ", ".join(f"{name} {versions_in(folder)[name]}" for name in pins), "|", outcome)
 
@@ -80,7 +80,8 @@ def test_the_plugins_load_log_and_build_in_tensorrt_rtx(version):
     require_builder("cpp")
     assert oldest("rtx")["tensorrt-rtx-cu13"] == "tensorrt-rtx-cu13==1.7"
     folder = folder_with(f"tensorrt-rtx-cu13{version}")
-    assert_succeeded(result := python(LOGGING, folder, "tensorrt_rtx"))
+    result = python(LOGGING, folder, "tensorrt_rtx")
+    assert_succeeded(result)
     outcome = pytest_with(
         folder, "plugins/test_loading.py", "release/test_formats.py", "-k", "library or engine or frames"
     )

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.full_size
 
 @pytest.fixture(scope="module")
 def wheel():
-    if not (wheels := list(ROOT.glob("dist/*manylinux_2_28*.whl"))):
+    wheels = list(ROOT.glob("dist/*manylinux_2_28*.whl"))
+    if not wheels:
         pytest.skip("needs `make wheel`")
     names = {Path(name).name for name in zipfile.ZipFile(wheels[0]).namelist()}
     assert names >= {f"libroihead_{host}.so" for host in ("torch", "onnxruntime", "tensorrt")}
@@ -33,7 +34,8 @@ def environment(folder, *requirements):
 
     def run(program, *arguments):
         settings = {"cwd": folder, "env": {"PATH": str(folder / "env/bin"), "HOME": str(folder)}}
-        assert_succeeded(result := subprocess.run([program, *arguments], capture_output=True, text=True, **settings))
+        result = subprocess.run([program, *arguments], capture_output=True, text=True, **settings)
+        assert_succeeded(result)
         return result.stdout
 
     return run

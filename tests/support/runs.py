@@ -1,4 +1,4 @@
-"""Factories for `roihead train`."""
+"""Small model factories for the tests of training."""
 
 import itertools
 
@@ -8,23 +8,57 @@ from torch import nn
 import roihead
 from roihead.head import BoxLayers, MaskLayers, MaskPredictor, Sampler
 
+IMAGE_SIZE = {"min_size": 64, "max_size": 160}
+
+
+def _body(depth):
+    layers = [nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU()]
+    for _ in range(depth - 1):
+        layers += [nn.Conv2d(16, 16, 3, 2, 1), nn.ReLU()]
+    return nn.Sequential(*layers)
+
 
 def small_detector():
-    body = nn.Sequential(*(x for width in (3, 16, 16) for x in (nn.Conv2d(width, 16, 3, 2, 1), nn.ReLU())))
-    layers = {"box_head": BoxLayers(16 * 49, 64), "mask_head": MaskLayers(16, 8, 1)}
-    layers |= {"mask_predictor": MaskPredictor(8, 5, 8), "sampler": Sampler(32)}
-    return roihead.build_detector(body, 5, width=16, min_size=64, max_size=160, anchor_sizes=[28, 40], **layers)
+    """Returns a Mask R-CNN."""
+    return roihead.build_detector(
+        _body(3),
+        5,
+        width=16,
+        anchor_sizes=[28, 40],
+        box_head=BoxLayers(16 * 49, 64),
+        mask_head=MaskLayers(16, 8, 1),
+        mask_predictor=MaskPredictor(8, 5, 8),
+        sampler=Sampler(32),
+        **IMAGE_SIZE,
+    )
 
 
 def failing():
-    """It does not script, and its fifth loss is NaN."""
-    model, calls = small_detector(), itertools.count(1)
+    """Returns a model that does not script, and whose fifth loss is NaN."""
+    model = small_detector()
+    calls = itertools.count(1)
     del model.roi_heads.mask_loss
     model.roi_heads.mask_loss = lambda logits, *_: logits.mean() * (torch.nan if next(calls) == 5 else 0)
     return model
 
 
 def upright_detector():
-    body = nn.Sequential(*(x for width in (3, 16) for x in (nn.Conv2d(width, 16, 3, 2, 1), nn.ReLU())))
-    layers = {"box_head": BoxLayers(16 * 49, 64), "sampler": Sampler(32), "proposals": (100, 100)}
-    return roihead.build_detector(body, 5, width=16, min_size=64, max_size=160, anchor_sizes=[20, 32], **layers)
+    """Returns a Faster R-CNN, which can be made oriented."""
+    return roihead.build_detector(
+        _body(2),
+        5,
+        width=16,
+        anchor_sizes=[20, 32],
+        box_head=BoxLayers(16 * 49, 64),
+        sampler=Sampler(32),
+        proposals=(100, 100),
+        **IMAGE_SIZE,
+    )
+
+
+def minimal_detector():
+    """Returns the model of tests/examples/released_checkpoint.pth, and so must not change."""
+    body = nn.Sequential(nn.Conv2d(3, 4, 3, 8, 1), nn.ReLU())
+    return roihead.build_detector(
+        body, 3, width=4, anchor_sizes=[28, 40], box_head=BoxLayers(4 * 49, 8), sampler=Sampler(32), **IMAGE_SIZE
+    )

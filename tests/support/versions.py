@@ -10,19 +10,23 @@ from packaging.requirements import Requirement
 
 
 def declared(extra=""):
-    """The requirements of a plain install with that extra, by name."""
-    every = map(Requirement, importlib.metadata.requires("roihead"))
-    return {item.name: item for item in every if not item.marker or item.marker.evaluate({"extra": extra})}
+    """Returns the requirements of a plain install with that extra, by name."""
+    requirements = map(Requirement, importlib.metadata.requires("roihead"))
+    return {item.name: item for item in requirements if not item.marker or item.marker.evaluate({"extra": extra})}
 
 
 def oldest(extra=""):
-    """Each lower bound, as a pin."""
-    bounds = ((name, bound) for name, item in declared(extra).items() for bound in item.specifier)
-    return {name: f"{name}=={bound.version}" for name, bound in bounds if bound.operator == ">="}
+    """Returns each lower bound as a pin, by name."""
+    pins = {}
+    for name, requirement in declared(extra).items():
+        for bound in requirement.specifier:
+            if bound.operator == ">=":
+                pins[name] = f"{name}=={bound.version}"
+    return pins
 
 
 def folder_with(*requirements):
-    """Installs them once. pip's flags may come among them."""
+    """Returns a folder with these packages, which it installs on the first call. pip's flags may come among them."""
     key = hashlib.sha256(repr((sys.version, requirements)).encode()).hexdigest()[:12]
     folder = Path(__file__).parents[2] / "build/versions" / key
     if not folder.exists():

@@ -1,89 +1,120 @@
-"""Targets, their augmentation, and the model that is fitted to the data."""
+"""Targets, their augmentation, and the model that is adapted to the data."""
 
 import dataclasses
 
 import pytest
 import torch
-from support.datasets import LAYOUTS, put, written
+from support.datasets import LAYOUTS, written
 from support.models import built_detector
 
-from roihead.data.labels import read_labels
+from roihead.data.labels import read_dataset
 from roihead.models.adapting import anchor_sides
-from roihead.structures.annotations import Example, Object
-from roihead.training import planning
-from roihead.training.batches import Batches, Targets
+from roihead.models.sources import model_source
+from roihead.structures.annotation import Annotation
+from roihead.structures.dataset import Sample
+from roihead.training.batches import Batches
+from roihead.training.model import build_model
+from roihead.training.planning import plan_geometry
+from roihead.training.targets import TargetMaker
+
+FACTORY = "support.models:tiny_mask_detector"
 
 
-def batches_of(root, axes=(0, 1), rank=0, ranks=1):
-    labels, model = read_labels(root), built_detector(min_size=96, max_size=300)
-    plan = planning.measure("", labels.splits["train"], labels.class_names(), None)
-    mirrored = labels.mirrored_keypoints()
-    return Batches(labels.splits["train"], Targets(model, plan), model.transform, axes, mirrored, 2, 0, rank, ranks)
+def make_batches(root, flip_axes=(0, 1), **options):
+    dataset = read_dataset(root)
+    samples = dataset.splits["train"]
+    model = built_detector(min_size=96, max_size=300)
+    targets = TargetMaker(model, plan_geometry("", samples, dataset.class_names()))
+    flip_indices = dataset.keypoint_flip_indices()
+    return Batches(samples, targets, model.transform, 2, flip_axes=flip_axes, flip_indices=flip_indices, **options)
 
 
 @pytest.mark.parametrize("kind", ["boxes", "masks", "keypoints"])
 def test_every_format_gives_the_same_batches(kind, tmp_path):
-    names = [name for name, (_, kinds) in LAYOUTS.items() if kind in kinds and "label images" not in name]
-    first, *others = ([batches_of(written(tmp_path / name, name, kind))[step][:2] for step in (0, 5)] for name in names)
-    for other in others:
-        torch.testing.assert_close(other, first, rtol=0, atol=0)
+    results = []
+    for name, (_, kinds) in LAYOUTS.items():
+        if kind in kinds and "label images" not in name:
+            batches = make_batches(written(tmp_path / name, name, kind))
+            results.append([(batch.images, batch.targets) for batch in (batches[0], batches[5])])
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["masks", "keypoints"])
-def test_targets_follow_their_image_through_scaling_and_flips(kind, tmp_path):
-    batches, sizes = batches_of(written(tmp_path, kind=kind), (0, 1) if kind == "masks" else (0,)), set()
-    for images, targets, _ in map(batches.__getitem__, range(12)):
+@pytest.mark.parametrize(("kind", "flip_axes"), [("masks", (0, 1)), ("keypoints", (0,))])
+def test_targets_follow_their_image_through_scaling_and_flips(kind, flip_axes, tmp_path):
+    batches = make_batches(written(tmp_path, kind=kind), flip_axes)
+    heights = set()
+    for step in range(12):
+        images, targets, _ = batches[step]
         for image, target in zip(images, targets, strict=True):
-            sizes.add(image.size(1))
+            heights.add(image.size(1))
             for row, box in enumerate(target["boxes"]):
                 if kind == "masks":
                     ys, xs = target["masks"][row].nonzero().T
-                    assert torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]).sub(box).abs().max() <= 0.51
+                    mask_box = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1])
+                    assert (mask_box - box).abs().max() <= 0.51
                     assert (image[0, ys, xs] > image.min() + 0.1).float().mean() > 0.97
                 else:  # the left one is still on the left
                     torch.testing.assert_close(target["keypoints"][row, :, :2].flatten(), box[[0, 1, 2, 1]])
-    assert min(sizes) < 90 < 102 < max(sizes)
+    assert min(heights) < 90
+    assert max(heights) > 102
 
 
-def test_ranks_share_out_each_epoch_and_a_damaged_image_is_passed_over(tmp_path):
+def test_processes_share_out_each_epoch(tmp_path):
     written(tmp_path)
-    seen = [name for rank in (0, 1) for step in (0, 1) for name in batches_of(tmp_path, (), rank, 2)[step][2]]
-    assert len(set(seen)) == 8
-    batches = batches_of(tmp_path)
-    put(tmp_path / "images" / "a0.png", [])
+    paths = set()
+    for rank in (0, 1):
+        batches = make_batches(tmp_path, (), rank=rank, world_size=2)
+        paths.update(batches[0].paths, batches[1].paths)
+    assert len(paths) == 8
+
+
+def test_a_damaged_image_is_skipped(tmp_path):
+    batches = make_batches(written(tmp_path))
     (tmp_path / "images" / "a0.png").write_bytes((tmp_path / "images" / "a1.png").read_bytes()[:50])
     with pytest.warns(UserWarning, match="skipped .*a0.png"):
-        assert sum(len(batches[step][0]) for step in range(4)) == 8
+        assert sum(len(batches[step].images) for step in range(4)) == 8
 
 
 def test_crowds_become_regions_to_ignore():
-    objects = [Object("a", (-5, 0, 10, 10)), Object("a", (20, 0, 60, 30), is_crowd=True), Object("a", (3, 3, 3, 9))]
-    example = Example("", (50, 100), objects)
-    target = Targets(built_detector(), planning.measure("", [example], ["a"], None))(example, (100, 200))
-    assert (target["boxes"].tolist(), target["ignore_boxes"].tolist()) == ([[0, 0, 20, 20]], [[40, 0, 120, 60]])
+    annotations = [
+        Annotation("a", (-5, 0, 10, 10)),
+        Annotation("a", (20, 0, 60, 30), is_crowd=True),
+        Annotation("a", (3, 3, 3, 9)),
+    ]
+    sample = Sample("", (50, 100), annotations)
+    target = TargetMaker(built_detector(), plan_geometry("", [sample], ["a"]))(sample, (100, 200))
+    assert target["boxes"].tolist() == [[0, 0, 20, 20]]
+    assert target["ignore_boxes"].tolist() == [[40, 0, 120, 60]]
 
 
-def plan_for(source, side, count, image=(1000, 1500), names=("a", "b")):
-    objects = [Object(names[0], (0, 0, side, side), [[0, 0, 9, 0, 9, 9]], [1, 1, 2] * 3)] * count
-    return planning.measure(source, [Example("", image, objects)], list(names), None)
+def spec_for_squares(source, side, count, class_names=("a", "b")):
+    square = Annotation(class_names[0], (0, 0, side, side), [[0, 0, 9, 0, 9, 9]], [1, 1, 2] * 3)
+    return plan_geometry(source, [Sample("", (1000, 1500), [square] * count)], list(class_names))
 
 
 def test_sizes_anchors_and_limits_follow_the_data():
-    small, large = plan_for("", 15, 900), plan_for("", 400, 3)
+    small = spec_for_squares("", side=15, count=900)
+    large = spec_for_squares("", side=400, count=3)
     assert (small.size, small.anchor, small.detections) == ((800, 1216), 12, 1300)
     assert (large.size, large.anchor, large.detections) == ((320, 480), 32, 100)
 
 
 @pytest.mark.filterwarnings("ignore:the weights are random")
-@pytest.mark.parametrize("source", ["keypointrcnn_resnet50_fpn", "timm:resnet10t", "support.models:tiny_mask_detector"])
+@pytest.mark.parametrize("source", ["keypointrcnn_resnet50_fpn", "timm:resnet10t", FACTORY])
 def test_a_model_gets_the_datas_classes_keypoints_and_limits(source):
-    model, plan = planning.start(plan_for(source, 15, 900, names="abcdefg"), "none", True)
+    spec = spec_for_squares(source, side=15, count=900, class_names="abcdefg")
+    model, spec = build_model(model_source(source), "none", spec, has_chosen_size=False)
     head = model.roi_heads
     assert (head.box_predictor.cls_score.out_features, head.box_predictor.bbox_pred.out_features) == (8, 32)
     assert (head.detections_per_img, model.rpn.max_proposals[1]) == (1300, 3900)
-    assert head.num_keypoints == plan.keypoints == (0 if "tiny" in source else 3)
-    assert (
-        (anchor_sides(model)[0] == pytest.approx(12)) == (model.transform.min_size == [800]) == ("tiny" not in source)
-    )
+    is_name = source != FACTORY  # a factory keeps its own anchors and size
+    assert head.num_keypoints == spec.keypoints == (3 if is_name else 0)
+    assert (anchor_sides(model)[0] == pytest.approx(12)) == is_name
+    assert (model.transform.min_size == [800]) == is_name
+
+
+def test_a_mask_model_is_refused_for_labels_without_masks():
+    spec = dataclasses.replace(spec_for_squares(FACTORY, side=15, count=9), masks=False)
     with pytest.raises(ValueError, match="trains on masks, but the labels have none"):
-        planning.start(dataclasses.replace(plan, source="support.models:tiny_mask_detector", masks=False), None, True)
+        build_model(model_source(FACTORY), None, spec, has_chosen_size=False)

@@ -1,5 +1,6 @@
 """`roihead train` and `roihead eval`, from a folder to the figures."""
 
+import contextlib
 import csv
 import json
 import os
@@ -19,31 +20,36 @@ from pycocotools.cocoeval import COCOeval
 from support import commands
 from support.commands import assert_succeeded, run
 from support.datasets import LAYOUTS, SPLITS, coco_of, put, written
-from support.models import built_detector
+from support.runs import small_detector
 
 import roihead
-from roihead.data.labels import read_labels
+from roihead.data.labels import read_dataset
 from roihead.export import load_model
+from roihead.training.config import TrainConfig
+from roihead.training.prepare import prepare_run
 
 TESTS = Path(__file__).parents[1]
 TINY = "support.runs:small_detector"
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(TESTS), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
-@pytest.fixture
-def no_export(monkeypatch):
-    """It takes longer than these runs' training."""
-    monkeypatch.setattr("roihead.training.job.export_onnx", lambda *_, **__: None)
+@contextlib.contextmanager
+def one_thread():
+    """Makes sums round as they do in a process with `ENVIRONMENT`."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("run")
     flags = [written(root / "data", "Roboflow's YOLO"), "--model", TINY, "--steps", 150, "--lr", 0.005]
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    status, output, errors = run("train", *flags, "-o", root / "run")
-    torch.set_num_threads(threads)
+    with one_thread():
+        status, output, errors = run("train", *flags, "-o", root / "run")
     assert (status, errors) == (0, "")
     return root / "run", flags, output
 
@@ -55,7 +61,7 @@ def weights_of(folder):
 
 def test_a_run_learns_and_leaves_its_files(trained):
     folder, flags, output = trained
-    assert {x.name for x in folder.iterdir()} == {
+    assert {path.name for path in folder.iterdir()} == {
         "checkpoint.pth",
         "model.onnx",
         "settings.json",
@@ -63,9 +69,10 @@ def test_a_run_learns_and_leaves_its_files(trained):
         "metrics.png",
     }
     assert all(words in output for words in ("Read YOLO labels with boxes and masks", "ell 6, square 6", "anchors:"))
-    rows = list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
-    best = max(rows, key=lambda row: float(row["bbox"]) + float(row["segm"]))
-    assert (len(rows), float(best["bbox"]) > 0.2) == (10, True)
+    history = list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
+    best = max(history, key=lambda row: float(row["bbox"]) + float(row["segm"]))
+    assert len(history) == 10
+    assert float(best["bbox"]) > 0.2
     scores = roihead.evaluate(folder / "model.onnx", flags[0])["ap"]
     assert scores == pytest.approx({kind: float(best[kind]) for kind in ("bbox", "segm")}, abs=0.002)
     assert "holds a run. Pass --resume" in run("train", *flags, "-o", folder)[2]
@@ -73,18 +80,20 @@ def test_a_run_learns_and_leaves_its_files(trained):
 
 
 def test_eval_gives_pycocotools_ap_in_every_format(trained, tmp_path):
-    model, listed = trained[0] / "model.onnx", written(tmp_path / "coco") / "val.json"
-    assert run("detect", model, listed.parent, "--coco", listed, "--no-pictures", "-o", tmp_path / "found")[0] == 0
+    model = trained[0] / "model.onnx"
+    coco_path = written(tmp_path / "coco") / "val.json"
+    assert run("detect", model, coco_path.parent, "--coco", coco_path, "--no-pictures", "-o", tmp_path / "out")[0] == 0
     expected = {}
     for kind in ("bbox", "segm"):
-        evaluation = COCOeval(COCO(listed), COCO(listed).loadRes(str(tmp_path / "found" / "results.json")), kind)
-        evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
+        evaluation = COCOeval(COCO(coco_path), COCO(coco_path).loadRes(str(tmp_path / "out" / "results.json")), kind)
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
         expected[kind] = evaluation.stats[0]
     for name, (_, kinds) in LAYOUTS.items():
         if "label images" not in name:  # which have one class
-            status, output, errors = run(
-                "eval", model, written(tmp_path / name, name, kinds[-1 if len(kinds) < 3 else 1]), "--json"
-            )
+            data = written(tmp_path / name, name, "masks" if "masks" in kinds else "boxes")
+            status, output, errors = run("eval", model, data, "--json")
             wanted = expected if "masks" in kinds else {"bbox": expected["bbox"]}
             assert (status, json.loads(output), errors) == (0, pytest.approx(wanted, abs=1e-9), "")
 
@@ -97,9 +106,12 @@ def test_eval_needs_no_torch_and_shows_its_worst_images(trained, tmp_path):
     (tmp_path / "data" / "images" / "b3.png").unlink()
     arguments = "eval", trained[0] / "model.onnx", tmp_path / "data" / "val.json", "-o", tmp_path / "out"
     result = commands.roihead(*arguments, without=["torch"])
-    assert (result.returncode, "missing: b3.png" in result.stderr, "Best F1" in result.stdout) == (1, True, True)
+    assert result.returncode == 1
+    assert "missing: b3.png" in result.stderr
+    assert "Best F1" in result.stdout
     report = json.loads((tmp_path / "out" / "report.json").read_text())
-    assert (list(report["classes"]), report["worst"][0]["file"][-6:]) == (["ell", "SQUARE"], "b0.png")
+    assert list(report["classes"]) == ["ell", "SQUARE"]
+    assert report["worst"][0]["file"].endswith("b0.png")
     assert len(list((tmp_path / "out" / "worst").iterdir())) == len(report["worst"])
     assert Image.open(tmp_path / "out" / "precision_recall.png").width > 900
 
@@ -108,12 +120,25 @@ def test_eval_takes_all_of_data_without_splits_unless_it_trained_on_them(trained
     data = written(tmp_path, "LabelMe") / "train"
     assert roihead.evaluate(trained[0] / "model.onnx", data)["images"] == 8
     shutil.copy(trained[0] / "model.onnx", tmp_path)
-    put(tmp_path / "settings.json", {"labels": read_labels(data).digest()})
+    put(tmp_path / "settings.json", {"labels": read_dataset(data).digest()})
     with pytest.warns(UserWarning, match="the one that `roihead train` makes"):
         assert roihead.evaluate(tmp_path / "model.onnx", data)["images"] == 1
-    assert (
-        "has no split 'test'. It has train, val" in run("eval", tmp_path / "model.onnx", tmp_path, "--split", "test")[2]
-    )
+    _, _, errors = run("eval", tmp_path / "model.onnx", tmp_path, "--split", "test")
+    assert "has no split 'test'. It has train, val" in errors
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind", "digest"),
+    [
+        ("plain COCO", "masks", "312f226c33eee8edb63d7fab72674aeec8e750c240437cc85dd3594fc66a67c2"),
+        ("YOLO", "keypoints", "b40859b196375cd4e8d079206b1f2ef7f30c4e8d49e8df47ba23c411d7de64a7"),
+        ("VOC", "boxes", "95256d45e85898639abc0a4fd323b629522dea1161c408189b11995ec1f10837"),
+        ("label images", "masks", "fbfb35c00e945862066c930629c7dc0cf4d71a2c4698a636735a9658f63a5c93"),
+    ],
+)
+def test_the_digest_is_the_one_that_released_runs_store(layout, kind, digest, tmp_path):
+    """With any other digest, those runs would refuse to resume."""
+    assert read_dataset(written(tmp_path, layout, kind)).digest() == digest
 
 
 def test_evals_memory_does_not_grow_with_the_images(trained, tmp_path):
@@ -123,7 +148,7 @@ def test_evals_memory_does_not_grow_with_the_images(trained, tmp_path):
             put(tmp_path / f"{index}.png", np.zeros((1000, 1000), np.uint8))
             put(
                 tmp_path / f"{index}.json",
-                {"shapes": [{"label": x, "points": [[0, 0], [900, 0], [0, 900]]} for x in ("ell", "square")]},
+                {"shapes": [{"label": name, "points": [[0, 0], [900, 0], [0, 900]]} for name in ("ell", "square")]},
             )
         tracemalloc.start()
         roihead.evaluate(trained[0] / "model.onnx", tmp_path)
@@ -132,7 +157,7 @@ def test_evals_memory_does_not_grow_with_the_images(trained, tmp_path):
     assert peaks[1] < peaks[0] + 3_000_000  # one image's pixels
 
 
-def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(trained, tmp_path, no_export):
+def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(trained, tmp_path):
     folder, flags, _ = trained
     command = [sys.executable, "-m", "roihead", "train", *map(str, flags), "--workers", "1", "-o", tmp_path]
     with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL) as process:
@@ -140,10 +165,8 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(trained, tmp_pat
             time.sleep(0.05)
         process.kill()
     assert 0 < torch.load(tmp_path / "checkpoint.pth")["last"]["step"] < 150
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    roihead.train(flags[0], tmp_path, resume=True)
-    torch.set_num_threads(threads)
+    with one_thread():
+        prepare_run(flags[0], tmp_path, TrainConfig(resume=True)).train()
     torch.testing.assert_close(weights_of(tmp_path), weights_of(folder), rtol=0, atol=0)
     assert not list(tmp_path.glob(".*"))
 
@@ -154,8 +177,10 @@ def test_two_ranks_finish_while_one_has_no_objects(tmp_path):
     launcher = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     flags = ["train", tmp_path, "--model", TINY, "--steps", "6", "--batch", "1", "-o", tmp_path / "run"]
     command = [sys.executable, "-m", "torch.distributed.run", *launcher, "-m", "roihead", *flags]
-    assert_succeeded(result := subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=300))
-    assert (result.stdout.count("Wrote"), "6 steps of 2 images" in result.stdout) == (1, True)
+    result = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=300)
+    assert_succeeded(result)
+    assert result.stdout.count("Wrote") == 1
+    assert "6 steps of 2 images" in result.stdout
 
 
 def test_a_loss_that_is_not_finite_names_the_images_and_keeps_the_checkpoint(tmp_path):
@@ -163,9 +188,12 @@ def test_a_loss_that_is_not_finite_names_the_images_and_keeps_the_checkpoint(tmp
         "train", written(tmp_path), "--model", "support.runs:failing", "--steps", 6, "-o", tmp_path / "run"
     )
     assert "Training eagerly, since the model does not script" in output
-    assert (status, "not finite at step 5, on" in errors, errors.count(".png")) == (1, True, 2)
+    assert status == 1
+    assert "not finite at step 5, on" in errors
+    assert errors.count(".png") == 2
     stored = torch.load(tmp_path / "run" / "checkpoint.pth")["last"]
-    assert (stored["step"], all(value.isfinite().all() for value in stored["model"].values())) == (3, True)
+    assert stored["step"] == 3
+    assert all(value.isfinite().all() for value in stored["model"].values())
 
 
 CONFIGS = TESTS / "converters" / "configs"
@@ -181,19 +209,24 @@ CONFIGS = TESTS / "converters" / "configs"
         ("mmdetection_cascade.py", "masks"),
     ],
 )
-def test_a_checkpoint_is_enough_to_export_or_to_go_on_from(source, kind, tmp_path, monkeypatch):
-    models = []
-    monkeypatch.setattr("roihead.training.job.export_onnx", lambda model, *_, **__: models.append(model))
+def test_a_checkpoint_is_enough_to_export_or_to_go_on_from(source, kind, tmp_path):
     data = written(tmp_path / "data", kind=kind)
     if (CONFIGS / source).exists():
         source = str(shutil.copytree(CONFIGS, tmp_path / "configs") / source)
-    roihead.train(data, tmp_path / "a", model=source, weights="none", steps=2, size=64, amp="bfloat16")
+    config = TrainConfig(model=source, weights="none", steps=2, size=64, amp="bfloat16")
+    prepared = prepare_run(data, tmp_path / "a", config)
+    prepared.train()
+    best = prepared.trainer.ema_model
+    best.load_state_dict(prepared.trainer.best_weights)
     shutil.rmtree(tmp_path / "configs", ignore_errors=True)
-    loaded, image = load_model(tmp_path / "a" / "checkpoint.pth"), torch.rand(3, 64, 128)
-    loaded.roi_heads.score_thresh = models[0].roi_heads.score_thresh = 0.0
-    torch.testing.assert_close(loaded([image]), models[0]([image]), rtol=1e-3, atol=1e-2)
+    checkpoint = tmp_path / "a" / "checkpoint.pth"
+    loaded = load_model(checkpoint)
+    loaded.roi_heads.score_thresh = 0.0
+    best.roi_heads.score_thresh = 0.0
+    image = torch.rand(3, 64, 128)
+    torch.testing.assert_close(loaded([image]), best([image]), rtol=1e-3, atol=1e-2)
     if source.startswith("timm"):
-        roihead.train(data, tmp_path / "b", model=str(tmp_path / "a" / "checkpoint.pth"), steps=1, lr=1e-9)
+        prepare_run(data, tmp_path / "b", TrainConfig(model=str(checkpoint), steps=1, lr=1e-9)).train()
         torch.testing.assert_close(weights_of(tmp_path / "b")[0], weights_of(tmp_path / "a")[0], rtol=0, atol=1e-6)
 
 
@@ -201,15 +234,5 @@ def test_a_checkpoint_does_not_run_its_factory(trained):
     checkpoint = trained[0] / "checkpoint.pth"
     with pytest.raises(ValueError, match=f"from the factory {TINY}, and a checkpoint runs no code"):
         load_model(checkpoint)
-    assert load_model(TINY, checkpoint).roi_heads.num_classes == 3 != built_detector().roi_heads.num_classes
-
-
-@pytest.mark.full_size
-@pytest.mark.parametrize(("name", "peer"), [("bccd", {"bbox": 0.581}), ("nuclei", {"bbox": 0.558, "segm": 0.489})])
-def test_the_default_recipe_beats_torchvisions_small_detectors(name, peer, shared, tmp_path):
-    start, data = time.monotonic(), shared / "data" / name
-    assert run("train", data, "--model", "timm:resnet18.a1_in1k", "-o", tmp_path)[0] == 0
-    scores = json.loads(run("eval", tmp_path / "model.onnx", data, "--json")[1])
-    print(name, scores, f"{(minutes := (time.monotonic() - start) / 60):.1f} minutes")
-    assert minutes < 30
-    assert all(scores[kind] > value for kind, value in peer.items())
+    assert small_detector().roi_heads.num_classes == 5
+    assert load_model(TINY, checkpoint).roi_heads.num_classes == 3

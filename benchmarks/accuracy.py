@@ -1,0 +1,212 @@
+"""Trains on real images, and prints each figure beside its bound. Exits with 1 if a bound is missed.
+
+Each result is stored as soon as it is measured, so the same command goes on where it stopped. Delete the output folder
+to measure again.
+"""
+
+import argparse
+import functools
+import json
+import math
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import roihead
+from roihead.export import export_onnx, load_model
+
+from .paths import ROOT, SUPPORT, shared_folder
+
+MODEL = "timm:resnet18.a1_in1k"
+# What torchvision's small detectors reach, as in docs/performance.md.
+TORCHVISION_AP = {"bccd": {"bbox": 0.581}, "nuclei": {"bbox": 0.558, "segm": 0.489}}
+SEED_TOLERANCE = 0.02  # by how much the AP of one run may differ from another's
+MAX_MINUTES = 30
+MIN_DEEP_AP = 0.45
+MIN_GAIN_ON_LONG_OBJECTS = 0.03
+MEASURED_GAIN_ON_NUCLEI = 0.4993 - 0.5247  # a loss, since the angle of a round nucleus of 15 pixels is mostly noise
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float
+    low: float = -math.inf
+    high: float = math.inf
+
+    def is_met(self) -> bool:
+        return self.low < self.value < self.high
+
+    def describe(self) -> str:
+        limits = []
+        if self.low > -math.inf:
+            limits.append(f"above {self.low:.4g}")
+        if self.high < math.inf:
+            limits.append(f"below {self.high:.4g}")
+        text = f"{self.name}: {self.value:.4f}"
+        if limits:
+            verdict = "met" if self.is_met() else "MISSED"
+            text += f" (must be {' and '.join(limits)}: {verdict})"
+        return text
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Where the runs go. `steps` replaces the length of every run, for a rehearsal."""
+
+    folder: Path
+    steps: int | None = None
+
+    def train(self, name: str, data: Path, steps: int | None = None, **options: Any) -> dict[str, float]:
+        """Starts or resumes the run of this name, and returns its AP in torch."""
+        return roihead.train(data, self.folder / name, model=MODEL, steps=self.steps or steps, resume=True, **options)
+
+    def onnx_file(self, name: str) -> Path:
+        return self.folder / name / "model.onnx"
+
+    def cleared_path(self, name: str) -> Path:
+        """Deletes what an earlier attempt left under this name, and returns its path."""
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+        return self.folder / name
+
+
+def _dataset(name: str) -> Path:
+    return shared_folder() / "data" / name
+
+
+def _support(module: str, function: str) -> Any:
+    """Returns a function of tests/support, which is not a package that can be imported from here."""
+    return runpy.run_path(str(SUPPORT / f"{module}.py"))[function]
+
+
+def default_recipe(workspace: Workspace, name: str) -> list[Figure]:
+    """`roihead train` must beat torchvision's small detector. It is timed, so it never resumes."""
+    workspace.cleared_path(name)
+    start = time.monotonic()
+    workspace.train(name, _dataset(name))
+    ap = roihead.evaluate(workspace.onnx_file(name), _dataset(name))["ap"]
+    minutes = (time.monotonic() - start) / 60
+    figures = [Figure(f"{iou_type} AP", ap[iou_type], low=peer) for iou_type, peer in TORCHVISION_AP[name].items()]
+    return [*figures, Figure("minutes", minutes, high=MAX_MINUTES)]
+
+
+def example_recipe(workspace: Workspace, max_objects: int | None = None) -> list[Figure]:
+    """examples/train.py must reach what torchvision does by the same recipe."""
+    checkpoint = workspace.folder / ("example-padded.pth" if max_objects else "example.pth")
+    command = [sys.executable, str(ROOT / "examples" / "train.py"), str(_dataset("nuclei")), "-o", str(checkpoint)]
+    command += ["--model", f"{SUPPORT / 'recipe.py'}:nuclei_from_imagenet"]
+    if max_objects:
+        command += ["--max-objects", str(max_objects)]
+    if workspace.steps:
+        command += ["--steps", str(workspace.steps)]
+    if checkpoint.exists():
+        command.append("--resume")
+    environment = os.environ | {"ROIHEAD_SHARED": str(shared_folder())}
+    printed = dict(re.findall(r"(\w+) AP ([\d.]+)", subprocess.check_output(command, env=environment, text=True)))
+    figures = []
+    for word, iou_type in (("box", "bbox"), ("mask", "segm")):
+        peer = TORCHVISION_AP["nuclei"][iou_type]
+        ap = float(printed.get(word, 0))  # it prints no mask AP for a model that finds nothing
+        figures.append(Figure(f"{iou_type} AP", ap, peer - SEED_TOLERANCE, peer + SEED_TOLERANCE))
+    return figures
+
+
+def deep_images(workspace: Workspace, change: str) -> list[Figure]:
+    """A short run must find nuclei that show only in the low bits, or only in one band."""
+    data = workspace.cleared_path(f"{change}-data")
+    data.mkdir()
+    _support("mosaics", "deep_copy")(_dataset("nuclei"), data, _support("recipe", change))
+    workspace.train(change, data, steps=250, size=256)
+    ap = roihead.evaluate(workspace.onnx_file(change), data)["ap"]
+    return [Figure(f"{iou_type} AP", value, low=MIN_DEEP_AP) for iou_type, value in ap.items()]
+
+
+def oriented_nuclei(workspace: Workspace) -> list[Figure]:
+    return _oriented_against_upright(workspace, "nuclei", _dataset("nuclei"), MEASURED_GAIN_ON_NUCLEI - SEED_TOLERANCE)
+
+
+def oriented_stretched_nuclei(workspace: Workspace) -> list[Figure]:
+    data = _support("mosaics", "stretched_copy")(_dataset("nuclei"), workspace.cleared_path("stretched-data"))
+    return _oriented_against_upright(workspace, "stretched", data, MIN_GAIN_ON_LONG_OBJECTS)
+
+
+def _oriented_against_upright(workspace: Workspace, name: str, data: Path, min_gain: float) -> list[Figure]:
+    """Compares the two by rotated AP. The oriented model must also keep its AP when it is exported."""
+
+    def rotated_ap(path: Path) -> float:
+        return float(roihead.evaluate(path, data, oriented=True)["ap"]["bbox"])
+
+    workspace.train(name, data)
+    upright = rotated_ap(workspace.onnx_file(name))
+    in_torch = workspace.train(f"{name}-oriented", data, oriented=True)["bbox"]
+    path = workspace.onnx_file(f"{name}-oriented")
+    exported = rotated_ap(path)
+    half_path = path.with_name("half.onnx")
+    export_onnx(load_model(path.with_name("checkpoint.pth")), half_path, half=True)
+    return [
+        Figure("upright AP", upright),
+        Figure("oriented AP in torch", in_torch),
+        Figure("oriented AP of the ONNX file", exported, in_torch - 0.002, in_torch + 0.002),
+        Figure("oriented AP with --half", rotated_ap(half_path), in_torch - 0.005, in_torch + 0.005),
+        Figure("oriented minus upright AP", exported - upright, low=min_gain),
+    ]
+
+
+MEASUREMENTS: dict[str, Callable[[Workspace], list[Figure]]] = {
+    "bccd": functools.partial(default_recipe, name="bccd"),
+    "nuclei": functools.partial(default_recipe, name="nuclei"),
+    "example": example_recipe,
+    "example-padded": functools.partial(example_recipe, max_objects=400),
+    "low-bits": functools.partial(deep_images, change="in_the_low_bits"),
+    "fifth-band": functools.partial(deep_images, change="in_the_fifth_band"),
+    "oriented": oriented_nuclei,
+    "oriented-stretched": oriented_stretched_nuclei,
+}
+
+
+def run(names: Sequence[str], workspace: Workspace) -> bool:
+    """Measures those that have no stored result, prints all their figures, and returns whether each bound is met."""
+    workspace.folder.mkdir(parents=True, exist_ok=True)
+    lines = []
+    all_met = True
+    for name in names:
+        path = workspace.folder / f"{name}.json"
+        if path.exists():
+            lines.append(f"{name}, as stored in {path}")
+        else:
+            draft = path.with_suffix(".draft")
+            draft.write_text(json.dumps(MEASUREMENTS[name](workspace)))
+            draft.replace(path)
+            lines.append(name)
+        figures = [Figure(*fields) for fields in json.loads(path.read_text())]
+        lines += [f"  {figure.describe()}" for figure in figures]
+        all_met = all_met and all(figure.is_met() for figure in figures)
+    print("\n".join(lines))  # last, so that it is not lost among what the runs print
+    return all_met
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(MEASUREMENTS)}. By default all")
+    parser.add_argument("-o", "--output", type=Path, default=ROOT / "build" / "accuracy")
+    parser.add_argument("--steps", type=int, help="rehearse with runs of so many steps, in a folder of their own")
+    arguments = parser.parse_args(argv)
+    for name in arguments.names:
+        if name not in MEASUREMENTS:
+            parser.error(f"{name} is not one of {', '.join(MEASUREMENTS)}")
+    if not _dataset("nuclei").is_dir():
+        parser.error("set ROIHEAD_SHARED to the folder of real images and detectors")
+    folder = arguments.output / f"{arguments.steps}-steps" if arguments.steps else arguments.output
+    all_met = run(arguments.names or list(MEASUREMENTS), Workspace(folder, arguments.steps))
+    return 0 if all_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
