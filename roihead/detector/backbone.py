@@ -11,11 +11,18 @@ from .._files import require_file
 from ..head.probe import dry_run
 from ..ops.pyramid import guess_octave
 
-_MIN_STRIDE = 4
+_MIN_STRIDE = 4  # a standard FPN starts here, and finer maps would cost much time and memory
 
 
 def timm_backbone(name: str, pretrained: bool, channels: int, file: str | None = None) -> nn.Module:
-    """Creates a timm model that returns its feature maps. `file` has weights in place of those timm would download."""
+    """Creates a timm model that returns its feature maps.
+
+    Args:
+        name: timm's name for the model, with or without the prefix "timm:".
+        pretrained: whether timm loads pretrained weights.
+        channels: the number of channels in the images.
+        file: a local file of the pretrained weights, which timm then does not download.
+    """
     overlay = {"file": str(require_file(file))} if file else None
     model: nn.Module = from_timm("models", name).create_model(
         name.removeprefix("timm:"), pretrained, pretrained_cfg_overlay=overlay, features_only=True, in_chans=channels
@@ -35,26 +42,32 @@ def from_timm(module: str, backbone: str) -> Any:
 class Pyramid(nn.Module):
     """An FPN on a body's maps, with the state-dict keys of torchvision's. It adds one coarser map, for the RPN.
 
-    Of maps with one stride it takes the last, and it leaves out strides below 4 unless there are no others.
+    If several maps have the same stride, the pyramid uses the last. It leaves out maps with a stride below 4, unless
+    the body has no other maps.
 
     Args:
         body: from [B, C, H, W] images to a map, or to a list, a tuple or a dict of them.
-        shape: of an image that it accepts, as C, H and W.
+        shape: the C, H and W of an image that the body accepts. A dry run on such an image finds the maps' strides.
+        width: the number of channels of each output map.
 
     Attributes:
-        strides: of the maps that it takes.
+        strides: the stride of each map that the pyramid uses, finest first.
+        levels: the index of each of those maps in the body's output.
+        channels_last: whether the body's maps are [B, H, W, C], as those of timm's Swin are.
     """
 
     def __init__(self, body: nn.Module, shape: tuple[int, int, int], width: int) -> None:
         super().__init__()
         self.body = body
-        self.channels_last = getattr(body, "output_fmt", None) == "NHWC"  # as timm says of Swin
+        self.channels_last = getattr(body, "output_fmt", None) == "NHWC"
         maps = _as_list(dry_run(body, torch.zeros(1, *shape, dtype=torch.float32, device="cpu")))
         if not maps or not all(isinstance(level, Tensor) and level.dim() == 4 for level in maps):
             shapes = [list(getattr(level, "shape", ())) for level in maps]
             raise ValueError(f"the backbone must give [B, C, H, W] maps, but gives {shapes}. Leave out its classifier")
         if self.channels_last:
             maps = [level.permute(0, 3, 1, 2) for level in maps]
+        # `guess_octave` gives the base-2 logarithm of a map's stride. A later map replaces an earlier one of its
+        # stride.
         index_by_stride = {2.0 ** guess_octave(level.size(2), shape[1]): index for index, level in enumerate(maps)}
         coarse_strides = [stride for stride in index_by_stride if stride >= _MIN_STRIDE]
         self.strides = sorted(coarse_strides or index_by_stride)

@@ -17,8 +17,8 @@ from .rpn import RegionProposals
 from .transform import Transform, round_up
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_MIN_SIZE_MULTIPLE = 32
-_PROBE_SIDE = 256  # of the image that shows the backbone's strides
+_MIN_SIZE_MULTIPLE = 32  # batches are padded to a multiple of this, as in torchvision, or of a coarser stride
+_PROBE_SIDE = 256  # the side of the dummy image whose feature maps show the backbone's strides
 # torchvision's anchors: five sizes, each 8 times its level's stride.
 _NUM_ANCHOR_SIZES = 5
 _MIN_ANCHOR_SIZE = 32
@@ -50,17 +50,21 @@ def build_detector(
     Args:
         backbone: a timm model's name, or a module that gives a [B, C, H, W] map or a list, a tuple or a dict of them.
             The pyramid has a level for each stride from 4 up, which is 4, 8, 16 and 32 for most.
-        num_classes: with the background.
+        num_classes: the number of classes, counting the background.
         oriented: makes it an Oriented R-CNN, whose boxes have 5 numbers, as in `RoIHead`.
         pretrained: whether timm loads its weights.
         width: the pyramid's channels, and so the head's `in_channels`.
-        min_size, max_size: an image's shorter side, and the limit on its longer one. Of several `min_size`, training
-            draws one for each image, and inference takes the last.
-        image_mean, image_std: for each channel of the images. By default the timm model's, or else ImageNet's.
-        anchor_sizes: one or several for each level, and for one more that is twice as coarse. By default 8 times
-            the level's stride. With fewer than four levels the sizes from 32 to 512 are shared out among them.
-        proposals: how many the RPN gives for an image, in training and in inference.
+        min_size, max_size: an image's shorter side after resizing, and the limit on its longer side. If `min_size` has
+            several values, training draws one for each image, and inference takes the last.
+        image_mean, image_std: one number for each channel of the images. By default the timm model's statistics, or
+            else ImageNet's.
+        anchor_sizes: a size, or a list of sizes, for each level of the RPN. The RPN has the pyramid's levels and one
+            more that is twice as coarse. By default a size is 8 times its level's stride. If the pyramid has fewer than
+            four levels, sizes from 32 to 512 are shared out among the RPN's levels.
+        proposals: how many proposals the RPN gives for an image, in training and in inference.
         head: any other arguments of `RoIHead`.
+        masks: whether the head has a mask branch.
+        aspect_ratios: each anchor's height over its width. Every size is used with every ratio.
     """
     for name in ("in_channels", "strides"):
         if name in head:
@@ -80,7 +84,7 @@ def build_detector(
         raise ValueError(f"got {len(mean)} numbers in image_mean, but {len(std)} in image_std")
 
     min_sizes = [min_size] if isinstance(min_size, int) else list(min_size)
-    # Equal limits may mean that the backbone is made for that one size.
+    # If `min_size` equals `max_size`, the backbone may accept only that size, so the dry run uses that size too.
     probe_side = round_up(max_size, _MIN_SIZE_MULTIPLE) if min_sizes == [max_size] else _PROBE_SIDE
     pyramid = Pyramid(backbone, (len(mean), probe_side, probe_side), width)
     strides = pyramid.strides
@@ -93,7 +97,11 @@ def build_detector(
 
 
 def _default_anchor_sizes(strides: list[float]) -> list[list[float]]:
-    """Returns the sizes for each level. With fewer than five levels, each gets several, so that they span the range."""
+    """Returns the anchor sizes for each level of the RPN.
+
+    With fewer than five levels, each level gets several sizes. The sizes then grow by a constant factor from the
+    smallest of torchvision's sizes to the largest.
+    """
     per_level = math.ceil(_NUM_ANCHOR_SIZES / len(strides))
     if per_level == 1:
         return [[_ANCHOR_SIZE_PER_STRIDE * stride] for stride in strides]

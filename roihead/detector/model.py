@@ -27,9 +27,16 @@ class Detector(nn.Module):
 
     The backbone gives one [B, C, H, W] map, or a dict of them from the finest to the coarsest.
 
+    Args:
+        transform: resizes, normalises and pads the images.
+        backbone: computes the feature maps.
+        rpn: a `RegionProposals`, or a `GivenProposals` for a model whose proposals are precomputed.
+        roi_heads: the second stage.
+
     Attributes:
-        loss_weights: pairs of a loss's name and the factor that it gets.
-        advice: a warning that training gives.
+        loss_weights: pairs of a loss's name and the factor that the loss is multiplied by.
+        advice: the text of a warning that `losses` gives, or "" for no warning. A converter sets it when training here
+            does not follow some settings of the model's config.
     """
 
     def __init__(self, transform: Transform, backbone: nn.Module, rpn: Any, roi_heads: RoIHead) -> None:
@@ -56,8 +63,9 @@ class Detector(nn.Module):
         Args:
             images: [C, H, W] each, in 0..1, of any sizes.
             targets: for each image, `boxes` [N, 4] in that image's pixels and `labels` [N] and, for those branches,
-                `masks` [N, H, W] and `keypoints` [N, K, 3]. Or both arguments are the results of `pad`, which a
-                script takes in lists of one. A model with no RPN needs their `proposals` [R, 4], to detect too.
+                `masks` [N, H, W] and `keypoints` [N, K, 3]. `images` and `targets` may also be the two results of
+                `pad`. A scripted model takes each of those in a list of one. A model with no RPN needs `proposals`
+                [R, 4] in each target, both to train and to detect.
         """
         losses: dict[str, Tensor] = {}
         detections: list[dict[str, Tensor]] = []
@@ -76,7 +84,7 @@ class Detector(nn.Module):
     def losses(self, images: list[Tensor], targets: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         """Returns the losses in either mode. In eval mode they are validation losses, and no statistics change."""
         if not torch.jit.is_scripting():
-            if isinstance(targets, dict):
+            if isinstance(targets, dict):  # the results of `pad`
                 images = [images]
                 targets = [targets]
             if self.advice != "" and not torch.compiler.is_compiling():
@@ -119,7 +127,8 @@ class Detector(nn.Module):
         """Checks, resizes and pads a batch to fixed shapes, on which a training step needs no sync.
 
         Args:
-            max_objects, max_ignored: the slots of an image, for objects and for `ignore_boxes`. More is an error.
+            max_objects, max_ignored: the number of slots that each image gets for objects, and for `ignore_boxes`. An
+                image that needs more slots raises an error.
             size: the batch's height and width. By default the smallest that holds its images.
 
         Returns:
@@ -201,6 +210,7 @@ class Detector(nn.Module):
         else:
             outputs = self.detect(batch, image_sizes)
         counts: list[int] = outputs["count"].long().tolist()
+        # torchvision's results have neither the count nor `source`, the index of each detection's proposal.
         outputs = _without(outputs, ["count", "source"])
         detections: list[dict[str, Tensor]] = []
         for index, count in enumerate(counts):
@@ -209,7 +219,10 @@ class Detector(nn.Module):
         return detections
 
     def _output_kinds(self) -> dict[str, str]:
-        """Returns the head's output kinds, and those of masks and keypoints, which an override of `detect` may add."""
+        """Returns the kind of each of the head's outputs, by name.
+
+        "masks" and "keypoints" are always listed, since a head that overrides `detect` may return them undeclared.
+        """
         kinds = {"masks": "masks", "keypoints": "points"}
         kinds.update(self.roi_heads.output_kinds)
         return kinds

@@ -7,13 +7,17 @@ from .transform import stretch_factors
 
 
 class GivenProposals(nn.Module):
-    """Takes each image's proposals from its target. `max_proposals` is how many an exported file has room for."""
+    """Takes each image's proposals from its target.
+
+    Args:
+        max_proposals: the number of slots for each image's proposals in an exported file.
+    """
 
     __constants__ = ("takes_proposals",)  # see "Note: conditions in TorchScript" in head/box/stage.py
 
     def __init__(self, max_proposals: int) -> None:
         super().__init__()
-        # In training and in inference, as in RegionProposals.
+        # Other code reads these two limits from any RPN. Each is a pair: the limit in training, and in inference.
         self.max_proposals = (max_proposals, max_proposals)
         self.top_per_level = (max_proposals, max_proposals)
         self.takes_proposals = True
@@ -44,8 +48,8 @@ class GivenProposals(nn.Module):
                 if boxes.dim() != 2 or boxes.size(1) != 4:
                     raise ValueError(f"the proposals of image {index} must be [R, 4], but are {list(boxes.shape)}")
                 height, width = sizes[index]
-                x, y = stretch_factors((image.size(1), image.size(2)), (height, width))
-                factors = torch.tensor([x, y, x, y], dtype=torch.float32, device=boxes.device)
+                scale_x, scale_y = stretch_factors((image.size(1), image.size(2)), (height, width))
+                factors = torch.tensor([scale_x, scale_y, scale_x, scale_y], dtype=torch.float32, device=boxes.device)
                 padded[index, : counts[index]] = boxes.float() * factors
         return padded, torch.tensor(counts, dtype=torch.int32, device=padded.device)
 

@@ -1,5 +1,6 @@
 """Moves targets and outputs between an image's pixels and the resized image's, each as its kind says.
 
+A kind, such as "boxes" or "points", is an entry of `roihead.structures.KINDS` that says what a tensor's numbers mean.
 Eager code calls `Kind.scale`. A script cannot call a Python object, so there a small module stands in for each kind.
 """
 
@@ -31,6 +32,7 @@ class Rescaler(nn.Module):
         self.mask_kinds = [name for name, kind in KINDS.items() if isinstance(kind, Masks)]
 
     def is_mask(self, kind: str) -> bool:
+        """Returns whether the kind with this name holds masks."""
         if torch.jit.is_scripting():
             return kind in self.mask_kinds
         else:
@@ -40,6 +42,7 @@ class Rescaler(nn.Module):
         """Moves `values` from an image of one height and width to an image of another."""
         if torch.jit.is_scripting():
             x, y = stretch_factors(old_size, new_size)
+            # TorchScript cannot look a module up by a name that is known only at run time, or leave this loop early.
             result: Tensor | None = None
             for scaler in self.scalers:
                 if scaler.kind_name == kind:
@@ -58,7 +61,10 @@ class Rescaler(nn.Module):
         old_size: tuple[int, int],
         new_size: tuple[int, int],
     ) -> dict[str, Tensor]:
-        """Returns a copy of one image's target, with its boxes and the keys in `kinds` on the resized image."""
+        """Returns a copy of one image's target, with its boxes and the keys in `kinds` on the resized image.
+
+        `kinds` maps each key to the name of its kind. `image` is the image's index, for error messages.
+        """
         resized = target.copy()
         if "ignore_boxes" in target and target["ignore_boxes"].numel() > 0:
             resized["ignore_boxes"] = self.rescale(target["ignore_boxes"], "boxes", old_size, new_size)
@@ -127,6 +133,7 @@ class _FactorScaler(nn.Module):
 def _make_scaler(kind_name: str) -> nn.Module:
     """Picks the stand-in by the implementation of `scale` that the kind has inherited."""
     kind = kind_named(kind_name)
+    # `__func__` is the function behind the bound method, which shows the class that `scale` comes from.
     scale = getattr(kind.scale, "__func__", None)
     if scale in (Values.scale, Masks.scale):
         return _IdentityScaler(kind_name)

@@ -13,8 +13,10 @@ from ..head.tensors import at_least_fp32, constant_vector
 from ..ops import select_oriented_proposals, select_proposals
 from ..ops.presets import TORCHVISION, Preset
 
-_MIDPOINT_OFFSET_WEIGHTS = (2.0, 2.0)
-_ORIENTED_NMS_THRESH = 0.8  # slanted neighbours have much the same upright box, so NMS must allow more
+_MIDPOINT_OFFSET_WEIGHTS = (2.0, 2.0)  # the weights of `MidpointCoder`'s last two deltas, as in Oriented R-CNN
+# The RPN's NMS compares the upright boxes around rotated proposals. Those overlap strongly for slanted objects that lie
+# side by side, so the threshold is higher than the usual 0.7.
+_ORIENTED_NMS_THRESH = 0.8
 
 
 class RegionProposals(nn.Module):
@@ -25,13 +27,17 @@ class RegionProposals(nn.Module):
         cell_anchors: [A, 4] for each level: the anchors of the top left cell.
         sampler: picks the anchors to train on.
         top_per_level: how many anchors of a level go into NMS, in training and in inference.
-        max_proposals: how many come out, in training and in inference.
+        max_proposals: how many proposals an image keeps after NMS, in training and in inference.
         preset: gives the box coder, the minimum size and the loss's beta.
-        strides: between each level's anchors. By default the padded size over the map's, as in torchvision.
+        strides: the distance in pixels between each level's anchors. By default the padded images' size divided by the
+            map's size, as in torchvision.
         levels: which of the backbone's maps the head gets. By default all.
         regression_loss: as in `RoIHead`.
-        coder: one of head/box/oriented.py, for oriented proposals. Then an anchor has `coder.width` deltas.
-        angles: with detectron2's coder, those that a cell's anchors take in turn.
+        coder: a `MidpointCoder` or an `OrientedCoder`, for rotated proposals. An anchor then has `coder.width` deltas.
+        angles: for detectron2's rotated anchors, in degrees. A cell's first anchor has the first angle, its second
+            anchor the second angle, and so on, starting again when the angles run out.
+        nms_thresh: NMS drops a proposal whose IoU with a better proposal is greater than this.
+        score_thresh: proposals that score below this are dropped.
     """
 
     __constants__ = ("takes_proposals",)  # see "Note: conditions in TorchScript" in head/box/stage.py
@@ -73,9 +79,15 @@ class RegionProposals(nn.Module):
         self.takes_proposals = False  # unlike GivenProposals
 
     def make_oriented(self) -> None:
-        """Makes an upright RPN propose rotated boxes, by two more deltas for each anchor. Those start at zero."""
+        """Makes an upright RPN propose rotated boxes, by adding two deltas for each anchor. The new weights are zero.
+
+        The NMS threshold and the regression loss change to those of Oriented R-CNN. The head's last convolution must be
+        the layer that predicts the deltas.
+        """
         delta_layer = [layer for layer in self.head.modules() if isinstance(layer, nn.Conv2d)][-1]
         for name, parameter in list(delta_layer.named_parameters()):
+            # In the weight and in the bias, regroup the 4 * A output rows as [A, 4], and append two rows for each
+            # anchor.
             box_rows = parameter.detach().unflatten(0, (-1, 4))
             midpoint_rows = torch.zeros_like(box_rows[:, :2])
             setattr(delta_layer, name, nn.Parameter(torch.cat([box_rows, midpoint_rows], dim=1).flatten(0, 1)))
@@ -152,7 +164,10 @@ class RegionProposals(nn.Module):
             )
 
     def _anchors(self, images: Tensor, objectness: list[Tensor]) -> Tensor:
-        """Returns [N, 4], or [N, 5] with angles. They run by level, cell anchor, row and column, as the maps do."""
+        """Returns all anchors as [N, 4], or as [N, 5] if they have angles.
+
+        The anchors are ordered by level, then cell anchor, then row, then column, as the flattened maps are.
+        """
         device = images.device
         like = torch.empty(0, dtype=torch.float32, device=device)
         all_cell_anchors = constant_vector(self.cell_anchors, like).view(-1, 1, 1, 4)
@@ -181,7 +196,8 @@ class RegionProposals(nn.Module):
         anchors = anchors.expand(gt.boxes.size(0), -1, -1)
         if regions is not None:
             anchors = self.sampler.outside(regions, anchors, gt)
-        image_index, row, match = self.sampler(anchors, gt, None, padded)
+        no_losses: Tensor | None = None  # only a RoIHead gives its sampler the classification losses
+        image_index, row, match = self.sampler(anchors, gt, no_losses, padded)
         return image_index, row, match
 
     def _losses(
@@ -194,7 +210,11 @@ class RegionProposals(nn.Module):
         row: Tensor,
         match: Tensor,
     ) -> dict[str, Tensor]:
-        """Returns the losses of the samples, which the last three arguments give as `Sampler.forward` does."""
+        """Returns the objectness loss and the regression loss of the sampled anchors.
+
+        `image_index`, `row` and `match` come from `Sampler.forward`. A match is the index of an object, -1 for the
+        background, or -2 for padding.
+        """
         is_real = match >= -1
         is_foreground = match >= 0
         all_logits = torch.cat([level.flatten(1) for level in objectness], dim=1)  # [B, N]
@@ -204,7 +224,7 @@ class RegionProposals(nn.Module):
         logits = at_least_fp32(all_logits[image_index, row])
         predicted = torch.where(is_foreground[:, None], at_least_fp32(all_deltas[image_index, :, row]), 0.0)
         target = gt.boxes[image_index, match.clamp(min=0)]
-        if hasattr(self.regression_loss, "takes_boxes"):
+        if hasattr(self.regression_loss, "takes_boxes"):  # an IoU loss compares boxes, and any other compares deltas
             predicted = self.coder.decode(anchors[row], predicted)
         else:
             target = torch.where(is_foreground[:, None], self.coder.encode(anchors[row], target), 0.0)

@@ -17,18 +17,22 @@ class Transform(nn.Module):
     """Normalises, resizes and pads.
 
     Args:
-        min_size: the shorter side. Training draws one of these for each image, and inference takes the last.
-            With 0, images keep their size.
+        min_size: the choices for an image's shorter side. Training draws one choice for each image, and inference takes
+            the last. With a choice of 0, images keep their size.
         max_size: the limit on the longer side.
         size_multiple: a batch's height and width are padded to a multiple of this.
         fixed_size: a height and width that every image is stretched to instead.
         resize_in_training: False where the data loader has already resized.
-        rounding, filter: of the resized size and pixels, as docs/export.md defines them.
-        bgr: whether the backbone takes the channels in reverse. Images, means and stds are RGB all the same.
+        rounding, filter: how the resized size is rounded, and how pixels are interpolated. docs/export.md defines the
+            choices.
+        bgr: whether the backbone takes the channels in reverse order. The images, `image_mean` and `image_std` are
+            still given as RGB.
+        image_mean, image_std: the statistics that normalise each channel.
 
     Attributes:
         canvas: a height and width that every batch is padded to, and that an image shrinks further to fit. Or None.
-        bands, value_range, tile: what an export tells its clients, as in `Predictor`. Images here are in 0..1 already.
+        bands, value_range, tile: settings as in `Predictor`, which an exported file records for the programs that run
+            it. The transform itself does not use them, since its images are already in 0..1.
     """
 
     fixed_size: tuple[int, int] | None

@@ -1,4 +1,9 @@
-"""RoIHead and its parts. Shape letters are those of roihead.ops, with S sampled RoIs and G objects per image."""
+"""RoIHead and its parts.
+
+The shape letters are those that roihead.ops defines, and two more: S is the number of sampled RoIs in a batch, and G is
+the number of slots for objects in each image. A "slot" is a place in a padded tensor, and a "real" row is one that is
+not padding. A "sync" makes the CPU wait for the GPU. A "script" is a module compiled by `torch.jit.script`.
+"""
 
 from .box.cascade import CascadeStage
 from .box.coder import BoxCoder

@@ -13,7 +13,10 @@ Norm = Callable[[int], nn.Module]  # makes a normalisation layer for this many c
 
 
 class FixedBatchNorm(nn.BatchNorm2d):
-    """Uses its stored statistics in training too. Unlike a BatchNorm left in eval mode, it stays so once scripted."""
+    """A BatchNorm that uses its stored statistics in training too.
+
+    A script's `train()` would switch an ordinary BatchNorm back to batch statistics, but has no effect on this class.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
@@ -55,33 +58,39 @@ class ConvBlock(nn.Sequential):
 
 @dataclass(frozen=True)
 class Style:
-    """Makes convolution blocks with one type of convolution and norm. `conv` takes the arguments of `nn.Conv2d`."""
+    """A choice of convolution type and norm type, with methods that build blocks from the two.
+
+    Attributes:
+        norm: makes the norm layer that follows each convolution. With None, the convolution has a bias instead.
+        conv: makes a convolution from the arguments of `nn.Conv2d`.
+    """
 
     norm: Norm | None = None
     conv: Callable[..., nn.Module] = nn.Conv2d
 
-    def block(self, in_width: int, width: int, size: int = 3, stride: int = 1, relu: bool = True) -> ConvBlock:
-        """Makes one block from `in_width` to `width` channels, with a kernel of `size` by `size`."""
-        padding = (size - 1) // 2
-        layers = [self.conv(in_width, width, size, stride, padding, bias=self.norm is None)]
+    def block(self, in_width: int, width: int, kernel_size: int = 3, stride: int = 1, relu: bool = True) -> ConvBlock:
+        """Makes one block from `in_width` to `width` channels, padded so that a stride of 1 keeps the size."""
+        padding = (kernel_size - 1) // 2
+        layers = [self.conv(in_width, width, kernel_size, stride, padding, bias=self.norm is None)]
         if self.norm is not None:
             layers.append(self.norm(width))
         if relu:
             layers.append(nn.ReLU(inplace=True))
         return ConvBlock(*layers)
 
-    def blocks(self, in_width: int, widths: Sequence[int], size: int = 3) -> nn.Sequential:
+    def blocks(self, in_width: int, widths: Sequence[int], kernel_size: int = 3) -> nn.Sequential:
         """Makes a chain with one block for each of `widths`."""
         blocks = nn.Sequential()
         for block_in_width, width in itertools.pairwise([in_width, *widths]):
-            blocks.append(self.block(block_in_width, width, size))
+            blocks.append(self.block(block_in_width, width, kernel_size))
         return blocks
 
     def residual_blocks(self, width: int, convolutions: int) -> nn.Sequential:
-        """Makes a chain of residual blocks, which have two of the convolutions each."""
+        """Makes a chain of residual blocks with this many `convolutions` in all. Each block has two."""
         return nn.Sequential(*(_Residual(width, self) for _ in range(convolutions // 2)))
 
 
+# The default `Style`. `PLAIN.block(...)` makes an ordinary `nn.Conv2d` with a bias and a ReLU, and no norm layer.
 PLAIN = Style()
 
 
@@ -102,8 +111,11 @@ class ConvFcLayers(nn.Module):
     """A box head of convolutions, and then linear layers with ReLUs.
 
     Args:
-        size: the height and width of the pooled features. With None, they are averaged before the linear layers.
+        size: the height and width of the pooled features. With None, the convolutions' output is averaged over its
+            height and width before the linear layers.
         widths, fc_widths: the outputs of each convolution, and of each linear layer.
+        channels: the number of channels of the pooled features.
+        style: the type of convolution and norm. By default ordinary convolutions with no norm.
     """
 
     def __init__(

@@ -21,8 +21,11 @@ def stack_targets(
     """Stacks a checked list of targets into one padded dict.
 
     Args:
-        kinds: the kind of each key that the branches need.
+        kinds: the name of the kind (see `Branch`) of each key that the branches need.
         row_shapes: the shape of one object's values, for the keys where the head knows it.
+        targets: one dict for each image.
+        max_objects, max_ignored: the number of slots that each image gets for objects, and for `ignore_boxes`.
+        mask_size: the height and width to pad masks to. With None, the greatest height and width of any mask.
     """
     device = targets[0]["boxes"].device
     counts = [target["labels"].numel() for target in targets]
@@ -43,6 +46,8 @@ def stack_targets(
             row_shape = row_shapes[key]
             dtype = torch.int64 if key == "labels" else torch.float32
         else:
+            # The head does not know this key's shape. Read it from an image with objects or, if the batch has no
+            # objects, from the first image's empty tensor.
             example = next(iter(by_image.values())) if by_image else require(targets[0], key, 0)
             row_shape = example.shape[1:]
             dtype = example.dtype if isinstance(kind, Values) else torch.float32
@@ -56,6 +61,7 @@ def stack_targets(
     if regions.size(1) > max_ignored:
         raise ValueError(f"an image has {regions.size(1)} ignore_boxes, but max_ignored is {max_ignored}")
     if max_ignored > 0:
+        # `pad` takes its amounts from the last axis backwards, so this appends rows and no columns.
         padded["ignore_boxes"] = nn.functional.pad(regions, (0, 0, 0, max_ignored - regions.size(1)))
     return padded
 
@@ -63,6 +69,7 @@ def stack_targets(
 def _stack_masks(
     by_image: Mapping[int, Tensor], slots: tuple[int, int], size: tuple[int, int] | None, device: torch.device
 ) -> Tensor:
+    """Pads each image's masks [N, H, W] with zeros, and stacks them as [B, G, height, width]. `slots` is (B, G)."""
     min_height = max((masks.size(1) for masks in by_image.values()), default=1)
     min_width = max((masks.size(2) for masks in by_image.values()), default=1)
     height, width = size or (min_height, min_width)
@@ -73,7 +80,8 @@ def _stack_masks(
         num_objects, rows, columns = masks.shape
         destination = stacked[image, :num_objects]
         destination[:, :rows, :columns] = masks.to(torch.uint8)
-        # RoIAlign repeats the edge of a mask by one pixel, and must still find that within the padding.
+        # Just past the edge of an unpadded mask, RoIAlign reads the edge's value. Copying the last row and column into
+        # the padding makes a padded mask give the same crops.
         destination[:, rows : rows + 1] = destination[:, rows - 1 : rows]
         destination[:, :, columns : columns + 1] = destination[:, :, columns - 1 : columns]
     return stacked
@@ -96,7 +104,10 @@ def check_padded(padded: dict[str, Tensor], kinds: dict[str, str], num_images: i
 
 
 def uses_batch_statistics(module: nn.Module, in_any_mode: bool = False) -> bool:
-    """Returns whether a layer normalises over the batch, so that padding would change its results for real rows."""
+    """Returns whether a layer normalises over the batch, so that padding would change the results of real rows.
+
+    With `in_any_mode`, a BatchNorm also counts while it is in eval mode.
+    """
     for layer in module.modules():
         is_batch_norm = isinstance(layer, nn.modules.batchnorm._BatchNorm) and not isinstance(layer, FixedBatchNorm)
         if is_batch_norm and (in_any_mode or layer.training):

@@ -14,7 +14,10 @@ class AllLevels(nn.Module):
     """GRoIE (Rossi et al., 2020): pools a box from every level of `pool`, and sums the results.
 
     Args:
-        before, after: make the layers that run before and after the sum, from the number of channels.
+        before, after: each makes a module from the number of channels. The first module runs on every level's pooled
+            features, and the second on their sum.
+        channels: the number of channels of each feature map.
+        pool: supplies the levels, the output size and the other RoIAlign settings.
     """
 
     def __init__(
@@ -31,7 +34,7 @@ class AllLevels(nn.Module):
 
     def forward(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
         by_level: list[Tensor] = []
-        no_level_areas: list[float] = []
+        no_level_areas: list[float] = []  # each call pools one level, so no box areas divide the levels
         for index, level in enumerate(self.pool.levels):
             pooled = pyramid_roi_align(
                 [features[level]],
@@ -61,7 +64,10 @@ def _zero_initialised_mlp(widths: Sequence[int]) -> list[nn.Module]:
 
 
 class _OffsetLayers(nn.Module):
-    """Predicts each bin's offset and, if `modulated`, its weight. The offsets start at zero."""
+    """Holds the layers that predict each bin's offset and, if `modulated`, each bin's weight.
+
+    The offsets start at zero. `DeformablePooler.forward` calls the layers.
+    """
 
     def __init__(self, features: int, hidden: int, bins: int, modulated: bool) -> None:
         super().__init__()
@@ -72,7 +78,15 @@ class _OffsetLayers(nn.Module):
 
 
 class DeformablePooler(nn.Module):
-    """Deformable RoI pooling (Dai et al., 2017): pools, predicts an offset for each bin, and pools again."""
+    """Deformable RoI pooling (Dai et al., 2017): pools, predicts an offset for each bin, and pools again.
+
+    Args:
+        channels: the number of channels of each feature map.
+        pool: does the first pooling, and supplies the settings for the second.
+        hidden: the width of the hidden linear layers that predict the offsets.
+        gamma: scales the offsets, which are fractions of a box's width and height.
+        modulated: whether each bin is also multiplied by a predicted weight (Zhu et al., 2019).
+    """
 
     def __init__(self, channels: int, pool: PyramidRoIAlign, hidden: int, gamma: float, modulated: bool) -> None:
         super().__init__()
@@ -89,6 +103,7 @@ class DeformablePooler(nn.Module):
         vectors = undeformed.flatten(1)
         output = torch.zeros_like(undeformed)
 
+        # Assign levels as `pool` does: a box's level is the number of area thresholds that the box reaches.
         sides = boxes[:, 2:] - boxes[:, :2]
         area = sides[:, :1] * sides[:, 1:]
         level = torch.zeros_like(sides[:, :1])

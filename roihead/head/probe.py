@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_MAX_MAPS = 16  # more than any pooler reads
+_MAX_MAPS = 16  # a custom pooler does not say how many feature maps it reads, so it gets more than any pyramid has
 
 
 def dry_run(module: nn.Module, *inputs: Any) -> Any:
@@ -17,7 +17,12 @@ def dry_run(module: nn.Module, *inputs: Any) -> Any:
 
 
 def probe(pool: nn.Module, layers: Sequence[nn.Module], channels: int, box_width: int = 4) -> Any:
-    """Pools one box, passes it through `layers` in turn, and returns the result."""
+    """Pools one dummy box, passes the features through `layers` in turn, and returns the result for its shape.
+
+    Args:
+        channels: the number of channels of each feature map.
+        box_width: how many numbers a box has, which is 5 for rotated boxes.
+    """
     feature_map = torch.zeros(1, channels, 1, 1, dtype=torch.float32, device="cpu")
     boxes = feature_map.new_zeros(1, box_width)
     image_index = feature_map.new_zeros(1, dtype=torch.int32)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-WEIGHT_STD = 0.01  # of a new layer
+WEIGHT_STD = 0.01  # the standard deviation of a new layer's random weights
 
 
 def last_layer(module: nn.Module) -> nn.Module | None:
@@ -17,11 +17,16 @@ def last_layer(module: nn.Module) -> nn.Module | None:
 def resize_for_classes(
     layer: Any, old_classes: int, new_classes: int, outputs_per_class: int = 1, may_be_agnostic: bool = True
 ) -> None:
-    """Resizes a layer in place. It has outputs for the background afterwards only if it had them before.
+    """Gives a layer new random weights for another number of classes, in place.
+
+    The layer has outputs for the background afterwards only if it had such outputs before.
 
     Args:
-        old_classes, new_classes: with the background.
-        may_be_agnostic: whether a layer with the outputs of one class serves all classes, and so stays as it is.
+        layer: a linear layer or a convolution with a bias. Anything else, None included, raises an error.
+        old_classes, new_classes: the numbers of classes, counting the background.
+        outputs_per_class: 1 for logits and masks, or the number of deltas in a box.
+        may_be_agnostic: whether a layer that has outputs for only one class is class-agnostic, and so is left
+            unchanged.
     """
     if getattr(layer, "bias", None) is None:
         raise ValueError(
@@ -32,6 +37,7 @@ def resize_for_classes(
     if may_be_agnostic and layer_classes <= 1:
         return
     layer_classes += new_classes - old_classes
+    # Dividing starts a box's deltas with smaller weights than a class's logit, as in a new `BoxPredictor`.
     resize_layer(layer, layer_classes * outputs_per_class, WEIGHT_STD / outputs_per_class)
 
 

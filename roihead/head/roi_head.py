@@ -33,19 +33,23 @@ _BRANCH_POOL_SIZE = 14
 class RoIHead(BoxStages, Branches):
     """The second stage of a detector: from features and proposals to detections or, given targets, to losses.
 
-    Each branch is a pooler, a head, a predictor and a loss. Any that you leave out is the default one, sized to fit the
-    rest. A pooler is called with (features, boxes [K, 4], image_index [K]). One of roihead.ops' poolers of a
-    single map, such as `RoIPool`, also serves, and gets the first map.
+    Each branch is a pooler, a head, a predictor and a loss. A part that you leave out gets its default, sized to fit
+    the other parts. A pooler is called with (features, boxes [K, 4], image_index [K]). You may also give a pooler from
+    roihead.ops that reads a single map, such as `RoIPool`. That pooler gets the first feature map.
 
     Args:
-        in_channels: of each feature map.
-        num_classes: with the background.
-        strides: of the feature maps, finest first.
-        masks: whether there is a mask branch. Giving any of its parts also makes one.
-        num_keypoints: if not 0, there is a keypoint branch. Giving its predictor also makes one.
+        in_channels: the number of channels of each feature map.
+        num_classes: the number of classes, counting the background.
+        strides: the stride of each feature map, finest first.
+        masks: whether there is a mask branch. Giving any `mask_` argument also adds the branch.
+        num_keypoints: if not 0, there is a keypoint branch. Giving `keypoint_predictor` also adds the branch.
         cascade: True adds the default second and third box stages. Or give the stages after the first.
-        branches: custom ones, which run in this order after masks and keypoints. docs/changing.md describes them.
+        branches: custom branches by name, which run in this order after masks and keypoints. docs/changing.md describes
+            them.
         relation: a `roihead.ops.Relation`, between the first stage's box head and its predictor.
+        box_pool, mask_pool, keypoint_pool: the poolers. By default RoIAlign, to 7 by 7 for boxes and 14 by 14
+            otherwise.
+        box_head, mask_head, keypoint_head: the layers between each pooler and its predictor.
         box_predictor: gives logits [K, num_classes], and deltas [K, 4 * num_classes] or [K, 4].
         box_loss: from (logits, deltas, samples) to a dict of losses.
         mask_predictor: gives logits [K, num_classes, M, M], or [K, 1, M, M].
@@ -123,7 +127,8 @@ class RoIHead(BoxStages, Branches):
             if coder is None:
                 coder = OrientedCoder(preset)
             _refuse_upright_parts(has_masks, has_keypoints, relation, coder, suppression, regression_loss)
-            preset = dataclasses.replace(preset, aligned=True)  # or the half-pixel offset would rotate with each box
+            # Unaligned RoIAlign is off by half a pixel, and that offset would rotate with each box.
+            preset = dataclasses.replace(preset, aligned=True)
         self.in_channels = in_channels
         self.num_classes = num_classes
         self.strides = [float(stride) for stride in strides]
@@ -144,7 +149,8 @@ class RoIHead(BoxStages, Branches):
         self._init_branches(branches or {}, box_kind="oriented" if self.oriented else "boxes")
 
         self._has_batch_norm = False  # set by `__prepare_scriptable__`
-        # The export must know this of a scripted head too, which has lost its class.
+        # The export asks whether a subclass overrides these methods. A scripted head no longer has its Python class, so
+        # the answer is stored.
         self.overrides_call = type(self).forward is not RoIHead.forward or type(self).detect is not RoIHead.detect
 
     def _make_pooler(self, pooler: nn.Module | None, default_size: int, preset: Preset) -> nn.Module:
@@ -190,7 +196,8 @@ class RoIHead(BoxStages, Branches):
         if not torch.jit.is_scripting():
             if isinstance(targets, dict):
                 targets = [targets]
-            if torch.compiler.is_compiling() and not is_padded(targets):  # the checks of a list read its values
+            # Checking unpadded targets reads their values, which torch.compile cannot trace. So the check runs eagerly.
+            if torch.compiler.is_compiling() and not is_padded(targets):
                 gt = torch.compiler.disable(self.ground_truth)(features, image_sizes, targets)
                 return self.losses(features, proposals, proposal_count, image_sizes, gt, targets)
         gt = self.ground_truth(features, image_sizes, targets)
@@ -203,7 +210,7 @@ class RoIHead(BoxStages, Branches):
         outputs = self.detect_tensors(features, proposals, proposal_count, image_sizes)
         if self._has_branches:
             return {name: outputs[index] for index, name in enumerate(self.output_names)}
-        else:  # a literal, which the ONNX exporter can follow in a script
+        else:  # written out, since the ONNX exporter cannot follow a dict comprehension in a script
             return {
                 "boxes": outputs[0],
                 "scores": outputs[1],
@@ -212,7 +219,8 @@ class RoIHead(BoxStages, Branches):
                 "count": outputs[4],
             }
 
-    # Not torch.jit.export, which would hide the defaults from `detect`. A scripted head has it all the same.
+    # With `@torch.jit.export`, the call in `detect` could not use this method's default arguments. TorchScript compiles
+    # the method without that decorator, because `forward` reaches it.
     def detect_tensors(
         self,
         features: list[Tensor],
@@ -224,7 +232,8 @@ class RoIHead(BoxStages, Branches):
     ) -> list[Tensor]:
         """Returns the detections as a list in the order of `output_names`, which ONNX can follow in a script.
 
-        Only the export passes the last two arguments, so an override that serves none of its options may lack them.
+        Only the export passes `thresholds` and `details`, and only for the export options that need them. An override
+        may leave both arguments out if you do not use those options.
 
         Args:
             thresholds: a score and an IoU threshold, [1] each, in place of `score_thresh` and `nms_thresh`.
@@ -249,6 +258,7 @@ class RoIHead(BoxStages, Branches):
         outputs = [detections.boxes, detections.scores, detections.labels, detections.source, count]
         if self._has_branches:
             rows = self._valid_rows(detections.boxes, count)
+            # This call also appends each branch's outputs to `outputs`.
             scores = self._run_branches(features, detections, rows, predictions.logits.size(1), outputs)
             if self._rescores:
                 outputs = self._sort_by_scores(outputs, into_slots(scores, rows, count), count)
@@ -286,7 +296,8 @@ class RoIHead(BoxStages, Branches):
         samples = self._sample(features, proposals, proposal_count, gt, regions, padded)
         losses, stage_results = self._train_stages(features, samples, image_sizes, gt, padded)
         if self._has_branches:
-            rows = foreground_rows(samples, proposals.size(0), self.sampler.max_foreground() if padded else None)
+            max_per_image = self.sampler.max_foreground() if padded else None
+            rows = foreground_rows(samples, proposals.size(0), max_per_image)
             foreground = foreground_samples(samples, rows, gt)
             if self._shares_outputs:
                 scores = self._true_class_scores(stage_results.logits, rows, foreground)
@@ -303,14 +314,18 @@ class RoIHead(BoxStages, Branches):
         for pool in (self.box_roi_pool, self.mask_roi_pool, self.keypoint_roi_pool):
             if pool is not None:  # noqa: SIM102, since TorchScript must skip the whole block
                 if hasattr(pool, "levels") and hasattr(pool, "scales"):  # a custom pooler may have neither
-                    check_strides(features, pool.scales, list(pool.levels), None if is_padded(targets) else image_sizes)
+                    sizes_to_check = None if is_padded(targets) else image_sizes  # a padded step must not sync
+                    check_strides(features, pool.scales, list(pool.levels), sizes_to_check)
         gt = pad_targets(targets, features[0].device, self.coder.box_width)
         if self.oriented:  # the objects' boxes are pooled too, so each must have one canonical form
             return GroundTruth(by_long_side(gt.boxes), gt.labels, gt.count)
         return gt
 
     def check_targets(self, targets: list[dict[str, Tensor]], images: int) -> None:
-        """Raises an error that names the image and the object. Of padded targets it checks only the shapes."""
+        """Checks the targets of a batch of `images` images. An error names the image and the object at fault.
+
+        For padded targets only the shapes are checked, since reading values would cost a sync.
+        """
         box_width = self.coder.box_width
         if is_padded(targets):
             check_padded(targets[0], self.target_kinds(), images, box_width)
@@ -332,8 +347,9 @@ class RoIHead(BoxStages, Branches):
         """Checks the targets, and pads them to fixed shapes, on which a training step needs no sync.
 
         Args:
-            max_objects, max_ignored: the slots of an image, for objects and for `ignore_boxes`. More is an error.
-            size: the height and width of the masks. By default the greatest.
+            max_objects, max_ignored: the number of slots that each image gets for objects, and for `ignore_boxes`. An
+                image that needs more slots raises an error.
+            size: the height and width to pad masks to. By default the greatest height and width of any mask.
 
         Returns:
             `count` [B], and each key that the head needs as [B, max_objects, ...].
@@ -343,10 +359,10 @@ class RoIHead(BoxStages, Branches):
         return stack_targets(targets, self.target_kinds(), row_shapes, max_objects, max_ignored, size)
 
     def set_classes(self, num_classes: int) -> None:
-        """Gives new random weights to the layers that depend on the number of classes, unless that is unchanged.
+        """Gives new random weights to the layers that depend on the number of classes, if that number changes.
 
         Args:
-            num_classes: with the background.
+            num_classes: the new number of classes, counting the background.
         """
         if num_classes == self.num_classes:
             return
@@ -356,7 +372,11 @@ class RoIHead(BoxStages, Branches):
         self.num_classes = num_classes
 
     def make_oriented(self) -> None:
-        """Turns an upright head into an oriented one. It keeps all its weights but those that predict deltas."""
+        """Turns an upright head into an oriented one, in place.
+
+        The layers that predict deltas get new random weights, and all other weights are kept. The regression loss
+        becomes `SmoothL1Loss`, and rotated hard NMS replaces any `suppression`.
+        """
         if len(self.output_names) > len(Detections._fields) or type(self.box_roi_pool) is not PyramidRoIAlign:
             raise ValueError("only a model that finds boxes alone, by RoIAlign, can be made oriented")
         for stage in (self, *self.cascade):
@@ -368,7 +388,10 @@ class RoIHead(BoxStages, Branches):
         self.suppression = None
 
     def _can_train_on_padding(self) -> bool:
-        """Returns whether the layers may see padding. If not, they get only the real rows, at the cost of syncs."""
+        """Returns whether the layers may run on rows of padding. If not, syncs are needed to select the real rows.
+
+        Padding would enter a BatchNorm's statistics, and a custom sampler may not lay out its padding as expected.
+        """
         if not self.sampler.has_fixed_layout:
             return False
         if torch.jit.is_scripting():

@@ -8,14 +8,20 @@ from torch import Tensor
 def check_strides(features: list[Tensor], scales: list[float], levels: list[int], image_sizes: Tensor | None) -> None:
     """Raises an error if the maps are too small for their strides, and warns if they are all much too large.
 
-    Reading `image_sizes` costs a sync. Without them, the maps are only compared with each other.
+    Args:
+        features: the feature maps [B, C, H, W].
+        scales: one over the stride of each map that the pooler reads.
+        levels: the index in `features` of each map that the pooler reads.
+        image_sizes: [B, 2]. Reading the sizes costs a sync. With None, the maps are only compared with each other.
     """
     if max(levels) >= len(features):
         raise ValueError(f"the strides need {max(levels) + 1} feature maps, but there are {len(features)}")
     shapes = [list(features[level].shape[2:]) for level in levels]
     finest_extent = [side / scales[0] for side in shapes[0]]  # in pixels of the image
     for index, shape in enumerate(shapes):
-        inner_extent = [(side - 1) / scales[index] for side in shape]  # its last cell may lie mostly past the image
+        # Every map must span the image that the finest map spans, and the reverse. A map's last cell may lie mostly
+        # past the image, so that cell is left out.
+        inner_extent = [(side - 1) / scales[index] for side in shape]
         if not _covers(shape, scales[index], finest_extent) or not _covers(shapes[0], scales[0], inner_extent):
             raise ValueError(f"{_describe(shapes, scales)} would each cover an image of another size")
     if image_sizes is not None:

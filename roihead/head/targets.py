@@ -45,7 +45,10 @@ def check_shapes(targets: list[dict[str, Tensor]], num_images: int, box_width: i
 
 
 def check_per_object(targets: list[dict[str, Tensor]], key: str, row_shape: list[int] | None = None) -> None:
-    """Checks that `key` has one row for each object, of `row_shape` if there is one. There -1 allows any size."""
+    """Checks that each target's `key` has one row for each object.
+
+    If `row_shape` is given, every row must have that shape. A size of -1 in `row_shape` allows any size.
+    """
     for image, target in enumerate(targets):
         num_objects = target["labels"].numel()
         if num_objects == 0:
@@ -63,7 +66,10 @@ def check_per_object(targets: list[dict[str, Tensor]], key: str, row_shape: list
 
 
 def check_row_shapes(targets: list[dict[str, Tensor]], key: str, kind: str, width_limits: tuple[int, int]) -> None:
-    """Checks that the rows of `key` have a width that suits their kind, and the same shape in every image."""
+    """Checks that the rows of `key` have a width that suits their kind, and one shape across all images.
+
+    `width_limits` are the kind's `min_width` and `max_width`, as `has_width` takes them.
+    """
     earlier_shape: list[int] = []
     for image, target in enumerate(targets):
         if target["labels"].numel() == 0:
@@ -93,6 +99,7 @@ def has_width(shape: list[int], width_limits: tuple[int, int]) -> bool:
 
 
 def describe_width(width_limits: tuple[int, int]) -> str:
+    """Returns a kind's `min_width` and `max_width` in words, for an error message."""
     min_width, max_width = width_limits
     if max_width == 0:
         return f"{min_width} or more"
@@ -143,12 +150,19 @@ def all_boxes(targets: list[dict[str, Tensor]], box_width: int) -> Tensor:
 def check_values(
     targets: list[dict[str, Tensor]], boxes: Tensor, has_size: Tensor, first_label: int, last_label: int
 ) -> None:
-    """Checks the labels, and the `boxes` from `all_boxes`. Valid targets cost one sync for the whole batch."""
+    """Raises an error that names the first object with a bad box or label. Valid targets cost one sync in all.
+
+    Args:
+        boxes: the boxes of all targets, from `all_boxes`.
+        has_size: a bool for each box, which says whether the box has a positive width and height.
+        first_label, last_label: the lowest and the highest label of a foreground class.
+    """
     labels = torch.cat([target["labels"].reshape(-1).long() for target in targets])
     has_bad_box = ~(boxes.isfinite().all(1) & has_size)
     is_bad = has_bad_box | (labels < first_label) | (labels > last_label)
     if not bool(is_bad.any()):
         return
+    # Find the first bad row of the batch, and then the image that the row belongs to.
     row = int(is_bad.nonzero()[0])
     image = 0
     index = row  # within its image

@@ -10,7 +10,10 @@ def at_least_fp32(values: Tensor) -> Tensor:
 
 
 def clamp_index(index: Tensor, size: int) -> Tensor:
-    """Returns `index.clamp(max=size - 1)`. Exported from TorchScript, that would copy the limit to the GPU."""
+    """Returns `index.clamp(max=size - 1)`, with the limit made on the device of `index`.
+
+    In an ONNX file made from a script, a plain `clamp` would copy the limit to the GPU at every run.
+    """
     last_index = torch.arange(size, device=index.device)[-1:]
     return torch.minimum(index, last_index)
 

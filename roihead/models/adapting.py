@@ -10,21 +10,23 @@ from ..detector import Detector
 from ..ops import PyramidRoIAlign
 from .spec import ModelSpec
 
-_PROPOSALS_PER_DETECTION = 3  # at least
+# Many proposals are background or duplicates, so the RPN must give several for each detection that is wanted.
+_MIN_PROPOSALS_PER_DETECTION = 3
 
 
 def adapt_to_dataset(source: nn.Module, spec: ModelSpec) -> Detector:
     """Returns the model with the spec's classes, keypoints, sizes and limits. A `Detector` is changed in place."""
     model = source if isinstance(source, Detector) else convert(source)
-    # These three draw random weights. A seeded run repeats only while their order stays.
+    # The next three steps draw random weights. Reordering them would change the results of a seeded run.
     if spec.oriented and not model.roi_heads.oriented:
         _make_oriented(model)
-    model.roi_heads.set_classes(len(spec.class_names) + 1)
+    model.roi_heads.set_classes(len(spec.class_names) + 1)  # and the background
     model.roi_heads.set_keypoints(spec.keypoints)
 
     _raise_limits(model, spec.detections)
     if spec.anchor:
-        _scale_anchors(model, spec.anchor / anchor_sides(model)[0])
+        smallest_side = anchor_sides(model)[0]
+        _scale_anchors(model, factor=spec.anchor / smallest_side)
     _adapt_input(model, spec)
     return model
 
@@ -36,6 +38,7 @@ def anchor_sides(model: Detector) -> list[float]:
 
 
 def _make_oriented(model: Detector) -> None:
+    """Makes the head and the RPN predict rotated boxes, or raises an error that suggests another model."""
     try:
         model.roi_heads.make_oriented()
     except ValueError as error:
@@ -44,9 +47,9 @@ def _make_oriented(model: Detector) -> None:
 
 
 def _raise_limits(model: Detector, detections: int) -> None:
-    """Makes room for this many detections in an image, and for their proposals."""
+    """Raises the model's limits, where needed, to allow this many detections in an image and enough proposals."""
     model.roi_heads.detections_per_img = max(model.roi_heads.detections_per_img, detections)
-    min_proposals = _PROPOSALS_PER_DETECTION * detections
+    min_proposals = _MIN_PROPOSALS_PER_DETECTION * detections
     model.rpn.top_per_level = tuple(max(limit, min_proposals) for limit in model.rpn.top_per_level)
     model.rpn.max_proposals = tuple(max(limit, min_proposals) for limit in model.rpn.max_proposals)
 
@@ -60,7 +63,7 @@ def _scale_anchors(model: Detector, factor: float) -> None:
 
 
 def _adapt_input(model: Detector, spec: ModelSpec) -> None:
-    """Sets the images' size, bands and statistics, and gives the backbone that many input channels."""
+    """Sets the images' size, tiles, bands and statistics. The backbone gets an input channel for each mean."""
     transform = model.transform
     if spec.size:
         transform.min_size = [spec.size[0]]
@@ -77,7 +80,11 @@ def _adapt_input(model: Detector, spec: ModelSpec) -> None:
 
 
 def _set_in_channels(layer: nn.Conv2d, channels: int) -> None:
-    """Makes the layer treat the mean of its new channels as a grey image. Training then starts by weighing them."""
+    """Gives a convolution another number of input channels, in place.
+
+    The new layer responds to an image as the old layer would to a grey image of the channels' mean. So the pretrained
+    filters stay useful, and every channel starts with an equal weight.
+    """
     grey_weight = layer.weight.detach().sum(1, keepdim=True)
     layer.weight = nn.Parameter(grey_weight.repeat(1, channels, 1, 1) / channels)
     layer.in_channels = channels

@@ -9,7 +9,10 @@ from torch.nn import functional
 
 
 class GlobalContext(nn.Module):
-    """GCNet's block (Cao et al., 2019): adds a function of an attention-weighted mean of the map to every pixel."""
+    """GCNet's block (Cao et al., 2019): adds a function of an attention-weighted mean of the map to every pixel.
+
+    `width` is the map's number of channels. The function's hidden layer has `ratio` times that many channels.
+    """
 
     def __init__(self, width: int, ratio: float) -> None:
         super().__init__()
@@ -29,7 +32,7 @@ class GlobalContext(nn.Module):
 def expanded_matmul(left: Tensor, right: Tensor) -> Tensor:
     """Returns `left @ right`, with `right` first expanded to the batch dimensions of `left`.
 
-    If ONNX Runtime has to broadcast it, it makes uploads that a CUDA graph cannot capture.
+    If ONNX Runtime has to broadcast `right`, it copies from the host at every run, which a CUDA graph cannot capture.
     """
     return left @ right.expand(list(left.shape[:-2]) + [-1, -1])  # noqa: RUF005, for TorchScript
 
@@ -40,8 +43,11 @@ class SpatialAttention(nn.Module):
     Shape letters: B images, M heads of width D, queries in H rows and W columns, and keys in h rows and w columns.
 
     Args:
-        terms: four digits, which say whether a logit has a term from the query and the key, from the query and their
-            distance, from the key alone, and from the distance alone.
+        terms: four digits, such as "0010". A "1" adds a term to the attention logits. In order, the terms come from the
+            query and the key, from the query and the distance to the key, from the key alone, and from the distance
+            alone.
+        width, heads: the number of channels, and the number of attention heads.
+        stride: the distance between keys, in pixels of the map.
     """
 
     if TYPE_CHECKING:  # the first two are tensors or None
@@ -61,21 +67,24 @@ class SpatialAttention(nn.Module):
         needs_keys = self.has_query_key_term or self.has_key_term
         needs_distances = self.has_query_distance_term or self.has_distance_term
 
-        inner_width = width // heads * heads
+        inner_width = width // heads * heads  # rounded down to a multiple of `heads`
+        # The layers have MMDetection's names, where "appr" is appearance (content) and "geom" is geometry (distance).
         self.query_conv: Any = nn.Conv2d(width, inner_width, 1, bias=False) if needs_queries else None
         self.key_conv: Any = nn.Conv2d(width, inner_width, 1, bias=False) if needs_keys else None
         self.appr_geom_fc_x: Any = nn.Linear(width // 2, inner_width, bias=False) if needs_distances else None
         self.appr_geom_fc_y: Any = nn.Linear(width // 2, inner_width, bias=False) if needs_distances else None
-        # In the two terms without a query, these take its place.
+        # In the two terms that have no query, these learned vectors take the query's place.
         self.register_parameter("appr_bias", nn.Parameter(torch.zeros(inner_width)) if self.has_key_term else None)
         self.register_parameter("geom_bias", nn.Parameter(torch.zeros(inner_width)) if self.has_distance_term else None)
         self.value_conv = nn.Conv2d(width, inner_width, 1, bias=False)
         self.proj_conv = nn.Conv2d(inner_width, width, 1)
         self.gamma = nn.Parameter(torch.zeros(1))
+        # The frequencies of the sinusoidal distance encoding: width / 4 of them, falling geometrically from 1 towards 1
+        # / 1000, as in MMDetection.
         self.register_buffer("frequencies", 1000 ** (torch.arange(width / 4) * (-4 / width)), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        key_pixels = functional.avg_pool2d(x, kernel_size=1, stride=self.stride)
+        key_pixels = functional.avg_pool2d(x, kernel_size=1, stride=self.stride)  # every `stride`th pixel
         queries = x.new_zeros(1, self.heads, 1, 1, 1)  # [B, M, H, W, D], with 1 where it does not vary
         if self.query_conv is not None:
             queries = self.query_conv(x).unflatten(1, [self.heads, -1]).permute(0, 1, 3, 4, 2)
@@ -121,5 +130,8 @@ class SpatialAttention(nn.Module):
         return (y_logits.unsqueeze(5) + x_logits.unsqueeze(4)).flatten(4)
 
     def _split_heads(self, embedding: Tensor) -> Tensor:
-        """Reshapes [queries, keys, M * D] to [M, queries, D, keys], and scales it for a sum of two axes."""
+        """Reshapes [queries, keys, M * D] to [M, queries, D, keys].
+
+        Dividing by the square root of 2 keeps the variance unchanged when the vertical and horizontal terms are added.
+        """
         return torch.unflatten(embedding, 2, [self.heads, -1]).permute(2, 0, 3, 1) / math.sqrt(2)

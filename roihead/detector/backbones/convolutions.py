@@ -8,11 +8,14 @@ from torch.nn import functional
 
 from ...ops import deform_conv2d
 
-_TAPS = 9  # of a 3 by 3 kernel
+_TAPS = 9  # the positions in a 3 by 3 kernel. Each has an offset in y and in x
 
 
 class Deformable(nn.Conv2d):
-    """Predicts where to sample (Dai et al., 2017) and, if `modulated`, each sample's weight (Zhu et al., 2019)."""
+    """Predicts where to sample (Dai et al., 2017) and, if `modulated`, each sample's weight (Zhu et al., 2019).
+
+    The kernel must be 3 by 3. The input channels are split into `offset_groups` groups, each with separate offsets.
+    """
 
     if TYPE_CHECKING:  # pairs
         stride: Any
@@ -31,11 +34,11 @@ class Deformable(nn.Conv2d):
         offset = self.conv_offset(input)
         mask: Tensor | None = None
         if self.modulated:
-            # The sigmoid comes before the slice. ONNX Runtime would make two slices of one tensor a Split, whose
-            # uploads a CUDA graph cannot capture.
+            # The sigmoid comes before the slice on purpose. ONNX Runtime would merge two slices of one tensor into a
+            # Split node, which copies from the host at every run, and so cannot be captured in a CUDA graph.
             mask = offset.sigmoid()[:, self.offset_channels :]
             offset = offset[:, : self.offset_channels]
-        padding = self.dilation
+        padding = self.dilation  # this padding keeps the map's size under a 3 by 3 kernel
         return deform_conv2d(input, offset, self.weight, self.bias, self.stride, padding, self.dilation, mask)
 
 
@@ -50,7 +53,7 @@ def _zero_initialised_conv(in_width: int, width: int, stride: Any, dilation: Any
 class Standardised(nn.Conv2d):
     """Gives each filter a mean of 0 and a standard deviation of 1 (Qiao et al., 2019).
 
-    If `adaptive`, it gives them the stored `weight_beta` and `weight_gamma` instead.
+    If `adaptive`, the mean is the buffer `weight_beta` instead, and the standard deviation is `weight_gamma`.
     """
 
     def __init__(self, *conv_arguments: Any, bias: bool, adaptive: bool = False) -> None:
@@ -64,10 +67,12 @@ class Standardised(nn.Conv2d):
         weight_beta: Any
 
     def standardised_weight(self) -> Tensor:
+        """Returns the weight that the convolution applies."""
         if self.is_folded:
             return self.weight
         variance, mean = torch.var_mean(self.weight, [1, 2, 3], keepdim=True)
         eps = 1e-5
+        # The two original layers add `eps` in different places, and their checkpoints depend on that.
         if self.weight_gamma is None:
             return (self.weight - mean) / (variance.sqrt() + eps)
         else:
@@ -78,13 +83,17 @@ class Standardised(nn.Conv2d):
         return result
 
     def fold(self) -> None:
-        """Replaces the weight with its standardised value, in a copy of the model that will not train."""
+        """Replaces the weight with its standardised value. Use it only on a copy of the model that will not train."""
         self.weight.data = self.standardised_weight().detach()
         self.is_folded = True
 
 
 class Switchable(Standardised):
-    """DetectoRS's convolution (Qiao et al., 2021): each pixel mixes a dilation with three times that dilation."""
+    """DetectoRS's switchable atrous convolution (Qiao et al., 2021).
+
+    The kernel runs twice: at the given dilation, and at three times that dilation with `weight_diff` added. A learned
+    switch blends the two results at each pixel. If `deformable`, both runs also sample at predicted offsets.
+    """
 
     if TYPE_CHECKING:  # pairs
         stride: Any
@@ -105,17 +114,23 @@ class Switchable(Standardised):
         smoothed = functional.avg_pool2d(functional.pad(x, [2, 2, 2, 2], mode="reflect"), kernel_size=5, stride=1)
         small_weight = self.standardised_weight()
         large_weight = small_weight + self.weight_diff
-        # Each is the padding too.
+        # The calls below pass each dilation twice. The first is the padding, which keeps the size under a 3 by 3
+        # kernel.
         small_dilation = self.dilation
         large_dilation = (3 * self.dilation[0], 3 * self.dilation[1])
+        no_bias: Tensor | None = None
         if self.offset_s is not None:
             small_offset = self.offset_s(smoothed)
             large_offset = self.offset_l(smoothed)
-            small = deform_conv2d(x, small_offset, small_weight, None, self.stride, small_dilation, small_dilation)
-            large = deform_conv2d(x, large_offset, large_weight, None, self.stride, large_dilation, large_dilation)
+            small = deform_conv2d(x, small_offset, small_weight, no_bias, self.stride, small_dilation, small_dilation)
+            large = deform_conv2d(x, large_offset, large_weight, no_bias, self.stride, large_dilation, large_dilation)
         else:
-            small = functional.conv2d(x, small_weight, None, self.stride, small_dilation, small_dilation, self.groups)
-            large = functional.conv2d(x, large_weight, None, self.stride, large_dilation, large_dilation, self.groups)
+            small = functional.conv2d(
+                x, small_weight, no_bias, self.stride, small_dilation, small_dilation, self.groups
+            )
+            large = functional.conv2d(
+                x, large_weight, no_bias, self.stride, large_dilation, large_dilation, self.groups
+            )
         mixed = large + self.switch(smoothed) * (small - large)
         result: Tensor = mixed + self.post_context(mixed.mean([2, 3], keepdim=True))
         return result

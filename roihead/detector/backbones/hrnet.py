@@ -20,12 +20,13 @@ class HRNet(nn.Module):
         fixed: whether BatchNorm keeps its statistics in training.
     """
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # `__init__` adds the layers by name, which mypy cannot follow
 
         def __getattr__(self, name: str) -> Any: ...
 
     def __init__(self, stages: Mapping[str, Mapping[str, Any]], fixed: bool) -> None:
         super().__init__()
+        # Only the layers of timm's model are kept. An empty `head` builds no classifier, and 64 is HRNet's stem width.
         timm_model = from_timm("models.hrnet", "HRNet").HighResolutionNet({"stem_width": 64, **stages}, head="")
         for name in _STEM_LAYERS + _STAGE_LAYERS:
             self.add_module(name, getattr(timm_model, name))
@@ -38,7 +39,7 @@ class HRNet(nn.Module):
         x = self.bn2(self.conv2(x)).relu_()
         x = self.layer1(x)
         maps: list[Tensor] = [layers(x) for layers in self.transition1]
-        for block in self.stage2:  # TorchScript cannot call timm's sequence of them
+        for block in self.stage2:  # TorchScript cannot call timm's container of these blocks
             maps = block(maps)
         # Each later stage adds a coarser map, made from the coarsest so far.
         maps = maps + [self.transition2[-1](maps[-1])]  # noqa: RUF005, since TorchScript has no `*`

@@ -25,7 +25,10 @@ DEPTHS = {
     200: (3, 24, 36, 3),
 }
 
-# Layers to add to a block, by name. Each is made by a call with its width.
+_EXPANSION = 4  # timm's bottleneck blocks output this many times their `planes` channels
+_REGNET_WIDTH_MULTIPLE = 8  # the RegNet paper rounds each stage's width to a multiple of this
+
+# Layers to add to a block, by name. Each function makes its layer from a number of channels.
 ExtraLayers = Mapping[str, Callable[[int], nn.Module]]
 
 
@@ -78,7 +81,7 @@ def basic_block(in_width: int, stride: int, shortcut: nn.Module | None, stage: "
 
 def res2net_block(in_width: int, stride: int, shortcut: nn.Module | None, stage: "Stage", scales: int) -> Any:
     """Returns timm's Res2Net block. `stage.inner` is the width of one scale."""
-    planes = stage.width // 4
+    planes = stage.width // _EXPANSION
     block = from_timm("models.res2net", "Res2Net").Bottle2neck(
         in_width,
         planes,
@@ -95,8 +98,8 @@ def res2net_block(in_width: int, stride: int, shortcut: nn.Module | None, stage:
 
 
 def resnest_block(in_width: int, stride: int, shortcut: nn.Module | None, stage: "Stage", radix: int) -> Any:
-    """Returns timm's ResNeSt block."""
-    planes = stage.width // 4
+    """Returns timm's ResNeSt block. `radix` is the number of splits that its attention chooses between."""
+    planes = stage.width // _EXPANSION
     return from_timm("models.resnest", "ResNeSt").ResNestBottleneck(
         in_width,
         planes,
@@ -105,7 +108,7 @@ def resnest_block(in_width: int, stride: int, shortcut: nn.Module | None, stage:
         radix=radix,
         cardinality=stage.groups,
         base_width=_timm_base_width(stage.inner // stage.groups, planes),
-        avd=True,
+        avd=True,  # strides by average pooling
         dilation=stage.dilation,
         norm_layer=stage.norm,
     )
@@ -120,8 +123,8 @@ def _timm_base_width(width: int, planes: int) -> float:
 class Stage:
     """Describes one stage of a ResNet. Calling it with the width of its input builds its blocks."""
 
-    blocks: int
-    width: int
+    blocks: int  # how many blocks the stage has
+    width: int  # the number of output channels
     inner: int  # the width of a bottleneck's 3 by 3 convolution
     style: Style
     stride: int = 2
@@ -130,10 +133,10 @@ class Stage:
     stride_first: bool = False  # Caffe's style: a bottleneck strides in its first 1 by 1 convolution
     pools_shortcut: bool = False  # whether the shortcut strides by average pooling
     squeeze: float = 0  # the width of a block's squeeze-and-excitation layer, as a share of the block's input width
-    block: Callable[..., nn.Module] = Bottleneck
+    block: Callable[..., nn.Module] = Bottleneck  # called with (in_width, stride, shortcut, stage)
     middle: Callable[..., nn.Module] | None = None  # replaces the 3 by 3 convolution
-    inside: ExtraLayers = field(default_factory=dict)  # these follow the 3 by 3 convolution
-    after: ExtraLayers = field(default_factory=dict)  # these come last before the shortcut is added
+    inside: ExtraLayers = field(default_factory=dict)  # layers that follow the 3 by 3 convolution
+    after: ExtraLayers = field(default_factory=dict)  # layers just before the shortcut is added
 
     def norm(self, width: int, **_: Any) -> nn.Module:
         """Makes a norm layer, and ignores the further options that timm's blocks pass."""
@@ -143,10 +146,11 @@ class Stage:
     def __call__(self, in_width: int) -> nn.Sequential:
         blocks = [self.block(in_width, self.stride, self._build_shortcut(in_width), self)]
         for _ in range(self.blocks - 1):
-            blocks.append(self.block(self.width, 1, None, self))
+            blocks.append(self.block(self.width, stride=1, shortcut=None, stage=self))
         return nn.Sequential(*blocks)
 
     def _build_shortcut(self, in_width: int) -> nn.Sequential | None:
+        """Returns the first block's shortcut layers, or None if the block's input can be added unchanged."""
         if self.stride == 1 and in_width == self.width:
             return None
         shortcut = nn.Sequential()
@@ -163,16 +167,18 @@ def regnet_stages(like: Stage, depth: int, first: int, slope: float, step: float
     """Returns a RegNet's stages (Radosavovic et al., 2020). torchvision's rounding would give other widths.
 
     Args:
-        like: gives the settings that do not depend on the widths.
+        like: a stage whose settings are copied, except for the widths, the groups and the number of blocks.
         depth: the number of blocks in all stages.
-        first, slope, step: the paper's w_0, w_a and w_m.
+        first, slope, step: the paper's w_0, w_a and w_m: the first block's width, the growth in width with each block,
+            and the factor between the widths of two stages.
         group: the width of a group.
     """
-    # Widths grow linearly, and are rounded to `first * step**power`. The blocks of one power are a stage.
+    # Block i's ideal width is `first + i * slope`. That width is rounded to `first * step**power` for a whole power,
+    # and the blocks that share a power form a stage.
     powers = [round(math.log(1 + block * slope / first, step)) for block in range(depth)]
     stages = []
     for power, num_blocks in collections.Counter(powers).items():
-        width = 8 * round(first * step**power / 8)
+        width = _REGNET_WIDTH_MULTIPLE * round(first * step**power / _REGNET_WIDTH_MULTIPLE)
         group_width = min(group, width)
         groups = round(width / group_width)
         width = groups * group_width
@@ -184,10 +190,15 @@ class ResNet(nn.ModuleDict):
     """A stem and then stages, with torchvision's state-dict keys.
 
     Args:
-        stem: "plain", "deep" with three convolutions, or RegNet's "small" one.
-        outputs: the stages whose maps it returns, counted from 0. With -1 the images come first.
-        frozen: this many parts do not train, counting the stem and then the stages.
+        stem: "plain" for a 7 by 7 convolution, "deep" for three 3 by 3 convolutions, or "small" for RegNet's single 3
+            by 3 convolution with no max pooling.
+        outputs: the indices of the stages whose maps are returned, counted from 0. An index of -1 puts the images
+            themselves first, for DetectoRS's neck.
+        frozen: how many of the first parts do not train. The stem is the first part, and each stage is one more.
         fixed: whether BatchNorm keeps its statistics in training.
+        stages: the description of each stage.
+        stem_width, in_channels: the numbers of channels of the stem's output and of the images.
+        stem_style: the stem's type of convolution and norm. By default the first stage's style.
     """
 
     def __init__(
@@ -233,7 +244,7 @@ class ResNet(nn.ModuleDict):
 def _build_stem(kind: str, style: Style, in_channels: int, width: int) -> dict[str, nn.Module]:
     layers: dict[str, nn.Module]
     if kind == "deep":
-        first = style.block(in_channels, width // 2, 3, stride=2)
+        first = style.block(in_channels, width // 2, kernel_size=3, stride=2)
         second = style.block(width // 2, width // 2)
         third = style.block(width // 2, width)
         layers = {"stem": nn.Sequential(*first, *second, *third)}

@@ -13,7 +13,15 @@ _CONVNEXT_EPS = 1e-6
 
 
 class Staged(nn.Module):
-    """A backbone whose stages each shrink the map and run blocks on it. The maps in `outputs` also get a norm."""
+    """A backbone whose stages each shrink the map and then run blocks on it.
+
+    Args:
+        shrinks: for each stage, the layers that downsample its input.
+        stages: for each stage, its blocks.
+        norms: for each stage, a norm for the map that is returned. The next stage gets the map without this norm.
+        widths: for each stage, its number of channels.
+        outputs: the indices of the stages whose maps are returned.
+    """
 
     def __init__(
         self,
@@ -48,7 +56,15 @@ def drop_path_rates(last_rate: float, depths: Sequence[int]) -> list[list[float]
 def convnext(
     depths: Sequence[int], widths: Sequence[int], outputs: Sequence[int], scale: float, drop_path: float, frozen: int
 ) -> Staged:
-    """Builds a ConvNeXt. `scale` is the initial layer scale, or 0 for none. The first `frozen` stages do not train."""
+    """Builds a ConvNeXt.
+
+    Args:
+        depths, widths: the number of blocks, and of channels, in each stage.
+        outputs: the indices of the stages whose maps are returned.
+        scale: the initial value of each block's layer scale, or 0 for no layer scale.
+        drop_path: the probability that training skips the last block. See `drop_path_rates`.
+        frozen: how many of the first stages do not train.
+    """
     make_block = from_timm("models.convnext", "ConvNeXt").ConvNeXtBlock
     shrinks = [nn.Sequential(nn.Conv2d(3, widths[0], 4, stride=4), ChannelNorm(widths[0], _CONVNEXT_EPS))]
     for in_width, width in itertools.pairwise(widths):

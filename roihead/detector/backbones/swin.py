@@ -40,7 +40,8 @@ class _PatchEmbedding(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, images: Tensor) -> Tensor:
-        padded = functional.pad(images, [0, 3, 0, 3])  # three zeros complete the last patch, and make no further one
+        # Three more rows and columns complete any partial patch at the edge, and are too few to make an extra patch.
+        padded = functional.pad(images, [0, 3, 0, 3])
         patches: Tensor = self.norm(self.projection(padded).permute(0, 2, 3, 1))
         return patches
 
@@ -54,6 +55,7 @@ class _PatchMerging(nn.Module):
 
     def __init__(self, width: int, by_channel: bool) -> None:
         super().__init__()
+        # `forward` permutes the axes [B, H / 2, row in the 2 by 2, W / 2, column in the 2 by 2, C] into this order.
         self.order = [0, 1, 3, 5, 2, 4] if by_channel else [0, 1, 3, 4, 2, 5]
         self.norm = nn.LayerNorm(4 * width)
         self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
@@ -62,6 +64,7 @@ class _PatchMerging(nn.Module):
         batch_size, height, width, channels = x.shape
         new_height = (height + 1) // 2
         new_width = (width + 1) // 2
+        # Make the height and width even. `pad` takes (before, after) pairs for the channels, columns and rows.
         x = functional.pad(x, [0, 0, 0, 2 * new_width - width, 0, 2 * new_height - height])
         x = x.reshape(batch_size, new_height, 2, new_width, 2, channels).permute(self.order)
         merged: Tensor = self.reduction(self.norm(x.flatten(3)))
@@ -83,19 +86,23 @@ def swin(
     """Builds a Swin transformer.
 
     Args:
-        width: of the first stage. Each later one doubles it.
+        width: the number of channels in the first stage. Each later stage has twice the channels of the stage before.
         depths, heads: the numbers of blocks and of attention heads in each stage.
-        side: of a window, in pixels of the map.
-        outputs: the stages whose maps it returns.
-        frozen: this many parts do not train, counting the patch embedding and then the stages.
-        options: for `WindowBlock`.
+        side: the side of a window, in pixels of the map.
+        outputs: the indices of the stages whose maps are returned.
+        frozen: how many of the first parts do not train. The patch embedding is the first part, and each stage is one
+            more.
+        options: further keyword arguments of `WindowBlock`.
+        merges_by_channel: the order of the features when patches are merged, which differs between libraries. See
+            `_PatchMerging`.
+        drop_path: the probability that training skips the last block. See `drop_path_rates`.
     """
     widths = [width * 2**index for index in range(len(depths))]
     stages = []
     for stage_width, num_heads, rates in zip(widths, heads, drop_path_rates(drop_path, depths), strict=True):
         stage = nn.Sequential()
         for index, rate in enumerate(rates):
-            shift = side // 2 if index % 2 == 1 else 0
+            shift = side // 2 if index % 2 == 1 else 0  # every second block shifts by half a window
             positions = _RelativePositionBias(side, num_heads)
             stage.append(WindowBlock(stage_width, num_heads, side, shift, positions, drop_path=rate, **options))
         stages.append(stage)

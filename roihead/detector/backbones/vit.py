@@ -26,10 +26,12 @@ class _DecomposedPositions(nn.Module):
 
     def forward(self, query: Tensor) -> Tensor:
         queries = query.flatten(0, 2).unflatten(1, [self.side, self.side])  # [B * windows * heads, side, side, width]
+        # Each embedding is [query position, width, key position] along its axis.
         y_embedding = self.rel_pos_h[self.index].transpose(1, 2)
         x_embedding = self.rel_pos_w[self.index].transpose(1, 2)
         y_bias = expanded_matmul(queries, y_embedding)
         x_bias = expanded_matmul(queries.transpose(1, 2), x_embedding).transpose(1, 2)
+        # The sum is [B * windows * heads, query row, query column, key row, key column].
         bias: Tensor = y_bias.unsqueeze(4) + x_bias.unsqueeze(3)
         area = self.side * self.side
         return bias.reshape(query.size(0), -1, query.size(2), area, area)
@@ -42,10 +44,12 @@ class ViT(nn.Module):
         patch: a patch's side in pixels.
         grid: the image's side in patches.
         side: a window's side in patches, or 0 for no windows.
-        windowed: the blocks that have windows. The others attend to the whole image.
+        windowed: the indices of the blocks that have windows. The other blocks attend to the whole image.
         stored_grid: the side of the grid of stored position embeddings, which is resized to `grid`.
         stored_tokens: how many embeddings of other tokens, such as a class token, come before that grid.
-        options: for `WindowBlock`.
+        options: further keyword arguments of `WindowBlock`.
+        width, depth, heads: the numbers of channels, of blocks, and of attention heads.
+        drop_path: the probability that training skips the last block. See `drop_path_rates`.
     """
 
     def __init__(
@@ -83,6 +87,7 @@ class ViT(nn.Module):
         x = self.projection(images)
         if x.size(2) != self.grid or x.size(3) != self.grid:
             raise ValueError("an image is larger than the square that this ViT was made for. Lower the max_size")
-        x = x.reshape(-1, x.size(1), self.grid, self.grid)  # so that an export's later shapes are constants
+        # This reshape changes nothing, but makes the height and width constants in an exported graph.
+        x = x.reshape(-1, x.size(1), self.grid, self.grid)
         x = x + functional.interpolate(positions.float(), [self.grid, self.grid], mode="bicubic").to(x.dtype)
         return [self.blocks(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)]

@@ -1,6 +1,6 @@
 """The transformer block of Swin and ViTDet, whose attention stays within square windows.
 
-torchvision's and timm's blocks branch on the map's size, so that they export for one size alone.
+torchvision's and timm's blocks branch on the map's size, so an export of those blocks works for only one image size.
 """
 
 import torch
@@ -13,9 +13,15 @@ class WindowBlock(nn.Module):
     """Attention within windows and then an MLP, on a map [B, H, W, C] that it pads to whole windows.
 
     Args:
-        side: of a window.
-        shift: moves the windows down and right. The pixels that wrap around attend only to each other.
+        side: the side of a window, in pixels of the map.
+        shift: moves the windows down and right by this many pixels. The pixels that wrap around the map's edge attend
+            only to each other.
         positions: takes the queries [B, windows, heads, side * side, head width], and returns the attention's bias.
+        width, heads: the number of channels, and the number of attention heads.
+        mlp_ratio: the MLP's hidden width, divided by `width`.
+        qkv_bias: whether the layer that computes queries, keys and values has a bias.
+        eps: the epsilon of both LayerNorms.
+        drop_path: the probability that training skips the attention, or the MLP, for an image.
     """
 
     __constants__ = ("side", "shift")
@@ -55,6 +61,7 @@ class WindowBlock(nn.Module):
         _, height, width, _ = x.shape
         window_rows = _ceil_div(height, self.side)
         window_columns = _ceil_div(width, self.side)
+        # `pad` takes (before, after) pairs from the last axis backwards: channels, columns, rows.
         x = functional.pad(x, [0, 0, 0, window_columns * self.side - width, 0, window_rows * self.side - height])
         if self.shift > 0:
             x = _roll(x, self.shift)
@@ -74,7 +81,7 @@ class WindowBlock(nn.Module):
     def _wrap_penalty(self, like: Tensor, window_rows: int, window_columns: int) -> Tensor:
         """Returns what to subtract from the logits of pixels that share a window only because one wrapped around."""
         penalty = 100  # as in the original Swin
-        # The last `shift` rows and columns are the ones that wrapped.
+        # The last `shift` rows and columns are the ones that wrapped. Counting down to 1 gives them the lowest numbers.
         row_wrapped = torch.arange(window_rows * self.side, 0, -1, device=like.device).float() <= self.shift
         column_wrapped = torch.arange(window_columns * self.side, 0, -1, device=like.device).float() <= self.shift
         # They divide the map into four regions, numbered 0 to 3.

@@ -1,4 +1,8 @@
-"""The necks of other libraries. Each is made for the widths of its input maps, and has its outputs' in `channels`."""
+"""The necks of other libraries.
+
+A neck is built from the number of channels of each input map. Its attribute `channels` lists the number of channels of
+each output map.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +11,12 @@ from torch import Tensor, nn
 
 
 class WithNecks(nn.Module):
-    """Runs a backbone's body and then its necks. The first neck has the state-dict keys of torchvision's `fpn`."""
+    """Runs a backbone's body and then its necks. The first neck has the state-dict keys of torchvision's `fpn`.
+
+    Args:
+        body: maps images to a list of feature maps, and lists their numbers of channels in `channels`.
+        necks: a function for each neck, which builds the neck from the `channels` of the module before it.
+    """
 
     def __init__(self, body: Any, necks: Sequence[Callable[[list[int]], Any]]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Libra R-CNN's neck (Pang et al., 2019), which adds to each level a refined mean of them all."""
+"""Libra R-CNN's neck (Pang et al., 2019), which adds a refined mean of all levels to each level."""
 
 from collections.abc import Sequence
 
@@ -14,10 +14,10 @@ class _NonLocal(nn.Module):
 
     def __init__(self, width: int, style: Style) -> None:
         super().__init__()
-        self.g = PLAIN.block(width, width, 1, relu=False)
-        self.theta = PLAIN.block(width, width, 1, relu=False)
-        self.phi = PLAIN.block(width, width, 1, relu=False)
-        self.conv_out = style.block(width, width, 1, relu=False)
+        self.g = PLAIN.block(width, width, kernel_size=1, relu=False)
+        self.theta = PLAIN.block(width, width, kernel_size=1, relu=False)
+        self.phi = PLAIN.block(width, width, kernel_size=1, relu=False)
+        self.conv_out = style.block(width, width, kernel_size=1, relu=False)
 
     def forward(self, x: Tensor) -> Tensor:
         queries = self.theta(x).flatten(2)
@@ -29,9 +29,13 @@ class _NonLocal(nn.Module):
 
 
 class Balanced(nn.Module):
-    """Averages the maps at the size of the one at `level`, refines the mean, and adds it to every map.
+    """Resizes all maps to one size, averages them, refines the mean, and adds the result to every map.
 
-    `refine` is "non_local", "conv" or None.
+    Args:
+        channels: the number of channels of each map. The numbers must be equal.
+        level: the index of the map whose size the mean has.
+        refine: "non_local" for attention, "conv" for a 3 by 3 convolution, or None to use the mean as it is.
+        style: the type of convolution and norm in the refinement.
     """
 
     def __init__(self, channels: Sequence[int], level: int, refine: str | None, style: Style) -> None:
@@ -53,14 +57,17 @@ class Balanced(nn.Module):
 
 
 def _resize(x: Tensor, target: Tensor, levels_coarser: int) -> Tensor:
-    """Resizes a map to the size of `target`: up by nearest neighbours, or down by max pooling."""
+    """Resizes a map to the size of `target`: up by nearest neighbours, or down by max pooling.
+
+    `levels_coarser` is the level of `target` minus the level of `x`. Each level halves the size.
+    """
     if levels_coarser == 0:
         return x
     if levels_coarser < 0:
         return functional.interpolate(x, target.shape[2:])
-    max_ratio = 1 << levels_coarser
-    x = _adaptive_max_pool(x, 2, target.size(2), max_ratio)
-    return _adaptive_max_pool(x, 3, target.size(3), max_ratio)
+    max_ratio = 1 << levels_coarser  # 2**levels_coarser, which would be a float in TorchScript
+    x = _adaptive_max_pool(x, axis=2, size=target.size(2), max_ratio=max_ratio)
+    return _adaptive_max_pool(x, axis=3, size=target.size(3), max_ratio=max_ratio)
 
 
 def _adaptive_max_pool(x: Tensor, axis: int, size: int, max_ratio: int) -> Tensor:
@@ -74,6 +81,7 @@ def _adaptive_max_pool(x: Tensor, axis: int, size: int, max_ratio: int) -> Tenso
     scaled_edges = bin_edges * input_size
     first_pixel = torch.div(scaled_edges[:-1], output_size, rounding_mode="trunc")
     last_pixel = torch.div(scaled_edges[1:] - 1, output_size, rounding_mode="trunc")
+    # Step through all bins at once. A bin that has run out of pixels repeats its last, which keeps its maximum.
     result = x.index_select(axis, first_pixel)
     for step in range(1, max_ratio + 1):
         pixel = torch.minimum(first_pixel + step, last_pixel)

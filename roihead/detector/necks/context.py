@@ -1,6 +1,7 @@
-"""The maps that HTC and SCNet append to the pyramid's, for their poolers.
+"""The necks of Hybrid Task Cascade (HTC) and SCNet, which each append one map to the pyramid's maps.
 
-Each module takes `layers`, a function that makes its convolutions for a given width.
+The pooler `WithContext` in head/branches/hybrid.py reads the appended maps. Each neck takes `channels`, the number of
+channels of each input map, and `layers`, a function that makes the neck's convolutions from a number of channels.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,20 +13,20 @@ from ...head.layers import Style
 
 
 class Semantic(nn.Module):
-    """Appends HTC's semantic map, which fuses all maps at the size of the one at `level`."""
+    """Appends HTC's semantic map, which fuses all maps after resizing them to the size of `maps[level]`."""
 
     def __init__(self, channels: Sequence[int], level: int, layers: Callable[[int], nn.Module], style: Style) -> None:
         super().__init__()
         width = channels[0]
         self.level = level
         self.channels = [*channels, width]
-        self.lateral_convs = nn.ModuleList(style.block(width, width, 1) for _ in channels)
+        self.lateral_convs = nn.ModuleList(style.block(width, width, kernel_size=1) for _ in channels)
         self.convs = layers(width)
-        self.conv_embedding = style.block(width, width, 1)
+        self.conv_embedding = style.block(width, width, kernel_size=1)
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         size = maps[self.level].shape[2:]
-        fused = maps[0].new_zeros(1)
+        fused = maps[0].new_zeros(1)  # broadcasts to the size of the first term
         for level, lateral_conv in enumerate(self.lateral_convs):
             feature_map = maps[level]
             if level != self.level:

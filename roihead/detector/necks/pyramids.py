@@ -13,8 +13,9 @@ class FPN(nn.Module):
     """The feature pyramid network of Lin et al. (2017).
 
     Args:
-        first: the index of the finest input map that it uses.
-        climbs: whether a bottom-up path follows the top-down one, which makes it a PAFPN (Liu et al., 2018).
+        first: the index of the finest input map to use. Finer maps are ignored.
+        climbs: whether a bottom-up path follows the top-down path, which makes the neck a PAFPN (Liu et al., 2018).
+        style: the type of convolution and norm.
     """
 
     def __init__(
@@ -24,16 +25,19 @@ class FPN(nn.Module):
         self.first = first
         self.channels = [width] * levels
         in_widths = channels[first:]
-        self.inner_blocks = nn.ModuleList(style.block(in_width, width, 1, relu=False) for in_width in in_widths)
+        self.inner_blocks = nn.ModuleList(
+            style.block(in_width, width, kernel_size=1, relu=False) for in_width in in_widths
+        )
         self.layer_blocks = nn.ModuleList(style.block(width, width, relu=False) for _ in in_widths)
         bottom_up_steps = len(in_widths) - 1 if climbs else 0
         self.downsample_convs = nn.ModuleList(
-            style.block(width, width, 3, stride=2, relu=False) for _ in range(bottom_up_steps)
+            style.block(width, width, kernel_size=3, stride=2, relu=False) for _ in range(bottom_up_steps)
         )
         self.pafpn_convs = nn.ModuleList(style.block(width, width, relu=False) for _ in range(bottom_up_steps))
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         maps = [block(inputs[self.first + level]) for level, block in enumerate(self.inner_blocks)]
+        # The top-down path: from the coarsest map on, enlarge each map and add it to the next finer map.
         for level in range(len(maps) - 1, 0, -1):
             maps[level - 1] = maps[level - 1] + functional.interpolate(maps[level], maps[level - 1].shape[2:])
         maps = [block(maps[level]) for level, block in enumerate(self.layer_blocks)]
@@ -47,19 +51,19 @@ class FPN(nn.Module):
 
 
 def _add_coarser_levels(maps: list[Tensor], levels: int) -> list[Tensor]:
-    """Appends every other pixel of the last map, until there are `levels` maps."""
+    """Appends coarser maps until there are `levels` maps. Each takes every other pixel of the map before it."""
     for _ in range(levels - len(maps)):
         maps.append(functional.max_pool2d(maps[-1], kernel_size=1, stride=2))
     return maps
 
 
 class HRFPN(nn.Module):
-    """HRNet's pyramid, which joins all maps at the finest one's size, and averages that down to each level."""
+    """HRNet's pyramid: joins all maps at the size of the finest map, and average-pools the result for each level."""
 
     def __init__(self, channels: Sequence[int], width: int, levels: int) -> None:
         super().__init__()
         self.channels = [width] * levels
-        self.reduction_conv = PLAIN.block(sum(channels), width, 1, relu=False)
+        self.reduction_conv = PLAIN.block(sum(channels), width, kernel_size=1, relu=False)
         self.layer_blocks = nn.ModuleList(PLAIN.block(width, width, relu=False) for _ in range(levels))
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
@@ -76,7 +80,10 @@ class HRFPN(nn.Module):
 
 
 class SimplePyramid(nn.Module):
-    """ViTDet's pyramid, which resizes one map by each of `scales`. A scale is 4, 2, 1 or 0.5."""
+    """ViTDet's pyramid, which resizes its one input map by each of `scales`.
+
+    A scale is 4, 2, 1 or 0.5. `style` must have a norm.
+    """
 
     def __init__(self, channels: Sequence[int], width: int, levels: int, style: Style, scales: Sequence[float]) -> None:
         super().__init__()
@@ -96,7 +103,7 @@ class SimplePyramid(nn.Module):
                 layers.append(nn.GELU())
                 layers.append(nn.ConvTranspose2d(in_width // 2, in_width // 4, 2, stride=2))
             resized_width = int(in_width / max(scale, 1))
-            layers.append(style.block(resized_width, width, 1, relu=False))
+            layers.append(style.block(resized_width, width, kernel_size=1, relu=False))
             layers.append(style.block(width, width, relu=False))
             self.simfp.append(layers)
 

@@ -1,4 +1,4 @@
-"""DetectoRS's neck (Qiao et al., 2021), which feeds its pyramid into a second ResNet, and mixes the two."""
+"""DetectoRS's neck (Qiao et al., 2021), which feeds its pyramid into a second ResNet to get a second pyramid."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -28,8 +28,10 @@ class Recursive(nn.Module):
     Args:
         pyramid: makes the FPN, which runs on the maps of both ResNets.
         second: makes the second ResNet.
-        branch_width: of each branch of the atrous spatial pyramid pooling (ASPP) that computes the feedback.
-        widening: the dilations of those branches. One more branch averages the whole map.
+        branch_width: the number of channels in each branch of the atrous spatial pyramid pooling (ASPP), which computes
+            the feedback from the first pyramid.
+        widening: the dilation of each ASPP branch. One more branch averages the whole map.
+        channels: the number of channels of each input, starting with the images.
     """
 
     def __init__(
@@ -46,7 +48,8 @@ class Recursive(nn.Module):
         width = self.channels[0]
         feedback_width = branch_width * (len(widening) + 1)
 
-        # The last three stages move out of the second ResNet. What is left of it returns the first stage's map.
+        # The last three stages take feedback, so they move out of the second ResNet and into `fed`. The remaining
+        # ResNet returns a list that holds only the first stage's map.
         resnet = second()
         self.fed = nn.ModuleList()
         for index in (1, 2, 3):
@@ -71,6 +74,7 @@ class Recursive(nn.Module):
             second_maps.append(stage(second_maps[-1], feedback))
         second_pyramid = self.pyramid(second_maps)
 
+        # At each pixel, a learned gate from 0 to 1 blends from the first pyramid to the second.
         mixed: list[Tensor] = []
         for level in range(len(first_pyramid)):
             gate = self.rfp_weight(second_pyramid[level]).sigmoid()
@@ -78,6 +82,7 @@ class Recursive(nn.Module):
         return mixed
 
     def _feedback(self, x: Tensor) -> Tensor:
+        """Runs the ASPP on one map of the first pyramid, and concatenates the branches' outputs."""
         branches = [conv(x) for conv in self.aspp]
         branches.append(self.whole(x.mean([2, 3], keepdim=True)).expand_as(branches[0]))
         return torch.cat(branches, dim=1).relu_()

@@ -30,11 +30,13 @@ class CascadeStage(Stage):
     Args:
         box_head, box_predictor, box_loss, classifier, regression_loss: as in `RoIHead`.
         iou: in training, a box with at least this overlap is foreground, and any other is background.
-        coder_weights: of this stage's deltas. Later stages make smaller corrections, so theirs are larger.
+        coder_weights: the weights of this stage's deltas. Later stages make smaller corrections, so they use larger
+            weights.
         loss_weight: scales this stage's losses.
-        mask_layers: from the head's pooled mask features to logits, like its mask head and predictor together.
-            They train on this stage's foreground, and a detection's mask is the mean of all stages' probabilities.
-        coder, matcher: custom ones, in place of `coder_weights` and of `iou`.
+        mask_layers: map the head's pooled mask features to logits, as the mask head and mask predictor do together.
+            These layers train on this stage's foreground. A detection's mask is the mean of all stages' probabilities.
+        coder, matcher: a custom coder replaces `coder_weights`, and a custom matcher replaces `iou`.
+        preset: as in `RoIHead`, except that `coder_weights` replaces the preset's weights.
     """
 
     if TYPE_CHECKING:  # modules or None, whose exact types TorchScript must infer from each instance
@@ -78,6 +80,7 @@ class CascadeStage(Stage):
         Args:
             boxes: [S, 4], refined from the previous stage's samples, which are `before`.
             padded: whether a box that has lost its size stays as padding. Otherwise it is dropped.
+            samples_per_image: the greatest number of samples that any image has in `before`.
         """
         image_index = before.image_index
         padded_boxes, row = pad_by_image(boxes, before, gt.boxes.size(0), samples_per_image)
@@ -91,7 +94,10 @@ class CascadeStage(Stage):
 
 
 def scale_gradient(values: Tensor, scale: float) -> Tensor:
-    """Returns `values` unchanged, but scales their gradient, so that more stages do not mean larger steps."""
+    """Returns `values` unchanged, but multiplies their gradient by `scale`.
+
+    The difference below is zero in the forward pass, and is the only term that has a gradient.
+    """
     return values.detach() + (values - values.detach()) * scale
 
 

@@ -13,9 +13,9 @@ from .suppression import Limits
 class BoxPredictions(NamedTuple):
     """The last box stage's results for the N real proposals of a batch."""
 
-    rois: Tensor  # [N, 4]: the boxes that it pooled
-    padded_rois: Tensor  # [B, R, 4]: the same, in their slots
-    position: Tensor  # [B, R] int64: each slot's row among the N
+    rois: Tensor  # [N, 4]: the boxes that the stage pooled
+    padded_rois: Tensor  # [B, R, 4]: the same boxes, each in its proposal's slot
+    position: Tensor  # [B, R] int64: each slot's row among the N, so `values[position]` pads [N, ...] to [B, R, ...]
     roi_features: Tensor  # [N, ...]: the box head's output or, in a cascade, the last stage's pooled features
     logits: Tensor  # [N, num_classes]
     deltas: Tensor  # [N, width * num_classes] or [N, width]
@@ -23,12 +23,14 @@ class BoxPredictions(NamedTuple):
 
 
 class BoxCoder(nn.Module):
-    """Faster R-CNN's shifts and log scales, with the preset's weights, means and limits. Subclass it for others.
+    """Encodes boxes as Faster R-CNN's shifts and log scales, with the preset's weights, means and limits.
+
+    Subclass it for other deltas.
 
     Attributes:
         width: how many deltas the predictor gives for one box.
-        box_width: how many numbers a box has, in proposals, targets and detections. With other than 4, also override
-            `clip` and `has_size`, and give the head custom poolers, a matcher and a suppression.
+        box_width: how many numbers a box has, in proposals, targets and detections. If a box does not have 4 numbers,
+            also override `clip` and `has_size`, and give the head custom poolers, a matcher and a suppression.
         has_fused_nms: whether `nms_from_logits` decodes as this coder does. It is False for every subclass.
         is_oriented: whether the boxes are rotated.
     """
@@ -87,7 +89,10 @@ class BoxCoder(nn.Module):
         limits: Limits,
         background_last: bool,
     ) -> Detections:
-        """Decodes the boxes and runs hard NMS, given the classifier's `scores` [B, R, num_classes]."""
+        """Decodes the boxes and runs hard NMS, given the classifier's `scores` [B, R, num_classes].
+
+        `background_last` is for `OrientedCoder`'s override. This method reads `limits.background` instead.
+        """
         return multiclass_nms(
             self.decode_all_classes(predictions),
             scores,
@@ -125,12 +130,15 @@ class BoxCoder(nn.Module):
 
 
 def _four_floats(values: tuple[float, float, float, float]) -> tuple[float, float, float, float]:
-    """Converts any integers among them, which TorchScript would not accept for floats."""
+    """Converts four numbers to floats, since TorchScript does not accept an integer in place of a float."""
     x, y, width, height = values
     return float(x), float(y), float(width), float(height)
 
 
 def _vector_of_four(values: tuple[float, float, float, float], like: Tensor) -> Tensor:
-    """Does what `constant_vector` does without a loop, which an ONNX file made from a script would keep."""
+    """Returns `values` as a tensor on the device of `like`.
+
+    `constant_vector` does so with a loop, and an ONNX file made from a script would contain that loop.
+    """
     one = like.new_ones([1])
     return torch.cat([one * values[0], one * values[1], one * values[2], one * values[3]])

@@ -31,7 +31,10 @@ class DoubleLayers(nn.Module):
     """Turns `DoublePooler`'s output into `width` features for the box, followed by the features for the class.
 
     Args:
-        blocks: makes the residual blocks that follow the first, for a width.
+        blocks: makes the residual blocks that follow the first block, from their number of channels.
+        channels, size: the channels, and the height and width, of each half of the pooled features.
+        width: the number of channels in the convolutional branch, which regresses the box.
+        fc_widths: the outputs of each linear layer in the branch that classifies.
     """
 
     def __init__(
@@ -46,10 +49,10 @@ class DoubleLayers(nn.Module):
         style = Style(nn.BatchNorm2d)
         self.channels = channels
         self.conv1 = style.block(channels, channels)
-        self.conv2 = style.block(channels, width, 1, relu=False)
-        self.conv_identity = style.block(channels, width, 1, relu=False)
+        self.conv2 = style.block(channels, width, kernel_size=1, relu=False)
+        self.conv_identity = style.block(channels, width, kernel_size=1, relu=False)
         self.conv_branch = blocks(width)
-        self.fc_branch = ConvFcLayers(channels, size, (), fc_widths)
+        self.fc_branch = ConvFcLayers(channels, size, fc_widths=fc_widths)
         self.out_features = width + self.fc_branch.out_features
 
     def forward(self, pooled: Tensor) -> Tensor:

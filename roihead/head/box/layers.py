@@ -69,12 +69,15 @@ def default_predictor(
 def select_class_deltas(deltas: Tensor, labels: Tensor, width: int) -> Tensor:
     """Returns [K, width]: each row's deltas for its label, or its only deltas if they are class-agnostic."""
     deltas = deltas.unflatten(1, [-1, width])
+    # The clamp sends every label to index 0 of class-agnostic deltas.
     index = clamp_index(labels, deltas.size(1))[:, None, None].expand(-1, 1, width)
     return deltas.gather(1, index)[:, 0]
 
 
 class BoxLoss(nn.Module):
-    """The classifier's loss over all samples and the box's over the foreground, both divided by the number of samples.
+    """Computes a classification loss over all samples, and a regression loss over the foreground samples.
+
+    Both losses are divided by the number of all real samples.
 
     Args:
         preset: gives the background's label, and the defaults for the coder and the regression loss.
@@ -106,13 +109,15 @@ class BoxLoss(nn.Module):
         labels = torch.where(is_foreground, samples.gt_labels, background)
         class_losses = self.classifier.weighted_loss(at_least_fp32(logits), labels, samples.weights > 0, background)
 
-        min_boxes_per_roi = num_classes - 1 if self.background_last else num_classes  # a last background needs none
+        # The deltas are class-agnostic, or cover every class. If the background is last, they may leave it out.
+        min_boxes_per_roi = num_classes - 1 if self.background_last else num_classes
         if deltas.size(1) // self.coder.width not in [1, num_classes, min_boxes_per_roi]:
             raise ValueError(
                 f"the predictor gives {num_classes} logits but {deltas.size(1)} deltas, of {self.coder.width} a box"
             )
         class_deltas = at_least_fp32(select_class_deltas(deltas, labels, self.coder.width))
-        # Whatever the background's rows come to, even NaN, the two `where`s keep it from the loss and its gradient.
+        # A background row may compute anything, even NaN. This `where` keeps such values out of the gradient, and the
+        # `where` below keeps them out of the loss.
         predicted = torch.where(is_foreground[:, None], class_deltas, 0.0)
         if hasattr(self.regression_loss, "takes_boxes"):  # see "Note: conditions in TorchScript" in stage.py
             predicted = self.coder.decode(samples.boxes, predicted)

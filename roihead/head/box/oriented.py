@@ -18,7 +18,10 @@ from .suppression import Limits
 
 
 def _wrap_angle(boxes: Tensor, min_angle: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the width, height and angle of the same boxes [..., 5], with the angle in [min_angle, min_angle + 90)."""
+    """Returns the width, height and angle of the same boxes [..., 5], with the angle in [min_angle, min_angle + 90).
+
+    Each turn by 90 degrees swaps the width and the height, so that the box still covers the same pixels.
+    """
     width = boxes[..., 2]
     height = boxes[..., 3]
     angle = boxes[..., 4].fmod(180.0)
@@ -28,8 +31,11 @@ def _wrap_angle(boxes: Tensor, min_angle: float) -> tuple[Tensor, Tensor, Tensor
 
 
 def by_long_side(boxes: Tensor) -> Tensor:
-    """Returns the same boxes with the longer side as the width, and the angle in (-90, 90], or nearest 0 if square."""
-    width, height, angle = _wrap_angle(boxes, -45.0)
+    """Returns the same boxes in a canonical form: the longer side is the width, and the angle is in (-90, 90].
+
+    A square gets the equivalent angle that is nearest to 0.
+    """
+    width, height, angle = _wrap_angle(boxes, min_angle=-45.0)
     perpendicular_angle = torch.where(angle > 0, angle - 90, angle + 90)
     angle = torch.where(height > width, perpendicular_angle, angle)
     long_side = torch.maximum(width, height)
@@ -47,6 +53,7 @@ def rotate_points(points: Tensor, degrees: Tensor) -> Tensor:
     cos, sin = _cos_and_sin(degrees)
     x = points[..., 0]
     y = points[..., 1]
+    # An image's y axis points down, so the sines have the opposite signs to those of the usual rotation matrix.
     return torch.stack([x * cos + y * sin, y * cos - x * sin], dim=-1)
 
 
@@ -54,6 +61,7 @@ def enclosing_boxes(boxes: Tensor) -> Tensor:
     """Returns the upright boxes [..., 4] around rotated ones."""
     cos, sin = _cos_and_sin(boxes[..., 4:])
     sides = boxes[..., 2:4]
+    # The enclosing width is w |cos| + h |sin|, and the enclosing height is h |cos| + w |sin|.
     half_size = (sides * cos.abs() + sides.flip(-1) * sin.abs()) / 2
     return torch.cat([boxes[..., :2] - half_size, boxes[..., :2] + half_size], dim=-1)
 
@@ -66,13 +74,16 @@ def from_upright(boxes: Tensor, angles: Tensor) -> Tensor:
 
 
 def scale_rotated_boxes(boxes: Tensor, x: float, y: float) -> Tensor:
-    """Does in TorchScript what the kind "oriented" does when an image is stretched by `x` and `y`.
+    """Returns the rotated boxes [..., 5] after their image is stretched by the factors `x` and `y`.
 
-    Where the two differ a box would shear, so its angle follows the direction of its height.
+    This is the TorchScript version of `OrientedBoxes.scale`. Unequal factors shear a box into a parallelogram. The
+    result has the side lengths of that parallelogram, and takes its angle from the side that is the height.
     """
     cos, sin = _cos_and_sin(boxes[..., 4])
+    # The width runs along (cos, -sin) and the height along (sin, cos). Each grows as its direction vector does.
     width = boxes[..., 2] * torch.hypot(x * cos, y * sin)
     height = boxes[..., 3] * torch.hypot(x * sin, y * cos)
+    # The angle from (sin, cos) to (x sin, y cos): its tangent is their cross product over their dot product.
     rotation = ((x - y) * sin * cos / (y * cos * cos + x * sin * sin)).atan().rad2deg()
     return torch.stack([boxes[..., 0] * x, boxes[..., 1] * y, width, height, boxes[..., 4] + rotation], dim=-1)
 
@@ -81,11 +92,13 @@ class OrientedCoder(BoxCoder):
     """Encodes the deltas of `roihead.ops.select_oriented_detections`, with the smallest rotation that reaches a box.
 
     Args:
-        turn_weight: the weight of the fifth delta, the angle. By default that of the first.
-        as_detectron2: whether shifts run along the image's axes and not the box's, and the angle has the other sign.
+        turn_weight: the weight of the fifth delta, which is the angle. By default the weight of the first delta.
+        as_detectron2: whether to follow detectron2, where shifts run along the image's axes and not the box's axes, the
+            angle has the opposite sign, and the log scales have no lower limit.
+        preset: gives the weights of the first four deltas, and the limit on the log scales.
     """
 
-    if TYPE_CHECKING:  # a list of five here
+    if TYPE_CHECKING:  # five weights in a list, where the base class has a tuple of four
         weights: Any
 
     def __init__(
@@ -98,7 +111,7 @@ class OrientedCoder(BoxCoder):
 
     def encode(self, references: Tensor, boxes: Tensor) -> Tensor:
         relative_angle = boxes[:, 4:].fmod(180.0) - references[:, 4:].fmod(180.0)
-        width, height, rotation = _wrap_angle(torch.cat([boxes[:, :4], relative_angle], dim=1), -45.0)
+        width, height, rotation = _wrap_angle(torch.cat([boxes[:, :4], relative_angle], dim=1), min_angle=-45.0)
         shift = boxes[:, :2] - references[:, :2]
         if not self.as_detectron2:
             shift = rotate_points(shift, -references[:, 4])
@@ -123,7 +136,7 @@ class OrientedCoder(BoxCoder):
         return torch.cat([references[:, :2] + shift, sides * log_scale.exp(), new_angle[:, None]], dim=1)
 
     def clip(self, boxes: Tensor, image_sizes: Tensor) -> Tensor:
-        """Moves each box's centre into its image."""
+        """Moves each box's centre into its image, and returns the boxes in the form of `by_long_side`."""
         centre = torch.minimum(boxes[:, :2].clamp(min=0.0), image_sizes.float().flip(1) - 1)
         return by_long_side(torch.cat([centre, boxes[:, 2:]], dim=1))
 
@@ -159,7 +172,12 @@ class OrientedCoder(BoxCoder):
 
 
 class MidpointCoder(nn.Module):
-    """Encodes the deltas of `roihead.ops.select_oriented_proposals`, from Oriented R-CNN (Xie et al., 2021)."""
+    """Encodes the deltas of `roihead.ops.select_oriented_proposals`, from Oriented R-CNN (Xie et al., 2021).
+
+    A rotated box has six deltas. The first four lead from the anchor to the upright box around the rotated box. The
+    last two say where the top corner and the right corner lie along the sides of that upright box. `weights` scales the
+    six. Only the op decodes the deltas.
+    """
 
     __constants__ = ("is_oriented",)  # see "Note: conditions in TorchScript" in stage.py
 
@@ -174,13 +192,14 @@ class MidpointCoder(nn.Module):
 
     def encode(self, anchors: Tensor, boxes: Tensor) -> Tensor:
         """Returns the deltas [K, 6] that lead from upright `anchors` [K, 4] to rotated `boxes` [K, 5]."""
-        width, height, angle = _wrap_angle(boxes, -90.0)
+        # With the angle in [-90, 0), neither `cos` nor `sin` is negative, so the same corner is always on top.
+        width, height, angle = _wrap_angle(boxes, min_angle=-90.0)
         cos, sin = _cos_and_sin(-angle)
         enclosing_size = torch.stack([width * cos + height * sin, width * sin + height * cos], dim=1)
         # How far the top corner is to the right of the centre, and the right corner below it.
         corner_offsets = torch.stack([height * sin - width * cos, width * sin - height * cos], dim=1) / 2
         anchor_size = anchors[:, 2:] - anchors[:, :2]
-        shift = (boxes[:, :2] - anchors[:, :2]) / anchor_size - 0.5
+        shift = (boxes[:, :2] - anchors[:, :2]) / anchor_size - 0.5  # from the anchor's centre, in anchor sizes
         offsets = torch.cat([shift, (enclosing_size / anchor_size).log(), corner_offsets / enclosing_size], dim=1)
         return offsets * constant_vector(self.weights, anchors)
 
@@ -198,7 +217,8 @@ class RotatedIoULoss(nn.Module):
         targets = wanted.double()
         intersection = _intersection_area(boxes, targets)
         union = boxes[:, 2] * boxes[:, 3] + targets[:, 2] * targets[:, 3] - intersection
-        return (self.weight * (1 - intersection / union.clamp(min=1e-30))).to(predicted.dtype)
+        min_union = 1e-30  # avoids 0 / 0 for boxes of no size
+        return (self.weight * (1 - intersection / union.clamp(min=min_union))).to(predicted.dtype)
 
 
 def _intersection_area(boxes: Tensor, targets: Tensor) -> Tensor:
@@ -219,6 +239,7 @@ def _intersection_area(boxes: Tensor, targets: Tensor) -> Tensor:
     x1, y1 = corners.roll(-1, 1).unbind(2)
     half_width = targets[:, 2:3] / 2
     half_height = targets[:, 3:4] / 2
+    # Cut each edge to the target's range of x, and find y at both ends of the part that is left.
     start_x = _clamp_symmetric(x0, half_width)
     end_x = _clamp_symmetric(x1, half_width)
     slope = _safe_divide(y1 - y0, x1 - x0, torch.zeros_like(x0))
@@ -226,7 +247,8 @@ def _intersection_area(boxes: Tensor, targets: Tensor) -> Tensor:
     end_y = y1 + slope * (end_x - x1)
     start_clamped = _clamp_symmetric(start_y, half_height)
     end_clamped = _clamp_symmetric(end_y, half_height)
-    # The antiderivative of clamp(y) is clamp(y) * (y - clamp(y) / 2).
+    # The edge adds its length in x times the mean of clamp(y). As y is linear along the edge, that mean is the integral
+    # of clamp(y) over y, divided by the change in y. The antiderivative is clamp(y) * (y - clamp(y) / 2).
     integral = end_clamped * (end_y - end_clamped / 2) - start_clamped * (start_y - start_clamped / 2)
     mean_y = _safe_divide(integral, end_y - start_y, (start_clamped + end_clamped) / 2)
     return ((end_x - start_x) * mean_y).sum(1).abs()
@@ -237,6 +259,10 @@ def _clamp_symmetric(values: Tensor, bound: Tensor) -> Tensor:
 
 
 def _safe_divide(numerator: Tensor, denominator: Tensor, fallback: Tensor) -> Tensor:
-    """Divides, or returns `fallback` near zero. Dividing there would spoil the gradient even if it were not chosen."""
+    """Divides, or returns `fallback` where the denominator is near zero.
+
+    The inner `where` replaces such a denominator, since an infinite quotient would make the gradient NaN even though
+    the outer `where` discards the quotient.
+    """
     is_safe = denominator.abs() > 1e-7
     return torch.where(is_safe, numerator / torch.where(is_safe, denominator, 1.0), fallback)

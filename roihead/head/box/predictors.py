@@ -14,9 +14,15 @@ class ClassAndBox(nn.Module):
     """Predicts logits [K, classes + 1] and deltas from [K, features].
 
     Args:
-        background_logits: how many `cls_score` has for the background. A sigmoid classifier needs none. Seesaw's has
-            one for an object and one for none, of which only the difference counts.
-        box_features: if not 0, this many of the first features serve the boxes alone, and the rest the classes.
+        background_logits: how many outputs `cls_score` has for the background. A softmax classifier has 1 and a sigmoid
+            classifier 0. A Seesaw classifier has 2, for "object" and "no object". `forward` always returns exactly one
+            background logit.
+        box_features: if not 0, the first `box_features` features predict only the deltas, and the rest only the logits.
+        features: the number of input features.
+        classes: the number of classes, without the background.
+        class_agnostic: whether one set of deltas serves all classes.
+        classifier: makes `cls_score` from its numbers of inputs and outputs.
+        width: how many deltas a box has.
     """
 
     def __init__(
@@ -45,8 +51,9 @@ class ClassAndBox(nn.Module):
             logits = self.cls_score(x)
             deltas = self.bbox_pred(x)
         if self.background_logits == 0:
-            logits = functional.pad(logits, [0, 1])
+            logits = functional.pad(logits, [0, 1])  # appends a background logit of 0, which a sigmoid ignores
         elif self.background_logits == 2:
+            # A softmax over two logits equals the sigmoid of their difference, here "no object" minus "object".
             logits = torch.cat([logits[:, :-2], logits[:, -1:] - logits[:, -2:-1]], dim=1)
         return logits, deltas
 
@@ -54,12 +61,17 @@ class ClassAndBox(nn.Module):
 def _normalise(values: Tensor, power: float, eps: float) -> Tensor:
     """Divides by the norm over the channels, raised to `power`. It works in fp32, since squares overflow fp16."""
     values_fp32 = values.float()
+    # The tiny lower limit keeps the gradient of the root finite for a vector of zeros.
     squared_norm = values_fp32.square().sum(1, keepdim=True).clamp(min=1e-30)
     return (values_fp32 / (squared_norm.pow(power / 2) + eps)).to(values.dtype)
 
 
 class NormalisedLinear(nn.Linear):
-    """Gives the cosine of the features and each class's weights, times `temperature`."""
+    """Gives the cosine of the features and each class's weights, times `temperature`.
+
+    `sizes` are the arguments of `nn.Linear`. The features and the weights are each divided by `norm ** power + eps`, so
+    the result is a true cosine when `power` is 1.
+    """
 
     def __init__(self, *sizes: Any, temperature: float, power: float, eps: float) -> None:
         super().__init__(*sizes)

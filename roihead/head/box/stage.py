@@ -1,4 +1,4 @@
-"""What every box stage has: a head's first one, and a cascade's later ones."""
+"""The base class of a box stage. `RoIHead` is the first stage, and each `CascadeStage` is a later one."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -25,7 +25,10 @@ BoxLossFunction = Callable[[Tensor, Tensor, Samples], dict[str, Tensor]]
 
 
 class StageResults(NamedTuple):
-    """What the branches need from the stages' training step. Change nothing within it: a script would not notice."""
+    """What the branches need from the box stages' training step.
+
+    Treat the fields as read-only. TorchScript does not track changes to a list inside a NamedTuple.
+    """
 
     samples: list[Samples]  # each stage's
     logits: Tensor  # the first stage's
@@ -33,7 +36,7 @@ class StageResults(NamedTuple):
 
 
 class Stage(nn.Module):
-    """Holds a coder, a classifier and the loss that uses both. Replacing one of them keeps the others in step."""
+    """Holds a coder, a classifier, and the `box_loss` that uses both. `__setattr__` keeps the three consistent."""
 
     if TYPE_CHECKING:  # modules, whose exact types TorchScript must infer from each instance
         coder: BoxCoder
@@ -54,13 +57,19 @@ class Stage(nn.Module):
             raise ValueError("box_loss would replace regression_loss. Give one of them")
         self.background_last = preset.background_last
         self.coder = coder or BoxCoder(preset)
-        # By `__setattr__`, the classifier within `box_loss` replaces this one, and an explicit one replaces both.
+        # The order matters. Assigning `box_loss` replaces this default with the loss's classifier (see `__setattr__`).
+        # An explicit `classifier` is assigned last, and so ends up in both the stage and the loss.
         self.classifier = Classifier()
         self.box_loss = box_loss or BoxLoss(preset, coder=self.coder, regression_loss=regression_loss)
         if classifier is not None:
             self.classifier = classifier
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Sets an attribute, and makes sure that training and inference still use one coder and one classifier.
+
+        A new `box_loss` must agree with the stage's coder, and its classifier becomes the stage's classifier. A new
+        `coder` or `classifier` is also given to every `BoxLoss` within the stage's `box_loss`.
+        """
         if name == "box_loss":
             for loss in _modules_of_type(value, BoxLoss):
                 if _describe_conventions(loss) != _describe_conventions(self):
@@ -84,6 +93,7 @@ class Stage(nn.Module):
         self.classifier.set_classes(new_classes)
 
     def _make_stage_oriented(self) -> None:
+        """Switches to a coder of rotated boxes and to `SmoothL1Loss`, and gives the delta layer new random weights."""
         bbox_pred = self.box_predictor.bbox_pred
         boxes_per_roi = bbox_pred.out_features // self.coder.width
         self.coder = OrientedCoder(Preset(coder_weights=self.coder.weights))
@@ -107,6 +117,7 @@ class Stage(nn.Module):
         return boxes, self._class_scores(predictions, background)[predictions.position]
 
     def _hard_nms(self, predictions: BoxPredictions, count: Tensor, image_sizes: Tensor, limits: Limits) -> Detections:
+        """Returns the detections after hard NMS. With the default coder and classifier, one op does all the work."""
         if self.coder.has_fused_nms and self.classifier.is_softmax:
             return self.coder.nms_from_logits(predictions, count, image_sizes, limits, self.background_last)
         else:
@@ -122,6 +133,7 @@ def _modules_of_type(part: object, module_type: type[nn.Module]) -> list[Any]:
 
 
 def _describe_conventions(owner: Stage | BoxLoss) -> str:
+    """Describes how `owner` encodes boxes and labels. Two owners agree if their descriptions are equal."""
     coder = owner.coder
     place = "last" if owner.background_last else "first"
     return f"a {type(coder).__name__} with weights {coder.weights} and means {coder.means}, and the background {place}"

@@ -20,7 +20,8 @@ from .layers import BoxLayers, BoxLoss, default_predictor
 from .stage import Stage, StageResults, add_losses
 from .suppression import Limits, Suppression
 
-# A softmax loss has a gradient that sums to 0 over each row. A sum above this share of its magnitude is no rounding.
+# The gradient of a softmax loss sums to 0 over each row of logits. If the rows' sums exceed this fraction of the
+# gradient's total magnitude, rounding cannot explain them, and the loss is not a softmax loss.
 _MAX_SOFTMAX_GRADIENT_SUM = 0.1
 
 
@@ -42,11 +43,13 @@ class BoxStages(Stage):
         nms_across_classes: bool
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Sets an attribute, and updates `_has_cascade` or `num_classes` if it depends on that attribute."""
         super().__setattr__(name, value)
         if name == "cascade":
             self._has_cascade = len(value) > 0
         elif name == "box_predictor" and isinstance(getattr(value, "cls_score", None), nn.Linear):
-            # Swapping the predictor is how fine-tuning usually starts.
+            # Fine-tuning usually starts by swapping the predictor, so `num_classes` follows the new predictor. A
+            # converted predictor may have 0 or 2 logits for the background: see `ClassAndBox`.
             foreground_classes = value.cls_score.out_features - getattr(value, "background_logits", 1)
             self.num_classes = foreground_classes + 1
 
@@ -60,7 +63,7 @@ class BoxStages(Stage):
         suppression: nn.Module | None,
         preset: Preset,
     ) -> None:
-        """Adds the layers of all stages. Those that are None become the default ones, sized to fit."""
+        """Adds the layers of all stages. A part that is None gets its default, sized to fit the other parts."""
         num_classes = self.num_classes
 
         def output_of(*layers: nn.Module) -> Any:
@@ -92,9 +95,11 @@ class BoxStages(Stage):
         self._has_checked_activation = False
 
     def _background(self) -> int:
+        """Returns the background's label, which is also its column in the logits."""
         return self.num_classes - 1 if self.background_last else 0
 
     def _valid_rows(self, boxes: Tensor, count: Tensor) -> Rows:
+        """Packs the real boxes of a padded [B, R, box_width] into one list of rows, for the poolers."""
         return valid_rows(boxes, count) if self.coder.box_width == 4 else valid_rows_of_any_width(boxes, count)
 
     # Inference
@@ -107,11 +112,15 @@ class BoxStages(Stage):
         position = rows.position.long()
         roi_features = self.box_head(self.box_roi_pool(features, rows.boxes, rows.image_index))
         if self.relation is not None:
+            # The relation works on padded [B, R, F] features. Indexing by `position` puts the packed rows into their
+            # slots, and indexing by `slot` packs them again.
             related = self.relation(roi_features.flatten(1)[position], proposals, count).flatten(0, 1)
-            spare_row = torch.zeros_like(roi_features[:1].flatten(1))  # there may be no slots at all
+            spare_row = torch.zeros_like(roi_features[:1].flatten(1))  # keeps the index valid when R is 0
             roi_features = torch.cat([related, spare_row])[rows.slot.long()]
         logits, deltas = self.box_predictor(roi_features)
-        predictions = BoxPredictions(rows.boxes, proposals, position, roi_features, logits, deltas, False)
+        predictions = BoxPredictions(
+            rows.boxes, proposals, position, roi_features, logits, deltas, are_log_scores=False
+        )
         if self._has_cascade:
             predictions = self._predict_cascade(features, predictions, rows.image_index, image_sizes)
         return predictions
@@ -144,7 +153,9 @@ class BoxStages(Stage):
         mean = total / (1 + len(self.cascade))
         mean_logits = mean if self.average_logits else mean.log()
         position = first.position
-        return BoxPredictions(rois, rois[position], position, pooled, mean_logits, deltas, not self.average_logits)
+        return BoxPredictions(
+            rois, rois[position], position, pooled, mean_logits, deltas, are_log_scores=not self.average_logits
+        )
 
     def _select_detections(
         self, predictions: BoxPredictions, count: Tensor, image_sizes: Tensor, thresholds: tuple[Tensor, Tensor] | None
@@ -173,9 +184,10 @@ class BoxStages(Stage):
     def _detection_details(self, predictions: BoxPredictions, detections: Detections) -> tuple[Tensor, Tensor]:
         """Returns each detection's score for every class, and the last box head's output for its RoI."""
         roi_features = predictions.roi_features
-        if self._has_cascade:  # a stage's call does not return its box head's output, so that runs again
+        if self._has_cascade:  # a stage's call does not return its box head's output, so the box head runs again
             roi_features = self.cascade[-1].box_head(roi_features)
-        spare_slot = torch.zeros_like(detections.source[:, :1]).long()  # there may be no slots at all
+        spare_slot = torch.zeros_like(detections.source[:, :1]).long()  # keeps the index valid when R is 0
+        # `source` is the slot of each detection's proposal, and `position` maps that slot to its packed row.
         row = torch.cat([predictions.position, spare_slot], dim=1).gather(1, detections.source.long())
         is_real = real_slots(detections.count, row.size(1)).unsqueeze(2)
         scores = self._class_scores(predictions, self._background())
@@ -192,7 +204,10 @@ class BoxStages(Stage):
         regions: Tensor | None,
         padded: bool,
     ) -> Samples:
-        """Draws the first stage's samples from the proposals and the objects' boxes."""
+        """Draws the first stage's samples from the proposals and the objects' boxes.
+
+        No background is drawn from `regions` [B, M, 4]. With `padded`, the samples keep their rows of padding.
+        """
         boxes = candidate_boxes(proposals, proposal_count, gt)
         if regions is not None:
             boxes = self.sampler.outside(regions, boxes, gt)
@@ -214,13 +229,15 @@ class BoxStages(Stage):
         match = self.sampler.matcher(boxes, gt).flatten().long()
         rows = torch.arange(num_images * per_image, device=boxes.device)
         if not padded:
-            rows = rows[match >= -1]
+            rows = rows[match >= -1]  # drops the boxes that the matcher leaves out, which it marks with -2
         samples = gather_samples(boxes.flatten(0, 1)[rows], rows // per_image, match[rows], gt)
-        # It detaches, since under `no_grad` autocast would cache weights that have no gradient.
+        # This pass detaches its inputs and outputs in place of using `no_grad`. Under `no_grad`, autocast would cache
+        # copies of the weights that have no gradient, and the training pass would then reuse those copies.
         logits, _ = self._run_first_stage([level.detach() for level in features], samples, num_images, per_image)
         labels = torch.where(samples.gt_index >= 0, samples.gt_labels, self._background())
         is_real = torch.zeros_like(labels, dtype=torch.bool)  # so that this pass enters no classifier's statistics
         losses = self.classifier.weighted_loss(at_least_fp32(logits.detach()), labels, is_real, self._background())
+        # The slice drops the one row of padding that `gather_samples` adds when `rows` is empty.
         all_losses = losses.new_zeros(num_images * per_image).index_put([rows], losses[: rows.size(0)])
         return all_losses.view(num_images, per_image)
 
@@ -234,13 +251,15 @@ class BoxStages(Stage):
             padded_boxes, _ = pad_by_image(samples.boxes, samples, num_images, max_per_image)
             is_real, _ = pad_by_image(samples.weights[:, None] > 0, samples, num_images, max_per_image)
             is_real = is_real[:, :, 0]
-            order = (~is_real).int().argsort(dim=1, stable=True)  # the relation takes an image's real rows first
+            # The relation needs each image's real rows before its padding. `order.argsort` undoes this sort.
+            order = (~is_real).int().argsort(dim=1, stable=True)
             related = self.relation(_reorder(padded_features, order), _reorder(padded_boxes, order), is_real.sum(1))
             roi_features = _reorder(related, order.argsort(dim=1))[samples.image_index, row]
         logits, deltas = self.box_predictor(roi_features)
         return logits, deltas
 
     def _pool_samples(self, features: list[Tensor], samples: Samples) -> Tensor:
+        """Pools the samples. In a cascade, the gradient that reaches the features is averaged over the stages."""
         pooled: Tensor = self.box_roi_pool(features, samples.boxes, samples.image_index)
         if self._has_cascade:
             pooled = scale_gradient(pooled, 1 / (1 + len(self.cascade)))
@@ -265,7 +284,7 @@ class BoxStages(Stage):
                 samples_by_stage.append(samples)
                 logits, deltas = stage(self._pool_samples(features, samples))
                 _check_stage_classes(logits.size(1), first_logits.size(1), index)
-                stage_number = index + 2
+                stage_number = index + 2  # the head itself is stage 1
                 for name, loss in stage.box_loss(logits, deltas, samples).items():
                     add_losses(losses, {f"{name}_{stage_number}": loss * stage.loss_weight}, "a cascade stage")
                 if index + 1 < len(self.cascade):
@@ -301,7 +320,7 @@ def _as_tensor(threshold: float, like: Tensor) -> Tensor:
 
 
 def _reorder(values: Tensor, order: Tensor) -> Tensor:
-    """Puts each image's rows of `values` [B, R, n] in its `order` [B, R]."""
+    """Reorders each image's rows in `values` [B, R, n] by that image's indices in `order` [B, R]."""
     return values.gather(1, order.unsqueeze(2).expand_as(values))
 
 

@@ -16,8 +16,8 @@ class Limits(NamedTuple):
     iou_threshold: Tensor  # [1]
     max_detections: int
     background: int  # the background's column in the scores
-    across_classes: bool
-    min_size: float
+    across_classes: bool  # whether boxes of different classes suppress each other
+    min_size: float  # a box with a shorter side than this is dropped
 
 
 class Suppression(nn.Module):
@@ -25,7 +25,7 @@ class Suppression(nn.Module):
 
     Args:
         method: "hard", "linear" or "gaussian".
-        class_thresholds: for any labels, a score threshold in place of the head's.
+        class_thresholds: maps a label to a score threshold, which replaces the head's threshold for that class.
     """
 
     if TYPE_CHECKING:  # tensors or None

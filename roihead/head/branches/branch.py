@@ -17,7 +17,7 @@ class RoIs(NamedTuple):
     boxes: Tensor  # [N, 4]
     image_index: Tensor  # [N] integers
     labels: Tensor  # [N] int64: in training the true ones
-    scores: Tensor  # [N], for those labels and without gradient
+    scores: Tensor  # [N]: the box classifier's score for each row's label, with no gradient
 
 
 class Branch(nn.Module):
@@ -32,8 +32,8 @@ class Branch(nn.Module):
     Any other name in `roihead.structures.KINDS` serves too.
 
     Args:
-        outputs: the kind of each, by name. One named "scores" replaces the detections' scores.
-        targets: the kind of each that it needs, by its key in the targets. Each has a row for every object.
+        outputs: maps the name of each output to its kind. An output named "scores" replaces the detections' scores.
+        targets: maps each key that the branch needs in the targets to its kind. Such a key has a row for every object.
         mask_size: the side M at which `losses` gets the targets that are masks.
     """
 
@@ -48,25 +48,33 @@ class Branch(nn.Module):
             if kind not in KINDS:
                 raise ValueError(f"the kind of {name!r} must be one of {', '.join(KINDS)}, not {kind!r}")
         self.mask_size = mask_size
-        self.is_long_form = True  # a script has no isinstance: see "Note: conditions in TorchScript" in box/stage.py
+        # Tells a `Branch` from a short-form branch (see custom.py) in a script, which has no `isinstance` for modules.
+        # See "Note: conditions in TorchScript" in box/stage.py.
+        self.is_long_form = True
 
     def forward(self, features: list[Tensor], rois: RoIs, earlier: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Returns its outputs, each with a row for every RoI. `earlier` has those of the branches before it.
+        """Returns the branch's outputs by name, each with a row for every RoI.
 
-        An output that it has not declared reaches only its `losses`.
+        `earlier` holds the outputs of the branches that ran before this branch. An output that was not declared in the
+        constructor's `outputs` is passed only to `losses`.
         """
         raise NotImplementedError("a Branch must override forward")
 
     def losses(self, outputs: dict[str, Tensor], targets: dict[str, Tensor], samples: Samples) -> dict[str, Tensor]:
-        """Returns its losses by name.
+        """Returns the branch's losses by name.
 
         Args:
-            outputs: all that `forward` gave, and the earlier branches'.
-            targets: the row of each sample's object. Masks are [S, M, M] within the samples' boxes, and come with
-                NAME_area [S]: how many pixels each has within its object's box.
+            outputs: everything that `forward` returned, and the outputs of the earlier branches.
+            targets: for each declared key, the row of each sample's object. Masks are cropped to the samples' boxes, as
+                [S, M, M]. Masks named NAME come with NAME_area [S], which counts each mask's pixels within its object's
+                box.
+            samples: the foreground samples. Multiply each row's loss by `samples.weights`, which is 0 for padding.
         """
         no_losses: dict[str, Tensor] = {}
         return no_losses
 
     def set_classes(self, labels: int) -> None:
-        """Remakes any layers that depend on the classes, when the head gets new ones. Labels are below `labels`."""
+        """Remakes any layers that depend on the classes. The head calls this when its number of classes changes.
+
+        `labels` is one more than the highest label that an RoI can have.
+        """

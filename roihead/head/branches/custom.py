@@ -1,4 +1,11 @@
-"""The part of `RoIHead` that runs the user's branches: each a `Branch`, or the short form with one tensor."""
+"""The part of `RoIHead` that runs the user's branches.
+
+A branch has one of two forms:
+    The long form is a `Branch`, which declares any number of outputs and targets.
+    The short form is any other module. It is called with (features, boxes, image_index, labels), and returns one
+        tensor, which becomes an output with the branch's name. If the module has a method `loss(output, target,
+        samples)`, it trains on the target of the same name.
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -33,7 +40,8 @@ class CustomBranches(nn.Module):
         """Adds the branches, and returns the kind of each of their outputs.
 
         Args:
-            built_in: the kinds of the mask and keypoint branches' targets, which are also their outputs.
+            built_in: maps "masks" and "keypoints" to their kinds, if the head has those branches. Each of the two names
+                is both a target and an output.
         """
         self.branches = nn.ModuleDict(branches)
         target_kinds = {"boxes": "boxes", "labels": "values", **built_in}
@@ -48,6 +56,7 @@ class CustomBranches(nn.Module):
             else:
                 new_outputs = {name: "values"}
             for key, kind in new_outputs.items():
+                # "masks" is reserved, but a branch such as PointRend may give masks if the head has no mask branch.
                 replaces_mask_branch = key == "masks" and isinstance(kind_named(kind), Masks) and key not in built_in
                 if key in output_kinds or (key in _RESERVED_OUTPUTS and not replaces_mask_branch):
                     raise ValueError(
@@ -61,6 +70,7 @@ class CustomBranches(nn.Module):
         return output_kinds
 
     def _custom_target_kinds(self) -> dict[str, str]:
+        """Returns the kind of each target key that the custom branches need, other than the boxes and the labels."""
         kinds: dict[str, str] = {}
         for name, branch in self.branches.items():
             if hasattr(branch, "is_long_form"):
@@ -85,7 +95,10 @@ class CustomBranches(nn.Module):
         rows: Rows,
         count: Tensor,
     ) -> Tensor:
-        """Appends the branches' padded outputs to `outputs`. Returns the scores, which a branch may have replaced."""
+        """Appends the branches' padded outputs to `outputs`. Returns the scores, which a branch may have replaced.
+
+        The unpadded outputs are also stored in `earlier`, for the branches that follow.
+        """
         for name, branch in self.branches.items():
             if hasattr(branch, "is_long_form"):
                 branch_outputs = branch(features, rois, earlier)
@@ -115,7 +128,7 @@ class CustomBranches(nn.Module):
         losses: dict[str, Tensor],
         earlier: dict[str, Tensor],
     ) -> None:
-        """Adds the branches' losses to `losses`."""
+        """Adds the branches' losses to `losses`, and their outputs to `earlier` for the branches that follow."""
         for name, branch in self.branches.items():
             if hasattr(branch, "is_long_form"):
                 outputs = earlier.copy()
@@ -163,5 +176,6 @@ def _masks_and_areas(
         raise ValueError(f"the masks of '{key}' need upright boxes")
     masks = crop_target_masks(targets, key, samples, samples.boxes, (side, side), aligned)
     gt_size = samples.gt_boxes[:, 2:] - samples.gt_boxes[:, :2]
-    covered_share = crop_target_masks(targets, key, samples, samples.gt_boxes, (side, side), True).mean([1, 2])
+    # The mean of a mask cropped to its object's box is the fraction of that box which the mask covers.
+    covered_share = crop_target_masks(targets, key, samples, samples.gt_boxes, (side, side), aligned=True).mean([1, 2])
     return masks, covered_share * gt_size[:, 0] * gt_size[:, 1]

@@ -13,12 +13,15 @@ from ..resizing import last_layer, resize_for_classes
 
 
 class WithContext(nn.Module):
-    """Pools with `pool`, and adds the box's part of a semantic map, and its image's global context.
+    """Pools with `pool`, and adds the box's part of a semantic map and the global context of the box's image.
+
+    The necks in detector/necks/context.py append both of these maps to the pyramid's feature maps.
 
     Args:
-        semantic: the pooler of the semantic map, if there is one.
-        shrink: how many times larger its output is than that of `pool`.
-        whole: the index of the map whose mean is the global context. 0 means that there is none.
+        pool: the pooler of the pyramid.
+        semantic: the pooler of the semantic map, or None if there is no such map.
+        shrink: the side of `semantic`'s output, divided by the side of `pool`'s output.
+        whole: the index of the feature map whose mean is the global context. 0 means that there is no global context.
     """
 
     __constants__ = ("context_level",)
@@ -44,7 +47,10 @@ class WithRelay(nn.Module):
     """SCNet's feature relay: pools for the masks, and adds a map made from the last box head's output for that box.
 
     Args:
-        shape, scale: the channels, height and width of that map, and the factor by which it is then enlarged.
+        shape: the channels, height and width of the relayed map.
+        scale: the factor that enlarges the relayed map to the size of the pooled mask features.
+        pool: the mask pooler.
+        box_pool, box_head: the pooler and the box head of the last box stage.
     """
 
     def __init__(self, pool: nn.Module, box_pool: nn.Module, box_head: Any, shape: Sequence[int], scale: int) -> None:
@@ -65,7 +71,7 @@ class WithRelay(nn.Module):
 
 
 class _MaskStage(nn.Module):
-    """One mask head of a `MaskChain`. `conv_res` takes the features of the one before."""
+    """Holds one mask head of a `MaskChain`. `conv_res` is applied to the previous mask head's features."""
 
     def __init__(self, convs: nn.Module, conv_res: nn.Module | None, predictor: nn.Module | None) -> None:
         super().__init__()
@@ -75,10 +81,15 @@ class _MaskStage(nn.Module):
 
 
 class MaskChain(nn.Module):
-    """Runs mask heads of which each also gets the features of the one before. Returns the logits of their mean mask.
+    """Runs a chain of mask heads, where each head gets the pooled features plus the previous head's features.
+
+    The result is the logits of the mean of the heads' mask probabilities.
 
     Args:
-        stages: each makes a head's layers and its predictor, from the channels. One with no predictor gives no mask.
+        channels: the number of channels of the pooled features.
+        stages: a function for each head, which makes its layers and its predictor from `channels`. A head whose
+            predictor is None only passes its features on.
+        style: the type of convolution and norm that links one head to the next.
     """
 
     def __init__(
@@ -88,7 +99,7 @@ class MaskChain(nn.Module):
         self.stages: Any = nn.ModuleList()
         for index, make_stage in enumerate(stages):
             layers, predictor = make_stage(channels)
-            conv_res = style.block(channels, channels, 1) if index > 0 else None
+            conv_res = style.block(channels, channels, kernel_size=1) if index > 0 else None
             self.stages.append(_MaskStage(layers, conv_res, predictor))
 
     def set_classes(self, old_classes: int, new_classes: int) -> None:

@@ -41,7 +41,10 @@ class KeypointPredictor(nn.Module):
 
 
 class KeypointLoss(nn.Module):
-    """The mean cross entropy of heatmaps [S, K, H, W], over the keypoints [S, K, 3] labelled within their box."""
+    """The mean cross entropy of heatmaps [S, K, H, W], where the true class is the cell that holds the keypoint.
+
+    The keypoints are [S, K, 3]. A keypoint counts only if it is labelled and lies within its sample's box.
+    """
 
     def forward(self, heatmaps: Tensor, keypoints: Tensor, samples: Samples) -> Tensor:
         height = heatmaps.size(2)
@@ -82,6 +85,7 @@ class KeypointBranch(nn.Module):
         _shares_outputs: bool
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Sets an attribute. A new predictor with torchvision's layer name also updates `num_keypoints`."""
         super().__setattr__(name, value)
         if name == "keypoint_predictor" and isinstance(getattr(value, "kps_score_lowres", None), nn.ConvTranspose2d):
             self.num_keypoints = value.kps_score_lowres.out_channels
@@ -95,7 +99,7 @@ class KeypointBranch(nn.Module):
         num_keypoints: int,
         preset: Preset,
     ) -> None:
-        """Adds the branch, if there is a `pool`. Other parts that are None become the default ones, sized to fit."""
+        """Adds the branch, unless `pool` is None. Any other part that is None gets its default, sized to fit."""
         if pool is not None:
             if head is None:
                 head = KeypointLayers(probe(pool, [], self.in_channels).size(1))
@@ -111,20 +115,23 @@ class KeypointBranch(nn.Module):
         self.softmax_keypoint_scores = preset.softmax_keypoint_scores
 
     def set_keypoints(self, num_keypoints: int) -> None:
-        """Gives the keypoint predictor a new last layer, if there is one and it has another number of keypoints."""
+        """Gives the keypoint predictor's last layer new random weights, if the number of keypoints changes.
+
+        A head with no keypoint branch is left unchanged.
+        """
         if self.keypoint_head is not None and num_keypoints != self.num_keypoints:
             resize_layer(last_layer(self.keypoint_predictor), num_keypoints)
             self.num_keypoints = num_keypoints
 
     def _keypoint_kinds(self) -> dict[str, str]:
-        """Returns the kind of the branch's target, which is also its output, by name."""
+        """Returns {"keypoints": its kind} if the head has a keypoint branch, and otherwise an empty dict."""
         kinds: dict[str, str] = {}
         if self.keypoint_head is not None:
             kinds["keypoints"] = "points"
         return kinds
 
     def _keypoint_row_shapes(self) -> dict[str, list[int]]:
-        """Returns the shape of one object's target, by name."""
+        """Returns {"keypoints": the shape of one object's keypoints}, or an empty dict with no keypoint branch."""
         return {} if self.keypoint_head is None else {"keypoints": [self.num_keypoints, 3]}
 
     def _check_keypoint_targets(self, targets: list[dict[str, Tensor]]) -> None:
@@ -155,7 +162,7 @@ class KeypointBranch(nn.Module):
     ) -> None:
         """Adds the keypoint loss to `losses`, and the predicted keypoints to `earlier`."""
         heatmaps = self._predict_heatmaps(features, rois)
-        gt_keypoints = gather_targets(targets, "keypoints", samples, gt, [self.num_keypoints, 3])
+        gt_keypoints = gather_targets(targets, "keypoints", samples, gt, row_shape=[self.num_keypoints, 3])
         loss = self.keypoint_loss(heatmaps, gt_keypoints.float(), samples)
         add_losses(losses, {"loss_keypoint": loss}, "the keypoint branch")
         if self._shares_outputs:

@@ -44,6 +44,7 @@ class MaskPredictor(nn.Sequential):
 
 def select_class_masks(logits: Tensor, labels: Tensor) -> Tensor:
     """Selects each row's mask for its label: from [N, classes or 1, M, M] to [N, M, M], in at least fp32."""
+    # The clamp sends every label to channel 0 of class-agnostic logits.
     channel = clamp_index(labels.long(), logits.size(1))[:, None, None, None]
     index = channel.expand(-1, 1, logits.size(2), logits.size(3))
     return at_least_fp32(logits.gather(1, index)[:, 0])
@@ -79,7 +80,7 @@ class MaskBranch(nn.Module):
         loss: BranchLossFunction | None,
         preset: Preset,
     ) -> None:
-        """Adds the branch, if there is a `pool`. Other parts that are None become the default ones, sized to fit."""
+        """Adds the branch, unless `pool` is None. Any other part that is None gets its default, sized to fit."""
         self.aligned_masks = preset.aligned
         self.binary_mask_targets = preset.binary_mask_targets
         self.mask_threshold = 0.5
@@ -104,14 +105,14 @@ class MaskBranch(nn.Module):
         self.mask_loss = loss
 
     def _mask_kinds(self) -> dict[str, str]:
-        """Returns the kind of the branch's target, which is also its output, by name."""
+        """Returns {"masks": its kind} if the head has a mask branch, and otherwise an empty dict."""
         kinds: dict[str, str] = {}
         if self.mask_head is not None:
             kinds["masks"] = "masks"
         return kinds
 
     def _min_masks(self, num_classes: int) -> int:
-        """Returns how many masks give one for each class. A background that comes last needs none."""
+        """Returns how many masks a predictor needs for one per class. If the background is last, it needs no mask."""
         return num_classes - 1 if self.background_last else num_classes
 
     def check_mask_count(self, num_masks: int, num_classes: int) -> None:
@@ -139,7 +140,8 @@ class MaskBranch(nn.Module):
         """Returns the probabilities [N, M, M], averaged over the stages that have masks."""
         pooled = self.mask_roi_pool(features, rois.boxes, rois.image_index)
         mask_features = self.mask_head(pooled)
-        if hasattr(self.mask_predictor, "takes_labels"):  # as the export's LeanMaskPredictor does
+        # The export may swap in a `LeanMaskPredictor`, which takes the labels and computes only each label's mask.
+        if hasattr(self.mask_predictor, "takes_labels"):
             total = torch.sigmoid(self.mask_predictor(mask_features, rois.labels)[:, 0])
         else:
             total = self._mask_probabilities(self.mask_predictor(mask_features), rois, num_classes)
@@ -177,12 +179,14 @@ class MaskBranch(nn.Module):
         for index, stage in enumerate(self.cascade):
             if stage.mask_layers is not None:
                 stage_samples = stage_results.samples[index + 1]
-                # After rematching, any row may be foreground. So a padded step takes them all, as if of one image.
+                # After rematching, any row may be foreground, so a padded step must keep every row. Treating the batch
+                # as one image with that many rows makes `foreground_rows` return them all.
                 max_rows = stage_samples.boxes.size(0) if stage_results.padded else None
-                foreground = foreground_samples(stage_samples, foreground_rows(stage_samples, 1, max_rows), gt)
+                rows = foreground_rows(stage_samples, num_images=1, max_per_image=max_rows)
+                foreground = foreground_samples(stage_samples, rows, gt)
                 logits = stage.mask_layers(self.mask_roi_pool(features, foreground.boxes, foreground.image_index))
                 loss, _ = self._compute_mask_loss(logits, foreground, targets, num_classes)
-                stage_number = index + 2
+                stage_number = index + 2  # the head itself is stage 1
                 add_losses(losses, {f"loss_mask_{stage_number}": loss * stage.loss_weight}, "a cascade stage")
 
     def _compute_mask_loss(

@@ -13,16 +13,17 @@ from ..sampling.samples import Samples
 from ..tensors import at_least_fp32
 from .branch import Branch, RoIs
 
-_POOLED_SIDE = 14  # half that of the masks
+_POOLED_SIDE = 14  # half the side of the masks, which are max-pooled to this size
 
 
 class MaskScoring(Branch):
     """Predicts `mask_iou`, and multiplies the scores by it. The head needs masks of 28 by 28.
 
     Args:
-        in_channels, num_classes, strides, preset: the head's.
-        width, hidden: of its four convolutions, and of its two hidden linear layers.
-        rescore: False leaves the scores alone. The paper scores boxes so, and only masks by the product.
+        in_channels, num_classes, strides, preset: the same values that the `RoIHead` has.
+        width, hidden: the channels of the four convolutions, and the width of the two hidden linear layers.
+        rescore: False leaves the detections' scores unchanged. The paper ranks boxes by the unchanged scores, and only
+            masks by the product.
     """
 
     def __init__(
@@ -58,14 +59,14 @@ class MaskScoring(Branch):
         )
         kaiming_init(self)
         self.hidden = hidden
-        self.bounds = (0.0, 1.0)  # of `mask_iou`
+        self.bounds = (0.0, 1.0)  # the range that `mask_iou` is clamped to
         self.set_classes(num_classes)
 
     def set_classes(self, labels: int) -> None:
         """Makes a new predictor, for this many labels."""
         self.predictor = nn.Linear(self.hidden, labels)
         nn.init.normal_(self.predictor.weight, std=0.01)
-        nn.init.constant_(self.predictor.bias, 0.5)
+        nn.init.constant_(self.predictor.bias, 0.5)  # the estimate starts in the middle of an IoU's range
 
     def forward(self, features: list[Tensor], rois: RoIs, earlier: dict[str, Tensor]) -> dict[str, Tensor]:
         pooled = self.pool(features, rois.boxes, rois.image_index)
@@ -73,6 +74,7 @@ class MaskScoring(Branch):
         by_class = self.predictor(self.layers(torch.cat([pooled, masks], dim=1)))
         estimate = at_least_fp32(by_class.gather(1, rois.labels[:, None])[:, 0])
         iou = estimate.clamp(self.bounds[0], self.bounds[1])
+        # "estimate" is not a declared output. Only `losses` reads it, since the clamp would block the gradient.
         return {"mask_iou": iou, "scores": rois.scores * iou, "estimate": estimate}
 
     def losses(self, outputs: dict[str, Tensor], targets: dict[str, Tensor], samples: Samples) -> dict[str, Tensor]:

@@ -20,16 +20,19 @@ class PointRend(Branch):
     """Predicts `masks` from the one feature map at `level`.
 
     Args:
-        classes: without the background.
+        classes: the number of classes, without the background.
         pooled: the side of the pooled features.
         side: the side of the coarse mask.
         width, fc_widths: the coarse head's channels, and the outputs of its linear layers.
-        narrows: whether the coarse head starts with a 1 by 1 convolution.
+        narrows: whether the coarse head starts with a 1 by 1 convolution to `width` channels.
         point_widths: the outputs of the point head's layers.
-        repeats: whether each of those layers gets the coarse logits, and not only the first.
-        counts: how many points are predicted at the coarse side, and after each doubling of it.
-        training_points: how many points train a mask, the share of them that is chosen for its uncertainty, and the
-            oversampling ratio of the candidates for that choice.
+        repeats: whether every layer of the point head gets the coarse logits. Otherwise only the first layer gets them.
+        counts: how many points inference predicts again at each size: first on the coarse mask, and then after each
+            doubling of the mask's side.
+        training_points: three numbers. The first is how many points train a mask. The second is the fraction of those
+            points that are chosen for their uncertainty. The third is how many candidates that choice has, as a
+            multiple of the first number.
+        channels, level, stride: the number of channels, the index and the stride of the feature map.
     """
 
     __constants__ = ("level", "repeats_coarse_logits")
@@ -51,7 +54,7 @@ class PointRend(Branch):
         counts: Sequence[int],
         training_points: tuple[int, float, float],
     ) -> None:
-        super().__init__({"masks": "masks"}, {"masks": "masks"}, _TARGET_UPSAMPLING * side)
+        super().__init__(outputs={"masks": "masks"}, targets={"masks": "masks"}, mask_size=_TARGET_UPSAMPLING * side)
         self.level = level
         self.stride = float(stride)
         self.pooled_side = pooled
@@ -61,9 +64,9 @@ class PointRend(Branch):
         self.repeats_coarse_logits = repeats
         self.channels = channels
         self.point_widths = tuple(point_widths)
-        self.narrow = PLAIN.block(channels, width, 1) if narrows else nn.Identity()
-        self.halve = PLAIN.block(width if narrows else channels, width, 2, 2)
-        self.coarse = ConvFcLayers(width, (pooled // 2, pooled // 2), (), fc_widths)
+        self.narrow = PLAIN.block(channels, width, kernel_size=1) if narrows else nn.Identity()
+        self.halve = PLAIN.block(width if narrows else channels, width, kernel_size=2, stride=2)
+        self.coarse = ConvFcLayers(width, (pooled // 2, pooled // 2), fc_widths=fc_widths)
         self.set_classes(classes)
 
     def set_classes(self, labels: int) -> None:
@@ -77,7 +80,7 @@ class PointRend(Branch):
         self.predictor = nn.Conv1d(in_width, labels, 1)
 
     def forward(self, features: list[Tensor], rois: RoIs, earlier: dict[str, Tensor]) -> dict[str, Tensor]:
-        # RoIAlign repeats a map's edge, and PointRend takes what lies past it for zeros.
+        # PointRend reads zeros past the edge of the map, but RoIAlign repeats the edge. A border of zeros fixes that.
         padded_map = functional.pad(features[self.level], [1, 1, 1, 1])
         pooled = self._pool(padded_map, rois.boxes, rois.image_index, self.pooled_side)
         coarse_features = self.coarse(self.halve(self.narrow(pooled)))
@@ -96,6 +99,7 @@ class PointRend(Branch):
                 if step > 0:
                     logits = functional.interpolate(logits[:, None], [side, side], mode="bilinear")[:, 0]
                 if count > 0:
+                    # The most uncertain cells are those whose logits are nearest to 0.
                     uncertain_cells = logits.flatten(1).abs().topk(count, dim=1, largest=False)[1]
                     points = _cell_centres(uncertain_cells, side)
                     point_logits = self._predict_points(padded_map, coarse_by_class, rois, points)
@@ -108,7 +112,14 @@ class PointRend(Branch):
         shifted_boxes = boxes + self.stride  # by the map's one cell of padding
         scales = [1 / self.stride]
         return pyramid_roi_align(
-            [padded_map], shifted_boxes, image_index, [side, side], scales, no_level_areas, 1, True
+            [padded_map],
+            shifted_boxes,
+            image_index,
+            [side, side],
+            scales,
+            no_level_areas,
+            sampling_ratio=1,
+            aligned=True,
         )
 
     def _predict_points(self, padded_map: Tensor, coarse_by_class: Tensor, rois: RoIs, points: Tensor) -> Tensor:
@@ -118,7 +129,7 @@ class PointRend(Branch):
         image_points = (top_left + points * (rois.boxes[:, None, 2:] - top_left)).flatten(0, 1)
         image_index = rois.image_index[:, None].expand(-1, num_points).flatten()
         point_boxes = torch.cat([image_points, image_points], dim=1)  # a box of no size pools one point
-        fine_features = self._pool(padded_map, point_boxes, image_index, 1)
+        fine_features = self._pool(padded_map, point_boxes, image_index, side=1)
         fine_features = fine_features.reshape(-1, num_points, fine_features.size(1)).transpose(1, 2)
         coarse_logits = _sample_points(coarse_by_class, points)
         x = torch.cat([fine_features, coarse_logits], dim=1)
@@ -126,6 +137,7 @@ class PointRend(Branch):
             x = layer(x).relu()
             if self.repeats_coarse_logits:
                 x = torch.cat([x, coarse_logits], dim=1)
+        # The logits [N, classes, P] pass through `select_class_masks` as masks of height 1.
         return select_class_masks(self.predictor(x)[:, :, None], rois.labels)[:, 0]
 
     def _draw_training_points(self, coarse: Tensor) -> Tensor:
@@ -152,6 +164,7 @@ class PointRend(Branch):
 
 def _cell_centres(cells: Tensor, side: int) -> Tensor:
     """Returns x and y [N, P, 2], from 0 to 1, for flat indices [N, P] into a square of this side."""
+    # This is `cells // side` in floats. The half keeps a rounding error from giving the row before.
     row = ((cells.float() + 0.5) / side).floor()
     column = cells.float() - row * side
     return (torch.stack([column, row], dim=2) + 0.5) / side
@@ -159,7 +172,7 @@ def _cell_centres(cells: Tensor, side: int) -> Tensor:
 
 def _sample_points(masks: Tensor, points: Tensor) -> Tensor:
     """Interpolates `masks` [N, C, M, M] at `points` [N, P, 2], which run from 0 to 1. Returns [N, C, P]."""
-    grid = 2 * points[:, None] - 1
+    grid = 2 * points[:, None] - 1  # grid_sample's coordinates run from -1 to 1
     return functional.grid_sample(at_least_fp32(masks), grid, align_corners=False)[:, :, 0].to(masks.dtype)
 
 

@@ -47,7 +47,7 @@ class Branches(MaskBranch, KeypointBranch, CustomBranches):
         self._check_keypoint_targets(targets)
         for key, kind in self.target_kinds().items():
             if kind in self._mask_kind_names:
-                check_per_object(targets, key, [-1, -1])  # each image's masks have that image's size
+                check_per_object(targets, key, row_shape=[-1, -1])  # any height and width: images differ in size
             else:
                 check_per_object(targets, key)
                 check_row_shapes(targets, key, kind, self._width_limits[kind])
@@ -79,10 +79,13 @@ class Branches(MaskBranch, KeypointBranch, CustomBranches):
     def _sort_by_scores(self, outputs: list[Tensor], scores: Tensor, count: Tensor) -> list[Tensor]:
         """Sorts each image's `outputs` by new `scores` [B, D]. A score of NaN comes last, but before the padding."""
         lowest_score = -3e38  # about the lowest finite float32
+        # NaN fails the comparison, and so gets the lowest finite key. Padding then gets a key that is lower still.
         sort_keys = torch.where(scores > lowest_score, scores, lowest_score)
         sort_keys = torch.where(real_slots(count, scores.size(1)), sort_keys, -float("inf"))
         order = sort_keys.sort(dim=1, descending=True)[1]
+        # The same order as indices into [B * D], to select rows of any shape.
         flat_order = order + torch.arange(order.size(0), device=order.device).unsqueeze(1) * order.size(1)
+        # The first five outputs are the fields of `Detections`: boxes, scores, labels, source and count.
         boxes = outputs[0].flatten(0, 1)[flat_order]
         labels = outputs[2].gather(1, order)
         source = outputs[3].gather(1, order)

@@ -15,7 +15,8 @@ class Classifier(nn.Module):
     Logits are [K, num_classes], and `background` is the background's column.
 
     Args:
-        class_weights: by label, with the background's. A sample's loss is scaled by that of its label.
+        class_weights: a weight for each label, including the background. A sample's loss is multiplied by the weight of
+            the sample's label.
 
     Attributes:
         is_softmax: whether `scores` is known to be a softmax, which an op can fuse. It is False for every subclass.
@@ -37,7 +38,10 @@ class Classifier(nn.Module):
         self.is_softmax = type(self) is Classifier
 
     def set_classes(self, num_classes: int) -> None:
-        """Forgets what belongs to the old classes, when the head gets new ones. The count includes the background."""
+        """Drops the state that belongs to the old classes. The head calls this when its number of classes changes.
+
+        `num_classes` counts the background.
+        """
         self.class_weights = None
 
     def scores(self, logits: Tensor, background: int) -> Tensor:
@@ -61,7 +65,10 @@ class Classifier(nn.Module):
 
 
 class SigmoidClassifier(Classifier):
-    """A sigmoid and a binary cross entropy for each class. The background's logit is not used."""
+    """A sigmoid and a binary cross entropy for each class. The background's logit is not used.
+
+    The background's score is one minus the highest score of any other class.
+    """
 
     initial_logit = -math.log(99)  # a score of 0.01, or else the many absent classes swamp the first steps
 
@@ -103,12 +110,15 @@ class FocalClassifier(SigmoidClassifier):
 class SeesawClassifier(Classifier):
     """The Seesaw loss for rare classes (Wang et al., 2021). It counts each class's samples in the buffer `seen`.
 
-    The background's logit says whether there is an object, and a softmax over the others says which class it is.
+    The background's logit says whether there is an object. A softmax over the other logits gives the object's class.
 
     Args:
-        num_classes: with the background.
-        mitigation: the power p, by which a sample spares the classes that are rarer than its true class.
-        compensation: the power q, by which it presses harder on those that outscore its true class.
+        num_classes: the number of classes, counting the background.
+        mitigation: the paper's exponent p. A sample's penalty on a class that is rarer than the true class is scaled
+            down by the ratio of the two classes' counts, to this power.
+        compensation: the paper's exponent q. A sample's penalty on a class that outscores the true class is scaled up
+            by the ratio of the two scores, to this power.
+        class_weights: as in `Classifier`.
     """
 
     seen: Tensor

@@ -21,6 +21,9 @@ class SmoothL1Loss(nn.Module):
 class IoULoss(nn.Module):
     """Compares boxes [K, 4]: `weight` times one minus their "iou", "giou", "diou" or "ciou".
 
+    These `kind`s are the plain IoU, the generalised IoU (Rezatofighi et al., 2019), and the distance IoU and complete
+    IoU (Zheng et al., 2020).
+
     Attributes:
         takes_boxes: a loss that has this attribute gets decoded boxes in place of deltas.
     """
@@ -50,12 +53,15 @@ class IoULoss(nn.Module):
 
         loss = iou_loss
         if self.kind == "giou":
+            # Add the fraction of the enclosing box that neither box covers.
             loss = loss + (_area(enclosing_size) - union) / (_area(enclosing_size) + eps)
         elif self.kind == "diou" or self.kind == "ciou":
+            # Add the squared distance between the centres, over the squared diagonal of the enclosing box.
             twice_centre_offset = top_left + bottom_right - target_top_left - target_bottom_right
             squared_diagonal = enclosing_size.square().sum(1) + eps
             loss = loss + twice_centre_offset.square().sum(1) / (4 * squared_diagonal)
         if self.kind == "ciou":
+            # Add the paper's term alpha * v, where v in 0..1 measures how much the aspect ratios differ.
             aspect_error = (_aspect_angle(size) - _aspect_angle(target_size)).square() * (4 / math.pi**2)
             aspect_weight = (aspect_error / (iou_loss + aspect_error + eps)).detach()
             loss = loss + aspect_weight * aspect_error
@@ -71,7 +77,13 @@ def _aspect_angle(size: Tensor) -> Tensor:
 
 
 class BalancedL1Loss(nn.Module):
-    """Libra R-CNN's loss (Pang et al., 2019), which gives small errors a larger gradient than `SmoothL1Loss`."""
+    """Libra R-CNN's loss (Pang et al., 2019), which gives small errors a larger gradient than `SmoothL1Loss`.
+
+    Args:
+        alpha: scales the gradient of errors below `beta`, which is `alpha * log(1 + b * error / beta)`.
+        gamma: the constant gradient of errors from `beta` up.
+        beta: the error at which the loss becomes linear.
+    """
 
     def __init__(self, alpha: float, gamma: float, beta: float) -> None:
         super().__init__()
@@ -82,6 +94,7 @@ class BalancedL1Loss(nn.Module):
 
     def forward(self, predicted: Tensor, wanted: Tensor) -> Tensor:
         error = (predicted - wanted).abs()
+        # Each piece is the integral of its gradient, with a constant that makes the two pieces meet at `beta`.
         inlier_loss = (error + 1 / self.rate) * (self.rate * error / self.beta).log1p() - error
         outlier_loss = self.gamma * (error + 1 / self.rate) - self.alpha * self.beta
         return torch.where(error < self.beta, self.alpha * inlier_loss, outlier_loss).sum(1)

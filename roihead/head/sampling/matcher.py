@@ -7,7 +7,13 @@ from ..targets import GroundTruth
 
 
 class Matcher(nn.Module):
-    """Matches each box to the object that it overlaps most. The arguments are those of `Sampler`."""
+    """Matches each box to the object that it overlaps most.
+
+    Args:
+        foreground_iou: a box whose IoU with an object is at least this is foreground.
+        background_iou: a box whose best IoU is below this is background. Boxes between the two limits are left out.
+        keep_best: whether the boxes that overlap an object most are foreground, however low their IoU is.
+    """
 
     def __init__(self, foreground_iou: float = 0.5, background_iou: float = 0.5, keep_best: bool = False) -> None:
         super().__init__()
@@ -18,5 +24,8 @@ class Matcher(nn.Module):
         self.keep_best = keep_best
 
     def forward(self, boxes: Tensor, gt: GroundTruth) -> Tensor:
-        """Returns [B, N] integers for `boxes` [B, N, 4]: the object, -1 for the background, or -2 to leave it out."""
+        """Returns an integer [B, N] for each of `boxes` [B, N, 4].
+
+        The integer is the index of the box's object, -1 for the background, or -2 for a box to leave out of training.
+        """
         return match_boxes(boxes, gt.boxes, gt.count, self.foreground_iou, self.background_iou, self.keep_best)

@@ -13,20 +13,24 @@ from .samples import real_rows
 
 
 class Sampler(nn.Module):
-    """Matches boxes to objects, and draws samples at random from torch's generator. Override `priority` to choose.
+    """Matches boxes to objects, and draws samples at random from torch's generator.
+
+    To choose the samples in another way, override `priority`.
 
     Args:
-        samples_per_image: at most this many.
-        positive_fraction: at most this share of them are foreground.
-        foreground_iou: a box with at least this overlap is foreground.
-        background_iou: a box with less is background. Those in between are ignored.
-        keep_best: whether each object's best boxes are foreground however low their overlap.
-        matcher: a custom one, in place of those three.
-        ignore_share: a box is no background if more than this share of it lies in one of a target's `ignore_boxes`.
+        samples_per_image: the greatest number of samples in an image.
+        positive_fraction: the greatest fraction of `samples_per_image` that may be foreground.
+        foreground_iou: a box whose IoU with an object is at least this is foreground.
+        background_iou: a box whose best IoU is below this is background. Boxes between the two limits are left out.
+        keep_best: whether the boxes that overlap an object most are foreground, however low their IoU is.
+        matcher: a custom matcher, which replaces `foreground_iou`, `background_iou` and `keep_best`.
+        ignore_share: a box is never drawn as background if more than this fraction of its area lies in one of a
+            target's `ignore_boxes`.
 
     Attributes:
-        needs_losses: set it to True to get each box's classification loss in `forward` and `priority`.
-        has_fixed_layout: whether `forward` is this class's, whose padded result a head can use with no sync.
+        needs_losses: set it to True in a subclass to get each box's classification loss in `forward` and `priority`.
+        has_fixed_layout: whether `forward` is not overridden. The head then knows where a padded result has its
+            foreground and its padding, and can use the result with no sync.
     """
 
     __constants__ = ("needs_losses",)  # see "Note: conditions in TorchScript" in box/stage.py
@@ -82,11 +86,12 @@ class Sampler(nn.Module):
             padded: gives every image equally many rows, with its foreground first and padding last.
 
         Returns:
-            Each sample's image, its row, and its object, or -1 for the background and -2 for padding: three [S] int64.
+            Three [S] int64 tensors: each sample's image, its row among that image's `boxes`, and its match. A match is
+            the index of an object, -1 for the background, or -2 for padding.
         """
         match = self.matcher(boxes, gt)
         priority = self.priority(boxes, gt, match, losses)
-        max_int32 = 0x7FFFFFFF
+        max_int32 = 0x7FFFFFFF  # the op takes 32-bit limits, and a user may give a huge number to mean "all"
         rows, sample_match = sample_boxes(
             match, priority, min(self.samples_per_image, max_int32), min(self.max_foreground(), max_int32)
         )
@@ -107,7 +112,10 @@ class Sampler(nn.Module):
         return torch.rand(match.shape, device=match.device)
 
     def outside(self, regions: Tensor, boxes: Tensor, gt: GroundTruth) -> Tensor:
-        """Returns `boxes`, with NaN for those that lie in one of `regions` [B, M, 4] and match no object."""
+        """Returns `boxes`, with NaN in place of each box that lies in one of `regions` [B, M, 4] and matches no object.
+
+        `forward` never draws a box of NaN, so no background comes from the regions.
+        """
         upright_boxes = enclosing_boxes(boxes) if boxes.size(2) == 5 else boxes
         region_count = torch.full_like(gt.count, regions.size(1))
         is_inside = match_regions(upright_boxes, regions, region_count, self.ignore_share) >= 0
@@ -132,7 +140,7 @@ class OHEMSampler(Sampler):
 class IoUBalancedSampler(Sampler):
     """Libra R-CNN's sampler (Pang et al., 2019): draws the background evenly from equal ranges of overlap.
 
-    Where a range runs out, the others make up for it evenly. The other arguments are those of `Sampler`.
+    If a range has too few boxes, the other ranges supply the rest evenly. `Sampler` explains the other arguments.
 
     Args:
         bins: how many ranges there are between 0 and `background_iou`.
@@ -157,6 +165,7 @@ class IoUBalancedSampler(Sampler):
         self.bins = bins
 
     def priority(self, boxes: Tensor, gt: GroundTruth, match: Tensor, losses: Tensor | None) -> Tensor:
+        # A box's bin is the number of the bins' lower IoU limits, above 0, that the box reaches with some object.
         bin_index = torch.zeros_like(match)
         for step in range(1, self.bins):
             min_iou = self.matcher.background_iou * step / self.bins
@@ -168,4 +177,5 @@ class IoUBalancedSampler(Sampler):
         is_in_bin = bin_index.gather(1, order).unsqueeze(2) == torch.arange(self.bins, device=match.device)
         shuffled_rank = (is_in_bin.cumsum(1) * is_in_bin).sum(2)
         rank_in_bin = torch.zeros_like(order).scatter(1, order, shuffled_rank)
+        # A lower rank always wins. The random fraction breaks ties, and alone orders the foreground, whose rank is 0.
         return torch.rand(match.shape, device=match.device) - rank_in_bin

@@ -13,8 +13,9 @@ from ..targets import GroundTruth, is_padded, require
 class Samples(NamedTuple):
     """The RoIs that a stage or a branch trains on, image by image.
 
-    A row of padding has a weight of 0, and the others share a mean of 1. So `(losses * weights).mean()` is the mean
-    over the real rows. With no real row there is one of padding, so that every layer still runs.
+    A row of padding has a weight of 0. The real rows have equal weights, scaled so that the mean of all weights is 1.
+    So `(losses * weights).mean()` is the mean loss of the real rows. If no row is real, there is one row of padding, so
+    that every layer still runs.
     """
 
     boxes: Tensor  # [S, 4]
@@ -33,7 +34,10 @@ def candidate_boxes(proposals: Tensor, proposal_count: Tensor, gt: GroundTruth) 
 
 
 def real_rows(match: Tensor, image_index: Tensor) -> Tensor:
-    """Returns the indices of the rows that are not padding, sorted by image. It costs a sync."""
+    """Returns the indices of the rows that are not padding, sorted by image. It costs a sync.
+
+    `match` [S] is each row's object, -1 for the background, or -2 for padding.
+    """
     order = image_index.argsort(stable=True)
     return order[match[order] >= -1]
 
@@ -55,9 +59,11 @@ def gather_samples(boxes: Tensor, image_index: Tensor, match: Tensor, gt: Ground
 
 
 def foreground_rows(samples: Samples, num_images: int, max_per_image: int | None) -> Tensor:
-    """Returns the indices of the foreground samples, at the cost of a sync.
+    """Returns the indices of the rows that hold the foreground samples.
 
-    With `max_per_image` it returns each image's first rows, with no sync. In padded samples those hold all foreground.
+    If `max_per_image` is None, exactly the foreground rows are returned, at the cost of a sync. Otherwise the first
+    `max_per_image` rows of each image are returned, with no sync, and some may not be foreground. For that the samples
+    must be padded as `Sampler.forward` pads them: equally many rows for each image, with the foreground first.
     """
     if max_per_image is None:
         return (samples.gt_index >= 0).nonzero()[:, 0]
@@ -66,7 +72,7 @@ def foreground_rows(samples: Samples, num_images: int, max_per_image: int | None
 
 
 def foreground_samples(samples: Samples, rows: Tensor, gt: GroundTruth) -> Samples:
-    """Selects the `foreground_rows`. Any of them that has no object becomes padding."""
+    """Selects the `rows` that `foreground_rows` gave. A row that has no object becomes padding, with a match of -2."""
     match = samples.gt_index[rows]
     return gather_samples(samples.boxes[rows], samples.image_index[rows], torch.where(match >= 0, match, -2), gt)
 
@@ -74,7 +80,8 @@ def foreground_samples(samples: Samples, rows: Tensor, gt: GroundTruth) -> Sampl
 def pad_by_image(values: Tensor, samples: Samples, num_images: int, max_per_image: int) -> tuple[Tensor, Tensor]:
     """Returns the samples' `values` [S, n] as padded [B, R, n], and each sample's row there [S]."""
     image_index = samples.image_index.contiguous()
-    first_of_image = torch.searchsorted(image_index, image_index)  # since the samples are sorted by image
+    # The samples are sorted by image, so searching for a sample's image finds the first sample of that image.
+    first_of_image = torch.searchsorted(image_index, image_index)
     row = torch.arange(image_index.size(0), device=image_index.device) - first_of_image
     padded = values.new_zeros(num_images, min(max_per_image, image_index.size(0)), values.size(1))
     return padded.index_put([image_index, row], values), row
@@ -85,7 +92,8 @@ def gather_targets(
 ) -> Tensor:
     """Returns [S, ...]: the row of `key` for each foreground sample's object, and zeros for padding.
 
-    With no objects at all, a row has `row_shape`, or else the shape that the first image's empty tensor shows.
+    If the batch has no objects, no row shows the shape to return. The shape is then `row_shape` if that is given, and
+    is otherwise read from the first image's empty tensor.
     """
     if is_padded(targets):
         rows = targets[0][key][samples.image_index, samples.gt_index.clamp(min=0)]
@@ -116,7 +124,8 @@ def crop_target_masks(
         return mask_targets(masks.flatten(0, 1), boxes, index, size, aligned)
     crops = boxes.new_zeros(boxes.size(0), size[0], size[1])
     image_of_sample: list[int] = torch.where(samples.gt_index >= 0, samples.image_index, -1).tolist()
-    for image, target in enumerate(targets):  # their masks differ in size, so each takes a call
+    # The images' masks differ in size, so each image needs its own call. An image's samples are consecutive rows.
+    for image, target in enumerate(targets):
         if image in image_of_sample:
             start = image_of_sample.index(image)
             end = start + image_of_sample.count(image)
@@ -127,4 +136,5 @@ def crop_target_masks(
 
 
 def _as_bytes(masks: Tensor) -> Tensor:
+    """Returns the masks with one byte for each pixel, as `mask_targets` needs them."""
     return masks if masks.dtype == torch.bool else masks.to(torch.uint8)
