@@ -1,6 +1,7 @@
 """Turns other libraries' detectors into roihead's, from a live model or from a config.
 
-Each library's reader makes a `Description`, and `builder.build` makes the detector from it.
+A "live" model is an instance in memory, built by its own library. Each library's reader
+makes a `Description`, and `builder.build` makes the detector from it.
 """
 
 from typing import Any
@@ -28,9 +29,9 @@ def convert(model: nn.Module, config: Any = None) -> Detector:
     (losses, detections), as torchvision's does. Raises TypeError or ValueError that names what it cannot convert.
 
     Args:
-        model: from torchvision, whose state dict the result also has. Or from detectron2 or MMDetection 3, whose
-            labels it keeps.
-        config: for those two, the config that says how images are resized. By default `model.cfg`.
+        model: an R-CNN of torchvision, detectron2 or MMDetection 3. The result has the same state dict as a
+            torchvision model, and numbers its classes as the model's library does.
+        config: for detectron2 and MMDetection, the config that says how images are resized. By default `model.cfg`.
     """
     library = library_of(model)
     if library is None:

@@ -46,8 +46,11 @@ def build(description: Description) -> Detector:
 
     detector = Detector(description.transform, backbone, rpn, head)
     detector.loss_weights = tuple((name, float(weight)) for name, weight in loss_weights.items() if weight != 1)
-    if description.unfollowed:
-        detector.advice = f"training does not follow these settings of the config: {', '.join(description.unfollowed)}"
+    if description.unsupported_training_keys:
+        # The detector gives its `advice` as a warning when it is trained.
+        detector.advice = (
+            f"training does not follow these settings of the config: {', '.join(description.unsupported_training_keys)}"
+        )
     return detector
 
 
@@ -59,7 +62,8 @@ def _check_parts_fit(description: Description, num_maps: int) -> None:
 
     rpn_is_rotated = isinstance(rpn, RpnSpec) and rpn.rotated_coder is not None
     head_is_rotated = head.stages[0].rotated_coder is not None
-    if rpn_is_rotated != head_is_rotated or (head_is_rotated and len(head.stages) > 1):
+    is_rotated_cascade = head_is_rotated and len(head.stages) > 1
+    if rpn_is_rotated != head_is_rotated or is_rotated_cascade:
         raise ValueError("oriented boxes need both an oriented RPN and an oriented head of one stage")
 
     if isinstance(rpn, RpnSpec) and any(level >= num_maps for level in rpn.levels):
@@ -73,7 +77,7 @@ class _RpnLayers(nn.Module):
         super().__init__()
         widths = [in_channels]
         for width in hidden_widths:
-            widths.append(width if width > 0 else widths[-1])
+            widths.append(width if width > 0 else widths[-1])  # -1 keeps the previous width
         self.convs = PLAIN.blocks(in_channels, widths[1:])
         self.objectness = nn.Conv2d(widths[-1], num_anchors, 1)
         self.deltas = nn.Conv2d(widths[-1], num_deltas * num_anchors, 1)
@@ -117,6 +121,7 @@ def _build_head(spec: HeadSpec, channels: int) -> RoIHead:
     box_heads = [stage.layers(roi_channels) for stage in spec.stages]
     predictors = [_build_predictor(stage, box_head) for stage, box_head in zip(spec.stages, box_heads, strict=True)]
     branches = {name: make_branch(channels) for name, make_branch in spec.branches.items()}
+    # `RoIHead` takes the parts of the first stage as arguments, and each later stage as a `CascadeStage`.
     first_stage = spec.stages[0]
 
     mask_pool = None
@@ -144,7 +149,7 @@ def _build_head(spec: HeadSpec, channels: int) -> RoIHead:
     ]
     head = RoIHead(
         channels,
-        spec.num_classes + 1,
+        spec.num_classes + 1,  # with the background
         spec.strides,
         box_pool=box_pool,
         box_head=_after_shared_layers(shared_layers, box_heads[0]),
@@ -173,6 +178,7 @@ def _build_head(spec: HeadSpec, channels: int) -> RoIHead:
 
 
 def _after_shared_layers(shared_layers: nn.Module | None, layers: nn.Module) -> nn.Module:
+    """Returns `layers` with a C4 model's shared layers in front, or unchanged for any other model."""
     if shared_layers is None:
         return layers
     # These two names are in the state-dict keys of stored checkpoints.
@@ -190,7 +196,7 @@ def _build_cascade_stage(stage: BoxStageSpec, box_head: nn.Module, predictor: nn
     mask_layers = None
     if stage.masks is not None:
         mask_head, mask_predictor = _build_mask_layers(stage.masks, channels)
-        # A live model's layers are one module, and keep their keys without an index.
+        # A live model's mask head is all in the predictor. A Sequential would add an index to its state-dict keys.
         is_one_module = isinstance(mask_head, nn.Identity)
         mask_layers = mask_predictor if is_one_module else nn.Sequential(mask_head, mask_predictor)
     return CascadeStage(
@@ -222,12 +228,14 @@ def _build_mask_layers(
     head_channels = spec.conv_widths[-1] if spec.conv_widths else channels
     predictor = MaskPredictor(head_channels, spec.num_masks, spec.upsample_width)
     if spec.logits_layer is not None:
+        # The predictor is a Sequential whose last layer gives the logits.
         predictor[-1] = spec.logits_layer(spec.upsample_width, spec.num_masks)
     return head, predictor
 
 
 def _build_mask_chain(spec: MaskChainSpec, channels: int) -> MaskChain:
     def build_stage(index: int, channels: int) -> tuple[nn.Module, nn.Module | None]:
+        """Returns a stage's head, and its predictor or None if only the next stage uses its features."""
         head, predictor = _build_mask_layers(spec.stages[index], channels)
         is_last = index == len(spec.stages) - 1
         if spec.averages_stages or is_last:

@@ -21,7 +21,11 @@ MAX_SAMPLING_RATIO = 64
 
 
 def make_transform(mean: Sequence[float], std: Sequence[float], bgr: bool, **resize_options: Any) -> Transform:
-    """Returns the transform for a `mean` and `std` in 0..255, which are in the backbone's order of channels."""
+    """Returns the transform for a library's `mean` and `std`, which are in 0..255 and in the backbone's channel order.
+
+    `Transform` takes them in 0..1 and in RGB order. `bgr` says whether the backbone takes BGR images, and
+    `resize_options` go to `Transform` unchanged.
+    """
     if bgr:
         mean = mean[::-1]
         std = std[::-1]
@@ -34,7 +38,11 @@ def make_transform(mean: Sequence[float], std: Sequence[float], bgr: bool, **res
 
 
 def shared_resnet_stage(stage: Stage, freeze_statistics: bool = False) -> ModuleFactory:
-    """Returns a factory for the last stage of a ResNet, which a C4 model runs on each RoI."""
+    """Returns a factory for the last stage of a ResNet, which a C4 model runs on each RoI.
+
+    A C4 model has no pyramid, and pools from the ResNet's third stage. With `freeze_statistics`, the BatchNorms of the
+    last stage keep their running statistics in training.
+    """
 
     def make(channels: int) -> Any:
         layers: Any = stage(channels)
@@ -65,7 +73,7 @@ def as_four_floats(values: Sequence[float]) -> tuple[float, float, float, float]
 
 
 def suffixes(items: Sequence[_T]) -> list[list[_T]]:
-    """Returns each non-empty end of `items`: [[a, b], [b]] for [a, b]."""
+    """Returns each non-empty suffix of `items`: [[a, b], [b]] for [a, b]."""
     return [list(items[start:]) for start in range(len(items))]
 
 

@@ -21,7 +21,7 @@ from ..ops import Preset
 ModuleFactory = Callable[[int], Any]
 # Makes a neck from the channels of its input maps.
 NeckFactory = Callable[[Sequence[int]], Any]
-# The pattern and the replacement of `re.sub`, which take a state-dict key of ours towards the library's.
+# The pattern and the replacement of `re.sub`, as one step in turning our state-dict key into the library's.
 Rename = tuple[str, str | Callable[[re.Match[str]], str]]
 
 
@@ -32,7 +32,7 @@ def existing(module: nn.Module) -> ModuleFactory:
 
 @dataclass
 class BackboneSpec:
-    """A body and its necks. Each has the attribute `channels`, which lists those of its output maps."""
+    """A body and its necks. Each module has the attribute `channels`, with the width of each of its output maps."""
 
     body: Callable[[], nn.Module]
     necks: Sequence[NeckFactory] = ()
@@ -50,12 +50,12 @@ class ExistingBackbone:
 class RpnSpec:
     """A region proposal network. Fields without a comment are arguments of `RegionProposals`."""
 
-    # A live model's layers, or the widths of the hidden convolutions. A width of -1 repeats the one before.
+    # A live model's layers, or the widths of the hidden convolutions. A width of -1 keeps the input's width.
     layers: nn.Module | Sequence[int]
     cell_anchors: Sequence[Tensor]
     sampler: Sampler
-    top_per_level: tuple[int, int]
-    max_proposals: tuple[int, int]
+    top_per_level: tuple[int, int]  # in training, and in inference
+    max_proposals: tuple[int, int]  # in training, and in inference
     nms_thresh: float
     preset: Preset
     score_thresh: float = 0.0
@@ -76,15 +76,15 @@ class PrecomputedProposals:
 
 @dataclass
 class MaskSpec:
-    """A mask head: convolutions, a transposed one that doubles the size, and one that gives the logits."""
+    """A mask head: convolutions, a transposed convolution that doubles the size, and a layer for the logits."""
 
     conv_widths: Sequence[int]
     upsample_width: int
     num_masks: int  # one for each class, or 1
-    style: Style = PLAIN
+    style: Style = PLAIN  # the kinds of norm and convolution. By default no norm, and nn.Conv2d
     kernel_size: int = 3
     is_residual: bool = False
-    logits_layer: Callable[[int, int], nn.Module] | None = None  # in place of a plain convolution
+    logits_layer: Callable[[int, int], nn.Module] | None = None  # made from its input and output channels
 
 
 @dataclass
@@ -97,7 +97,7 @@ class ExistingMaskLayers:
 
 @dataclass
 class MaskChainSpec:
-    """The mask heads of Hybrid Task Cascade, each of which also takes the features of the one before."""
+    """The mask heads of Hybrid Task Cascade, each of which also takes the features of the previous head."""
 
     stages: Sequence[MaskSpec]
     averages_stages: bool  # if not, only the last stage predicts a mask
@@ -166,7 +166,8 @@ class CheckpointKeys:
     """How the library's checkpoints name the tensors of the model."""
 
     renames: Sequence[Rename] = ()
-    unused: str = "(?!)"  # a pattern for keys that change no detection and that our model lacks. By default, none
+    # A pattern for keys that change no detection and that our model lacks. The default pattern matches nothing.
+    unused: str = "(?!)"
     older_release_renames: Sequence[Rename] = ()  # from the library's older keys to its present ones
     implied: dict[str, Tensor] = field(default_factory=dict)  # values of the config that a checkpoint may repeat
 
@@ -179,5 +180,5 @@ class Description:
     backbone: BackboneSpec | ExistingBackbone
     rpn: RpnSpec | PrecomputedProposals
     head: HeadSpec
-    unfollowed: Sequence[str] = ()  # the settings that training in roihead does not follow
+    unsupported_training_keys: Sequence[str] = ()  # config keys that our training does not follow
     checkpoint_keys: CheckpointKeys = field(default_factory=CheckpointKeys)

@@ -11,10 +11,11 @@ from .description import Rename
 
 
 def library_keys(detector: Detector, renames: Sequence[Rename]) -> dict[str, str]:
-    """Returns the library's key for each of the detector's.
+    """Returns a dict from each state-dict key of the detector to the library's key for that tensor.
 
-    The keys are normalised before the renames see them. A layer that the model holds twice goes by its first path. The
-    layers of a `ConvBlock` are called `conv` and `bn`. A GroupNorm is called `gn` in place of `bn`.
+    Each key is normalised, and then goes through `renames` in order. Normalising does three things. A layer that the
+    model holds twice goes by its first path. The layers of a `ConvBlock` are called `conv` and `bn` in place of their
+    indices. A GroupNorm is called `gn` in place of `bn`.
     """
     paths = {module: path for path, module in detector.named_modules()}
     for module in detector.modules():
@@ -27,7 +28,8 @@ def library_keys(detector: Detector, renames: Sequence[Rename]) -> dict[str, str
     for key in detector.state_dict():
         layer_path, _, tensor_name = key.rpartition(".")
         layer = detector.get_submodule(layer_path)
-        path = paths[layer].replace("_head.own", "_head")  # the layers that follow a C4 model's shared ones
+        # A C4 model's heads have two children, "shared" and "own". The libraries have no level for "own".
+        path = paths[layer].replace("_head.own", "_head")
         if isinstance(layer, nn.GroupNorm):
             path = re.sub(r"\bbn(\d*)$", r"gn\1", path)
         keys[key] = apply_renames(f"{path}.{tensor_name}", renames)

@@ -18,7 +18,7 @@ def require_builtin(part: Any, path: str, builtin: type, methods: Collection[str
 
     Args:
         path: names the part in the error.
-        methods: those that the part must not override. By default all that `builtin` defines.
+        methods: the methods that the part must not override. By default, all the methods that `builtin` defines.
     """
     if not isinstance(part, builtin):
         library = builtin.__module__.split(".")[0]
@@ -36,7 +36,7 @@ def require_builtin(part: Any, path: str, builtin: type, methods: Collection[str
 def require_one_of(part: Any, path: str, builtins: Iterable[type], methods: Collection[str] | None = None) -> type:
     """Applies `require_builtin` with the first of `builtins` that the part is an instance of, and returns that class.
 
-    A subclass must come before its base. A part that is none of them is refused with the name of the last.
+    A subclass must come before its base. If no class matches, the error names the last class in `builtins`.
     """
     for builtin in builtins:
         if isinstance(part, builtin):
@@ -46,7 +46,7 @@ def require_one_of(part: Any, path: str, builtins: Iterable[type], methods: Coll
 
 
 def require_all_weights(model: nn.Module, detector: Detector) -> None:
-    """Checks that `detector`, which is made of the layers of `model`, holds every parameter of it."""
+    """Checks that `detector`, which is made of the layers of `model`, holds every parameter of `model`."""
     used = {id(parameter) for parameter in detector.parameters()}
     for name, parameter in model.named_parameters():
         if id(parameter) not in used:
@@ -54,7 +54,7 @@ def require_all_weights(model: nn.Module, detector: Detector) -> None:
 
 
 def set_mode(detector: Detector, training: bool, copied_layers: Iterable[nn.Module]) -> None:
-    """Sets the mode of roihead's own modules. The copied layers keep theirs, such as that of a frozen BatchNorm."""
+    """Puts roihead's modules in training or eval mode. Copied layers keep their mode, as a frozen BatchNorm must."""
     copied = {module for layer in copied_layers for module in layer.modules()}
     for module in detector.modules():
         if module not in copied:
@@ -66,5 +66,5 @@ def warn_of_default_sizes() -> None:
     warnings.warn(
         "this model does not hold its resize rule, so images get a shorter side of 800 and a longer one of at most "
         "1333. Pass the config to convert, or set the result's transform.min_size and max_size",
-        stacklevel=4,
+        stacklevel=4,  # past this function, the library's reader and `convert`
     )

@@ -1,4 +1,9 @@
-"""Reads another library's config so that no key goes unnoticed, and every refusal names its key."""
+"""Reads another library's config so that no key goes unnoticed.
+
+Each key ends in one of four ways. It is read, and its value is used. It is skipped, because it cannot matter. It is
+refused with an error that names it, because roihead would detect differently. Or, if roihead would only train
+differently, the key is listed in a warning that the detector gives when it is trained.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,7 +14,7 @@ _T = TypeVar("_T")
 _REQUIRED: Any = object()  # the default of a key that has none
 _UNKNOWN_KEY = "roihead does not know that key. If it cannot change a detection, skip it with --ignore"
 _MAX_SHOWN_CHARACTERS = 80  # of a value in a message
-_MAX_INT = 1 << 20
+_MAX_INT = 1 << 20  # far above any real width or count, so a larger number is a typing error
 _POSITIVE = 1e-9  # a minimum that excludes 0
 
 KeyPath = tuple[str, ...]
@@ -25,19 +30,20 @@ class UnsupportedSetting(ValueError):
 
 @dataclass
 class _Log:
-    """What has happened to the keys of one config. All of its sections share this."""
+    """What has happened to the keys of one config. All sections of the config share one log."""
 
     collect_errors: bool
     read: set[KeyPath] = field(default_factory=set)
     refused: dict[str, str] = field(default_factory=dict)
-    unfollowed: list[str] = field(default_factory=list)
+    unsupported_training_keys: list[str] = field(default_factory=list)
 
 
 class Settings:
     """A section of a config, which is made of nested dicts and lists.
 
     A key may have dots, and the key "" is the section itself. A value of None counts as absent. Each `get` method marks
-    its key as read, and `check_all_read` refuses the keys that were not.
+    its key as read, and `check_all_read` refuses the keys that were never read. The argument after a `get` method's key
+    is the library's default for that key.
 
     Args:
         path: where the section is, for messages.
@@ -48,7 +54,7 @@ class Settings:
         self._values = values
         self._path = path
         self._log = _Log(collect_errors)
-        self._is_training = False
+        self._only_warns = False
 
     # Finding sections. None of these marks a key as read.
 
@@ -56,7 +62,7 @@ class Settings:
         section = self
         for name in _split(str(key)):
             if not isinstance(section._values, Mapping | list | tuple | None):
-                section._refuse_or_default("", "it must be a section", None)
+                section._refuse_or_default("", "it must be a section", default=None)
             section = section._child(name)
         return section
 
@@ -78,21 +84,28 @@ class Settings:
             return [section[index] for index in range(len(section._values))]
         return [section]
 
-    def training_section(self, key: str = "") -> "Settings":
-        """Returns a section that only affects training. What it would refuse, it notes as unfollowed instead."""
-        plain = self[key]
-        section = self._make_section(plain._values, plain._path)
-        section._is_training = True
+    def warn_only_section(self, key: str = "") -> "Settings":
+        """Returns the section at `key`, in a mode for settings that only affect training.
+
+        In this mode a bad or unknown key is not refused. It gives its default, and is listed in the warning that
+        training gives. Subsections inherit the mode.
+        """
+        strict = self[key]
+        section = self._make_section(strict._values, strict._path)
+        section._only_warns = True
         return section
 
     def attach(self, path: str, values: Any) -> "Settings":
-        """Returns a section for values from outside the config, such as a live module's, that shares this log."""
+        """Returns a section of outside values, such as a live module's attributes, that reports as this config does.
+
+        `path` is the dotted name that messages give to the new section.
+        """
         return self._make_section(values, tuple(_split(path)))
 
     def first_present(self, *keys: str) -> str:
         """Returns the key in use, among the names that different releases have for one setting.
 
-        If several are present, their values must agree. If none is, it returns the first.
+        If several are present, their values must agree. If none is present, the first key is returned.
         """
         present = [key for key in keys if key in self]
         if not present:
@@ -109,11 +122,15 @@ class Settings:
         if key in self:
             return self[key].peek()
         if default is _REQUIRED:
-            self.refuse(key, "it is needed")
+            self.refuse(key, "roihead needs a value for it")
         return _as_lists(default)
 
     def get_choice(self, key: str, default: Any, options: Collection[_T]) -> _T:
-        """Returns the value, which must be one of `options`. `default` is the library's, and need not be among them."""
+        """Returns the value, which must be one of `options`.
+
+        `default` is what the library takes an absent key to mean. If roihead does not support that default, an absent
+        key is refused. Callers often drop the result, and so only check the key.
+        """
         value: _T = self.get(key, default)
         if value in list(options):
             return value
@@ -179,11 +196,15 @@ class Settings:
         for key in keys:
             self._log.read.add((*self._path, *_split(key)))
 
-    def note_unfollowed(self, *keys: str, unless: Any = None) -> None:
-        """Notes settings that training in roihead does not follow, unless they are absent or equal `unless`."""
+    def warn_in_training(self, *keys: str, supported_value: Any = None) -> None:
+        """Marks keys as read, and lists those that are present in the warning that training gives.
+
+        Args:
+            supported_value: the one value that roihead's training does follow. A key with this value is not listed.
+        """
         for key in keys:
-            if self.get(key, None) not in (None, unless):
-                self._log.unfollowed.append(self[key]._name)
+            if self.get(key, None) not in (None, supported_value):
+                self._log.unsupported_training_keys.append(self[key]._name)
 
     # Refusing.
 
@@ -192,8 +213,16 @@ class Settings:
         section = self[key]
         raise UnsupportedSetting({section._name: section._refusal(reason)})
 
+    def reject(self, key: str, reason: str) -> None:
+        """Reports a key as the `get` methods report a bad value: as a training warning, a saved refusal or an error."""
+        self._refuse_or_default(key, reason, default=None)
+
     def try_read(self, read: Callable[..., _T], *arguments: Any) -> _T | None:
-        """Returns `read(self, *arguments)`. If that refuses a key, it returns None, and `finish` raises the refusal."""
+        """Returns `read(self, *arguments)`, or None if `read` refuses a key.
+
+        The refusal is saved for `finish` to raise, and the rest of this section is skipped. The caller can then go on
+        to check the other sections, so that one error lists every problem.
+        """
         try:
             return read(self, *arguments)
         except UnsupportedSetting as error:
@@ -205,13 +234,13 @@ class Settings:
     def check_all_read(self) -> None:
         """Refuses each key within the section that nothing has read or skipped."""
         for section in list(self._unread_sections()):
-            section._refuse_or_default("", _UNKNOWN_KEY, None)
+            section._refuse_or_default("", _UNKNOWN_KEY, default=None)
 
     def finish(self) -> list[str]:
         """Raises all the collected refusals. If there are none, returns the keys that training does not follow."""
         if self._log.refused:
             raise UnsupportedSetting(dict(sorted(self._log.refused.items())))
-        return sorted(set(self._log.unfollowed))
+        return sorted(set(self._log.unsupported_training_keys))
 
     @property
     def _name(self) -> str:
@@ -220,7 +249,7 @@ class Settings:
     def _make_section(self, values: Any, path: KeyPath) -> "Settings":
         section = Settings(values, path)
         section._log = self._log
-        section._is_training = self._is_training
+        section._only_warns = self._only_warns
         return section
 
     def _child(self, name: str) -> "Settings":
@@ -240,14 +269,14 @@ class Settings:
         return f"{self._name} is {shown}, but {reason}"
 
     def _refuse_or_default(self, key: str, reason: str, default: Any) -> Any:
-        """Logs a bad value and returns the default if reading may go on with that, and raises otherwise."""
-        may_go_on = self._log.collect_errors or self._is_training
+        """Logs a bad value and returns `default`, or raises if reading cannot go on without the value."""
+        may_go_on = self._log.collect_errors or self._only_warns
         if default is _REQUIRED or not may_go_on:
             self.refuse(key, reason)
         self.skip(key)
         section = self[key]
-        if self._is_training:
-            self._log.unfollowed.append(section._name)
+        if self._only_warns:
+            self._log.unsupported_training_keys.append(section._name)
         else:
             self._log.refused.setdefault(section._name, section._refusal(reason))
         return _as_lists(default)
@@ -267,10 +296,12 @@ class Settings:
 
 
 def _split(key: str) -> list[str]:
+    """Returns the names in a dotted key. The key "" has none."""
     return [name for name in key.split(".") if name]
 
 
 def _as_lists(value: Any) -> Any:
+    """Returns the value with a list in place of each tuple and range, so that these compare equal."""
     if isinstance(value, list | tuple | range):
         return [_as_lists(item) for item in value]
     return value

@@ -44,6 +44,7 @@ _REPLACED_PARTS: dict[str, type] = {
     "rpn.fg_bg_sampler": _utils.BalancedPositiveNegativeSampler,
     "roi_heads.fg_bg_sampler": _utils.BalancedPositiveNegativeSampler,
 }
+# Functions of torchvision's module `roi_heads` that users sometimes patch. roihead would not run the patch.
 _REPLACED_FUNCTIONS = (
     "fastrcnn_loss",
     "maskrcnn_loss",
@@ -103,7 +104,7 @@ def _check_parts(model: Any) -> None:
 def _read_transform(source: Any, backbone: nn.Module) -> Transform:
     mean = torch.as_tensor(source.image_mean, dtype=torch.float64).flatten().tolist()
     std = torch.as_tensor(source.image_std, dtype=torch.float64).flatten().tolist()
-    # A single mean or std serves every channel. If both are single, only the backbone tells how many there are.
+    # A mean or std of one number serves every channel. If both are one number, only the backbone tells the channels.
     channels = max(len(mean), len(std))
     if channels == 1:
         channels = _input_channels(backbone)
@@ -132,7 +133,7 @@ def _input_channels(backbone: nn.Module) -> int:
 
 
 def _find_feature_maps(backbone: nn.Module, image_transform: Transform) -> _FeatureMaps:
-    """Runs a copy of the backbone on a blank image, since torchvision stores no strides."""
+    """Returns the backbone's maps, by running it on a blank image, since torchvision stores no strides."""
     if image_transform.fixed_size:
         height, width = image_transform.fixed_size
     elif image_transform.min_size == [image_transform.max_size]:  # the backbone may be made for that one size
@@ -149,6 +150,7 @@ def _find_feature_maps(backbone: nn.Module, image_transform: Transform) -> _Feat
         maps = {"0": maps}
     return _FeatureMaps(
         names=list(maps),
+        # `guess_octave` rounds log2(image height / map height), as torchvision's pooler does.
         strides=[2.0 ** guess_octave(level.size(2), height) for level in maps.values()],
         channels=[level.size(1) for level in maps.values()],
     )
@@ -206,7 +208,7 @@ def _read_pooler(heads: Any, name: str, maps: _FeatureMaps) -> ops.PyramidRoIAli
 
 
 def _read_head(source: Any, layers: dict[str, nn.Module], maps: _FeatureMaps) -> HeadSpec:
-    """Describes `source`, with the copies in `layers` in place of its own."""
+    """Describes torchvision's `RoIHeads`. `layers` holds copies of its child modules, by name."""
     box_pool = _read_pooler(source, "box_roi_pool", maps)
     mask_pool = _read_pooler(source, "mask_roi_pool", maps) if source.has_mask() else None
     keypoint_pool = _read_pooler(source, "keypoint_roi_pool", maps) if source.has_keypoint() else None
@@ -217,6 +219,7 @@ def _read_head(source: Any, layers: dict[str, nn.Module], maps: _FeatureMaps) ->
     if len(channels) > 1:
         raise ValueError(f"cannot convert roi_heads: the maps that it pools have different widths, {channels}")
 
+    # A custom predictor need not store its number of classes, so run it once and count the logits.
     logits, _ = probe(box_pool, [layers["box_head"], layers["box_predictor"]], channels[0])
     stage = BoxStageSpec(existing(layers["box_head"]), layers["box_predictor"], _read_coder(source.box_coder))
     head = HeadSpec(

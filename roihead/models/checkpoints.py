@@ -18,10 +18,11 @@ from .._files import require_file
 from ..upgrades import check_format
 from . import unpickling
 
-CHECKPOINTS = (".pth", ".pt", ".ckpt", ".pkl", ".safetensors")
+CHECKPOINTS = (".pth", ".pt", ".ckpt", ".pkl", ".safetensors")  # the suffixes of checkpoint files
 _STATE_DICT_KEYS = ("model", "state_dict", "model_state_dict")
 _COMPILED_PREFIX = "_orig_mod."  # torch.compile puts this into the path of each module that it wraps
 _RUNTIME_ATTRIBUTES = ("training", "scales", "map_levels", "cell_anchors")  # using a model changes these
+_IMPLIED_TOLERANCE = 1e-3  # allows for rounding in a stored mean or anchor
 _MAX_LISTED_NAMES = 4
 _MAX_ERROR_CHARACTERS = 1000
 
@@ -47,7 +48,7 @@ class Checkpoint:
         stored = _load(require_file(path))
         nested = []
         if isinstance(stored, dict):
-            check_format(path, stored.get("roihead_format", 1))
+            check_format(path, stored.get("roihead_format", 1))  # other people's files have no format number
             nested = [stored[key] for key in _STATE_DICT_KEYS if key in stored]
         # A state dict comes first, since a whole model beside it may be there for its architecture alone.
         state_dicts = [value for value in nested if not unpickling.is_module(value)]
@@ -84,6 +85,7 @@ class Checkpoint:
         """Returns the prefix under which the checkpoint has most of `model_keys`."""
         counts: Counter[str] = Counter()
         for key in self.state:
+            # Try the prefix before each name in the key: "", "a." and "a.b." for "a.b.c".
             name_starts = [0] + [dot.end() for dot in re.finditer(r"\.", key)]
             counts.update(key[:start] for start in name_starts if key[start:] in model_keys)
         if not counts:
@@ -92,25 +94,30 @@ class Checkpoint:
         best = [prefix for prefix, count in counts.items() if count == max_count]
         if len(best) > 1:
             raise ValueError(
-                f"{self.path} holds a model under each of {_list_a_few(map(repr, best))}. Save the one to export"
+                f"{self.path} holds a model under each of {_list_a_few(map(repr, best))}. Save only one model"
             )
         return best[0]
 
     def drop_implied(self, implied: Mapping[str, Tensor]) -> None:
-        """Removes the tensors that only repeat a config's values, and warns of any that disagree with it."""
+        """Removes the tensors that only repeat a config's values, and warns of any that disagree with the config.
+
+        `implied` has the config's value for each key that a checkpoint may repeat.
+        """
         disagreeing = []
         for key, expected in implied.items():
             if key in self.state:
                 stored = self.state.pop(key).flatten().float()
-                if stored.numel() != expected.numel() or not torch.allclose(stored, expected.flatten(), atol=1e-3):
+                same_size = stored.numel() == expected.numel()
+                if not (same_size and torch.allclose(stored, expected.flatten(), atol=_IMPLIED_TOLERANCE)):
                     disagreeing.append(key)
         if disagreeing:
             warnings.warn(
                 f"{self.path} disagrees with the config, which wins, on {_list_a_few(disagreeing)}", stacklevel=2
             )
 
-    def drop_others(self, model_keys: Collection[str]) -> None:
+    def drop_unused(self, model_keys: Collection[str]) -> None:
         """Removes the tensors that the model lacks, with a warning."""
+        # A BatchNorm's num_batches_tracked is only a counter, so dropping it needs no warning.
         unused = [key for key in self.state if key not in model_keys and "num_batches" not in key]
         if unused:
             warnings.warn(f"{len(unused)} tensors of {self.path} go unused: {_list_a_few(unused)}", stacklevel=2)
@@ -120,18 +127,19 @@ class Checkpoint:
         """Loads the tensors into `model`, or raises an error that lists those that do not fit.
 
         Args:
-            name: the model's, for messages.
-            stored_keys: the checkpoint's key for each of the model's, where they differ.
+            name: the model's name, for messages.
+            stored_keys: the checkpoint's key for each key of the model, if the checkpoint names its tensors otherwise.
         """
         stored_keys = stored_keys or {}
         state = self._state_with_model_keys(stored_keys)
         expected = model.state_dict()
         wrong_shape = [key for key in state if key in expected and state[key].shape != expected[key].shape]
-        # A plain dict carries no version, so torchvision's layers also take the keys of its older releases.
+        # This plain dict lacks the version numbers of a real state dict. torchvision's layers then assume an old
+        # version, and so also accept the keys of torchvision's older releases.
         loadable = {key: tensor for key, tensor in state.items() if key not in wrong_shape}
         try:
             missing, unexpected = model.load_state_dict(loadable, strict=False)
-        except RuntimeError as error:  # a wrong shape under such an older key
+        except RuntimeError as error:  # a wrong shape under a key of an older torchvision
             raise ValueError(f"{self.path} does not fit {name}. {str(error)[:_MAX_ERROR_CHARACTERS]}") from error
 
         problems = {
@@ -163,15 +171,15 @@ class Checkpoint:
         return state
 
     def _warn_of_other_settings(self, model: nn.Module, name: str) -> None:
-        """Compares the sizes, anchors and thresholds of a whole pickled model, which no tensor's shape shows."""
+        """Warns if a whole pickled model has other sizes, anchors or thresholds than `model`."""
         differences: list[str] = []
         for path, module in model.named_modules():
             differences += _attribute_differences(self.modules.get(f"{path}.", {}), module, path)
         if differences:
             warnings.warn(
                 f"only the tensors of {self.path} are used, and its model differs from {name}: "
-                f"{_list_a_few(differences)}. To keep those, give a file.py:factory that builds the model as training "
-                "did",
+                f"{_list_a_few(differences)}. To keep the stored settings, give a file.py:factory that builds the "
+                "model as training did",
                 stacklevel=2,
             )
 
@@ -195,6 +203,7 @@ def _attribute_differences(stored_attributes: dict[str, Any], live: object, path
         if name not in stored_attributes or name in _RUNTIME_ATTRIBUTES or name.startswith("_"):
             continue
         stored = stored_attributes[name]
+        # An unpickled object is an `unpickling.Inert`, which has its attributes in `state`.
         nested_attributes = getattr(stored, "state", None)
         if isinstance(nested_attributes, dict) and hasattr(value, "__dict__"):  # an object, such as a box coder
             yield from _attribute_differences(nested_attributes, value, f"{path}.{name}")
@@ -214,7 +223,7 @@ def _comparable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_comparable(item) for item in value]
     if isinstance(value, float):
-        return round(value, 6)
+        return round(value, 6)  # so that a float32 equals the float64 that it came from
     return value if isinstance(value, int | str | None) else "an object"
 
 
@@ -224,6 +233,7 @@ def _load(path: Path) -> Any:
             return safetensors.torch.load_file(path)
         if path.suffix.lower() == ".pkl" and not zipfile.is_zipfile(path):  # detectron2's model zoo
             with path.open("rb") as file:
+                # latin1 reads the NumPy arrays that Python 2 pickled.
                 stored = unpickling.load(file, encoding="latin1")
             if not isinstance(stored, int):  # torch's older format starts with a pickled magic number
                 return unpickling.arrays_to_tensors(stored)

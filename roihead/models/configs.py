@@ -27,8 +27,8 @@ def read_config(
     """Returns the config in a YAML file, a Python file or an MMDetection checkpoint, as plain data.
 
     Args:
-        holder: the checkpoint at `path`, if the caller has read it already.
-        ignore: keys, with their dots, to leave out.
+        holder: if `path` is a checkpoint that the caller has read already, that checkpoint.
+        ignore: dotted keys to leave out, such as "MODEL.RPN.EXTRA".
         checkout: detectron2's source, for a config that reads the files of its model zoo.
     """
     suffix = path.suffix.lower()
@@ -108,9 +108,14 @@ def from_config(
 def _load_weights(
     detector: Detector, checkpoint: Checkpoint, rules: CheckpointKeys, model_name: str, allow_unused_tensors: bool
 ) -> None:
-    """Loads a checkpoint that has the library's keys or, if it was fine-tuned in roihead, ours."""
-    keys = library_keys(detector, rules.renames)
-    known_keys = {*keys, *keys.values()}
+    """Loads a checkpoint that has the library's keys or, if it was fine-tuned in roihead, our keys.
+
+    This also changes `checkpoint.state`, from which it removes the tensors that the detector does not use.
+    """
+    library_key_by_ours = library_keys(detector, rules.renames)
+    our_keys = set(library_key_by_ours)
+    their_keys = set(library_key_by_ours.values())
+    known_keys = our_keys | their_keys
     state = {}
     for stored_key, tensor in checkpoint.state.items():
         key = apply_renames(stored_key, rules.older_release_renames)
@@ -120,8 +125,9 @@ def _load_weights(
     checkpoint.strip_prefix(known_keys)
 
     stored_keys = set(checkpoint.state)
-    has_our_keys = len(stored_keys & set(keys)) > len(stored_keys & set(keys.values()))
+    # Some keys are the same in both namings, so the naming with more matches wins.
+    has_our_keys = len(stored_keys & our_keys) > len(stored_keys & their_keys)
     checkpoint.drop_implied(rules.implied)
     if allow_unused_tensors:
-        checkpoint.drop_others(known_keys)
-    checkpoint.load_into(detector, model_name, None if has_our_keys else keys)
+        checkpoint.drop_unused(known_keys)
+    checkpoint.load_into(detector, model_name, stored_keys=None if has_our_keys else library_key_by_ours)

@@ -1,8 +1,9 @@
 """Reads checkpoints without running their code.
 
-They hold more than tensors: argument namespaces, configs, loggers, NumPy arrays, whole modules. Each such name becomes
-an `Inert`, which only records what it is given. torch's `weights_only` loader does the reading where it can. Our own
-unpickler takes the rest: plain pickles, torch's older format, later protocols, and subclasses of list and dict.
+Checkpoints hold more than tensors: argument namespaces, configs, loggers, NumPy arrays, whole modules. Each class or
+function that a pickle names is replaced by an `Inert`, a placeholder that only records its arguments and state. torch's
+`weights_only` loader does the reading where it can. Our own unpickler takes the rest: plain pickles, torch's older
+format, later protocols, and subclasses of list and dict.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+# The only names that our unpickler resolves to real code. They rebuild tensors and state dicts.
 _ALLOWED = {
     "collections.OrderedDict": OrderedDict,
     "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
@@ -26,7 +28,7 @@ _ALLOWED = {
 
 
 class Inert(dict[Any, Any]):
-    """Stands for an pickled object or call. It is a dict, since the object may have been one.
+    """A placeholder for a pickled object or call. It is a dict, since pickle may set items on the object.
 
     Attributes:
         name: the dotted name of the class or function.
@@ -49,6 +51,7 @@ class Inert(dict[Any, Any]):
         return Inert(*arguments)
 
     def __hash__(self) -> int:  # type: ignore[override]
+        # A dict is unhashable, but the object may have been a key or a member of a set.
         return id(self)
 
     def extend(self, items: Any) -> None:
@@ -56,23 +59,23 @@ class Inert(dict[Any, Any]):
 
 
 def _inert_class(name: str) -> type:
+    """Returns a new subclass of `Inert` that stands for the class or function with this dotted name."""
     return type("Inert", (Inert,), {"name": name})
 
 
 def load_torch_file(path: Path) -> Any:
     """Returns what `torch.save` wrote, with an `Inert` in place of each object that is not a tensor or plain data."""
     if zipfile.is_zipfile(path):
-        with (
-            contextlib.suppress(Exception),
-            warnings.catch_warnings(),
-        ):  # torch's loader refuses with many kinds of error
+        # torch's safe loader refuses files with many kinds of error. Any such file goes on to our unpickler below.
+        with contextlib.suppress(Exception), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
             with torch.serialization.safe_globals([(_inert_class(name), name) for name in names]):
                 return torch.load(path, map_location="cpu", weights_only=True)
     with warnings.catch_warnings():
-        # In its older format, torch compares the source of each module's class with that of our stand-in.
+        # In its older format, torch compares the source of each module's class with the source of `Inert`.
         warnings.simplefilter("ignore", torch.serialization.SourceChangeWarning)
+        # No pickled code runs despite `weights_only=False`, since torch uses this module's `Unpickler`.
         return torch.load(path, map_location="cpu", pickle_module=sys.modules[__name__], weights_only=False)
 
 
@@ -85,7 +88,8 @@ def _attributes_of(value: Any) -> dict[str, Any] | None:
     """Returns the attributes of the torch module that `value` stands for, or None if it stands for none."""
     if not isinstance(value, Inert):
         return None
-    # torch.fx pickles a module's attributes as the first argument of a call, and torch.compile the module itself.
+    # torch.fx pickles a module's attributes as the first argument of a call, and torch.compile pickles the
+    # wrapped module there.
     first_argument = value.arguments[0] if value.arguments else None
     for candidate in (value.state, first_argument):
         if isinstance(candidate, dict) and "_modules" in candidate:
@@ -118,7 +122,7 @@ def state_dict_of(module: Any) -> dict[str, Any]:
 
 
 class Unpickler(pickle.Unpickler):
-    """Imports nothing: each name but those that rebuild tensors becomes an `Inert`."""
+    """An unpickler that imports nothing. Each name outside `_ALLOWED` becomes an `Inert`."""
 
     def find_class(self, module: str, name: str) -> Any:
         path = f"{module}.{name}"

@@ -97,6 +97,27 @@ def test_training_takes_the_configs_samplers_and_losses_and_names_the_rest():
         losses_of(libra)
 
 
+@pytest.mark.parametrize(
+    ("match_low_quality", "min_pos_iou", "warns"), [(True, 0.3, True), (True, 0.5, False), (False, 0.3, False)]
+)
+def test_low_quality_matches_in_the_head_get_a_warning(match_low_quality, min_pos_iou, warns):
+    assigner = {"pos_iou_thr": 0.5, "match_low_quality": match_low_quality, "min_pos_iou": min_pos_iou}
+    model = build(MM, model__train_cfg__rcnn__assigner=assigner)
+    assert ("rcnn.assigner.min_pos_iou" in model.advice) == warns
+
+
+@pytest.mark.parametrize(("linear", "warns"), [(True, False), (False, True)])
+def test_the_linear_flag_of_the_iou_loss_overrides_its_mode(linear, warns):
+    loss = {"type": "IoULoss", "linear": linear, "mode": "log"}
+    model = build(MM, model__roi_head__bbox_head__loss_bbox=loss)
+    assert ("bbox_head.loss_bbox" in model.advice) == warns
+
+
+def test_a_number_for_in_features_is_refused_beside_a_refused_backbone():
+    with pytest.raises(ValueError, match=r"(?s)backbone\._target_.*in_features is 3"):
+        build("detectron2_baseline", model__backbone___target_="mine.Net", model__proposal_generator__in_features=3)
+
+
 def test_balanced_l1_has_the_gradient_that_defines_it():
     errors = torch.tensor([[0.1, 0.5, 0.999, 3.0]], requires_grad=True)
     loss = BalancedL1Loss(0.5, 1.5, 1)

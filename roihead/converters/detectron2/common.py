@@ -18,7 +18,7 @@ from ...detector import Transform
 from ...head import IoULoss, KeypointPredictor, Sampler, SigmoidClassifier, SmoothL1Loss
 from ...head.box.oriented import OrientedCoder
 from ...head.box.predictors import ClassAndBox
-from ...head.layers import PLAIN, ChannelNorm, ConvFcLayers, FixedBatchNorm, Norm
+from ...head.layers import ChannelNorm, ConvFcLayers, FixedBatchNorm, Norm, Style
 from ...ops import Preset, PyramidRoIAlign
 from ...ops.oriented import MAX_ANGLES
 from ...ops.presets import DETECTRON2, just_above
@@ -39,13 +39,15 @@ MapStrides = Mapping[str, int]
 ToCase = Callable[[str], str]
 
 IMAGE_FORMATS = ("BGR", "RGB", "L")
-DEFAULT_PRECOMPUTED_PROPOSALS = 1000
-MAX_IMAGE_SIDE = 1 << 63  # detectron2 writes sys.maxsize for "no limit"
+DEFAULT_PRECOMPUTED_PROPOSALS = 1000  # per image, as in detectron2
+FIRST_STAGE_STRIDE = 4  # of a ResNet, RegNet or Swin. Each later stage doubles the stride
+MAX_IMAGE_SIDE = 1 << 63  # just above sys.maxsize, which detectron2 writes for "no limit"
 RPN_LOSS_NAMES = {"loss_rpn_cls": "loss_objectness", "loss_rpn_loc": "loss_rpn_box_reg"}  # detectron2's to ours
 
-# The box layers of a C4 model, which only average what its shared layers give.
+# The box layers of a C4 model, which only average each RoI's features after the shared ResNet stage.
 AVERAGE_POOLING: ModuleFactory = functools.partial(ConvFcLayers, size=None)
 
+# The norm for each name that detectron2's `get_norm` takes, which fixes 32 groups and the eps of 1e-6.
 NORMS: dict[str, Norm | None] = {
     "": None,
     "FrozenBN": lambda width, **_: FixedBatchNorm(width).requires_grad_(False),
@@ -61,7 +63,7 @@ NORMS: dict[str, Norm | None] = {
 
 @dataclass
 class Levels:
-    """Some of a backbone's maps."""
+    """The feature maps that an RPN or a pooler uses: each map's index among the backbone's outputs, and its stride."""
 
     indices: list[int]
     strides: list[Any]  # integers from a config, and floats from a live pooler
@@ -89,9 +91,17 @@ def make_image_transform(
     size_multiple: int,
     square_side: int = 0,
 ) -> Transform:
-    """Returns the transform that resizes as detectron2 does. With a `square_side`, it pads to that square."""
+    """Returns the transform that resizes, normalises and pads as detectron2 does.
+
+    Args:
+        sizes: the shorter side of a resized image, and the limit on its longer side.
+        mean, std: in 0..255, and in the channel order of `image_format`.
+        size_multiple: each side is padded to a multiple of this number.
+        square_side: if not 0, every image is padded to a square with this side, as ViTDet needs.
+    """
     min_size, max_size = sizes
-    if square_side:  # an image that fits the square becomes it, when padded to a multiple of its side
+    if square_side:
+        # No side is longer than `square_side` after the resize, so padding to a multiple of it gives that square.
         max_size = min(max_size, square_side)
         size_multiple = square_side
     return make_transform(
@@ -109,12 +119,15 @@ def make_image_transform(
 def read_levels(section: Settings, key: str, maps: MapStrides | None) -> Levels:
     """Returns the maps that `key` lists by name.
 
-    `maps` is None if the backbone was refused. The result is then a placeholder, so that the other keys get checked.
+    `maps` is None if the backbone was refused. The result is then a placeholder with a ResNet's strides, so that
+    the other keys get checked.
     """
     names = section.get(key, ["res4"])
     if maps is None:
+        if not isinstance(names, list) or not names:
+            section.refuse(key, "it must list the names of maps")
         indices = list(range(len(names)))
-        return Levels(indices, [4 * 2**index for index in indices])
+        return Levels(indices, [FIRST_STAGE_STRIDE * 2**index for index in indices])
     all_names = list(maps)
     if names not in contiguous_slices(all_names):
         section.refuse(key, f"it must list consecutive maps from {all_names}")
@@ -146,6 +159,7 @@ def read_cell_anchors(anchors: Settings, to_case: ToCase, num_levels: int) -> li
         shapes = []
         for size in level_sizes:
             for ratio in level_ratios:
+                # The anchor's area is size**2, and `ratio` is its height divided by its width.
                 width = math.sqrt(size**2 / ratio)
                 shapes.append((width, width * ratio))
         cell_anchors.append(centred_boxes(torch.tensor(shapes)))
@@ -153,7 +167,9 @@ def read_cell_anchors(anchors: Settings, to_case: ToCase, num_levels: int) -> li
     counts = [len(level) for level in cell_anchors]
     if len(set(counts)) > 1 or sum(counts) > MAX_CELL_ANCHORS:
         anchors.refuse(
-            to_case("sizes"), f"each level needs as many anchors, and the limit is {MAX_CELL_ANCHORS} in all"
+            to_case("sizes"),
+            "every level must have the same number of anchor shapes, "
+            f"and all levels together at most {MAX_CELL_ANCHORS}",
         )
     return cell_anchors
 
@@ -164,14 +180,16 @@ def centred_boxes(shapes: Tensor) -> Tensor:
 
 
 def read_anchor_angles(anchors: Settings, num_shapes: int) -> list[float]:
-    """Returns the angles that each anchor shape takes. `num_shapes` counts those of all levels."""
+    """Returns the angles that each anchor shape takes. `num_shapes` is the sum of the shapes of all levels."""
     value = anchors.get("ANGLES", None)
     is_per_level = _is_list_of_lists(value)
     angles = anchors.get_floats("ANGLES.0" if is_per_level else "ANGLES", [-90, 0, 90], minimum=-math.inf)
     levels_differ = is_per_level and any(level != angles for level in value)
     if levels_differ or len(angles) > min(MAX_ANGLES, MAX_CELL_ANCHORS // num_shapes):
         anchors.refuse(
-            "ANGLES", f"all levels need the same, at most {MAX_ANGLES}, and {MAX_CELL_ANCHORS} anchors in all"
+            "ANGLES",
+            f"every level must have the same angles, with at most {MAX_ANGLES} angles, "
+            f"and all levels together at most {MAX_CELL_ANCHORS} combinations of shape and angle",
         )
     return angles
 
@@ -182,7 +200,11 @@ def shift_anchors(cell_anchors: Sequence[Tensor], offset: float, strides: Sequen
 
 
 def implied_tensors(mean: Sequence[float], std: Sequence[float], cell_anchors: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Returns the values of the config that some of detectron2's checkpoints repeat, under its keys."""
+    """Returns the tensors that follow from the config, by their keys in a detectron2 checkpoint.
+
+    Some checkpoints store the mean, std and anchors, which our model does not have in its state dict. The loader
+    compares the stored tensors with the ones returned here, and then drops them.
+    """
     tensors = {"pixel_mean": torch.tensor(mean), "pixel_std": torch.tensor(std)}
     for level, anchors in enumerate(cell_anchors):
         tensors[f"proposal_generator.anchor_generator.cell_anchors.{level}"] = anchors
@@ -190,7 +212,12 @@ def implied_tensors(mean: Sequence[float], std: Sequence[float], cell_anchors: S
 
 
 def read_sampler(section: Settings, to_case: ToCase, iou_thresholds: Sequence[float], is_rpn: bool) -> Sampler:
-    training = section.training_section()
+    """Returns the sampler of an RPN or an RoI head, with detectron2's defaults for that part.
+
+    `iou_thresholds` are the matcher's. A box below the lowest is background, and a box from the highest up is
+    foreground. Only the RPN also makes each object's best box foreground.
+    """
+    training = section.warn_only_section()
     return Sampler(
         samples_per_image=training.get_int(to_case("batch_size_per_image"), 256 if is_rpn else 512),
         positive_fraction=training.get_float(to_case("positive_fraction"), 0.5 if is_rpn else 0.25, maximum=1),
@@ -201,7 +228,8 @@ def read_sampler(section: Settings, to_case: ToCase, iou_thresholds: Sequence[fl
 
 
 def read_box_loss(section: Settings, type_key: str, beta_key: str, is_rotated: bool = False) -> nn.Module:
-    training = section.training_section()
+    """Returns the box regression loss, whose type and whose smooth L1 beta are at the two keys."""
+    training = section.warn_only_section()
     loss_types = ["smooth_l1"] if is_rotated else ["smooth_l1", "giou", "diou", "ciou"]
     loss_type = training.get_choice(type_key, "smooth_l1", loss_types)
     beta = training.get_float(beta_key, 0)
@@ -211,7 +239,7 @@ def read_box_loss(section: Settings, type_key: str, beta_key: str, is_rotated: b
 def read_loss_weights(section: Settings, names: Mapping[str, str]) -> dict[str, float]:
     """Returns the weights in `loss_weight`, a dict or one number for all. `names` maps detectron2's names to ours."""
     is_dict = isinstance(section["loss_weight"].peek(), dict)
-    training = section.training_section()
+    training = section.warn_only_section()
     weights = {}
     for library_name, name in names.items():
         key = f"loss_weight.{library_name}" if is_dict else "loss_weight"
@@ -292,8 +320,9 @@ def make_box_stage(
 
 def make_keypoints(pool: nn.Module, conv_widths: Sequence[int], num_keypoints: int) -> KeypointSpec:
     """Returns the equivalent of a `KRCNNConvDeconvUpsampleHead`."""
+    without_norm = Style()
     return KeypointSpec(
         pool=existing(pool),
-        head=lambda channels: PLAIN.blocks(channels, conv_widths),
+        head=lambda channels: without_norm.blocks(channels, conv_widths),
         predictor=lambda _channels: KeypointPredictor(conv_widths[-1], num_keypoints),
     )

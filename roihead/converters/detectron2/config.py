@@ -40,6 +40,7 @@ _UNUSED_KEYS = (
     "TEST.PRECISE_BN",
     "TEST.AUG",
 )
+# The schedule and the augmentation, for which roihead's training has its own options.
 _TRAINING_RECIPE_KEYS = ("SOLVER", "INPUT.MIN_SIZE_TRAIN", "INPUT.MAX_SIZE_TRAIN", "INPUT.RANDOM_FLIP", "INPUT.CROP")
 _STAGE_NAMES = ["res2", "res3", "res4", "res5"]
 
@@ -47,7 +48,7 @@ _STAGE_NAMES = ["res2", "res3", "res4", "res5"]
 @dataclass
 class _Backbone:
     spec: BackboneSpec | None  # None if the section RESNETS was refused
-    last_stage: Stage | None  # likewise
+    last_stage: Stage | None  # res5, or None if the section RESNETS was refused
     maps: MapStrides
     first_level: int  # the number in the name of the finest map: 2 for res2
     has_fpn: bool
@@ -58,7 +59,7 @@ def describe(values: Mapping[str, Any]) -> Description:
     config = Settings(values, collect_errors=True)
     model = config["MODEL"]
     config.skip(*_UNUSED_KEYS)
-    config.note_unfollowed(*_TRAINING_RECIPE_KEYS)
+    config.warn_in_training(*_TRAINING_RECIPE_KEYS)
     model.require_default("META_ARCHITECTURE", "GeneralizedRCNN")
     config.require_default("TEST.AUG.ENABLED", False)
     image_format = config.get_choice("INPUT.FORMAT", "BGR", common.IMAGE_FORMATS)
@@ -70,12 +71,12 @@ def describe(values: Mapping[str, Any]) -> Description:
     head = model["ROI_HEADS"].try_read(read_head, model, backbone.maps, backbone.last_stage, max_detections)
     if head is None:
         model.skip(*HEAD_SECTIONS)
-    size_multiple = 32 if backbone.has_fpn else 1
+    size_multiple = 32 if backbone.has_fpn else 1  # detectron2 pads for an FPN to the stride of res5
     transform = common.make_image_transform(common.read_test_sizes(config), mean, std, image_format, size_multiple)
 
     for section in ("MODEL", "INPUT", "TEST"):
         config[section].check_all_read()
-    unfollowed = config.finish()
+    unsupported_training_keys = config.finish()
     assert backbone.spec is not None  # or `finish` would have raised
     assert rpn is not None
     assert head is not None
@@ -88,7 +89,7 @@ def describe(values: Mapping[str, Any]) -> Description:
         older_release_renames=keys.OLDER_RELEASE_RENAMES,
         implied=common.implied_tensors(mean, std, stored_anchors),
     )
-    return Description(transform, backbone.spec, rpn, head, unfollowed, checkpoint_keys)
+    return Description(transform, backbone.spec, rpn, head, unsupported_training_keys, checkpoint_keys)
 
 
 def _read_backbone(model: Settings, in_channels: int) -> _Backbone:
@@ -102,8 +103,9 @@ def _read_backbone(model: Settings, in_channels: int) -> _Backbone:
         model.skip("RESNETS.OUT_FEATURES")
         model.require_default("FPN.FUSE_TYPE", "sum")
         output_names = model.get_choice("FPN.IN_FEATURES", _STAGE_NAMES, suffixes(_STAGE_NAMES))
-        # The pyramid has a map for each of its inputs, which end at res5, and then p6.
-        maps = {f"p{level}": 2**level for level in range(6 - len(output_names), 7)}
+        # The pyramid has a map pN of stride 2**N for each input resN, and then p6, which is pooled from p5.
+        levels = [int(name.removeprefix("res")) for name in output_names] + [6]
+        maps = {f"p{level}": 2**level for level in levels}
         width = model.get_int("FPN.OUT_CHANNELS", 256)
         style = Style(NORMS[model.get_choice("FPN.NORM", "", NORMS)])
         necks.append(functools.partial(FPN, width=width, levels=len(maps), style=style))
@@ -115,10 +117,10 @@ def _read_backbone(model: Settings, in_channels: int) -> _Backbone:
         maps = {name: strides[name] for name in output_names}
 
     outputs = [_STAGE_NAMES.index(name) for name in output_names]
-    first_level = outputs[0] + 2
+    first_level = outputs[0] + 2  # stage 0 is res2
     frozen = model.get_int("BACKBONE.FREEZE_AT", 2, minimum=-1)
     if stages is None:
-        return _Backbone(None, None, maps, first_level, has_fpn)
+        return _Backbone(spec=None, last_stage=None, maps=maps, first_level=first_level, has_fpn=has_fpn)
     stem_width = model.get_int("RESNETS.STEM_OUT_CHANNELS", 64)
     used_stages = stages[: outputs[-1] + 1]
     body = functools.partial(ResNet, used_stages, outputs, stem_width, frozen=frozen, in_channels=in_channels)
@@ -129,7 +131,7 @@ def _read_resnet_stages(resnet: Settings) -> list[Stage]:
     norm_names = [name for name in NORMS if name]
     style = Style(NORMS[resnet.get_choice("NORM", "FrozenBN", norm_names)])
     depth = resnet.get_choice("DEPTH", 50, DEPTHS)
-    has_bottlenecks = depth >= 50
+    has_bottlenecks = depth >= 50  # ResNet-18 and ResNet-34 have basic blocks
     groups = resnet.get_int("NUM_GROUPS", 1)
     res2_width = resnet.get_int("RES2_OUT_CHANNELS", 256, minimum=4)
     res2_inner_width = groups * resnet.get_int("WIDTH_PER_GROUP", 64)
@@ -185,7 +187,7 @@ def _read_proposal_generator(
 def _read_rpn(rpn: Settings, model: Settings, maps: MapStrides, is_rotated: bool) -> tuple[RpnSpec, list[Tensor]]:
     """Returns the RPN, and its anchors as a checkpoint stores them."""
     rpn.require_default("HEAD_NAME", "StandardRPNHead")
-    rpn.note_unfollowed("BOUNDARY_THRESH", unless=-1)
+    rpn.warn_in_training("BOUNDARY_THRESH", supported_value=-1)
     anchors = model["ANCHOR_GENERATOR"]
     generator_name = "RotatedAnchorGenerator" if is_rotated else "DefaultAnchorGenerator"
     anchors.get_choice("NAME", "DefaultAnchorGenerator", [generator_name])
@@ -197,6 +199,7 @@ def _read_rpn(rpn: Settings, model: Settings, maps: MapStrides, is_rotated: bool
     stored_anchors = cell_anchors
     if is_rotated:
         angles = common.read_anchor_angles(anchors, num_shapes=sum(len(level) for level in cell_anchors))
+        # Each shape is repeated once for each angle, so the angle changes fastest, as in detectron2.
         angle_of_each_anchor = torch.tensor(angles).repeat(len(cell_anchors[0]))
         cell_anchors = [level.repeat_interleave(len(angles), dim=0) for level in cell_anchors]
         stored_anchors = [from_upright(level, angle_of_each_anchor) for level in cell_anchors]
@@ -206,8 +209,9 @@ def _read_rpn(rpn: Settings, model: Settings, maps: MapStrides, is_rotated: bool
     min_box_size = model.get_float("PROPOSAL_GENERATOR.MIN_SIZE", 0)
     preset = common.with_min_box_size(common.coder_preset(coder_weights), min_box_size)
 
-    rpn.note_unfollowed("IOU_LABELS", unless=[0, -1, 1])
-    iou_thresholds = rpn.training_section().get_floats("IOU_THRESHOLDS", [0.3, 0.7], minimum=0)
+    # detectron2's labels for the three ranges of IoU: background, ignored and foreground.
+    rpn.warn_in_training("IOU_LABELS", supported_value=[0, -1, 1])
+    iou_thresholds = rpn.warn_only_section().get_floats("IOU_THRESHOLDS", [0.3, 0.7], minimum=0)
     loss_weight = rpn.get_float("LOSS_WEIGHT", 1)
     spec = RpnSpec(
         layers=rpn.get_ints("CONV_DIMS", [-1], minimum=-1),

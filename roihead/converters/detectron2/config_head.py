@@ -24,16 +24,17 @@ _POINT_REND_KEYS = ("IN_FEATURES", "FC_DIM", "NUM_FC", "OUTPUT_SIDE_RESOLUTION",
 
 
 def read_head(heads: Settings, model: Settings, maps: MapStrides, res5: Stage | None, max_detections: int) -> HeadSpec:
-    """Reads ROI_HEADS and the sections of its parts. `res5` is the ResNet's last stage, or None if it was refused."""
+    """Reads ROI_HEADS and the sections of its parts. `res5` is the ResNet's last stage, or None if refused."""
     name = heads.get_choice("NAME", "Res5ROIHeads", _HEAD_NAMES)
     is_c4 = name == "Res5ROIHeads"
     levels = common.read_levels(heads, "IN_FEATURES", maps)
     box = model["ROI_BOX_HEAD"]
     box_pool = _read_pooler(box, levels, is_rotated=name == "RROIHeads")
 
-    heads.note_unfollowed("PROPOSAL_APPEND_GT", unless=True)
-    heads.note_unfollowed("IOU_LABELS", unless=[0, 1])
-    iou_thresholds = heads.training_section().get_floats("IOU_THRESHOLDS", [0.5], minimum=0)
+    heads.warn_in_training("PROPOSAL_APPEND_GT", supported_value=True)
+    # detectron2's labels for the two ranges of IoU: background and foreground.
+    heads.warn_in_training("IOU_LABELS", supported_value=[0, 1])
+    iou_thresholds = heads.warn_only_section().get_floats("IOU_THRESHOLDS", [0.5], minimum=0)
     head = HeadSpec(
         num_classes=heads.get_int("NUM_CLASSES", 80),
         strides=list(maps.values())[: levels.indices[-1] + 1],
@@ -51,6 +52,7 @@ def read_head(heads: Settings, model: Settings, maps: MapStrides, res5: Stage | 
         box.skip("NAME", "FC_DIM", "NUM_FC", "CONV_DIM", "NUM_CONV", "NORM")
         box_layers = common.AVERAGE_POOLING
         if res5 is not None:
+            # detectron2 builds this stage with three bottlenecks and a stride of 2, whatever the backbone has.
             stage = dataclasses.replace(res5, blocks=3, stride=2, dilation=1, block=Bottleneck)
             head.shared_layers = shared_resnet_stage(stage)
     else:
@@ -109,10 +111,10 @@ def _add_box_stages(head: HeadSpec, model: Settings, head_name: str, layers: Mod
         ious, coder_weights = _read_cascade(model["ROI_BOX_CASCADE_HEAD"])
     else:
         model.skip("ROI_BOX_CASCADE_HEAD")
-        ious = [0.5]
+        ious = [0.5]  # unused, since the first stage takes its IoU from the sampler
         coder_weights = [single_stage_weights]
 
-    box.note_unfollowed("TRAIN_ON_PRED_BOXES", "USE_FED_LOSS", unless=False)
+    box.warn_in_training("TRAIN_ON_PRED_BOXES", "USE_FED_LOSS", supported_value=False)
     for index in range(len(ious)):
         stage = common.make_box_stage(
             layers,
@@ -148,6 +150,7 @@ def _add_masks(mask: Settings, head: HeadSpec, point: Settings, maps: MapStrides
     pool = _read_pooler(mask, levels)
     is_c4 = head.shared_layers is not None
     head.mask_pool = head.box_pool if is_c4 else existing(pool)
+    # detectron2 has one mask head, even in a cascade. `RoIHead` takes that head from the first stage.
     head.stages[0].masks = MaskSpec(
         conv_widths=_read_conv_widths(mask),
         upsample_width=mask.get_int("CONV_DIM", 256),
@@ -158,8 +161,8 @@ def _add_masks(mask: Settings, head: HeadSpec, point: Settings, maps: MapStrides
 
 def _add_keypoints(keypoint: Settings, head: HeadSpec, levels: Levels) -> None:
     keypoint.require_default("NAME", "KRCNNConvDeconvUpsampleHead")
-    keypoint.note_unfollowed("MIN_KEYPOINTS_PER_IMAGE", unless=0)
-    keypoint.note_unfollowed("NORMALIZE_LOSS_BY_VISIBLE_KEYPOINTS", unless=True)
+    keypoint.warn_in_training("MIN_KEYPOINTS_PER_IMAGE", supported_value=0)
+    keypoint.warn_in_training("NORMALIZE_LOSS_BY_VISIBLE_KEYPOINTS", supported_value=True)
     head.loss_weights["loss_keypoint"] = keypoint.get_float("LOSS_WEIGHT", 1)
     head.keypoints = common.make_keypoints(
         _read_pooler(keypoint, levels),

@@ -38,7 +38,8 @@ RESNET: list[Rename] = [
     (r"body\.layer(\d)", lambda match: f"body.res{int(match[1]) + 1}"),
     *_RESNET_BLOCK,
 ]
-# The trailing underscores shield `conv` and `bn` from a rename in `model_renames`, which then removes them.
+# `model_renames` turns `.conv.weight` into `.weight`, and `.bn.weight` into `.norm.weight`. A RegNet does have layers
+# called `conv` and `bn`, so here they get a trailing underscore, which `model_renames` removes after those two renames.
 REGNET: list[Rename] = [
     (r"body\.conv1", "body.stem.conv_"),
     (r"body\.[bg]n1", "body.stem.bn_"),
@@ -82,11 +83,12 @@ _BRANCHES: list[Rename] = [
 def model_renames(
     body_path: str, first_level: int, rpn: RpnSpec | PrecomputedProposals, head: HeadSpec, is_cascade: bool
 ) -> list[Rename]:
-    """Returns the renames that follow the backbone's own.
+    """Returns the renames to apply after the backbone's renames.
 
     Args:
         body_path: where detectron2 has the backbone's body.
         first_level: the number in the name of the pyramid's finest map: 2 for p2.
+        is_cascade: whether detectron2 keeps the box heads and predictors in lists, with an index in their keys.
     """
     renames: list[Rename] = []
     if head.shared_layers is not None:
@@ -96,6 +98,7 @@ def model_renames(
         # In detectron2, a norm is a child of its convolution.
         (r"\.conv\.(\w+)$", r".\1"),
         (r"\.[bg]n\.(\w+)$", r".norm.\1"),
+        # This removes the underscores that `REGNET` added.
         (r"\.(conv|bn)_\.", r".\1."),
         (r"^backbone\.body", body_path),
         _numbered(r"fpn\.inner_blocks", "fpn_lateral", first_level),

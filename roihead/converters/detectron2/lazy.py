@@ -31,8 +31,9 @@ from . import common, keys
 from .common import Levels, MapStrides
 from .lazy_backbones import read_backbone, read_make_stage, read_style, read_target
 
-_NO_MAX_SIZE = 1 << 62
-_PILLOW_BILINEAR = 2
+_NO_MAX_SIZE = 1 << 62  # longer than any image's side, and still within an int64
+_NO_RESIZE = 0  # as the shorter side
+_PILLOW_BILINEAR = 2  # the value of PIL.Image.BILINEAR
 
 
 def describe(values: Mapping[str, Any]) -> Description:
@@ -40,7 +41,7 @@ def describe(values: Mapping[str, Any]) -> Description:
     config = Settings(values, collect_errors=True)
     model = config["model"]
     read_target(model, ["GeneralizedRCNN"])
-    config.note_unfollowed("dataloader.train", "optimizer", "lr_multiplier")
+    config.warn_in_training("dataloader.train", "optimizer", "lr_multiplier")
     model.skip("vis_period")
     image_format = _read_image_format(config)
     mean, std = common.read_mean_and_std(model, str.lower, image_format)
@@ -52,7 +53,7 @@ def describe(values: Mapping[str, Any]) -> Description:
     head = model["roi_heads"].try_read(_read_head, maps)
 
     model.check_all_read()
-    unfollowed = config.finish()
+    unsupported_training_keys = config.finish()
     assert sizes is not None  # or `finish` would have raised
     assert backbone is not None
     assert rpn is not None
@@ -69,11 +70,14 @@ def describe(values: Mapping[str, Any]) -> Description:
         older_release_renames=keys.OLDER_RELEASE_RENAMES,
         implied=common.implied_tensors(mean, std, stored_anchors),
     )
-    return Description(transform, backbone.spec, rpn, head, unfollowed, checkpoint_keys)
+    return Description(transform, backbone.spec, rpn, head, unsupported_training_keys, checkpoint_keys)
 
 
 def _read_image_format(config: Settings) -> str:
-    """Prefers the mapper's format. The model's only serves to draw, and some configs leave it wrong."""
+    """Returns the test mapper's channel order, or else the model's.
+
+    detectron2 uses the model's `input_format` only to draw images, and some configs leave it wrong.
+    """
     config.skip("model.input_format")
     key = "dataloader.test.mapper.image_format"
     if key not in config:
@@ -84,9 +88,9 @@ def _read_image_format(config: Settings) -> str:
 def read_mapper_sizes(mapper: Settings) -> tuple[int, int]:
     """Returns the shorter side of a resized image, or 0 for no resize, and the limit on its longer side."""
     if not mapper.is_present:
-        mapper.refuse("", "roihead needs it, since it says how images are resized")
+        mapper.refuse("", "roihead needs the test mapper, which says how images are resized")
     if not mapper["augmentations"].peek():
-        return 0, DEFAULT_MAX_SIZE
+        return _NO_RESIZE, DEFAULT_MAX_SIZE
 
     resize, *other_steps = mapper.sections("augmentations")
     read_target(resize, ["ResizeShortestEdge"])
@@ -103,8 +107,9 @@ def read_mapper_sizes(mapper: Settings) -> tuple[int, int]:
 
 
 def _read_iou_thresholds(matcher: Settings, is_rpn: bool) -> list[float]:
-    matcher = matcher.training_section()
+    matcher = matcher.warn_only_section()
     matcher.skip("_target_")
+    # A label for each range of IoU: 0 is background, -1 is ignored and 1 is foreground.
     matcher.require_defaults(labels=[0, -1, 1] if is_rpn else [0, 1], allow_low_quality_matches=is_rpn)
     return matcher.get_floats("thresholds", [0.3, 0.7] if is_rpn else [0.5], minimum=0)
 
@@ -136,7 +141,7 @@ def _read_rpn(rpn: Settings, maps: MapStrides | None) -> tuple[RpnSpec, list[Ten
     read_target(anchors, ["DefaultAnchorGenerator"])
     layers.skip("in_channels", "num_anchors")
     layers.require_default("box_dim", 4)
-    rpn.note_unfollowed("anchor_boundary_thresh", unless=-1)
+    rpn.warn_in_training("anchor_boundary_thresh", supported_value=-1)
 
     levels = common.read_levels(rpn, "in_features", maps).indices
     strides = anchors.get_ints("strides", length=len(levels))
@@ -184,15 +189,16 @@ def _read_head(heads: Settings, maps: MapStrides | None) -> HeadSpec:
     num_classes = heads.get_int("num_classes")
     box_pool = _read_pooler(heads, "" if is_c4 else "box_", maps)
 
+    # A cascade has lists under the keys box_heads, box_predictors and proposal_matchers.
     plural = "s" if head_type == "CascadeROIHeads" else ""
     box_heads = heads.sections(f"box_head{plural}")
     predictors = heads.sections(f"box_predictor{plural}")
     matchers = heads.sections(f"proposal_matcher{plural}")
     if not len(box_heads) == len(predictors) == len(matchers):
-        heads.refuse("box_heads", "each needs one of box_predictors, and one of proposal_matchers")
+        heads.refuse("box_heads", "box_heads, box_predictors and proposal_matchers must have the same length")
     iou_thresholds = [_read_iou_thresholds(matcher, is_rpn=False) for matcher in matchers]
-    heads.note_unfollowed("proposal_append_gt", unless=True)
-    heads.note_unfollowed("train_on_pred_boxes", unless=False)
+    heads.warn_in_training("proposal_append_gt", supported_value=True)
+    heads.warn_in_training("train_on_pred_boxes", supported_value=False)
 
     head = HeadSpec(
         num_classes=num_classes,
@@ -231,7 +237,7 @@ def _read_box_layers(box: Settings, pool: PyramidRoIAlign) -> ModuleFactory:
         size=pool.output_size,
         widths=box.get_ints("conv_dims", []),
         fc_widths=box.get_ints("fc_dims", []),
-        style=read_style(box, "conv_norm", ""),
+        style=read_style(box, "conv_norm", default=""),
     )
 
 
@@ -240,7 +246,7 @@ def _read_box_stage(predictor: Settings, layers: ModuleFactory, num_classes: int
     predictor.get_choice("num_classes", None, [num_classes])
     predictor.skip("input_shape", "test_score_thresh", "test_nms_thresh", "test_topk_per_image")
     predictor.skip("get_fed_loss_cls_weights", "fed_loss_num_classes")
-    predictor.note_unfollowed("use_fed_loss", unless=False)
+    predictor.warn_in_training("use_fed_loss", supported_value=False)
     return common.make_box_stage(
         layers,
         num_classes=num_classes,
@@ -258,7 +264,8 @@ def _add_masks(heads: Settings, head: HeadSpec, maps: MapStrides | None) -> None
     mask.skip("input_shape", "vis_period")
     *conv_widths, upsample_width = mask.get_ints("conv_dims")
     num_masks = mask.get_choice("num_classes", None, [head.num_classes, 1])
-    head.stages[0].masks = MaskSpec(conv_widths, upsample_width, num_masks, read_style(mask, "conv_norm", ""))
+    # detectron2 has one mask head, even in a cascade. `RoIHead` takes that head from the first stage.
+    head.stages[0].masks = MaskSpec(conv_widths, upsample_width, num_masks, read_style(mask, "conv_norm", default=""))
     is_c4 = head.shared_layers is not None
     head.mask_pool = head.box_pool if is_c4 else existing(_read_pooler(heads, "mask_", maps))
     head.loss_weights |= common.read_loss_weights(mask, {"loss_mask": "loss_mask"})
@@ -268,7 +275,7 @@ def _add_keypoints(heads: Settings, head: HeadSpec, maps: MapStrides | None) -> 
     keypoint = heads["keypoint_head"]
     read_target(keypoint, ["KRCNNConvDeconvUpsampleHead"])
     keypoint.skip("input_shape")
-    keypoint.note_unfollowed("loss_normalizer", unless="visible")
+    keypoint.warn_in_training("loss_normalizer", supported_value="visible")
     head.keypoints = common.make_keypoints(
         _read_pooler(heads, "keypoint_", maps),
         conv_widths=keypoint.get_ints("conv_dims"),

@@ -19,7 +19,7 @@ from ..common import contiguous_slices, suffixes
 from ..description import BackboneSpec, Rename
 from ..settings import Settings
 from . import keys
-from .common import NORMS, MapStrides
+from .common import FIRST_STAGE_STRIDE, NORMS, MapStrides
 
 # The key in NORMS of each norm class.
 _NORM_CLASSES = {
@@ -34,6 +34,7 @@ _BLOCK_CLASSES: dict[str, Callable[..., nn.Module]] = {
     "DeformBottleneckBlock": Bottleneck,
     "BasicBlock": basic_block,
 }
+# Upper limits, so that a typing error cannot ask for a huge model.
 _MAX_BLOCKS = 256
 _MAX_REGNET_DEPTH = 1024
 _MAX_WINDOW_SIZE = 256
@@ -45,9 +46,9 @@ class Backbone:
 
     spec: BackboneSpec
     maps: MapStrides
-    renames: Sequence[Rename]
+    renames: Sequence[Rename]  # from our state-dict keys of the body to detectron2's
     body_path: str = "backbone"  # where detectron2 has the body
-    size_multiple: int = 1
+    size_multiple: int = 1  # each side of an image is padded to a multiple of this
     square_side: int = 0  # if not 0, every image is padded to this square
 
 
@@ -64,8 +65,8 @@ def read_style(call: Settings, key: str, default: str) -> Style:
     """Reads a norm, which may be a name such as "GN", a class, or a function that calls a class."""
     value = call[key].peek()
     if isinstance(value, str) and value.endswith("<lambda>"):
-        # A saved config does not say what a function does. In detectron2's own configs it makes a BatchNorm, and the
-        # checkpoint of any other norm will not fit.
+        # A saved config does not say what a lambda does. In detectron2's own configs the lambda makes a BatchNorm.
+        # If this guess is wrong, the checkpoint's tensors will not fit, and loading fails.
         call.skip(key)
         return Style(nn.BatchNorm2d)
 
@@ -88,7 +89,7 @@ def _read_fpn(call: Settings, in_channels: int) -> Backbone:
     readers = {"ResNet": _read_resnet, "RegNet": _read_regnet, "SwinTransformer": _read_swin}
     body = readers[read_target(call["bottom_up"], readers)](call["bottom_up"], in_channels)
     input_names = call.get_choice("in_features", None, suffixes(list(body.maps)))
-    neck = functools.partial(FPN, style=read_style(call, "norm", ""), first=len(body.maps) - len(input_names))
+    neck = functools.partial(FPN, style=read_style(call, "norm", default=""), first=len(body.maps) - len(input_names))
     strides = [body.maps[name] for name in input_names]
     return _add_pyramid(call, body, neck, strides, body_path="backbone.bottom_up")
 
@@ -98,8 +99,8 @@ def _read_simple_pyramid(call: Settings, in_channels: int) -> Backbone:
     call.skip("in_feature")
     scales = call.get_floats("scale_factors")
     if scales not in suffixes([4, 2, 1, 0.5]):
-        call.refuse("scale_factors", "roihead supports only 4, 2, 1 and 0.5, or the last of those")
-    neck = functools.partial(SimplePyramid, style=read_style(call, "norm", "LN"), scales=scales)
+        call.refuse("scale_factors", "roihead supports only [4, 2, 1, 0.5], [2, 1, 0.5], [1, 0.5] or [0.5]")
+    neck = functools.partial(SimplePyramid, style=read_style(call, "norm", default="LN"), scales=scales)
     strides = [int(body.maps["last"] / scale) for scale in scales]
     return _add_pyramid(call, body, neck, strides, body_path="backbone.net")
 
@@ -107,7 +108,10 @@ def _read_simple_pyramid(call: Settings, in_channels: int) -> Backbone:
 def _add_pyramid(
     call: Settings, body: Backbone, neck: Callable[..., nn.Module], strides: list[int], body_path: str
 ) -> Backbone:
-    """Reads the keys that both kinds of pyramid have. `strides` are those of its maps below any top block."""
+    """Returns `body` with the pyramid `neck`, after reading the keys that FPN and SimpleFeaturePyramid share.
+
+    `strides` has the stride of each of the pyramid's maps, without the extra map that a `top_block` pools.
+    """
     all_strides = list(strides)
     if "top_block" in call:
         read_target(call["top_block"], ["LastLevelMaxPool"])
@@ -146,7 +150,7 @@ def _with_block_arguments(call: Settings, stage: Stage) -> Stage:
     return dataclasses.replace(
         stage,
         inner=call.get_int("bottleneck_channels", stage.inner),
-        style=read_style(call, "norm", "BN"),
+        style=read_style(call, "norm", default="BN"),
         dilation=call.get_int("dilation", 1),
         groups=call.get_int("num_groups", 1),
         stride_first=call.get_bool("stride_in_1x1", False),
@@ -163,6 +167,7 @@ def read_make_stage(call: Settings) -> Stage:
     keeps_size = [1] * num_blocks
     halves_size = [2] + [1] * (num_blocks - 1)
     strides = call.get_choice("stride_per_block", keeps_size, [keeps_size, halves_size])
+    # `inner` and `style` are placeholders, which `_with_block_arguments` replaces.
     stage = Stage(blocks=num_blocks, width=call.get_int("out_channels"), inner=1, style=Style(), stride=strides[0])
     return _with_block_arguments(call, stage)
 
@@ -170,7 +175,7 @@ def read_make_stage(call: Settings) -> Stage:
 def _read_make_default_stages(call: Settings) -> list[Stage]:
     read_target(call, ["make_default_stages"])
     depth = call.get_choice("depth", None, DEPTHS)
-    has_bottlenecks = depth >= 50
+    has_bottlenecks = depth >= 50  # ResNet-18 and ResNet-34 have basic blocks
     first_width = 256 if has_bottlenecks else 64
     stages = []
     for index, num_blocks in enumerate(DEPTHS[depth]):
@@ -196,7 +201,7 @@ def _read_resnet(call: Settings, in_channels: int) -> Backbone:
         stages = _read_make_default_stages(call["stages"])
 
     stage_strides = {}
-    stride = 4  # the stem's
+    stride = FIRST_STAGE_STRIDE  # the stem's output already has this stride
     for index, stage in enumerate(stages):
         stride *= stage.stride
         stage_strides[f"res{index + 2}"] = stride
@@ -208,7 +213,7 @@ def _read_resnet(call: Settings, in_channels: int) -> Backbone:
         stem_width=stem.get_int("out_channels", 64),
         frozen=call.get_int("freeze_at", 0, minimum=-1),
         in_channels=in_channels,
-        stem_style=read_style(stem, "norm", "BN"),
+        stem_style=read_style(stem, "norm", default="BN"),
     )
     return Backbone(BackboneSpec(body), maps, keys.RESNET)
 
@@ -217,7 +222,8 @@ def _read_regnet(call: Settings, in_channels: int) -> Backbone:
     read_target(call, ["SimpleStem"], "stem_class")
     read_target(call, ["ResBottleneckBlock"], "block_class")
     call.require_defaults(stride=2, bottleneck_ratio=1)
-    style = read_style(call, "norm", "BN")
+    style = read_style(call, "norm", default="BN")
+    # `regnet_stages` fills in the three zeros for each stage.
     template = Stage(blocks=0, width=0, inner=0, style=style, squeeze=call.get_float("se_ratio", 0, maximum=1))
     stages = regnet_stages(
         template,
@@ -227,7 +233,9 @@ def _read_regnet(call: Settings, in_channels: int) -> Backbone:
         call.get_float("w_m"),
         call.get_int("group_width"),
     )
-    maps, outputs = _read_out_features(call, {f"s{index + 1}": 4 * 2**index for index in range(len(stages))})
+    maps, outputs = _read_out_features(
+        call, {f"s{index + 1}": FIRST_STAGE_STRIDE * 2**index for index in range(len(stages))}
+    )
     body = functools.partial(
         ResNet,
         stages,
@@ -242,7 +250,7 @@ def _read_regnet(call: Settings, in_channels: int) -> Backbone:
 
 def _read_transformer_options(call: Settings, default_drop_path: float) -> dict[str, Any]:
     """Returns the keyword arguments that Swin and ViT share."""
-    eps = 1e-5
+    eps = 1e-5  # LayerNorm's default
     norm = call["norm_layer"]
     if isinstance(norm.peek(), dict):
         read_target(norm, ["LayerNorm"])
@@ -261,7 +269,7 @@ def _read_transformer_options(call: Settings, default_drop_path: float) -> dict[
 def _read_swin(call: Settings, in_channels: int) -> Backbone:
     call.require_defaults(patch_size=4, ape=False, patch_norm=True, qk_scale=None, norm_layer=None)
     call.skip("pretrain_img_size", "use_checkpoint")
-    call.note_unfollowed("drop_rate", "attn_drop_rate", unless=0)
+    call.warn_in_training("drop_rate", "attn_drop_rate", supported_value=0)
     depths = call.get_ints("depths", (2, 2, 6, 2))
     outputs = call.get_choice("out_indices", range(4), suffixes(range(len(depths))))
     body = functools.partial(
@@ -275,7 +283,7 @@ def _read_swin(call: Settings, in_channels: int) -> Backbone:
         frozen=call.get_int("frozen_stages", -1, minimum=-1),
         **_read_transformer_options(call, default_drop_path=0.2),
     )
-    return Backbone(BackboneSpec(body), {f"p{index}": 4 * 2**index for index in outputs}, keys.SWIN)
+    return Backbone(BackboneSpec(body), {f"p{index}": FIRST_STAGE_STRIDE * 2**index for index in outputs}, keys.SWIN)
 
 
 def _read_vit(call: Settings, square_side: int) -> Backbone:

@@ -1,4 +1,7 @@
-"""Runs detectron2's Python configs by its rules, but without it. What they import from it is only a name."""
+"""Runs detectron2's Python configs (LazyConfig) by detectron2's rules, without needing detectron2.
+
+A config gets a placeholder for each class or function that it imports. The placeholder only records its dotted name.
+"""
 
 import builtins
 import functools
@@ -18,7 +21,7 @@ from ..._files import read_text
 _DETECTRON2_IMPORT = re.compile(r"^(from|import) (detectron2|omegaconf|fvcore|\.)", re.MULTILINE)
 _ALLOW_OBJECTS = {"allow_objects": True}
 _NORM_KEYS = ("norm", "conv_norm")
-_REALLY_IMPORTED = ("omegaconf", "numpy")  # beside the standard library
+_REALLY_IMPORTED = ("omegaconf", "numpy")  # as is the standard library. Any other import gives a placeholder
 _MAX_ERROR_CHARACTERS = 400
 
 
@@ -62,7 +65,7 @@ def resolve_references(sections: Any) -> dict[str, Any]:
 
 
 def _to_plain_data(value: Any, key: Any = None) -> Any:
-    """Replaces imported names by text, and partial functions by calls. `key` is the one that holds `value`."""
+    """Replaces imported names by text, and partial functions by calls. `value` is stored under `key`."""
     if isinstance(value, dict):
         return {name: _to_plain_data(item, name) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -71,7 +74,8 @@ def _to_plain_data(value: Any, key: Any = None) -> Any:
         return _to_plain_data({"_target_": value.func, **value.keywords})
     if isinstance(value, types.FunctionType):
         if key in _NORM_KEYS:  # calling it, for any number of channels, shows which norm it makes
-            return _to_plain_data(value(1))
+            any_channels = 1
+            return _to_plain_data(value(any_channels))
         return value.__name__
     if isinstance(value, _ImportedName):
         return value.dotted_name
@@ -79,7 +83,11 @@ def _to_plain_data(value: Any, key: Any = None) -> Any:
 
 
 class _ImportedName:
-    """Stands for something that a config imports. Calling it gives a section like that of a lazy call."""
+    """A placeholder for something that a config imports.
+
+    Calling the placeholder returns a section with `_target_` and the keywords, as a lazy call does. Two of detectron2's
+    functions are imitated instead: `LazyCall(target)(**keywords)`, and `model_zoo.get_config(path)`.
+    """
 
     def __init__(self, dotted_name: str, runner: "_ConfigRunner") -> None:
         self.dotted_name = dotted_name
@@ -112,7 +120,11 @@ class _ConfigRunner:
         self._checkout = checkout
 
     def find_model_zoo(self) -> Path:
-        """Returns detectron2's folder of configs: in the named checkout, or else around the config or in an install."""
+        """Returns detectron2's folder of configs.
+
+        If the user named a checkout, only that is searched. Otherwise the folders above the config are searched, and
+        then an installed detectron2.
+        """
         if self._checkout:
             candidates = [self._checkout]
             problem = f"{self._checkout} has no configs/common"
@@ -126,10 +138,12 @@ class _ConfigRunner:
         for folder in candidates:
             if (folder / "configs" / "common" / "models").is_dir():
                 return folder / "configs"
-        raise FileNotFoundError(f"it reads detectron2's own configs, but {problem}. Name a checkout with --detectron2")
+        raise FileNotFoundError(
+            f"the config reads detectron2's own configs, but {problem}. Name a checkout with --detectron2"
+        )
 
     def read_sections(self, path: Path) -> dict[str, Any]:
-        """Runs a file, and returns those of its variables that detectron2 counts as sections."""
+        """Runs a file, and returns the variables that detectron2 counts as sections."""
         return {
             name: value
             for name, value in self._run(path).items()
@@ -142,11 +156,13 @@ class _ConfigRunner:
         def import_module(
             name: str, _globals: Any = None, _locals: Any = None, fromlist: Any = (), level: int = 0
         ) -> Any:
+            # This is the protocol of `__import__`: `level` counts the leading dots of a relative import.
             if level > 0:
                 return self._import_relative(path, name, fromlist, level)
             package = name.partition(".")[0]
             if package in sys.stdlib_module_names or package in _REALLY_IMPORTED:
                 return __import__(name, fromlist=fromlist)
+            # `from a.b import c` expects the module a.b, and `import a.b` expects the package a.
             return _ImportedName(name if fromlist else package, self)
 
         variables = {"__builtins__": vars(builtins) | {"__import__": import_module}, "__file__": str(path)}

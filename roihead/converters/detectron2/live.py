@@ -81,14 +81,14 @@ def from_detectron2(source: Any, config: Any) -> Detector:
     head = _read_head(model.roi_heads, settings, maps)
     backbone = ExistingBackbone(model.backbone, [shape.channels for shape in shapes.values()])
 
-    detector = build(Description(transform, backbone, rpn, head, unfollowed=settings.finish()))
+    detector = build(Description(transform, backbone, rpn, head, unsupported_training_keys=settings.finish()))
     require_all_weights(model, detector)
     set_mode(detector, model.training, [model])
     return detector
 
 
 def _config_as_data(config: Any) -> Any:
-    """Returns a `CfgNode` as it is. Of a Python config it returns the test mapper, in the form that `lazy.py` reads."""
+    """Returns a `CfgNode` as it is. For a Python config, returns only the test mapper, as `lazy.py` reads it."""
     from omegaconf import DictConfig, OmegaConf
 
     if not isinstance(config, DictConfig):
@@ -109,7 +109,7 @@ def _read_transform(model: Any, config: Settings) -> Transform:
     mapper = config["dataloader.test.mapper"]
     if mapper.is_present:
         sizes = read_mapper_sizes(mapper)
-        image_format = mapper.get("image_format", model.input_format)  # some configs leave the model's wrong
+        image_format = mapper.get("image_format", model.input_format)  # the model's may be wrong
     else:
         sizes = common.read_test_sizes(config)
         image_format = model.input_format or config.get("INPUT.FORMAT", None)
@@ -169,14 +169,14 @@ def _read_rpn(rpn: Any, config: Settings, maps: MapStrides) -> RpnSpec:
         cell_anchors = [common.centred_boxes(level[:, 2:4]) for level in cell_anchors]
 
     settings = config.attach("proposal_generator", vars(rpn))
-    settings.note_unfollowed("anchor_boundary_thresh", unless=-1)
+    settings.warn_in_training("anchor_boundary_thresh", supported_value=-1)
     preset, coder_weights = _read_coder(rpn, "proposal_generator", is_rotated)
     preset = common.with_min_box_size(preset, rpn.min_box_size)
     return RpnSpec(
         layers=rpn.rpn_head,
         cell_anchors=common.shift_anchors(cell_anchors, anchors.offset, anchors.strides),
         sampler=_read_sampler(rpn, rpn.anchor_matcher),
-        # detectron2 keys these two by `training`.
+        # detectron2 stores both limits in dicts whose key is `self.training`.
         top_per_level=(rpn.pre_nms_topk[True], rpn.pre_nms_topk[False]),
         max_proposals=(rpn.post_nms_topk[True], rpn.post_nms_topk[False]),
         nms_thresh=rpn.nms_thresh,
@@ -191,7 +191,10 @@ def _read_rpn(rpn: Any, config: Settings, maps: MapStrides) -> RpnSpec:
 
 
 def _find_angles(cell_anchors: Sequence[Tensor]) -> list[float]:
-    """Returns the angles that rotated anchors [A, 5] take in turn, which must be the same at each level."""
+    """Returns the distinct angles of rotated anchors [A, 5], which are (x, y, width, height, angle).
+
+    At every level the anchors must be centred on the origin, and must cycle through the same angles in the same order.
+    """
     angles: list[float] = list(dict.fromkeys(cell_anchors[0][:, 4].tolist()))
     for level in cell_anchors:
         expected = angles * (len(level) // len(angles))
@@ -237,8 +240,8 @@ def _read_head(heads: Any, config: Settings, maps: MapStrides) -> HeadSpec:
     is_c4 = head_class is Res5ROIHeads
     is_rotated = head_class is RROIHeads
     settings = config.attach("roi_heads", vars(heads))
-    settings.note_unfollowed("proposal_append_gt", unless=True)
-    settings.note_unfollowed("train_on_pred_boxes", unless=False)
+    settings.warn_in_training("proposal_append_gt", supported_value=True)
+    settings.warn_in_training("train_on_pred_boxes", supported_value=False)
 
     if head_class is CascadeROIHeads:
         box_layers = [existing(box_head) for box_head in heads.box_head]
@@ -254,11 +257,11 @@ def _read_head(heads: Any, config: Settings, maps: MapStrides) -> HeadSpec:
     for index, predictor in enumerate(predictors):
         predictor_settings = config.attach("roi_heads.box_predictor", vars(predictor))
         stage = _read_box_stage(box_layers[index], predictor, predictor_settings, is_rotated)
-        stage.foreground_iou = matchers[index].thresholds[-2]  # the last is infinite
+        stage.foreground_iou = matchers[index].thresholds[-2]  # the highest, before the matcher's added infinity
         stages.append(stage)
         loss_weights |= common.read_loss_weights(predictor_settings, common.box_loss_names(index))
 
-    last = predictors[-1]
+    last = predictors[-1]  # a cascade detects with the thresholds of its last stage
     if not 0 < last.test_topk_per_image < math.inf:
         raise ValueError("cannot convert roi_heads.box_predictor.test_topk_per_image: roihead needs a limit")
     box_pool = _read_pooler(heads, "" if is_c4 else "box_", maps, is_rotated)
@@ -273,6 +276,7 @@ def _read_head(heads: Any, config: Settings, maps: MapStrides) -> HeadSpec:
         loss_weights=loss_weights,
     )
     if is_c4:
+        # The builder reads the width of the shared layers from this attribute.
         heads.res5.channels = last.cls_score.in_features
         head.shared_layers = existing(heads.res5)
     if heads.mask_on:
@@ -288,7 +292,7 @@ def _read_box_stage(layers: ModuleFactory, predictor: Any, settings: Settings, i
 
     predictor_class = RotatedFastRCNNOutputLayers if is_rotated else FastRCNNOutputLayers
     require_builtin(predictor, "roi_heads.box_predictor", predictor_class, _PREDICTOR_METHODS)
-    settings.note_unfollowed("use_fed_loss", unless=False)
+    settings.warn_in_training("use_fed_loss", supported_value=False)
     preset, coder_weights = _read_coder(predictor, "roi_heads.box_predictor", is_rotated)
     return BoxStageSpec(
         layers,
@@ -313,6 +317,7 @@ def _add_masks(heads: Any, head: HeadSpec, config: Settings, maps: MapStrides) -
     require_builtin(mask_head, "roi_heads.mask_head", BaseMaskRCNNHead, ["forward"])
     is_c4 = head.shared_layers is not None
     head.mask_pool = head.box_pool if is_c4 else existing(_read_pooler(heads, "mask_", maps))
+    # detectron2 has one mask head, even in a cascade. `RoIHead` takes that head from the first stage.
     head.stages[0].masks = ExistingMaskLayers(_BranchLayers(mask_head), nn.Identity())
     head.loss_weights |= common.read_loss_weights(settings, {"loss_mask": "loss_mask"})
 
@@ -323,7 +328,7 @@ def _add_keypoints(heads: Any, head: HeadSpec, config: Settings, maps: MapStride
     keypoint_head = heads.keypoint_head
     require_builtin(keypoint_head, "roi_heads.keypoint_head", BaseKeypointRCNNHead, ["forward"])
     settings = config.attach("roi_heads.keypoint_head", vars(keypoint_head))
-    settings.note_unfollowed("loss_normalizer", unless="visible")
+    settings.warn_in_training("loss_normalizer", supported_value="visible")
     head.keypoints = KeypointSpec(
         pool=existing(_read_pooler(heads, "keypoint_", maps)),
         head=existing(_BranchLayers(keypoint_head)),

@@ -13,7 +13,7 @@ from ..live import require_builtin
 from ..settings import Settings
 from .common import MapStrides
 
-_MAX_SUBDIVISION_STEPS = 8
+_MAX_SUBDIVISION_STEPS = 8  # each step doubles the mask's side, so more would need a huge mask
 
 
 def read_point_rend(mask: Settings, point: Settings, num_classes: int, maps: MapStrides) -> ModuleFactory:
@@ -49,6 +49,7 @@ def read_point_rend(mask: Settings, point: Settings, num_classes: int, maps: Map
             point.get_float("OVERSAMPLE_RATIO", 3, minimum=1),
         ),
     )
+    # detectron2 adds a 1x1 convolution only if the input is wider than `conv_width`.
     return lambda channels: make(channels, narrows=channels > conv_width)
 
 
@@ -69,9 +70,10 @@ def read_live_point_rend(source: Any, settings: Settings, maps: MapStrides) -> M
     num_classes, coarse_side, _ = coarse_head.output_shape
     if point_head.predictor.out_channels != num_classes:
         raise ValueError("cannot convert roi_heads.mask_head.point_head: roihead needs a mask for each class")
-    # detectron2 has already taken the steps that it passes over off its count.
-    steps_passed_over = round(math.log2(source.mask_point_subdivision_init_resolution / coarse_side))
-    num_steps = steps_passed_over + source.mask_point_subdivision_steps
+    # detectron2 starts at a larger size than the coarse mask's, and subtracts the doublings that it skips from its
+    # number of steps. Add those doublings back.
+    skipped_steps = round(math.log2(source.mask_point_subdivision_init_resolution / coarse_side))
+    num_steps = skipped_steps + source.mask_point_subdivision_steps
 
     def make(channels: int) -> Any:
         branch: Any = PointRend(
@@ -93,6 +95,7 @@ def read_live_point_rend(source: Any, settings: Settings, maps: MapStrides) -> M
                 source.mask_point_oversample_ratio,
             ),
         )
+        # Replace the branch's new layers by the live model's.
         branch.halve = nn.Sequential(*coarse_head.conv_layers)
         branch.coarse.fcs = nn.ModuleList(coarse_head.fcs)
         branch.prediction = coarse_head.prediction
@@ -106,7 +109,7 @@ def read_live_point_rend(source: Any, settings: Settings, maps: MapStrides) -> M
 def _points_per_step(coarse_side: int, num_steps: int, num_points: int) -> list[int]:
     """Returns how many points are predicted at the coarse size, and after each doubling of it.
 
-    detectron2 starts at the largest size that has no more than `num_points` pixels, and predicts all of those.
+    detectron2 starts at the largest size that has no more than `num_points` pixels, and predicts every pixel there.
     """
     areas = [(coarse_side * 2**step) ** 2 for step in range(num_steps + 1)]
     first_area = max((area for area in areas if area <= num_points), default=areas[0])

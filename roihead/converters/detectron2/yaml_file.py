@@ -32,10 +32,12 @@ _Loader.add_multi_constructor("tag:yaml.org,2002:python/", _Loader.construct_pyt
 
 
 def read_yaml_config(path: Path, descendants: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """Returns the YAML config merged onto its `_BASE_` files, or the one that the run of a Python config saves.
+    """Returns the YAML config merged onto its `_BASE_` files, as plain data.
+
+    The file may also be the config.yaml that detectron2 saves when it trains from a Python config.
 
     Args:
-        descendants: the files that inherit from this one, to detect a cycle.
+        descendants: the files that inherit from this file, to detect a cycle.
     """
     if path.resolve() in descendants:
         raise ValueError(f"{path} is its own _BASE_")

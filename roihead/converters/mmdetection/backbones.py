@@ -20,7 +20,8 @@ from ..settings import Settings
 from . import keys
 from .layers import is_caffe_style, read_deformable_conv, read_plugin, read_style, read_type
 
-# The depth, w_0, w_a, w_m and group width of Radosavovic et al. (2020).
+# Each RegNet's depth, initial width (w_0), slope (w_a), width multiplier (w_m) and group width, as in
+# Radosavovic et al. (2020).
 _REGNETS = {
     "regnetx_400mf": (22, 24, 24.48, 2.54, 16),
     "regnetx_800mf": (16, 56, 35.73, 2.28, 16),
@@ -35,7 +36,7 @@ _REGNETS = {
 _CONVNEXTS = {"tiny": (9, 96), "small": (27, 96), "base": (27, 128), "large": (27, 192), "xlarge": (27, 256)}
 _DEEP_STEM_TYPES = ("ResNetV1d", "Res2Net", "ResNeSt")
 _RESNET_TYPES = ("ResNet", "ResNeXt", "RegNet", "TridentResNet", "DetectoRS_ResNet", *_DEEP_STEM_TYPES)
-_IMAGE_OUTPUT = -1  # among the outputs of `ResNet`, this stands for its input
+_IMAGE_OUTPUT = -1  # among the outputs of `ResNet`, this index stands for the input image
 
 
 @dataclass
@@ -65,7 +66,8 @@ def _read_out_indices(backbone: Settings, num_stages: int) -> list[int]:
 def _read_resnet(backbone: Settings, backbone_type: str) -> Body:
     backbone.require_default("in_channels", 3)
     is_regnet = backbone_type == "RegNet"
-    is_always_deep = backbone_type in _DEEP_STEM_TYPES  # these types also always pool their shortcuts
+    is_always_deep = backbone_type in _DEEP_STEM_TYPES  # these types ignore deep_stem and avg_down, and use both
+    # The settings that all stages share. The three zeros are filled in for each stage below.
     template = Stage(
         blocks=0,
         width=0,
@@ -104,7 +106,8 @@ def _read_resnet(backbone: Settings, backbone_type: str) -> Body:
         outputs,
         stem_width=backbone.get_int("stem_channels", 32 if is_regnet else base_width),
         stem=stem,
-        frozen=backbone.get_int("frozen_stages", -1, minimum=-1, maximum=4) + 1,  # ours counts the stem
+        # MMDetection's 0 freezes the stem alone, which is our 1.
+        frozen=backbone.get_int("frozen_stages", -1, minimum=-1, maximum=4) + 1,
         fixed=backbone.get_bool("norm_eval", True),
     )
     return Body(make, keys.RESNET)
@@ -115,7 +118,7 @@ def _read_resnet_stages(backbone: Settings, backbone_type: str, template: Stage,
     depth = backbone.get_choice("depth", None, [depth for depth in DEPTHS if depth >= 50 or allows_basic_blocks])
     has_bottlenecks = depth >= 50
     block: Callable[..., nn.Module] = resnet.Bottleneck if has_bottlenecks else resnet.basic_block
-    width = 4 * base_width if has_bottlenecks else base_width
+    width = 4 * base_width if has_bottlenecks else base_width  # a bottleneck expands its width four times
     inner_width = base_width
     groups = 1
     if backbone_type in ("ResNeXt", "ResNeSt"):
@@ -158,11 +161,13 @@ def _with_strides_and_dilations(backbone: Settings, backbone_type: str, stages: 
     default_strides = [2, 2, 2, 2] if backbone_type == "RegNet" else [1, 2, 2, 2]
     strides = backbone.get_ints("strides", default_strides[:num_stages], length=num_stages)
     dilations = backbone.get_ints("dilations", [1] * num_stages, length=num_stages)
-    if backbone_type == "TridentResNet":  # it detects with one of its branches, and here it trains with that too
+    if backbone_type == "TridentResNet":
+        # TridentNet trains several branches that differ in dilation, and detects with one branch. roihead builds only
+        # that branch.
         num_branches = backbone.get_int("num_branch")
         branch_dilations = backbone.get_ints("trident_dilations", length=num_branches)
         dilations[-1] = branch_dilations[backbone.get_int("test_branch_idx", minimum=0, maximum=num_branches - 1)]
-        backbone.note_unfollowed("num_branch")
+        backbone.warn_in_training("num_branch")
     return [
         dataclasses.replace(stage, stride=stride, dilation=dilation)
         for stage, stride, dilation in zip(stages, strides, dilations, strict=True)
@@ -205,7 +210,7 @@ def _read_hrnet(backbone: Settings) -> Body:
         stage.require_defaults(block=block, num_branches=num_branches)
         widths = stage.get_ints("num_channels", length=num_branches)
         if num_branches > 2 and widths[:-1] != previous_widths:
-            stage.refuse("num_channels", "each branch must keep the width that it had")
+            stage.refuse("num_channels", "each branch must keep the width that it had in the previous stage")
         previous_widths = widths
         stages[f"stage{num_branches}"] = {
             "num_blocks": stage.get_ints("num_blocks", length=num_branches),
@@ -225,7 +230,7 @@ def _read_swin(backbone: Settings) -> Body:
     read_type(backbone["act_cfg"], ["GELU"], "GELU")
     read_type(backbone["norm_cfg"], ["LN"], "LN")
     backbone.skip("pretrain_img_size", "convert_weights")
-    backbone.note_unfollowed("drop_rate", "attn_drop_rate", unless=0)
+    backbone.warn_in_training("drop_rate", "attn_drop_rate", supported_value=0)
     depths = backbone.get_ints("depths", (2, 2, 6, 2))
     make = functools.partial(
         swin,
@@ -236,7 +241,8 @@ def _read_swin(backbone: Settings) -> Body:
         _read_out_indices(backbone, len(depths)),
         merges_by_channel=True,
         drop_path=backbone.get_float("drop_path_rate", 0.1, maximum=1),
-        frozen=backbone.get_int("frozen_stages", -1, minimum=-1) + 1,  # ours counts the patch embedding
+        # MMDetection's 0 freezes the patch embedding alone, which is our 1.
+        frozen=backbone.get_int("frozen_stages", -1, minimum=-1) + 1,
         mlp_ratio=backbone.get_float("mlp_ratio", 4),
         qkv_bias=backbone.get_bool("qkv_bias", True),
         eps=1e-5,

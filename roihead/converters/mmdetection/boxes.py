@@ -24,7 +24,7 @@ _HEAD_TYPES = (*_FIXED_DEPTHS, "ConvFCBBoxHead", "SCNetBBoxHead", "BBoxHead", "D
 def read_shared_head(section: Settings) -> ModuleFactory:
     """Reads the last stage of a ResNet, which a C4 model runs on each RoI."""
     read_type(section, ["ResLayer"])
-    section.require_default("stage", 3)
+    section.require_default("stage", 3)  # the last of four, whose widths follow
     section.skip("with_cp")
     stage = Stage(
         blocks=DEPTHS[section.get_choice("depth", None, [50, 101, 152])][-1],
@@ -51,7 +51,7 @@ def read_normalisation(section: Settings) -> dict[str, Any]:
 def read_box_stage(
     box: Settings, input_size: list[int], num_classes: int, is_rotated: bool
 ) -> tuple[BoxStageSpec, dict[str, float]]:
-    """Returns one box stage, and the weights of its losses."""
+    """Returns one box stage, and the weights of its losses. `input_size` is the height and width of a pooled RoI."""
     head_type = read_type(box, _HEAD_TYPES)
     require_num_classes(box, num_classes)
     box.skip("roi_feat_size", "in_channels")
@@ -94,6 +94,7 @@ def _read_classifier_layer(section: Settings) -> Any:
 
 
 def _read_layers(box: Settings, head_type: str, input_size: list[int]) -> ModuleFactory:
+    # With a size of None, `ConvFcLayers` averages over the RoI in place of flattening it.
     size = None if box.get_bool("with_avg_pool", False) else input_size
     if head_type == "BBoxHead":
         return functools.partial(ConvFcLayers, size=size)

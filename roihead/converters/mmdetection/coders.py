@@ -13,12 +13,13 @@ from .layers import read_type
 
 def coder_preset(means: Sequence[float], stds: Sequence[float]) -> Preset:
     """Returns MMDetection's conventions with the means and standard deviations of a `DeltaXYWHBBoxCoder`."""
+    # MMDetection divides each delta by a std, where roihead multiplies by a weight.
     weights = as_four_floats([1 / std for std in stds])
     return dataclasses.replace(MMDETECTION, coder_weights=weights, coder_means=as_four_floats(means))
 
 
 def read_coder(coder: Settings, stds_if_absent: list[float]) -> Preset:
-    """Reads a coder of upright boxes. `stds_if_absent` are those of the coder that its owner has by default."""
+    """Reads a coder of upright boxes. `stds_if_absent` applies if the RPN or box head has no `bbox_coder` at all."""
     read_type(coder, ["DeltaXYWHBBoxCoder"], "DeltaXYWHBBoxCoder")
     coder.require_defaults(clip_border=True, add_ctr_clamp=False)
     coder.skip("ctr_clamp", "use_box_type")
@@ -46,6 +47,7 @@ def read_rotated_coder(coder: Settings) -> tuple[Preset, OrientedCoder]:
 
 def _read_rotated_weights(coder: Settings, num_deltas: int) -> list[float]:
     coder.skip("use_box_type", "ctr_clamp")
+    # MMRotate's default angle convention is "oc". roihead has only "le90", with angles in -90..90 degrees.
     coder.get_choice(coder.first_present("angle_range", "angle_version"), "oc", ["le90"])
     coder.require_default("target_means", [0] * num_deltas)
     return [1 / std for std in coder.get_floats("target_stds", [1] * num_deltas, length=num_deltas)]

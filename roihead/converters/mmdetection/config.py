@@ -41,10 +41,10 @@ def describe(values: Mapping[str, Any]) -> Description:
     """Returns the description of the config's model, or raises `UnsupportedSetting` with every refused key."""
     config = Settings(values, collect_errors=True)
     model, key_prefix = _find_detector(config["model"])
-    train = _within_or_beside(model, config, "train_cfg").training_section()
+    train = _within_or_beside(model, config, "train_cfg").warn_only_section()
     test = _within_or_beside(model, config, "test_cfg")
     preprocessor = _within_or_beside(model, config, "data_preprocessor")
-    config.note_unfollowed(*_TRAINING_RECIPE_KEYS)
+    config.warn_in_training(*_TRAINING_RECIPE_KEYS)
     for hook in config.sections("custom_hooks"):
         if str(hook["type"].peek()).endswith("RFSearchHook"):
             hook.try_read(_refuse_search_hook)
@@ -63,7 +63,7 @@ def describe(values: Mapping[str, Any]) -> Description:
 
     for section in (train, preprocessor, test, config["model"]):
         section.check_all_read()
-    unfollowed = config.finish()
+    unsupported_training_keys = config.finish()
     assert transform is not None  # or `finish` would have raised
     assert body is not None
     assert rpn is not None
@@ -73,16 +73,19 @@ def describe(values: Mapping[str, Any]) -> Description:
     model_necks = [neck for neck in necks if neck is not None]
     backbone = BackboneSpec(body.make, [*model_necks, *context_necks])
     checkpoint_keys = _checkpoint_keys(model, key_prefix, body, len(necks), rpn, head)
-    return Description(transform, backbone, rpn, head, unfollowed, checkpoint_keys)
+    return Description(transform, backbone, rpn, head, unsupported_training_keys, checkpoint_keys)
 
 
 def _find_detector(model: Settings) -> tuple[Settings, str]:
-    """Returns the detector's section, and the prefix of its checkpoint keys. SoftTeacher holds two copies of it."""
+    """Returns the detector's section, and the prefix of its checkpoint keys.
+
+    SoftTeacher holds two copies of the detector, under "teacher." and "student.". Any other model has no prefix.
+    """
     if read_type(model, [*_DETECTOR_TYPES, "SoftTeacher"]) != "SoftTeacher":
         return model, ""
     copy_name = model.get_choice("semi_test_cfg.predict_on", "teacher", ["teacher", "student"])
-    model.note_unfollowed("semi_train_cfg")
-    model.skip("data_preprocessor")  # which only hands images to the detector's own
+    model.warn_in_training("semi_train_cfg")
+    model.skip("data_preprocessor")  # which only hands images to the detector's preprocessor
     read_type(model["detector"], _DETECTOR_TYPES)
     return model["detector"], f"{copy_name}."
 
@@ -101,6 +104,7 @@ def _refuse_search_hook(hook: Settings) -> None:
 def _checkpoint_keys(
     model: Settings, prefix: str, body: Body, num_necks: int, rpn: RpnSpec | PrecomputedProposals, head: HeadSpec
 ) -> CheckpointKeys:
+    """Returns how the model's checkpoints name their tensors, and which of those tensors roihead does not use."""
     unused = keys.UNUSED
     if prefix:  # SoftTeacher's other copy of the detector
         unused += rf"|^(?!{prefix})(teacher|student)\."
@@ -110,9 +114,11 @@ def _checkpoint_keys(
 
     is_neck_list = "neck.0" in model
     neck_paths = [f"neck.{index}" if is_neck_list else "neck" for index in range(num_necks)]
+    # The context heads of HTC and SCNet are necks in roihead, after the model's other necks.
     neck_paths += ["roi_head.semantic_head", "roi_head.glbctx_head"]
     is_cascade = "num_stages" in model["roi_head"]
-    renames = [*body.renames, *keys.model_renames(neck_paths, rpn, head, is_cascade), ("^", prefix)]
+    add_prefix = ("^", prefix)
+    renames = [*body.renames, *keys.model_renames(neck_paths, rpn, head, is_cascade), add_prefix]
     return CheckpointKeys(renames, unused, keys.OLDER_RELEASE_RENAMES)
 
 
@@ -133,7 +139,8 @@ def find_class_names(values: Mapping[str, Any], meta: Any, num_classes: int) -> 
     ]
     for candidate in candidates:
         names = candidate.peek()
-        if isinstance(names, str) and not names.endswith(".txt"):  # ("cat") without its comma
+        # Text is either the path of a file of names, or one name whose tuple lacks its comma, as in ("cat").
+        if isinstance(names, str) and not names.endswith(".txt"):
             names = [names]
         if isinstance(names, list) and len(names) == num_classes - 1:
             return [*map(str, names), "background"]

@@ -56,16 +56,19 @@ def add_context(
     box_roi_align: PyramidRoIAlign,
     mask_roi_align: PyramidRoIAlign,
 ) -> None:
-    """Wraps the poolers of `head`, so that they add the maps that follow the pyramid's `num_levels`.
+    """Changes the poolers and strides of `head`, so that each RoI also gets the features of the context maps.
 
     Args:
-        fused_branches: "bbox" and "mask", or those of them that get the context.
+        semantic_extractor: the section `semantic_roi_extractor`.
+        num_levels: how many maps the pyramid has. The semantic map comes next, and then any global context map.
+        fused_branches: the branches that get the context: "bbox", "mask" or both.
+        box_roi_align, mask_roi_align: the plain poolers of the two branches, for their output sizes.
     """
     [semantic_stride] = semantic_extractor.get_ints("featmap_strides", length=1)
     semantic_pool = read_roi_align(semantic_extractor, levels=[num_levels])
     pyramid_strides = [head.strides[0] * 2**level for level in range(num_levels)]
     head.strides = [*pyramid_strides, semantic_stride]
-    global_level = 0  # which `WithContext` takes for none
+    global_level = 0  # to `WithContext`, level 0 means that there is no global context
     if has_global_context:
         global_level = len(head.strides)
         head.strides = [*head.strides, pyramid_strides[-1]]
@@ -73,7 +76,7 @@ def add_context(
     def with_context(make_pool: ModuleFactory, output_size: list[int]) -> ModuleFactory:
         size_ratio = semantic_pool.output_size[0] // output_size[0]
         if [side * size_ratio for side in output_size] != semantic_pool.output_size:
-            semantic_extractor.refuse("roi_layer", "its size must be a multiple of each other pooler's")
+            semantic_extractor.refuse("roi_layer", "its size must be a multiple of the box and mask poolers' sizes")
         return lambda channels: WithContext(make_pool(channels), semantic_pool, size_ratio, global_level)
 
     if "bbox" in fused_branches:
@@ -85,7 +88,7 @@ def add_context(
 def _read_semantic_head(section: Settings, num_levels: int) -> NeckFactory:
     is_scnet = read_type(section, ["FusedSemanticHead", "SCNetSemanticHead"]) == "SCNetSemanticHead"
     layers = _read_convolutions(section, is_residual=is_scnet and section.get_bool("conv_to_res", True))
-    section.note_unfollowed("loss_seg", "loss_weight")
+    section.warn_in_training("loss_seg", "loss_weight")
     section.skip("seg_scale_factor", "ignore_label")
     fusion_level = section.get_int("fusion_level", minimum=0, maximum=num_levels - 1)
     return functools.partial(Semantic, level=fusion_level, layers=layers, style=read_style(section))
@@ -93,7 +96,7 @@ def _read_semantic_head(section: Settings, num_levels: int) -> NeckFactory:
 
 def _read_global_context_head(section: Settings, num_levels: int) -> NeckFactory:
     read_type(section, ["GlobalContextHead"])
-    section.note_unfollowed("loss_weight")
+    section.warn_in_training("loss_weight")
     layers = _read_convolutions(section, is_residual=section.get_bool("conv_to_res", False))
     return functools.partial(WholeImage, level=num_levels - 1, layers=layers)
 

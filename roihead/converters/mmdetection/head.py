@@ -17,7 +17,7 @@ from .training import read_head_sampler, read_mask_loss_weight, read_stage_iou, 
 HTC = "HybridTaskCascadeRoIHead"
 SCNET = "SCNetRoIHead"
 CASCADE_TYPES = ("CascadeRoIHead", HTC, SCNET)
-# These detect as `StandardRoIHead` does, and here they also train as it does.
+# These heads differ from `StandardRoIHead` only in training. roihead trains them as a `StandardRoIHead`, and warns.
 TYPES_WITH_OTHER_TRAINING = ("DynamicRoIHead", "PISARoIHead", "TridentRoIHead")
 _SINGLE_STAGE_TYPES = (
     "StandardRoIHead",
@@ -28,17 +28,21 @@ _SINGLE_STAGE_TYPES = (
     *TYPES_WITH_OTHER_TRAINING,
 )
 _MASK_HEAD_TYPES = {HTC: "HTCMaskHead", SCNET: "SCNetMaskHead"}
-_MAX_STAGES = 16
+_MAX_STAGES = 16  # so that a typing error cannot ask for a huge model
+_MIN_ROI_SCALE_FACTOR = 1e-3  # a factor of 0 would shrink each box to a point
 
 
 def read_head(
     roi_head: Settings, train: Settings, test: Settings, is_version_2: bool
 ) -> tuple[HeadSpec, list[NeckFactory]]:
-    """Returns the head, and the necks that it needs after the model's own. `test` is `test_cfg.rcnn`."""
+    """Returns the head, and the necks that must follow the model's necks to give HTC and SCNet their context.
+
+    `train` is `train_cfg`, and `test` is `test_cfg.rcnn`. `is_version_2` says whether the config is MMDetection 2's.
+    """
     head_type = read_type(roi_head, [*_SINGLE_STAGE_TYPES, *CASCADE_TYPES])
     num_stages = roi_head.get_int("num_stages", maximum=_MAX_STAGES) if head_type in CASCADE_TYPES else 1
     if head_type in TYPES_WITH_OTHER_TRAINING:
-        roi_head.note_unfollowed("type")
+        roi_head.warn_in_training("type")
     if head_type == "TridentRoIHead":
         roi_head.skip("num_branch", "test_branch_idx")
 
@@ -54,20 +58,23 @@ def read_head(
     _add_box_stages(head, roi_head, box_sections, box_pooler, train)
     if head_type == "DoubleHeadRoIHead":
         roi_head.require_default("bbox_roi_extractor.roi_layer.type", "RoIAlign")
-        scale_factor = roi_head.get_float("reg_roi_scale_factor", minimum=1e-3)
+        scale_factor = roi_head.get_float("reg_roi_scale_factor", minimum=_MIN_ROI_SCALE_FACTOR)
         head.box_pool = existing(DoublePooler(box_pooler.roi_align, scale_factor))
 
     first_stage_training = train.sections("rcnn")[0]
     mask_pooler = box_pooler
     if head_type == "PointRendRoIHead":
         head.branches["point_rend"] = read_point_rend(roi_head, head.num_classes, first_stage_training, test)
-        set_loss_weight(head, "loss_mask", 0, read_mask_loss_weight(roi_head["mask_head.loss_mask"]))
-        set_loss_weight(head, "loss_mask_point", 0, read_mask_loss_weight(roi_head["point_head.loss_point"]))
+        mask_weight = read_mask_loss_weight(roi_head["mask_head.loss_mask"])
+        point_weight = read_mask_loss_weight(roi_head["point_head.loss_point"])
+        set_loss_weight(head, "loss_mask", stage_index=0, weight=mask_weight)
+        set_loss_weight(head, "loss_mask_point", stage_index=0, weight=point_weight)
     elif "mask_head" in roi_head:
         head.mask_pool = head.box_pool
         if "mask_roi_extractor" in roi_head:
             mask_pooler = _read_shared_pooler(roi_head, "mask_roi_extractor", num_stages)
             head.mask_pool = mask_pooler.make
+            # Both poolers start at the finest map, so the longer list of strides covers the maps of both.
             head.strides = max(head.strides, mask_pooler.strides, key=len)
         _add_masks(head, roi_head, head_type, is_version_2)
     else:
@@ -83,11 +90,12 @@ def read_head(
 
 
 def _section_per_stage(roi_head: Settings, key: str, num_stages: int) -> list[Settings]:
+    """Returns each stage's section. A single section in the config serves every stage."""
     sections = roi_head.sections(key)
     if len(sections) == 1:
         return sections * num_stages
     if len(sections) != num_stages:
-        roi_head.refuse(key, f"there must be one, or one for each of the {num_stages} stages")
+        roi_head.refuse(key, f"there must be a single section, or a section for each of the {num_stages} stages")
     return sections
 
 
@@ -98,7 +106,7 @@ def _read_shared_pooler(roi_head: Settings, key: str, num_stages: int) -> Pooler
     has_weights = first["roi_layer.type"].peek() != "RoIAlign" or "pre_cfg" in first
     for extractor in later:
         if extractor.get("") != first.peek() or has_weights:
-            extractor.refuse("", "roihead supports only one extractor for all stages, and one without weights")
+            extractor.refuse("", "roihead supports only one extractor for all stages, which must have no weights")
     return pooler
 
 
@@ -134,19 +142,21 @@ def _add_masks(head: HeadSpec, roi_head: Settings, head_type: str, is_version_2:
         chain = [spec for spec in specs if spec is not None]
         head.stages[0].masks = MaskChainSpec(chain, averages_stages=is_version_2)
     else:
+        # SCNet has a single mask head, which goes to the first stage.
         for stage, spec in zip(head.stages, specs, strict=False):
             stage.masks = spec
 
 
 def read_htc_options(roi_head: Settings) -> None:
-    """Checks that each of HTC's mask heads feeds the next, and notes that roihead trains them in its own way."""
+    """Checks that each of HTC's mask heads feeds the next head, and makes training warn that it differs from HTC's."""
     roi_head.require_default("mask_info_flow", True)
-    roi_head.note_unfollowed("mask_info_flow", "interleaved")
+    roi_head.warn_in_training("mask_info_flow", "interleaved")
 
 
 def set_mask_loss_weights(head: HeadSpec, head_type: str, mask_heads: Sequence[Settings]) -> None:
     weights = [read_mask_loss_weight(mask_head["loss_mask"]) for mask_head in mask_heads]
-    if head_type in (HTC, SCNET):  # here their masks have one loss, which stands for those of all stages
+    if head_type in (HTC, SCNET):
+        # roihead has one mask loss for these heads, so that loss gets the sum of the stages' weights.
         head.loss_weights["loss_mask"] = weights[0] * sum(stage.loss_weight for stage in head.stages)
         return
     for index, weight in enumerate(weights):

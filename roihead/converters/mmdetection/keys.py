@@ -66,7 +66,8 @@ _HEADS: list[Rename] = [
     (r"^roi_heads\.branches\.point_rend\.(fcs\.\d+)", r"roi_head.point_head.\1.conv"),
     (r"^roi_heads\.branches\.point_rend\.predictor", "roi_head.point_head.fc_logits"),
     (r"^roi_heads\.mask_head\.stages\.(\d+)(\.predictor)?", r"roi_head.mask_head.\1"),
-    # From here on a stage's layers are roi_heads.STAGE.PART.
+    # The next two renames give the layers of every stage the form roi_heads.STAGE.PART, so that the later renames
+    # serve all stages. `model_renames` then moves or drops the stage's index.
     (r"^roi_heads\.(?!cascade)", "roi_heads.0."),
     (r"^roi_heads\.cascade\.(\d+)", lambda match: f"roi_heads.{int(match[1]) + 1}"),
     (r"\.box_head\.(convs|fcs)\.", r".box_head.shared_\1."),
@@ -85,9 +86,10 @@ _HEADS: list[Rename] = [
 def model_renames(
     neck_paths: list[str], rpn: RpnSpec | PrecomputedProposals, head: HeadSpec, is_cascade: bool
 ) -> list[Rename]:
-    """Returns the renames that follow the backbone's own. `neck_paths` says where MMDetection has each neck."""
+    """Returns the renames to apply after the backbone's renames. `neck_paths` has MMDetection's path of each neck."""
     renames = list(_NECKS)
     for index, path in enumerate(neck_paths):
+        # Our backbone calls its first neck `fpn`, and keeps the other necks in the list `later`.
         our_path = "fpn" if index == 0 else rf"later\.{index - 1}"
         renames.append((rf"^backbone\.{our_path}\.", f"{path}."))
     renames += _HEADS

@@ -12,10 +12,10 @@ from ..description import ModuleFactory
 from ..settings import Settings
 
 DEFAULT_NUM_CLASSES = 80
-MAX_LEVELS = 16
+MAX_LEVELS = 16  # of a pyramid, so that a typing error cannot ask for a huge model
 
 _PACKAGE_PREFIXES = ("mmdet.", "mmcv.", "mmengine.", "mmpretrain.", "mmcls.", "mmrotate.", "torch.")
-# Each digit switches one of the four terms of generalised attention on.
+# "0001" to "1111". Each digit switches on one of the four terms of generalised attention.
 _ATTENTION_TYPES = [f"{number:04b}" for number in range(1, 16)]
 
 
@@ -26,6 +26,7 @@ def read_type(section: Settings, options: Collection[str], default: str | None =
         name = name.rpartition(".")[2]
     section.skip("init_cfg", "pretrained")  # which only give initial weights
     if name not in options:
+        # This refuses the type. If errors are being collected, reading goes on with the default type.
         name = section.get_choice("type", default, options)
         section.skip("")  # its other keys belong to the refused type
     return name

@@ -37,7 +37,7 @@ def from_mmdetection(source: Any, config: Any) -> Detector:
         warn_of_default_sizes()
         config = _DEFAULT_CONFIG
     settings = Settings(dict(config.items()))
-    train = settings.attach("train_cfg", model.train_cfg).training_section()
+    train = settings.attach("train_cfg", model.train_cfg).warn_only_section()
     if detector_class is TridentFasterRCNN:
         _keep_one_trident_branch(model.backbone, settings)
 
@@ -47,7 +47,8 @@ def from_mmdetection(source: Any, config: Any) -> Detector:
         rpn = _read_rpn(model.rpn_head, settings, train)
     head = read_live_head(model.roi_head, settings, train)
     backbone = Backbone(model.backbone, model.neck if model.with_neck else nn.Identity(), head.context_heads)
-    # A live backbone does not tell how many maps it has. All that the head pools have the same channels.
+    # A live backbone does not tell how many maps it has. The builder only needs the width of the pooled
+    # maps, which is the same for all of them.
     channels = [head.pooled_channels] * MAX_LEVELS
 
     description = Description(transform, ExistingBackbone(backbone, channels), rpn, head.spec, settings.finish())
@@ -69,12 +70,12 @@ def _find_detector(model: Any) -> Any:
 
 
 def _keep_one_trident_branch(backbone: Any, config: Settings) -> None:
-    """Leaves a TridentResNet only the branch that it detects with, so that it also trains with that alone."""
+    """Removes from a TridentResNet every branch but the one that it detects with, for training too."""
     from mmdet.models.backbones.trident_resnet import TridentBottleneck, TridentConv
 
     settings = config.attach("backbone", vars(backbone))
     branch = settings.get_int("test_branch_idx", minimum=0, maximum=backbone.num_branch - 1)
-    settings.note_unfollowed("num_branch")
+    settings.warn_in_training("num_branch")
     for module in backbone.modules():
         if isinstance(module, TridentConv):
             module.dilations = [module.dilations[branch]]
@@ -107,7 +108,7 @@ def _read_rpn(rpn: Any, config: Settings, train: Settings) -> RpnSpec:
     anchors = rpn.prior_generator
     require_builtin(anchors, "rpn_head.prior_generator", AnchorGenerator, _ANCHOR_METHODS)
     if any(stride_x != stride_y for stride_x, stride_y in anchors.strides):
-        raise ValueError("cannot convert rpn_head.prior_generator.strides: each must be the same across and down")
+        raise ValueError("cannot convert rpn_head.prior_generator.strides: each stride must be the same in x and y")
     strides = [stride_x for stride_x, _ in anchors.strides]
 
     test = config.attach("test_cfg.rpn", rpn.test_cfg)

@@ -60,8 +60,10 @@ _LOSS_ATTRIBUTES = ("loss_weight", "reduction", "class_weight", "alpha", "beta",
 
 @dataclass
 class LiveHead:
+    """The description of a live RoI head, and what the backbone must know of that head."""
+
     spec: HeadSpec
-    pooled_channels: int
+    pooled_channels: int  # the width of the maps that the head pools
     context_heads: list[nn.Module]  # of HTC and SCNet, which run with the backbone
 
 
@@ -73,7 +75,7 @@ def read_live_head(roi_head: Any, config: Settings, train: Settings) -> LiveHead
     head_type = require_one_of(roi_head, "roi_head", head_classes, _HEAD_METHODS).__name__
     settings = config.attach("roi_head", vars(roi_head) | {"type": head_type})
     if head_type in TYPES_WITH_OTHER_TRAINING:
-        settings.note_unfollowed("type")
+        settings.warn_in_training("type")
     test = config.attach("test_cfg.rcnn", roi_head.test_cfg)
 
     box_heads = _per_stage(roi_head.bbox_head)
@@ -86,6 +88,7 @@ def read_live_head(roi_head: Any, config: Settings, train: Settings) -> LiveHead
         postprocessing=read_postprocessing(test),
     )
     if roi_head.with_shared_head:
+        # The builder reads the width of the shared layers from this attribute.
         roi_head.shared_head.channels = box_heads[0].in_channels
         head.shared_layers = existing(roi_head.shared_head)
     if head_type == "DoubleHeadRoIHead":
@@ -106,6 +109,7 @@ def read_live_head(roi_head: Any, config: Settings, train: Settings) -> LiveHead
     elif roi_head.with_mask:
         mask_pooler = _read_pooler(roi_head, "mask_roi_extractor")
         head.mask_pool = mask_pooler.make
+        # Both poolers start at the finest map, so the longer list of strides covers the maps of both.
         head.strides = max(head.strides, mask_pooler.strides, key=len)
         _add_masks(head, roi_head, head_type, settings)
     if head_type == "MaskScoringRoIHead":
@@ -148,7 +152,8 @@ def _require_relu(layer: Any, path: str) -> None:
 
 def _is_plain(pooler: Pooler) -> bool:
     """Returns whether the pooler is RoIAlign alone, with no layers of its own."""
-    return pooler.make(1) is pooler.roi_align
+    any_channels = 1
+    return pooler.make(any_channels) is pooler.roi_align
 
 
 def _read_pooler(roi_head: Any, name: str) -> Pooler:
@@ -161,7 +166,7 @@ def _read_pooler(roi_head: Any, name: str) -> Pooler:
     differ = any(section != sections[0] for section in sections)
     if len(extractors) > 1 and (differ or not _is_plain(pooler)):
         raise ValueError(
-            f"cannot convert {path}: roihead supports only one extractor for all stages, and one without weights"
+            f"cannot convert {path}: roihead supports only one extractor for all stages, which must have no weights"
         )
     return pooler
 
@@ -224,11 +229,12 @@ def _read_box_stage(box_head: Any, config: Settings, is_double: bool) -> tuple[B
     class_loss_values = loss_as_config(loss_cls) | {"use_sigmoid": getattr(loss_cls, "use_sigmoid", False)}
     class_loss = config.attach(f"{path}.loss_cls", class_loss_values)
     if not box_head.custom_cls_channels:  # it predicts by a softmax, so any loss only affects training
-        class_loss = class_loss.training_section()
+        class_loss = class_loss.warn_only_section()
     elif class_loss_values["type"] not in CLASSIFIER_LOSSES:
         raise ValueError(f"cannot convert {path}.loss_cls: {class_loss_values['type']} has an activation of its own")
     classifier, num_background_logits = read_classifier(class_loss, box_head.num_classes)
     if isinstance(classifier, SeesawClassifier):
+        # Seesaw's count of the samples of each class that training has seen.
         classifier.seen.copy_(loss_cls.cum_samples)
 
     predictor: nn.Module = box_head
@@ -236,6 +242,7 @@ def _read_box_stage(box_head: Any, config: Settings, is_double: bool) -> tuple[B
         predictor = DoubleHead(predictor)
     if num_background_logits != 1:
         predictor = OneBackgroundLogit(predictor, num_background_logits)
+    # MMDetection's box head is one module that ends in the logits and deltas, so all of it is our predictor.
     stage = BoxStageSpec(
         existing(nn.Identity()), predictor, read_live_coder(box_head, path), classifier, regression_loss
     )
@@ -254,7 +261,8 @@ def _add_masks(head: HeadSpec, roi_head: Any, head_type: str, settings: Settings
 
     if head_type == HTC:
         read_htc_options(settings)
-        for mask_head in mask_heads[:-1]:  # only the last predicts a mask, so training leaves the others' predictors
+        # Only the last head predicts a mask. The predictors of the other heads get no gradient, so freeze them.
+        for mask_head in mask_heads[:-1]:
             mask_head.upsample.requires_grad_(False)
             mask_head.conv_logits.requires_grad_(False)
         head.stages[0].masks = ExistingMaskLayers(nn.Identity(), HtcMaskHeads(mask_heads))
@@ -274,6 +282,7 @@ def _read_mask_scoring(source: Any, mask_pooler: Pooler) -> ModuleFactory:
     make_branch = read_mask_scoring(Settings(section, (path,)), mask_pooler.roi_align, source.num_classes)
 
     branch = make_branch(source.in_channels)
+    # Replace the branch's new layers by the live model's.
     branch.layers = nn.Sequential()
     for conv in source.convs:
         branch.layers.extend([conv, source.relu])
@@ -303,6 +312,7 @@ def _add_point_rend(head: HeadSpec, roi_head: Any, config: Settings, train: Sett
     height, width = layer.output_size
     roi_layer = {"type": "SimpleRoIAlign", "aligned": layer.aligned}
     roi_layer["output_size"] = height if height == width else [height, width]  # the reader refuses a pair
+    # Write the live parts as the sections of a config, so that `read_point_rend` checks them.
     shared_keys = ("num_classes", "class_agnostic", "num_fcs")
     coarse_keys = (*shared_keys, "num_convs", "downsample_factor", "conv_out_channels", "fc_out_channels")
     point_keys = (*shared_keys, "fc_channels", "coarse_pred_each_layer")
@@ -318,6 +328,7 @@ def _add_point_rend(head: HeadSpec, roi_head: Any, config: Settings, train: Sett
     make_branch = read_point_rend(config.attach("roi_head", values), head.num_classes, train.sections("rcnn")[0], test)
 
     branch = make_branch(extractor.out_channels)
+    # Replace the branch's new layers by the live model's.
     branch.halve = coarse_head.downsample_conv
     branch.coarse.fcs = coarse_head.fcs
     branch.prediction = coarse_head.fc_logits
@@ -327,8 +338,8 @@ def _add_point_rend(head: HeadSpec, roi_head: Any, config: Settings, train: Sett
 
     mask_loss = config.attach("roi_head.mask_head.loss_mask", loss_as_config(coarse_head.loss_mask))
     point_loss = config.attach("roi_head.point_head.loss_point", loss_as_config(point_head.loss_point))
-    set_loss_weight(head, "loss_mask", 0, read_mask_loss_weight(mask_loss))
-    set_loss_weight(head, "loss_mask_point", 0, read_mask_loss_weight(point_loss))
+    set_loss_weight(head, "loss_mask", stage_index=0, weight=read_mask_loss_weight(mask_loss))
+    set_loss_weight(head, "loss_mask_point", stage_index=0, weight=read_mask_loss_weight(point_loss))
 
 
 def _add_context(
@@ -361,7 +372,7 @@ def _add_context(
         box_roi_align=box_pooler.roi_align,
         mask_roi_align=mask_pooler.roi_align,
     )
-    # roihead lacks the losses of these heads, so training leaves the layers that serve only those.
+    # roihead lacks the losses of these heads, so freeze the layers that serve only those losses.
     roi_head.semantic_head.conv_logits.requires_grad_(False)
     if global_head is None:
         return [roi_head.semantic_head]

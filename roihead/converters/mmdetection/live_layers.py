@@ -29,7 +29,8 @@ class Backbone(nn.Module):
 class OneBackgroundLogit(nn.Module):
     """Gives a predictor's background exactly one logit, as `ClassAndBox` does.
 
-    A sigmoid classifier has none. Seesaw's has one for an object and one for none, of which only the difference counts.
+    A sigmoid classifier has no background logit, so a zero is appended. Seesaw's last two logits are for "object" and
+    "no object". Only their difference affects the softmax over the two, so that difference replaces them.
     """
 
     def __init__(self, predictor: nn.Module, num_background_logits: int) -> None:
@@ -41,7 +42,10 @@ class OneBackgroundLogit(nn.Module):
         logits, deltas = self.predictor(pooled)
         if self.num_background_logits == 0:
             return functional.pad(logits, [0, 1]), deltas
-        return torch.cat([logits[:, :-2], logits[:, -1:] - logits[:, -2:-1]], dim=1), deltas
+        class_logits = logits[:, :-2]
+        object_logit = logits[:, -2:-1]
+        no_object_logit = logits[:, -1:]
+        return torch.cat([class_logits, no_object_logit - object_logit], dim=1), deltas
 
 
 class DoubleHead(nn.Module):
@@ -58,7 +62,7 @@ class DoubleHead(nn.Module):
 
 
 class HtcMaskHeads(nn.Module):
-    """Runs HTC's mask heads, each on the features of the one before, and returns the logits of the last."""
+    """Runs HTC's mask heads, each on the features of the previous head, and returns the last head's logits."""
 
     def __init__(self, heads: Sequence[nn.Module]) -> None:
         super().__init__()

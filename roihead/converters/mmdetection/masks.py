@@ -13,7 +13,7 @@ from ..settings import Settings
 from .boxes import read_normalisation
 from .layers import read_style, read_type, require_num_classes
 
-_MAX_SUBDIVISION_STEPS = 8
+_MAX_SUBDIVISION_STEPS = 8  # each step doubles the mask's side, so more would need a huge mask
 
 
 def read_mask_head(mask: Settings, head_type: str, num_classes: int) -> MaskSpec:
@@ -54,7 +54,7 @@ def read_mask_scoring(section: Settings, mask_pool: PyramidRoIAlign, num_classes
     section.require_defaults(num_convs=4, num_fcs=2, roi_feat_size=14)
     require_num_classes(section, num_classes)
     section.skip("in_channels")
-    section.note_unfollowed("loss_iou", unless={"type": "MSELoss", "loss_weight": 0.5})
+    section.warn_in_training("loss_iou", supported_value={"type": "MSELoss", "loss_weight": 0.5})
     conv_width = section.get_int("conv_out_channels", 256)
     fc_width = section.get_int("fc_out_channels", 1024)
 
@@ -87,7 +87,7 @@ def read_point_rend(roi_head: Settings, num_classes: int, train: Settings, test:
 
     test.require_default("scale_factor", 2)
     pooled_side = extractor.get_int("roi_layer.output_size", maximum=MAX_POOLED_SIZE)
-    coarse_side = pooled_side // 2
+    coarse_side = pooled_side // 2  # by the downsample_factor
     num_steps = test.get_int("subdivision_steps", maximum=_MAX_SUBDIVISION_STEPS)
     [stride] = extractor.get_ints("featmap_strides", length=1)
     return functools.partial(
@@ -112,7 +112,11 @@ def read_point_rend(roi_head: Settings, num_classes: int, train: Settings, test:
 
 
 def _points_per_step(coarse_side: int, num_steps: int, num_points: int) -> list[int]:
-    """Returns how many points are predicted at the coarse size, which is none, and after each doubling of it."""
+    """Returns how many points are predicted at the coarse size, and after each doubling of that size.
+
+    MMDetection predicts no points at the coarse size. It also skips a step if the next step, which has four times the
+    area, will predict every pixel anyway.
+    """
     counts = [0]
     for step in range(1, num_steps + 1):
         area = (coarse_side * 2**step) ** 2

@@ -79,8 +79,9 @@ def _read_balanced_pyramid(neck: Settings) -> NeckFactory:
 def _read_pyramid_grid(neck: Settings) -> NeckFactory:
     num_pyramids = neck.get_int("stack_times", maximum=MAX_LAYERS)
     width = neck.get_int("out_channels")
+    # "bu" stands for a bottom-up path.
     neck.require_defaults(paths=["bu"] * num_pyramids, start_level=0, end_level=-1, add_extra_convs=False)
-    neck.skip("norm_cfg")  # FPG takes a norm but uses those of its connections
+    neck.skip("norm_cfg")  # FPG takes a norm but uses only the norms of its connections
 
     norm = neck["same_up_trans.norm_cfg"]
     for name, form in _FPG_CONNECTIONS.items():
@@ -108,8 +109,8 @@ def _read_recursive_pyramid(neck: Settings) -> NeckFactory:
     read_type(second_backbone, ["DetectoRS_ResNet"])
     second_backbone.require_defaults(num_stages=4, out_indices=range(4), output_img=False)
     dilations = neck.get_ints("aspp_dilations", (1, 3, 6, 1), length=4)
-    if dilations[-1] != 1:  # that branch sees the mean of the whole map
-        neck.refuse("aspp_dilations", "the last must be 1")
+    if dilations[-1] != 1:  # the last branch sees only the mean of the whole map
+        neck.refuse("aspp_dilations", "the last dilation must be 1")
     return functools.partial(
         Recursive,
         second=read_backbone(second_backbone).make,

@@ -16,7 +16,7 @@ _STEPS_THAT_KEEP_PIXELS = (
     "ImageToTensor",
     "DefaultFormatBundle",
     "Collect",
-    "RandomFlip",  # within MultiScaleFlipAug, where it flips only if that says so
+    "RandomFlip",  # within MultiScaleFlipAug, whose key `flip` decides whether anything is flipped
     "ConvertBoxType",
     "ConvertMask2BoxType",
     "LoadProposals",
@@ -34,12 +34,12 @@ _STEP_TYPES = (
     *_STEPS_THAT_KEEP_PIXELS,
 )
 _FILTERS = {"cv2": "opencv", "pillow": "pillow"}  # by MMDetection's backend
-_MAX_SIZE_DIVISOR = 4096
+_MAX_SIZE_DIVISOR = 4096  # so that a typing error cannot ask for huge padding
 
 
 @dataclass
 class _Resize:
-    """By default, no resize."""
+    """How the pipeline resizes an image. The default, a `min_size` of 0, means no resize."""
 
     min_size: int = 0
     max_size: int = DEFAULT_MAX_SIZE
@@ -49,7 +49,7 @@ class _Resize:
 
 @dataclass
 class _Normalisation:
-    """By default, the image as MMDetection loads it."""
+    """How the pipeline normalises an image. The defaults leave it as MMDetection loads it: BGR in 0..255."""
 
     mean: Sequence[float] = (0, 0, 0)
     std: Sequence[float] = (1, 1, 1)
@@ -71,7 +71,7 @@ def read_transform(preprocessor: Settings, config: Settings) -> Transform:
     if preprocessor.is_present:
         read_type(preprocessor, ["DetDataPreprocessor"])
         preprocessor.skip("pad_mask", "mask_pad_value", "pad_seg", "seg_pad_value", "boxtype2tensor", "non_blocking")
-        preprocessor.note_unfollowed("batch_augments")
+        preprocessor.warn_in_training("batch_augments")
         preprocessor.require_default("pad_value", 0)
         bgr_to_rgb = preprocessor.get_bool("bgr_to_rgb", False)
         rgb_to_bgr = preprocessor.get_bool("rgb_to_bgr", False)
@@ -97,6 +97,7 @@ def read_transform(preprocessor: Settings, config: Settings) -> Transform:
 
 
 def is_version_2(config: Settings) -> bool:
+    """Returns whether the config is MMDetection 2's, which has `data` where version 3 has dataloaders."""
     return "data" in config and "test_dataloader" not in config
 
 
@@ -104,6 +105,7 @@ def find_test_dataset(config: Settings) -> Settings:
     """Returns the section of the test set that has the pipeline, within any wrappers and lists."""
     dataset = config["data.test" if is_version_2(config) else "test_dataloader.dataset"]
     while "pipeline" not in dataset:
+        # A wrapper holds `dataset` or `datasets`, and "0" is the first item of a list.
         inner_keys = [key for key in ("dataset", "datasets", "0") if key in dataset]
         if not inner_keys:
             break
@@ -125,6 +127,10 @@ def _read_normalisation(section: Settings, to_rgb: bool) -> _Normalisation:
 
 
 def _read_pipeline(pipeline: Settings) -> _Steps:
+    """Returns the resize, normalisation and padding of a test pipeline, which must come in that order.
+
+    The steps inside a wrapper step are read as if they stood in the wrapper's place.
+    """
     if not pipeline.is_present:
         pipeline.refuse("", "roihead needs a test pipeline")
     steps = _Steps()
@@ -162,14 +168,14 @@ def _read_pipeline(pipeline: Settings) -> _Steps:
 def _read_resize(step: Settings, wrapper: Settings | None) -> _Resize:
     size_owner = step if wrapper is None else wrapper
     if "scale_factor" in size_owner and "scale" not in size_owner and "img_scale" not in size_owner:
-        size_owner.get_choice("scale_factor", None, [1, [1], [1, 1]])
+        size_owner.get_choice("scale_factor", None, [1, [1], [1, 1]])  # the spellings of "no resize"
         step.skip("")
         return _Resize()
 
     if wrapper is None:
         size = step["scale"]
     else:
-        step.skip("img_scale")  # the wrapper's overrides it
+        step.skip("img_scale")  # the wrapper's img_scale overrides the step's
         size = _find_wrapper_size(wrapper)
     if isinstance(size.get(""), int):
         width = height = size.get_int("")
@@ -178,7 +184,7 @@ def _read_resize(step: Settings, wrapper: Settings | None) -> _Resize:
 
     step.require_default("interpolation", "bilinear")
     step.skip("clip_object_border", "bbox_clip_border", "multiscale_mode")
-    keeps_ratio = step.get_bool("keep_ratio", default=wrapper is not None)  # the versions' defaults differ
+    keeps_ratio = step.get_bool("keep_ratio", default=wrapper is not None)  # True only in version 2
     return _Resize(
         min_size=min(width, height),
         max_size=max(width, height),

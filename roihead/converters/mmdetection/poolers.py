@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ...head.layers import PLAIN
+from ...head.layers import Style
 from ...head.poolers import AllLevels, DeformablePooler
 from ...ops import PyramidRoIAlign
 from ...ops.presets import MMDETECTION
@@ -17,7 +17,8 @@ from ..description import ModuleFactory, existing
 from ..settings import Settings
 from .layers import read_plugin, read_type
 
-_LAYER_TYPES = {  # that each type of extractor may have
+# The types of `roi_layer` that each type of extractor may have.
+_LAYER_TYPES = {
     "SingleRoIExtractor": ["RoIAlign", "DeformRoIPoolPack", "ModulatedDeformRoIPoolPack"],
     "GenericRoIExtractor": ["RoIAlign"],
     "RotatedSingleRoIExtractor": ["RoIAlignRotated"],
@@ -26,7 +27,12 @@ _LAYER_TYPES = {  # that each type of extractor may have
 
 @dataclass
 class Pooler:
-    """An extractor, and the plain RoIAlign that has its output size and its strides."""
+    """An RoI extractor.
+
+    Attributes:
+        make: makes the whole extractor, with any layers that it has beside RoIAlign.
+        roi_align: a plain RoIAlign with the extractor's output size and strides.
+    """
 
     make: ModuleFactory
     roi_align: PyramidRoIAlign
@@ -41,13 +47,14 @@ def read_roi_align(extractor: Settings, levels: Sequence[int] | None = None) -> 
     layer = extractor["roi_layer"]
     strides = extractor.get_ints("featmap_strides")
     if strides != [strides[0] * 2**level for level in range(len(strides))]:
-        extractor.refuse("featmap_strides", "each must be twice the one before")
+        extractor.refuse("featmap_strides", "each stride must be twice the previous stride")
     layer.require_default("pool_mode", "avg")
     ratio_key = layer.first_present("sampling_ratio", "sample_num")
     preset = dataclasses.replace(
         MMDETECTION,
         aligned=layer.get_bool("aligned", True),
         sampling_ratio=layer.get_int(ratio_key, 0, minimum=-1, maximum=MAX_SAMPLING_RATIO),
+        # A box of side `finest_scale` goes to the finest map, whose level is log2 of its stride.
         canonical_scale=extractor.get_float("finest_scale", 56, minimum=1),
         canonical_level=round(math.log2(strides[0])),
     )
@@ -74,7 +81,7 @@ def read_pooler(extractor: Settings) -> Pooler:
         extractor.require_default("aggregation", "sum")
         before_sum = _read_generic_layer(extractor["pre_cfg"])
         after_sum = _read_generic_layer(extractor["post_cfg"])
-        if len(roi_align.scales) > 1:  # with one level, MMDetection runs neither
+        if len(roi_align.scales) > 1:  # with one level, MMDetection skips pre_cfg and post_cfg
             return Pooler(functools.partial(AllLevels, pool=roi_align, before=before_sum, after=after_sum), roi_align)
     if layer_type in ("RoIAlign", "RoIAlignRotated"):
         return Pooler(existing(roi_align), roi_align)
@@ -100,4 +107,5 @@ def _read_generic_layer(section: Settings) -> ModuleFactory:
     section.skip("type", "in_channels", "out_channels", "inplace")
     kernel_size = section.get_choice("kernel_size", None, [1, 3, 5, 7])
     section.get_choice("padding", 0, [kernel_size // 2])
-    return lambda channels: PLAIN.block(channels, channels, kernel_size)
+    without_norm = Style()
+    return lambda channels: without_norm.block(channels, channels, kernel_size)

@@ -8,6 +8,7 @@ from ..settings import Settings
 from .layers import read_type
 
 _SOFT_NMS_METHODS = {"linear": "linear", "gaussian": "gaussian", "naive": "hard"}  # mmcv's names to ours
+_MIN_SIGMA = 1e-9  # Gaussian soft NMS divides by sigma
 
 
 def read_nms_threshold(section: Settings, default: float) -> float:
@@ -30,11 +31,11 @@ def read_postprocessing(rcnn: Settings, is_rotated: bool = False) -> Postprocess
     suppression = None
     if nms_type == "soft_nms":
         method = _SOFT_NMS_METHODS[nms.get_choice("method", "linear", _SOFT_NMS_METHODS)]
-        sigma = nms.get_float("sigma", 0.5, minimum=1e-9)
+        sigma = nms.get_float("sigma", 0.5, minimum=_MIN_SIGMA)
         suppression = Suppression(method, sigma, nms.get_float("min_score", 1e-3, maximum=1))
 
     mask_threshold = rcnn.get_float("mask_thr_binary", 0.5, minimum=-math.inf, maximum=1)
-    if mask_threshold < 0:  # this asks for probabilities, which roihead gives anyway
+    if mask_threshold < 0:  # in MMDetection this asks for probabilities, which roihead gives anyway
         mask_threshold = 0.5
     return Postprocessing(
         score_thresh=rcnn.get_float("score_thr", maximum=1),

@@ -1,6 +1,7 @@
-"""Runs MMDetection's Python configs by mmengine's rules.
+"""Runs MMDetection's Python configs by mmengine's rules, without needing mmengine.
 
-mmengine is no dependency, since its two packages overwrite each other and one of them also overwrites OpenCV.
+mmengine is not a dependency. It is published as two packages that overwrite each other's files, and one of those
+packages also pulls in a build of OpenCV that overwrites the user's.
 """
 
 import ast
@@ -41,7 +42,7 @@ def read_python_config(path: Path) -> dict[str, Any]:
 
 
 class _Section(dict[Any, Any]):
-    """A dict whose keys are attributes too, and whose updates reach into its dicts."""
+    """Imitates mmengine's `ConfigDict`: keys are attributes too, and `update` also updates nested dicts."""
 
     def __getattr__(self, key: str) -> Any:
         if key not in self:
@@ -68,7 +69,7 @@ class _Section(dict[Any, Any]):
         return _copy_with_dicts_as(self, dict)
 
     def merge(self, other: dict[Any, Any]) -> None:
-        """Updates as `update` does, except that a dict with `_delete_` replaces the one that was there."""
+        """Updates as `update` does, except that a dict with `_delete_` replaces the old dict entirely."""
         if other.get("_delete_"):
             self.clear()
         for key, value in other.items():
@@ -81,7 +82,7 @@ class _Section(dict[Any, Any]):
 
 
 class _ImportedName:
-    """Stands for what a config without `_base_` imports from another package. It becomes its dotted name."""
+    """A placeholder for what a config without `_base_` imports from another package. It ends as its dotted name."""
 
     def __init__(self, name: str) -> None:
         self.__name__ = name
@@ -89,6 +90,7 @@ class _ImportedName:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        # `with read_base():` only marks the imports of bases, which `_run` finds in the syntax tree.
         if name == "read_base":
             return contextlib.nullcontext
         return _ImportedName(f"{self.__name__}.{name}")
@@ -119,7 +121,7 @@ def _read(path: Path, descendants: tuple[Path, ...]) -> _Section:
     else:
         values = yaml.safe_load(text)
         config = _read_bases(values.pop("_base_", []), path, descendants)
-    config.merge(_copy_with_dicts_as(values, _Section))  # a copy, since it may hold the sections that it replaces
+    config.merge(_copy_with_dicts_as(values, _Section))  # a copy, since `values` may share sections with `config`
     return config
 
 
@@ -137,7 +139,7 @@ def _read_bases(names: str | list[str], path: Path, descendants: tuple[Path, ...
 
 
 def _fill_placeholders(text: str, path: Path) -> str:
-    """Replaces {{fileDirname}} and its like, and {{$VARIABLE:default}}."""
+    """Replaces mmengine's placeholders: parts of the path such as {{fileDirname}}, and {{$VARIABLE:default}}."""
     path_parts = {
         "fileDirname": str(path.absolute().parent),
         "fileBasename": path.name,
@@ -160,7 +162,7 @@ def _escape_for_string(text: str) -> str:
 
 
 def _parse(text: str, path: Path) -> ast.Module:
-    """Parses a config, with each {{_base_.key}} as a copy of that value."""
+    """Parses a config. Each {{_base_.key}} becomes a call of `__copy__`, which `_run` defines as a deep copy."""
     return ast.parse(re.sub(r"\{\{\s*(_base_\.[\w.]+)\s*}}", r"__copy__(\1)", text), path)
 
 
@@ -203,11 +205,14 @@ def _run(
     """Runs a config, and returns the variables that it sets.
 
     Args:
-        imports_are_names: whether packages outside the standard library give an `_ImportedName`.
+        base: the merged bases, which the config sees as `_base_`.
+        descendants: this file and the files that inherit from it, to detect a cycle.
+        imports_are_names: whether importing a package outside the standard library gives a placeholder.
     """
     base_imports = _find_base_imports(code)
 
     def import_module(name: str, _globals: Any = None, _locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        # This is the protocol of `__import__`: `level` counts the leading dots of a relative import.
         package, *submodules = name.split(".")
         if (level, name) in base_imports:
             if level > 0:

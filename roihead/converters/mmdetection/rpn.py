@@ -17,7 +17,7 @@ from .postprocessing import read_nms_threshold
 from .training import read_loss_weight, read_regression_loss, read_rpn_sampler
 
 PRECOMPUTED_PROPOSALS = PrecomputedProposals(max_proposals=2000)  # MMDetection itself has no limit
-_NO_LIMIT = 2**31 - 1
+_NO_LIMIT = 2**31 - 1  # the largest int32
 
 
 def read_rpn(rpn: Settings, train: Settings, test: Settings) -> RpnSpec:
@@ -43,9 +43,10 @@ def read_rpn(rpn: Settings, train: Settings, test: Settings) -> RpnSpec:
 
 def read_rpn_losses(rpn: Settings, spec: RpnSpec) -> None:
     """Reads the RPN's two losses into `spec`."""
-    uses_sigmoid_by_default = "loss_cls" not in rpn  # the RPN's default loss does, but a loss's own default is softmax
+    # An RPN without `loss_cls` uses a sigmoid, but a `loss_cls` without `use_sigmoid` uses a softmax.
+    uses_sigmoid_by_default = "loss_cls" not in rpn
     rpn.get_choice("loss_cls.use_sigmoid", uses_sigmoid_by_default, [True])
-    rpn.note_unfollowed("loss_cls.type", unless="CrossEntropyLoss")
+    rpn.warn_in_training("loss_cls.type", supported_value="CrossEntropyLoss")
     is_rotated = spec.rotated_coder is not None
     spec.regression_loss, box_weight = read_regression_loss(rpn, beta_if_absent=1 / 9, is_rotated=is_rotated)
     spec.loss_weights = {"loss_objectness": read_loss_weight(rpn["loss_cls"]), "loss_rpn_box_reg": box_weight}
@@ -59,7 +60,7 @@ def make_rpn(
     train: Settings,
     test: Settings,
 ) -> RpnSpec:
-    """Returns an RPN of those parts, with the sampler and the limits in `train_cfg` and `test_cfg.rpn`."""
+    """Returns an RPN, with the sampler and limits from `train` (`train_cfg`) and `test` (`test_cfg.rpn`)."""
     read_type(test["nms"], ["nms"], "nms")
     test.require_default("nms_across_levels", False)
     test.require_default("nms.class_agnostic", False)
@@ -73,8 +74,8 @@ def make_rpn(
     limit_key = "max_per_img" if "max_per_img" in proposals else "max_num"
     train_max_proposals = proposals.get_int(limit_key, test_max_proposals)
     proposals.skip("nms.type", "nms_across_levels", "nms_post")
-    proposals.note_unfollowed("nms.iou_threshold", "nms_thr", unless=nms_thresh)
-    proposals.note_unfollowed("min_bbox_size", unless=min_box_size)
+    proposals.warn_in_training("nms.iou_threshold", "nms_thr", supported_value=nms_thresh)
+    proposals.warn_in_training("min_bbox_size", supported_value=min_box_size)
 
     # MMDetection keeps the boxes that are strictly larger, or all boxes if the size is negative.
     min_size = just_above(min_box_size) if min_box_size >= 0 else 0
@@ -107,8 +108,9 @@ def _read_cell_anchors(anchors: Settings, strides: list[int]) -> list[Tensor]:
         scales = torch.tensor(anchors.get_floats("scales"))
     ratios = torch.tensor(anchors.get_floats("ratios"))
     if len(scales) * len(ratios) * len(strides) > MAX_CELL_ANCHORS:
-        anchors.refuse("ratios", f"with the scales and levels that passes the limit of {MAX_CELL_ANCHORS} anchors")
+        anchors.refuse("ratios", f"the number of ratios times scales times levels must be at most {MAX_CELL_ANCHORS}")
 
+    # A ratio is height / width, so a box of area 1 has the height sqrt(ratio).
     heights = ratios.sqrt()
     unit_shapes = torch.stack([1 / heights, heights], dim=1)  # [ratios, 2]: widths and heights of area 1
     shapes = unit_shapes[:, None] * scales[:, None]  # [ratios, scales, 2]
