@@ -23,7 +23,12 @@ from roihead.structures import KINDS
 ROOT = Path(__file__).parents[1]
 
 
-PAGES = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+PAGES = [
+    "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md"))),
+]
 
 
 def run_example(heading, folder, page="docs/training.md"):

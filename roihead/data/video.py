@@ -115,7 +115,7 @@ class Video:
         is_grey = len(frame.format.components) < 3
         values: NDArray[Any] = np.atleast_3d(frame.to_ndarray(format="gray16le" if is_grey else "rgb48le"))
         if self._bands.value_range:  # which refers to the stored bits, but FFmpeg has spread those over 16
-            return values >> max(16 - bits, 0)
+            return np.asarray(values >> max(16 - bits, 0))
         return Bands().select(values)
 
 

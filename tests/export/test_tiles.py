@@ -7,11 +7,12 @@ import pytest
 import tifffile
 import torch
 from support.commands import peak_memory, run
+from support.models import tiny_mask_detector
 from support.mosaics import deep_copy, mosaic
 
 import roihead
 from roihead.data.images import ArrayImage
-from roihead.export import Predictor
+from roihead.export import Predictor, export_onnx
 from roihead.inference.tiles import Grid, detect_in_tiles
 from roihead.structures.detections import Detections
 from roihead.structures.masks import decode_rle
@@ -217,16 +218,17 @@ def test_a_12_bit_copy_scores_the_same_given_its_range(nuclei, tmp_path):
 
 
 @pytest.mark.full_size
-def test_20000_squared_takes_under_2_gb(tmp_path):
-    """To save time, the model is tiny and only every eighth row of blocks has anything in it."""
-    flags = "--detections", 100, "--score-thresh", 0
-    assert run("export", "support.models:tiny_mask_detector", *flags, "-o", tmp_path / "m.onnx")[0] == 0
+def test_20000_squared_takes_under_1_gb(tmp_path):
+    """To save time, the model is tiny and only every 16th row of blocks has anything in it."""
+    model = tiny_mask_detector(box_score_thresh=0, box_detections_per_img=100)
+    model.roi_heads.mask_predictor.mask_fcn_logits.bias.data.fill_(99)  # random masks would have many small parts
+    export_onnx(model, tmp_path / "m.onnx")
     noise = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8).repeat(8, 0).repeat(8, 1)
     blocks_each_way = 79
 
     def blocks():
         for row in range(blocks_each_way):
-            block = noise if row % 8 == 0 else np.zeros_like(noise)
+            block = noise if row % 16 == 0 else np.zeros_like(noise)
             yield from [block] * blocks_each_way
 
     side = 256 * blocks_each_way
@@ -235,5 +237,5 @@ def test_20000_squared_takes_under_2_gb(tmp_path):
     flags = "--tile", 256, "--draw-thresh", 0, "--save", "geojson", "labels", "csv", "-o", tmp_path / "out"
     output, peak = peak_memory("detect", tmp_path / "m.onnx", tmp_path / "a.tif", *flags)
     print(output, peak)
-    assert int(output.split()[1]) > 50_000  # detections
-    assert peak < 2e9
+    assert int(output.split()[1]) > 30_000  # detections
+    assert peak < 1e9  # the pixels alone would take 1.2 GB
