@@ -12,7 +12,7 @@ from ..detector.necks import WithNecks
 from ..detector.precomputed_proposals import GivenProposals
 from ..head import CascadeStage, MaskPredictor, RoIHead
 from ..head.branches.hybrid import MaskChain
-from ..head.layers import PLAIN
+from ..head.layers import DEFAULT_STYLE
 from .description import (
     BoxStageSpec,
     Description,
@@ -78,7 +78,7 @@ class _RpnLayers(nn.Module):
         widths = [in_channels]
         for width in hidden_widths:
             widths.append(width if width > 0 else widths[-1])  # -1 keeps the previous width
-        self.convs = PLAIN.blocks(in_channels, widths[1:])
+        self.convs = DEFAULT_STYLE.blocks(in_channels, widths[1:])
         self.objectness = nn.Conv2d(widths[-1], num_anchors, 1)
         self.deltas = nn.Conv2d(widths[-1], num_deltas * num_anchors, 1)
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..detector import Transform
 from ..head import BoxCoder, Classifier, Sampler
-from ..head.layers import PLAIN, Style
+from ..head.layers import DEFAULT_STYLE, Style
 from ..ops import Preset
 
 # Makes a module from the number of its input channels or features.
@@ -81,7 +81,7 @@ class MaskSpec:
     conv_widths: Sequence[int]
     upsample_width: int
     num_masks: int  # one for each class, or 1
-    style: Style = PLAIN  # the kinds of norm and convolution. By default no norm, and nn.Conv2d
+    style: Style = DEFAULT_STYLE  # the kinds of norm and convolution. By default no norm, and nn.Conv2d
     kernel_size: int = 3
     is_residual: bool = False
     logits_layer: Callable[[int, int], nn.Module] | None = None  # made from its input and output channels

@@ -90,8 +90,8 @@ class Style:
         return nn.Sequential(*(_Residual(width, self) for _ in range(convolutions // 2)))
 
 
-# The default `Style`. `PLAIN.block(...)` makes an ordinary `nn.Conv2d` with a bias and a ReLU, and no norm layer.
-PLAIN = Style()
+# The default `Style`. `DEFAULT_STYLE.block(...)` makes an ordinary `nn.Conv2d` with a bias and a ReLU, and no norm layer.
+DEFAULT_STYLE = Style()
 
 
 class _Residual(nn.Module):
@@ -124,7 +124,7 @@ class ConvFcLayers(nn.Module):
         size: Sequence[int] | None,
         widths: Sequence[int] = (),
         fc_widths: Sequence[int] = (),
-        style: Style = PLAIN,
+        style: Style = DEFAULT_STYLE,
     ) -> None:
         super().__init__()
         self.convs = style.blocks(channels, widths)

@@ -18,7 +18,7 @@ from .._files import require_file
 from ..upgrades import check_format
 from . import unpickling
 
-CHECKPOINTS = (".pth", ".pt", ".ckpt", ".pkl", ".safetensors")  # the suffixes of checkpoint files
+CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".pkl", ".safetensors")  # the suffixes of checkpoint files
 _STATE_DICT_KEYS = ("model", "state_dict", "model_state_dict")
 _COMPILED_PREFIX = "_orig_mod."  # torch.compile puts this into the path of each module that it wraps
 _RUNTIME_ATTRIBUTES = ("training", "scales", "map_levels", "cell_anchors")  # using a model changes these

@@ -18,22 +18,25 @@ from ..converters.mmdetection.embedded_config import read_embedded_config
 from ..converters.mmdetection.python_file import read_python_config
 from ..converters.settings import UnsupportedSetting
 from ..detector import Detector
-from .checkpoints import CHECKPOINTS, Checkpoint
+from .checkpoints import CHECKPOINT_SUFFIXES, Checkpoint
 
 
 def read_config(
-    path: Path, holder: Checkpoint | None = None, ignore: Sequence[str] = (), checkout: PathLike | None = None
+    path: Path,
+    loaded_checkpoint: Checkpoint | None = None,
+    ignore: Sequence[str] = (),
+    checkout: PathLike | None = None,
 ) -> dict[str, Any]:
     """Returns the config in a YAML file, a Python file or an MMDetection checkpoint, as plain data.
 
     Args:
-        holder: if `path` is a checkpoint that the caller has read already, that checkpoint.
+        loaded_checkpoint: if `path` is a checkpoint that the caller has read already, that checkpoint.
         ignore: dotted keys to leave out, such as "MODEL.RPN.EXTRA".
         checkout: detectron2's source, for a config that reads the files of its model zoo.
     """
     suffix = path.suffix.lower()
-    if suffix in CHECKPOINTS:
-        checkpoint = holder or Checkpoint.read(str(path))
+    if suffix in CHECKPOINT_SUFFIXES:
+        checkpoint = loaded_checkpoint or Checkpoint.read(str(path))
         config = read_embedded_config(checkpoint.notes.get("meta"), checkpoint.path)
     elif suffix != ".py":
         config = read_yaml_config(path)

@@ -15,8 +15,8 @@ from PIL import Image
 from support import recordings
 from support.commands import assert_builds, assert_succeeded, require_builder, run
 from support.library_cases import (
+    DEFAULT_STYLE,
     NAMES,
-    PLAIN,
     TOLERANCES,
     WITHOUT_RPN,
     as_detections,
@@ -140,7 +140,7 @@ def test_standardised_weights_are_folded(onnx_file):
 
 
 @pytest.mark.full_size
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in PLAIN])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in DEFAULT_STYLE])
 def test_each_family_scripts_and_learns_other_classes(name, model):
     assert_as_recorded(detector_on_bytes(torch.jit.script(model)), name)
     if name not in WITHOUT_RPN:

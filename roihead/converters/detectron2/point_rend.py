@@ -41,7 +41,7 @@ def read_point_rend(mask: Settings, point: Settings, num_classes: int, maps: Map
         width=conv_width,
         fc_widths=[mask.get_int("FC_DIM", 1024)] * mask.get_int("NUM_FC", 2, maximum=MAX_LAYERS),
         point_widths=[point.get_int("FC_DIM", 256)] * point.get_int("NUM_FC", 3, maximum=MAX_LAYERS),
-        repeats=point.get_bool("COARSE_PRED_EACH_LAYER", True),
+        repeat_coarse_logits=point.get_bool("COARSE_PRED_EACH_LAYER", True),
         counts=_points_per_step(coarse_side, num_steps, num_points),
         training_points=(
             point.get_int("TRAIN_NUM_POINTS", 196),
@@ -50,7 +50,7 @@ def read_point_rend(mask: Settings, point: Settings, num_classes: int, maps: Map
         ),
     )
     # detectron2 adds a 1x1 convolution only if the input is wider than `conv_width`.
-    return lambda channels: make(channels, narrows=channels > conv_width)
+    return lambda channels: make(channels, reduce_channels=channels > conv_width)
 
 
 def read_live_point_rend(source: Any, settings: Settings, maps: MapStrides) -> ModuleFactory:
@@ -84,10 +84,10 @@ def read_live_point_rend(source: Any, settings: Settings, maps: MapStrides) -> M
             pooled=source.roi_pooler_size,
             side=coarse_side,
             width=coarse_head.reduce_spatial_dim_conv.out_channels,
-            narrows=False,
+            reduce_channels=False,
             fc_widths=[layer.out_features for layer in coarse_head.fcs],
             point_widths=[layer.out_channels for layer in point_head.fc_layers],
-            repeats=point_head.coarse_pred_each_layer,
+            repeat_coarse_logits=point_head.coarse_pred_each_layer,
             counts=_points_per_step(coarse_side, num_steps, source.mask_point_subdivision_num_points),
             training_points=(
                 source.mask_point_train_num_points,

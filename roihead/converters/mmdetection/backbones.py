@@ -108,7 +108,7 @@ def _read_resnet(backbone: Settings, backbone_type: str) -> Body:
         stem=stem,
         # MMDetection's 0 freezes the stem alone, which is our 1.
         frozen=backbone.get_int("frozen_stages", -1, minimum=-1, maximum=4) + 1,
-        fixed=backbone.get_bool("norm_eval", True),
+        freeze_statistics=backbone.get_bool("norm_eval", True),
     )
     return Body(make, keys.RESNET)
 

@@ -6,7 +6,7 @@ The semantic head and the global context head each become a neck, which appends 
 import functools
 from collections.abc import Collection
 
-from ...detector.necks.context import Semantic, WholeImage
+from ...detector.necks.context import GlobalContextNeck, Semantic
 from ...head.branches.hybrid import WithContext, WithRelay
 from ...ops import PyramidRoIAlign
 from ..common import MAX_LAYERS
@@ -98,7 +98,7 @@ def _read_global_context_head(section: Settings, num_levels: int) -> NeckFactory
     read_type(section, ["GlobalContextHead"])
     section.warn_in_training("loss_weight")
     layers = _read_convolutions(section, is_residual=section.get_bool("conv_to_res", False))
-    return functools.partial(WholeImage, level=num_levels - 1, layers=layers)
+    return functools.partial(GlobalContextNeck, level=num_levels - 1, layers=layers)
 
 
 def _read_convolutions(section: Settings, is_residual: bool) -> ModuleFactory:

@@ -98,10 +98,10 @@ def read_point_rend(roi_head: Settings, num_classes: int, train: Settings, test:
         pooled=pooled_side,
         side=coarse_side,
         width=coarse.get_int("conv_out_channels", 256),
-        narrows=False,
+        reduce_channels=False,
         fc_widths=[coarse.get_int("fc_out_channels", 1024)] * coarse.get_int("num_fcs", 2, maximum=MAX_LAYERS),
         point_widths=[point.get_int("fc_channels", 256)] * point.get_int("num_fcs", 3, maximum=MAX_LAYERS),
-        repeats=point.get_bool("coarse_pred_each_layer", True),
+        repeat_coarse_logits=point.get_bool("coarse_pred_each_layer", True),
         counts=_points_per_step(coarse_side, num_steps, test.get_int("subdivision_num_points")),
         training_points=(
             train.get_int("num_points", 196),

@@ -51,7 +51,7 @@ def _read_fpn(neck: Settings, has_bottom_up_path: bool = False) -> NeckFactory:
         width=neck.get_int("out_channels"),
         style=read_style(neck),
         first=start_level,
-        climbs=has_bottom_up_path,
+        has_bottom_up=has_bottom_up_path,
     )
 
 
@@ -115,6 +115,6 @@ def _read_recursive_pyramid(neck: Settings) -> NeckFactory:
         Recursive,
         second=read_backbone(second_backbone).make,
         branch_width=neck.get_int("aspp_out_channels"),
-        widening=dilations[:-1],
+        dilations=dilations[:-1],
         pyramid=_read_fpn(neck),
     )

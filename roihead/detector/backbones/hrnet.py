@@ -17,21 +17,21 @@ class HRNet(nn.Module):
 
     Args:
         stages: timm's settings for each stage, by its name.
-        fixed: whether BatchNorm keeps its statistics in training.
+        freeze_statistics: whether BatchNorm keeps its statistics in training.
     """
 
     if TYPE_CHECKING:  # `__init__` adds the layers by name, which mypy cannot follow
 
         def __getattr__(self, name: str) -> Any: ...
 
-    def __init__(self, stages: Mapping[str, Mapping[str, Any]], fixed: bool) -> None:
+    def __init__(self, stages: Mapping[str, Mapping[str, Any]], freeze_statistics: bool) -> None:
         super().__init__()
         # Only the layers of timm's model are kept. An empty `head` builds no classifier, and 64 is HRNet's stem width.
         timm_model = from_timm("models.hrnet", "HRNet").HighResolutionNet({"stem_width": 64, **stages}, head="")
         for name in _STEM_LAYERS + _STAGE_LAYERS:
             self.add_module(name, getattr(timm_model, name))
         self.channels = list(stages["stage4"]["num_channels"])
-        if fixed:
+        if freeze_statistics:
             fix_statistics(self)
 
     def forward(self, images: Tensor) -> list[Tensor]:

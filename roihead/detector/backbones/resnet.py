@@ -195,7 +195,7 @@ class ResNet(nn.ModuleDict):
         outputs: the indices of the stages whose maps are returned, counted from 0. An index of -1 puts the images
             themselves first, for DetectoRS's neck.
         frozen: how many of the first parts do not train. The stem is the first part, and each stage is one more.
-        fixed: whether BatchNorm keeps its statistics in training.
+        freeze_statistics: whether BatchNorm keeps its statistics in training.
         stages: the description of each stage.
         stem_width, in_channels: the numbers of channels of the stem's output and of the images.
         stem_style: the stem's type of convolution and norm. By default the first stage's style.
@@ -208,7 +208,7 @@ class ResNet(nn.ModuleDict):
         stem_width: int,
         stem: str = "plain",
         frozen: int = 0,
-        fixed: bool = False,
+        freeze_statistics: bool = False,
         in_channels: int = 3,
         stem_style: Style | None = None,
     ) -> None:
@@ -223,7 +223,7 @@ class ResNet(nn.ModuleDict):
         if frozen > 0:
             freeze(*stem_layers.values())
             freeze(*list(stage_layers.values())[: frozen - 1])
-        if fixed:
+        if freeze_statistics:
             fix_statistics(self)
         self.returns_images = -1 in outputs
         self.output_names = [f"layer{index + 1}" for index in outputs]

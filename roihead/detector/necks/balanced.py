@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...head.layers import PLAIN, Style
+from ...head.layers import DEFAULT_STYLE, Style
 
 
 class _NonLocal(nn.Module):
@@ -14,9 +14,9 @@ class _NonLocal(nn.Module):
 
     def __init__(self, width: int, style: Style) -> None:
         super().__init__()
-        self.g = PLAIN.block(width, width, kernel_size=1, relu=False)
-        self.theta = PLAIN.block(width, width, kernel_size=1, relu=False)
-        self.phi = PLAIN.block(width, width, kernel_size=1, relu=False)
+        self.g = DEFAULT_STYLE.block(width, width, kernel_size=1, relu=False)
+        self.theta = DEFAULT_STYLE.block(width, width, kernel_size=1, relu=False)
+        self.phi = DEFAULT_STYLE.block(width, width, kernel_size=1, relu=False)
         self.conv_out = style.block(width, width, kernel_size=1, relu=False)
 
     def forward(self, x: Tensor) -> Tensor:

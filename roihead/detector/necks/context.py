@@ -35,7 +35,7 @@ class Semantic(nn.Module):
         return maps + [self.conv_embedding(self.convs(fused))]  # noqa: RUF005, since TorchScript has no `*`
 
 
-class WholeImage(nn.Module):
+class GlobalContextNeck(nn.Module):
     """Appends SCNet's map of global context, made from the map at `level`."""
 
     def __init__(self, channels: Sequence[int], level: int, layers: Callable[[int], nn.Module]) -> None:

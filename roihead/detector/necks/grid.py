@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...head.layers import PLAIN, ConvBlock, Style
+from ...head.layers import DEFAULT_STYLE, ConvBlock, Style
 
 
 def _relu_conv(style: Style, in_width: int, width: int, kernel_size: int, stride: int = 1) -> ConvBlock:
@@ -84,7 +84,9 @@ class PyramidGrid(nn.Module):
                 else:
                     nodes.append(_Node(inner, style, has_finer=level > 0, has_coarser=level + 1 < levels))
             self.fpn_transitions.append(nodes)
-        self.output_transition = nn.ModuleList(_relu_conv(PLAIN, inner, width, kernel_size=3) for _ in range(levels))
+        self.output_transition = nn.ModuleList(
+            _relu_conv(DEFAULT_STYLE, inner, width, kernel_size=3) for _ in range(levels)
+        )
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         first_pyramid = [conv(inputs[level]) for level, conv in enumerate(self.lateral_convs)]

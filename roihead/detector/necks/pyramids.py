@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...head.layers import PLAIN, Style
+from ...head.layers import DEFAULT_STYLE, Style
 
 
 class FPN(nn.Module):
@@ -14,12 +14,18 @@ class FPN(nn.Module):
 
     Args:
         first: the index of the finest input map to use. Finer maps are ignored.
-        climbs: whether a bottom-up path follows the top-down path, which makes the neck a PAFPN (Liu et al., 2018).
+        has_bottom_up: whether a bottom-up path follows the top-down path, which makes the neck a PAFPN (Liu et al., 2018).
         style: the type of convolution and norm.
     """
 
     def __init__(
-        self, channels: Sequence[int], width: int, levels: int, style: Style, first: int = 0, climbs: bool = False
+        self,
+        channels: Sequence[int],
+        width: int,
+        levels: int,
+        style: Style,
+        first: int = 0,
+        has_bottom_up: bool = False,
     ) -> None:
         super().__init__()
         self.first = first
@@ -29,7 +35,7 @@ class FPN(nn.Module):
             style.block(in_width, width, kernel_size=1, relu=False) for in_width in in_widths
         )
         self.layer_blocks = nn.ModuleList(style.block(width, width, relu=False) for _ in in_widths)
-        bottom_up_steps = len(in_widths) - 1 if climbs else 0
+        bottom_up_steps = len(in_widths) - 1 if has_bottom_up else 0
         self.downsample_convs = nn.ModuleList(
             style.block(width, width, kernel_size=3, stride=2, relu=False) for _ in range(bottom_up_steps)
         )
@@ -63,8 +69,8 @@ class HRFPN(nn.Module):
     def __init__(self, channels: Sequence[int], width: int, levels: int) -> None:
         super().__init__()
         self.channels = [width] * levels
-        self.reduction_conv = PLAIN.block(sum(channels), width, kernel_size=1, relu=False)
-        self.layer_blocks = nn.ModuleList(PLAIN.block(width, width, relu=False) for _ in range(levels))
+        self.reduction_conv = DEFAULT_STYLE.block(sum(channels), width, kernel_size=1, relu=False)
+        self.layer_blocks = nn.ModuleList(DEFAULT_STYLE.block(width, width, relu=False) for _ in range(levels))
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         upsampled = [inputs[0]]

@@ -30,7 +30,7 @@ class Recursive(nn.Module):
         second: makes the second ResNet.
         branch_width: the number of channels in each branch of the atrous spatial pyramid pooling (ASPP), which computes
             the feedback from the first pyramid.
-        widening: the dilation of each ASPP branch. One more branch averages the whole map.
+        dilations: the dilation of each ASPP branch. One more branch averages the whole map.
         channels: the number of channels of each input, starting with the images.
     """
 
@@ -40,13 +40,13 @@ class Recursive(nn.Module):
         pyramid: Callable[[Sequence[int]], Any],
         second: Callable[[], Any],
         branch_width: int,
-        widening: Sequence[int],
+        dilations: Sequence[int],
     ) -> None:
         super().__init__()
         self.pyramid = pyramid(channels[1:])
         self.channels = self.pyramid.channels
         width = self.channels[0]
-        feedback_width = branch_width * (len(widening) + 1)
+        feedback_width = branch_width * (len(dilations) + 1)
 
         # The last three stages take feedback, so they move out of the second ResNet and into `fed`. The remaining
         # ResNet returns a list that holds only the first stage's map.
@@ -58,7 +58,7 @@ class Recursive(nn.Module):
         self.second = resnet
 
         self.aspp = nn.ModuleList()
-        for dilation in widening:
+        for dilation in dilations:
             if dilation > 1:
                 self.aspp.append(nn.Conv2d(width, branch_width, 3, padding=dilation, dilation=dilation))
             else:

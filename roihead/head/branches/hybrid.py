@@ -21,15 +21,15 @@ class WithContext(nn.Module):
         pool: the pooler of the pyramid.
         semantic: the pooler of the semantic map, or None if there is no such map.
         shrink: the side of `semantic`'s output, divided by the side of `pool`'s output.
-        whole: the index of the feature map whose mean is the global context. 0 means that there is no global context.
+        context_level: the index of the feature map whose mean is the global context. 0 means that there is no global context.
     """
 
     __constants__ = ("context_level",)
 
-    def __init__(self, pool: nn.Module, semantic: nn.Module | None, shrink: int, whole: int = 0) -> None:
+    def __init__(self, pool: nn.Module, semantic: nn.Module | None, shrink: int, context_level: int = 0) -> None:
         super().__init__()
         self.pool = pool
-        self.context_level = whole
+        self.context_level = context_level
         self.semantic: Any = semantic
         self.shrink = nn.AvgPool2d(shrink) if shrink > 1 else nn.Identity()
 

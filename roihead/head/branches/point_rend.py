@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...ops import pyramid_roi_align
-from ..layers import PLAIN, ConvFcLayers
+from ..layers import DEFAULT_STYLE, ConvFcLayers
 from ..sampling.samples import Samples
 from ..tensors import at_least_fp32
 from .branch import Branch, RoIs
@@ -24,9 +24,9 @@ class PointRend(Branch):
         pooled: the side of the pooled features.
         side: the side of the coarse mask.
         width, fc_widths: the coarse head's channels, and the outputs of its linear layers.
-        narrows: whether the coarse head starts with a 1 by 1 convolution to `width` channels.
+        reduce_channels: whether the coarse head starts with a 1 by 1 convolution to `width` channels.
         point_widths: the outputs of the point head's layers.
-        repeats: whether every layer of the point head gets the coarse logits. Otherwise only the first layer gets them.
+        repeat_coarse_logits: whether every layer of the point head gets the coarse logits. Otherwise only the first layer gets them.
         counts: how many points inference predicts again at each size: first on the coarse mask, and then after each
             doubling of the mask's side.
         training_points: three numbers. The first is how many points train a mask. The second is the fraction of those
@@ -47,10 +47,10 @@ class PointRend(Branch):
         pooled: int,
         side: int,
         width: int,
-        narrows: bool,
+        reduce_channels: bool,
         fc_widths: Sequence[int],
         point_widths: Sequence[int],
-        repeats: bool,
+        repeat_coarse_logits: bool,
         counts: Sequence[int],
         training_points: tuple[int, float, float],
     ) -> None:
@@ -61,11 +61,11 @@ class PointRend(Branch):
         self.coarse_side = side
         self.point_counts = tuple(counts)
         self.training_points = training_points
-        self.repeats_coarse_logits = repeats
+        self.repeats_coarse_logits = repeat_coarse_logits
         self.channels = channels
         self.point_widths = tuple(point_widths)
-        self.narrow = PLAIN.block(channels, width, kernel_size=1) if narrows else nn.Identity()
-        self.halve = PLAIN.block(width if narrows else channels, width, kernel_size=2, stride=2)
+        self.narrow = DEFAULT_STYLE.block(channels, width, kernel_size=1) if reduce_channels else nn.Identity()
+        self.halve = DEFAULT_STYLE.block(width if reduce_channels else channels, width, kernel_size=2, stride=2)
         self.coarse = ConvFcLayers(width, (pooled // 2, pooled // 2), fc_widths=fc_widths)
         self.set_classes(classes)
 

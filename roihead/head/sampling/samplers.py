@@ -34,7 +34,6 @@ class Sampler(nn.Module):
     """
 
     __constants__ = ("needs_losses",)  # see "Note: conditions in TorchScript" in box/stage.py
-    __jit_unused_properties__ = ("foreground_iou", "background_iou", "keep_best")
 
     needs_losses = False
 
@@ -61,18 +60,6 @@ class Sampler(nn.Module):
         self.ignore_share = float(ignore_share)
         self.needs_losses = type(self).needs_losses  # a script does not see the attributes of a class
         self.has_fixed_layout = type(self).forward is Sampler.forward
-
-    @property
-    def foreground_iou(self) -> float:
-        return float(self.matcher.foreground_iou)
-
-    @property
-    def background_iou(self) -> float:
-        return float(self.matcher.background_iou)
-
-    @property
-    def keep_best(self) -> bool:
-        return bool(self.matcher.keep_best)
 
     def forward(
         self, boxes: Tensor, gt: GroundTruth, losses: Tensor | None = None, padded: bool = False

@@ -9,7 +9,7 @@ from ...converters import convert
 from ...detector import Detector
 from ...head import RoIHead
 from ..adapting import adapt_to_dataset
-from ..checkpoints import CHECKPOINTS, Checkpoint
+from ..checkpoints import CHECKPOINT_SUFFIXES, Checkpoint
 from ..spec import ModelSpec
 from .base import BuiltModel, ModelSource
 from .config import CONFIG_SUFFIXES, CheckpointSource, ConfigSource, StoredConfigSource
@@ -23,7 +23,7 @@ __all__ = ["BuiltModel", "ModelSource", "load_model", "model_source"]
 def model_source(name: str, ignore: Sequence[str] = (), detectron2: PathLike | None = None) -> ModelSource:
     """Returns the source that a MODEL argument names, without reading anything yet. `load_model` has the arguments."""
     suffix = Path(name).suffix.lower()
-    if suffix in CHECKPOINTS:
+    if suffix in CHECKPOINT_SUFFIXES:
         return CheckpointSource(name, ignore, detectron2)
     if suffix in CONFIG_SUFFIXES:
         return ConfigSource(name, ignore, detectron2)

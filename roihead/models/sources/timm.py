@@ -10,7 +10,7 @@ from ...detector.backbone import timm_backbone
 from ...detector.build import build_detector
 from ...head import BoxLayers, KeypointLayers, MaskLayers, MaskPredictor, Sampler
 from ...ops import Preset
-from ..checkpoints import CHECKPOINTS, Checkpoint
+from ..checkpoints import CHECKPOINT_SUFFIXES, Checkpoint
 from ..spec import ModelSpec
 from .base import BuiltModel, ModelSource
 
@@ -30,7 +30,9 @@ class TimmSource(ModelSource):
         return self._detector(spec, weights)
 
     def earlier_spec(self, weights: str | None) -> ModelSpec | None:
-        is_checkpoint = weights is not None and Path(weights).suffix.lower() in CHECKPOINTS  # timm reads others too
+        is_checkpoint = (
+            weights is not None and Path(weights).suffix.lower() in CHECKPOINT_SUFFIXES
+        )  # timm reads others too
         return super().earlier_spec(weights) if is_checkpoint else None
 
     def build_from(self, checkpoint: Checkpoint | None) -> BuiltModel:
