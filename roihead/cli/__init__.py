@@ -1,7 +1,7 @@
 """The `roihead` command.
 
-Each subcommand is a module with a `SUMMARY`, `add_flags` and `run`. That imports only what it needs, and returns the
-exit status.
+Each subcommand is a module with a `SUMMARY`, `add_flags` and `run`. `run` returns the exit status. It imports what
+it needs when it is called, so that `--help` is quick and a command works without the other commands' dependencies.
 """
 
 import argparse
@@ -26,7 +26,8 @@ _COMMANDS = {
     "bundle": bundle,
     "info": info,
 }
-# The package of each module that we import. Any other missing module may be a typo, which pip must not be sent for.
+# The pip package of each module that roihead imports. Only these get the advice to run pip: any other missing module
+# may be a typo in the user's factory, and a package of that name could be anybody's.
 _PACKAGES = {
     "PIL": "pillow",
     "contourpy": "contourpy",
@@ -52,7 +53,8 @@ _INTERRUPTED = 128 + signal.SIGINT  # the exit status, as in a shell
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(printable(message))  # it repeats stray arguments, which may be file names from a wildcard
+        # The message repeats stray arguments. Those may be file names from a wildcard, so they are escaped.
+        super().error(printable(message))
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -67,7 +69,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that drafts are removed then too
+    """Runs a command, and returns its exit status. An expected error is printed without a traceback."""
+    # Treat SIGTERM as Ctrl-C, so that half-written temporary files are removed in both cases.
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         arguments = make_parser().parse_args(argv)
         with warnings.catch_warnings():

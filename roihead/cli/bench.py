@@ -1,4 +1,4 @@
-"""`roihead bench`."""
+"""`roihead bench`: times an exported model."""
 
 import argparse
 import contextlib
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ..structures.bands import Bands
 
 SUMMARY = "time a file on this machine, and show where the time goes"
-_MAX_IMAGES = 16
+_MAX_IMAGES = 16  # all are held in memory, decoded
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _read_images(arguments: argparse.Namespace, bands: "Bands") -> list[Any]:
-    """Decodes the images beforehand, so that this is not timed."""
+    """Returns the decoded images, or one image of noise if none were given. Decoding is thus not timed."""
     import numpy as np
 
     from ..data.images import ArrayImage

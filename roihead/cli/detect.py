@@ -1,4 +1,4 @@
-"""`roihead detect`."""
+"""`roihead detect`: runs an exported model on images and videos, and writes the results."""
 
 import argparse
 from pathlib import Path
@@ -41,6 +41,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _writer_name(name: str) -> str:
+    """Checks a value of --save. argparse's `choices` would import the writers whenever any command starts."""
     from ..data.writers import optional_writers
 
     if name not in optional_writers():
@@ -60,6 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     writers += sorted(set(arguments.save or ()))
     config = DetectConfig(arguments.output, writers, arguments.draw_thresh, arguments.font, arguments.coco)
 
+    # The journal records finished work for --resume, which is allowed only while these settings stay the same.
     settings = {name: file_stamp(path) for name, path in given(arguments, "file", "coco").items()} | options
     if writers != ["results"]:
         settings["draw_thresh"] = arguments.draw_thresh
@@ -82,6 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _describe_inputs(report: "DetectReport") -> str:
+    """Returns the words for what was processed, such as "3 images and 120 frames"."""
     parts = []
     if report.resumed:
         parts.append(f"{report.images} images, {report.resumed} of them from the earlier run,")

@@ -49,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     refuse_to_replace(arguments.output, arguments.model)
     options = given(arguments, "arch", "runtime", "plugins", "timing_cache", *_PROFILE_FLAGS)
     options.setdefault("timing_cache", f"{arguments.output}.timing")
+    # The default for the largest batch must not be below the batch size to tune for.
     if arguments.opt_batch:
         options.setdefault("max_batch", max(arguments.opt_batch, _DEFAULT_MAX_BATCH))
     build_engine(arguments.model, arguments.output, **options)

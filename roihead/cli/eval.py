@@ -1,4 +1,4 @@
-"""`roihead eval`."""
+"""`roihead eval`: scores an exported model on labelled images."""
 
 import argparse
 import contextlib
@@ -66,7 +66,7 @@ def _table(report: dict[str, Any]) -> list[str]:
         return line(name, [f"{ap[iou_type]:.3f}" if iou_type in ap else "" for iou_type in report["ap"]])
 
     return [
-        line(title, report["ap"]),
+        line(title, report["ap"].keys()),  # the IoU types head the columns
         ap_line("AP", report["ap"]),
         ap_line("AP50", report["ap50"]),
         ap_line("AP75", report["ap75"]),

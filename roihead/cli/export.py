@@ -1,4 +1,4 @@
-"""`roihead export`."""
+"""`roihead export`: writes a model as an ONNX file, as TorchScript or as an AOTInductor package."""
 
 import argparse
 from pathlib import Path
@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from ..head import RoIHead
 
 SUMMARY = "write a model as one ONNX file"
-_LIMITS = (
+# The flags that replace a setting of the model, by their names in `Overrides`.
+_OVERRIDE_FLAGS = (
     "min_size",
     "max_size",
     "score_thresh",
@@ -33,9 +34,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
     parser.add_argument("--classes", metavar="NAMES", help="cat,dog or a file of names, or a COCO file")
     parser.add_argument("--head-only", action="store_true", help="the RoI head alone, from features and proposals")
-    other = parser.add_mutually_exclusive_group()
-    other.add_argument("--torchscript", action="store_true", help="write TorchScript in place of ONNX")
-    other.add_argument("--aoti", action="store_true", help="compile an AOTInductor package in place of ONNX")
+    file_format = parser.add_mutually_exclusive_group()
+    file_format.add_argument("--torchscript", action="store_true", help="write TorchScript in place of ONNX")
+    file_format.add_argument("--aoti", action="store_true", help="compile an AOTInductor package in place of ONNX")
     parser.add_argument("--device", help="what --aoti compiles for: cpu, the default, or cuda")
     add_config_flags(parser)
     limits = parser.add_argument_group("limits", "Each defaults to the model's.")
@@ -45,6 +46,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     limits.add_argument("--detections", dest="detections_per_img", type=count, metavar="N", help="the limit per image")
     limits.add_argument("--proposals", type=count, metavar="N", help="the limit per image, and at least --detections")
     add_bands(parser)
+    # The switches here use `store_const`, so that a switch that is left out is None and `given` drops it.
     onnx = parser.add_argument_group("the ONNX file")
     onnx.add_argument("--half", action="store_const", const=True, help="layers and features in fp16")
     onnx.add_argument("--int8", type=Path, metavar="IMAGES", help="8-bit layers, calibrated on this folder")
@@ -66,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     source = model_source(arguments.model, arguments.ignore or (), arguments.detectron2)
     with source.imports_available():
         model, class_names = source.build(arguments.weights)
-        _export(_apply_limits(model, arguments), class_names, arguments)
+        _export(_apply_overrides(model, arguments), class_names, arguments)
     say(f"wrote {arguments.output}")
     return 0
 
@@ -83,13 +85,17 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise ValueError("a head resizes nothing, so --head-only takes neither --min-size nor --max-size")
 
 
-def _apply_limits(source_model: "nn.Module", arguments: argparse.Namespace) -> "Detector | RoIHead":
+def _apply_overrides(source_model: "nn.Module", arguments: argparse.Namespace) -> "Detector | RoIHead":
+    """Returns the model with the settings that the flags replace.
+
+    If --detections exceeds the number of proposals and --proposals is not given, the proposals are raised to match.
+    """
     from ..detector import Detector
     from ..models.overrides import Overrides
 
-    model = Overrides(**given(arguments, *_LIMITS)).apply(source_model)
+    model = Overrides(**given(arguments, *_OVERRIDE_FLAGS)).apply(source_model)
     if isinstance(model, Detector) and arguments.detections_per_img:
-        _, proposals = model.rpn.max_proposals
+        _, proposals = model.rpn.max_proposals  # in training, and in inference
         if proposals < arguments.detections_per_img and arguments.proposals:
             note(f"with {proposals} proposals, no class can have more detections than that")
         elif proposals < arguments.detections_per_img:

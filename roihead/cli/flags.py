@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+# Help texts for the arguments that several commands share.
 SOURCE = (
     "a run's checkpoint, a torchvision name, a config of detectron2 or MMDetection, module:factory or file.py:factory"
 )
@@ -22,18 +23,21 @@ def size(text: str) -> tuple[int, int]:
 
 
 def count(text: str) -> int:
+    """Reads a whole number of 1 or more."""
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
 
 
 def fraction(text: str) -> float:
+    """Reads a number from 0 to 1."""
     if not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)(e-\d+)?\s*", text) or float(text) > 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1, such as 0.5")
     return float(text)
 
 
 def value_range(text: str) -> list[float]:
+    """Reads BLACK,WHITE. A colon or a space may separate the two numbers too."""
     values = [float(word) for word in re.split(r"\s*[,:\s]\s*", text.strip())]
     if len(values) != 2:
         raise argparse.ArgumentTypeError(f"{text!r} is not BLACK,WHITE, such as 0,4095")
@@ -41,16 +45,18 @@ def value_range(text: str) -> list[float]:
 
 
 def bands(text: str) -> list[int]:
+    """Reads band numbers that count from 1, such as 4,3,2."""
     return [count(word) for word in text.split(",")]
 
 
 def overlap(text: str) -> float:
-    """Reads whole pixels, or a share."""
+    """Reads the overlap of tiles: a whole number of pixels, or a share of the tile's side such as 0.2."""
     return int(text) if text.strip().isdecimal() else fraction(text)
 
 
-def add_bands(parser: argparse.ArgumentParser, default: str = "Each defaults to the model's.") -> None:
-    group = parser.add_argument_group("deep and multi-band images", default)
+def add_bands(parser: argparse.ArgumentParser, description: str = "Each defaults to the model's.") -> None:
+    """Adds --bands and --range, in a group whose `description` says what their defaults are."""
+    group = parser.add_argument_group("deep and multi-band images", description)
     group.add_argument("--bands", type=bands, metavar="1,2,3", help="the image's bands to use, from 1")
     group.add_argument("--range", dest="value_range", type=value_range, metavar="BLACK,WHITE", help="such as 0,4095")
 
@@ -71,12 +77,16 @@ def add_provider(parser: argparse.ArgumentParser) -> None:
 
 
 def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
-    """Returns those of the named flags that the user gave, as keyword arguments."""
+    """Returns the named flags whose value is not None, as keyword arguments.
+
+    A flag that the user left out is None, so the function that gets these arguments applies its own default.
+    """
     values = vars(arguments)
     return {name: values[name] for name in names if values[name] is not None}
 
 
 def refuse_to_replace(output: Path, *inputs: str | None) -> None:
+    """Raises if writing `output` would overwrite one of the input files."""
     if any(path and output.resolve() == Path(path).resolve() for path in inputs):
         raise ValueError(f"{output} is also an input. Give another name with -o")
 

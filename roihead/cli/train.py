@@ -12,7 +12,9 @@ SUMMARY = "train a detector on labelled images, and export it"
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help=DATA)
     parser.add_argument("--model", metavar="MODEL", help=f"timm:NAME, {SOURCE}")
-    parser.add_argument("--weights", metavar="FILE", help="to start from, or none. A name starts from published ones")
+    parser.add_argument(
+        "--weights", metavar="FILE", help="to start from, or none. Default: a named model's published weights"
+    )
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="RUN", help="the folder to write")
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in RUN, with its settings")
     parser.add_argument("--oriented", action="store_true", help="find rotated boxes")
@@ -31,7 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     recipe.add_argument("--amp", choices=["float32", "float16", "bfloat16"], help="the layers' precision")
     recipe.add_argument("--seed", type=int, metavar="N")
-    add_bands(parser, "By default they are measured.")
+    add_bands(parser, description="By default they are measured.")
     parser.add_argument("--workers", type=int, metavar="N", help="processes that load images")
     parser.add_argument("--device", help="cpu, cuda or cuda:1. By default a GPU if there is one")
 

@@ -1,4 +1,4 @@
-"""`roihead verify`."""
+"""`roihead verify`: compares an exported model's detections with the detections of its source model."""
 
 import argparse
 import contextlib
@@ -43,7 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
     source = model_source(arguments.model, arguments.ignore or (), arguments.detectron2)
     # A runtime, a factory or a download may print, and stdout is for the report.
     with contextlib.redirect_stdout(sys.stderr), source.imports_available():
-        warnings.filterwarnings("ignore", ".*(fills the limit|is shrunk to)")  # which happens to the source too
+        # A full detection limit and a shrunken image affect the source model equally, so neither needs a warning.
+        warnings.filterwarnings("ignore", ".*(fills the limit|is shrunk to)")
+        # `tile=0` turns tiling off, since the source model runs on whole images.
         predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider, tile=0)
         inputs = choose_inputs(arguments.images, arguments.data, arguments.file, predictor.metadata)
         report = verify(source.build(arguments.weights).model, predictor, inputs, tolerances)

@@ -14,11 +14,20 @@ def match_categories(
     background: int,
     class_names: Sequence[str] | None = None,
 ) -> dict[int, Category]:
-    """Returns the category of each of a model's labels: by name, or else in order, or else where the label is the id.
+    """Returns the category of each of a model's labels (its class indices), other than the background.
+
+    The first of three rules that applies is used:
+
+    1. By name, if the model has every category of the file, or the file has every class of the model.
+    2. In order, if the file has exactly one category for each class.
+    3. By id, if the background is label 0 and every category's id is a valid label, as with torchvision's 91 classes.
 
     Args:
-        source: the file that lists the categories, for messages.
-        num_classes, background, class_names: the model's, as in its metadata.
+        categories: as the label file lists them.
+        source: the label file, for messages.
+        num_classes: the model's number of classes with the background, or None if its metadata does not say.
+        background: the label of the model's background.
+        class_names: the model's name for each label, if it has names.
     """
     num_classes = num_classes or len(class_names or ()) or len(categories) + 1
     labels = [label for label in range(num_classes) if label != background]
@@ -45,6 +54,7 @@ def match_categories(
             f"{source} has {len(categories)} categories, and the model {len(labels)} classes. "
             "Export it with --classes, so that they can be matched by name"
         )
+    # Rules 2 and 3 ignore names, so check that the result does not contradict a name that both sides have.
     for label, category in by_name.items():
         if label not in matched or matched[label].name.casefold() != model_names[label]:
             raise ValueError(

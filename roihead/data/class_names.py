@@ -52,6 +52,7 @@ def parse_class_names(argument: str, num_classes: int, background: int) -> list[
 
 
 def _read_file(path: Path) -> list[str] | CocoFile:
+    """Returns the names in a text, CSV, JSON or YAML file, or the parsed file if it is a COCO file."""
     text = read_text(path)
     suffix = path.suffix.lower()
     if suffix == ".csv":
@@ -74,10 +75,12 @@ def _read_file(path: Path) -> list[str] | CocoFile:
 
 
 def _read_csv(text: str, path: Path) -> list[str]:
-    """Returns a spreadsheet's one column or one row."""
+    """Returns the cells of a spreadsheet that has a single column or a single row."""
+    # Every second piece lies between quotes. The separator is the commonest candidate in the other pieces.
     outside_quotes = "".join(text.split('"')[::2])
     separator = max(",;\t", key=outside_quotes.count)
-    lines = io.StringIO(re.sub(r"\Asep=.\s", "", text), newline=None)  # without Excel's hint at the separator
+    # Excel may start the file with a line such as `sep=;`, which is not a name.
+    lines = io.StringIO(re.sub(r"\Asep=.\s", "", text), newline=None)
     try:
         table = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
     except csv.Error as error:

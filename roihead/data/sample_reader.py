@@ -19,7 +19,7 @@ def print_problem(message: str) -> None:
 
 
 def cause_of(error: Exception) -> str:
-    """Words an error for a message that names the file already."""
+    """Returns the cause of an error without the file's name, for a message that names the file already."""
     if isinstance(error, UnidentifiedImageError):
         return "it is not an image of a kind that Pillow reads"
     if isinstance(error, OSError) and error.strerror:
@@ -28,11 +28,12 @@ def cause_of(error: Exception) -> str:
 
 
 class SampleReader:
-    """Opens images with one model's bands. It reports a file that cannot be read, and notes it in `failed`.
+    """Opens images for one model. A file that cannot be read is reported, and its path is added to `failed`.
 
     Args:
-        windowed: as in `open_image`, for tiles.
-        report: shows the message about such a file.
+        bands: how an image's values become the model's pixels.
+        windowed: leaves a large TIFF on disk, so that it can be read one tile at a time.
+        report: shows the message about a file that cannot be read.
     """
 
     def __init__(self, bands: Bands, windowed: bool = False, report: Callable[[str], None] = warnings.warn) -> None:
@@ -42,6 +43,7 @@ class SampleReader:
         self.failed: set[str] = set()
 
     def open(self, sample: Sample) -> ImageSource | None:
+        """Returns the sample's image, or None after reporting that it cannot be read."""
         try:
             image = open_image(sample.path, self.bands, self.windowed)
             if sample.size not in (UNKNOWN_SIZE, image.size):
@@ -53,11 +55,13 @@ class SampleReader:
 
     def read(self, samples: Sequence[Sample], progress: bool = True) -> Iterator[tuple[Sample, ImageSource]]:
         """Yields each readable sample, with its size filled in, and its image. A terminal shows a progress bar."""
+        # To tqdm, `disable=None` means that the bar is shown only on a terminal.
         for sample in tqdm(samples, unit="image", disable=None if progress else True, leave=False):
             image = self.open(sample)
             if image is not None:
                 yield sample._replace(size=image.size), image
 
     def skip(self, path: PathLike, error: Exception) -> None:
+        """Reports that a file is left out because of `error`, and adds its path to `failed`."""
         self.report(f"skipped {path}: {cause_of(error)}")
         self.failed.add(str(path))

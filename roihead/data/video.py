@@ -20,7 +20,10 @@ VIDEO_SUFFIXES = {
 }
 _NO_PROTOCOLS = {"protocol_whitelist": "none"}
 _DEFAULT_RATE = Fraction(25)
-_OUTPUT_TIME_BASE = Fraction(1, 60_000)
+_OUTPUT_TIME_BASE = Fraction(1, 60_000)  # frames at 24, 25, 30, 50, 60 and 29.97 a second all fall on whole ticks
+# A sound file may state a slightly greater length than it has. A file counts as cut short only past these margins.
+_MAX_MISSING_FRAMES = 2
+_MAX_MISSING_SECONDS = 0.25
 
 
 def _import_av() -> Any:
@@ -37,11 +40,13 @@ class Frame(NamedTuple):
 
 
 class Video:
-    """A video file. Iterating gives its frames, upright and with all their depth, up to any damage.
+    """A video file. Iterating gives its frames, upright and at their full bit depth.
+
+    At a damaged place, iteration ends without raising, so check `damage` afterwards.
 
     Attributes:
-        damage: what ended the frames early, once they have ended.
-        frame_count: as the file states it, or None.
+        damage: why the frames ended early, or None.
+        frame_count: the number of frames that the file states, or None.
         rate: in frames per second.
     """
 
@@ -91,6 +96,7 @@ class Video:
                 end_time = max(end_time, float((packet.pts + (packet.duration or 0)) * packet.time_base))
             if packet.stream is not stream:
                 continue
+            # Only AVI uses this count. Its decoding timestamps number the frames from 0, including dropped frames.
             packet_count = max(packet_count, (packet.dts or 0) + 1)
             # In place of a damaged packet, None makes the decoder give the frames that it still holds.
             for frame in stream.decode(None if packet.is_corrupt else packet):
@@ -101,20 +107,22 @@ class Video:
                 yield time, frame
             if packet.is_corrupt:
                 raise ValueError("it is cut short or damaged")
-        if is_avi and packet_count < stream.frames - 2:
+        if is_avi and packet_count < stream.frames - _MAX_MISSING_FRAMES:
             raise ValueError(f"it ends after {packet_count} of {stream.frames} frames")
         if container.duration:
             duration = container.duration / 1e6  # from microseconds
-            if end_time < duration - max(0.25, 2 * frame_duration):
+            if end_time < duration - max(_MAX_MISSING_SECONDS, _MAX_MISSING_FRAMES * frame_duration):
                 raise ValueError(f"it ends at {end_time:.1f} s of {duration:.1f}")
 
     def _values_of(self, frame: Any) -> NDArray[Any]:
+        """Converts a PyAV frame to [H, W, bands] values: uint8, or uint16 if the video has more than 8 bits."""
         bits = frame.format.components[0].bits
         if bits <= 8:
             return np.asarray(frame.to_ndarray(format="rgb24"))
         is_grey = len(frame.format.components) < 3
         values: NDArray[Any] = np.atleast_3d(frame.to_ndarray(format="gray16le" if is_grey else "rgb48le"))
-        if self._bands.value_range:  # which refers to the stored bits, but FFmpeg has spread those over 16
+        # FFmpeg has scaled the values up to 16 bits. A range refers to the stored values, so undo that scaling.
+        if self._bands.value_range:
             return np.asarray(values >> max(16 - bits, 0))
         return Bands().select(values)
 
@@ -125,6 +133,8 @@ def _turn_upright(frame: Any, values: NDArray[Any]) -> NDArray[Any]:
     if side_data is None:
         return values
     matrix = np.frombuffer(bytes(side_data), np.int32).reshape(3, 3).tolist()
+    # A stored pixel (x, y) is shown at (x, y) @ matrix[:2, :2]. If the off-diagonal entries dominate, x and y change
+    # places. A negative entry then mirrors the axis that it maps to.
     if abs(matrix[0][1]) > abs(matrix[0][0]):
         values = values.swapaxes(0, 1)
         x_direction, y_direction = matrix[1][0], matrix[0][1]
@@ -138,19 +148,21 @@ def _turn_upright(frame: Any, values: NDArray[Any]) -> NDArray[Any]:
 
 
 class VideoWriter:
-    """Encodes pictures in H.264. All get the size of the first. `write_video` makes one."""
+    """Encodes pictures in H.264, each resized to the size of the first picture. Get one from `write_video`."""
 
     def __init__(self, container: Any, rate: Fraction) -> None:
         self._container = container
         self._stream = container.add_stream("libx264", rate, {"preset": "veryfast"})
-        self._last_timestamp = -1
+        self._last_timestamp = -1  # negative until the first picture is added
 
     def add(self, time: float, picture: Image.Image) -> None:
+        """Appends a picture that is shown at `time`, in seconds."""
         stream = self._stream
         if self._last_timestamp < 0:
-            stream.width = round_up(picture.width, 2)  # as yuv420p needs
+            stream.width = round_up(picture.width, 2)  # yuv420p needs even sides
             stream.height = round_up(picture.height, 2)
             stream.codec_context.time_base = _OUTPUT_TIME_BASE
+        # The encoder needs timestamps that strictly increase, even where the source repeats a time.
         self._last_timestamp = max(round(time / _OUTPUT_TIME_BASE), self._last_timestamp + 1)
         frame = _import_av().VideoFrame.from_image(picture).reformat(stream.width, stream.height, "yuv420p")
         frame.pts = self._last_timestamp
@@ -164,6 +176,7 @@ class VideoWriter:
 
 @contextlib.contextmanager
 def write_video(path: Path, rate: Fraction) -> Iterator[VideoWriter]:
+    """Opens an MP4 file for writing at `rate` frames a second, and finishes the file when the block ends."""
     with open(path, "wb") as file, _import_av().open(file, "w", "mp4") as container:
         writer = VideoWriter(container, rate)
         yield writer

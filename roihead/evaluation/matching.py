@@ -110,7 +110,7 @@ def _cropped_mask_iou(predicted: list[CroppedMask], true: list[CroppedMask], is_
     ious: NDArray[Any] = pycocotools.mask.iou(xywh(predicted), xywh(true), is_crowd)
     for row, column in np.argwhere(ious):  # only masks whose boxes overlap can
         first, second = predicted[row], true[column]
-        intersection = np.logical_and(*first.overlap(second.pixels, second.top, second.left)).sum()
+        intersection = np.logical_and(*first.overlapping_views(second.pixels, second.top, second.left)).sum()
         area = first.pixels.sum()
         union = area + second.pixels.sum() - intersection
         ious[row, column] = intersection / (area if is_crowd[column] else union)

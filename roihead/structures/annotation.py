@@ -13,21 +13,24 @@ from .masks import MAX_RUN_LENGTH, CroppedMask, Rle, decode_rle, encode_rle
 Size = tuple[int, int]  # height and width
 Polygons = list[list[float]]  # as in COCO, each is x, y, x, y and so on
 MIN_POLYGON_NUMBERS = 6  # three points
+_MIN_ORIENTED_SIDE = 1e-6  # in pixels. A thinner box is a line, whose thickness is only rounding error
 IOU_TYPES = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}  # COCO's names for what is scored, and our words
 
 
 class Annotation(NamedTuple):
+    """One labelled object, or a region to ignore, in the pixels of its image."""
+
     class_name: str
     box: Sequence[float]  # x1, y1, x2, y2
     segmentation: Any = None  # Polygons or Rle
     keypoints: Sequence[float] | None = None  # for each, x, y and whether it is labelled
     is_crowd: bool = False  # a region to ignore
-    area: float = 0  # where the file states one
+    area: float = 0  # 0 unless the label file states an area
     oriented_box: Sequence[float] | None = None  # if there is one, `box` is the upright box around it
 
     @classmethod
     def from_polygons(cls, class_name: str, polygons: Polygons, is_crowd: bool = False) -> "Annotation":
-        """Takes the box around all the points. A polygon of fewer than three points adds nothing to the mask."""
+        """Returns an annotation whose box encloses all the points. Polygons of under three points give no mask."""
         xs = [x for polygon in polygons for x in polygon[0::2]]
         ys = [y for polygon in polygons for y in polygon[1::2]]
         segmentation = [polygon for polygon in polygons if len(polygon) >= MIN_POLYGON_NUMBERS]
@@ -48,7 +51,10 @@ class Annotation(NamedTuple):
         return bool(self.keypoints and any(self.keypoints[2::3]))
 
     def reason_not_trained(self, image_size: Size, needs_mask: bool) -> str | None:
-        """Returns why training leaves this out, in the plural, or None if it does not."""
+        """Returns why training leaves this annotation out, or None if training uses it.
+
+        The reason is a plural noun phrase, to follow a count in a message.
+        """
         x1, y1, x2, y2 = self.box
         height, width = image_size
         if self.is_crowd:
@@ -62,6 +68,7 @@ class Annotation(NamedTuple):
         return None
 
     def with_oriented_box(self, oriented_box: ArrayLike) -> "Annotation":
+        """Returns a copy with this oriented box, and with the upright box around it as `box`."""
         return self._replace(
             box=rotated.enclosing_boxes(oriented_box).tolist(), oriented_box=rotated.by_long_side(oriented_box).tolist()
         )
@@ -72,12 +79,16 @@ class Annotation(NamedTuple):
         return self._replace(box=(x, y, x + width, y + height), segmentation=rle)
 
     def to_oriented(self) -> "Annotation":
-        """Keeps only an oriented box: the labelled one, or else the smallest around the mask, or else the box."""
+        """Returns a copy that has an oriented box, and no mask or keypoints.
+
+        The oriented box is the labelled one if there is one, or else the smallest rectangle around the mask, or else
+        the upright box at an angle of 0.
+        """
         oriented_box: Any = self.oriented_box
         if not oriented_box:
             points = _outline_points(self.segmentation) if self.segmentation else np.zeros((0, 2))
             oriented_box = rotated.from_corners(points) if len(points) else _box_as_oriented(self.box)
-        if min(oriented_box[2:4]) <= 1e-6:
+        if min(oriented_box[2:4]) <= _MIN_ORIENTED_SIDE:
             oriented_box = [*oriented_box[:2], 0, 0, 0]
         return self._replace(segmentation=None, keypoints=None).with_oriented_box(oriented_box)
 
@@ -101,6 +112,7 @@ class Annotation(NamedTuple):
             return decode_rle(self.segmentation)
         height, width = image_size
         points = _outline_points(self._polygons())
+        # Draw the polygons in a window around them, with a margin for pycocotools' rounding.
         left, top = np.clip(points.min(0) - 1, 0, [width, height]).astype(int).tolist()
         right, bottom = np.clip(points.max(0) + 2, 0, [width, height]).astype(int).tolist()
         polygons = [(_polygon_points(polygon) - [left, top]).ravel().tolist() for polygon in self._polygons()]
@@ -113,7 +125,7 @@ class Annotation(NamedTuple):
 
 
 def labelled_iou_types(annotations: Iterable[Annotation]) -> list[str]:
-    """Returns those of `IOU_TYPES` that the annotations can train and score. Masks count if most objects have one."""
+    """Returns the keys of `IOU_TYPES` that the annotations can train and score. "segm" needs masks on most objects."""
     objects = [annotation for annotation in annotations if not annotation.is_crowd]
     with_masks = [annotation for annotation in objects if annotation.segmentation is not None]
     iou_types = ["bbox"]
@@ -142,6 +154,7 @@ def _outline_points(segmentation: Polygons | Rle) -> NDArray[Any]:
     rows = np.flatnonzero(mask.pixels.any(1))
     if len(rows) == 0:
         return np.zeros((0, 2))
+    # `argmax` finds the first pixel that is set in each row, and in the reversed row the last.
     lefts = mask.left + mask.pixels[rows].argmax(1)
     rights = mask.left + mask.pixels.shape[1] - mask.pixels[rows, ::-1].argmax(1)
     tops = mask.top + rows

@@ -18,8 +18,8 @@ from .._table import Kernel, Tensor, op_table
 _CUDA = 2
 _CUDA_MANAGED = 13
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
-_NO_SYNC = -1
-DEFAULT_STREAM = 1  # CUDA's driver gives it the same number
+_NO_SYNC = -1  # the consumer asks for no synchronisation
+DEFAULT_STREAM = 1  # CUDA's legacy default stream, which is 1 both in DLPack and in CUDA's driver
 
 
 class _DLTensor(ctypes.Structure):
@@ -37,6 +37,7 @@ class _DLTensor(ctypes.Structure):
     )
 
 
+# A private prototype, because setting `argtypes` on `ctypes.pythonapi`'s function would affect other libraries.
 _GetPointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 _capsule_pointer = _GetPointer(("PyCapsule_GetPointer", ctypes.pythonapi))
 
@@ -104,8 +105,9 @@ class DeviceArray:
             raise BufferError("this array can only be shared on its own GPU. Import it there, and then copy it")
         if self.await_on and stream != _NO_SYNC:
             self.await_on(stream or DEFAULT_STREAM)
-        # NumPy writes the capsule and keeps its owner alive, without ever reading the memory.
-        capsule = host_view(self.address, self.dtype, self.shape, self).__dlpack__()
+        # Building a DLPack capsule needs C code. So the GPU's address is wrapped as a NumPy array, NumPy builds the
+        # capsule without reading the memory, and the capsule's device is then corrected. The array must be contiguous.
+        capsule = host_view(self.address, self.dtype, self.shape, owner=self).__dlpack__()
         tensor = _tensor_in_capsule(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
         return capsule
@@ -124,6 +126,7 @@ def gpu_of(array: Any) -> int | None:
 
 def host_view(address: int, dtype: str, shape: Sequence[int], owner: object) -> NDArray[Any]:
     """Returns a contiguous NumPy array at `address`, in memory that `owner` keeps alive."""
+    # The False after the address means that the array is not read-only.
     interface = {"version": 3, "data": (address, False), "typestr": np.dtype(dtype).str, "shape": tuple(shape)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 

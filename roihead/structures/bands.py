@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 WHITE = {"uint8": 255, "uint16": 65535}  # by dtype
+_MAX_FLOAT_WHITE = 2  # a range that ends at or below this is meant for floats
 _LUMA_WEIGHTS = np.array([19595, 38470, 7471], np.uint32)  # Pillow's for red, green and blue
 _LUMA_SCALE = 65536  # their sum
 
@@ -18,7 +19,7 @@ class Bands:
     """How the values that an image stores become a model's pixels.
 
     Attributes:
-        channels: how many the model takes.
+        channels: the number of channels that the model takes.
         indices: the band for each channel, counted from 1, or one band for all. By default grey or RGB.
         value_range: the values of black and white. By default the whole range of the image's dtype.
     """
@@ -40,7 +41,7 @@ class Bands:
         return self.indices is None and self.value_range is None
 
     def to_pixels(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Returns [H, W, channels]: in the same dtype under the default, and otherwise as floats in 0..1."""
+        """Returns [H, W, channels]: in the values' dtype if `is_default`, and otherwise as floats in 0..1."""
         return self.select(values) if self.is_default else self.normalise(values)
 
     def select(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -49,6 +50,7 @@ class Bands:
         if self.indices is not None:
             if max(self.indices) > count:
                 raise ValueError(f"the model takes band {max(self.indices)}, but the image has {count}")
+            # `np.resize` repeats a single index for every channel.
             return values[:, :, np.resize(self.indices, self.channels) - 1]
         if count > max(4, self.channels):  # more than RGBA
             raise ValueError(f"it has {count} bands. Choose {self.channels} with --bands")
@@ -66,16 +68,22 @@ class Bands:
         return np.nan_to_num(scaled.clip(0, 1, out=scaled), copy=False)
 
     def _range_for(self, dtype: np.dtype[Any]) -> tuple[float, float]:
+        """Returns the values of black and white for an image of this dtype.
+
+        A model that was trained on floats or on more than 8 bits may still be given an ordinary 8-bit image. The
+        model's range would make that image all white or nearly black, so the image keeps the range 0..255.
+        """
         if self.value_range is None:
             return 0, WHITE.get(dtype.name, 1 if dtype.kind == "f" else 65535)
         black, white = self.value_range
-        is_for_floats_or_more_bits = white <= 2 or white > 255
+        is_for_floats_or_more_bits = white <= _MAX_FLOAT_WHITE or white > 255
         if dtype == np.uint8 and is_for_floats_or_more_bits:
             return 0, 255
         return black, white
 
 
 def _to_grey(rgb: NDArray[Any]) -> NDArray[Any]:
+    """Returns [H, W, 1], the weighted mean of red, green and blue. Integers are rounded to the nearest."""
     luma = rgb @ _LUMA_WEIGHTS
     is_integer = luma.dtype.kind in "iu"
     grey: NDArray[Any] = (luma + _LUMA_SCALE // 2) // _LUMA_SCALE if is_integer else luma / _LUMA_SCALE
@@ -83,4 +91,4 @@ def _to_grey(rgb: NDArray[Any]) -> NDArray[Any]:
 
 
 # With a band and a range given, a reader neither drops bands nor rescales. So this asks for a file's values unchanged.
-AS_STORED = Bands(1, [1], (0, 1))
+AS_STORED = Bands(channels=1, indices=[1], value_range=(0, 1))

@@ -14,7 +14,7 @@ from .annotation import Annotation, Size
 from .detections import BUILTIN_KINDS, Detections
 
 NO_SPLIT = ""  # the split of images whose files name none
-UNUSED = "unused"  # the split of skipped files that belong to none
+UNUSED = "unused"  # recorded as the split of a skipped file that belongs to no split
 UNKNOWN_SIZE = (0, 0)
 VALIDATION_SHARE = 0.2  # of the images, where the data has no validation split
 _MAX_NAMES_LISTED = 5
@@ -41,7 +41,10 @@ class Sample(NamedTuple):
         return self._replace(annotations=[annotation.to_oriented() for annotation in self.annotations])
 
     def to_detections(self, class_names: Sequence[str], oriented: bool = False) -> Detections:
-        """Returns its objects with no scores, to draw or write them. A row has None for a missing mask or keypoints."""
+        """Returns the sample's objects as detections without scores, to draw or write them.
+
+        If only some objects have a mask or keypoints, that column holds None for the other objects.
+        """
         sample = self.to_oriented() if oriented else self
         objects = [annotation for annotation in sample.annotations if annotation.is_object]
         if oriented:
@@ -62,8 +65,8 @@ class Skipped(NamedTuple):
     """A file, or a part of one, that was left out."""
 
     split: str
-    reason: str
-    name: str
+    reason: str  # a clause that can follow "since"
+    name: str  # what messages call the file
     image_path: str | None = None  # of a labelled image that is there, but cannot be used
 
 
@@ -102,13 +105,17 @@ class Dataset:
         return [Category(id, name) for id, name in self.categories.items()]
 
     def class_names(self) -> list[str]:
-        """Returns the classes that have objects: the declared ones in their order, and then the others by name."""
+        """Returns the classes that have objects: declared classes in their order, then the rest alphabetically."""
         used = {annotation.class_name for annotation in annotations_of(self.samples()) if not annotation.is_crowd}
         ordered = dict.fromkeys([*self.categories.values(), *sorted(used)])
         return [name for name in ordered if name in used]
 
     def keypoint_flip_indices(self) -> list[int] | None:
-        """Returns `flip_indices`, or else infers them from "left" and "right" in the names. None if neither tells."""
+        """Returns, for each keypoint, the index of the keypoint that takes its place in a mirror image.
+
+        Without `flip_indices`, keypoints are paired by "left" and "right" in their names. Returns None if no name has a
+        side, or if some name has no counterpart.
+        """
         if self.flip_indices:
             return self.flip_indices
         names = [[word.lower() for word in _WORD.findall(name)] for name in self.keypoint_names]
@@ -118,7 +125,11 @@ class Dataset:
         return [names.index(name) for name in mirrored]
 
     def training_split(self) -> TrainingSplit:
-        """Returns the images to train and to validate on."""
+        """Returns the images to train on and the images to validate on.
+
+        Images of no split count as training images. Unless the data has both training and validation images,
+        `VALIDATION_SHARE` is held out from the first of the training, validation and test splits that has images.
+        """
         samples = self.splits.get("train", []) + self.splits.get(NO_SPLIT, [])
         if "val" in self.splits and ("train" in self.splits or NO_SPLIT in self.splits):
             return TrainingSplit(samples, self.splits["val"], is_held_out=False)
@@ -169,7 +180,11 @@ def list_some(names: Iterable[str]) -> str:
 
 
 def _hold_out(samples: Sequence[Sample]) -> set[str]:
-    """Chooses the paths to validate on by a hash of each name, which is the same in every format, place and order."""
+    """Returns the paths of the images to validate on.
+
+    The choice follows a hash of each file's stem, so it does not depend on the label format, the folder or the order of
+    the files. Images with objects and background images are each held out in the same proportion.
+    """
 
     def name_hash(sample: Sample) -> bytes:
         stem = os.path.splitext(os.path.basename(sample.path))[0]

@@ -22,7 +22,7 @@ class Detections(dict[str, Any]):
     Args:
         columns: `boxes` and `labels`, and usually `scores` and more.
         kinds: the name of each column's kind, from `roihead.structures.KINDS`. Any other column holds plain values.
-        class_names: by label.
+        class_names: the name of each class, indexed by label.
         mask_form: the form of the columns that hold masks, as in `Predictor`.
     """
 
@@ -51,7 +51,7 @@ class Detections(dict[str, Any]):
         if isinstance(key, str):
             return super().__getitem__(key)
         if not isinstance(key, slice) and np.size(key) == 0:
-            key = slice(0)  # NumPy would take an empty list for floats
+            key = slice(0)  # NumPy gives an empty list a float dtype, and then refuses it as an index
         rows = np.atleast_1d(np.arange(len(self))[key])
         return self.with_columns({name: self._select_rows(name, rows) for name in self})
 
@@ -124,6 +124,7 @@ class Detections(dict[str, Any]):
         if isinstance(column, DeviceArray):
             raise TypeError("these detections are on a GPU. Take each column with torch.from_dlpack, and select there")
         if self.mask_form == "labels" and self.kind_of(name) is MASKS:
+            # A label image holds row + 1 in each object's pixels. Renumber the selected rows, and erase the others.
             new_numbers = np.zeros(len(self) + 1, column.dtype)
             new_numbers[rows + 1] = np.arange(1, len(rows) + 1)
             return new_numbers[column]

@@ -18,10 +18,12 @@ ArrayOrTensor = Any
 
 
 class Kind:
-    """Numbers that depend on where an object is, stored along the last axis. By default none of them moves.
+    """Says how a column of per-object numbers changes with the image. This base class changes no number.
 
     Attributes:
         min_width, max_width: the sizes that the last axis may have. 0 means no limit.
+
+    In `scale_factors`, `width` is also the size of the last axis, and not a width in pixels.
     """
 
     min_width = 0
@@ -99,6 +101,7 @@ class Boxes(Kind):
         return values + constant_like(values, [x, y, x, y])
 
     def flip(self, values: ArrayOrTensor, axis: int, size: tuple[int, int]) -> ArrayOrTensor:
+        """Mirrors the boxes. The two mirrored edges change places, so that x1 <= x2 and y1 <= y2 still hold."""
         height, width = size
         if axis == 0:
             return self.shift(self.scale(values[..., [2, 1, 0, 3]], -1, 1), width, 0)
@@ -112,17 +115,17 @@ class Boxes(Kind):
         return values[..., [0, 1, 2, 1, 2, 3, 0, 3]].reshape(*values.shape[:-1], 4, 2)
 
     def to_upright(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Returns [..., 4]: the upright box around each."""
+        """Returns [..., 4]: the upright box around each box."""
         return values
 
     def to_oriented(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Returns [..., 5]: each as an oriented box."""
+        """Returns [..., 5]: each box as an oriented box."""
         xywh = self.to_xywh(values)
         sides = xywh[..., 2:]
         return np.concatenate([xywh[..., :2] + sides / 2, sides, np.zeros_like(sides[..., :1])], -1)
 
     def to_xywh(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Returns [..., 4]: the upright box around each as COCO writes it, with x, y, width and height."""
+        """Returns [..., 4]: the upright box around each box as COCO writes it, with x, y, width and height."""
         boxes = self.to_upright(values).astype(float)
         return np.concatenate([boxes[..., :2], boxes[..., 2:] - boxes[..., :2]], -1)
 
@@ -134,7 +137,14 @@ class OrientedBoxes(Boxes):
     max_width = 5
 
     def scale(self, values: ArrayOrTensor, x: float, y: float) -> ArrayOrTensor:
-        """Stretching shears a rotated box, so this keeps the lengths of its two axes, as detectron2 does."""
+        """Follows a stretched image. Stretching shears a rotated box, so this approximates it as detectron2 does.
+
+        With y pointing down, the box's width lies along (cos, -sin) and its height along (sin, cos). Stretching turns
+        these unit vectors into (x cos, -y sin) and (x sin, y cos), whose lengths multiply the width and the height.
+
+        The new angle follows the height's axis, so its tangent is x sin / (y cos). The formula for the tangent of a
+        difference gives the change of angle. Adding that change keeps the angle within the turn that it started in.
+        """
         library = _library_of(values)
         centre_x, centre_y, width, height, angle = (values[..., column] for column in range(5))
         radians = library.deg2rad(library.fmod(angle, 360))
@@ -176,12 +186,14 @@ class Masks(Kind):
         return values
 
     def flip(self, values: ArrayOrTensor, axis: int, size: tuple[int, int]) -> ArrayOrTensor:
+        # x (`axis` 0) is a mask's last dimension, and y (`axis` 1) is the dimension before it.
         return _library_of(values).flip(values, [-1 - axis])
 
     def merge(self, parts: NDArray[Any], boxes: NDArray[Any], union: NDArray[Any]) -> NDArray[Any]:
         """Pastes each part into a mask of the same size that covers `union`, and keeps the highest probability."""
         height, width = parts.shape[-2:]
         left, top, right, bottom = union.tolist()
+        # The parts' boxes, measured in the cells of the merged mask.
         cells = BOXES.scale(BOXES.shift(boxes, -left, -top), width / (right - left), height / (bottom - top))
         masks = parts.reshape(-1, height, width).astype(np.float32)
         pasted: NDArray[Any] = finish_masks(masks, cells, (height, width), aligned=True, form="float")
@@ -222,4 +234,5 @@ def constant_like(values: ArrayOrTensor, numbers: Sequence[float]) -> ArrayOrTen
 
 
 def _library_of(values: ArrayOrTensor) -> Any:
+    """Returns numpy or torch. Whoever holds a tensor has imported torch, so this module never imports it."""
     return np if isinstance(values, np.ndarray) else sys.modules["torch"]

@@ -1,20 +1,24 @@
-"""The limits of an exported model. Those of the ops are in their rows, and docs/limits.md states them all."""
+"""The limits of an exported model. The ops declare their limits in the native op table. docs/limits.md lists all."""
 
 import math
 from collections.abc import Sequence
 
 MAX_CLASSES = 1 << 20
 MAX_SIDE = 1 << 24  # as in the op resize_frames
-MAX_INPUT_VALUES = 2**31 - 1
-MAX_FILE_BYTES = 2**31 - 1  # protobuf's
+MAX_INPUT_VALUES = 2**31 - 1  # the largest int32
+MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit for one message
 
 
 def check_input_size(shape: Sequence[int], advice: str) -> None:
-    """Call it before allocating, so that a mistyped size is refused rather than left to exhaust the memory."""
+    """Raises if an input of this shape has too many values. `advice` ends the error message.
+
+    Call this before allocating, so that a mistyped size is refused rather than left to exhaust the memory.
+    """
     if math.prod(shape) > MAX_INPUT_VALUES:
         raise ValueError(f"an input of shape {list(shape)} passes the limit of {MAX_INPUT_VALUES:,} values. {advice}")
 
 
 def check_file_size(size: int) -> None:
+    """Raises if weights of `size` bytes do not fit in one ONNX file."""
     if size > MAX_FILE_BYTES:
         raise ValueError(f"the weights take {size:,} bytes, and the limit for an ONNX file is {MAX_FILE_BYTES:,}")

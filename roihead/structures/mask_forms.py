@@ -24,13 +24,24 @@ def paste_op(form: str, aligned: bool, threshold: float) -> tuple[str, tuple[flo
 
 def canvas(size: Sequence[int]) -> Tensor:
     """Returns an empty tensor whose shape tells a paste op the image's height and width."""
-    return Tensor.of(0, "float32", (0, *size), (0, 0, 0))
+    return Tensor.of(data=0, dtype="float32", shape=(0, *size), strides=(0, 0, 0))
 
 
 def finish_masks(
     masks: NDArray[Any], boxes: NDArray[Any], size: Sequence[int], aligned: bool, form: str, threshold: float = 0.5
 ) -> Any:
-    """Turns [N, M, M] probabilities within `boxes` into one of `MASK_FORMS`, for an image of this height and width."""
+    """Pastes a model's masks into the image, and returns them in one of `MASK_FORMS`.
+
+    Args:
+        masks: [N, M, M] probabilities, each within its box.
+        boxes: [N, 4], in the image's pixels.
+        size: the image's height and width.
+        aligned: the convention for pasting, as in `roihead.ops.paste_masks`.
+        form: "float" and "bool" give [N, 1, H, W], and "unpasted" gives [N, 1, M, M]. "rle" and "polygons" give a list
+            in COCO's formats. "labels" gives one [H, W] image of row numbers from 1, in which the earlier row wins a
+            pixel.
+        threshold: the probability that separates a mask from its background, in the binary forms.
+    """
     if form == "unpasted":
         return masks[:, None]
     if form in PASTED:
@@ -45,14 +56,15 @@ def finish_masks(
         return [to_polygons(crop) for crop in crops]
     label_image = np.zeros(size, np.int32)
     for number, crop in enumerate(crops, start=1):
-        region, inside = crop.overlap(label_image)
-        region[inside & (region == 0)] = number
+        image_view, mask_view = crop.overlapping_views(label_image)
+        image_view[mask_view & (image_view == 0)] = number
     return label_image
 
 
 def _paste_cropped(
     mask: NDArray[Any], box: NDArray[Any], size: Sequence[int], aligned: bool, threshold: float
 ) -> CroppedMask:
+    """Pastes one mask into only the pixels that it can reach, so that no array of the image's size is needed."""
     x1, y1, x2, y2 = box.tolist()
     top, height = _covered_pixels(y1, y2, mask.shape[0], size[0])
     left, width = _covered_pixels(x1, x2, mask.shape[1], size[1])
@@ -69,7 +81,7 @@ def _paste_cropped(
 
 
 def _covered_pixels(start: float, end: float, cells: int, image_side: int) -> tuple[int, int]:
-    """Returns the first pixel that a mask of so many cells can reach along one axis, and how many it can reach."""
+    """Returns the first pixel that a mask can reach along one axis, and the number of pixels that it can reach."""
     margin = abs(end - start) / cells + 1  # a mask reaches one cell past its box, and a pixel more for rounding
     if not math.isfinite(margin):
         return 0, 0
@@ -80,4 +92,4 @@ def _covered_pixels(start: float, end: float, cells: int, image_side: int) -> tu
 
 def run_lengths(mask: NDArray[np.bool_]) -> Rle:
     """Returns COCO's encoding of one [H, W] mask, ready for JSON."""
-    return encode_rle(CroppedMask(mask, 0, 0), mask.shape)
+    return encode_rle(CroppedMask(mask, top=0, left=0), mask.shape)

@@ -1,4 +1,4 @@
-"""A mask cropped to its box, so that it costs no more than that, and its forms as run lengths and polygons."""
+"""A mask that is cropped to its object to save memory, and its conversions to and from run lengths and to polygons."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,8 +23,17 @@ class CroppedMask(NamedTuple):
     top: int
     left: int
 
-    def overlap(self, canvas: NDArray[Any], top: int = 0, left: int = 0) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """Returns the views of `canvas` and of the mask that cover each other. `top` and `left` place the canvas."""
+    def overlapping_views(
+        self, canvas: NDArray[Any], top: int = 0, left: int = 0
+    ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """Returns a view of `canvas` and a view of this mask, both cut to the pixels that the two share.
+
+        The views have the same height and width, so `canvas_view[mask_view] = value` paints the mask onto the canvas.
+
+        Args:
+            canvas: [H, W, ...], the image or a part of the image.
+            top, left: the position of the canvas's first pixel in the image.
+        """
         y = self.top - top
         x = self.left - left
         canvas_height, canvas_width = canvas.shape[:2]
@@ -43,9 +52,12 @@ def encode_rle(mask: CroppedMask, size: Sequence[int]) -> Rle:
     stride = mask.pixels.shape[0] + 1
     columns = np.zeros(mask.pixels.shape[1] * stride + 1, bool)
     columns[1:].reshape(-1, stride)[:, :-1] = mask.pixels.T
+    # An edge is where a run starts or ends. Find the edges in the crop, and then number them within the image.
     x, y = np.divmod(np.flatnonzero(columns[1:] != columns[:-1]), stride)
     edges = (x + mask.left) * height + (y + mask.top)
-    if stride > height:  # a run that ends one column of the image and a run that starts the next are one run
+    # If the crop is as high as the image, a run may end at the bottom of a column just where the next run starts at the
+    # top of the next column. The two are one run, so drop both copies of that edge.
+    if stride > height:
         edges, repeats = np.unique(edges, return_counts=True)
         edges = edges[repeats == 1]
     edges = np.concatenate([[0], edges[edges < area], [area]])
@@ -94,6 +106,7 @@ def decode_rle(rle: Rle) -> CroppedMask:
 
 
 def _unpack_counts(text: str | bytes) -> list[int]:
+    """Decodes COCO's compressed string of run lengths into a list."""
     letters = text.encode() if isinstance(text, str) else text
     counts: list[int] = []
     count = 0
@@ -126,14 +139,16 @@ def find_contours(mask: CroppedMask) -> list[list[NDArray[Any]]]:
     generator = contour_generator(z=np.pad(mask.pixels, 1), fill_type="OuterOffset")
     origin = np.array([mask.left, mask.top]) - 0.5  # back by the padding, and on to the pixels' centres
     parts = []
+    # The pixels are 0 or 1, so the filled region between the levels 0.5 and 2 is the mask.
     for points, ring_starts in zip(*generator.filled(0.5, 2), strict=True):
+        # contourpy repeats each ring's first point at its end. That repeat is dropped.
         closed_rings = np.split(np.asarray(points), np.asarray(ring_starts)[1:-1])
         parts.append([_drop_collinear_points(ring[:-1]) + origin for ring in closed_rings])
     return parts
 
 
 def to_polygons(mask: CroppedMask) -> list[list[float]]:
-    """Returns COCO's polygons. Those have no holes, so a slit joins each hole to its outline."""
+    """Returns the mask as COCO's polygons, which cannot have holes. So a slit joins each hole to its outline."""
     polygons = []
     for outline, *holes in find_contours(mask):
         for hole in holes:
@@ -144,6 +159,7 @@ def to_polygons(mask: CroppedMask) -> list[list[float]]:
 
 
 def _drop_collinear_points(ring: NDArray[Any]) -> NDArray[Any]:
+    """Keeps the points where a ring turns: where the cross product of the two adjoining edges is not 0."""
     incoming = ring - np.roll(ring, 1, 0)
     outgoing = np.roll(ring, -1, 0) - ring
     corners: NDArray[Any] = ring[incoming[:, 0] * outgoing[:, 1] != incoming[:, 1] * outgoing[:, 0]]

@@ -50,7 +50,7 @@ class Signature(TypedDict):
 
 @dataclass(frozen=True)
 class Resize:
-    """The shorter side becomes `min_size` unless the longer would pass `max_size`. docs/export.md has the rest."""
+    """The shorter side becomes `min_size` unless the longer would pass `max_size`. See docs/export.md."""
 
     min_size: Annotated[int, Meta(ge=0, le=_MAX_INT64)]  # 0 keeps an image's size
     max_size: Count
@@ -68,7 +68,16 @@ class Resize:
     def op_attributes(
         self, size: Size | None, multiple: int, min_padded: Size = (0, 0), bgr: bool = False, white: float = 255
     ) -> tuple[float, ...]:
-        """Returns the attributes of the op resize_frames: for `size` if it is known, and otherwise for this rule."""
+        """Returns the attributes of the op resize_frames, in the op's order.
+
+        Args:
+            size: the resized height and width, or None to let the op compute them by this rule. Whichever of the size
+                and the rule's limits is not used is passed to the op as zeros.
+            multiple: the padded height and width are multiples of this number.
+            min_padded: the smallest padded height and width.
+            bgr: whether to reverse the order of the channels.
+            white: the value of white in the frames.
+        """
         if size:
             limits = 0, 0
         else:
@@ -80,6 +89,7 @@ class Resize:
 
 
 def as_size(sides: Sequence[int] | None) -> Size | None:
+    """Converts a list of a height and a width to a tuple, and passes None through."""
     return None if sides is None else (sides[0], sides[1])
 
 
@@ -92,14 +102,14 @@ class Metadata:
     size_multiple: Count
     resize: Resize | None = None  # only for a detector
     strides: list[Annotated[float, Meta(ge=2**-31, le=2**31)]] | None = None  # only for a head
-    class_names: list[str] | None = None  # by label
+    class_names: list[str] | None = None  # indexed by label
     paste: Literal["torchvision", "aligned"] | None = None  # if there are masks, as in roihead.ops.paste_masks
     num_classes: Annotated[int, Meta(ge=2)] | None = None  # with the background
     background: Annotated[int, Meta(ge=0, le=MAX_CLASSES)] = 0  # the background's label
     score_threshold: float | None = None  # the model's, also where the file takes the thresholds as inputs
     iou_threshold: float | None = None
     max_detections: Count | None = None
-    output_kinds: dict[str, str] | None = None  # of custom branches' outputs, other than plain values
+    output_kinds: dict[str, str] | None = None  # the kind of each custom output that is not plain values
     precision: Literal["float32", "float16", "int8"] = "float32"  # of the layers
     exact_frames: bool = False  # whether a file that takes frames resizes them with the filter of `resize`
     max_proposals: Count | None = None
@@ -140,7 +150,7 @@ class Metadata:
 
     @property
     def format(self) -> int:
-        """The oldest format whose readers would use this model correctly."""
+        """The lowest format number that can describe this model, so that older releases open it where they can."""
         keeps_image_size = self.resize is not None and self.resize.min_size == 0
         needs_format_2 = (
             self.oriented
@@ -177,6 +187,7 @@ class Metadata:
 
     @classmethod
     def from_json(cls, text: str | None, source: PathLike) -> "Metadata":
+        """Parses and checks stored metadata. `text` is None if the file has none, and `source` is for messages."""
         if text is None:
             raise ValueError(f"{source} has no roihead metadata. Write it with `roihead export` or export_onnx")
         try:

@@ -78,7 +78,7 @@ class Cropper:
             return None
         if isinstance(annotation.segmentation, dict):
             canvas = np.zeros(size, bool)
-            region, pixels = decode_rle(annotation.segmentation).overlap(canvas, top, left)
+            region, pixels = decode_rle(annotation.segmentation).overlapping_views(canvas, top, left)
             region[...] = pixels
             return run_lengths(canvas)
         polygons = [(np.reshape(points, (-1, 2)) - [left, top]).ravel().tolist() for points in annotation.segmentation]

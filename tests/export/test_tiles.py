@@ -77,7 +77,7 @@ def test_each_object_comes_once_and_whole(radii, overlap, seed):
     np.testing.assert_array_equal(detections["keypoints"][:, 0, 0], detections["boxes"][:, 0])
     for box, shape in zip(detections["boxes"].astype(int), detections["masks"], strict=True):
         painted = np.zeros(grid.size, bool)
-        part, inside = decode_rle(shape).overlap(painted)
+        part, inside = decode_rle(shape).overlapping_views(painted)
         part[...] = inside
         true = image[:, :, 0] == image[(box[1] + box[3]) // 2, (box[0] + box[2]) // 2, 0]
         assert (painted & true).sum() / (painted | true).sum() > 0.9

@@ -16,9 +16,10 @@ _RGB = Bands()
 
 
 def open_image(path: PathLike, bands: Bands = _RGB, windowed: bool = False) -> ImageSource:
-    """Opens an image upright, and with all its depth.
+    """Opens an image upright, and at its full bit depth.
 
     Args:
+        path: the image file.
         bands: how its values become a model's pixels. With `AS_STORED`, its `values` are exactly the file's.
         windowed: leaves a large TIFF on disk, to read it a window at a time. Any other image is decoded at once.
     """

@@ -1,4 +1,4 @@
-"""Decodes a whole image file into [H, W, bands], upright and with all its depth."""
+"""Decodes a whole image file into [H, W, bands], upright and at its full bit depth."""
 
 import warnings
 from pathlib import Path
@@ -16,11 +16,12 @@ from .pixels import apply_orientation, swaps_axes, to_standard_range, to_uint8
 
 _HEADER_BYTES = 26  # enough for a PNG's bit depth, which is byte 24
 _TIFF_COLOUR_SPACES = ("MINISBLACK", "MINISWHITE", "PALETTE", "RGB", "SEPARATED")  # Pillow converts the others
-_BANDS_PER_PIXEL = 4  # Pillow's limit counts pixels of RGBA
+_BANDS_PER_PIXEL = 4  # Pillow's limit is for pixels of up to four bands, so each further four count as another pixel
+_MAX_12_BIT_HIGH_BYTE = 16  # 12-bit values that are stored in 16 bits have a high byte of at most 4096 / 256
 
 
 def decode_image(path: Path, bands: Bands) -> NDArray[Any]:
-    """Returns the file's own values if `bands` has a range, and otherwise values of 8 or 16 bits."""
+    """Returns [H, W, bands]: the stored values if `bands` has a range, and otherwise uint8 or uint16 values."""
     if tiff.is_tiff(path):
         return _decode_tiff(path, bands)
     with open(path, "rb") as file:
@@ -53,9 +54,11 @@ def read_size(path: PathLike) -> tuple[tuple[int, int], bool]:
 
 def _decode_with_pillow(path: Path, bands: Bands, is_16_bit_png: bool = False) -> NDArray[Any]:
     with Image.open(path) as stored:
-        if stored.format not in ("MPO", "TIFF", "PSD"):  # whose other frames are previews or layers
+        # In MPO and PSD files, further frames are previews or layers. A TIFF's pages have been counted already.
+        if stored.format not in ("MPO", "TIFF", "PSD"):
             _require_one_page(getattr(stored, "n_frames", 1))
-        if is_16_bit_png:  # of whose colours Pillow keeps only 8 bits
+        # Pillow would keep only 8 bits of each colour.
+        if is_16_bit_png:
             from imagecodecs import png_decode
 
             values = np.atleast_3d(png_decode(path.read_bytes()))
@@ -65,9 +68,10 @@ def _decode_with_pillow(path: Path, bands: Bands, is_16_bit_png: bool = False) -
     if image.mode.startswith(("I", "F")):  # integers or floats, which `convert` would clip to white
         return to_standard_range(np.asarray(image)[:, :, None], path, bands)
     values = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
-    if stored.format in ("PPM", "JPEG2000"):  # of whose 16 bits Pillow keeps the highest 8
+    # Pillow keeps only the high byte of 16-bit colours in these formats, which leaves 12-bit data nearly black.
+    if stored.format in ("PPM", "JPEG2000"):
         maximum = values[:, :, :3].max()
-        if 0 < maximum <= 16:
+        if 0 < maximum <= _MAX_12_BIT_HIGH_BYTE:
             warnings.warn(
                 f"{path} is nearly black, with values of 0 to {maximum} of 255. Is it 12-bit data?", stacklevel=2
             )
@@ -87,6 +91,16 @@ def _decode_heif(path: Path) -> NDArray[Any]:
 
 
 def _decode_tiff(path: Path, bands: Bands) -> NDArray[Any]:
+    """Decodes a TIFF by one of four routes.
+
+    1. A file with one page for each band: the pages are stacked.
+    2. A page of fewer than 8 bits, or in an unusual colour space: Pillow decodes it.
+    3. A page with a palette: the colours are looked up.
+    4. Any other page: the values are read as stored. CMYK and inverted grey are then converted to ordinary colours.
+
+    In the last route, premultiplied alpha is undone too, unless `bands` asks for chosen bands or a range of a grey or
+    RGB page.
+    """
     with tiff.open_tiff(path) as file:
         page = tiff.main_page(file)
         band_axis = tiff.band_axis_of_pages(file, bands_are_chosen=bool(bands.indices))
@@ -110,6 +124,7 @@ def _decode_tiff(path: Path, bands: Bands) -> NDArray[Any]:
         values = np.moveaxis(planes, 0, 2).reshape(page.imagelength, page.imagewidth, -1)
         values = apply_orientation(values, tiff.orientation(page))
         if colour_space == "PALETTE":
+            # A TIFF's palette has 16 bits for each colour. Keep the high 8.
             palette = (np.asarray(page.colormap).T >> 8).astype(np.uint8)
             return np.asarray(palette[values[:, :, 0]])
 
@@ -117,10 +132,10 @@ def _decode_tiff(path: Path, bands: Bands) -> NDArray[Any]:
         values = values[:, :, :4]
     if not bands.is_default and colour_space not in ("SEPARATED", "MINISWHITE"):
         return to_standard_range(values, path, bands, bits)
-    values = to_standard_range(values, path, Bands(), bits)
+    values = to_standard_range(values, path, Bands(), bits)  # the conversions below need white at the dtype's maximum
     if tiff.has_premultiplied_alpha(page):
         values = _divide_by_alpha(values)
-    if colour_space == "SEPARATED":
+    if colour_space == "SEPARATED":  # TIFF's name for CMYK
         return _cmyk_to_rgba(values)
     return ~values if colour_space == "MINISWHITE" else values
 
@@ -139,6 +154,7 @@ def _cmyk_to_rgba(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _advice_for_large_tiff(page: Any, bands: Bands) -> str:
+    """Returns the sentence to append to the error about a TIFF that is too large to read whole."""
     if bands is AS_STORED:  # a label image is always read whole
         return ""
     if page.dtype is not None and page.dtype.name not in WHITE:
@@ -152,6 +168,9 @@ def _require_one_page(pages: int) -> None:
 
 
 def _check_pixel_limit(pixels: int, advice: str = "") -> None:
-    """Applies Pillow's limit to the formats that Pillow does not read."""
+    """Applies Pillow's limit on an image's size to the formats that Pillow does not read.
+
+    Pillow only warns at `MAX_IMAGE_PIXELS`, and refuses an image at twice that number.
+    """
     if Image.MAX_IMAGE_PIXELS and pixels > 2 * Image.MAX_IMAGE_PIXELS:
         raise ValueError(f"its {pixels:,} pixels pass the limit of {2 * Image.MAX_IMAGE_PIXELS:,}{advice}")

@@ -12,12 +12,19 @@ IMAGE_SUFFIXES = {
 
 
 def find_images(paths: Sequence[Path], exclude: Sequence[Path] = ()) -> list[Path]:
-    """Returns each file, and the images at any depth in each folder, without hidden ones and those below `exclude`."""
-    images: dict[str, Path] = {}  # by absolute path, so that each comes once
+    """Returns the image files that `paths` name, each file once.
+
+    Args:
+        paths: files and folders. A file is returned without any check. A folder is searched at any depth for files with
+            an image's suffix, and hidden files and folders are passed over.
+        exclude: folders that the search does not enter, such as the command's output folder.
+    """
+    images: dict[str, Path] = {}  # by absolute path, so that a file that is named twice is returned once
     for path in paths:
         files = [path]
         if path.is_dir():
-            files = sorted(_walk_images(path, visited={folder.resolve() for folder in exclude}))
+            folders_to_skip = {folder.resolve() for folder in exclude}
+            files = sorted(_walk_images(path, folders_to_skip))
         if not files:
             raise FileNotFoundError(f"the folder {path} has no images")
         for file in files:
@@ -25,13 +32,16 @@ def find_images(paths: Sequence[Path], exclude: Sequence[Path] = ()) -> list[Pat
     return list(images.values())
 
 
-def _walk_images(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    """Follows links to folders, but enters each folder once."""
-    if folder.resolve() in visited:
+def _walk_images(folder: Path, folders_to_skip: set[Path]) -> Iterator[Path]:
+    """Yields the images below a folder, and follows links to folders.
+
+    Each folder that is entered is added to `folders_to_skip`, so that a cycle of links cannot make the search endless.
+    """
+    if folder.resolve() in folders_to_skip:
         return
-    visited.add(folder.resolve())
+    folders_to_skip.add(folder.resolve())
     for path in sorted(folder.glob("[!.]*")):
         if path.is_dir():
-            yield from _walk_images(path, visited)
+            yield from _walk_images(path, folders_to_skip)
         elif path.suffix.lower() in IMAGE_SUFFIXES:
             yield path

@@ -20,8 +20,10 @@ _USER_DEFINED = 32767  # in place of an EPSG code
 
 
 class GeoTransform(NamedTuple):
+    """The affine map from a GeoTIFF's pixels to its map coordinates."""
+
     matrix: NDArray[Any]  # [2, 3], from x, y and 1 at a pixel's top left corner to the map's coordinates
-    epsg: int | None
+    epsg: int | None  # the code of the coordinate system, if it has one
     tags: list[tuple[int, Any, int, Any, bool]]  # as tifffile writes them, to give another file the same place
 
     def to_map(self, points: ArrayLike) -> NDArray[Any]:
@@ -35,7 +37,7 @@ class GeoTransform(NamedTuple):
 
 
 def read_geo_transform(path: Path) -> GeoTransform | None:
-    """Returns None for a file that is no GeoTIFF."""
+    """Returns a GeoTIFF's transform, or None if the file has no affine transform to the map."""
     if not tiff.is_tiff(path):
         return None
     with tiff.open_tiff(path) as file:
@@ -44,8 +46,10 @@ def read_geo_transform(path: Path) -> GeoTransform | None:
         scale = page.tags.valueof(_PIXEL_SCALE_TAG)
         tie_points = page.tags.valueof(_TIE_POINTS_TAG)
         transformation = page.tags.valueof(_TRANSFORMATION_TAG)
+        # The last item is tifffile's `writeonce`, which writes the tag to the first page only.
         tags = [(tag.code, tag.dtype, tag.count, tag.value, True) for tag in page.tags if tag.code in _GEO_TAGS]
     if transformation is not None:
+        # The tag holds a 4x4 matrix for x, y, z and 1. Drop the row and the column of z.
         matrix = np.reshape(transformation, (4, 4))[:2, [0, 1, 3]]
     elif tie_points is None:
         return None
@@ -53,10 +57,13 @@ def read_geo_transform(path: Path) -> GeoTransform | None:
         warnings.warn(f"{path} is placed by control points, so results are in its pixels. Warp it first", stacklevel=2)
         return None
     else:
+        # A tie point says that the pixel (column, row) lies at (x, y) on the map. The map's y grows upwards, while rows
+        # count downwards, so the scale of y is negated.
         column, row, _, x, y, _ = np.ravel(tie_points)[:6]
         matrix = np.array([[scale[0], 0, x - column * scale[0]], [0, -scale[1], y + row * scale[1]]])
     if keys.get("GTRasterTypeGeoKey") == _PIXEL_IS_POINT:
-        matrix[:, 2] -= matrix[:, :2].sum(1) / 2  # back by half a pixel each way
+        # The file's coordinates are for pixel centres. Move the origin by half a pixel each way, to the corner.
+        matrix[:, 2] -= matrix[:, :2].sum(1) / 2
     is_geographic = keys.get("GTModelTypeGeoKey") == _GEOGRAPHIC
     code = int(keys.get("GeographicTypeGeoKey" if is_geographic else "ProjectedCSTypeGeoKey", 0))
     return GeoTransform(matrix, None if code in (0, _USER_DEFINED) else code, tags)

@@ -12,7 +12,13 @@ from ...structures.bands import WHITE, Bands
 Pixels = NDArray[Any]  # [H, W, C] of uint8 or uint16, or of float32 in 0..1
 
 _DARK_LIMIT = 1 << 14  # 16-bit data that stays below this has probably 14 bits or fewer
-_MAX_HOT_PIXEL_SHARE = 0.001
+_MAX_HOT_PIXEL_SHARE = 0.001  # a sensor's stuck pixels may be bright even in a dark image
+_QUICK_LOOK_STEP = 16
+_MAX_QUICK_LOOK_BRIGHT_SHARE = 0.01  # looser than the share of hot pixels, since a sample is noisy
+_MAX_FLOAT_OVERSHOOT = 2  # floats that are meant for 0..1 may reach this after filtering
+_CLIPPING_TOLERANCE = 0.01  # how far values may pass black or white without a warning, as a share of white
+_NEARLY_BLACK_SHARE = 1 / 64  # of white
+# A lookup table. 65535 / 255 is 257, and adding 128 first rounds to the nearest value.
 _UINT16_TO_UINT8 = ((np.arange(65536) + 128) // 257).astype(np.uint8)
 # For each EXIF orientation: whether to swap the axes, and then the step along the rows and along the columns.
 _ORIENTATIONS = {
@@ -28,11 +34,13 @@ _ORIENTATIONS = {
 
 
 def to_floats(pixels: Pixels) -> NDArray[np.float32]:
+    """Returns float32 pixels in 0..1."""
     floats: NDArray[np.float32] = np.divide(pixels, WHITE.get(pixels.dtype.name, 1), dtype=np.float32)
     return floats
 
 
 def to_uint8(pixels: Pixels) -> NDArray[np.uint8]:
+    """Returns uint8 pixels in 0..255."""
     if pixels.dtype.kind == "f":
         return np.asarray(np.rint(pixels * 255), np.uint8)
     return pixels if pixels.dtype == np.uint8 else _UINT16_TO_UINT8[pixels]
@@ -53,7 +61,11 @@ def apply_orientation(values: NDArray[Any], orientation: Any) -> NDArray[Any]:
 
 def dark_range(pixels: Pixels) -> tuple[int, int] | None:
     """Returns the minimum and maximum of 16-bit values that seem to have 14 bits or fewer, and otherwise None."""
-    if pixels.dtype != np.uint16 or np.mean(pixels[::16, ::16] >= _DARK_LIMIT) > 0.01:  # a quick look comes first
+    if pixels.dtype != np.uint16:
+        return None
+    # Most images are plainly bright, which a small sample shows without a pass over every pixel.
+    sample = pixels[::_QUICK_LOOK_STEP, ::_QUICK_LOOK_STEP]
+    if np.mean(sample >= _DARK_LIMIT) > _MAX_QUICK_LOOK_BRIGHT_SHARE:
         return None
     is_dark = pixels < _DARK_LIMIT
     hot_pixels = is_dark.size - np.count_nonzero(is_dark)
@@ -64,6 +76,7 @@ def dark_range(pixels: Pixels) -> tuple[int, int] | None:
 
 
 def warn_if_dark(pixels: Pixels, path: Path) -> None:
+    """Warns if a 16-bit image seems to hold data of fewer bits, and suggests the range to give."""
     limits = dark_range(pixels)
     if limits:
         minimum, maximum = limits
@@ -76,10 +89,17 @@ def warn_if_dark(pixels: Pixels, path: Path) -> None:
 
 
 def to_standard_range(values: NDArray[Any], path: Path, bands: Bands, bits: int = 16) -> NDArray[Any]:
-    """Returns uint8 or uint16 values whose white is the dtype's maximum. If `bands` has a range, they stay as they are.
+    """Returns uint8 or uint16 values in which white is the dtype's maximum.
 
-    Floats are taken to be white at 1, and integers at the most that `bits` hold, up to 16 bits. If the values pass
-    that, white is 255 or 65535.
+    White is expected at 1 for floats, and for integers at the largest value that `bits` bits can hold, up to 65535. If
+    the values exceed the expected white, 255 or 65535 is taken for white, with a warning.
+
+    Args:
+        values: [H, W, bands], as the file stores them.
+        path: the file, for warnings.
+        bands: only the bands that the model uses decide where white is. If `bands` has a range, the values are returned
+            unchanged, because that range is applied later.
+        bits: the number of bits that the file states for each value.
     """
     if bands.value_range:
         return values
@@ -92,12 +112,12 @@ def to_standard_range(values: NDArray[Any], path: Path, bands: Bands, bits: int 
     minimum = float(finite.min(initial=0))
     maximum = float(finite.max(initial=0))
     expected_white = 1 if values.dtype.kind == "f" else 2 ** min(bits, 16) - 1
-    candidates = [white for white in (expected_white, 255, 65535) if maximum <= max(white, 2)]  # floats may overshoot
+    candidates = [white for white in (expected_white, 255, 65535) if maximum <= max(white, _MAX_FLOAT_OVERSHOOT)]
     if not candidates:
         raise ValueError(f"its values reach {maximum:g}, so white is unknown. Give its --range")
     white = candidates[0]
-    is_clipped = minimum < -0.01 * white or maximum > 1.01 * white
-    is_nearly_black = 0 < maximum < white / 64
+    is_clipped = minimum < -_CLIPPING_TOLERANCE * white or maximum > (1 + _CLIPPING_TOLERANCE) * white
+    is_nearly_black = 0 < maximum < white * _NEARLY_BLACK_SHARE
     if white != expected_white or is_clipped or is_nearly_black:
         warnings.warn(
             f"{path} has values of {minimum:g} to {maximum:g}. Taking 0 for black and {white} for white", stacklevel=2

@@ -47,6 +47,7 @@ class ImageSource(ABC):
         strips = []
         for top in range(0, height, block):
             windows = [np.s_[top : top + block, left : left + block] for left in range(0, width, block)]
+            # Copy each thinned window, since a view would keep the whole window in memory.
             strips.append(np.hstack([self.read(window)[::step, ::step].copy() for window in windows]))
         return np.vstack(strips)
 
@@ -56,7 +57,8 @@ class ArrayImage(ImageSource):
 
     Args:
         values: [H, W, any number of bands].
-        bands: how those become pixels, or None if they are pixels already.
+        bands: how the values become a model's pixels, or None if the values are such pixels already.
+        path: the file that the values came from, if any.
     """
 
     def __init__(self, values: NDArray[Any], bands: Bands | None = None, path: Path | None = None) -> None:
@@ -75,7 +77,7 @@ class ArrayImage(ImageSource):
 
 
 def read_square(image: ImageSource, top: int, left: int, side: int) -> Pixels:
-    """Reads a square window, padded with black where the image ends, so that its objects keep their scale."""
+    """Reads a square window, padded with black where the image ends, so that the window always has one size."""
     pixels = image.read(np.s_[top : top + side, left : left + side])
     height, width, _ = pixels.shape
     if (height, width) == (side, side):

@@ -8,7 +8,9 @@ _SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # TIFF and BigTIFF, in b
 _SLIDE_PHOTO_NAMES = ("label", "macro", "overview", "thumbnail")  # how the names of a slide's other images start
 _ORIENTATION_TAG = 274
 _PREMULTIPLIED_ALPHA = 1  # in the tag ExtraSamples, where 0 is a band of any meaning
-_MAX_PLAUSIBLE_BANDS = 16
+_MAX_PLAUSIBLE_BANDS = 16  # a longer axis is taken for a height or a width
+_MAX_PREVIEW_SCALE = 0.51  # a half, with room for an odd side that was rounded up
+_ASPECT_RATIO_TOLERANCE = 0.05
 
 
 def is_tiff(path: PathLike) -> bool:
@@ -40,26 +42,35 @@ def count_pages(file: Any) -> int:
         photos = [series for series in file.series[1:] if series.name.lower().startswith(_SLIDE_PHOTO_NAMES)]
         photo_offsets = {series.keyframe.offset for series in photos}
         pages = [page for page in pages if page.offset not in photo_offsets]
+    # ImageJ may store a whole stack behind a single page, and a volume has `imagedepth` slices in each page.
     imagej_pages = (file.imagej_metadata or {}).get("images", 1)
     return int(max(len(pages), imagej_pages) * main.imagedepth)
 
 
 def _looks_like_preview(page: Any, main: Any) -> bool:
-    """Not every program marks a preview, so any page of the same shape and at most half the size counts as one."""
+    """Tells whether a page has the main page's aspect ratio and at most half its width.
+
+    Not every program marks its previews, so any such page counts as a preview.
+    """
     x_scale = page.imagewidth / main.imagewidth
     y_scale = page.imagelength / main.imagelength
-    return bool(x_scale < 0.51 and abs(x_scale - y_scale) < 0.05 * x_scale)
+    return bool(x_scale < _MAX_PREVIEW_SCALE and abs(x_scale - y_scale) < _ASPECT_RATIO_TOLERANCE * x_scale)
 
 
 def band_axis_of_pages(file: Any, bands_are_chosen: bool) -> int | None:
-    """Returns the axis of the bands, 0 or 2, if the pages make up one image of several bands."""
+    """Returns the axis of the bands in the stacked pages, 0 or 2, or None if the pages are not one image's bands.
+
+    A stack that is not marked as channels could be a time series. It counts as bands only if `bands_are_chosen`, which
+    means that the user has named the bands to use.
+    """
     if count_pages(file) == 1:
         return None
     shape, axes = file.series[0].shape, file.series[0].axes
     if len(shape) != 3 or axes[1:] != "YX":
         return None
     # tifffile calls an axis C for channels, I for a plain sequence of pages, and Q if it is unknown.
-    if axes[0] == "Q" and shape[2] <= _MAX_PLAUSIBLE_BANDS < shape[0]:  # how it stores an [H, W, C] array
+    # It saves a plain [H, W, C] array as H pages of W by C values, so a short last axis holds the bands.
+    if axes[0] == "Q" and shape[2] <= _MAX_PLAUSIBLE_BANDS < shape[0]:
         return 2
     if axes[0] == "C" or (bands_are_chosen and axes[0] in "QI"):
         return 0
@@ -70,11 +81,13 @@ def colour_space(page: Any) -> str | None:
     """Returns the name of the photometric interpretation that the decoded page has."""
     name: str | None = getattr(page.photometric, "name", None)
     is_jpeg = getattr(page.compression, "name", None) == "JPEG"
+    # The JPEG decoder converts YCbCr to RGB.
     return "RGB" if name == "YCBCR" and is_jpeg else name
 
 
 def orientation(page: Any) -> Any:
-    return page.tags.valueof(_ORIENTATION_TAG, 1)
+    """Returns the page's EXIF orientation, where 1 means upright."""
+    return page.tags.valueof(_ORIENTATION_TAG, default=1)
 
 
 def has_premultiplied_alpha(page: Any) -> bool:
@@ -82,7 +95,7 @@ def has_premultiplied_alpha(page: Any) -> bool:
 
 
 def has_masks_after_alpha(page: Any) -> bool:
-    """Tells whether it is RGB with alpha. Any further samples of such a page are masks, and not bands."""
+    """Tells whether a page is RGB with alpha. Any further samples of such a page are masks, and not bands."""
     return colour_space(page) == "RGB" and any(page.extrasamples)
 
 

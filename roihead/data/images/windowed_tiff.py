@@ -17,7 +17,7 @@ from .source import WHOLE_IMAGE, ImageSource, Window
 
 _MIN_PIXELS = 1 << 22  # a smaller image is simply read whole
 _CACHE_BYTES = 1 << 28  # for decoded segments
-_MAX_SEGMENT_BYTES = 4 * _CACHE_BYTES
+_MAX_SEGMENT_BYTES = 4 * _CACHE_BYTES  # a segment is decoded whole, so windows gain nothing from larger segments
 _SEPARATE_PLANES = 2  # the PlanarConfiguration that stores each band by itself
 
 
@@ -25,7 +25,10 @@ class WindowedTiff(ImageSource):
     """A TIFF at its full size, which stays on disk.
 
     Args:
-        pages: one, or one for each band.
+        path: the file's path.
+        file: the open tifffile.TiffFile, which this object closes when it is collected.
+        pages: the image's single page, or one page for each band.
+        bands: how the values become a model's pixels.
     """
 
     def __init__(self, path: Path, file: Any, pages: Sequence[Any], bands: Bands) -> None:
@@ -35,6 +38,7 @@ class WindowedTiff(ImageSource):
         self._file = file
         self._pages = pages
         self._bands = bands
+        # However large the segments are, the cache holds at least one segment of every band.
         cached_segments = max(_CACHE_BYTES // _segment_bytes(page), _plane_count(page) * len(pages))
         self._segment = functools.lru_cache(cached_segments)(functools.partial(_decode_segment, file, pages))
 
@@ -58,6 +62,7 @@ class WindowedTiff(ImageSource):
         planes = _plane_count(page)
         values = np.empty((len(rows), len(columns), planes, page.samplesperpixel // planes), page.dtype)
         if page.is_memmappable:
+            # The mapped page is [planes, depth, H, W, samples], with a depth of 1.
             mapped = self._map_page(page)[:, 0, rows.start : rows.stop, columns.start : columns.stop]
             values[...] = np.moveaxis(mapped, 0, 2)
         else:
@@ -69,9 +74,12 @@ class WindowedTiff(ImageSource):
         if page.dataoffsets[0] + page.nbytes > self._file.filehandle.size:
             raise ValueError("the file is cut short")
         stored_dtype = np.dtype(page.dtype).newbyteorder(self._file.byteorder)
-        return np.memmap(self._file.filehandle.path, stored_dtype, "r", page.dataoffsets[0], page.shaped)
+        return np.memmap(
+            self._file.filehandle.path, stored_dtype, mode="r", offset=page.dataoffsets[0], shape=page.shaped
+        )
 
     def _copy_segments(self, page_index: int, rows: range, columns: range, values: NDArray[Any]) -> None:
+        """Fills `values`, which is [rows, columns, planes, samples], from the segments that the window touches."""
         page = self._pages[page_index]
         height, width = _segment_size(page)
         segments_down = ceil_div(page.imagelength, height)
@@ -81,13 +89,18 @@ class WindowedTiff(ImageSource):
             for column in range(columns.start // width, ceil_div(columns.stop, width)):
                 window_columns, segment_columns = _shared_span(columns, column * width, width)
                 for plane in range(_plane_count(page)):
+                    # A TIFF numbers its segments plane by plane, and within a plane in reading order.
                     segment = self._segment(page_index, (plane * segments_down + row) * segments_across + column)
                     part = page.nodata if segment is None else segment[0, segment_rows, segment_columns]
                     values[window_rows, window_columns, plane] = part
 
 
 def open_windowed(path: Path, bands: Bands) -> WindowedTiff | None:
-    """Opens a large TIFF whose windows mean the same as its whole. Returns None for one that must be read whole."""
+    """Opens a large TIFF for reading by windows, or returns None if the file must be read whole.
+
+    A file is read whole if it is small, if it needs rotating or a conversion of colours, if its white can only be found
+    from all its values, or if its segments are too large.
+    """
     file = tiff.open_tiff(path)
     page = tiff.main_page(file)
     bits = page.bitspersample
@@ -95,6 +108,7 @@ def open_windowed(path: Path, bands: Bands) -> WindowedTiff | None:
     pages = []
     if _can_read_windows(page):
         pages = _pages_of_image(file, bands)
+        # White is the largest value of the stated bit depth, as it is when the file is read whole.
         if has_default_range and 8 < bits < 16:
             bands = dataclasses.replace(bands, value_range=(0, 2**bits - 1))
     has_known_white = bool(pages) and (bool(bands.value_range) or page.dtype.name in WHITE)
@@ -119,7 +133,7 @@ def _can_read_windows(page: Any) -> bool:
 
 
 def _pages_of_image(file: Any, bands: Bands) -> list[Any]:
-    """Returns the pages that make up the file's one image, or none if it must be read whole."""
+    """Returns the pages that make up the file's one image, or an empty list if the file must be read whole."""
     if tiff.count_pages(file) == 1:
         return [tiff.main_page(file)]
     if tiff.band_axis_of_pages(file, bands_are_chosen=bool(bands.indices)) != 0:

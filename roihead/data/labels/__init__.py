@@ -1,6 +1,7 @@
 """Reads a data set as labelling tools save it.
 
-Each format has a module, whose `read(folder, builder)` tells whether the folder holds labels of that format.
+Each format has a module, with a function `read(folder, builder)`. If the folder holds labels of that format, `read`
+adds the images and their annotations to the builder and returns True. Otherwise it returns False.
 """
 
 import os
@@ -59,6 +60,7 @@ def _read_folder(folder: Folder, builder: DatasetBuilder) -> str:
 
 
 def _check_annotations(dataset: Dataset, path: Path) -> None:
+    """Raises if the data set has no objects, or if its objects differ in their number of keypoints."""
     annotations = list(annotations_of(dataset.samples()))
     if not dataset.class_names():
         message = f"the {dataset.format} labels in {path} have no objects"

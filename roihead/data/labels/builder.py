@@ -12,20 +12,24 @@ from .folder import Folder
 
 
 class DatasetBuilder:
+    """Adds images to `dataset` after checking them, and records each image that fails a check."""
+
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
         self._labelled: set[tuple[str, str]] = set()  # the split and the path of each image that a label file names
 
     def skip(self, split: str, reason: str, name: str, image_path: str | None = None) -> None:
+        """Records that something was left out. The arguments are the fields of `Skipped`."""
         self.dataset.skipped.append(Skipped(split, reason, name, image_path))
 
     def add_image(self, path: str | None, name: str, split: str, labelled_size: Size = UNKNOWN_SIZE) -> Sample | None:
-        """Returns a new sample to append annotations to, or None if the image must be left out.
+        """Adds an image, and returns its sample to append annotations to, or None if the image was left out.
 
         Args:
-            path: of the image, or None if it was not found.
-            name: what to call the image in that case.
-            labelled_size: the height and width that the labels state.
+            path: the image's path, or None if the image was not found.
+            name: what messages call the image if it is missing or has been added already.
+            split: the split to add the image to.
+            labelled_size: the height and width that the label file states, which must be the image's.
         """
         samples = self.dataset.splits.setdefault(split, [])
         if path is None or not os.path.isfile(path):
@@ -51,9 +55,11 @@ class DatasetBuilder:
         return samples[-1]
 
     def finish_per_image_format(self, folder: Folder) -> None:
-        """Takes the folder's list of classes, and skips the images that have no label file.
+        """Completes a data set whose format has one label file for each image.
 
-        Such an image may not have been labelled yet, so it does not count as background.
+        The categories are set from the folder's file of class names, if there is one. An image that lies among labelled
+        images but has no label file is recorded as skipped. Such an image may not have been labelled yet, so it does
+        not count as background.
         """
         self.dataset.categories = dict(enumerate(folder.class_list(), start=1))
         labelled = {path for _, path in self._labelled}
@@ -64,6 +70,7 @@ class DatasetBuilder:
 
 
 def finite_floats(values: Sequence[Any]) -> list[float]:
+    """Converts the values to floats, and raises ValueError for NaN or infinity."""
     numbers = [float(value) for value in values]
     if not math.isfinite(sum(numbers)):
         raise ValueError(f"{list_some(map(str, values))} are not all finite")

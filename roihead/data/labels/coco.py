@@ -11,8 +11,9 @@ from .folder import ROLE_FOLDERS, Folder, split_named
 
 
 def read(folder: Folder, builder: DatasetBuilder) -> bool:
+    """Adds the folder's COCO files to the builder, and returns whether there were any."""
     splits = {path: _split_of(path, folder) for path in folder.files(".json") if _is_coco(path)}
-    # COCO itself has the files of several tasks for the same images.
+    # COCO itself has instances, keypoints and captions files for the same images. Only the instances are read.
     with_instances = {split for path, split in splits.items() if os.path.basename(path).startswith("instances_")}
     for path, split in splits.items():
         if split in with_instances and "instances_" not in os.path.basename(path):
@@ -25,6 +26,7 @@ def read(folder: Folder, builder: DatasetBuilder) -> bool:
 
 
 def read_file(path: str, folder: Folder, builder: DatasetBuilder) -> None:
+    """Adds one COCO file's categories, images and annotations to the builder. The images lie in `folder`."""
     coco = CocoFile(path)
     dataset = builder.dataset
     split = _split_of(path, folder)
@@ -42,7 +44,7 @@ def read_file(path: str, folder: Folder, builder: DatasetBuilder) -> None:
 
 
 def root_of(path: Path) -> Path:
-    """Returns the folder below which a COCO file's images lie. That may be the one above `annotations`."""
+    """Returns the folder below which a COCO file's images lie. For a file in `annotations`, that is the parent."""
     folder = Path(os.path.abspath(path)).parent
     return folder.parent if folder.name.lower() in ROLE_FOLDERS else path.parent
 
@@ -56,7 +58,10 @@ def _find_image(file_name: str, label_file: str, folder: Folder, split: str) -> 
 
 
 def _is_coco(path: str) -> bool:
-    """A split's file that is cut short counts too, so that it is reported and not passed over."""
+    """Tells whether a JSON file looks like a COCO file, without parsing it.
+
+    A file that is named after a split and is cut short counts too, so that the damage is reported and not passed over.
+    """
     text = read_text(path)
     is_cut_short = split_named(os.path.basename(path)) != NO_SPLIT and not text.rstrip().endswith(("}", "]"))
     return is_cut_short or ('"images"' in text and ('"categories"' in text or '"file_name"' in text))

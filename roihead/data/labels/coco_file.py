@@ -16,7 +16,9 @@ from ...structures.annotation import MIN_POLYGON_NUMBERS, Annotation, Size
 from ...structures.dataset import Category
 
 Record = dict[str, Any]  # an object of the JSON file
+# What tools write in place of a number, such as for `iscrowd`, `area` or `height`.
 _WORDS_FOR_NUMBERS = {"true": 1, "false": 0, "none": 0, "": 0, "n/a": 0, "unknown": 0}
+# Matches "7" and "7.0". The digits are limited because Python refuses to convert very long numbers.
 _INTEGER = re.compile(r"(-?[0-9]{1,100})(\.0*)?")
 
 
@@ -34,7 +36,7 @@ class CocoFile:
     Attributes:
         images: in the file's order.
         categories: sorted by id.
-        keypoint_names: those of the first category that has any.
+        keypoint_names: the keypoint names of the first category that lists any.
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -77,6 +79,7 @@ class CocoFile:
         return bool(boxes) and all(0 < max(box) <= 1 for box in boxes)
 
     def annotations(self, image: CocoImage) -> list[Annotation]:
+        """Returns the annotations of one of `images`. Raises if a mask does not have the image's size."""
         records = self._records_by_image.get(normalise_id(image.id), ())
         return [self._to_annotation(record, image.size) for record in records]
 
@@ -95,7 +98,9 @@ class CocoFile:
         is_crowd = record["iscrowd"]
         attributes = record.get("attributes")
         is_from_cvat = isinstance(attributes, dict) and "occluded" in attributes
-        if is_from_cvat:  # which marks every painted mask as a crowd
+        # CVAT marks every painted (run-length) mask as a crowd, so its `iscrowd` is ignored for such masks. It stores a
+        # rotated box as the unrotated box and a clockwise angle.
+        if is_from_cvat:
             is_crowd = bool(record["attributes"].get("is_crowd", is_crowd and not is_rle))
             clockwise_angle = 0 if segmentation else float(record["attributes"].get("rotation") or 0)
             if clockwise_angle:
@@ -127,7 +132,7 @@ def _sort_key(id: Any) -> tuple[bool, int | str]:
 
 def _parse_image(record: Record) -> CocoImage:
     hash(record["id"])  # raises for a list or a dict
-    size = round(_positive_number(record.get("height"))), round(_positive_number(record.get("width")))
+    size = round(_number_or_zero(record.get("height"))), round(_number_or_zero(record.get("width")))
     return CocoImage(record["id"], str(record["file_name"]).replace("\\", "/"), size)
 
 
@@ -135,8 +140,8 @@ def _parse_category(record: Record) -> Category:
     return Category(record["id"], str(record["name"]).strip())
 
 
-def _positive_number(value: Any) -> float:
-    """Returns 0 for a negative number, and for what tools write where a number is missing."""
+def _number_or_zero(value: Any) -> float:
+    """Converts a value to a number, with 0 for a negative number and for a word that means a missing number."""
     if type(value) in (int, float):
         number = value
     else:
@@ -146,7 +151,7 @@ def _positive_number(value: Any) -> float:
 
 
 def _flatten(numbers: Any) -> list[float]:
-    """Takes a list of numbers, or a list of points."""
+    """Returns a flat list of floats, from a list of numbers or from a list of points."""
     if not isinstance(numbers, list):
         raise TypeError(f"{numbers!r} is not a list")
     if numbers and isinstance(numbers[0], list):
@@ -156,13 +161,15 @@ def _flatten(numbers: Any) -> list[float]:
 
 def _complete_annotation(record: Record) -> None:
     """Gives an annotation, in place, the numbers that scoring needs. Files often lack them, or have them as text."""
-    record["iscrowd"] = _positive_number(record.get("iscrowd")) > 0
+    record["iscrowd"] = _number_or_zero(record.get("iscrowd")) > 0
     segmentation = record.get("segmentation")
     if segmentation and isinstance(segmentation, list):
         first = segmentation[0]
-        is_list_of_polygons = first is None or (isinstance(first, list) and len(first) != 2)  # two make a point
+        # COCO wants a list of polygons, but some tools write one polygon, as numbers or as [x, y] points.
+        is_list_of_polygons = first is None or (isinstance(first, list) and len(first) != 2)
         polygons = segmentation if is_list_of_polygons else [segmentation]
         segmentation = record["segmentation"] = [_flatten(polygon) for polygon in polygons if polygon]
+    # A missing box is taken from the outline: the segmentation, or else the labelled keypoints.
     outline = segmentation
     if record.get("keypoints"):
         record["keypoints"] = _flatten(record["keypoints"])
@@ -170,7 +177,7 @@ def _complete_annotation(record: Record) -> None:
         outline = segmentation or [keypoints[keypoints[:, 2] > 0, :2]]
 
     box = record.get("bbox")
-    area = _positive_number(record.get("area"))
+    area = _number_or_zero(record.get("area"))
     if not box or not area:
         with contextlib.suppress(ValueError, KeyError, TypeError):  # there may be no outline, and a box needs none
             outline_box, outline_area = _box_and_area(outline)
@@ -186,7 +193,7 @@ def _complete_annotation(record: Record) -> None:
 
 
 def _box_and_area(segmentation: Any) -> tuple[list[float], float]:
-    """Measures polygons or run lengths. The box is x, y, width, height."""
+    """Returns the box (x, y, width, height) and the area of polygons or of run lengths."""
     if isinstance(segmentation, dict):
         rle = segmentation
         if isinstance(rle["counts"], list):

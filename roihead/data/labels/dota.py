@@ -19,6 +19,7 @@ _DIFFICULTIES = ("0", "1", "2")
 
 
 def read(folder: Folder, builder: DatasetBuilder) -> bool:
+    """Adds the folder's DOTA labels to the builder, and returns whether there were any."""
     files = _label_files(folder)
     if not files:
         return False
@@ -26,7 +27,7 @@ def read(folder: Folder, builder: DatasetBuilder) -> bool:
     for path in oriented_files or files:
         split = folder.split_of(path)
         image = folder.find_image(folder.relative_stem(path), path, split)
-        sample = builder.add_image(image, f"that of {path}", split)
+        sample = builder.add_image(image, f"the image of {path}", split)
         if sample:
             sample.annotations.extend(_read_annotations(path))
     builder.finish_per_image_format(folder)
@@ -34,6 +35,7 @@ def read(folder: Folder, builder: DatasetBuilder) -> bool:
 
 
 def _label_files(folder: Folder) -> list[str]:
+    """Returns the text files in DOTA's label folders, or else the DOTA files that lie beside their images."""
     texts = [path for path in folder.files(".txt") if os.path.basename(path).lower() not in CLASS_LIST_NAMES]
     in_label_folders = [path for path in texts if _LABEL_FOLDER.search(f"/{folder.relative(path)}")]
     if in_label_folders or not texts:
@@ -65,6 +67,7 @@ def _read_annotations(path: str) -> list[Annotation]:
         difficulty = "0"
         if len(name_words) > 1 and name_words[-1] in _DIFFICULTIES:
             difficulty = name_words.pop()
+        # The empty box is filled in below. A difficult object is ignored, as a crowd is.
         annotations.append(Annotation(" ".join(name_words), box=(), is_crowd=difficulty != "0"))
     # All rectangles are fitted at once, which is far quicker than one by one.
     oriented_boxes = rotated.from_corners(np.reshape(corners, (-1, 4, 2)))

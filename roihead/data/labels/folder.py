@@ -13,7 +13,8 @@ from ...structures.dataset import NO_SPLIT
 from ..images.files import IMAGE_SUFFIXES
 
 CLASS_LIST_NAMES = ("classes.txt", "labels.txt", "class_names.txt", "obj.names", "classes.names", "_darknet.labels")
-# Folders that only say what kind of file they hold, or nothing at all.
+# A role folder's name says only what kind of file it holds, or nothing at all. Such folders are ignored when an image
+# is paired with its label file, so that images/train/a.jpg matches labels/train/a.txt.
 ROLE_FOLDERS = {
     *("images", "jpegimages", "img", "imgs"),
     *("annotations", "ann", "labels", "labeltxt", "annfiles", "masks"),
@@ -29,14 +30,15 @@ _SPLIT_WORDS = {
     "test": "test",
     "testing": "test",
 }
-_OUTPUT_FILES = {"checkpoint.pth", "metrics.png", "precision_recall.png", "results.json"}  # that our commands write
+# roihead's commands write these files. A subfolder that holds one is an output folder, and not part of the data.
+_OUTPUT_FILES = {"checkpoint.pth", "metrics.png", "precision_recall.png", "results.json"}
 _MASK_FOLDER = re.compile("(?i)/(masks|labels|segmentationclass|segmentationobject)(/|$)")
 
 PathKey = tuple[str, ...]  # the parts of a path that an image and its label file share
 
 
 def split_named(name: str) -> str:
-    """Returns the split that the last such word in `name` stands for, or `NO_SPLIT`."""
+    """Returns the split that a file's or folder's name stands for, or `NO_SPLIT`. The last split word decides."""
     splits = [_SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_WORDS]
     if not splits:
         return NO_SPLIT
@@ -50,9 +52,9 @@ def stem_of(path: str) -> str:
 
 
 class _ImageIndex(NamedTuple):
-    by_ending: dict[PathKey, list[str]]  # each image under every ending of its key
-    parent_names: set[str]
-    splits: set[str]
+    by_ending: dict[PathKey, list[str]]  # an image with the key (a, b, c) is under (a, b, c), (b, c) and (c,)
+    parent_names: set[str]  # the last folder in each image's key
+    splits: set[str]  # the splits that have images
 
 
 class Folder:
@@ -80,7 +82,11 @@ class Folder:
         return self.files(*IMAGE_SUFFIXES)
 
     def class_list(self) -> list[str]:
-        """Reads the files of class names, which must agree. labelImg only appends to its lists, so the longest wins."""
+        """Returns the class names from files such as classes.txt, or an empty list if there is no such file.
+
+        labelImg appends to its list as classes are added. So the longest list is used, and every other list must match
+        the start of the longest.
+        """
         lists = {}
         for path in self.files(".txt", ".names", ".labels"):
             if os.path.basename(path).lower() in CLASS_LIST_NAMES:
@@ -95,14 +101,23 @@ class Folder:
 
     def key(self, path: str) -> PathKey:
         """Returns a key that is the same for an image and for its label file."""
+        # `_path_key` removes an image's suffix. Adding one keeps it from shortening a stem such as `a.jpg`.
         return _path_key(self.relative_stem(path) + ".png")
 
     def split_of(self, path: str) -> str:
-        """Returns the split that the names of its folders below the root stand for."""
+        """Returns the split that a file belongs to, going by the names of its folders below the root."""
         return self._split_of_folder(os.path.dirname(path))
 
     def find_image(self, name: str, label_file: str, split: str) -> str | None:
-        """Returns the image whose path ends most like `name`, whatever its case and suffix."""
+        """Returns the image whose path ends most like `name`, whatever its case and suffix, or None.
+
+        The whole of `name` is tried first, and then ever shorter endings. Raises if two images fit equally well.
+
+        Args:
+            name: the image's name or path, as the labels give it.
+            label_file: the file that names the image. Of several images that fit, the nearest to this file is chosen.
+            split: the label file's split. If that split has images, the images of other splits are not considered.
+        """
         index = self._image_index
         key = _path_key(name)
         # If the name's folder exists, an image of the same name in another folder is a different one.
@@ -147,11 +162,13 @@ class Folder:
         return index
 
     def _is_mask(self, path: str, label_file: str) -> bool:
-        """Tells whether it is a mask that has the same name as its image."""
+        """Tells whether an image file lies in a folder of masks, other than the label file's folder."""
         folder = os.path.dirname(path)
         return folder != os.path.dirname(label_file) and bool(_MASK_FOLDER.search(f"/{self.relative(folder)}"))
 
     def _closest(self, candidates: list[str], name: str, label_file: str, split: str) -> str:
+        """Chooses among images: first by the split, then by the exact file name, then by nearness to the label file."""
+
         def closeness(path: str) -> tuple[bool, bool, int]:
             has_same_name = os.path.basename(path) == os.path.basename(name.replace("\\", "/"))
             common_folder = os.path.commonpath([os.path.abspath(path), os.path.abspath(label_file)])

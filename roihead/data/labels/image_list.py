@@ -20,13 +20,17 @@ class _Likeness(NamedTuple):
 
 
 def unlabelled_dataset(paths: Iterable[Path]) -> Dataset:
-    """Numbers the images from 1. It does not open them."""
+    """Returns a data set of these images, with ids from 1 and no annotations. No image is opened."""
     samples = [Sample(str(path), UNKNOWN_SIZE, [], id) for id, path in enumerate(paths, start=1)]
     return Dataset("the images", splits={NO_SPLIT: samples})
 
 
 def listed_dataset(paths: Sequence[Path], coco_path: PathLike, with_annotations: bool) -> Dataset:
-    """Keeps those of `paths` that a COCO file lists, with its ids and categories. It does not open them."""
+    """Returns a data set of the images in `paths` that a COCO file lists. No image is opened.
+
+    The samples get the file's image ids, and the data set gets the file's categories. The annotations are included only
+    if `with_annotations` is set.
+    """
     coco = CocoFile(coco_path)
     images = _identify(paths, coco)
     if paths and not images:
@@ -42,7 +46,12 @@ def listed_dataset(paths: Sequence[Path], coco_path: PathLike, with_annotations:
 
 
 def _identify(paths: Sequence[Path], coco: CocoFile) -> dict[Path, CocoImage]:
-    """Pairs each listed image with the file of that name whose folders match the furthest."""
+    """Pairs the files in `paths` with the images that a COCO file lists.
+
+    A pair must have the same file name. Among several of one name, the pair that shares the most parent folders wins.
+    First each file chooses its best listed image, and then each listed image chooses the best file that chose it. A tie
+    in either step is an error.
+    """
     images_by_name = defaultdict(list)
     for image in coco.images:
         images_by_name[_fold(PurePosixPath(image.file_name).name)].append(image)
@@ -67,6 +76,7 @@ def _identify(paths: Sequence[Path], coco: CocoFile) -> dict[Path, CocoImage]:
         if len(ranked) > 1 and ranked[1][0] == likeness:
             raise ambiguous(path)
         identified[path] = image
+        # Only the file name matches, although the COCO file also names a folder.
         if likeness.in_any_case == 1 and PurePosixPath(image.file_name).parent.name:
             moved.append(f"{path} for {image.file_name}")
     if moved:
@@ -82,6 +92,7 @@ def _likeness(file_name: str, path: Path) -> _Likeness:
 
 
 def _common_ending(first: Sequence[str], second: Sequence[str]) -> int:
+    """Counts the parts that two paths share at their end."""
     count = 0
     for first_part, second_part in zip(reversed(first), reversed(second), strict=False):
         if first_part != second_part:
@@ -91,4 +102,5 @@ def _common_ending(first: Sequence[str], second: Sequence[str]) -> int:
 
 
 def _fold(name: str) -> str:
+    """Returns a name in a form that ignores case, and how the file system encodes accents."""
     return unicodedata.normalize("NFC", name).casefold()

@@ -28,6 +28,11 @@ _LABEL_FOLDER = re.compile(r"(?i)(^|/)(masks|labels)/")
 
 
 def read(folder: Folder, builder: DatasetBuilder) -> bool:
+    """Adds the folder's label images to the builder, and returns whether there were any.
+
+    The label images are removed from `folder.images`, so that they are not taken for images to train on. Raises if a
+    sample of the objects suggests that the values number classes, and not objects.
+    """
     files = [path for path in folder.images if is_label_image(folder.relative(path))]
     if not files:
         return False
@@ -37,7 +42,7 @@ def read(folder: Folder, builder: DatasetBuilder) -> bool:
     for index, path in enumerate(tqdm(files, "reading label images", disable=None, leave=False)):
         split = folder.split_of(path)
         values = _read_values(path)
-        sample = builder.add_image(_find_image(path, folder), f"that of {path}", split, values.shape)
+        sample = builder.add_image(_find_image(path, folder), f"the image of {path}", split, values.shape)
         if sample is None:
             continue
         sample.annotations.extend(_to_annotations(values))
@@ -55,7 +60,7 @@ def read(folder: Folder, builder: DatasetBuilder) -> bool:
 
 
 def is_label_image(relative_path: str) -> bool:
-    """Tells whether it lies in `masks` or `labels`, or has a name such as `a_masks.png`."""
+    """Tells whether a file lies in `masks` or `labels`, or has a name such as `a_masks.png`."""
     return bool(_NAME_SUFFIX.search(relative_path) or _LABEL_FOLDER.search(relative_path))
 
 
@@ -80,6 +85,7 @@ def _read_values(path: str) -> NDArray[Any]:
         raise ValueError(f"cannot read the label image {path}: {error}") from error
     if values.shape[2] < 3:
         return values[:, :, 0]
+    # Pack red, green and blue into one number, as 0xRRGGBB.
     colours: NDArray[Any] = values[:, :, :3].astype(np.int32) @ [1 << 16, 1 << 8, 1]
     return colours
 
@@ -89,12 +95,15 @@ def _to_annotations(values: NDArray[Any]) -> list[Annotation]:
     pixels = values.ravel("F")  # COCO counts down the columns
     edges = np.flatnonzero(np.concatenate([[True], pixels[1:] != pixels[:-1], [True]]))
     runs = np.column_stack([edges[:-1], edges[1:]])  # the start and the end of each run of one value
+    # Drop the background's runs, and group the other runs by value, each group still in the order of the pixels.
     runs = runs[pixels[runs[:, 0]] > 0]
     runs = runs[np.argsort(pixels[runs[:, 0]], kind="stable")]
     _, first_runs = np.unique(pixels[runs[:, 0]], return_index=True)
     annotations = []
+    # Splitting at index 0 gives an empty first piece, which is dropped.
     for object_runs in np.split(runs, first_runs)[1:]:
-        counts = np.trim_zeros(np.diff(object_runs.ravel(), prepend=0, append=pixels.size), "b")
+        # COCO's counts are the distances between successive starts and ends, without a last count of 0.
+        counts = np.trim_zeros(np.diff(object_runs.ravel(), prepend=0, append=pixels.size), trim="b")
         rle = pycocotools.mask.frPyObjects({"size": values.shape, "counts": counts.tolist()}, *values.shape)
         annotations.append(Annotation(CLASS_NAME, box=()).with_rle(rle))
     return annotations

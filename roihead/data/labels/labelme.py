@@ -21,11 +21,12 @@ Shape = dict[str, Any]
 Keypoints = dict[str, list[float]]  # x, y and COCO's visibility, by name
 
 _AREA_TYPES = ("polygon", "rectangle", "oriented_rectangle", "rotation", "circle", "mask")
-_CIRCLE_CORNERS = 32
-_VISIBLE = 2
+_CIRCLE_CORNERS = 32  # of the polygon that stands for a circle
+_VISIBLE = 2  # COCO's flag for a keypoint that is labelled and visible
 
 
 def read(folder: Folder, builder: DatasetBuilder) -> bool:
+    """Adds the folder's LabelMe files to the builder, and returns whether there were any."""
     has_files = False
     objects: list[tuple[Sample, Annotation, Keypoints]] = []
     for path in folder.files(".json"):
@@ -54,6 +55,7 @@ def read(folder: Folder, builder: DatasetBuilder) -> bool:
 def _read_file(
     contents: dict[str, Any], path: str, folder: Folder, builder: DatasetBuilder
 ) -> list[tuple[Sample, Annotation, Keypoints]]:
+    """Adds one file's image to the builder, and returns its objects, whose keypoints are not yet in order."""
     split = folder.split_of(path)
     image_name = str(contents.get("imagePath", ""))
     size = round(float(contents.get("imageHeight") or 0)), round(float(contents.get("imageWidth") or 0))
@@ -69,7 +71,8 @@ def _read_file(
         name = str(shape["label"]).strip()
         group = None if shape.get("group_id") in (None, "") else str(shape["group_id"])
         if shape_type in _AREA_TYPES and name != "_background_":
-            key = name, group, index if group is None else 0  # a shape with no group is an object by itself
+            # Shapes with one name and group share a key. A shape with no group gets a key to itself from its index.
+            key = name, group, index if group is None else 0
             parts_by_object[key].append(_to_annotation(shape, shape_type, name, sample.size))
         elif shape_type == "point" and group is not None:
             keypoints_by_group[group][name] = [*finite_floats(shape["points"][0]), _VISIBLE]
@@ -109,6 +112,7 @@ def _circle(centre: list[float], point_on_it: list[float]) -> list[float]:
 
 
 def _join_parts(parts: list[Annotation], image_size: Size) -> Annotation:
+    """Returns one annotation for an object that was drawn as several shapes, with their joint box and mask."""
     xs = [x for part in parts for x in part.box[0::2]]
     ys = [y for part in parts for y in part.box[1::2]]
     with_masks = [part for part in parts if part.segmentation]

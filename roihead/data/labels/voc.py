@@ -10,12 +10,14 @@ from ...structures.dataset import NO_SPLIT, UNUSED
 from .builder import DatasetBuilder, finite_floats
 from .folder import Folder, split_named, stem_of
 
-# A later list wins. `trainval` comes first, so that `val` takes its images back.
+# An image in several lists gets the split of the last list here. `trainval` counts as training data, and comes first
+# so that the images that `val` also lists end up in validation.
 _LIST_ORDER = ("trainval", "train", "training", "test", "val", "valid", "validation")
 
 
 def read(folder: Folder, builder: DatasetBuilder) -> bool:
-    listed_splits = None  # read at the first VOC file
+    """Adds the folder's Pascal VOC files to the builder, and returns whether there were any."""
+    listed_splits = None  # stays None if the folder has no VOC file
     for path in folder.files(".xml"):
         try:
             root = ElementTree.parse(path).getroot()
@@ -36,7 +38,7 @@ def read(folder: Folder, builder: DatasetBuilder) -> bool:
         stated_name = root.findtext("filename", "").strip()
         if stem_of(stated_name) == os.path.basename(name):
             name += os.path.splitext(stated_name)[1]  # which tells a.jpg from a.png
-        # The label file's name comes first, since renaming both files leaves the stated name as it was.
+        # The label file's name comes first, since the name inside the XML is stale once the files are renamed.
         image = folder.find_image(name, path, folder_split) or folder.find_image(stated_name, path, folder_split)
         sample = builder.add_image(image, f"{stated_name or name} of {path}", split, size)
         if sample:
@@ -56,6 +58,7 @@ def _to_annotation(node: ElementTree.Element) -> Annotation:
     box = node.find("bndbox")
     if not name or box is None:
         raise ValueError("an object lacks its name or its bndbox")
+    # A missing side becomes text such as "no xmin", which then appears in the error from `float`.
     x1, y1, x2, y2 = finite_floats([box.findtext(side, f"no {side}") for side in ("xmin", "ymin", "xmax", "ymax")])
     polygon = finite_floats([point.text or "" for point in node.findall("polygon/*")])  # Roboflow's x1, y1, x2, ...
     annotation = Annotation(

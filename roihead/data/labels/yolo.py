@@ -19,7 +19,7 @@ _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 _NAMES_KEY = re.compile(r"(?m)^\W*names\W*:")
 _OBJECT_IN_OTHER_FORMAT = re.compile('<object>|"points"')  # VOC's or LabelMe's
 _MAX_OVERHANG = 0.5  # of the image's side. A coordinate further outside than this is not normalised
-_VISIBLE = 2.0
+_VISIBLE = 2.0  # COCO's flag for a keypoint that is labelled and visible
 
 
 class _PoseShape(NamedTuple):
@@ -30,6 +30,7 @@ class _PoseShape(NamedTuple):
 
 
 def read(folder: Folder, builder: DatasetBuilder) -> bool:
+    """Adds the folder's YOLO labels to the builder, and returns whether there were any."""
     configs = [path for path in folder.files(".yaml", ".yml") if _NAMES_KEY.search(read_text(path))]
     configs = [path for path in configs if os.path.basename(path).lower().startswith("data.")] or configs
     if len(configs) > 1:
@@ -62,6 +63,7 @@ def read_config(path: str, folder: Folder, builder: DatasetBuilder) -> None:
     try:
         config = yaml.load(read_text(path), yaml.BaseLoader)  # which leaves a class called `no` or `007` as text
         names = config["names"] if isinstance(config["names"], dict) else dict(enumerate(_as_list(config["names"])))
+        # YOLO counts classes from 0, and category ids count from 1.
         dataset.categories = {int(index) + 1: names[index].strip() for index in sorted(names, key=int)}
         dataset.keypoint_names = next(iter((config.get("kpt_names") or {}).values()), [])
         pose = None
@@ -84,21 +86,30 @@ def read_config(path: str, folder: Folder, builder: DatasetBuilder) -> None:
                 builder.skip(split, f"{path} names a folder or a list that does not exist", entry)
             else:
                 images.extend(_images_in(location, config_folder))
+        # A training split that is named but empty is kept, so that no other split is trained on in its place.
         if images or (split == "train" and entries):
             images_by_split[split] = images
     _read_images(images_by_split, folder, builder, pose)
 
 
 def _as_list(value: Any) -> list[str]:
+    """Returns a YAML value as a list. BaseLoader leaves YAML's spellings of null as text."""
     if isinstance(value, list):
         return value
     return [] if value in ("", "null", "~") else [value]
 
 
 def _locate(entry: str, config_folder: Path, base: str = "") -> Path | None:
-    """Finds a path that a data.yaml names.
+    """Finds a path that a data.yaml names, or returns None.
 
-    Data sets move, and Roboflow writes one `..` too many. So this also tries each ending of the path beside the file.
+    Data sets move, and Roboflow writes one `..` too many. So the endings of the path are tried too, below the
+    data.yaml's folder. The longest usable ending is tried first, then the path as written, and then the shorter
+    endings.
+
+    Args:
+        entry: the path as the file gives it.
+        config_folder: the folder that holds the data.yaml.
+        base: the file's key `path`, which the entries are relative to.
     """
     as_written = Path(base.replace("\\", "/"), entry.replace("\\", "/"))
     endings = [config_folder.joinpath(*as_written.parts[start:]) for start in range(len(as_written.parts))]
@@ -107,7 +118,7 @@ def _locate(entry: str, config_folder: Path, base: str = "") -> Path | None:
         if not candidate.is_relative_to(config_folder):
             continue
         relative = candidate.relative_to(config_folder)
-        # An ending must keep the folder that names the split, or `val/images` could find the `images` of another.
+        # An ending must keep the folder that names the split, or `val/images` could find another split's `images`.
         if ".." not in relative.parts and split_named(str(relative)) == split_named(entry):
             inside.append(candidate)
     candidates = [*inside[:1], config_folder / as_written, *inside[1:]]
@@ -132,7 +143,10 @@ def _images_in(location: Path, config_folder: Path) -> Iterator[str]:
 def _read_images(
     images_by_split: Mapping[str, list[str]], folder: Folder, builder: DatasetBuilder, pose: _PoseShape | None
 ) -> None:
-    """Adds the images with their labels. One without a label file is background."""
+    """Adds the images with their annotations, and records the label files that have no image as skipped.
+
+    An image without a label file is background.
+    """
     text_files = {folder.key(path): path for path in folder.files(".txt")}
     other_files = {folder.key(path): path for path in folder.files(".xml", ".json")}
     split_by_label_folder = {}
@@ -140,6 +154,7 @@ def _read_images(
         for image in images:
             label_file = _default_label_file(image)
             if not os.path.isfile(label_file):
+                # An image outside the folder has no key. The empty key matches no file.
                 key = folder.key(image) if image.startswith(folder.root) else ()
                 label_file = text_files.get(key, "")
                 other_file = other_files.get(key)
@@ -154,11 +169,11 @@ def _read_images(
     for path in sorted(text_files[key] for key in text_files.keys() - image_keys):
         if _is_label_file(path, folder, split_by_label_folder):
             split = split_by_label_folder.get(os.path.dirname(path), folder.split_of(path))
-            builder.skip(split, "the image is missing", f"that of {path}")
+            builder.skip(split, "the image is missing", f"the image of {path}")
 
 
 def _default_label_file(image: str) -> str:
-    """Returns the text file beside the image if that exists, or else the one in `labels` in place of `images`."""
+    """Returns the text file beside the image if it exists, or else that path with `labels` for the last `images`."""
     beside = f"{os.path.splitext(image)[0]}.txt"
     if os.path.isfile(beside):
         return beside
@@ -192,6 +207,11 @@ def _read_annotations(
 
 
 def _parse_line(words: list[str], image_size: Size, categories: dict[int, str], pose: _PoseShape | None) -> Annotation:
+    """Parses one object. Coordinates are shares of the image's width and height.
+
+    A line starts with the class index. Then comes a box (centre x, centre y, width, height), or a box and its keypoints
+    if `pose` is given, or a polygon (x, y, x, y and so on).
+    """
     label, *values = finite_floats(words)
     height, width = image_size
     if label + 1 not in categories:
@@ -199,7 +219,7 @@ def _parse_line(words: list[str], image_size: Size, categories: dict[int, str], 
     name = categories[int(label) + 1]
     keypoints = None
     if pose and len(values) != 4:
-        expected = 5 + pose.keypoints * pose.numbers
+        expected = 5 + pose.keypoints * pose.numbers  # the class, the box and the keypoints
         if len(words) != expected:
             raise ValueError(f"it has {len(words)} numbers, but kpt_shape needs {expected}")
         keypoints = _parse_keypoints(values[4:], pose, image_size)

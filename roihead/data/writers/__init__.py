@@ -21,5 +21,5 @@ WRITERS: dict[str, type[ImageWriter] | type[SummaryWriter]] = {
 
 
 def optional_writers() -> list[str]:
-    """Returns the names that `--save` takes. The other two run by default."""
+    """Returns the names that `--save` takes. "results" and "pictures" are written without it."""
     return [name for name in WRITERS if name not in ("results", "pictures")]

@@ -13,7 +13,7 @@ from ...structures.detections import BUILTIN_COLUMNS, Detections
 from ...structures.kinds import BOXES
 from .protocol import ImageResult, SummaryWriter
 
-# The keys of a result, and those by which pycocotools tells what kind of result it has.
+# Keys that a custom output must not take. pycocotools would read a result with a "caption" as an image caption.
 _RESERVED_KEYS = ("image_id", "file_name", "category_id", "category_name", "bbox", "score", "segmentation", "caption")
 
 
@@ -37,7 +37,8 @@ def coco_results(
 ) -> list[dict[str, Any]]:
     """Returns a COCO result for each detection whose label has a category. Masks must be in the form "rle".
 
-    The output of a custom branch goes under its name, after "branch_" if COCO has a use for that name.
+    The output of a custom branch is stored under the output's name, with the prefix "branch_" if that name is reserved.
+    `is_detectron2` writes keypoints as detectron2 does.
     """
     boxes = detections.boxes if detections.is_oriented else BOXES.to_xywh(detections.boxes)
     custom_columns = [name for name in detections if name not in BUILTIN_COLUMNS]
@@ -56,7 +57,9 @@ def coco_results(
             result["segmentation"] = detections.masks[row]
         if "keypoints" in detections:
             keypoints = detections.keypoints[row]
-            if is_detectron2:  # which trains on COCO's keypoints plus half a pixel, and writes their scores
+            # detectron2 adds half a pixel to COCO's keypoints for training, and subtracts it again in results. It
+            # writes each keypoint's score in place of the visibility.
+            if is_detectron2:
                 keypoints = np.column_stack([keypoints[:, :2] - 0.5, detections.keypoints_scores[row]])
             result["keypoints"] = keypoints.flatten().tolist()
         for name in custom_columns:
@@ -67,7 +70,7 @@ def coco_results(
 
 
 def _to_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """Converts one detection's custom output for JSON, with null in place of NaN and infinity."""
     if isinstance(value, dict):  # a mask's run lengths
         return value
     array = np.asarray(value)

@@ -12,6 +12,8 @@ _UNSAFE_LETTERS = re.compile(r'[\s\x00-\x1f%/\\:*?"<>|]')  # in a file name, or 
 
 
 class DotaWriter(SummaryWriter):
+    """Writes dota/Task1_CLASS.txt for every class, including the classes that have no detections."""
+
     def write(self, folder: Path, results: Iterable[ImageResult]) -> None:
         lines_by_class: dict[str, list[str]] = {category.name: [] for category in self.settings.categories.values()}
         for image in results:
@@ -27,4 +29,5 @@ class DotaWriter(SummaryWriter):
 
 
 def _escape(text: str) -> str:
+    """Percent-encodes the characters that would break a file name, or split a word of a line."""
     return _UNSAFE_LETTERS.sub(lambda match: quote(match[0], safe=""), text)

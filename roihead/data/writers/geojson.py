@@ -25,7 +25,9 @@ class GeoJsonWriter(ImageWriter):
                 file.write(f'"crs": {json.dumps(crs)}, ')
             elif transform:
                 warnings.warn(
-                    f"the coordinate system of {path.name} has no EPSG code. Give its layer the image's", stacklevel=2
+                    f"the coordinate system of {path.name} has no EPSG code. "
+                    "Set its layer's coordinate system to the image's",
+                    stacklevel=2,
                 )
             file.write('"features": [')
             separator = "\n"
@@ -33,13 +35,14 @@ class GeoJsonWriter(ImageWriter):
                 geometry = _geometry_of(detections, row)
                 if transform:
                     geometry = shapely.transform(geometry, transform.to_map)
-                file.write(separator + json.dumps(_feature(geometry, row + 1, name, float(detections.scores[row]))))
+                feature = _feature(geometry, number=row + 1, name=name, score=float(detections.scores[row]))
+                file.write(separator + json.dumps(feature))
                 separator = ",\n"
             file.write("\n]}\n")
 
 
 def _geometry_of(detections: Detections, row: int) -> Any:
-    """Returns the mask's polygons or, if it has none, the box."""
+    """Returns the polygons of a detection's mask, or the box if the mask is missing or empty."""
     parts = find_contours(decode_rle(detections.masks[row])) if "masks" in detections else []
     if not parts:
         return shapely.Polygon(detections.box_kind.corners(detections.boxes[row]))

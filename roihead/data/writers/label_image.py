@@ -1,4 +1,4 @@
-"""A TIFF in which each object's pixels hold its number, from 1."""
+"""Writes a label image: a TIFF in which each object's pixels hold that object's number, counted from 1."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,23 +10,31 @@ import shapely
 import tifffile
 from numpy.typing import NDArray
 
+from ..._numbers import round_up
 from ...structures.detections import Detections
 from ...structures.masks import CroppedMask, decode_rle
 from ..images import ImageSource
 from .protocol import ImageWriter
 
 _TILE_SIDE = 512
-_MAX_CLASSIC_TIFF_PIXELS = 1 << 32
+# A classic TIFF has 32-bit offsets, so a file of more than 4 GiB must be a BigTIFF. The margin of 32 MiB is for the
+# tags, and for the little that zlib adds to data that it cannot compress.
+_MAX_CLASSIC_TIFF_BYTES = 2**32 - 2**25
 
 
 class LabelImageWriter(ImageWriter):
-    """Writes tile by tile, so that the image is never whole in memory. The higher score wins a pixel."""
+    """Writes a label image tile by tile, so that the image is never whole in memory.
+
+    Where objects overlap, the earlier row gets the pixel. Detections come sorted best first, so the higher score wins.
+    """
 
     suffix = ".tif"
 
     def write(self, path: Path, image: ImageSource, detections: Detections) -> None:
         height, width = image.size
         dtype = np.uint16 if len(detections) <= np.iinfo(np.uint16).max else np.uint32
+        # The compressed size is not known before writing, so the choice of BigTIFF assumes no compression.
+        uncompressed_bytes = round_up(height, _TILE_SIDE) * round_up(width, _TILE_SIDE) * np.dtype(dtype).itemsize
         transform = image.geo_transform()
         tifffile.imwrite(
             path,
@@ -35,12 +43,17 @@ class LabelImageWriter(ImageWriter):
             dtype=dtype,
             tile=(_TILE_SIDE, _TILE_SIDE),
             compression="zlib",
-            bigtiff=height * width > _MAX_CLASSIC_TIFF_PIXELS,
+            bigtiff=uncompressed_bytes > _MAX_CLASSIC_TIFF_BYTES,
             extratags=transform.tags if transform else (),
         )
 
 
 def _tiles(detections: Detections, size: tuple[int, int], dtype: Any) -> Iterator[NDArray[Any]]:
+    """Yields the label image's tiles in reading order.
+
+    A first pass notes which detections touch each tile. Their masks are decoded again for each tile, because holding
+    all the masks could take too much memory.
+    """
     rows_by_tile = defaultdict(list)
     for row in range(len(detections)):
         mask = _mask_of(detections, row)
@@ -50,9 +63,10 @@ def _tiles(detections: Detections, size: tuple[int, int], dtype: Any) -> Iterato
     for top in _tile_starts(0, size[0]):
         for left in _tile_starts(0, size[1]):
             tile = np.zeros((_TILE_SIDE, _TILE_SIDE), dtype)
+            # Paint the best detection last, so that it covers the others.
             for row in reversed(rows_by_tile.get((top, left), ())):
-                region, inside = _mask_of(detections, row).overlap(tile, top, left)
-                region[inside] = row + 1
+                tile_view, mask_view = _mask_of(detections, row).overlapping_views(tile, top, left)
+                tile_view[mask_view] = row + 1
             yield tile
 
 
@@ -71,5 +85,6 @@ def _mask_of(detections: Detections, row: int) -> CroppedMask:
     corners = detections.box_kind.corners(detections.boxes[row])
     left, top = np.floor(corners.min(0)).astype(int)
     right, bottom = np.ceil(corners.max(0)).astype(int)
+    # A pixel belongs to a rotated box if the pixel's centre lies inside the box.
     y, x = np.ogrid[top:bottom, left:right]
     return CroppedMask(shapely.contains_xy(shapely.Polygon(corners), x + 0.5, y + 0.5), top, left)

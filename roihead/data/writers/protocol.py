@@ -19,7 +19,7 @@ class WriterSettings:
 
     Attributes:
         categories: the id and the name to write for each of the model's labels.
-        min_score: of the detections to show or to measure. Results that are meant for scoring hold them all.
+        min_score: the lowest score to draw or measure. The COCO and DOTA files are for scoring, and ignore it.
         font: a file for the names in pictures, or None for the default.
         is_tiled: whether images may be too large to draw at their full size.
         is_detectron2: whether keypoints are to be written as detectron2 writes them.
@@ -37,14 +37,16 @@ class WriterSettings:
 
 
 class ImageResult(NamedTuple):
+    """One image's detections, with the names by which result files refer to the image."""
+
     path: Path
-    id: Any
+    id: Any  # the `image_id` of its COCO results
     stem: str  # a name for its files that no other image has
     detections: Detections  # with any masks in the form "rle"
 
 
 class ImageWriter(ABC):
-    """Writes a file for each image as soon as it has run, into a folder that has the writer's name in `WRITERS`."""
+    """Writes a file for each image as soon as its detections are ready, in a folder named by the key in `WRITERS`."""
 
     suffix: str
 
@@ -57,7 +59,7 @@ class ImageWriter(ABC):
 
 
 class SummaryWriter(ABC):
-    """Writes files that cover all images, once those have run."""
+    """Writes files that cover all images, after the last image's detections are ready."""
 
     def __init__(self, settings: WriterSettings) -> None:
         self.settings = settings

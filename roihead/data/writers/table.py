@@ -30,6 +30,7 @@ class TableWriter(SummaryWriter):
 
 
 def _measure(path: Path, detections: Detections) -> Iterator[dict[str, Any]]:
+    """Yields the table's row for each detection in the image at `path`. Only a GeoTIFF fills the map columns."""
     transform = read_geo_transform(path)
     for row, name in enumerate(detections.names):
         x, y, area = _centre_and_area(detections, row)
@@ -49,14 +50,16 @@ def _measure(path: Path, detections: Detections) -> Iterator[dict[str, Any]]:
 
 
 def _centre_and_area(detections: Detections, row: int) -> tuple[float, float, float]:
-    """Measures the mask or, if there is none, the box."""
-    x, y, width, height, _ = detections.box_kind.to_oriented(detections.boxes[row]).tolist()
+    """Returns the centre's x and y and the area, in pixels, of a detection's mask or else of its box."""
+    # An oriented box starts with its centre and its sides, so this conversion serves upright boxes too.
+    x, y, width, height, _angle = detections.box_kind.to_oriented(detections.boxes[row]).tolist()
     if "masks" not in detections:
         return x, y, width * height
     mask = decode_rle(detections.masks[row])
     ys, xs = mask.pixels.nonzero()
     if len(xs) == 0:
         return x, y, 0
+    # The centre of the pixel with index i lies at i + 0.5.
     return mask.left + 0.5 + xs.mean(), mask.top + 0.5 + ys.mean(), len(xs)
 
 
