@@ -90,7 +90,7 @@ class Style:
         return nn.Sequential(*(_Residual(width, self) for _ in range(convolutions // 2)))
 
 
-# The default `Style`. `DEFAULT_STYLE.block(...)` makes an ordinary `nn.Conv2d` with a bias and a ReLU, and no norm layer.
+# `DEFAULT_STYLE.block(...)` makes an ordinary `nn.Conv2d` with a bias and a ReLU, and no norm layer.
 DEFAULT_STYLE = Style()
 
 

@@ -14,7 +14,7 @@ class FPN(nn.Module):
 
     Args:
         first: the index of the finest input map to use. Finer maps are ignored.
-        has_bottom_up: whether a bottom-up path follows the top-down path, which makes the neck a PAFPN (Liu et al., 2018).
+        has_bottom_up: whether a bottom-up path follows the top-down path, as in PAFPN (Liu et al., 2018).
         style: the type of convolution and norm.
     """
 

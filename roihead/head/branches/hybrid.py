@@ -21,7 +21,7 @@ class WithContext(nn.Module):
         pool: the pooler of the pyramid.
         semantic: the pooler of the semantic map, or None if there is no such map.
         shrink: the side of `semantic`'s output, divided by the side of `pool`'s output.
-        context_level: the index of the feature map whose mean is the global context. 0 means that there is no global context.
+        context_level: the index of the feature map whose mean is the global context. 0 means no global context.
     """
 
     __constants__ = ("context_level",)

@@ -26,7 +26,8 @@ class PointRend(Branch):
         width, fc_widths: the coarse head's channels, and the outputs of its linear layers.
         reduce_channels: whether the coarse head starts with a 1 by 1 convolution to `width` channels.
         point_widths: the outputs of the point head's layers.
-        repeat_coarse_logits: whether every layer of the point head gets the coarse logits. Otherwise only the first layer gets them.
+        repeat_coarse_logits: whether every layer of the point head gets the coarse logits. Otherwise only the
+            first layer gets them.
         counts: how many points inference predicts again at each size: first on the coarse mask, and then after each
             doubling of the mask's side.
         training_points: three numbers. The first is how many points train a mask. The second is the fraction of those
