@@ -15,14 +15,16 @@ from roihead.structures.detections import Detections
 from roihead.structures.mask_forms import run_lengths
 from roihead.structures.metadata import Metadata
 
-_MAX_PASTED_VALUES = 1 << 26  # in all of one image's masks
+# The model may paste one image's masks itself if they have at most this many values, which are 256 MiB of floats.
+_MAX_PASTED_VALUES = 1 << 26
+_ASSUMED_MAX_DETECTIONS = 100  # torchvision's default, for metadata that states no limit
 
 
 class TorchPredictor:
-    """Calls one of our detectors or one of torchvision's, in eval mode. Masks come in the form "rle".
+    """Calls a roihead or torchvision detector, which must be in eval mode. Masks come in the form "rle".
 
-    The model pastes its masks itself if they are small enough. Otherwise each is pasted within its box, as `Predictor`
-    does.
+    If an image's full-size masks fit in memory, the model pastes them itself. Otherwise the model returns them
+    unpasted, and each mask is pasted only within its box, as in `Predictor`.
     """
 
     def __init__(self, model: nn.Module, metadata: Metadata, device: torch.device | str = "cpu") -> None:
@@ -37,7 +39,7 @@ class TorchPredictor:
             grid = Grid(image.size, metadata.tile, DEFAULT_OVERLAP)
             return detect_in_tiles(image, grid, self._detect_tiles, metadata, "rle")
         height, width = image.size
-        if height * width * (metadata.max_detections or 100) > _MAX_PASTED_VALUES:
+        if height * width * (metadata.max_detections or _ASSUMED_MAX_DETECTIONS) > _MAX_PASTED_VALUES:
             return metadata.paste_masks(self._detect_unpasted(image.read()), image.size, "rle")
         [outputs] = self.model([self._to_tensor(image.read())])
         detections = metadata.make_detections(_to_numpy(outputs), "float")
@@ -57,7 +59,7 @@ class TorchPredictor:
             return self.metadata.make_detections(_to_numpy(outputs), "unpasted")
         batch, [size] = self.model.transform([image], normalise=False)
         outputs = _to_numpy(self.model.detect(batch, torch.tensor([size], dtype=torch.int32, device=self.device)))
-        outputs.pop("source", None)
+        outputs.pop("source", None)  # an exported file lacks this output
         return detections_of_image(outputs, 0, self.metadata, size, (pixels.shape[0], pixels.shape[1]))
 
     def _to_tensor(self, pixels: Pixels) -> Tensor:
@@ -69,7 +71,10 @@ def _to_numpy(outputs: dict[str, Tensor]) -> dict[str, Any]:
 
 
 def _without_pasting(model: Any) -> Any:
-    """Returns a view of a torchvision model that leaves masks unpasted, and that normalises its input in place."""
+    """Returns a shallow copy of a torchvision model that leaves masks unpasted. The original is not changed.
+
+    The copy takes one image at a time. It normalises that image in place, to save memory on large images.
+    """
     transform = copy.copy(model.transform)
 
     def postprocess(results: list[dict[str, Tensor]], *sizes: Any) -> list[dict[str, Tensor]]:

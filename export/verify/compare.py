@@ -1,4 +1,4 @@
-"""Runs both sides, and compares their detections and their APs."""
+"""Runs the source model and its export, and compares their detections and their APs."""
 
 import dataclasses
 import statistics
@@ -30,7 +30,10 @@ _MAX_UNMATCHED_SHOWN = 5
 
 
 class _Side:
-    """The source or the export. It times each call but an extra first one, which pays for the setting up."""
+    """Runs and times one side of the comparison: the source model or the export.
+
+    The first image is run twice, so that the cost of warming up is not timed.
+    """
 
     def __init__(self, detect: Callable[[ImageSource], Detections], evaluator: Evaluator) -> None:
         self._detect = detect
@@ -52,7 +55,14 @@ class _Side:
 def verify(
     model: nn.Module, predictor: Predictor, inputs: VerifyInputs, chosen_tolerances: Mapping[str, float]
 ) -> VerifyReport:
-    """Compares a source model with its export, whose `predictor` must give masks as "rle" and use no tiles."""
+    """Compares a source model with its export.
+
+    Args:
+        model: the source model. It is moved to the CPU, and may be given the export's sizes and thresholds.
+        predictor: runs the export. It must give masks as "rle" and use no tiles.
+        inputs: the images to compare on.
+        chosen_tolerances: replace the default tolerances of the same names. `TOLERANCES` explains the names.
+    """
     metadata = predictor.metadata
     model, settings_from_export = _with_settings_of_export(model, predictor)
     torch_predictor = TorchPredictor(model, metadata)
@@ -123,11 +133,12 @@ def verify(
 
 
 def _decoded(image: ImageSource) -> ImageSource:
-    """Applies the bands and the range now, so that this is not timed."""
+    """Reads an image's pixels with its bands and range applied, so that this work is not part of the timed call."""
     return ArrayImage(image.read())
 
 
 def _default_tolerances(predictor: Predictor) -> dict[str, float]:
+    """Returns the tolerances for this export. They are exact only for float32 on a CPU, with the same resizing."""
     metadata = predictor.metadata
     if metadata.precision == "int8":
         return TOLERANCES["int8"]
@@ -140,19 +151,21 @@ def _default_tolerances(predictor: Predictor) -> dict[str, float]:
 def _with_settings_of_export(model: nn.Module, predictor: Predictor) -> tuple[nn.Module, dict[str, Any]]:
     """Returns the model to compare with, and the settings that the export changed.
 
-    A torchvision model runs as it is if there are none, so that the comparison is with the original.
+    If the export changed no setting, a torchvision model is not converted, so that the comparison is with the original.
     """
     detector = model if isinstance(model, Detector) else convert(model)
-    of_source = describe(detector, None)
-    of_export = predictor.metadata
-    if of_export.num_classes not in (None, of_source.num_classes):
-        raise ValueError(f"the source has {of_source.num_classes} classes, but the export {of_export.num_classes}")
+    source_metadata = describe(detector, class_names=None)
+    export_metadata = predictor.metadata
+    if export_metadata.num_classes not in (None, source_metadata.num_classes):
+        raise ValueError(
+            f"the source has {source_metadata.num_classes} classes, but the export {export_metadata.num_classes}"
+        )
     for name in ("masks", "keypoints"):
         if (name in detector.roi_heads.output_names) != (name in predictor.outputs):
             raise ValueError(f"only one of the source and the export has {name}")
-    if of_source.oriented != of_export.oriented:
+    if source_metadata.oriented != export_metadata.oriented:
         raise ValueError("only one of the source and the export is oriented")
-    changes = Overrides.from_metadata(of_export).differences_from(Overrides.from_metadata(of_source))
+    changes = Overrides.from_metadata(export_metadata).differences_from(Overrides.from_metadata(source_metadata))
     if changes or library_of(model) != "torchvision":
         model = Overrides(**changes).apply(detector)
     return model.to("cpu", torch.float32).eval(), changes

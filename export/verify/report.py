@@ -10,7 +10,7 @@ _UNITS = {"box": " px", "keypoint": " px", "angle": " degrees", "mask": " of IoU
 
 @dataclass(frozen=True)
 class ImagePair(Pair):
-    """A pair with its image's file and its class's name."""
+    """A pair of detections, with the file of their image and the name of their class."""
 
     file: str
     name: str
@@ -21,20 +21,20 @@ class ImagePair(Pair):
 
 @dataclass(frozen=True)
 class VerifyReport:
-    """The keys that `--json` prints."""
+    """The result of a comparison. Its fields are the keys that `--json` prints."""
 
     passed: bool
     failures: list[str]
     provider: str
     precision: str
-    settings_from_export: dict[str, Any]  # which the source took on
+    settings_from_export: dict[str, Any]  # the export's settings that were applied to the source
     tolerances: dict[str, float]
     images: int
-    detections: int  # where a pair counts once
-    matched: int
-    agreeing: int
-    worst: dict[str, ImagePair]  # for each kind of difference
-    unmatched: list[ImagePair]  # those with the highest scores
+    detections: int  # a detection that both sides have counts once
+    matched: int  # the detections that both sides have
+    agreeing: int  # the matched detections whose differences are within the tolerances
+    worst: dict[str, ImagePair]  # the pair that differs most, for each kind of difference
+    unmatched: list[ImagePair]  # the highest-scoring detections that only one side has
     ap: dict[str, dict[str, float]]  # of the "source" and the "export", where there are labels
     latency_ms: dict[str, float]
 

@@ -41,14 +41,16 @@ def measure(predictor: Predictor, images: Sequence[Any], seconds: float, batch_s
         latencies.append(_time_call(predictor, image))
         if len(latencies) >= _MIN_CALLS and sum(latencies) >= seconds / 2:
             break
+    # The stream gets about as many frames as the latency test had calls, in whole batches.
     frame_count = max(len(latencies) // batch_size, 1) * batch_size
-    _time_stream(predictor, images, batch_size, batch_size)  # to warm up for this batch size
+    _time_stream(predictor, images, frame_count=batch_size, batch_size=batch_size)  # to warm up for this batch size
     stream_seconds = _time_stream(predictor, images, frame_count, batch_size)
     return BenchReport(
         provider=predictor.provider,
         precision=predictor.metadata.precision,
         detections=statistics.mean(counts),
         latency_ms=1000 * statistics.median(latencies),
+        # The last cut between 20 equal groups is the 95th percentile.
         latency_95_ms=1000 * statistics.quantiles(latencies, n=20, method="inclusive")[-1],
         batch_size=batch_size,
         images_per_second=frame_count / stream_seconds,
@@ -80,7 +82,11 @@ def time_shares(predictor: Predictor, images: Sequence[Any], calls: int) -> dict
 
 
 def time_by_part(nodes: Sequence[Event]) -> dict[str, float]:
-    """Sums the nodes' microseconds. The box head starts at our proposal op, and the branches at our NMS op."""
+    """Sums the microseconds of the profile's nodes by the part of the model that they belong to.
+
+    The nodes must be in the order in which they ran. The box head starts at roihead's proposal op, and the mask and
+    keypoint branches start at its NMS op.
+    """
     microseconds: dict[str, float] = defaultdict(float)
     part = ""
     for node in nodes:

@@ -12,8 +12,9 @@ from .. import rotated
 from ..structures.detections import Detections
 from ..structures.kinds import BOXES
 
-# `share` of the detections must have a partner whose differences are within the tolerances of the same names, and the
-# APs must be within `ap`. A GPU gets the reduced ones, since it multiplies fp32 with fp16's mantissa.
+# How far an export may differ from its source. `share` is the share of the detections that must agree with a partner.
+# Partners agree if each of their `Pair.differences` is within the tolerance of that name. `ap` limits the difference of
+# the APs. A GPU gets the "reduced" tolerances even for fp32, since it multiplies with TF32, which has fp16's mantissa.
 TOLERANCES = {
     "exact": {"share": 0.95, "box": 0.1, "angle": 0.5, "score": 0.002, "mask": 0.05, "keypoint": 1.5, "ap": 0.002},
     "reduced": {"share": 0.9, "box": 2.0, "angle": 5.0, "score": 0.03, "mask": 0.1, "keypoint": 4.0, "ap": 0.005},
@@ -57,9 +58,10 @@ def pair_up(source: Detections, export: Detections) -> list[Pair]:
         if source_row in unpaired_source and export_row in unpaired_export:
             unpaired_source.remove(source_row)
             unpaired_export.remove(export_row)
-            pairs.append(_make_pair(source, source_row, None, _differences(source[source_row], export[export_row])))
-    pairs += [_make_pair(source, row, "source", {}) for row in sorted(unpaired_source)]
-    pairs += [_make_pair(export, row, "export", {}) for row in sorted(unpaired_export)]
+            differences = _differences(source[source_row], export[export_row])
+            pairs.append(_make_pair(source, source_row, only_in=None, differences=differences))
+    pairs += [_make_pair(source, row, only_in="source", differences={}) for row in sorted(unpaired_source)]
+    pairs += [_make_pair(export, row, only_in="export", differences={}) for row in sorted(unpaired_export)]
     return pairs
 
 
@@ -69,7 +71,10 @@ def _make_pair(detections: Detections, row: int, only_in: str | None, difference
 
 
 def _box_iou(source: Detections, export: Detections) -> NDArray[Any]:
-    """The boxes are a pixel wider and taller here, so that a sliver too overlaps its partner."""
+    """Returns the IoU [source, export] of the boxes.
+
+    Each box is made a pixel wider and taller, so that even a box of almost no area overlaps its partner.
+    """
     if source.is_oriented:
         growth = np.array([0, 0, 1, 1, 0])
         return rotated.box_iou(source.boxes + growth, export.boxes + growth)
@@ -90,6 +95,8 @@ def _differences(source: Detections, export: Detections) -> dict[str, float]:
         differences["keypoint"] = largest("keypoints")
     if source.is_oriented:
         [box] = source.boxes
+        # One rectangle can be written with several angles, so the export's box is rewritten with the angle nearest to
+        # the source's.
         apart = np.abs(rotated.near_angle(export.boxes[0], box[4]) - box)
         differences["box"] = float(apart[:4].max())
         differences["angle"] = float(apart[4])

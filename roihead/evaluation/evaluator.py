@@ -15,11 +15,13 @@ from ..structures.metadata import Metadata
 from .matching import match_class
 from .metrics import ImageMatches, Metrics
 
+_DETECTRON2_KEYPOINT_OFFSET = 0.5  # detectron2 puts a keypoint at the centre of COCO's pixel
+# The model's output that each of COCO's IoU types scores.
 _SCORED_OUTPUTS = {"bbox": "boxes", "segm": "masks", "keypoints": "keypoints"}
 
 
 class Evaluator:
-    """Matches each image's detections as they come, so that no masks are kept.
+    """Matches each image's detections with its annotations at once, so that no masks stay in memory.
 
     Args:
         class_names: the data set's class for each of the model's labels. Detections of other labels are left out.
@@ -28,7 +30,7 @@ class Evaluator:
         keypoint_offset: by how many pixels the model's keypoints lie past COCO's, in x and in y.
 
     Attributes:
-        matches: those of each image, in the order in which they were added.
+        matches: each image's matches, in the order in which the images were added.
     """
 
     def __init__(
@@ -53,14 +55,19 @@ class Evaluator:
         class_names: Mapping[int, str],
         oriented: bool = False,
     ) -> "Evaluator":
-        """Returns an evaluator for all that both the samples' labels and the model's `outputs` have."""
+        """Returns an evaluator for each IoU type that the samples are annotated for and that the model predicts.
+
+        `outputs` are the names of the model's outputs. An oriented model is always scored by rotated IoU, on boxes
+        only.
+        """
         oriented = oriented or metadata.oriented
         labelled = ["bbox"] if oriented else labelled_iou_types(annotations_of(samples))
         iou_types = [iou_type for iou_type in labelled if _SCORED_OUTPUTS[iou_type] in outputs]
-        return cls(class_names, iou_types, oriented, 0.5 if metadata.is_detectron2 else 0)
+        keypoint_offset = _DETECTRON2_KEYPOINT_OFFSET if metadata.is_detectron2 else 0
+        return cls(class_names, iou_types, oriented, keypoint_offset)
 
     def add(self, sample: Sample, detections: Detections) -> None:
-        """Matches one image. Masks must be in the form "rle"."""
+        """Matches one image's detections with its annotations. Masks must be in the form "rle"."""
         if self.oriented:
             sample = sample.to_oriented()
         if self.keypoint_offset and "keypoints" in detections:
@@ -89,12 +96,17 @@ class Evaluator:
 
 
 def match_classes(dataset: Dataset, metadata: Metadata) -> dict[int, str]:
-    """Returns the data set's class for each of the model's labels. Warns if it must go by their order."""
+    """Returns the data set's class name for each class index (label) of the model.
+
+    Classes are matched by name if possible. Otherwise they are matched by their order, with a warning.
+    """
     used_names = dataset.class_names()
     model_names = [name.casefold() for name in metadata.class_names or ()]
     shares_a_name = any(name.casefold() in model_names for name in used_names)
+    # Usually only the classes that have objects count. If neither their names nor their number (with the background)
+    # fit the model, the model may also have labels for declared classes that have no objects here.
     if dataset.categories and not shares_a_name and len(used_names) + 1 != metadata.num_classes:
-        categories = dataset.declared_categories()  # the model may have a label for a class with no objects here
+        categories = dataset.declared_categories()
     else:
         ids = {name: id for id, name in dataset.categories.items()}
         categories = [Category(ids.get(name, number), name) for number, name in enumerate(used_names, start=1)]

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from .matching import FALSE_POSITIVE, IGNORED, IOU_THRESHOLDS, TRUE_POSITIVE, Matches
 
-RECALLS = np.linspace(0, 1, 101)
+RECALLS = np.linspace(0, 1, 101)  # at which COCO samples the precision
+_AT_IOU_50 = 0  # the index of 0.5 in IOU_THRESHOLDS
 ImageMatches = dict[tuple[str, str], Matches]  # by IoU type and class name
 
 
@@ -26,10 +27,10 @@ class Mistakes(NamedTuple):
 
 
 class Metrics:
-    """The figures of a data set.
+    """The average precisions and the best F1 of a data set.
 
     Attributes:
-        precisions: by IoU type and then class, an array [IOU_THRESHOLDS, RECALLS]. A class with no objects has none.
+        precisions: by IoU type and then class, an array [IOU_THRESHOLDS, RECALLS]. Classes without objects are absent.
     """
 
     def __init__(self, images: Iterable[ImageMatches]) -> None:
@@ -63,12 +64,15 @@ class Metrics:
     def best_f1(self) -> OperatingPoint:
         """Finds the score threshold with the best F1, over the boxes of all classes at an IoU of 0.5."""
         matches = _concatenate(_box_matches(self._matches))
-        true_positives = np.cumsum(matches.outcomes[0] == TRUE_POSITIVE)
-        positives = np.cumsum(matches.outcomes[0] != IGNORED)
+        true_positives = np.cumsum(matches.outcomes[_AT_IOU_50] == TRUE_POSITIVE)
+        positives = np.cumsum(matches.outcomes[_AT_IOU_50] != IGNORED)
+        # F1 is 2 TP / (2 TP + FP + FN), where TP + FP are the positives, and TP + FN are the objects.
         f1 = 2 * true_positives / (positives + matches.object_count)
-        f1[np.diff(matches.scores, append=-1) == 0] = 0  # no threshold can fall between equal scores
+        # A threshold cannot fall between equal scores, so only the last of them is a candidate. The appended -1 differs
+        # from every score, so the last detection of all is a candidate.
+        f1[np.diff(matches.scores, append=-1) == 0] = 0
         if not f1.any():
-            return OperatingPoint(0.0, 0.0, 0.0, 0.0)
+            return OperatingPoint(threshold=0.0, f1=0.0, precision=0.0, recall=0.0)
         best = f1.argmax()
         return OperatingPoint(
             threshold=float(matches.scores[best]),
@@ -83,7 +87,7 @@ def count_mistakes(image: ImageMatches, min_score: float) -> Mistakes:
     missed = 0
     wrong = 0
     for matches in _box_matches(image):
-        outcomes = matches.outcomes[0, matches.scores >= min_score].tolist()
+        outcomes = matches.outcomes[_AT_IOU_50, matches.scores >= min_score].tolist()
         missed += matches.object_count - outcomes.count(TRUE_POSITIVE)
         wrong += outcomes.count(FALSE_POSITIVE)
     return Mistakes(missed, wrong)
@@ -94,6 +98,7 @@ def _box_matches(all_matches: ImageMatches) -> list[Matches]:
 
 
 def _concatenate(parts: Sequence[Matches]) -> Matches:
+    """Joins matches into one, sorted by falling score."""
     scores = np.concatenate([part.scores for part in parts])
     outcomes = np.hstack([part.outcomes for part in parts])
     order = np.argsort(-scores, kind="stable")
@@ -101,7 +106,10 @@ def _concatenate(parts: Sequence[Matches]) -> Matches:
 
 
 def _precision_curve(outcomes: NDArray[Any], object_count: int) -> NDArray[Any]:
-    """Returns the best precision at each of `RECALLS` or more, which is 0 for a recall that is never reached."""
+    """Returns COCO's interpolated precision: for each of `RECALLS`, the best precision at that recall or above.
+
+    `outcomes` must be sorted by falling score. A recall that is never reached gets the appended precision of 0.
+    """
     true_positives = np.cumsum(outcomes[outcomes != IGNORED] == TRUE_POSITIVE)
     precision = np.append(true_positives / np.arange(1, len(true_positives) + 1), 0)
     best_from_here: NDArray[Any] = np.maximum.accumulate(precision[::-1])[::-1]

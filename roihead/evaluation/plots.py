@@ -20,7 +20,7 @@ def plot_precision(metrics: Metrics, path: Path) -> None:
     figure = Figure((5 * columns, 4.5), layout="constrained")
     for column, (iou_type, precisions) in enumerate(metrics.precisions.items(), start=1):
         axes = figure.add_subplot(1, columns, column)
-        curves = {name: precision[0] for name, precision in precisions.items()}
+        curves = {name: precision[0] for name, precision in precisions.items()}  # row 0 is for an IoU of 0.5
         worst_first = sorted(curves, key=lambda name: curves[name].mean())
         named = worst_first[:_MAX_NAMED_CLASSES]
         for name in worst_first[_MAX_NAMED_CLASSES:]:

@@ -24,12 +24,15 @@ from .splits import select_samples
 
 _MAX_WORST_IMAGES = 12
 _MAX_PICTURE_SIZE = 4000, 4000
+_JPEG_QUALITY = 90
 
 Ap = dict[str, float]  # by IoU type
 
 
 @dataclass(frozen=True)
 class WorstImage:
+    """An image with many mistakes: its counts of missed objects and of wrong detections."""
+
     file: str
     missed: int
     wrong: int
@@ -65,16 +68,18 @@ def evaluate(
     """Scores an ONNX file or an engine. It needs no torch.
 
     Args:
+        path: the ONNX file or the engine.
         data: a folder, a COCO file or a data.yaml.
         split: "train", "val" or "test". By default "val", and all the images where the data has no splits.
         output: a folder for report.json, a plot of precision against recall, and pictures of the worst images.
         provider, tile, overlap, bands, value_range: as in `Predictor`.
-        oriented: scores an upright model as an oriented one always is: by rotated IoU with the objects' rectangles.
+        oriented: scores an upright model by rotated IoU with the objects' rectangles, as for any oriented model.
 
     Returns:
-        `ap`, `ap50` and `ap75`, each with `bbox` and, where they apply, `segm` and `keypoints`. `classes` has each
-        class's AP in that form, `best_f1` a score threshold with its figures, `worst` the images with most mistakes,
-        and `images` and `left_out` their counts.
+        A dict. `ap`, `ap50` and `ap75` each have the key `bbox` and, where they apply, `segm` and `keypoints`.
+        `classes` has each class's AP with those keys. `best_f1` has the score threshold with the best F1, and its F1,
+        precision and recall. `worst` lists the images with the most mistakes. `images` counts the scored images, and
+        `left_out` counts the images that could not be read.
     """
     dataset = read_dataset(data)
     predictor = Predictor(
@@ -117,18 +122,22 @@ def evaluate(
         class_names = ["background", *dict.fromkeys([*dataset.class_names(), *evaluator.class_names.values()])]
         paths = [Path(output, "worst", f"{number:02}.jpg") for number in range(1, _MAX_WORST_IMAGES + 1)]
         for picture_path in paths:
+            # An earlier report may have had more pictures than this one.
             picture_path.unlink(missing_ok=True)
         for picture_path, index in zip(paths, worst, strict=False):
             picture = _side_by_side(scored[index], predictor, evaluator, class_names, best_f1.threshold)
             with atomic_write(picture_path) as draft:
-                picture.save(draft, quality=90)
+                picture.save(draft, quality=_JPEG_QUALITY)
     return dataclasses.asdict(report)
 
 
 def _side_by_side(
     sample: Sample, predictor: Predictor, evaluator: Evaluator, class_names: list[str], min_score: float
 ) -> Image.Image:
-    """Draws the labels on the left and the detections on the right, with the same colour for a class on both."""
+    """Draws an image's annotations on the left, and its detections on the right.
+
+    The detections are renumbered to index `class_names`, so that a class has one colour on both sides.
+    """
     image = open_image(sample.path, predictor.metadata.pixel_format, windowed=True)
     detections = predictor(image)
     detections = detections[(detections.scores >= min_score) & np.isin(detections.labels, list(evaluator.class_names))]

@@ -11,13 +11,18 @@ from ..structures.dataset import NO_SPLIT, Dataset, Sample
 
 class Selection(NamedTuple):
     samples: list[Sample]
-    splits: list[str]  # that they come from
+    splits: list[str]  # the names of the splits that the samples come from
 
 
 def select_samples(dataset: Dataset, requested: str | None, model_path: Path) -> Selection:
-    """Takes the requested split, by default "val".
+    """Returns the images of the requested split, which is "val" by default.
 
-    Data with only one split is scored whole, unless the model's run held out some of its images.
+    The first of these rules that applies decides:
+
+    1. If the data set has that split, the split is taken.
+    2. If no split was requested and the data set has only one, all images are taken, unless the model at `model_path`
+    was trained on this data set.
+    3. Otherwise the images are divided into "train" and "val" as `roihead train` divides them.
     """
     split = split_named(requested or "val")
     if split != NO_SPLIT and split in dataset.splits:
@@ -37,5 +42,9 @@ def select_samples(dataset: Dataset, requested: str | None, model_path: Path) ->
 
 
 def _was_trained_on(model_path: Path, dataset: Dataset) -> bool:
+    """Returns whether the model lies in the folder of a training run on this data set.
+
+    A run's settings.json records the digest of its data set.
+    """
     settings = model_path.with_name("settings.json")
     return settings.is_file() and dataset.digest() in read_text(settings)

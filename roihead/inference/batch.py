@@ -19,13 +19,15 @@ _TOO_LARGE_ADVICE = "Pass fewer images at once, or export the model for smaller 
 
 @dataclass(frozen=True)
 class Batch:
-    """Frames on their way into a model's first input.
+    """Some frames, with the plan of how they become the model's inputs.
 
     Attributes:
-        shape: of that input. It has room for more images than `frames` if the model's batch size is fixed.
-        sizes: of each frame there, before padding.
-        resizes: each frame's attributes of the op resize_frames. Empty for a file that resizes frames itself.
-        extra_inputs: any others, such as proposals.
+        frames: the images, each [H, W, C].
+        shape: the shape of the model's first input. It has room for more images than `frames` if the model's batch size
+            is fixed.
+        sizes: the height and width of each frame within that input, before padding.
+        resizes: for each frame, the attributes of the op resize_frames. Empty for a file that resizes frames itself.
+        extra_inputs: the model's further inputs by name, such as proposals.
     """
 
     frames: Sequence[Array]
@@ -38,7 +40,14 @@ class Batch:
     def plan(
         cls, frames: Sequence[Array], metadata: Metadata, min_shape: Sequence[int], takes_frames: bool, bgr: bool
     ) -> "Batch":
-        """`min_shape` is the smallest shape that the first input may have."""
+        """Works out the size of each frame and of the padded batch. No pixels are touched yet.
+
+        Args:
+            min_shape: the smallest shape that the model's first input may have.
+            takes_frames: whether the file takes uint8 frames [B, H, W, C] and resizes them itself. All frames must then
+                have one shape.
+            bgr: whether the frames' channels are in reverse order.
+        """
         batch_size = max(len(frames), min_shape[0])
         frame_sizes = [(frame.shape[0], frame.shape[1]) for frame in frames]
         if takes_frames:
@@ -82,7 +91,7 @@ class Batch:
                     f"proposals must be [R, 4] with R at most {max_proposals:,}, but are {list(boxes.shape)}. "
                     "Give the best, or export with more --proposals"
                 )
-            y, x = np.divide(self.sizes[index], self.frames[index].shape[:2])
-            padded[index, : len(boxes)] = boxes * [x, y, x, y]
+            y_scale, x_scale = np.divide(self.sizes[index], self.frames[index].shape[:2])
+            padded[index, : len(boxes)] = boxes * [x_scale, y_scale, x_scale, y_scale]
             counts[index] = len(boxes)
         return dataclasses.replace(self, extra_inputs={"proposals": padded, "proposal_count": counts})

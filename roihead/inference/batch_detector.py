@@ -25,8 +25,9 @@ from .predictor import Predictor
 from .tiles import TileLog
 from .video_detector import VideoDetector
 
-_MAX_STEM_BYTES = 230  # which leaves room for a number and a suffix
-_FOLDERS_WITH_IMAGES = ("pictures", "labels", "videos")  # of the output, which a later run must not take for input
+_MAX_STEM_BYTES = 230  # a file's name may have 255 bytes, and this leaves room for a number and a suffix
+# The output folders that hold images or videos, which a later run must not take for its input.
+_FOLDERS_WITH_IMAGES = ("pictures", "labels", "videos")
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,11 @@ class DetectConfig:
     """What to write, and where.
 
     Attributes:
-        writers: names from `WRITERS`.
-        min_score: of the detections to draw or to measure.
-        coco: a file whose images to run, and whose ids to write.
+        folder: the output folder.
+        writers: the outputs to write, as names from `WRITERS`.
+        min_score: the lowest score of a detection that is drawn or measured.
+        font: a font file for the class names in pictures, or None for the default.
+        coco: a COCO file. Only the images that it lists are run, and its image and category ids are written.
     """
 
     folder: Path
@@ -48,6 +51,8 @@ class DetectConfig:
 
 @dataclass
 class DetectReport:
+    """Counts what a job has done."""
+
     images: int = 0
     frames: int = 0
     detections: int = 0
@@ -59,7 +64,8 @@ class DetectReport:
 class BatchDetector:
     """Runs a predictor, whose masks must be "rle", on many files.
 
-    Each result goes into the journal at once. The journal stays if anything fails, so that only that is tried again.
+    Each result goes into the journal at once. If any file fails, the journal is not deleted, so that a resumed
+    job repeats only the failed files.
     """
 
     def __init__(self, predictor: Predictor, inputs: Sequence[Path], config: DetectConfig, journal: Journal) -> None:
@@ -88,11 +94,13 @@ class BatchDetector:
         writers = {name: WRITERS[name](self.settings) for name in config.writers}
         self.image_writers = {name: writer for name, writer in writers.items() if isinstance(writer, ImageWriter)}
         self.summary_writers = [writer for writer in writers.values() if isinstance(writer, SummaryWriter)]
+        # The names by label. A label with no category, such as the background, keeps an empty name.
         self._class_names = [""] * (max(categories, default=0) + 1)
         for label, category in categories.items():
             self._class_names[label] = category.name
 
     def run(self) -> DetectReport:
+        """Runs the images and then the videos, and deletes the journal if nothing failed."""
         self.config.folder.mkdir(parents=True, exist_ok=True)
         if self.videos and set(self.config.writers) - {"results", "pictures"}:
             warnings.warn("--save is for images. A video's detections are in its JSON lines", stacklevel=2)
@@ -106,12 +114,13 @@ class BatchDetector:
         return self.report
 
     def _with_categories(self, columns: dict[str, np.ndarray]) -> Detections:
-        """Keeps the detections whose label has a category, and gives them its name."""
+        """Makes detections with the categories' names from columns, and drops the rows whose label has no category."""
         detections = Detections(columns, self.predictor.metadata.kinds, self._class_names, "rle")
         has_category = [label in self.settings.categories for label in detections.labels.tolist()]
         return detections if all(has_category) else detections[has_category]
 
     def _run_images(self, samples: list[Sample]) -> None:
+        """Runs the images that the journal lacks, and then writes the summaries of all images from the journal."""
         stems = _unique_stems(Path(sample.path) for sample in samples)
         remaining = [sample for sample in samples if not self._is_finished(Path(sample.path), stems)]
         self.report.resumed = len(samples) - len(remaining)
@@ -119,7 +128,9 @@ class BatchDetector:
             path = Path(sample.path)
             try:
                 detections = self._with_categories(self._detect(path, image))
-            except (RuntimeError, ValueError, MemoryError) as error:  # its size does not suit the model, or the runtime
+            # The image's size does not suit the model, or the runtime failed. An OSError, such as the journal's on a
+            # full disk, stops the job instead.
+            except (RuntimeError, ValueError, MemoryError) as error:
                 self.reader.skip(path, error)
                 continue
             written = self._write_image_files(stems[path], image, self.settings.confident(detections))
@@ -139,6 +150,7 @@ class BatchDetector:
         }
 
     def _is_finished(self, path: Path, stems: dict[Path, str]) -> bool:
+        """Returns whether an earlier run recorded this image, and all of its output files still exist."""
         entry = self.journal.get(path)
         files = self._image_files(stems[path]).values()
         return entry is not None and all(file.name in entry.written and file.is_file() for file in files)
@@ -149,7 +161,7 @@ class BatchDetector:
         return self.predictor(image)
 
     def _write_image_files(self, stem: str, image: ImageSource, detections: Detections) -> list[str]:
-        """Returns the names of the files that could be written."""
+        """Writes one image's output files, reports any that fail, and returns the names of the others."""
         written = []
         for name, file in self._image_files(stem).items():
             try:
@@ -189,7 +201,7 @@ class BatchDetector:
 
 
 class _JournalTileLog(TileLog):
-    """Starts from the tiles that the journal has, records the others there, and shows the progress."""
+    """A tile log that starts from the tiles in the journal, records new tiles there, and shows a progress bar."""
 
     def __init__(self, journal: Journal, path: Path, metadata: Metadata) -> None:
         self._journal = journal
@@ -209,7 +221,10 @@ def _is_video(path: Path) -> bool:
 
 
 def _categories(metadata: Metadata, dataset: Dataset | None) -> dict[int, Category]:
-    """Returns each label's category in the data set or, without one, the label itself with the model's name for it."""
+    """Returns the category to write for each of the model's labels.
+
+    The categories are the data set's. Without a data set, a category's id is the label, and its name is the model's.
+    """
     if dataset is not None:
         return match_categories(
             dataset.declared_categories(),
@@ -226,7 +241,10 @@ def _categories(metadata: Metadata, dataset: Dataset | None) -> dict[int, Catego
 
 
 def _unique_stems(paths: Iterable[Path]) -> dict[Path, str]:
-    """Names each image's output files. Images of one name get NAME, NAME-2, NAME-3 and so on, in any case."""
+    """Returns the stem of each input's output files. Inputs of one name get NAME, NAME-2, NAME-3 and so on.
+
+    Names that differ only in upper and lower case count as equal, as they do on some file systems.
+    """
     stems = {}
     taken = set()
     last_numbers: dict[str, int] = {}

@@ -70,7 +70,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Makes this the thread's GPU, for every library, and afterwards restores the previous one."""
+        """Makes this GPU the thread's current GPU for every library, and afterwards restores the previous GPU."""
         self.call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -86,10 +86,10 @@ class Gpu:
         return self._make_handle(self.call("cuMemAllocHost", max(size, 1)), "cuMemFreeHost", size)
 
     def pooled_memory(self, size: int, done: Handle) -> Handle:
-        """Allocates memory for work on `stream`, with no sync to get it or to free it.
+        """Allocates memory for work on `stream`. Neither allocating it nor freeing it waits for the GPU.
 
-        It is freed after the event `done` and after the default stream's work, so a library that was handed the memory
-        can use it as it would its own.
+        The memory is freed only after the event `done` and after the work on the default stream. So a library such as
+        torch, which receives the memory in a result, may drop it while its kernels are still queued.
         """
         if self._pool is None:
             self._pool = self._create_pool()
@@ -116,7 +116,13 @@ class Gpu:
     def capture(self, launch: Callable[[], None], may_use_host: bool) -> Callable[[], None] | None:
         """Captures what `launch` puts on `stream` as a CUDA graph, without running it.
 
-        Returns a function that replays the graph, or None if the work cannot be replayed.
+        Args:
+            launch: puts the work on `stream`.
+            may_use_host: accepts a graph that reads or writes the host's memory. That is safe only if the memory stays
+                valid and unchanged for every replay.
+
+        Returns:
+            A function that replays the graph, or None if the work cannot be replayed.
         """
         self.call("cuStreamBeginCapture", self.stream, self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
@@ -139,6 +145,7 @@ class Gpu:
         """Returns whether a graph calls the host, or copies to or from its memory."""
         node_types = self._driver.CUgraphNodeType
         device_memory = self._driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        # Asking for 0 nodes returns how many there are.
         _, count = self.call("cuGraphGetNodes", graph, 0)
         nodes, _ = self.call("cuGraphGetNodes", graph, count)
         for node in nodes:

@@ -18,11 +18,14 @@ from ..structures.arrays import Array, DeviceArray, dense_strides
 from ..structures.bands import WHITE, Bands
 
 _FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+# An axis that is longer than this is more likely a side of the image than its bands.
 _MAX_PLAUSIBLE_BANDS = 16
+# Resampling can push a float image a little past 1. A value above this suggests that the image is in 0..255.
+_MAX_PLAUSIBLE_FLOAT = 2
 
 
 def is_single_image(value: Any) -> bool:
-    """Tells one image from a list of them, or from an array [B, ...] of them."""
+    """Returns True for one image, and False for a list of images or an array [B, ...] of images."""
     if isinstance(value, str | os.PathLike | Image.Image | ImageSource):
         return True
     if hasattr(value, "shape"):
@@ -31,7 +34,12 @@ def is_single_image(value: Any) -> bool:
 
 
 def frame_of_array(image: Any, bands: Bands, index: int) -> Array:
-    """Returns the frame of a CHW float image, an HWC one of 8 or 16 bits, or a grey one. `index` is for messages."""
+    """Returns the frame of a CHW float image, an HWC image of 8 or 16 bits, or a grey image.
+
+    Args:
+        bands: the model's channel count, and the bands and the range of values that it takes from an image.
+        index: the image's number, for messages.
+    """
     array: Array = image if isinstance(image, DeviceArray) else _to_numpy(image)
     _check_axes(array, bands, index)
     if _needs_bands_applied(array, bands):
@@ -39,7 +47,7 @@ def frame_of_array(image: Any, bands: Bands, index: int) -> Array:
             raise ValueError(f"image {index} is on the GPU, where a model with bands or a range takes floats in 0..1")
         values = np.atleast_3d(array)
         if not bands.value_range:
-            _warn_if_dark(bands.select(values[::4, ::4]))
+            _warn_if_dark(bands.select(values[::4, ::4]))  # selecting copies, so only some pixels are checked
         return bands.normalise(values)
 
     is_float = _is_float(array)
@@ -56,7 +64,8 @@ def frame_of_array(image: Any, bands: Bands, index: int) -> Array:
         raise _not_an_image(array, bands.channels, index)
     if isinstance(frame, np.ndarray):
         _warn_if_dark(frame)
-        if is_float and frame[::16, ::16].max() > 2:
+        sparse_pixels = frame[::16, ::16]  # enough for a warning, and cheap to read
+        if is_float and sparse_pixels.max() > _MAX_PLAUSIBLE_FLOAT:
             warnings.warn("a float image has values above 2, but must be in 0..1. Divide it by 255", stacklevel=2)
     return frame if frame.shape[2:] == (bands.channels,) else _repeat_grey(frame, bands.channels)
 
@@ -71,12 +80,12 @@ def image_of_array(image: Any, bands: Bands, index: int) -> ImageSource:
 
 
 def to_rgb_bytes(frame: Array, is_bgr: bool, index: int) -> Array:
-    """Returns what a file that takes frames wants: contiguous uint8 RGB."""
+    """Returns a frame as contiguous uint8 RGB, which is the input of a file exported with `--input frames`."""
     if isinstance(frame, DeviceArray):
         if is_bgr or frame.dtype != "uint8" or frame.strides != dense_strides(frame.shape):
             raise ValueError(
                 f"image {index} is on the GPU, where a file of --input frames takes only contiguous uint8 RGB. "
-                "A file without that option takes any"
+                "A file without that option takes any layout and dtype"
             )
         return frame
     if frame.dtype != np.uint8:
@@ -92,12 +101,19 @@ def _is_float(array: Array) -> bool:
 
 
 def _needs_bands_applied(array: Array, bands: Bands) -> bool:
-    """An array of floats is in 0..1 already, so a range applies only to integers."""
+    """Returns whether the array holds raw integers, to which the model's bands or range must be applied.
+
+    An array of floats is in 0..1 already.
+    """
     return not bands.is_default and not _is_float(array)
 
 
 def _check_axes(array: Array, bands: Bands, index: int) -> None:
-    """Refuses a shape that is no image, and axes in the wrong order, of which chosen bands would make a thin image."""
+    """Refuses a shape that is not an image's, or whose axes seem to be in the wrong order.
+
+    Without this check, a uint8 array [4, 512, 512] would pass as an image of 4x512 pixels with 512 bands, of which the
+    model's bands would be chosen. `opposite_side` is the axis at the other end of the shape from the bands.
+    """
     if len(array.shape) not in (2, 3) or 0 in array.shape:
         raise _not_an_image(array, bands.channels, index)
     if len(array.shape) == 2:
@@ -127,7 +143,7 @@ def _warn_if_dark(values: NDArray[Any]) -> None:
 
 
 def _repeat_grey(grey: Array, channels: int) -> Array:
-    """Returns a view in which every channel is the grey one."""
+    """Returns a view [H, W, channels] of a grey image. A stride of 0 repeats each value without a copy."""
     shape = (*grey.shape[:2], channels)
     strides = (*grey.strides[:2], 0)
     if isinstance(grey, DeviceArray):

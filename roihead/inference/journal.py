@@ -11,8 +11,9 @@ import msgspec
 import numpy as np
 
 JOURNAL_NAME = "unfinished.sqlite"
-_WHOLE_FILE = -1  # in place of the number of a tile or a frame
-# With these, a commit survives a kill without waiting for the disk, and a power cut loses only the latest ones.
+_WHOLE_FILE = -1  # the `part` of a whole image's row. Other rows have the number of a tile or a frame
+# With these pragmas, a commit survives a kill without waiting for the disk, and a power cut loses only the latest
+# commits.
 # The exclusive lock spares the write-ahead log its shared memory, which network file systems lack.
 _SETUP = """
     PRAGMA locking_mode = EXCLUSIVE;
@@ -28,12 +29,14 @@ class DamagedJournalError(OSError):
 
 
 class Entry(NamedTuple):
-    columns: dict[str, Any]  # of the detections
-    written: list[str]  # the files that were written for them
+    """What the journal holds for one image, tile or frame."""
+
+    columns: dict[str, Any]  # the detections' columns, by name
+    written: list[str]  # the names of the output files that were written for the image
 
 
 def file_stamp(path: Path) -> list[Any]:
-    """Returns what tells a file from any other, and from its own later versions."""
+    """Returns a file's real path, size and modification time, which change if the file is replaced or edited."""
     try:
         status = path.stat()
     except OSError:
@@ -45,8 +48,9 @@ class Journal:
     """An SQLite file with the detections of each finished image, tile and frame.
 
     Args:
-        settings: all that decides the results, as JSON. A job with other settings cannot resume from it.
-        resume: keeps what an earlier job recorded. Otherwise that is deleted once this job has its first result.
+        folder: the job's output folder, which holds the journal.
+        settings: everything that decides the results. A job with other settings cannot resume from this journal.
+        resume: keeps the journal of an earlier job. Otherwise it is deleted once this job has its first result.
     """
 
     def __init__(self, folder: Path, settings: Mapping[str, Any], resume: bool) -> None:
@@ -58,7 +62,7 @@ class Journal:
             self._connect()
 
     def add(self, file: Path, columns: Mapping[str, Any], written: Sequence[str] = ()) -> None:
-        """Records a whole image, in place of any tiles of it."""
+        """Records a whole image's detections and the files written for it, and deletes the records of its tiles."""
         with self._transaction() as database:
             database.execute("DELETE FROM results WHERE file = ?", [self._key(file)])
             entry = _encode(Entry(dict(columns), list(written)))
@@ -92,7 +96,10 @@ class Journal:
         self.path.unlink(missing_ok=True)
 
     def _key(self, file: Path) -> str:
-        """A file keeps its first stamp for the whole job, so that its result is found even if it changes meanwhile."""
+        """Returns the file's key in the database, which is its stamp when this job first saw it.
+
+        The stamp is cached, so that the file's result is still found if the file changes during the job.
+        """
         if file not in self._keys:
             self._keys[file] = json.dumps(file_stamp(file))
         return self._keys[file]
@@ -120,12 +127,14 @@ class Journal:
         return database
 
     def _select(self, query: str, *parameters: Any) -> Iterator[tuple[Any, ...]]:
+        """Yields the rows of "SELECT " + `query`. There are no rows before the database has been opened."""
         if self._database:
             with self._errors_named():
                 yield from self._database.execute(f"SELECT {query}", parameters)
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """Opens a transaction. The first one of a job that does not resume replaces any earlier journal."""
         if self._database is None:
             self.delete()
         database = self._database or self._connect()
@@ -134,6 +143,7 @@ class Journal:
 
     @contextlib.contextmanager
     def _errors_named(self) -> Iterator[None]:
+        """Turns SQLite's errors into OSErrors that name the journal's file."""
         try:
             yield
         except sqlite3.OperationalError as error:  # such as a full disk, or another job's lock

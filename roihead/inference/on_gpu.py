@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from .._numbers import ceil_div
 from .._table import Tensor
 from ..structures.arrays import Array, DeviceArray, dense_strides, get_kernel, host_view, kernel_view
 from ..structures.mask_forms import PASTED, canvas, paste_op
@@ -30,7 +31,7 @@ Key = TypeVar("Key")
 
 
 class _Staging(NamedTuple):
-    """Pinned memory on the host, and as much on the GPU to copy it to."""
+    """A staging buffer: pinned memory on the host, and memory of equal size on the GPU to copy it to."""
 
     pinned: Handle
     device: Handle
@@ -38,7 +39,14 @@ class _Staging(NamedTuple):
 
 @dataclass
 class _Plan:
-    """Where the model's tensors are for one shape of input. The outputs come first, so that one copy fetches them."""
+    """Where the model's tensors lie in the GPU's memory, for one shape of input.
+
+    Attributes:
+        block: the memory that holds the tensors. The outputs come first, so that one copy downloads them all.
+        tensors: the inputs and outputs, by name.
+        output_bytes: how many bytes the outputs take at the start of the block.
+        replay: launches the model's CUDA graph, once a graph has been captured.
+    """
 
     block: Handle
     tensors: dict[str, DeviceArray]
@@ -53,14 +61,14 @@ def _lay_out(specs: Mapping[Key, Spec], start: int = 0) -> tuple[dict[Key, int],
     for key, (dtype, shape) in specs.items():
         offsets[key] = end
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        end += (nbytes + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+        end += ceil_div(nbytes, _ALIGNMENT) * _ALIGNMENT
     return offsets, end
 
 
 class OnGpu:
     """Uploads frames, resizes them, runs the model and pastes its masks, on one GPU.
 
-    Threads upload their frames at the same time, and take turns at the rest.
+    Threads may upload their frames at the same time. A lock makes them take turns at the other steps.
     """
 
     def __init__(self, runner: GpuRunner, gpu: Gpu, thresholds: Mapping[str, NDArray[Any]]) -> None:
@@ -77,7 +85,7 @@ class OnGpu:
         self._thresholds = {name: self.retain(value) for name, value in thresholds.items()}
 
     def borrow(self, array: Any, gpu: int, index: int) -> Array:
-        """Wraps image number `index`, which is another library's array on the GPU `gpu`, without a copy."""
+        """Wraps another library's array, which lies on the GPU `gpu`, without a copy. `index` is for messages."""
         if gpu != self._gpu.index:
             raise ValueError(f"image {index} is on GPU {gpu}, but this Predictor runs on GPU {self._gpu.index}")
         with self._gpu.current():
@@ -109,6 +117,7 @@ class OnGpu:
         with self._lock, gpu.current():
             # The plan is put back, as the most recently used, only if the run succeeds.
             cached_plan = self._plans.pop(batch.shape, None)
+            # Each plan may hold a CUDA graph, so the least recently used plans make room for this one.
             while len(self._plans) >= max(self._runner.max_graphs, 1):
                 oldest_shape = next(iter(self._plans))
                 del self._plans[oldest_shape]
@@ -116,6 +125,7 @@ class OnGpu:
             download = self._buffer("download", plan.output_bytes, pinned=True)
             self._in_use += [array.owner for array in (*frames, *extra_inputs.values())]
             try:
+                # The model's stream must wait for the uploads, which are on another stream.
                 gpu.call("cuEventRecord", self._uploaded, gpu.upload_stream)
                 gpu.wait_on(gpu.stream, self._uploaded)
                 self._write_images(plan.tensors, frames, batch)
@@ -131,12 +141,16 @@ class OnGpu:
     def deliver(
         self, results: list[dict[str, Any]], sizes: Sequence[Sequence[int]], form: str, aligned: bool, on_device: bool
     ) -> None:
-        """Finishes each image's results in place.
+        """Pastes each image's masks on the GPU, and leaves the results where the user wants them. It changes `results`.
 
-        If `form` is one of PASTED, it pastes the masks into images of these `sizes`. With `on_device`, it moves every
-        array to the GPU.
+        Args:
+            results: each image's columns in the host's memory, with the masks still unpasted.
+            sizes: each image's height and width.
+            form: the requested form of the masks. Only the forms in `PASTED` are pasted here.
+            aligned: whether the model's metadata asks for aligned pasting.
+            on_device: moves every array to the GPU. Otherwise the pasted masks are downloaded to the host.
         """
-        # The pasted masks of each image that has any, by the image's index.
+        # The dtype and shape of the pasted masks by the image's index, and the arrays to upload by index and column.
         mask_specs: dict[int, Spec] = {}
         uploads: dict[tuple[int, str], NDArray[Any]] = {}
         for image, result in enumerate(results):
@@ -221,14 +235,14 @@ class OnGpu:
 
     def _take_staging(self, size: int) -> _Staging:
         """Returns the latest spare staging buffer if it is large enough, and otherwise a new one."""
-        with contextlib.suppress(IndexError):  # there is none. Testing first would race with other threads
+        with contextlib.suppress(IndexError):  # no buffer is spare. A test first would race with other threads
             staging = self._spare_staging.pop()
             if staging.pinned.size >= size:
                 return staging
         return _Staging(self._gpu.pinned(size), self._gpu.memory(size))
 
     def _synchronise(self) -> None:
-        """Waits for the work on the stream, and then lets go of what it used."""
+        """Waits for the work on the stream, releases the memory that it used, and reuses its staging buffers."""
         self._gpu.call("cuStreamSynchronize", self._gpu.stream)
         self._spare_staging.extend(owner for owner in self._in_use if isinstance(owner, _Staging))
         self._in_use.clear()
@@ -257,6 +271,7 @@ class OnGpu:
             self._run_kernel("resize_frames", batch.resizes[index], [kernel_view(frame, batched=True)], outputs)
 
     def _make_plan(self, batch: Batch) -> _Plan:
+        """Lays out the model's tensors for this batch's shape. It may drop the plans of other shapes."""
         input_specs = batch.inputs()
         threshold_specs = {name: (array.dtype, array.shape) for name, array in self._thresholds.items()}
         output_specs = self._runner.output_specs(input_specs | threshold_specs)

@@ -11,10 +11,12 @@ from ..structures.arrays import Array, kernel_view, run_on_host
 from .batch import Batch
 from .runners.protocol import HostRunner
 
-_MAX_RESIZE_THREADS = 4  # more would take longer to start than they save
+_MAX_RESIZE_THREADS = 4  # more threads would take longer to start than they save
 
 
 class OnHost:
+    """Resizes frames on the CPU, and runs the model on arrays in the host's memory."""
+
     def __init__(self, runner: HostRunner, thresholds: Mapping[str, NDArray[Any]], threads: int | None) -> None:
         self._runner = runner
         self._thresholds = thresholds

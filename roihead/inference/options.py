@@ -12,7 +12,7 @@ from .runners.onnx import PROVIDERS
 
 @dataclass(frozen=True)
 class PredictorOptions:
-    """`Predictor` explains each."""
+    """The arguments of `Predictor`, whose docstring explains each of them."""
 
     path: Path
     masks: str | None
@@ -44,7 +44,7 @@ class PredictorOptions:
     def for_runner(self) -> RunnerOptions:
         """Works out the provider and the GPU that `device` implies."""
         if self.device is None:
-            return RunnerOptions(self.provider, None, self.cuda_graphs, self.threads)
+            return RunnerOptions(self.provider, gpu_index=None, cuda_graphs=self.cuda_graphs, threads=self.threads)
         match = re.fullmatch(r"cpu|cuda|(?:cuda:)?(?P<index>[0-9]+)", str(self.device))
         if not match:
             raise ValueError(f"device must be a GPU's number, such as 1 or 'cuda:1', or 'cpu', not {self.device!r}")

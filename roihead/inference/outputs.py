@@ -1,4 +1,4 @@
-"""From a model's padded outputs to one image's detections."""
+"""Cuts one image's detections out of a model's padded outputs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,9 @@ def detections_of_image(
     """Returns the detections of one image of a batch in its own pixels, with torchvision's columns and unpasted masks.
 
     Args:
-        outputs: those of the ONNX file, for the whole batch.
+        outputs: the ONNX file's outputs for the whole batch. `count` says how many rows of each image are valid.
+        index: the image's position in the batch.
+        metadata: the model's metadata, which says how each column is scaled.
         resized_size, image_size: the image's height and width in the batch, and before it was resized.
     """
     count = outputs["count"][index]
@@ -25,7 +27,8 @@ def detections_of_image(
     detections = metadata.make_detections(columns, "unpasted")
     for name in detections.mask_columns:
         detections[name] = detections[name][:, None]
-    if "keypoints" in detections:  # torchvision has their scores apart, and a 1 for "visible" in their place
+    # The file gives (x, y, score). torchvision gives (x, y, 1 for "visible"), and the scores in a separate column.
+    if "keypoints" in detections:
         keypoints = detections.keypoints.copy()
         detections["keypoints_scores"] = keypoints[:, :, 2].copy()
         keypoints[:, :, 2] = 1

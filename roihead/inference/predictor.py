@@ -34,16 +34,21 @@ from .runners.protocol import GpuRunner, HostRunner
 from .streaming import stream_batches
 from .tiles import MIN_TILE_SIDE, Grid, TileLog, detect_in_tiles, overlap_in_pixels
 
+# An image that is shrunk by this factor or more loses its small objects, so the user is told of tiles.
 _SHRINK_WARNING_FACTOR = 4
-_MAX_TILE_BATCH_ON_CPU = 4  # more at once only take more memory
-# What `_open` sets up for one process, and a pickle leaves out.
+_MAX_TILE_BATCH_ON_CPU = 4  # on a CPU, a larger batch takes more memory and is no faster
+# The attributes that `_open` sets. They belong to one process, so a pickle leaves them out.
 _PROCESS_ATTRIBUTES = ("runner", "_executor", "_process_id", "metadata", "inputs", "outputs", "provider")
 
 _open_executors: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def _leak_parents_sessions() -> None:
-    """A forked child lacks its parent's threads, so closing one of its sessions would wait for them forever."""
+    """Keeps a forked child from ever closing the ONNX Runtime sessions that it inherited.
+
+    Closing a session waits for the session's threads. The child lacks those threads, and would wait forever. An extra
+    reference that is never released keeps each session open, even while Python exits.
+    """
     for executor in _open_executors:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(executor))
 
@@ -57,31 +62,32 @@ class Predictor:
     With torch it also runs an AOTInductor package.
 
     Args:
+        path: the ONNX file, the engine or the package.
         masks: the form of a Mask R-CNN's masks. By default "float", or "rle" with tiles.
             "float" is torchvision's: probabilities [N, 1, H, W].
-            "bool" is where those reach the file's threshold, which is usually 0.5.
-            "rle" is the same as a list of COCO's run-length dicts, and "polygons" as a list of COCO's polygons.
+            "bool" is True where the probabilities reach the file's threshold, which is usually 0.5.
+            "rle" gives the bool masks as COCO's run-length dicts, and "polygons" gives them as COCO's polygons.
             "labels" is one int32 [H, W] image that numbers the detections from 1, where the higher score wins.
             "unpasted" is the probabilities within each box, [N, 1, M, M].
-        provider: "cuda" or "cpu". It is an error if that one does not start. By default CUDA where it is installed.
+        provider: "cuda" or "cpu". By default CUDA where it is installed. A requested provider must start.
         score_thresh, nms_thresh: for a file that takes its thresholds as inputs. By default the model's.
-        device: the GPU, as 1 or "cuda:1", or "cpu". By default the thread's current GPU, which stays as it was.
+        device: the GPU, as 1 or "cuda:1", or "cpu". By default the thread's current GPU, which is never changed.
         bgr: whether arrays have their channels in reverse, as OpenCV's do.
         on_device: on a GPU, leaves the results' arrays there, for `torch.from_dlpack` and its like.
         cuda_graphs: whether to replay a CUDA graph for a shape that recurs.
         batch_size: how many images of a call may run at once, which bounds its memory.
-        threads: how many a call may use on the CPU. By default one for each core.
+        threads: how many CPU threads a call may use. By default one for each core.
         tile: detects in square tiles of this side, in the image's pixels, and merges them. By default the tile that
             the model was trained on, if any. 0 turns tiles off.
-        overlap: of the tiles, in pixels or, below 1, as a share of their side.
+        overlap: how far neighbouring tiles overlap, in pixels. A value below 1 is a share of a tile's side.
         bands: the image's bands that the model gets, from 1. By default those that the file records.
         value_range: the values of black and of white, such as (0, 4095). By default those that the file records.
 
     Attributes:
-        class_names: by label, or None if the export was given none.
-        metadata: the file's, with the keys of docs/export.md as attributes.
+        class_names: the class name of each label, or None if the file records no names.
+        metadata: the file's metadata, with the keys of docs/export.md as attributes.
         inputs, outputs: the names of the file's tensors.
-        provider: what it runs on: "cuda", "cpu" or "tensorrt". The logger `roihead` tells it too.
+        provider: what the model runs on: "cuda", "cpu" or "tensorrt". The logger `roihead` also reports this.
     """
 
     def __init__(
@@ -125,8 +131,8 @@ class Predictor:
         self.class_names = self.metadata.class_names
 
     def _open(self, path: Path) -> None:
+        """Opens the file in this process, checks the options against it, and chooses the executor of its batches."""
         options = self._options
-        self._process_id = os.getpid()
         self.runner = open_runner(path, options.for_runner())
         self.metadata: Metadata = _with_options(self.runner.metadata, options)
         self.inputs = list(self.runner.inputs)
@@ -151,9 +157,13 @@ class Predictor:
         else:
             self._executor = OnHost(cast(HostRunner, self.runner), thresholds, options.threads)
         _open_executors.add(self._executor)
+        # This is set last. Until then a forked child must not take its parent's session for its own, whether in another
+        # thread or after the file failed to open.
+        self._process_id = os.getpid()
         logging.getLogger("roihead").info("%s runs on the provider %s", path, self.provider)
 
     def _threshold_inputs(self, path: Path) -> dict[str, NDArray[Any]]:
+        """Returns the value of each threshold that the file takes as an input, by the name of the input."""
         requested = {"score_threshold": self._options.score_thresh, "iou_threshold": self._options.nms_thresh}
         inputs = {}
         for name, threshold in requested.items():
@@ -164,7 +174,7 @@ class Predictor:
         return inputs
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds no runtime. It has the path and the options, and opens the file again."""
+        """Leaves the runtime out of a pickle. Unpickling opens the file again from the path and the options."""
         return {name: value for name, value in vars(self).items() if name not in _PROCESS_ATTRIBUTES}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -178,6 +188,7 @@ class Predictor:
         return copy
 
     def _reopen_after_fork(self) -> None:
+        """Opens the file again in a forked child, which lacks the threads of its parent's session."""
         if self._process_id != os.getpid():
             if self.provider != "cpu":
                 raise RuntimeError("CUDA does not work after a fork. Start the processes with the method 'spawn'")
@@ -209,7 +220,8 @@ class Predictor:
             `keypoints_scores` [N, K], and the outputs of custom branches.
         """
         if is_single_image(images):
-            return self._detect_list([images], None if proposals is None else [proposals])[0]
+            [detections] = self._detect_list([images], proposals=None if proposals is None else [proposals])
+            return detections
         return self._detect_list(images, proposals)
 
     def _detect_list(self, images: Sequence[Any], proposals: Sequence[Any] | None) -> list[Detections]:
@@ -223,7 +235,8 @@ class Predictor:
         frames = (self._to_frame(image, index) for index, image in enumerate(images))
         batch_size = self._within_batch_limits(self._options.batch_size)
         results: list[Detections] = []
-        # A file that resizes frames itself takes only one size in a batch.
+        # A file that resizes frames itself takes only one size in a batch, so neighbours are grouped by shape. For any
+        # other file the key is constant, and all frames form one group.
         for _, group in itertools.groupby(frames, key=lambda frame: frame.shape if self._takes_frames else None):
             while batch := list(itertools.islice(group, batch_size)):
                 start = len(results)
@@ -234,9 +247,9 @@ class Predictor:
     def stream(self, frames: Iterable[Any], batch_size: int = 4) -> Iterator[Detections]:
         """Yields each frame's detections in order, and reads the next batch while one runs.
 
-        Only neighbours of one size share a batch, so a frame gets what it would alone. The source may reuse a buffer in
-        the host's memory. One on the GPU is read where it lies, and must stay as it is until its result has come. An
-        error comes after the results of the frames before it.
+        Only consecutive frames of one size share a batch, so a frame gets the detections that it would get alone. A
+        frame in the host's memory is copied, so the source may reuse its buffer. A frame on the GPU is not copied, and
+        must stay unchanged until its result has come. An error is raised after the results of the frames before it.
         """
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
@@ -249,6 +262,7 @@ class Predictor:
 
     def detect_tiled(self, image: Any, index: int = 0, log: TileLog | None = None) -> Detections:
         """Detects in the tiles of one image. `index` numbers it in messages, and `log` lets a long job resume."""
+        self._reopen_after_fork()
         if gpu_of(image) is not None:
             raise ValueError(f"image {index} is on a GPU, but tiles are cut in the host's memory")
         is_array = not isinstance(image, str | os.PathLike | ImageSource)
@@ -267,6 +281,7 @@ class Predictor:
         )
 
     def _within_batch_limits(self, batch_size: int) -> int:
+        """Clamps a batch size to the range that the file allows."""
         return min(max(batch_size, self.runner.min_shape[0]), self.runner.max_shape[0])
 
     def _open_image(self, image: PathLike | ImageSource) -> ImageSource:
@@ -275,7 +290,11 @@ class Predictor:
         return open_image(image, self.metadata.pixel_format, windowed=bool(self.metadata.tile))
 
     def _to_frame(self, image: Any, index: int) -> Array:
-        """Returns any kind of image as [H, W, C], in the channel order of `bgr`, or as the file's frames."""
+        """Returns any kind of image as an array [H, W, C]. `index` numbers the image in messages.
+
+        The channels are in BGR order if the option `bgr` is set, because the resize kernel then reverses those of every
+        frame in the batch. A file that resizes frames itself always gets uint8 RGB.
+        """
         if isinstance(image, str | os.PathLike | ImageSource):
             return self._frame_of_pixels(self._open_image(image).read(), index, is_bgr=False)
         gpu = gpu_of(image)
@@ -285,11 +304,13 @@ class Predictor:
         return to_rgb_bytes(frame, self._options.bgr, index) if self._takes_frames else frame
 
     def _frame_of_pixels(self, pixels: Pixels, index: int, is_bgr: bool) -> Array:
+        """Brings pixels into the form that `_to_frame` describes. `is_bgr` is the pixels' present channel order."""
         if self._takes_frames:
             return to_rgb_bytes(pixels, is_bgr, index)
         return pixels if is_bgr == self._options.bgr else pixels[:, :, ::-1]
 
     def _run_batch(self, frames: list[Array], mask_form: str, proposals: Any = None) -> list[Detections]:
+        """Runs the model once, and returns each frame's detections with their masks in `mask_form`."""
         metadata = self.metadata
         batch = Batch.plan(frames, metadata, self.runner.min_shape, self._takes_frames, self._options.bgr)
         if "proposals" in self.inputs:
@@ -308,6 +329,7 @@ class Predictor:
             self._warn_of_limits(len(detections), image_size)
             for name in detections.mask_columns:
                 masks = detections[name][:, 0]
+                # `deliver` pastes the column "masks" on the GPU, below. All other masks are finished on the host.
                 if not (gpu_pastes and name == "masks"):
                     masks = finish_masks(
                         masks, detections.boxes, image_size, aligned, mask_form, metadata.mask_threshold
@@ -346,7 +368,8 @@ class Predictor:
             warnings.warn(message, stacklevel=2)
 
     def _check_input_size(self, shape: tuple[int, ...]) -> None:
-        axes = slice(1, 3) if self._takes_frames else slice(2, 4)
+        """Raises if the file does not take the height and width of this input shape."""
+        axes = slice(1, 3) if self._takes_frames else slice(2, 4)  # frames are NHWC, and images are NCHW
         height, width = shape[axes]
         min_height, min_width = self.runner.min_shape[axes]
         max_height, max_width = self.runner.max_shape[axes]

@@ -10,7 +10,10 @@ from ..structures.detections import Detections
 def stream_batches(
     frames: Iterator[Array], batch_size: int, detect: Callable[[list[Array]], list[Detections]]
 ) -> Iterator[Detections]:
-    """Yields each frame's detections in order. If reading a frame fails, the frames before it come first."""
+    """Yields each frame's detections in order, while `detect` runs on the next batch in a worker thread.
+
+    If reading a frame fails, the results of the earlier frames are yielded before the error is raised.
+    """
     batches = _batches_of_one_size(frames, batch_size)
     with ThreadPoolExecutor(1, "roihead") as worker:
         running: Future[list[Detections]] | None = None
@@ -21,6 +24,8 @@ def stream_batches(
                 if running:
                     yield from running.result()
                 raise
+            # The next batch is submitted before the previous batch's results are yielded, so the worker stays busy
+            # while the caller handles them.
             previous = running
             running = worker.submit(detect, batch) if batch else None
             if previous:

@@ -24,10 +24,13 @@ class VideoDetector:
     """Runs a predictor on each frame of videos, and records the results in the journal.
 
     Args:
+        predictor: gives masks in the form "rle".
+        journal: holds the frames that an earlier run finished, and receives the others.
+        settings: the categories to write, and how to draw.
         with_categories: turns a frame's columns into the detections to write.
 
     Attributes:
-        frame_count, detection_count: how many have been written, also for a video that then failed.
+        frame_count, detection_count: the totals written so far, including those of a video that then failed.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class VideoDetector:
         """Takes the first frames' detections from the journal, as far as it has them, and runs the rest."""
         frames = iter(video)
         resumed_count = 0
+        # The journal must come first in the zip. When it runs out, no frame has then been taken and lost.
         for (_, columns), frame in zip(self._journal.parts(video.path), frames, strict=False):
             resumed_count += 1
             yield frame, self._with_categories(columns)

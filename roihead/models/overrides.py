@@ -46,14 +46,18 @@ class Overrides:
         )
 
     def differences_from(self, other: "Overrides") -> dict[str, Any]:
-        """Returns the settings that are given here and that `other` has differently."""
+        """Returns, by name, the settings that are not None here and that have another value in `other`."""
         settings = dataclasses.asdict(self)
         return {name: value for name, value in settings.items() if value not in (None, getattr(other, name))}
 
     def apply(self, model: nn.Module) -> Detector | RoIHead:
-        """Returns the model as one of ours, with these settings. One that is ours already is changed in place."""
+        """Returns a roihead model with these settings.
+
+        A roihead model is changed in place. Any other model is converted first.
+        """
         converted = model if isinstance(model, Detector | RoIHead) else convert(model)
-        for name, value in self.differences_from(Overrides()).items():
+        chosen_settings = self.differences_from(Overrides())  # all that are not None
+        for name, value in chosen_settings.items():
             if name in _HEAD_SETTINGS:
                 setattr(head_of(converted), name, value)
             elif isinstance(converted, Detector):

@@ -13,16 +13,16 @@ SPEC_KEY = "roihead_plan"  # in a checkpoint
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """The names of these fields are a stored format."""
+    """How a run's model was built and adapted. Checkpoints store these fields by name, so the names cannot change."""
 
     source: str  # the MODEL that it started from
     class_names: list[str]  # without the background
     masks: bool
-    keypoints: int
+    keypoints: int  # how many each object has, or 0
     aspect_ratios: list[float]  # of a timm model's anchors
-    detections: int  # the minimum limit on detections. A model that allows more keeps its limit
+    detections: int  # the model's limit on detections is raised to this, but never lowered
     size: tuple[int, int] | None  # the shorter side and the limit on the longer one, or None to keep the model's
-    anchor: float | None  # the side of the smallest anchor. The others and the poolers' levels keep their proportion
+    anchor: float | None  # the side of the smallest anchor. Other anchors and the poolers' levels scale with it
     config: str | None = None  # as JSON, where the source is a config
     tile: int | None = None
     bands: list[int] | None = None

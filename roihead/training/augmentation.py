@@ -20,18 +20,22 @@ def flip(
     """Mirrors along x if `axis` is 0, or along y if it is 1.
 
     Args:
-        kinds: the kind of each key of the target, by name. Any other key holds plain values.
-        flip_indices: for each keypoint, the one that takes its place. By default each keeps its own.
+        kinds: for each key of the target, the name of the kind that says how to flip it. Other keys stay unchanged.
+        flip_indices: for each keypoint, the index of its mirror image. By default keypoints do not swap places.
     """
     size = image.size(1), image.size(2)
     flipped = {key: kind_named(kinds.get(key, "values")).flip(values, axis, size) for key, values in target.items()}
     if "keypoints" in target and flip_indices:
         flipped["keypoints"] = flipped["keypoints"][:, list(flip_indices)]
+    # An image [C, H, W] is flipped just as masks [N, H, W] are.
     return MASKS.flip(image, axis, size), flipped
 
 
 def rotate(image: Tensor, target: Target, degrees: float) -> tuple[Tensor, Target]:
-    """Rotates an image with oriented boxes about its centre. An object whose centre leaves it is then ignored."""
+    """Rotates an image and its oriented boxes about the image's centre.
+
+    An object whose centre leaves the image becomes an ignored region. The empty corners get the image's mean colour.
+    """
     extent = torch.tensor([image.size(2), image.size(1)])
 
     def rotate_boxes(boxes: Tensor) -> Tensor:
@@ -55,7 +59,8 @@ def color_jitter(image: Tensor, transform: Transform) -> Tensor:
     if transform.bands is None and transform.value_range is None:
         jittered: Tensor = v2.ColorJitter(_COLOUR_JITTER, _COLOUR_JITTER)(image)
         return jittered
-    # A measured band's values may lie far from 0, so it varies about its mean and by its standard deviation.
+    # With bands or a range, the values may lie far from 0, where scaling them would shift them too much. So the
+    # contrast varies about each band's mean, and the brightness by a share of its standard deviation.
     mean = torch.tensor(transform.image_mean)[:, None, None]
     std = torch.tensor(transform.image_std)[:, None, None]
     gain, offset = torch.empty(2).uniform_(-_COLOUR_JITTER, _COLOUR_JITTER)

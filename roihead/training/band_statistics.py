@@ -19,12 +19,14 @@ _MEASURED_OBJECTS = 16  # in each image
 _THUMBNAIL_SIDE = 256
 _LARGE_IMAGE_PATCHES = 4
 _LARGE_IMAGE_PATCH_SIDE = 512
-_MAX_CENTRE_RADIUS = 16
+_MAX_CENTRE_RADIUS = 16  # in pixels, of the window that is read at the centre of an object
+_MIN_STD = 1e-7  # a band with less is constant, and is not divided by its standard deviation
+_MAX_LEVELS_WITHOUT_MARKS = 8  # in a band with so few distinct values, the lowest and the highest are real data
 _OUTLIER_SHARE = 1e-4  # of a band's values at each end, which the range may cut off
 
 
 class BandStatistics(NamedTuple):
-    """The fields of the same names in a `ModelSpec`."""
+    """The measured bands, range, mean and standard deviation, named as the fields of `ModelSpec`."""
 
     bands: list[int] | None
     value_range: list[float] | None
@@ -47,7 +49,13 @@ class _Excerpt(NamedTuple):
 def measure_bands(
     samples: Sequence[Sample], indices: Sequence[int] | None = None, value_range: Sequence[float] | None = None
 ) -> BandStatistics | None:
-    """Measures what the user has not given, on some of the images. Returns None for plain 8-bit images."""
+    """Measures the bands' statistics on some of the images. Returns None for plain 8-bit grey or RGB images.
+
+    Args:
+        samples: the training images.
+        indices: the user's choice of bands, from 1. By default they are chosen here.
+        value_range: the user's values of black and white. By default they are measured, for images of more than 8 bits.
+    """
     attempts = [_read_excerpt(sample) for sample in evenly_spaced(samples, MEASURED_IMAGES)]
     excerpts = [excerpt for excerpt in attempts if excerpt is not None]
     if not excerpts:
@@ -57,7 +65,7 @@ def measure_bands(
     for excerpt in excerpts:
         if indices and excerpt.band_count < max(indices):
             raise ValueError(f"{excerpt.path} has no band {max(indices)}. Choose the bands that all have with --bands")
-    channels = len(indices) if indices and len(indices) > 1 else 3
+    channels = len(indices) if indices and len(indices) > 1 else 3  # a single band is repeated, as grey is
 
     deep_excerpts = [excerpt for excerpt in excerpts if excerpt.thumbnail.dtype != np.uint8]
     if value_range is None and deep_excerpts:
@@ -75,7 +83,7 @@ def measure_bands(
         bands=None if indices is None else list(indices),
         value_range=None if value_range is None else [float(value) for value in value_range],
         mean=pixels.mean(0, np.float64).tolist(),
-        std=np.where(std > 1e-7, std, 1).tolist(),
+        std=np.where(std > _MIN_STD, std, 1).tolist(),
     )
 
 
@@ -91,12 +99,19 @@ def _choose_bands(excerpts: Sequence[_Excerpt]) -> list[int] | None:
 
 
 def _ends_with_transparency(excerpt: _Excerpt) -> bool:
-    """GDAL declares any fourth band of bytes to be alpha, so only one of just two values is taken for that."""
+    """Returns whether the image's last band is transparency.
+
+    GDAL declares any fourth band of bytes to be alpha, even near infrared. So the band must also have at most two
+    distinct values.
+    """
     return tiff.ends_with_alpha(excerpt.path) and len(np.unique(excerpt.thumbnail[:, :, -1])) <= 2
 
 
 def _read_excerpt(sample: Sample) -> _Excerpt | None:
-    """Returns None for a damaged image, which is reported when a batch needs it."""
+    """Reads a thumbnail and the centres of some objects.
+
+    Returns None for a damaged image, which is reported later, when a batch needs it.
+    """
     annotations = evenly_spaced(sample.annotations, _MEASURED_OBJECTS)
     windows = [_centre_window(annotation.box, sample.size) for annotation in annotations if annotation.is_object]
     try:
@@ -125,7 +140,7 @@ def _patches_at_objects(image: ImageSource, sample: Sample) -> NDArray[Any]:
 
 
 def _centre_window(box: Sequence[float], image_size: Size) -> Window:
-    """Returns the middle half of a box each way, or less of a large one."""
+    """Returns the window over the middle half of a box's height and width, up to `_MAX_CENTRE_RADIUS` each way."""
     x1, y1, x2, y2 = box
     centre = np.array([y1 + y2, x1 + x2]) / 2
     radius = np.minimum(np.array([y2 - y1, x2 - x1]) / 4, _MAX_CENTRE_RADIUS)
@@ -135,14 +150,19 @@ def _centre_window(box: Sequence[float], image_size: Size) -> Window:
 
 
 def _measure_range(images: Sequence[NDArray[Any]], objects: Sequence[NDArray[Any]]) -> tuple[float, float]:
-    """Returns a range that holds nearly all of each band of each image, and half of each object, however rare."""
+    """Returns the values of black and white.
+
+    The range holds nearly all values of each band of each image. It also holds the middle half of each object's values,
+    since small, bright objects would otherwise be cut off as outliers.
+    """
     limits: list[float] = []
     for values in _finite_values_by_band(objects):
         if len(values):
             limits += np.quantile(values, [0.25, 0.75], method="nearest").tolist()
     for values in _finite_values_by_band(images):
         levels = np.unique(values)
-        if len(levels) > 8:  # then the lowest and the highest may be marks, such as the one for no data
+        # The lowest and the highest value may be special marks, such as the value for "no data".
+        if len(levels) > _MAX_LEVELS_WITHOUT_MARKS:
             values = values[(values > levels[0]) & (values < levels[-1])]
         if len(levels) > 1:
             limits += np.quantile(values, [_OUTLIER_SHARE, 1 - _OUTLIER_SHARE]).tolist()

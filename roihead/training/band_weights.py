@@ -17,9 +17,10 @@ _RIDGE = 0.1  # so that nearly equal bands share their weight, and their small d
 
 @torch.no_grad()
 def weigh_bands(model: Detector, batches: Batches) -> None:
-    """Gives a first layer that takes the mean of the bands the best mix instead. Any other layer stays as it is.
+    """Rescales the input channels of the backbone's first convolution, in place, by the best mix of the bands.
 
-    Training would find that mix too, but slowly where most bands are noise.
+    This applies only to a convolution with equal weights for every band, which sees only the bands' mean. Training
+    would find the mix too, but slowly where most bands are noise.
     """
     layer = next((module for module in model.backbone.modules() if isinstance(module, nn.Conv2d)), None)
     if layer is None or layer.in_channels == 1:
@@ -28,11 +29,12 @@ def weigh_bands(model: Detector, batches: Batches) -> None:
     if takes_the_mean:
         mix = best_band_mix(_first_images(batches), torch.tensor(model.transform.image_std))
         if mix.isfinite().all():
+            # The mean gives each band a weight of 1 / len(mix), which this replaces with the band's weight in the mix.
             layer.weight *= (len(mix) * mix).to(layer.weight)[:, None, None]
 
 
 def _first_images(batches: Batches) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields images with their upright boxes. They are the same in every process."""
+    """Yields the run's first training images with their upright boxes. Every process gets the same images."""
     batches = dataclasses.replace(batches, rank=0, world_size=1)  # a copy, so that no open file reaches the workers
     for step in range(ceil_div(MEASURED_IMAGES, batches.batch_size)):
         images, targets, _ = batches[step]
@@ -43,7 +45,9 @@ def _first_images(batches: Batches) -> Iterator[tuple[Tensor, Tensor]]:
 def best_band_mix(images_and_boxes: Iterable[tuple[Tensor, Tensor]], std: Tensor) -> Tensor:
     """Returns the weights of the normalised bands whose sum best tells the pixels inside boxes from the others.
 
-    They are found by ridge regression. The sum has a standard deviation of 1, and is brighter where most bands are.
+    The weights solve the ridge regression (covariance + ridge * I) @ mix = contrast. `covariance` is between the bands,
+    and `contrast` is each band's covariance with being inside a box. The weights are then scaled so that the mixed
+    image has a standard deviation of 1, and so that their sum is positive, which keeps bright areas bright.
     """
     covariances = []
     contrasts = []

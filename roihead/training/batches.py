@@ -37,13 +37,16 @@ class Batch(NamedTuple):
 
 @dataclass
 class Batches(Dataset[Batch]):
-    """This process's batch for each step.
+    """This process's batch for each step. The index is the step.
 
     Attributes:
-        samples: those of one epoch.
-        flip_axes: each is flipped half of the time. 0 is x, and 1 is y.
-        flip_indices: for each keypoint, the one that takes its place in a flip.
-        max_rotation: half of the images are rotated by up to so many degrees.
+        samples: the samples of one epoch.
+        targets: makes each image's target.
+        transform: the model's transform, whose sizes and bands the images get.
+        flip_axes: the axes along which half of the images are flipped. 0 is x, and 1 is y.
+        flip_indices: for each keypoint, the index of its mirror image.
+        max_rotation: the largest angle in degrees by which half of the images are rotated.
+        cropper: cuts a random tile from each image. Without it, whole images are used.
     """
 
     samples: Sequence[Sample]
@@ -57,12 +60,14 @@ class Batches(Dataset[Batch]):
     cropper: Cropper | None = None
     rank: int = 0
     world_size: int = 1
-    _open_images: dict[str, ImageSource | None] = field(default_factory=dict, init=False)  # the latest, for crops
+    # With a cropper, the most recently used images stay open, by path. A damaged image is None.
+    _open_images: dict[str, ImageSource | None] = field(default_factory=dict, init=False)
 
     def __getitem__(self, step: int) -> Batch:
         first = (step * self.world_size + self.rank) * self.batch_size
         batch = Batch([], [], [])
-        with torch.random.fork_rng([]):
+        # The CPU's generator is restored afterwards. No GPU's generator is used.
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(hash((self.seed, first)))
             scale = _MAX_SCALE_JITTER ** _uniform(-1, 1)  # one for the whole batch, so that little of it is padding
             for position in range(first, first + self.batch_size):
@@ -74,7 +79,10 @@ class Batches(Dataset[Batch]):
         return batch
 
     def _readable_sample(self, position: int) -> tuple[Sample, ImageSource]:
-        """Returns the sample at this position of the whole run. The next in its epoch stands in for a damaged one."""
+        """Returns the sample at this position in the whole run, with its opened image.
+
+        If that image is damaged, the next readable sample in the epoch's order takes its place.
+        """
         count = len(self.samples)
         epoch, start = divmod(position, count)
         order = _shuffled_order(count, self.seed, epoch)
@@ -126,10 +134,10 @@ class Batches(Dataset[Batch]):
             scale = 1
         min_size = math.ceil(transform.min_size[-1] * scale)
         max_size = math.ceil(transform.max_size * scale)
-        return resized_size(*image_size, min_size, max_size, None, transform.rounding)
+        return resized_size(*image_size, min_size, max_size, rounding=transform.rounding)
 
 
-@functools.lru_cache(2)
+@functools.lru_cache(maxsize=2)  # a batch may span the end of one epoch and the start of the next
 def _shuffled_order(count: int, seed: int, epoch: int) -> Sequence[int]:
     order: list[int] = np.random.default_rng([seed, epoch]).permutation(count).tolist()
     return order

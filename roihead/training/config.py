@@ -9,7 +9,7 @@ from ..inference.tiles import MIN_TILE_SIDE
 
 FLIP_AXES = {"none": (), "horizontal": (0,), "both": (0, 1)}  # 0 is x, and 1 is y
 _PRECISIONS = ("float32", "float16", "bfloat16")
-_NOT_SETTINGS = ("resume", "workers", "device")  # which may differ when a run is resumed
+_NOT_SETTINGS = ("resume", "workers", "device")  # options that may change when a run is resumed
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class Settings:
-    """All that decides a run's result. Checkpoints store these fields by name."""
+    """Everything that decides a run's result. Checkpoints store these fields by name."""
 
     data: str
     model: str
@@ -83,7 +83,7 @@ class Settings:
     rotation: float = 0
 
     def check_resumable(self, config: TrainConfig, processes: int, labels: str) -> None:
-        """Refuses to resume with anything that would change the result."""
+        """Refuses to resume if an option, the number of processes, or the data set's digest `labels` has changed."""
         advice = "For a new run from its weights, give them with --weights"
         for name, value in (config.chosen_settings() | {"processes": processes}).items():
             if value != getattr(self, name):

@@ -21,9 +21,10 @@ def build_model(
     """Returns the model in training mode, and the spec as its checkpoints store it.
 
     Args:
-        weights: a file, `RANDOM_WEIGHTS`, or None for a name's published weights.
-        spec: what suits the data.
-        has_chosen_size: whether the user gave the image size, which then also replaces a config's or a factory's.
+        source: where the model comes from.
+        weights: a file, `RANDOM_WEIGHTS`, or None. With None, a torchvision or timm name gets its published weights.
+        spec: the classes, sizes and anchors that were planned from the data.
+        has_chosen_size: whether the user gave the image size. Otherwise a config or a factory keeps its image size.
     """
     if weights == RANDOM_WEIGHTS:
         weights = None
@@ -36,7 +37,7 @@ def build_model(
     else:
         spec = dataclasses.replace(spec, config=source.config_json())
     began_as_name = model_source(spec.source).is_name
-    if not began_as_name:  # its author has chosen the anchors and the size
+    if not began_as_name:  # the author of a config or a factory has chosen the anchors and the size
         earlier_size = earlier.size if earlier else None
         spec = dataclasses.replace(spec, anchor=None, size=spec.size if has_chosen_size else earlier_size)
 
@@ -57,7 +58,7 @@ def build_model(
 
 
 def _continue_from(earlier: ModelSpec, spec: ModelSpec, checkpoint: str) -> ModelSpec:
-    """Keeps what an earlier run's weights depend on."""
+    """Returns `spec` with the fields of an earlier run's spec on which that run's weights depend."""
     if earlier.mean and not spec.mean:
         raise ValueError(f"{checkpoint} was trained on deep or multi-band images, and these are plain ones")
     return dataclasses.replace(
@@ -71,7 +72,10 @@ def _continue_from(earlier: ModelSpec, spec: ModelSpec, checkpoint: str) -> Mode
 
 
 def _with_branches_of(model: Detector, spec: ModelSpec, name: str) -> ModelSpec:
-    """Drops the labels that the model has no branch for. Raises if the labels cannot train all of the model."""
+    """Turns off the spec's masks or keypoints if the model has no such branch.
+
+    Raises if the model has a part that the data set's annotations cannot train.
+    """
     if model.rpn.takes_proposals:
         raise ValueError(f"{name} has no RPN, and the labels hold no proposals. Choose another --model")
     outputs = model.roi_heads.output_names
@@ -92,6 +96,7 @@ def _freeze_batch_norm_statistics(model: nn.Module) -> None:
 
 
 def describe_model(model: Detector, spec: ModelSpec) -> list[str]:
+    """Returns the lines that tell the user which model is trained, with its sizes and limits."""
     outputs = ["oriented boxes" if spec.oriented else "boxes"]
     if spec.masks:
         outputs.append("masks")

@@ -24,15 +24,19 @@ _LABEL_WORDS = {"bbox": "boxes", "segm": "masks", "keypoints": "keypoints"}
 _EPOCHS = 12
 _MIN_STEPS = 1000
 
-_SMALL_OBJECT_PIXELS = 24  # that the smallest 5% of the objects should have, where the images allow it
+_SMALL_OBJECT_PIXELS = 24  # the side that 95% of the objects should reach after resizing, if the images allow it
 _MIN_IMAGE_SIDE = 320
 _MAX_IMAGE_SIDE = 800
 _MAX_ENLARGEMENT = 1.25
 _SIZE_MULTIPLE = 32
 _MIN_ANCHOR = 8
 _MAX_ANCHOR = 32
-_DETECTIONS_PER_OBJECT = 1.4  # of the fullest image
+_DETECTIONS_PER_OBJECT = 1.4  # the limit on detections leaves this much room over the fullest image's objects
 _MIN_DETECTIONS = 100
+_DETECTIONS_MULTIPLE = 50
+# The limits on an image's longer side, as multiples of its shorter side.
+_MIN_ELONGATION = 4 / 3
+_MAX_ELONGATION = 3
 
 
 def default_model(samples: Sequence[Sample], on_gpu: bool) -> str:
@@ -47,7 +51,10 @@ def default_steps(samples: Sequence[Sample], tile: int | None, images_per_step: 
 
 
 def epoch_samples(samples: Sequence[Sample], tile: int | None) -> list[Sample]:
-    """Returns what an epoch draws from. With tiles an image comes once for each, but no more than its objects need."""
+    """Returns the samples of one epoch.
+
+    With tiles, an image appears once for each tile that it would fill, but at most once more than it has annotations.
+    """
     if not tile:
         return list(samples)
     epoch = []
@@ -91,10 +98,12 @@ def plan_geometry(
         limit = min(_MAX_ENLARGEMENT * median_side, max(_MAX_IMAGE_SIDE, tile or 0))
         size = _round_up(min(wanted, limit), _SIZE_MULTIPLE)
     elongation = np.quantile([max(sample.size) / min(sample.size) for sample in samples], 0.99)
-    max_size = _round_up(size * np.clip(elongation, 4 / 3, 3), _SIZE_MULTIPLE)
+    max_size = _round_up(size * np.clip(elongation, _MIN_ELONGATION, _MAX_ELONGATION), _SIZE_MULTIPLE)
 
-    # The largest anchor is 16 times the smallest, and should be half the size of the large objects.
+    # `anchor` is the smallest anchor's side, which should suit the small objects. The largest anchor is 16 times as
+    # large, and should reach half the size of the large objects, so `anchor` is at least 1/32 of their size.
     anchor = np.clip(max(small, large / 32) * size, _MIN_ANCHOR, _MAX_ANCHOR)
+    # The usual ratios 0.5, 1 and 2 are widened, to at most 1:10, so that they span 90% of the objects.
     flat_ratio, tall_ratio = np.quantile(heights / widths, [0.05, 0.95])
     aspect_ratios = [float(np.clip(flat_ratio, 0.1, 0.5)), 1.0, float(np.clip(tall_ratio, 2, 10))]
 
@@ -107,7 +116,7 @@ def plan_geometry(
         masks="segm" in iou_types,
         keypoints=keypoints,
         aspect_ratios=[round(ratio, 2) for ratio in aspect_ratios],
-        detections=_round_up(max(_DETECTIONS_PER_OBJECT * max_objects, _MIN_DETECTIONS), 50),
+        detections=_round_up(max(_DETECTIONS_PER_OBJECT * max_objects, _MIN_DETECTIONS), _DETECTIONS_MULTIPLE),
         size=(size, max_size),
         anchor=float(round(anchor)),
         tile=tile,

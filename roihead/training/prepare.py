@@ -49,7 +49,7 @@ def prepare_run(data: PathLike, output: PathLike, config: TrainConfig) -> Run:
         torch.manual_seed(settings.seed)
         spec = planning.plan_model(settings, train_samples, dataset.class_names())
         model, spec = build_model(source, settings.weights, spec, has_chosen_size=settings.size is not None)
-        if spec.oriented:  # which the model may be without having been asked to
+        if spec.oriented:  # a config or a checkpoint may be oriented without --oriented
             train_samples = [sample.to_oriented() for sample in train_samples]
         elif config.rotation:
             raise ValueError("--rotation needs --oriented")
@@ -83,7 +83,7 @@ def prepare_run(data: PathLike, output: PathLike, config: TrainConfig) -> Run:
 
 
 def _split(dataset: Dataset, processes: Processes) -> tuple[list[Sample], list[Sample]]:
-    """Returns the training and the validation samples, and says what they hold."""
+    """Returns the training and the validation samples, and prints what they hold."""
     train_samples, val_samples, is_held_out = dataset.training_split()
     processes.print(*planning.describe_dataset(dataset, {"train": train_samples, "val": val_samples}))
     train_paths = {sample.path for sample in train_samples}
@@ -105,7 +105,10 @@ def _split(dataset: Dataset, processes: Processes) -> tuple[list[Sample], list[S
 
 
 def _initial_settings(config: TrainConfig, dataset: Dataset, samples: list[Sample], processes: Processes) -> Settings:
-    """Fills in what the user left open. The default learning rate and rotation must wait for the model."""
+    """Fills in the settings that the user left open.
+
+    The default learning rate and rotation depend on the model, so `prepare_run` sets them once the model is built.
+    """
     if config.oriented:
         samples = [sample.to_oriented() for sample in samples]
     has_keypoints = any(annotation.keypoints for annotation in annotations_of(samples))
@@ -145,7 +148,7 @@ def _default_lr(model: Detector) -> float:
 
 
 def _default_rotation(samples: list[Sample], processes: Processes) -> float:
-    """Rotates by any angle, unless most boxes but not all are exactly upright.
+    """Returns the largest rotation in degrees: 180, or 0 if most boxes but not all are exactly upright.
 
     Small, round masks get upright rectangles at any angle, so a rotated image would contradict their labels. If all
     boxes are upright, only rotated images can teach an angle.

@@ -17,7 +17,7 @@ _MAX_WORKERS = 8
 
 
 class Processes:
-    """This process's place among them, and its device."""
+    """This process's rank among the processes of a run, its device, and the ways to talk to the other processes."""
 
     def __init__(self, device: str | None) -> None:
         self.rank = int(os.environ.get("RANK", 0))
@@ -52,16 +52,20 @@ class Processes:
                 yield
             finally:
                 if needs_group:
-                    gc.collect()  # the group's threads end only once no model holds it, and abort if Python ends first
+                    # The group's threads end only once no model refers to the group. They abort the process if Python
+                    # exits first.
+                    gc.collect()
                     distributed.destroy_process_group()
 
     def all_gather(self, value: Any) -> list[Any]:
+        """Returns every process's `value`, by rank. All processes must call it."""
         values = [value] * self.world_size
         if self.world_size > 1:
             distributed.all_gather_object(values, value)
         return values
 
     def mean(self, values: torch.Tensor) -> torch.Tensor:
+        """Returns the mean of `values` over the processes. All processes must call it."""
         total = values.detach().clone()
         if self.world_size > 1:
             distributed.all_reduce(total)

@@ -1,6 +1,7 @@
 """A run that is ready to start: its loop of steps, validations and checkpoints, and its export."""
 
 import dataclasses
+import itertools
 import math
 import time
 from collections.abc import Mapping
@@ -80,7 +81,8 @@ class Run:
         share = self.validation_samples[processes.rank :: processes.world_size]
         for sample, image in reader.read(share, progress=processes.is_main):
             evaluator.add(sample, predictor(image))
-        return Metrics(image for matches in processes.all_gather(evaluator.matches) for image in matches).ap()
+        matches_by_process = processes.all_gather(evaluator.matches)
+        return Metrics(itertools.chain.from_iterable(matches_by_process)).ap()
 
     def _take_steps(self) -> None:
         trainer = self.trainer
@@ -93,13 +95,13 @@ class Run:
         validation_steps = _validation_steps(steps)
         loader = DataLoader(
             self.batches,
-            batch_size=None,
+            batch_size=None,  # each item is a whole batch already, and its index is the step
             sampler=range(trainer.step, steps),
             num_workers=self.workers,
             pin_memory=self.processes.on_gpu,
         )
         hide_progress = None if self.processes.is_main else True  # None shows it on a terminal
-        with tqdm(loader, "training", steps, initial=trainer.step, disable=hide_progress) as progress:
+        with tqdm(loader, desc="training", total=steps, initial=trainer.step, disable=hide_progress) as progress:
             for batch in progress:
                 loss = trainer.take_step(module, batch)
                 progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
@@ -118,6 +120,7 @@ class Run:
         """Returns what a checkpoint holds beside the trainer's state."""
         frozen_norms = [layer for layer in self.trainer.model.modules() if isinstance(layer, FrozenBatchNorm2d)]
         return {
+            # Bands and oriented boxes need format 2. Any other run is marked 1, so that older releases can read it.
             "roihead_format": 2 if self.spec.mean or self.spec.oriented else 1,
             SPEC_KEY: dataclasses.asdict(self.spec),
             "settings": dataclasses.asdict(self.settings),
@@ -127,6 +130,7 @@ class Run:
 
 
 def _validation_steps(steps: int) -> set[int]:
+    """Returns the steps after which the model is validated. The last step is always among them."""
     if steps < _VALIDATIONS * _MIN_STEPS_BETWEEN_VALIDATIONS:
         return {steps // 2, steps}
     return {math.ceil(steps * number / _VALIDATIONS) for number in range(1, _VALIDATIONS + 1)}

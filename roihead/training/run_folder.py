@@ -18,6 +18,8 @@ from .config import Settings
 
 
 class RunFolder:
+    """A run's output folder, with its checkpoint, settings, metrics and ONNX file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoint = path / "checkpoint.pth"
@@ -41,6 +43,7 @@ class RunFolder:
         check_format(self.checkpoint, checkpoint["roihead_format"])
         if resume:
             return checkpoint
+        # A checkpoint from before the first step holds no work, so a new run may replace it.
         if checkpoint["last"]["step"] > 0:
             raise FileExistsError(f"{self.path} holds a run. Pass --resume, or another folder with -o")
         return None
@@ -55,6 +58,7 @@ class RunFolder:
             draft.write_text(json.dumps(contents, indent=2), encoding="utf-8")
 
     def save(self, checkpoint: Mapping[str, Any], history: Sequence[Mapping[str, float]]) -> None:
+        """Writes the checkpoint and, once there has been a validation, the table and the plot of the metrics."""
         with atomic_write(self.checkpoint) as draft, draft.open("wb") as file:
             torch.save(checkpoint, file)
         if history:

@@ -19,7 +19,8 @@ class TargetMaker:
     """Makes the targets of one model.
 
     Attributes:
-        kinds: the kind of each key of a target, by name. Any other key holds plain values.
+        labels: the class index for each class name.
+        kinds: for each key of a target that holds geometry, the name of the kind that says how to flip it.
     """
 
     def __init__(self, model: Detector, spec: ModelSpec) -> None:
@@ -28,7 +29,8 @@ class TargetMaker:
         self.masks = spec.masks
         self.keypoints = spec.keypoints
         self.oriented = spec.oriented
-        self.keypoint_offset = 0.5 if model.transform.rounding == "detectron2" else 0.0  # from COCO's keypoints
+        # detectron2 puts a keypoint at the centre of COCO's pixel.
+        self.keypoint_offset = 0.5 if model.transform.rounding == "detectron2" else 0.0
         self.kinds = {
             "boxes": "oriented" if spec.oriented else "boxes",
             "ignore_boxes": "boxes",
@@ -60,7 +62,7 @@ class TargetMaker:
         if self.masks:
             target["masks"] = _resized_masks(objects, sample.size, size)
         if self.keypoints:
-            unlabelled = [0.0] * (3 * self.keypoints)
+            unlabelled = [0.0] * (3 * self.keypoints)  # x, y and visibility
             keypoints = torch.tensor([item.keypoints or unlabelled for item in objects], dtype=torch.float32)
             keypoints = POINTS.shift(keypoints.view(-1, self.keypoints, 3), self.keypoint_offset, self.keypoint_offset)
             target["keypoints"] = POINTS.scale(keypoints, x_scale, y_scale)

@@ -38,8 +38,10 @@ def train(
 
     Args:
         data: a folder, a COCO file or a data.yaml.
+        output: the run's folder.
         model: "timm:NAME", or any source of `roihead.export.load_model`.
         weights: a file to start from, or "none". A model that is only a name starts from its published weights.
+        steps: how many optimiser steps to take. By default 12 epochs, and at least 1,000 steps.
         batch: images per step and process.
         lr: the highest learning rate.
         size: the shorter side of a resized image.
@@ -47,11 +49,14 @@ def train(
         bands, value_range: as in `Predictor`. By default they are measured.
         flips: "none", "horizontal" or "both".
         amp: "float16" or "bfloat16" for mixed precision, or "float32".
+        seed: decides the random weights, the order of the images and their augmentation. By default 0.
         resume: goes on from the checkpoint in `output`, with its settings.
-        workers: processes that load images.
+        workers: how many processes load images.
+        device: a torch device, such as "cpu" or "cuda:1". By default a GPU if there is one.
         ignore, detectron2: as in `roihead.export.load_model`.
         oriented: trains an Oriented R-CNN, on each object's oriented box or the smallest rectangle around it.
-        rotation: rotates half of its images by up to so many degrees. By default 180, or 0 if most boxes are upright.
+        rotation: for an oriented model, the largest angle in degrees by which half of the images are rotated.
+            By default 180, or 0 if most boxes but not all are upright.
 
     Returns:
         The best checkpoint's validation AP: `bbox` and, where they apply, `segm` and `keypoints`.

@@ -19,8 +19,9 @@ from .processes import Processes
 WEIGHT_DECAY = 0.05
 MAX_GRAD_NORM = 5.0
 MAX_WARMUP_STEPS = 500  # a shorter run warms up over 10% of its steps
-FINAL_LR_SHARE = 0.01
+FINAL_LR_SHARE = 0.01  # of the highest learning rate
 MAX_EMA_STEPS = 2000
+_MAX_CAUSE_LENGTH = 200  # how much of TorchScript's error message is printed
 
 
 class Trainer:
@@ -29,8 +30,8 @@ class Trainer:
     Random numbers follow from the seed and the step, so they have no state.
 
     Attributes:
-        ema_model: the model with the averaged weights, which is the one that is scored.
-        best_weights: its state dict when it scored best.
+        ema_model: a copy of the model with the averaged weights. Validation scores this copy.
+        best_weights: the state dict of `ema_model` at its best validation.
         history: the step, learning rate, losses and APs at each validation.
     """
 
@@ -53,10 +54,11 @@ class Trainer:
         self._loss_sums: Counter[str] = Counter()  # since the last validation
 
     def _stateful_parts(self) -> dict[str, Any]:
-        """Returns them by their keys in a checkpoint."""
+        """Returns the objects that have a state dict, by their keys in a checkpoint."""
         return {"model": self.model, "average": self.ema_model, "optimiser": self.optimiser, "scaler": self.scaler}
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the best weights under "model", the state to resume from under "last", and the history."""
         last = {name: part.state_dict() for name, part in self._stateful_parts().items()}
         last |= {"step": self.step, "sums": dict(self._loss_sums)}
         return {"model": self.best_weights, "last": last, "metrics": self.history}
@@ -71,14 +73,18 @@ class Trainer:
         self.history = checkpoint["metrics"]
 
     def wrap_model(self) -> nn.Module:
-        """Returns the module to call in a step: scripted if it can be, and distributed. It shares the parameters."""
+        """Returns the module to call in a step, which shares the model's parameters.
+
+        The module is scripted if possible, and distributed if there are several processes. This also turns off the
+        model's resizing in training.
+        """
         self.model.transform.resize_in_training = False  # the batches come resized
         module: nn.Module = self.model
         try:
             module = torch.jit.script(self.model)
         except Exception as error:  # TorchScript raises errors of many classes
             first_line = str(error).strip().partition("\n")[0]
-            self.processes.print(f"Training eagerly, since the model does not script: {first_line[:200]}")
+            self.processes.print(f"Training eagerly, since the model does not script: {first_line[:_MAX_CAUSE_LENGTH]}")
         return nn.parallel.DistributedDataParallel(module) if self.processes.world_size > 1 else module
 
     def take_step(self, module: nn.Module, batch: Batch) -> float:
@@ -90,7 +96,7 @@ class Trainer:
         targets = [
             {key: item.to(device, non_blocking=True) for key, item in target.items()} for target in batch.targets
         ]
-        # TorchScript rewrites a graph after its first calls, so a resumed run would round differently.
+        # TorchScript's optimiser is off. It rewrites a graph after some calls, so a resumed run would round otherwise.
         with torch.jit.optimized_execution(False):
             with torch.autocast(device.type, getattr(torch, amp), enabled=amp != "float32"):
                 output = module(images, targets)
@@ -126,10 +132,11 @@ class Trainer:
         return record
 
     def best_record(self) -> dict[str, float]:
-        """Returns the validation with the highest sum of APs, and of equal ones the last."""
+        """Returns the validation with the highest sum of APs. The latest wins a tie."""
         return max(reversed(self.history), key=lambda record: sum(record.get(name, 0) for name in IOU_TYPES))
 
     def _lr(self) -> float:
+        """Returns the learning rate of the next step: a linear warm-up, times a cosine down to `FINAL_LR_SHARE`."""
         steps = self.settings.steps
         warmup_steps = min(max(steps / 10, 1), MAX_WARMUP_STEPS)
         warmup = min((self.step + 1) / warmup_steps, 1)
@@ -154,7 +161,11 @@ class Trainer:
         return {key: value.to("cpu", copy=True).contiguous() for key, value in self.ema_model.state_dict().items()}
 
     def _stop_at_divergence(self, paths: list[str], is_loss_finite: bool) -> NoReturn:
-        """Names the images of the processes whose loss is not finite or, if only the gradient is not, those of all."""
+        """Raises an error that names the suspect images.
+
+        Those are the images of each process whose loss is not finite. If only the gradient is not finite, the images of
+        all processes are suspect.
+        """
         batches = self.processes.all_gather((paths, is_loss_finite))
         failed = [batch_paths for batch_paths, is_finite in batches if not is_finite]
         suspects = failed or [batch_paths for batch_paths, _ in batches]
@@ -166,5 +177,5 @@ class Trainer:
 
 
 def _distinct_state(model: nn.Module) -> list[Tensor]:
-    """Returns the tensors of its state dict, with those of a layer that it holds twice only once."""
+    """Returns the tensors of a model's state dict. A tensor that has several keys is returned only once."""
     return list({id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}.values())

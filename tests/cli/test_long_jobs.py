@@ -148,6 +148,24 @@ for uses_it in (False, True):
     assert_succeeded(python(script, tiny_onnx, without=["torch"]))
 
 
+def test_a_forked_child_that_cannot_open_the_file_again_never_uses_its_parents_session(tiny_onnx, tmp_path):
+    script = """
+import os, shutil, signal, numpy as np, pytest
+from roihead.export import Predictor
+path = shutil.copy(sys.argv[1], sys.argv[2])
+predictor = Predictor(path, threads=4)
+os.remove(path)
+if not os.fork():
+    signal.alarm(20)
+    for attempt in range(2):
+        with pytest.raises((OSError, ValueError)):
+            predictor(np.eye(40, dtype=np.uint8))
+    sys.exit()
+assert os.wait()[1] == 0
+"""
+    assert_succeeded(python(script, tiny_onnx, tmp_path / "copy.onnx", without=["torch"]))
+
+
 @pytest.mark.full_size
 @pytest.mark.parametrize("limits", [[], ["--detections", 100, "--score-thresh", 0]])
 def test_verify_with_masks_on_24_megapixels_stays_under_1500_mb(limits, tmp_path):

@@ -206,6 +206,17 @@ def test_gives_the_aps_of_eval_in_every_format(layout, flags, model_for, tmp_pat
     assert aps["source"] == pytest.approx(expected, abs=0.002)
 
 
+def test_a_damaged_image_among_the_chosen_images_of_a_data_set_fails_it(model_for, tmp_path):
+    path, source = model_for("YOLO")
+    write_layout(tmp_path, "YOLO")
+    [image] = tmp_path.rglob("b1.png")
+    image.write_text("not an image")
+    status, output, errors = run("verify", path, tmp_path, "--data", tmp_path, "--model", source, "--json")
+    assert status == 1
+    assert json.loads(output)["failures"] == ["1 of the images could not be read"]
+    assert "b1" in errors
+
+
 @pytest.mark.parametrize("flags", [[], ["--data"]], ids=["positional", "data"])
 @pytest.mark.parametrize("damage", ["no image", "cut short", "missing"])
 @pytest.mark.parametrize("layout", ["plain COCO", "YOLO", "VOC"])

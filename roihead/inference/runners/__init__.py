@@ -42,6 +42,9 @@ RUNNERS: dict[str, Callable[[Path, RunnerOptions], Runner]] = {
 
 
 def open_runner(path: Path, options: RunnerOptions) -> Runner:
-    """Opens a file by its suffix. An engine may have others, and any unknown suffix is taken for ONNX."""
+    """Opens a file with the runner for its suffix.
+
+    `is_engine` also recognises engines with other suffixes. A file with an unknown suffix is opened as ONNX.
+    """
     suffix = ".engine" if is_engine(path) else path.suffix.lower()
     return RUNNERS.get(suffix, _open_onnx)(path, options)

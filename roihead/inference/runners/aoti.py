@@ -30,6 +30,7 @@ class AotiRunner:
                 f"torch cannot load {path}. Export it again, with this torch and on this machine: {error}"
             ) from error
         package_info = self._model.get_metadata()
+        # The export stores roihead's metadata in the package as JSON in hexadecimal digits.
         metadata_json = bytes.fromhex(package_info[ONNX_KEY]).decode() if ONNX_KEY in package_info else None
         self.metadata = Metadata.from_json(metadata_json, path)
         assert self.metadata.signature is not None

@@ -57,7 +57,7 @@ class EngineRunner:
         self.inputs = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self.outputs = [name for name in names if name not in self.inputs]
         image_input = "frames" if "frames" in self.inputs else "images"
-        min_shape, _, max_shape = self._engine.get_tensor_profile_shape(image_input, 0)
+        min_shape, _, max_shape = self._engine.get_tensor_profile_shape(image_input, 0)  # of the only profile
         self.min_shape = tuple(min_shape)
         self.max_shape = tuple(max_shape)
 
@@ -87,6 +87,7 @@ class EngineRunner:
         return launch
 
     def _new_context(self) -> Any:
+        """Creates an execution context: in TensorRT on the shared scratch memory, and in TensorRT-RTX from a config."""
         trt = self._trt
         if self._scratch is not None:
             context = self._engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)

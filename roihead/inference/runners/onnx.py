@@ -1,4 +1,8 @@
-"""Runs an ONNX file in ONNX Runtime, with roihead's op library."""
+"""Runs an ONNX file in ONNX Runtime.
+
+The op library is the shared library that gives ONNX Runtime roihead's compiled ops. A file may also hold fallback
+bodies: slower definitions of those ops in standard ONNX nodes, which run where the library is missing.
+"""
 
 import contextlib
 import functools
@@ -24,6 +28,7 @@ from .protocol import Spec
 
 PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 
+# An older ONNX Runtime cannot run a file in which several fallback bodies (overloads) share one op's name.
 _FIRST_VERSION_WITH_OVERLOADS = (1, 27)
 # ONNX Runtime's log levels.
 _LOG_ERRORS = 3
@@ -79,11 +84,12 @@ class OnnxRunner:
         self.max_shape = tuple(size if isinstance(size, int) else sys.maxsize for size in shape)
 
         self.gpu = gpu if self.provider == "cuda" and self._can_bind_gpu_memory(gpu_error) else None
-        # One graph at most: another shape frees buffers and plans that a graph uses, such as those that add a bias.
+        # Only one CUDA graph is kept. When ONNX Runtime runs another shape, it frees buffers and plans that the earlier
+        # graph still uses, such as those for adding a bias.
         self.max_graphs = 1 if cuda_graphs else 0
         self._async_options = onnxruntime.RunOptions()
         self._async_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        # A failure is either raised or that of a graph capture, which is expected.
+        # A failed launch need not be logged. It is either raised, or part of a graph capture that is allowed to fail.
         self._async_options.log_severity_level = _LOG_FATAL_ERRORS
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
@@ -92,7 +98,7 @@ class OnnxRunner:
             return dict(zip(self.outputs, self._session.run(self.outputs, inputs), strict=True))
 
     def profile(self, work: Callable[[], object]) -> list[dict[str, Any]]:
-        """Calls `work` with a new session, and returns ONNX Runtime's profiling events."""
+        """Replaces the session with one that profiles, calls `work`, and returns ONNX Runtime's profiling events."""
         with tempfile.TemporaryDirectory() as folder:
             self._session = self._open_session(profile_prefix=f"{folder}/events")
             work()
@@ -132,7 +138,7 @@ class OnnxRunner:
 
 
 def _import_onnxruntime() -> Any:
-    # Its telemetry has a thread, for which a forked child would wait without end as it exits.
+    # ONNX Runtime's telemetry has a thread, for which a forked child would wait forever as it exits.
     if "onnxruntime" not in sys.modules:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
@@ -178,7 +184,7 @@ def _open_session(
     """Opens the file with the op library, or with its fallback bodies if the library was not built."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_ERRORS  # it would warn of each fp16 constant that it cannot fold on a CPU
-    options.intra_op_num_threads = threads or 0
+    options.intra_op_num_threads = threads or 0  # 0 is ONNX Runtime's default
     options.enable_profiling = bool(profile_prefix)
     options.profile_file_prefix = profile_prefix
     if providers != [PROVIDERS["cpu"]]:
@@ -216,7 +222,10 @@ def _session_source(onnxruntime: Any, path: Path, uses_fallbacks: bool) -> Path 
 
 
 def _refuse_newer_format(path: Path) -> None:
-    """Raises if a later release wrote the file. It may have failed to load for its ops, before its format was seen."""
+    """Raises if a later release of roihead wrote the file.
+
+    Such a file may fail to load because of an unknown op, and its format explains that better than ONNX Runtime does.
+    """
     try:
         read_onnx(path)
     except UnsupportedFormatError:

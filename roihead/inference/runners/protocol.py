@@ -19,7 +19,7 @@ class Runner(Protocol):
     provider: str
     inputs: list[str]
     outputs: list[str]
-    min_shape: tuple[int, ...]  # of the first input
+    min_shape: tuple[int, ...]  # the limits on the shape of the first input
     max_shape: tuple[int, ...]
     how_to_resize: str  # advice for an image outside those shapes
     gpu: Gpu | None  # set for a GpuRunner, and None for a HostRunner
@@ -35,12 +35,13 @@ class GpuRunner(Runner, Protocol):
     """A runner that works on memory on a GPU, which its caller owns."""
 
     max_graphs: int  # how many shapes' CUDA graphs may be kept
-    graphs_may_use_host: bool  # whether the host's memory that a launch reads stays unchanged
+    graphs_may_use_host: bool  # whether a CUDA graph that reads the host's memory is safe to replay
 
     def output_specs(self, inputs: Mapping[str, Spec]) -> dict[str, Spec]: ...
 
     def bind(self, tensors: Mapping[str, DeviceArray], for_graph: bool) -> Callable[[], None]:
         """Returns a function that launches the model on the GPU's stream, without waiting for it.
 
-        Unless `for_graph` is set, that function is valid only until the next call of `bind`.
+        Set `for_graph` if the launch will be captured as a CUDA graph. Otherwise the returned function is valid only
+        until the next call of `bind`.
         """

@@ -20,7 +20,7 @@ _MAX_REPORTED_ERRORS = 5
 
 class _LoadedPlugins(NamedTuple):
     language: str  # "cpp" or "python"
-    owner: object  # keeps them alive
+    owner: object  # keeps the plugins alive
 
 
 _lock = threading.Lock()
@@ -84,7 +84,10 @@ def _register_plugins(trt: Any, language: str) -> _LoadedPlugins:
 
 @functools.cache
 def logger(trt: Any) -> Any:
-    """Returns the process's one logger, since TensorRT keeps the first that it gets. It collects errors in `errors`."""
+    """Returns the process's only logger, since TensorRT keeps the first logger that it is given.
+
+    The logger collects TensorRT's errors in its attribute `errors`, and its method `failure` reports them.
+    """
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:

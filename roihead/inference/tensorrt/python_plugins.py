@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._numbers import ceil_div
 from ..._table import DOMAIN, Attribute, Kernel, Op, Tensor, deployable_ops
 
 _TRT_TYPE_OF_DTYPE = {
@@ -57,7 +58,8 @@ def _kernel_tensor(desc: Any, dims: Any, address: int = 0) -> Tensor:
     shape = list(dims)
     stored_shape = [max(size, 1) for size in shape]
     if desc.format.name == "HWC8":
-        stored_shape[1] += -stored_shape[1] % 8  # the channels are padded to a multiple of 8
+        stored_shape[1] = ceil_div(stored_shape[1], 8) * 8  # the channels are padded to a multiple of 8
+    # The axes from the outermost in memory to the innermost. Every format but LINEAR stores the channels last.
     axis_order = range(len(shape)) if desc.format.name == "LINEAR" else (0, 2, 3, 1)
     strides = [0] * len(shape)
     stride = 1
@@ -82,7 +84,10 @@ def _make_field(trt: Any, attribute: Attribute, array: NDArray[Any]) -> Any:
 
 
 def _supports_format(op: Op, position: int, tensors: Sequence[Any], input_count: int) -> bool:
-    """Returns whether `tensors[position]` has a type and a format that the kernel takes, given those before it."""
+    """Returns whether the kernel takes the type and the format of `tensors[position]`.
+
+    `tensors` holds the inputs and then the outputs. TensorRT has already fixed the tensors before `position`.
+    """
     desc = tensors[position].desc
     dtype = _dtype_name(desc.type)
     layout: str = desc.format.name

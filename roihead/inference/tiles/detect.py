@@ -26,7 +26,7 @@ class TileLog:
         self.finished[tile] = detections
 
     def remaining(self, count: int) -> Iterable[int]:
-        """Returns those of the first `count` tiles that have not been finished."""
+        """Returns the numbers of the unfinished tiles, in a grid of `count` tiles."""
         return [tile for tile in range(count) if tile not in self.finished]
 
 
@@ -39,7 +39,15 @@ def detect_in_tiles(
     batch_size: int = 1,
     log: TileLog | None = None,
 ) -> Detections:
-    """Returns one image's detections. `detect` gives those of a batch of tiles, with any masks unpasted."""
+    """Returns one image's detections, merged from those of its tiles.
+
+    Args:
+        detect: returns the detections of a batch of tiles, with any masks unpasted.
+        mask_form: the form of the returned masks, as in `Predictor`.
+        batch_size: how many tiles `detect` gets at once.
+        log: holds the tiles that are finished already, and receives the others. It is emptied before the merge, to free
+            memory.
+    """
     log = log or TileLog()
     tiles = _read_tiles(image, grid, log.remaining(len(grid)))
     while batch := dict(itertools.islice(tiles, batch_size)):
@@ -52,7 +60,8 @@ def detect_in_tiles(
         log.finished.clear()
         detections = merge_tiles(candidates, counts, grid)
         del candidates
-    else:  # every tile is blank, and only the model knows the shapes of its outputs
+    # Every tile is blank. The model runs once all the same, to give the empty result its columns and their shapes.
+    else:
         [detections] = detect([read_square(image, 0, 0, grid.side)])
         detections = _place_in_image(detections[:0], grid, 0)
 
@@ -75,11 +84,14 @@ def _read_tiles(image: ImageSource, grid: Grid, tiles: Iterable[int]) -> Iterato
 
 def _is_one_colour(pixels: Pixels) -> bool:
     colour = pixels[0, 0]
-    return bool((pixels[::16, ::16] == colour).all() and (pixels == colour).all())  # a quick look comes first
+    return bool((pixels[::16, ::16] == colour).all() and (pixels == colour).all())  # a sparse sample first, for speed
 
 
 def _place_in_image(detections: Detections, grid: Grid, tile: int) -> Detections:
-    """Moves a tile's detections into the image's pixels. Any that do not reach its core are left to a neighbour."""
+    """Moves a tile's detections into the image's pixels, and stores their masks as bytes.
+
+    A detection that does not reach the tile's core is dropped, since it belongs to a neighbouring tile.
+    """
     top, left = grid.corner(tile)
     detections = detections.shift(left, top)
     for name in detections.mask_columns:
@@ -93,6 +105,8 @@ def _place_in_image(detections: Detections, grid: Grid, tile: int) -> Detections
 
 
 def _paste_masks(detections: Detections, size: tuple[int, int], metadata: Metadata, form: str) -> Detections:
+    """Turns unpasted masks of bytes back into probabilities, and pastes them in the requested form."""
+
     def paste(rows: Detections) -> Detections:
         floats = {name: rows[name] / np.float32(255) for name in rows.mask_columns}
         return metadata.paste_masks(rows.with_columns(floats), size, form)

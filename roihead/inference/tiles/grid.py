@@ -10,7 +10,7 @@ from ..._numbers import ceil_div
 
 MIN_TILE_SIDE = 16
 DEFAULT_OVERLAP = 0.2
-_MAX_OVERLAP = 0.75
+_MAX_OVERLAP = 0.75  # at this share of a side, each pixel is already in 16 tiles
 
 
 class Grid:
@@ -18,12 +18,15 @@ class Grid:
 
     Args:
         size: the image's height and width.
-        overlap: the minimum, in pixels or, below 1, as a share of `side`.
+        side: a tile's side in pixels.
+        overlap: the minimum overlap of neighbouring tiles, in pixels. A value below 1 is a share of `side`.
 
     Attributes:
         tops, lefts: where each row and each column of tiles starts.
-        cuts: [tiles, 4], the box at whose sides each tile cuts the image. A side is infinite where the image ends.
-        cores: the same for the part of each tile that reaches to the middle of each overlap. Cores do not overlap.
+        cuts: [tiles, 4], each tile's box as x1, y1, x2, y2. A side at the image's border cuts no object, so that side
+            is moved out to infinity.
+        cores: [tiles, 4], each tile's core, which is its box up to the middle of each overlap. Every point lies in
+            exactly one core. Sides at the image's border are infinite here too.
     """
 
     def __init__(self, size: Sequence[int], side: int, overlap: float) -> None:
@@ -47,11 +50,13 @@ class Grid:
 
     def margins(self, boxes: NDArray[Any], tiles: NDArray[Any]) -> NDArray[Any]:
         """Returns the distance from each box to the nearest side at which its tile cuts the image."""
+        # The signs make each distance positive where the box lies inside the tile.
         inwards = (boxes - self.cuts[tiles]) * [1, 1, -1, -1]
         return np.asarray(inwards.min(1))
 
 
 def overlap_in_pixels(overlap: float, side: int) -> int:
+    """Converts an overlap, in pixels or as a share of the tile's side, to pixels. Raises if it is out of range."""
     pixels = round(overlap * side if overlap < 1 else overlap)
     if not 0 <= pixels <= _MAX_OVERLAP * side:
         raise ValueError(f"the overlap must be from 0 to {_MAX_OVERLAP:.0%} of a tile, but is {overlap} for {side}")
@@ -59,12 +64,16 @@ def overlap_in_pixels(overlap: float, side: int) -> int:
 
 
 def _tile_starts(length: int, side: int, overlap: int) -> NDArray[np.int64]:
+    """Spreads the fewest tiles that cover `length` with at least this overlap, and returns where each starts."""
     count = max(ceil_div(length - overlap, side - overlap), 1)
     return np.linspace(0, max(length - side, 0), count).round().astype(np.int64)
 
 
 def _boxes_of_grid(x1: NDArray[Any], y1: NDArray[Any], x2: NDArray[Any], y2: NDArray[Any]) -> NDArray[Any]:
-    """Returns a box for each tile from the sides of the columns and rows, which lack those at the image's border."""
+    """Returns a box [tiles, 4] for each tile, from the inner sides of the grid's columns and rows.
+
+    `x1` and `y1` omit the first column and row, and `x2` and `y2` omit the last. Those outer sides become infinite.
+    """
     top_lefts = np.meshgrid([-np.inf, *x1], [-np.inf, *y1])
     bottom_rights = np.meshgrid([*x2, np.inf], [*y2, np.inf])
     return np.stack([*top_lefts, *bottom_rights], 2).reshape(-1, 4)

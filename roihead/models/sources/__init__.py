@@ -21,14 +21,14 @@ __all__ = ["BuiltModel", "ModelSource", "load_model", "model_source"]
 
 
 def model_source(name: str, ignore: Sequence[str] = (), detectron2: PathLike | None = None) -> ModelSource:
-    """Returns the source that a MODEL argument names, without reading anything yet. `load_model` has the arguments."""
+    """Returns the source that a MODEL argument names, without reading any file. `load_model` explains the arguments."""
     suffix = Path(name).suffix.lower()
     if suffix in CHECKPOINT_SUFFIXES:
         return CheckpointSource(name, ignore, detectron2)
     if suffix in CONFIG_SUFFIXES:
         return ConfigSource(name, ignore, detectron2)
     if ignore or detectron2:
-        raise ValueError(f"--ignore and --detectron2 are for a config, and {name} is none")
+        raise ValueError(f"--ignore and --detectron2 are for a config, and {name} is not a config")
     if name.startswith(TIMM_PREFIX):
         return TimmSource(name)
     if ":" in name:
@@ -39,15 +39,15 @@ def model_source(name: str, ignore: Sequence[str] = (), detectron2: PathLike | N
 def load_model(
     source: PathLike, weights: PathLike | None = None, *, ignore: Sequence[str] = (), detectron2: PathLike | None = None
 ) -> Detector | RoIHead:
-    """Returns the model of `roihead export SOURCE --weights WEIGHTS`, as one of ours and in eval mode.
+    """Returns the model of `roihead export SOURCE --weights WEIGHTS`, as a roihead model in eval mode.
 
     Args:
         source: a checkpoint of `roihead train`, a detectron2 config, an MMDetection config or a checkpoint that
             holds one, a torchvision name, `module:factory` or `file.py:factory`.
             A Python config is code, and is run.
         weights: a checkpoint. For a torchvision name, also the name of its published weights.
-        ignore: keys of the config, with their dots, that you know cannot change a detection.
-        detectron2: a checkout of it, for a Python config that reads its model zoo's files.
+        ignore: dotted keys of the config to pass over, because you know that they cannot change a detection.
+        detectron2: a checkout of detectron2, for a Python config that reads files from detectron2's model zoo.
     """
     keys = [ignore] if isinstance(ignore, str) else ignore
     weights = None if weights is None else os.fspath(weights)
@@ -56,7 +56,10 @@ def load_model(
 
 
 def restore_run(source: ModelSource, spec: ModelSpec, checkpoint: Checkpoint) -> BuiltModel:
-    """Builds the model of a run's checkpoint, from the source that the run began with."""
+    """Builds the model of a run's checkpoint, and loads its weights.
+
+    The architecture comes from the source that `spec` records. The caller's `source` is used only if it is a factory.
+    """
     if not source.is_code:  # a checkpoint must not choose code to run, so a factory is used only if the caller names it
         source = model_source(spec.source) if spec.config is None else StoredConfigSource(spec.source, spec.config)
         if source.is_code:

@@ -20,9 +20,10 @@ class ModelSource(ABC):
     """A way to build a model: a torchvision name, a timm name, a config, a factory or a checkpoint.
 
     Attributes:
-        name: as the user gave it.
-        is_name: whether it is only a name, whose author has made no choices for the user's data.
-        is_code: whether it is a function of the user's.
+        name: the MODEL argument, as the user gave it.
+        is_name: whether the source is a torchvision or timm name. Training chooses such a model's anchors and image
+            size, whereas a config or a factory has chosen them already.
+        is_code: whether the source is a factory, which is a function of the user's.
     """
 
     is_name = False
@@ -62,7 +63,7 @@ class ModelSource(ABC):
 
     @abstractmethod
     def build_from(self, checkpoint: Checkpoint | None) -> BuiltModel:
-        """Builds the model, and loads any checkpoint that is not a run's."""
+        """Builds the model, and loads the checkpoint if there is one. `build` never passes a run's checkpoint here."""
 
     @abstractmethod
     def architecture(self, spec: ModelSpec, checkpoint: Checkpoint) -> nn.Module:

@@ -27,7 +27,7 @@ class ConfigSource(ModelSource):
     def read_config(self) -> dict[str, Any]:
         from ..configs import read_config
 
-        return read_config(Path(self.name), None, self.ignore, self.detectron2)
+        return read_config(Path(self.name), ignore=self.ignore, checkout=self.detectron2)
 
     def config_json(self) -> str:
         return json.dumps(self.read_config(), default=str)
@@ -35,18 +35,23 @@ class ConfigSource(ModelSource):
     def build_from(self, checkpoint: Checkpoint | None) -> BuiltModel:
         from ..configs import from_config
 
-        model, class_names = from_config(Path(self.name), self.read_config(), checkpoint, bool(self.ignore))
+        model, class_names = from_config(
+            Path(self.name), self.read_config(), checkpoint, allow_unused_tensors=bool(self.ignore)
+        )
         if checkpoint is None:
             warn_of_random_weights("Pass --weights FILE")
         return BuiltModel(model, class_names)
 
     def architecture(self, spec: ModelSpec, checkpoint: Checkpoint) -> nn.Module:
-        """A Python config is code, so a checkpoint may not name one to run."""
+        """Always raises. A Python config is code, so a checkpoint that only names its config may not have it run."""
         raise ValueError(f"{checkpoint.path} does not describe its model: it holds no copy of {self.name}")
 
 
 class CheckpointSource(ConfigSource):
-    """A run's checkpoint, or one of MMDetection that holds its config. It also gives the weights, unless others do."""
+    """A checkpoint that describes its model: a run's checkpoint, or an MMDetection checkpoint with its config.
+
+    The checkpoint also supplies the weights, unless the user gives other weights.
+    """
 
     @functools.cached_property
     def checkpoint(self) -> Checkpoint:
@@ -75,5 +80,5 @@ class StoredConfigSource(ConfigSource):
     def architecture(self, spec: ModelSpec, checkpoint: Checkpoint) -> nn.Module:
         from ..configs import from_config
 
-        model, _ = from_config(Path(self.name), self.read_config(), None)
+        model, _ = from_config(Path(self.name), self.read_config(), checkpoint=None)
         return model

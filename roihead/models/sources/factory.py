@@ -17,6 +17,8 @@ from .base import BuiltModel, ModelSource
 
 
 class FactorySource(ModelSource):
+    """A factory: a function of the user's that takes no arguments and returns a model."""
+
     is_code = True
 
     def __init__(self, name: str) -> None:
@@ -59,7 +61,10 @@ class FactorySource(ModelSource):
 
 
 def _run_file(path: str) -> types.ModuleType:
-    """Runs it as a module that stays in `sys.modules`, where TorchScript looks for the source of its classes."""
+    """Runs a Python file as a module.
+
+    The module stays in `sys.modules`, where TorchScript looks for the source code of its classes.
+    """
     name = f"_roihead_source_{Path(path).stem}"
     loader = importlib.machinery.SourceFileLoader(name, str(require_file(path)))
     module = types.ModuleType(name)

@@ -20,7 +20,11 @@ _NARROW_WIDTH = 64
 
 
 class TimmSource(ModelSource):
-    """Its weights are the backbone's: a file, "DEFAULT" for timm's, or None. A run's checkpoint serves too."""
+    """A detector on a timm backbone.
+
+    The weights are a file of the backbone's weights, "DEFAULT" for timm's published weights, None for random weights,
+    or a run's checkpoint of the whole detector.
+    """
 
     is_name = True
 
@@ -30,9 +34,8 @@ class TimmSource(ModelSource):
         return self._detector(spec, weights)
 
     def earlier_spec(self, weights: str | None) -> ModelSpec | None:
-        is_checkpoint = (
-            weights is not None and Path(weights).suffix.lower() in CHECKPOINT_SUFFIXES
-        )  # timm reads others too
+        # A backbone's weights may also be in a format that only timm reads, and those cannot be from a run.
+        is_checkpoint = weights is not None and Path(weights).suffix.lower() in CHECKPOINT_SUFFIXES
         return super().earlier_spec(weights) if is_checkpoint else None
 
     def build_from(self, checkpoint: Checkpoint | None) -> BuiltModel:
@@ -41,11 +44,11 @@ class TimmSource(ModelSource):
         )
 
     def architecture(self, spec: ModelSpec, checkpoint: Checkpoint) -> nn.Module:
-        return self._detector(spec, None)
+        return self._detector(spec, weights=None)
 
     def _detector(self, spec: ModelSpec, weights: str | None) -> Detector:
         weights_file = None if weights == "DEFAULT" else weights
-        backbone = timm_backbone(self.name, weights is not None, 3, weights_file)
+        backbone = timm_backbone(self.name, pretrained=weights is not None, channels=3, file=weights_file)
         num_classes = len(spec.class_names) + 1
         is_small = sum(parameter.numel() for parameter in backbone.parameters()) < _MAX_SMALL_BACKBONE
         return build_detector(
@@ -65,13 +68,13 @@ def _narrow_parts(spec: ModelSpec, num_classes: int) -> dict[str, Any]:
     width = _NARROW_WIDTH
     parts = {
         "width": width,
-        "box_head": BoxLayers(width * 7 * 7, 256),
-        "sampler": Sampler(128),
-        "proposals": (500, 300),
+        "box_head": BoxLayers(in_features=width * 7 * 7, width=256),  # the box pooler's crops are 7 by 7
+        "sampler": Sampler(samples_per_image=128),
+        "proposals": (500, 300),  # in training, and in inference
     }
     if spec.masks:
         parts["mask_head"] = MaskLayers(width, width)
         parts["mask_predictor"] = MaskPredictor(width, num_classes, width)
     if spec.keypoints:
-        parts["keypoint_head"] = KeypointLayers(width, 96, 4)
+        parts["keypoint_head"] = KeypointLayers(in_channels=width, width=96, depth=4)
     return parts

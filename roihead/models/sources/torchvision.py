@@ -9,7 +9,7 @@ from ..checkpoints import Checkpoint
 from ..spec import ModelSpec
 from .base import BuiltModel, ModelSource, warn_of_random_weights
 
-# The builder's arguments that a checkpoint gives away, each as the length of a bias.
+# Arguments of torchvision's builders that can be read from a checkpoint. Each is the length of the bias at this key.
 _BIAS_KEYS = {
     "num_classes": "roi_heads.box_predictor.cls_score.bias",
     "num_keypoints": "roi_heads.keypoint_predictor.kps_score_lowres.bias",
@@ -17,7 +17,7 @@ _BIAS_KEYS = {
 
 
 class TorchvisionSource(ModelSource):
-    """Its weights may also be the name of published ones, such as "DEFAULT"."""
+    """One of torchvision's R-CNNs. The weights are a checkpoint, or a name of published weights such as "DEFAULT"."""
 
     is_name = True
 
@@ -46,7 +46,7 @@ class TorchvisionSource(ModelSource):
         return weights in ("DEFAULT", *self._models().get_model_weights(self.name).__members__)
 
     def _models(self) -> Any:
-        """Returns `torchvision.models`, once it is known to have this name."""
+        """Returns the module `torchvision.models`. Raises if torchvision is missing, or has no R-CNN of this name."""
         try:
             from torchvision import models
         except ModuleNotFoundError as error:
@@ -67,6 +67,7 @@ class TorchvisionSource(ModelSource):
         eps = self._frozen_norm_eps(checkpoint)
         if eps is not None:
             for path, layer in model.named_modules():
+                # FrozenBatchNorm2d stores no count of batches, whereas BatchNorm2d does.
                 was_frozen = f"{path}.num_batches_tracked" not in state
                 if isinstance(layer, nn.BatchNorm2d) and was_frozen:
                     layer.eps = eps
