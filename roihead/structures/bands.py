@@ -56,6 +56,8 @@ class Bands:
             raise ValueError(f"it has {count} bands. Choose {self.channels} with --bands")
         if count < 3:  # grey, perhaps with alpha
             return np.repeat(values[:, :, :1], self.channels, 2)
+        if count < self.channels:
+            raise ValueError(f"the model takes {self.channels} bands, but the image has {count}")
         if self.channels > 1:
             return np.ascontiguousarray(values[:, :, : self.channels])
         return _to_grey(values[:, :, :3])

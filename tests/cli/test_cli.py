@@ -70,7 +70,7 @@ def test_a_torchvision_name_takes_its_class_count_from_the_weights(tmp_path):
         ("detect junk .", "junk is not an ONNX file, or it is cut short"),
         ("detect junk . --provider cuda", "no CUDA provider. Install"),
         ("verify junk --model x", "give images"),
-        ("verify {detector} a.png --model x --coco junk.json", "junk.json is not COCO JSON"),
+        ("verify {detector} a.png --model x --coco labels.json", "labels.json is not COCO JSON"),
         ("verify {detector} --model x --data junk", "junk is not a COCO file or a data.yaml"),
         ("bundle junk -o repository", "junk is not an ONNX file"),
         ("engine junk -o m.engine", "junk is not an ONNX file"),
@@ -80,12 +80,12 @@ def test_mistakes_get_a_message_and_leave_no_file(command, message, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
     (tmp_path / "junk").write_text("not a model")
-    (tmp_path / "junk.json").write_text("not labels")
+    (tmp_path / "labels.json").write_text("not labels")
     torch.save({"weight": torch.zeros(1)}, "other.pth")
     detector = RELEASE / "format_1" / "detector.onnx"
     assert cli.main([word.format(detector=detector) for word in command.split()]) == 1
     assert message in capsys.readouterr().err
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["junk", "junk.json", "other.pth"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["junk", "labels.json", "other.pth"]
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,12 @@ def test_a_range_applies_to_any_type_but_spares_8_bits(tmp_path):
         Bands(3, None, (5, 5))
 
 
+def test_a_colour_image_is_refused_by_a_model_of_more_channels(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    with pytest.raises(ValueError, match="takes 4 bands, but the image has 3"):
+        open_image(tmp_path / "a.png", Bands(4))
+
+
 def test_run_lengths_decode_as_pycocotools_does():
     for height, width, share in RANDOM.random((200, 3)) * [30, 30, 1.2]:
         whole = RANDOM.random((int(height) + 1, int(width) + 1)) < share**3
