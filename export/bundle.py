@@ -1,4 +1,9 @@
-"""`roihead bundle`: a model repository for Triton Inference Server."""
+"""Writes a model repository for Triton Inference Server, for `roihead bundle`.
+
+A detector takes one of two inputs. `images` are floats [B, C, H, W] that the client has resized and padded. `frames`
+are uint8 [B, H, W, C], which the model resizes itself. A model that was exported with --threshold-inputs also takes its
+score threshold and its NMS threshold as inputs. The thresholds have no batch axis, so Triton cannot batch that model.
+"""
 
 import contextlib
 import dataclasses
@@ -24,9 +29,14 @@ _TRITON_TYPES = {
     "bool": "TYPE_BOOL",
 }
 _DEFAULT_MAX_BATCH = 8
+_NO_BATCHING = 0  # the max_batch_size that turns Triton's batching off
 _MAX_QUEUE_DELAY_MICROSECONDS = 1000  # how long Triton holds a request, waiting for others to batch it with
 _ANY_SIZE = -1  # Triton's mark for a dynamic axis
+
+# The files that may lie at the top of a repository, next to the models' folders.
+_SERVE_SCRIPT = "serve.sh"
 _PLUGIN_LIBRARY = "libroihead_tensorrt.so"
+_OP_LIBRARY = "libroihead_onnxruntime.so"
 
 
 def bundle(model: Path, folder: Path, name: str, size: Size | None, max_batch: int | None) -> str:
@@ -39,10 +49,10 @@ def bundle(model: Path, folder: Path, name: str, size: Size | None, max_batch: i
         size: the height and width that every request must have. By default, a size that every resized image fits.
         max_batch: the largest batch that Triton may form. By default an engine's own limit, or else 8.
     """
-    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
-        raise ValueError(f"Triton takes the name {name!r} into URLs. Give one of letters, digits, - and _ with --name")
+    _check_name(name)
     model_is_engine = is_engine(model)
     metadata = read_sidecar(model) if model_is_engine else read_onnx(model)[1]
+    # A file that lists no inputs and outputs gets an empty signature, which `_check_model` refuses.
     signature = metadata.signature or {"inputs": {}, "outputs": {}}
     image_input = "frames" if "frames" in signature["inputs"] else "images"
     _check_model(model, metadata, signature, image_input)
@@ -56,7 +66,8 @@ def bundle(model: Path, folder: Path, name: str, size: Size | None, max_batch: i
     script = _serve_script(loads_plugins=model_is_engine or (folder / _PLUGIN_LIBRARY).exists())
     version_folder = folder / name / "1"  # Triton keeps each version of a model in a numbered folder
     version_folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:  # so that no file is replaced until all are written
+    # Each file is first written as a draft. No file is replaced until all the drafts are written.
+    with contextlib.ExitStack() as stack:
 
         def draft(path: Path) -> Path:
             return stack.enter_context(atomic_write(path))
@@ -64,21 +75,34 @@ def bundle(model: Path, folder: Path, name: str, size: Size | None, max_batch: i
         shutil.copyfile(model, draft(version_folder / ("model.plan" if model_is_engine else "model.onnx")))
         shutil.copyfile(library, draft(folder / library.name))
         draft(folder / name / "config.pbtxt").write_text(config, encoding="ascii")
-        script_draft = draft(folder / "serve.sh")
+        script_draft = draft(folder / _SERVE_SCRIPT)
         script_draft.write_text(script, encoding="ascii")
         script_draft.chmod(0o755)
 
     client_shape = ", ".join(str(axis_sizes.get(axis, axis)) for axis in image_shape)
-    if max_batch:
+    if max_batch != _NO_BATCHING:
         batching = f"Triton batches up to {max_batch}"
     else:
-        batching = "A fixed batch or threshold inputs rule out dynamic batching"
+        batching = "The export's flags --batch and --threshold-inputs rule out dynamic batching"
     return f"Clients send {image_input} of shape [{client_shape}]. {batching}"
+
+
+def _check_name(name: str) -> None:
+    """Refuses a model name that cannot be both a part of a URL and a folder of the repository."""
+    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+        raise ValueError(
+            f"the name {name!r} cannot be part of Triton's URLs. With --name, give a name that has only ASCII letters, "
+            "digits, '_', '-' and '.', and that does not start with '-' or '.'"
+        )
+    if name in (_SERVE_SCRIPT, _PLUGIN_LIBRARY, _OP_LIBRARY):
+        raise ValueError(f"the repository needs the name {name!r} for one of its own files. Give another with --name")
 
 
 def _check_model(model: Path, metadata: Metadata, signature: Signature, image_input: str) -> None:
     """Refuses a model that Triton cannot serve."""
-    if metadata.builder and metadata.builder["name"] != "tensorrt":
+    # Only an engine has a builder, which is either TensorRT or TensorRT-RTX.
+    is_rtx_engine = metadata.builder and metadata.builder["name"] != "tensorrt"
+    if is_rtx_engine:
         raise ValueError(
             f"TensorRT-RTX built {model}, and Triton's TensorRT cannot load that. Bundle the ONNX file, or build the "
             "engine in Triton's container with `roihead engine --runtime tensorrt`"
@@ -129,11 +153,13 @@ def _fix_image_axes(
 
 
 def _max_batch_size(metadata: Metadata, signature: Signature, requested: int | None) -> int:
-    """Returns Triton's max_batch_size. It is 0, for no batching, unless every input has the batch axis."""
+    """Returns Triton's max_batch_size. It is `_NO_BATCHING` unless every input has the batch axis."""
     if any(port["shape"][:1] != ["batch"] for port in signature["inputs"].values()):
         if requested:
-            raise ValueError("a fixed batch or threshold inputs rule out dynamic batching. Leave out --max-batch")
-        return 0
+            raise ValueError(
+                "the export's flags --batch and --threshold-inputs rule out dynamic batching. Leave out --max-batch"
+            )
+        return _NO_BATCHING
     if not metadata.profile or "batch" not in metadata.profile:
         return requested or _DEFAULT_MAX_BATCH
     _, _, engine_limit = metadata.profile["batch"]
@@ -153,19 +179,23 @@ def _model_config(
     engine it is None.
     """
     assert metadata.signature is not None
-    platform = "onnxruntime_onnx" if op_library else "tensorrt_plan"
+    platform = "tensorrt_plan" if op_library is None else "onnxruntime_onnx"
     lines = [f"name: {_quote(name)}", f'platform: "{platform}"', f"max_batch_size: {max_batch}"]
     for port_name, port in metadata.signature["inputs"].items():
         lines.append(f"input {_tensor_config(port_name, port, axis_sizes, max_batch)}")
     for port_name, port in metadata.signature["outputs"].items():
         lines.append(f"output {_tensor_config(port_name, port, axis_sizes, max_batch)}")
-    if max_batch:
+    if max_batch != _NO_BATCHING:
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {_MAX_QUEUE_DELAY_MICROSECONDS} }}")
-    if op_library:  # a bare file name is enough, since serve.sh puts the repository on LD_LIBRARY_PATH
+    # A bare file name is enough, since serve.sh puts the repository on LD_LIBRARY_PATH.
+    if op_library is not None:
         lines.append(f"model_operations {{ op_library_filename: {_quote(op_library)} }}")
 
     resize = metadata.resize
-    if resize and axis_sizes.keys() == {"height", "width"}:  # so that a client shrinks an image to fit
+    # The axes of `images` are named height and width, and the axes of `frames` have other names. Only a client that
+    # sends `images` resizes them itself, and `canvas` tells that client to shrink each image to fit the bundled size.
+    fixes_size_of_images = axis_sizes.keys() == {"height", "width"}
+    if resize and fixes_size_of_images:
         resize = dataclasses.replace(resize, canvas=[axis_sizes["height"], axis_sizes["width"]])
     client_metadata = dataclasses.replace(metadata, signature=None, resize=resize).to_json(indent=None)
     lines.append(f"parameters {{ key: {_quote(ONNX_KEY)} value {{ string_value: {_quote(client_metadata)} }} }}")
@@ -174,7 +204,8 @@ def _model_config(
 
 def _tensor_config(name: str, port: Port, axis_sizes: dict[str | int, int], max_batch: int) -> str:
     """Returns the entry of one input or output."""
-    shape = port["shape"][1:] if max_batch else port["shape"]  # Triton adds the batch axis itself
+    # When Triton batches requests, it adds the batch axis itself.
+    shape = port["shape"] if max_batch == _NO_BATCHING else port["shape"][1:]
     dims = [axis_sizes.get(axis, _ANY_SIZE) if isinstance(axis, str) else axis for axis in shape]
     # Triton needs at least one dimension besides the batch. The output `count` has none, so it is declared as [1], and
     # `reshape` tells Triton its real shape.

@@ -44,7 +44,7 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
     with name_in_errors(path), tempfile.TemporaryDirectory(dir=target.parent, prefix=DRAFT_PREFIX) as folder:
         draft = Path(folder, path.name)
         yield draft
-        _fsync(draft)  # or a power cut could leave the new name on an empty file
+        _fsync(draft)  # without this, a power cut could leave the new name on an empty file
         draft.replace(target)
         with contextlib.suppress(OSError):  # not every file system can sync a folder
             _fsync(target.parent)

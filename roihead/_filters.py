@@ -82,7 +82,7 @@ def _opencv_height_terms(pixels: Tensor, new_height: int, clamp_position: bool) 
     `clamp_position` the first term then has all the weight, which rounds differently from a weight split in two. OpenCV
     clamps the position along the width, but not along the height.
     """
-    full_weight = 1 << 11
+    full_weight = 1 << 11  # a weight of 1.0, in OpenCV's fixed-point numbers
     pixels = pixels.contiguous()
     old_height = pixels.size(1)
     step = 1 / (new_height / old_height)  # OpenCV's formula, whose last bit may differ from old_height / new_height

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from ._native import find_library
 
 DOMAIN = "roihead"
-MAX_RANK = 4  # of a tensor that the C API takes
+MAX_RANK = 4  # the most axes that a tensor may have in the C API
 
 # The codes of two dtypes in onnx.TensorProto, repeated here so that this module need not import onnx.
 _ONNX_FLOAT = 1

@@ -111,7 +111,7 @@ def adapt_frames_for_tensorrt(graph: "onnx.GraphProto") -> None:
                 warnings.warn(
                     "TensorRT cannot antialias, so this engine shrinks large frames more coarsely than detectron2 "
                     "does. For the same detections, export the model again",
-                    stacklevel=3,
+                    stacklevel=3,  # points at the code that called `build_engine`
                 )
 
 

@@ -47,7 +47,7 @@ class Inference(nn.Module):
             warnings.warn(
                 f"the file holds the detector's `{method}`, without your change to its `forward`. To export that "
                 f"change, make it in `{method}`",
-                stacklevel=4,
+                stacklevel=4,  # skips this method, `make_export_inputs` and the function that exports
             )
         # `forward` records the outputs' names by filling this list in place. The list lives in a closure, since
         # torch.export undoes any change that `forward` makes to an attribute.

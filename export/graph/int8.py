@@ -42,7 +42,7 @@ _LAYER_OPS = ("Conv", "Gemm", "MatMul")
 # The ops whose outputs lie within the range of their inputs, so that both can share a scale.
 _RANGE_KEEPING_OPS = ("MaxPool", "Resize", "Reshape", "Flatten")
 _POOLER_OP = "pyramid_roi_align"
-_FIRST_MAP_INPUT = 2  # of a pooler, after its boxes and their image indices
+_FIRST_MAP_INPUT = 2  # a pooler's inputs are the boxes, their image indices, and then the feature maps
 _CENTRED_ZERO_POINT = 128  # the middle of uint8, and the zero point that the op quantised_roi_align assumes
 _TO_CHANNELS_LAST = [0, 2, 3, 1]
 _TO_CHANNELS_FIRST = [0, 3, 1, 2]

@@ -165,8 +165,8 @@ def _check_can_take_frames(model: Detector | RoIHead, metadata: Metadata, size: 
         raise ValueError("frames are 8-bit RGB, but this model has bands or a range of its own. Export it for images")
     if _takes_proposals(model):
         raise ValueError("this model takes proposals, so it cannot take frames. Export it for images")
-    resizes = model.transform.min_size[-1] or model.transform.fixed_size
-    if not resizes and not size:
+    has_resize_rule = model.transform.min_size[-1] or model.transform.fixed_size
+    if not has_resize_rule and not size:
         raise ValueError("this model does not resize, so it takes frames only of a fixed --size")
 
 

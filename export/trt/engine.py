@@ -133,6 +133,7 @@ def _use_timing_cache(trt: Any, config: Any, path: Path | None) -> Iterator[None
     empty_cache = config.create_timing_cache(b"")
     magic = bytes(empty_cache.serialize())[:_CACHE_MAGIC_LENGTH]
     if stored and not stored.startswith(magic):  # the path may name some other file, which must not be overwritten
+        # `stacklevel=5` skips this function, contextlib, `_build_plan` and `build_engine`, and points at their caller.
         warnings.warn(f"{path} is no timing cache, so it stays as it is and the build uses none", stacklevel=5)
         yield
         return

@@ -35,7 +35,7 @@ class VerifyReport:
     agreeing: int  # the matched detections whose differences are within the tolerances
     worst: dict[str, ImagePair]  # the pair that differs most, for each kind of difference
     unmatched: list[ImagePair]  # the highest-scoring detections that only one side has
-    ap: dict[str, dict[str, float]]  # of the "source" and the "export", where there are labels
+    ap: dict[str, dict[str, float]]  # the APs under the keys "source" and "export", if there are labels
     latency_ms: dict[str, float]
 
     def lines(self) -> list[str]:

@@ -18,11 +18,33 @@ _MAX_IMAGES = 16  # all are held in memory, decoded
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help=EXPORTED)
-    parser.add_argument("images", type=Path, nargs="*", metavar="IMAGE", help="files or folders. Default: noise")
-    parser.add_argument("--size", type=size, default=(720, 1280), metavar="HxW", help="of the noise (720x1280)")
-    parser.add_argument("--batch", type=count, default=4, metavar="N", help="for the throughput (4)")
-    parser.add_argument("--seconds", type=count, default=10, metavar="N", help="about how long to measure (10)")
-    parser.add_argument("--threads", type=count, metavar="N", help="default: one for each core")
+    parser.add_argument(
+        "images",
+        type=Path,
+        nargs="*",
+        metavar="IMAGE",
+        help="the images to time the model on: files or folders (default: one image of random noise)",
+    )
+    parser.add_argument(
+        "--size",
+        type=size,
+        default=(720, 1280),
+        metavar="HxW",
+        help="the size of the image of noise, used if no IMAGE is given (default: 720x1280)",
+    )
+    parser.add_argument(
+        "--batch",
+        type=count,
+        default=4,
+        metavar="N",
+        help="the batch size at which the throughput is measured (default: 4)",
+    )
+    parser.add_argument(
+        "--seconds", type=count, default=10, metavar="N", help="roughly how many seconds to measure for (default: 10)"
+    )
+    parser.add_argument(
+        "--threads", type=count, metavar="N", help="the number of CPU threads (default: one for each core)"
+    )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     add_provider(parser)
 

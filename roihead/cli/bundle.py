@@ -3,18 +3,35 @@
 import argparse
 from pathlib import Path
 
-from .flags import EXPORTED, count, size
+from .flags import count, size
 from .output import say
 
 SUMMARY = "write a model repository for Triton Inference Server"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help=EXPORTED)
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER", help="the repository")
-    parser.add_argument("--name", help="the model's name in Triton (default: the file's)")
-    parser.add_argument("--size", type=size, metavar="HxW", help="of every request (default: one that fits any image)")
-    parser.add_argument("--max-batch", type=count, metavar="N", help="default: the engine's, or 8")
+    parser.add_argument("file", type=Path, metavar="FILE", help="the exported model: an ONNX file or a TensorRT engine")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="FOLDER",
+        help="the model repository to create, or to add the model to",
+    )
+    parser.add_argument("--name", help="the model's name in Triton (default: the name of FILE, without its suffix)")
+    parser.add_argument(
+        "--size",
+        type=size,
+        metavar="HxW",
+        help="the image size that every request must have (default: a size that fits any resized image)",
+    )
+    parser.add_argument(
+        "--max-batch",
+        type=count,
+        metavar="N",
+        help="the largest batch that Triton may form (default: an engine's own limit, and otherwise 8)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

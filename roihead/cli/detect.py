@@ -15,12 +15,24 @@ SUMMARY = "write COCO results and pictures for images and videos"
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help=EXPORTED)
-    parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE", help="files, or folders of them")
     parser.add_argument(
-        "--coco", type=Path, metavar="JSON", help="run the images that this file lists, and give results its ids"
+        "images", type=Path, nargs="+", metavar="IMAGE", help="the images and videos to run on: files or folders"
+    )
+    parser.add_argument(
+        "--coco",
+        type=Path,
+        metavar="JSON",
+        help="run only on the images that this COCO file lists, and use its ids in the results",
     )
     add_provider(parser)
-    parser.add_argument("-o", "--output", type=Path, default="detections", metavar="FOLDER", help="default: detections")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default="detections",
+        metavar="FOLDER",
+        help="the folder to write the results to (default: detections)",
+    )
     parser.add_argument("--no-pictures", action="store_true", help="draw no pictures or videos")
     parser.add_argument(
         "--save",
@@ -28,13 +40,24 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="extend",
         type=_writer_name,
         metavar="FORM",
-        help="also write geojson, labels, csv or dota",
+        help="also write the detections in these formats: geojson, labels, csv or dota",
     )
     parser.add_argument(
-        "--draw-thresh", type=fraction, default=0.5, metavar="P", help="the minimum score to draw or --save (0.5)"
+        "--draw-thresh",
+        type=fraction,
+        default=0.5,
+        metavar="P",
+        help="the lowest score of a detection that is drawn, or written by --save (default: 0.5)",
     )
-    parser.add_argument("--font", type=Path, metavar="FILE", help="for names in other than Latin, Greek or Cyrillic")
-    parser.add_argument("--resume", action="store_true", help="skip what an unfinished run has done")
+    parser.add_argument(
+        "--font",
+        type=Path,
+        metavar="FILE",
+        help="a font for class names in a script other than Latin, Greek or Cyrillic",
+    )
+    parser.add_argument(
+        "--resume", action="store_true", help="continue an unfinished run, and skip the files that it completed"
+    )
     add_tiles(parser)
     add_bands(parser)
     add_thresholds(parser.add_argument_group("for a file exported with --threshold-inputs"))

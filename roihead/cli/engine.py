@@ -22,24 +22,55 @@ def architecture(text: str) -> int:
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX file from `roihead export`")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="FILE.json is written too")
     parser.add_argument(
-        "--arch", type=architecture, help="a compute capability to build for with TensorRT-RTX and no GPU"
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="the engine to write. Its metadata is written to FILE.json",
     )
-    parser.add_argument("--runtime", choices=["tensorrt", "tensorrt_rtx"], help="default: the first that is installed")
-    parser.add_argument("--plugins", choices=["cpp", "python"], help="default: cpp, if it was built")
+    parser.add_argument(
+        "--arch",
+        type=architecture,
+        help="build with TensorRT-RTX for this compute capability, such as 89. This needs no GPU",
+    )
+    parser.add_argument(
+        "--runtime",
+        choices=["tensorrt", "tensorrt_rtx"],
+        help="the library that builds the engine (default: the first of the two that is installed)",
+    )
+    parser.add_argument(
+        "--plugins",
+        choices=["cpp", "python"],
+        help="which implementation of roihead's plugins to use (default: cpp if it was built, else python)",
+    )
     parser.add_argument(
         "--timing-cache",
         type=Path,
         metavar="FILE",
-        help="speeds up later builds (default: the output's name and .timing)",
+        help="a file of kernel timings, which speeds up later builds (default: the output's name plus .timing)",
     )
-    profile = parser.add_argument_group("optimisation profile", "The sizes default to what the resize rule gives.")
+    profile = parser.add_argument_group(
+        "optimisation profile", "The default sizes follow from how the model resizes images."
+    )
     profile.add_argument("--opt-batch", type=count, metavar="N", help="the batch size to tune for (default: 1)")
-    profile.add_argument("--max-batch", type=count, metavar="N", help="the largest batch (default: 4)")
+    profile.add_argument(
+        "--max-batch", type=count, metavar="N", help="the largest batch that the engine accepts (default: 4)"
+    )
     for name, meaning in (("min", "smallest"), ("opt", "typical"), ("max", "largest")):
-        profile.add_argument(f"--{name}-size", type=size, metavar="HxW", help=f"the {meaning} padded image, or frame")
-    profile.add_argument("--max-proposals", type=count, metavar="N", help="per image, for a bare head (default: 1000)")
+        profile.add_argument(
+            f"--{name}-size",
+            type=size,
+            metavar="HxW",
+            help=f"the {meaning} size of a padded image, or of a frame if the file takes frames",
+        )
+    profile.add_argument(
+        "--max-proposals",
+        type=count,
+        metavar="N",
+        help="for a file exported with --head-only, the most proposals per image (default: 1000)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

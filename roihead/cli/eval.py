@@ -18,13 +18,25 @@ _COLUMN_WIDTH = 11
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help=EXPORTED)
-    parser.add_argument("data", type=Path, metavar="DATA", help=DATA)
-    parser.add_argument("--split", metavar="NAME", help="train, val or test. Default: val, or all if there are none")
+    parser.add_argument("data", type=Path, metavar="DATA", help=f"the images to score on: {DATA}")
+    parser.add_argument(
+        "--split",
+        metavar="NAME",
+        help="the split to score: train, val or test (default: val, or all images if the data has no splits)",
+    )
     parser.add_argument("--json", action="store_true", help="print only the APs, as JSON")
     parser.add_argument(
-        "-o", "--output", type=Path, metavar="FOLDER", help="for the plot and the pictures (evaluation, unless --json)"
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="the folder for the report, the plot and the pictures (default: evaluation, or no folder with --json)",
     )
-    parser.add_argument("--oriented", action="store_true", help="score an upright model as an oriented one is")
+    parser.add_argument(
+        "--oriented",
+        action="store_true",
+        help="score a model of upright boxes by rotated IoU, to compare it with an oriented model",
+    )
     add_provider(parser)
     add_tiles(parser)
     add_bands(parser)

@@ -29,36 +29,83 @@ _ONNX_OPTIONS = ("half", "input", "size", "batch", "threshold_inputs", "outputs"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=SOURCE)
+    parser.add_argument("model", metavar="MODEL", help=f"the model to export: {SOURCE}")
     parser.add_argument("--weights", metavar="FILE", help=WEIGHTS)
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
-    parser.add_argument("--classes", metavar="NAMES", help="cat,dog or a file of names, or a COCO file")
-    parser.add_argument("--head-only", action="store_true", help="the RoI head alone, from features and proposals")
+    parser.add_argument(
+        "--classes", metavar="NAMES", help="the class names: a list such as cat,dog, a file of names, or a COCO file"
+    )
+    parser.add_argument(
+        "--head-only", action="store_true", help="export only the RoI head, which takes feature maps and proposals"
+    )
     file_format = parser.add_mutually_exclusive_group()
     file_format.add_argument("--torchscript", action="store_true", help="write TorchScript in place of ONNX")
     file_format.add_argument("--aoti", action="store_true", help="compile an AOTInductor package in place of ONNX")
-    parser.add_argument("--device", help="what --aoti compiles for: cpu, the default, or cuda")
+    parser.add_argument("--device", help="the device that --aoti compiles for: cpu or cuda (default: cpu)")
     add_config_flags(parser)
-    limits = parser.add_argument_group("limits", "Each defaults to the model's.")
-    limits.add_argument("--min-size", type=count, metavar="N", help="the shorter side of a resized image")
-    limits.add_argument("--max-size", type=count, metavar="N", help="the limit on its longer side")
+    limits = parser.add_argument_group("limits", "A limit that you leave out keeps the model's value.")
+    limits.add_argument(
+        "--min-size", type=count, metavar="N", help="resize each image so that its shorter side has N pixels"
+    )
+    limits.add_argument(
+        "--max-size", type=count, metavar="N", help="the most pixels that the longer side of a resized image may have"
+    )
     add_thresholds(limits)
-    limits.add_argument("--detections", dest="detections_per_img", type=count, metavar="N", help="the limit per image")
-    limits.add_argument("--proposals", type=count, metavar="N", help="the limit per image, and at least --detections")
+    limits.add_argument(
+        "--detections", dest="detections_per_img", type=count, metavar="N", help="the most detections per image"
+    )
+    limits.add_argument(
+        "--proposals",
+        type=count,
+        metavar="N",
+        help="the most proposals per image. If left out, the model's number is raised to --detections",
+    )
     add_bands(parser)
     # The switches here use `store_const`, so that a switch that is left out is None and `given` drops it.
     onnx = parser.add_argument_group("the ONNX file")
-    onnx.add_argument("--half", action="store_const", const=True, help="layers and features in fp16")
-    onnx.add_argument("--int8", type=Path, metavar="IMAGES", help="8-bit layers, calibrated on this folder")
-    onnx.add_argument("--standard", action="store_const", const=True, help="standard ONNX alone, as for OpenVINO")
-    onnx.add_argument("--input", choices=["images", "frames"], help="frames are uint8, and the graph resizes them")
-    onnx.add_argument("--size", type=size, metavar="HxW", help="fix the input's size")
-    onnx.add_argument("--batch", type=count, metavar="N", help="fix the batch size")
-    onnx.add_argument("--threshold-inputs", action="store_const", const=True, help="take both thresholds at run time")
     onnx.add_argument(
-        "--outputs", nargs="+", action="extend", choices=["class_scores", "roi_features"], help="add these"
+        "--half", action="store_const", const=True, help="store and compute the layers and the feature maps in fp16"
     )
-    onnx.add_argument("--no-fallback", dest="fallback", action="store_const", const=False, help="need the op library")
+    onnx.add_argument(
+        "--int8",
+        type=Path,
+        metavar="IMAGES",
+        help="quantise the layers to 8 bits, calibrated on the images in this folder",
+    )
+    onnx.add_argument(
+        "--standard",
+        action="store_const",
+        const=True,
+        help="use only standard ONNX operators, for runtimes such as OpenVINO",
+    )
+    onnx.add_argument(
+        "--input",
+        choices=["images", "frames"],
+        help="what the file takes: images that are already resized, or uint8 frames that it resizes itself",
+    )
+    onnx.add_argument("--size", type=size, metavar="HxW", help="fix the height and width of the input")
+    onnx.add_argument("--batch", type=count, metavar="N", help="fix the batch size")
+    onnx.add_argument(
+        "--threshold-inputs",
+        action="store_const",
+        const=True,
+        help="make the score threshold and the NMS threshold inputs, so that they can be set at run time",
+    )
+    onnx.add_argument(
+        "--outputs",
+        nargs="+",
+        action="extend",
+        choices=["class_scores", "roi_features"],
+        help="also output each detection's scores for all classes, or its feature vector from the box head",
+    )
+    onnx.add_argument(
+        "--no-fallback",
+        dest="fallback",
+        action="store_const",
+        const=False,
+        help="leave out the standard ONNX definitions of roihead's ops, so that the file runs only with roihead's "
+        "library",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -66,7 +113,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     _check_flags(arguments)
     source = model_source(arguments.model, arguments.ignore or (), arguments.detectron2)
-    with source.imports_available():
+    with source.extend_import_path():
         model, class_names = source.build(arguments.weights)
         _export(_apply_overrides(model, arguments), class_names, arguments)
     say(f"wrote {arguments.output}")
@@ -74,7 +121,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
-    model_file = arguments.model.rsplit(":", 1)[0]  # without a factory's function
+    model_file = arguments.model.rsplit(":", 1)[0]  # this drops the function's name from file.py:factory
     refuse_to_replace(arguments.output, arguments.weights, model_file, arguments.classes)
     if (arguments.torchscript or arguments.aoti) and given(arguments, *_ONNX_OPTIONS):
         flag = "--aoti" if arguments.aoti else "--torchscript"
@@ -95,7 +142,7 @@ def _apply_overrides(source_model: "nn.Module", arguments: argparse.Namespace) -
 
     model = Overrides(**given(arguments, *_OVERRIDE_FLAGS)).apply(source_model)
     if isinstance(model, Detector) and arguments.detections_per_img:
-        _, proposals = model.rpn.max_proposals  # in training, and in inference
+        _, proposals = model.rpn.max_proposals  # the pair holds the limits for training and for inference
         if proposals < arguments.detections_per_img and arguments.proposals:
             note(f"with {proposals} proposals, no class can have more detections than that")
         elif proposals < arguments.detections_per_img:

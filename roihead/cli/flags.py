@@ -1,6 +1,7 @@
 """The flags that several commands share, and how their values are read."""
 
 import argparse
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,9 @@ from typing import Any
 SOURCE = (
     "a run's checkpoint, a torchvision name, a config of detectron2 or MMDetection, module:factory or file.py:factory"
 )
-WEIGHTS = "a checkpoint, or DEFAULT for torchvision's published weights"
+WEIGHTS = "a checkpoint to load into MODEL, or the word `DEFAULT` for torchvision's published weights"
 DATA = "a folder of labelled images, a COCO file or a data.yaml"
-EXPORTED = "an ONNX file, an engine or an AOTInductor package"
+EXPORTED = "the exported model: an ONNX file, a TensorRT engine or an AOTInductor package"
 
 
 def size(text: str) -> tuple[int, int]:
@@ -36,6 +37,17 @@ def fraction(text: str) -> float:
     return float(text)
 
 
+def non_negative(text: str) -> float:
+    """Reads a number of 0 or more."""
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if math.isnan(number) or number < 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+    return number
+
+
 def value_range(text: str) -> list[float]:
     """Reads BLACK,WHITE. A colon or a space may separate the two numbers too."""
     values = [float(word) for word in re.split(r"\s*[,:\s]\s*", text.strip())]
@@ -54,26 +66,53 @@ def overlap(text: str) -> float:
     return int(text) if text.strip().isdecimal() else fraction(text)
 
 
-def add_bands(parser: argparse.ArgumentParser, description: str = "Each defaults to the model's.") -> None:
+def add_bands(parser: argparse.ArgumentParser, description: str = "The defaults are stored in the model.") -> None:
     """Adds --bands and --range, in a group whose `description` says what their defaults are."""
     group = parser.add_argument_group("deep and multi-band images", description)
-    group.add_argument("--bands", type=bands, metavar="1,2,3", help="the image's bands to use, from 1")
-    group.add_argument("--range", dest="value_range", type=value_range, metavar="BLACK,WHITE", help="such as 0,4095")
+    group.add_argument("--bands", type=bands, metavar="1,2,3", help="the bands of each image to use, counted from 1")
+    group.add_argument(
+        "--range",
+        dest="value_range",
+        type=value_range,
+        metavar="BLACK,WHITE",
+        help="the pixel values that stand for black and for white, such as 0,4095",
+    )
 
 
 def add_tiles(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("large images")
-    group.add_argument("--tile", type=int, metavar="N", help="a tile's side in the image's pixels, or 0 for no tiles")
-    group.add_argument("--overlap", type=overlap, metavar="N", help="of tiles, in pixels or as a share (0.2)")
+    group.add_argument(
+        "--tile",
+        type=int,
+        metavar="N",
+        help="run on square tiles with a side of N image pixels, or 0 to run on whole images",
+    )
+    group.add_argument(
+        "--overlap",
+        type=overlap,
+        metavar="N",
+        help="how much neighbouring tiles overlap, in pixels or as a share of the side (default: 0.2)",
+    )
 
 
 def add_thresholds(group: "argparse._ArgumentGroup") -> None:
-    group.add_argument("--score-thresh", type=fraction, metavar="P", help="keep detections that score above this")
-    group.add_argument("--nms-thresh", type=fraction, metavar="IOU", help="suppress overlaps above this IoU")
+    group.add_argument(
+        "--score-thresh", type=fraction, metavar="P", help="keep only the detections whose score is above P"
+    )
+    group.add_argument(
+        "--nms-thresh",
+        type=fraction,
+        metavar="IOU",
+        help="suppress a detection that overlaps a better one by more than this IoU",
+    )
 
 
 def add_provider(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--provider", choices=["cuda", "cpu"], help="default: cuda where it is installed")
+    parser.add_argument(
+        "--provider",
+        choices=["cuda", "cpu"],
+        help="where to run the model (default: cuda if it is installed, and otherwise cpu)",
+    )
 
 
 def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
@@ -93,5 +132,14 @@ def refuse_to_replace(output: Path, *inputs: str | None) -> None:
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("a config of detectron2 or MMDetection")
-    group.add_argument("--ignore", action="append", metavar="KEY", help="a key that cannot change a detection")
-    group.add_argument("--detectron2", metavar="FOLDER", help="its checkout, for a config that reads its files")
+    group.add_argument(
+        "--ignore",
+        action="append",
+        metavar="KEY",
+        help="skip this key of the config, if you know that it cannot change a detection. May be repeated",
+    )
+    group.add_argument(
+        "--detectron2",
+        metavar="FOLDER",
+        help="a checkout of detectron2, for a config that reads files from that checkout",
+    )

@@ -1,4 +1,4 @@
-"""`roihead train`."""
+"""`roihead train`: trains a detector on labelled images, and exports it."""
 
 import argparse
 import dataclasses
@@ -10,32 +10,69 @@ SUMMARY = "train a detector on labelled images, and export it"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", type=Path, metavar="DATA", help=DATA)
-    parser.add_argument("--model", metavar="MODEL", help=f"timm:NAME, {SOURCE}")
+    parser.add_argument("data", type=Path, metavar="DATA", help=f"the images to train on: {DATA}")
+    parser.add_argument("--model", metavar="MODEL", help=f"the model to train: timm:NAME, {SOURCE}")
     parser.add_argument(
-        "--weights", metavar="FILE", help="to start from, or none. Default: a named model's published weights"
+        "--weights",
+        metavar="FILE",
+        help="a checkpoint to start from, or the word `none` for random weights (default: the published weights, if "
+        "--model is a name)",
     )
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="RUN", help="the folder to write")
-    parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in RUN, with its settings")
-    parser.add_argument("--oriented", action="store_true", help="find rotated boxes")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="RUN",
+        help="the folder to write the checkpoint and the exported model to",
+    )
+    parser.add_argument(
+        "--resume", action="store_true", help="continue from the checkpoint in RUN, with that run's settings"
+    )
+    parser.add_argument("--oriented", action="store_true", help="train a detector of rotated boxes")
     add_config_flags(parser)
     recipe = parser.add_argument_group(
-        "the recipe", "What is not given follows the data and the model, and is printed."
+        "the recipe", "A setting that you leave out is chosen to suit the data and the model. The choices are printed."
     )
-    recipe.add_argument("--steps", type=count, metavar="N")
-    recipe.add_argument("--batch", type=count, metavar="N", help="images per step and process")
-    recipe.add_argument("--lr", type=float, metavar="RATE", help="the highest learning rate")
-    recipe.add_argument("--size", type=count, metavar="N", help="the shorter side of a resized image")
-    recipe.add_argument("--tile", type=count, metavar="N", help="train on crops of this side from large images")
-    recipe.add_argument("--flips", choices=["none", "horizontal", "both"])
     recipe.add_argument(
-        "--rotation", type=float, metavar="DEGREES", help="the largest angle that --oriented rotates by"
+        "--steps",
+        type=count,
+        metavar="N",
+        help="the number of optimiser steps (default: 12 epochs, and at least 1,000 steps)",
     )
-    recipe.add_argument("--amp", choices=["float32", "float16", "bfloat16"], help="the layers' precision")
-    recipe.add_argument("--seed", type=int, metavar="N")
-    add_bands(parser, description="By default they are measured.")
-    parser.add_argument("--workers", type=int, metavar="N", help="processes that load images")
-    parser.add_argument("--device", help="cpu, cuda or cuda:1. By default a GPU if there is one")
+    recipe.add_argument("--batch", type=count, metavar="N", help="the number of images per step, in each process")
+    recipe.add_argument("--lr", type=float, metavar="RATE", help="the highest learning rate")
+    recipe.add_argument(
+        "--size", type=count, metavar="N", help="resize each image so that its shorter side has N pixels"
+    )
+    recipe.add_argument("--tile", type=count, metavar="N", help="train on crops of N by N pixels from large images")
+    recipe.add_argument(
+        "--flips",
+        choices=["none", "horizontal", "both"],
+        help="flip images at random: never, horizontally, or both horizontally and vertically",
+    )
+    recipe.add_argument(
+        "--rotation",
+        type=float,
+        metavar="DEGREES",
+        help="with --oriented, the largest angle by which images are rotated at random",
+    )
+    recipe.add_argument(
+        "--amp",
+        choices=["float32", "float16", "bfloat16"],
+        help="float16 or bfloat16 for mixed precision, or float32 for full precision",
+    )
+    recipe.add_argument(
+        "--seed",
+        type=int,
+        metavar="N",
+        help="the seed for the random weights, the order of the images and their augmentation (default: 0)",
+    )
+    add_bands(parser, description="By default, the bands and the range are chosen by measuring the training images.")
+    parser.add_argument("--workers", type=int, metavar="N", help="the number of processes that load images")
+    parser.add_argument(
+        "--device", help="the device to train on, such as cpu, cuda or cuda:1 (default: a GPU if there is one)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

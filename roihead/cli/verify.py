@@ -6,29 +6,73 @@ import sys
 import warnings
 from pathlib import Path
 
-from .flags import DATA, EXPORTED, SOURCE, WEIGHTS, add_config_flags, add_provider, fraction, given
+from .flags import DATA, EXPORTED, SOURCE, WEIGHTS, add_config_flags, add_provider, fraction, given, non_negative
 from .output import say, say_json
 
-SUMMARY = "check that an export gives its source's detections"
+SUMMARY = "check that an exported model gives the same detections as its source model"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help=EXPORTED)
-    parser.add_argument("images", type=Path, nargs="*", metavar="IMAGE", help="files or folders, or one data set")
-    parser.add_argument("--data", "--coco", type=Path, metavar="DATA", help=f"compare the APs on {DATA}")
+    parser.add_argument(
+        "images",
+        type=Path,
+        nargs="*",
+        metavar="IMAGE",
+        help="the images to compare on: files or folders, or one data set",
+    )
+    parser.add_argument(
+        "--data", "--coco", type=Path, metavar="DATA", help=f"labelled images on which to compare the two APs: {DATA}"
+    )
     add_provider(parser)
-    parser.add_argument("--model", required=True, metavar="MODEL", help=f"the source: {SOURCE}")
+    parser.add_argument("--model", required=True, metavar="MODEL", help=f"the model that was exported: {SOURCE}")
     parser.add_argument("--weights", metavar="FILE", help=WEIGHTS)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     add_config_flags(parser)
     group = parser.add_argument_group("tolerances", "The defaults are wider for fp16, for INT8 and on a GPU.")
-    group.add_argument("--min-share", dest="share", type=fraction, metavar="P", help="of detections that must agree")
-    group.add_argument("--box-tol", dest="box", type=float, metavar="PIXELS")
-    group.add_argument("--angle-tol", dest="angle", type=float, metavar="DEGREES")
-    group.add_argument("--score-tol", dest="score", type=fraction, metavar="P")
-    group.add_argument("--mask-tol", dest="mask", type=fraction, metavar="1-IOU")
-    group.add_argument("--keypoint-tol", dest="keypoint", type=float, metavar="PIXELS")
-    group.add_argument("--ap-tol", dest="ap", type=fraction, metavar="AP")
+    group.add_argument(
+        "--min-share",
+        dest="share",
+        type=fraction,
+        metavar="P",
+        help="the smallest share of the detections that must agree within the tolerances, from 0 to 1",
+    )
+    group.add_argument(
+        "--box-tol",
+        dest="box",
+        type=non_negative,
+        metavar="PIXELS",
+        help="how much each coordinate of a box may differ",
+    )
+    group.add_argument(
+        "--angle-tol",
+        dest="angle",
+        type=non_negative,
+        metavar="DEGREES",
+        help="how much the angle of a rotated box may differ",
+    )
+    group.add_argument("--score-tol", dest="score", type=fraction, metavar="P", help="how much a score may differ")
+    group.add_argument(
+        "--mask-tol",
+        dest="mask",
+        type=fraction,
+        metavar="IOU",
+        help="how far the IoU of a source mask and an exported mask may fall below 1",
+    )
+    group.add_argument(
+        "--keypoint-tol",
+        dest="keypoint",
+        type=non_negative,
+        metavar="PIXELS",
+        help="how much each coordinate of a keypoint may differ",
+    )
+    group.add_argument(
+        "--ap-tol",
+        dest="ap",
+        type=fraction,
+        metavar="AP",
+        help="how much the two APs may differ, on a scale from 0 to 1",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -42,8 +86,9 @@ def run(arguments: argparse.Namespace) -> int:
     tolerances = given(arguments, "share", "box", "angle", "score", "mask", "keypoint", "ap")
     source = model_source(arguments.model, arguments.ignore or (), arguments.detectron2)
     # A runtime, a factory or a download may print, and stdout is for the report.
-    with contextlib.redirect_stdout(sys.stderr), source.imports_available():
-        # A full detection limit and a shrunken image affect the source model equally, so neither needs a warning.
+    with contextlib.redirect_stdout(sys.stderr), source.extend_import_path():
+        # Predictor warns if an image has as many detections as the model can return, and if an image is shrunk. Both
+        # happen to the source model too, so neither affects the comparison.
         warnings.filterwarnings("ignore", ".*(fills the limit|is shrunk to)")
         # `tile=0` turns tiling off, since the source model runs on whole images.
         predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider, tile=0)

@@ -149,7 +149,7 @@ def _build_head(spec: HeadSpec, channels: int) -> RoIHead:
     ]
     head = RoIHead(
         channels,
-        spec.num_classes + 1,  # with the background
+        spec.num_classes + 1,  # the extra class is the background
         spec.strides,
         box_pool=box_pool,
         box_head=_after_shared_layers(shared_layers, box_heads[0]),
@@ -219,6 +219,7 @@ def _build_mask_layers(
     if isinstance(spec, ExistingMaskLayers):
         return spec.head, spec.predictor
     if isinstance(spec, MaskChainSpec):
+        # The chain holds its own predictors, and already returns logits.
         return _build_mask_chain(spec, channels), nn.Identity()
 
     if spec.is_residual:

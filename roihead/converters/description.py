@@ -54,8 +54,8 @@ class RpnSpec:
     layers: nn.Module | Sequence[int]
     cell_anchors: Sequence[Tensor]
     sampler: Sampler
-    top_per_level: tuple[int, int]  # in training, and in inference
-    max_proposals: tuple[int, int]  # in training, and in inference
+    top_per_level: tuple[int, int]  # the limits for training and for inference
+    max_proposals: tuple[int, int]  # the limits for training and for inference
     nms_thresh: float
     preset: Preset
     score_thresh: float = 0.0
@@ -63,7 +63,7 @@ class RpnSpec:
     levels: Sequence[int] = ()
     regression_loss: nn.Module | None = None
     angles: Sequence[float] = ()
-    rotated_coder: Any = None  # for rotated proposals
+    rotated_coder: Any = None  # the box coder, if the proposals are rotated
     loss_weights: dict[str, float] = field(default_factory=dict)  # by the name of the loss
 
 
@@ -100,7 +100,7 @@ class MaskChainSpec:
     """The mask heads of Hybrid Task Cascade, each of which also takes the features of the previous head."""
 
     stages: Sequence[MaskSpec]
-    averages_stages: bool  # if not, only the last stage predicts a mask
+    averages_stages: bool  # if False, only the last stage predicts a mask
 
 
 @dataclass
@@ -144,8 +144,8 @@ class Postprocessing:
 class HeadSpec:
     """An RoI head."""
 
-    num_classes: int  # without the background
-    strides: Sequence[float]  # of the backbone's maps, up to the last that the head pools
+    num_classes: int  # this count leaves out the background
+    strides: Sequence[float]  # the strides of the backbone's maps, up to the last map that the head pools
     box_pool: ModuleFactory
     sampler: Sampler
     postprocessing: Postprocessing
@@ -168,7 +168,8 @@ class CheckpointKeys:
     renames: Sequence[Rename] = ()
     # A pattern for keys that change no detection and that our model lacks. The default pattern matches nothing.
     unused: str = "(?!)"
-    older_release_renames: Sequence[Rename] = ()  # from the library's older keys to its present ones
+    # These renames turn the keys of the library's older releases into its present keys.
+    older_release_renames: Sequence[Rename] = ()
     implied: dict[str, Tensor] = field(default_factory=dict)  # values of the config that a checkpoint may repeat
 
 

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 _T = TypeVar("_T")
 _REQUIRED: Any = object()  # the default of a key that has none
 _UNKNOWN_KEY = "roihead does not know that key. If it cannot change a detection, skip it with --ignore"
-_MAX_SHOWN_CHARACTERS = 80  # of a value in a message
+_MAX_SHOWN_CHARACTERS = 80  # a message shows at most this much of a value
 _MAX_INT = 1 << 20  # far above any real width or count, so a larger number is a typing error
 _POSITIVE = 1e-9  # a minimum that excludes 0
 
@@ -284,7 +284,8 @@ class Settings:
     def _unread_sections(self) -> Iterator["Settings"]:
         """Yields the outermost sections of which nothing has been read."""
         is_empty = self._values in (None, {}, [], ())
-        is_mmengine_scope = self._path[-1:] == ("_scope_",)  # which only says in which package to look types up
+        # mmengine's `_scope_` only says in which package to look types up.
+        is_mmengine_scope = self._path[-1:] == ("_scope_",)
         if self._path in self._log.read or is_empty or is_mmengine_scope:
             return
         is_partly_read = any(path[: len(self._path)] == self._path for path in self._log.read)

@@ -52,7 +52,7 @@ _REPLACED_FUNCTIONS = (
     "maskrcnn_inference",
     "keypointrcnn_inference",
 )
-_DRY_RUN_SIDE = 256  # of an image that is large enough to show the backbone's strides
+_DRY_RUN_SIDE = 256  # an image with this side is large enough to show the backbone's strides
 
 
 @dataclasses.dataclass

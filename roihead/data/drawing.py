@@ -64,7 +64,8 @@ def _draw_shapes(
     font = load_font(font_file, size=_FONT_SIZE_IN_LINE_WIDTHS * line_width + 1)
     all_corners = zoom * detections.box_kind.corners(detections.boxes.astype(float))
     names = detections.names
-    for row in reversed(range(len(detections))):  # so that the best ends up on top
+    # The best detection is drawn last, so that it ends up on top.
+    for row in reversed(range(len(detections))):
         corners = [(x, y) for x, y in all_corners[row].tolist()]
         # The line repeats its first edge, so that the joint at the first corner is rounded too.
         pen.line(corners + corners[:2], colours[row], line_width, joint="curve")

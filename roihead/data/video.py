@@ -110,7 +110,7 @@ class Video:
         if is_avi and packet_count < stream.frames - _MAX_MISSING_FRAMES:
             raise ValueError(f"it ends after {packet_count} of {stream.frames} frames")
         if container.duration:
-            duration = container.duration / 1e6  # from microseconds
+            duration = container.duration / 1e6  # the container gives microseconds
             if end_time < duration - max(_MAX_MISSING_SECONDS, _MAX_MISSING_FRAMES * frame_duration):
                 raise ValueError(f"it ends at {end_time:.1f} s of {duration:.1f}")
 

@@ -143,6 +143,7 @@ class Detector(nn.Module):
                 f"the size {height}x{width} must be a multiple of {multiple} each way, and hold the resized images, "
                 f"which need {min_height}x{min_width}"
             )
+        # `pad` takes (left, right, top, bottom), so this adds columns on the right and rows at the bottom.
         batch = nn.functional.pad(batch, (0, width - min_width, 0, height - min_height))
         padded = self.roi_heads.pad(targets, max_objects, (height, width), max_ignored)
         return batch, padded | {"image_sizes": image_sizes}

@@ -22,7 +22,8 @@ class Rescaler(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        # Only a script reads these two, which `prepare_for_script` fills.
+        # Only a script reads these two, which `prepare_for_script` fills. The type is `Any` because mypy cannot see
+        # the methods of the modules in a ModuleList.
         self.scalers: Any = nn.ModuleList()
         self.mask_kinds = ["masks"]
 

@@ -72,6 +72,7 @@ class RegionProposals(nn.Module):
         self.max_proposals = max_proposals
         self.nms_thresh = float(nms_thresh)
         self.score_thresh = float(score_thresh)
+        # The type is `Any` because upright and rotated coders have different attributes.
         self.coder: Any = coder or BoxCoder(preset)
         self.angles = [float(angle) for angle in angles]
         self.min_size = float(preset.min_size)

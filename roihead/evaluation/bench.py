@@ -16,7 +16,8 @@ _DENSE_OPS = ("Conv", "Gemm", "MatMul")  # anywhere in a node's type, as in QLin
 _MIN_CALLS = 3
 _MAX_PROFILED_CALLS = 20
 
-Event = dict[str, Any]  # of ONNX Runtime's profile. `ts` is its start and `dur` its duration, in microseconds
+# One event of ONNX Runtime's profile. `ts` is its start and `dur` is its duration, both in microseconds.
+Event = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,12 @@ class BenchReport:
 
     provider: str
     precision: str
-    detections: float  # in an average image
+    detections: float  # the mean number of detections per image
     latency_ms: float  # the median
     latency_95_ms: float
     batch_size: int
     images_per_second: float
-    shares: dict[str, float]  # of a call's time, by part
+    shares: dict[str, float]  # the share of a call's time that each part takes
 
 
 def measure(predictor: Predictor, images: Sequence[Any], seconds: float, batch_size: int) -> BenchReport:
@@ -43,7 +44,8 @@ def measure(predictor: Predictor, images: Sequence[Any], seconds: float, batch_s
             break
     # The stream gets about as many frames as the latency test had calls, in whole batches.
     frame_count = max(len(latencies) // batch_size, 1) * batch_size
-    _time_stream(predictor, images, frame_count=batch_size, batch_size=batch_size)  # to warm up for this batch size
+    # This first run only warms up for the batch size.
+    _time_stream(predictor, images, frame_count=batch_size, batch_size=batch_size)
     stream_seconds = _time_stream(predictor, images, frame_count, batch_size)
     return BenchReport(
         provider=predictor.provider,
@@ -66,7 +68,7 @@ def time_shares(predictor: Predictor, images: Sequence[Any], calls: int) -> dict
     latencies = []
 
     def run_calls() -> None:
-        predictor(images[0])  # to warm up the profiling session
+        predictor(images[0])  # this call warms up the profiling session
         for image in itertools.islice(itertools.cycle(images), calls):
             latencies.append(_time_call(predictor, image))
 

@@ -49,6 +49,7 @@ def pair_up(source: Detections, export: Detections) -> list[Pair]:
     """
     ious = _box_iou(source, export)
     ious[source.labels[:, None] != export.labels] = 0
+    # Each candidate is a pair [source row, export row].
     candidates = np.argwhere(ious >= _MIN_PARTNER_IOU).tolist()
     candidates.sort(key=lambda rows: ious[rows[0], rows[1]], reverse=True)
     unpaired_source = set(range(len(source)))

@@ -120,5 +120,6 @@ def match_classes(dataset: Dataset, metadata: Metadata) -> dict[int, str]:
     is_only_possible_match = len(class_names) <= 1 and a_side_has_no_names
     if not is_by_name and not is_only_possible_match:
         pairs = ", ".join(f"{metadata.name_of(label)} is {name}" for label, name in class_names.items())
+        # `stacklevel=3` points at the code that called `evaluate`.
         warnings.warn(f"the model's classes are matched by their order, and not by name: {pairs}", stacklevel=3)
     return class_names

@@ -18,8 +18,10 @@ TRUE_POSITIVE = 1
 FALSE_POSITIVE = 0
 IGNORED = -1
 
-_PERSON_SIGMAS = np.array([26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87, 89, 89]) / 1000  # COCO's
-_MAX_PAIRS = 1 << 22  # whose IoUs are held at once
+# COCO's sigmas for the 17 keypoints of a person. A larger sigma tolerates a larger error.
+_PERSON_SIGMAS = np.array([26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87, 89, 89]) / 1000
+# The IoUs of at most this many pairs of a detection and an annotation are held at once, which takes 32 MiB.
+_MAX_PAIRS = 1 << 22
 
 
 class Matches(NamedTuple):
@@ -27,7 +29,7 @@ class Matches(NamedTuple):
 
     scores: NDArray[Any]  # [D], falling
     outcomes: NDArray[np.int8]  # [thresholds, D]: TRUE_POSITIVE, FALSE_POSITIVE or IGNORED
-    object_count: int  # of the annotations that are not ignored
+    object_count: int  # the number of annotations that are not ignored
 
 
 def match_class(
@@ -38,15 +40,16 @@ def match_class(
     Args:
         oriented: compares boxes by rotated IoU. The annotations must then have oriented boxes.
     """
-    # A crowd may match any number of detections. An object with no mask counts as one for masks.
+    # A crowd may match any number of detections. When masks are scored, an object with no mask counts as a crowd.
     is_crowd = [item.is_crowd or (iou_type == "segm" and item.segmentation is None) for item in annotations]
     is_ignored = list(is_crowd)
     if iou_type == "keypoints":
         is_ignored = [item.is_crowd or not item.has_labelled_keypoints for item in annotations]
     outcomes = np.full((len(IOU_THRESHOLDS), len(detections)), FALSE_POSITIVE, np.int8)
-    matches = Matches(detections.scores.astype(float), outcomes, is_ignored.count(False))
+    scores = detections.scores.astype(float)
+    object_count = len(annotations) - sum(is_ignored)
     if not annotations or len(detections) == 0:
-        return matches
+        return Matches(scores, outcomes, object_count)
 
     ground_truth = _GroundTruth(annotations, is_crowd, image_size, iou_type, oriented)
     taken: list[set[int]] = [set() for _ in IOU_THRESHOLDS]
@@ -63,7 +66,7 @@ def match_class(
                         taken[level].add(index)
                         outcomes[level, start + row] = IGNORED if is_ignored[index] else TRUE_POSITIVE
                         break
-    return matches
+    return Matches(scores, outcomes, object_count)
 
 
 class _GroundTruth:
@@ -89,7 +92,7 @@ class _GroundTruth:
             self._shapes = BOXES.to_xywh(np.array([annotation.box for annotation in annotations], float))
 
     def iou(self, detections: Detections) -> NDArray[Any]:
-        """Returns [detections, annotations]."""
+        """Returns the IoU [detections, annotations], or the object keypoint similarity for keypoints."""
         if self._iou_type == "keypoints":
             return _keypoint_similarities(detections.keypoints, self._shapes)
         if self._iou_type == "segm" and self._is_too_large_for_rle:
@@ -107,8 +110,10 @@ def _cropped_mask_iou(predicted: list[CroppedMask], true: list[CroppedMask], is_
     def xywh(masks: list[CroppedMask]) -> list[list[int]]:
         return [[mask.left, mask.top, mask.pixels.shape[1], mask.pixels.shape[0]] for mask in masks]
 
+    # Two masks can overlap only if their boxes do. So start from the boxes' IoUs, and replace each IoU that is not 0
+    # with the masks' IoU.
     ious: NDArray[Any] = pycocotools.mask.iou(xywh(predicted), xywh(true), is_crowd)
-    for row, column in np.argwhere(ious):  # only masks whose boxes overlap can
+    for row, column in np.argwhere(ious):
         first, second = predicted[row], true[column]
         intersection = np.logical_and(*first.overlapping_views(second.pixels, second.top, second.left)).sum()
         area = first.pixels.sum()
@@ -118,7 +123,11 @@ def _cropped_mask_iou(predicted: list[CroppedMask], true: list[CroppedMask], is_
 
 
 def _keypoint_similarities(keypoints: NDArray[Any], annotations: Sequence[Annotation]) -> NDArray[Any]:
-    """Returns COCO's object keypoint similarity. Keypoints other than its 17 each get the mean of its sigmas."""
+    """Returns COCO's object keypoint similarity [detections, annotations].
+
+    COCO defines sigmas only for the 17 keypoints of a person. If the model has another number of keypoints, every
+    keypoint gets the mean of those sigmas.
+    """
     points = keypoints[:, :, :2].astype(float)
     count = points.shape[1]
     sigmas = _PERSON_SIGMAS if count == len(_PERSON_SIGMAS) else np.full(count, _PERSON_SIGMAS.mean())
@@ -137,6 +146,9 @@ def _keypoint_similarities(keypoints: NDArray[Any], annotations: Sequence[Annota
             offsets = points - points.clip(top_left - box_size, bottom_right + box_size)
             is_labelled[:] = True
         area = annotation.area or np.prod(box_size)
-        errors = np.square(offsets).sum(2) / (8 * sigmas**2 * (area + np.spacing(1)))
+        # As in pycocotools, a keypoint's similarity is a Gaussian of its distance, with a variance of
+        # (2 * sigma) ** 2 times the object's area. `np.spacing(1)` avoids a division by 0.
+        variances = (2 * sigmas) ** 2 * (area + np.spacing(1))
+        errors = np.square(offsets).sum(2) / (2 * variances)
         columns.append(np.exp(-errors[:, is_labelled]).mean(1))
     return np.column_stack(columns)

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from .matching import FALSE_POSITIVE, IGNORED, IOU_THRESHOLDS, TRUE_POSITIVE, Matches
 
-RECALLS = np.linspace(0, 1, 101)  # at which COCO samples the precision
+RECALLS = np.linspace(0, 1, 101)  # the recalls at which COCO samples the precision
 _AT_IOU_50 = 0  # the index of 0.5 in IOU_THRESHOLDS
-ImageMatches = dict[tuple[str, str], Matches]  # by IoU type and class name
+ImageMatches = dict[tuple[str, str], Matches]  # the keys are (IoU type, class name)
 
 
 class OperatingPoint(NamedTuple):

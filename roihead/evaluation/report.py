@@ -26,7 +26,7 @@ _MAX_WORST_IMAGES = 12
 _MAX_PICTURE_SIZE = 4000, 4000
 _JPEG_QUALITY = 90
 
-Ap = dict[str, float]  # by IoU type
+Ap = dict[str, float]  # the AP for each IoU type
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,8 @@ def evaluate(
         warnings.warn(line, stacklevel=2)
     evaluator = Evaluator.for_model(metadata, predictor.outputs, samples, match_classes(dataset, metadata), oriented)
     if output is not None:
-        Path(output, "worst").mkdir(parents=True, exist_ok=True)  # so that a bad folder is reported before the work
+        # The folder is made first, so that a bad path is reported before the work starts.
+        Path(output, "worst").mkdir(parents=True, exist_ok=True)
 
     scored = []
     for sample, image in SampleReader(metadata.pixel_format, windowed=bool(metadata.tile)).read(samples):

@@ -24,6 +24,7 @@ def select_samples(dataset: Dataset, requested: str | None, model_path: Path) ->
     was trained on this data set.
     3. Otherwise the images are divided into "train" and "val" as `roihead train` divides them.
     """
+    # The warnings below use `stacklevel=3` to point at the code that called `evaluate`.
     split = split_named(requested or "val")
     if split != NO_SPLIT and split in dataset.splits:
         return Selection(dataset.splits[split], [split])

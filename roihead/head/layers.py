@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -128,7 +127,8 @@ class ConvFcLayers(nn.Module):
     ) -> None:
         super().__init__()
         self.convs = style.blocks(channels, widths)
-        self.pool: Any = nn.Identity() if size else nn.AdaptiveAvgPool2d(1)
+        # With a `size`, the whole map is flattened. Without a `size`, each channel is first averaged.
+        self.pool = nn.Identity() if size else nn.AdaptiveAvgPool2d(1)
         features = widths[-1] if widths else channels
         if size:
             features *= math.prod(size)

@@ -72,7 +72,7 @@ class _OffsetLayers(nn.Module):
     def __init__(self, features: int, hidden: int, bins: int, modulated: bool) -> None:
         super().__init__()
         self.offset_fc = nn.Sequential(*_zero_initialised_mlp([features, hidden, hidden, 2 * bins]))
-        self.mask_fc: Any = None
+        self.mask_fc: nn.Module | None = None
         if modulated:
             self.mask_fc = nn.Sequential(*_zero_initialised_mlp([features, hidden, bins]), nn.Sigmoid())
 
@@ -93,6 +93,7 @@ class DeformablePooler(nn.Module):
         bins = pool.output_size[0] * pool.output_size[1]
         self.pool = pool
         self.gamma = gamma
+        # The type is `Any` because mypy cannot see the attributes of the modules in a ModuleList.
         self.roi_layers: Any = nn.ModuleList(
             _OffsetLayers(channels * bins, hidden, bins, modulated) for _ in pool.scales
         )

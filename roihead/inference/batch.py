@@ -15,6 +15,7 @@ from ..structures.metadata import Metadata, Size
 from .runners.protocol import Spec
 
 _TOO_LARGE_ADVICE = "Pass fewer images at once, or export the model for smaller ones"
+_FLOAT_WHITE = 1  # frames of floats run from 0 for black to 1 for white
 
 
 @dataclass(frozen=True)
@@ -63,17 +64,23 @@ class Batch:
         padded_size = metadata.padded((max_height, max_width))
         shape = (batch_size, metadata.channels, *padded_size)
         check_input_size(shape, _TOO_LARGE_ADVICE)
+        # `padded_size` is already rounded up as the model needs, so `multiple=1` tells the op to round no further.
         resizes = [
             resize.op_attributes(
-                size, multiple=1, min_padded=padded_size, bgr=bgr, white=WHITE.get(str(frame.dtype), 1)
+                size, multiple=1, min_padded=padded_size, bgr=bgr, white=WHITE.get(str(frame.dtype), _FLOAT_WHITE)
             )
             for frame, size in zip(frames, sizes, strict=True)
         ]
         return cls(frames, shape, sizes, resizes)
 
+    @property
+    def takes_frames(self) -> bool:
+        """Whether the model takes the raw frames and resizes them itself."""
+        return not self.resizes
+
     def inputs(self) -> dict[str, Spec]:
         """Returns the dtype and shape of each input."""
-        if not self.resizes:
+        if self.takes_frames:
             return {"frames": ("uint8", self.shape)}
         specs = {"images": ("float32", self.shape), "image_sizes": ("int32", (self.shape[0], 2))}
         return specs | {name: (array.dtype.name, array.shape) for name, array in self.extra_inputs.items()}

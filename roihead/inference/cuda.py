@@ -9,7 +9,7 @@ from typing import Any
 
 from ..structures.arrays import DEFAULT_STREAM
 
-_POOL_RESERVE_BYTES = 1 << 30  # how much freed memory the pool holds on to, for later results
+_POOL_RESERVE_BYTES = 1 << 30  # the pool holds on to 1 GiB of freed memory, for later results
 _MAX_CAUSE_LENGTH = 80  # how much of the driver's error message is repeated
 
 
@@ -18,7 +18,7 @@ class Handle:
     """A stream, an event, a graph or a block of memory, which is released when this object is collected."""
 
     value: Any
-    size: int = 0  # of memory, in bytes
+    size: int = 0  # the number of bytes, if this is a block of memory
 
     def __int__(self) -> int:
         return int(self.value)

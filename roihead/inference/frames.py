@@ -138,7 +138,7 @@ def _warn_if_dark(values: NDArray[Any]) -> None:
         warnings.warn(
             "an array has 16 bits, where white is 65535, but stays below 16384. For 12 bits, give "
             "value_range=(0, 4095)",
-            stacklevel=3,
+            stacklevel=3,  # points at the code that called `frame_of_array`
         )
 
 
@@ -153,7 +153,8 @@ def _repeat_grey(grey: Array, channels: int) -> Array:
 
 def _to_numpy(image: Any) -> NDArray[Any]:
     """Returns an array that the kernels can read: aligned, and in this machine's byte order."""
-    if isinstance(image, Image.Image) and image.mode == "P":  # whose array would hold indices into its palette
+    # The array of a palette image would hold indices into the palette, rather than colours.
+    if isinstance(image, Image.Image) and image.mode == "P":
         image = image.convert("RGB")
     has_only_dlpack = hasattr(image, "__dlpack__") and not hasattr(image, "__array__")
     array = np.from_dlpack(image) if has_only_dlpack else np.asarray(image)

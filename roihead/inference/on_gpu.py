@@ -78,7 +78,8 @@ class OnGpu:
         self._buffers: dict[str, Handle] = {}
         self._spare_staging: collections.deque[_Staging] = collections.deque(maxlen=_MAX_SPARE_STAGING)
         self._in_use: list[object] = []  # kept alive until the work on the stream has finished
-        self._plans: dict[tuple[int, ...], _Plan] = {}  # by input shape, starting with the least recently used
+        # The plan for each input shape, starting with the least recently used plan.
+        self._plans: dict[tuple[int, ...], _Plan] = {}
         self._can_capture = runner.max_graphs > 0
         with gpu.current():
             self._uploaded = gpu.event()
@@ -100,7 +101,8 @@ class OnGpu:
         span = sum(abs(extent) for extent in extents) + frame.itemsize
         if span > _MAX_SPAN_RATIO * frame.nbytes:
             return self.retain(np.ascontiguousarray(frame))
-        first_offset = -sum(extent for extent in extents if extent < 0)  # of the first element, within the span
+        # This is the offset of the array's first element within the span.
+        first_offset = -sum(extent for extent in extents if extent < 0)
         with self._gpu.current():
             staging = self._take_staging(span)
             ctypes.memmove(int(staging.pinned), frame.ctypes.data - first_offset, span)
@@ -255,7 +257,7 @@ class OnGpu:
     def _write_images(self, tensors: Mapping[str, DeviceArray], frames: Sequence[DeviceArray], batch: Batch) -> None:
         """Resizes the frames into the model's input, or copies them there if the model takes frames."""
         gpu = self._gpu
-        if not batch.resizes:
+        if batch.takes_frames:
             for index, frame in enumerate(frames):
                 gpu.copy(tensors["frames"].row(index).address, frame.address, frame.nbytes, gpu.stream)
             return
@@ -296,7 +298,7 @@ class OnGpu:
         if not for_graph:
             return
 
-        plan.replay = self._gpu.capture(launch, self._runner.graphs_may_use_host)
+        plan.replay = self._gpu.capture(launch, self._runner.cuda_graphs_may_use_host)
         if plan.replay:
             logging.getLogger("roihead").info("the model runs as a CUDA graph")
             return

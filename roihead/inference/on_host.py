@@ -40,13 +40,13 @@ def make_inputs(batch: Batch, threads: int = 1) -> dict[str, NDArray[Any]]:
     for array in inputs.values():
         array[len(batch.frames) :] = 0  # the unused part of a fixed batch
     for index, frame in enumerate(batch.frames):
-        if batch.resizes:
+        if batch.takes_frames:
+            inputs["frames"][index] = frame
+        else:
             unused_ratios = np.empty(2, np.float32)
             outputs = [inputs["images"][index], inputs["image_sizes"][index], unused_ratios]
             output_views = [kernel_view(array, batched=True) for array in outputs]
             run_on_host(
                 "resize_frames", batch.resizes[index], [kernel_view(frame, batched=True)], output_views, threads
             )
-        else:
-            inputs["frames"][index] = frame
     return {**inputs, **batch.extra_inputs}

@@ -20,7 +20,7 @@ def adapt_to_dataset(source: nn.Module, spec: ModelSpec) -> Detector:
     # The next three steps draw random weights. Reordering them would change the results of a seeded run.
     if spec.oriented and not model.roi_heads.oriented:
         _make_oriented(model)
-    model.roi_heads.set_classes(len(spec.class_names) + 1)  # and the background
+    model.roi_heads.set_classes(len(spec.class_names) + 1)  # the extra class is the background
     model.roi_heads.set_keypoints(spec.keypoints)
 
     _raise_limits(model, spec.detections)

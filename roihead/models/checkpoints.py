@@ -223,7 +223,7 @@ def _comparable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_comparable(item) for item in value]
     if isinstance(value, float):
-        return round(value, 6)  # so that a float32 equals the float64 that it came from
+        return round(value, 6)  # rounding makes a float32 equal to the float64 that it came from
     return value if isinstance(value, int | str | None) else "an object"
 
 

@@ -8,7 +8,7 @@ import msgspec
 
 from .._files import PathLike
 
-SPEC_KEY = "roihead_plan"  # in a checkpoint
+SPEC_KEY = "roihead_plan"  # the key under which a checkpoint stores its `ModelSpec`
 
 
 @dataclass(frozen=True)
@@ -16,18 +16,18 @@ class ModelSpec:
     """How a run's model was built and adapted. Checkpoints store these fields by name, so the names cannot change."""
 
     source: str  # the MODEL that it started from
-    class_names: list[str]  # without the background
+    class_names: list[str]  # the background is not listed
     masks: bool
     keypoints: int  # how many each object has, or 0
-    aspect_ratios: list[float]  # of a timm model's anchors
+    aspect_ratios: list[float]  # the aspect ratios of a timm model's anchors
     detections: int  # the model's limit on detections is raised to this, but never lowered
     size: tuple[int, int] | None  # the shorter side and the limit on the longer one, or None to keep the model's
     anchor: float | None  # the side of the smallest anchor. Other anchors and the poolers' levels scale with it
-    config: str | None = None  # as JSON, where the source is a config
+    config: str | None = None  # the config as JSON, if the source is a config
     tile: int | None = None
     bands: list[int] | None = None
     value_range: list[float] | None = None
-    mean: list[float] | None = None  # of each channel, where there are bands or a range
+    mean: list[float] | None = None  # each channel's mean, if the model has bands or a range
     std: list[float] | None = None
     oriented: bool = False
 

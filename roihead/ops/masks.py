@@ -27,7 +27,8 @@ def paste_masks(
     Returns:
         [K, height, width], float32 or bool.
     """
-    canvas = boxes.new_zeros(0, image_size[0], image_size[1])  # only its shape is used
+    # The op reads only the height and width of this empty tensor.
+    canvas = boxes.new_zeros(0, image_size[0], image_size[1])
     if threshold is None:
         pasted: Tensor = torch.ops.roihead.paste_masks(masks, boxes, canvas, aligned)
     else:

@@ -27,6 +27,8 @@ class Relation(nn.Module):
         geometry_width: the length of the embedding of a pair of boxes, a multiple of 8.
     """
 
+    # The attention layers exist only if `attends` is set. As a constant, the flag makes TorchScript skip the code that
+    # uses them. See "Note: conditions in TorchScript" in head/box/stage.py.
     __constants__ = ("attends",)
 
     def __init__(

@@ -2,6 +2,8 @@
 
 A tap is one position of the convolution's kernel. The columns hold every tap's sample for every output pixel, as
 `torch.nn.functional.unfold` does for a plain convolution.
+
+`roihead.ops.deform_conv` documents the arguments.
 """
 
 import torch
@@ -57,6 +59,7 @@ def deform_columns(
 
 def _weighted_samples(maps: Tensor, y: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """Interpolates `maps` [B, groups, C / groups, H, W], and returns [B, groups, taps, h, w, C / groups]."""
+    # A border of one zero on every side serves the samples at the edge. It moves each index up by 1.
     padded = functional.pad(maps, (1, 1, 1, 1))
     image = torch.arange(maps.size(0)).view(-1, 1, 1, 1, 1)
     group = torch.arange(maps.size(1)).view(1, -1, 1, 1, 1)

@@ -1,4 +1,7 @@
-"""Detections: every pair of a proposal and a class is a candidate for NMS."""
+"""Detections: every pair of a proposal and a class is a candidate for NMS.
+
+`roihead.ops.select_detections` documents the arguments.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,7 @@
-"""Resizing frames one at a time, as a detector's transform does."""
+"""Resizing frames one at a time, as a detector's transform does.
+
+`roihead.ops.resize_frames` documents the arguments.
+"""
 
 import math
 from fractions import Fraction

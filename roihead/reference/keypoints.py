@@ -1,4 +1,7 @@
-"""Keypoints, by resizing every heatmap to its box."""
+"""Keypoints, by resizing every heatmap to its box.
+
+`roihead.ops.decode_keypoints` documents the arguments.
+"""
 
 import torch
 from torch import Tensor

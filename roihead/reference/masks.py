@@ -1,4 +1,7 @@
-"""Mask targets as RoIAlign of a float copy, and pasting with torch's resampling functions."""
+"""Mask targets as RoIAlign of a float copy, and pasting with torch's resampling functions.
+
+`roihead.ops.mask_targets` and `roihead.ops.paste_masks` document the arguments.
+"""
 
 import torch
 from torch import Tensor
@@ -91,6 +94,7 @@ def _paste_by_resizing(mask: Tensor, box: Tensor, image: Tensor) -> None:
     bottom = min(y2 + 1, image.size(0))
     if right <= left or bottom <= top:
         return
+    # The mask gets a border of one zero on every side. The box was grown above to match.
     bordered = functional.pad(mask, (1, 1, 1, 1))
     resized = functional.interpolate(bordered[None, None], (y2 - y1 + 1, x2 - x1 + 1), mode="bilinear")[0, 0]
     image[top:bottom, left:right] = resized[top - y1 : bottom - y1, left - x1 : right - x1]

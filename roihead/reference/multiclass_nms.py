@@ -1,4 +1,7 @@
-"""Hard and soft NMS: keep the best candidate, drop or lower those that it overlaps, and start again."""
+"""Hard and soft NMS: keep the best candidate, drop or lower those that it overlaps, and start again.
+
+`roihead.ops.multiclass_nms` documents the arguments.
+"""
 
 import torch
 from torch import Tensor
@@ -23,7 +26,11 @@ def multiclass_nms(
     min_score: float,
     min_size: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns the fields of `roihead.ops.Detections`, for boxes [B, R, classes or 1, 4] and scores [B, R, classes]."""
+    """Returns the fields of `roihead.ops.Detections`, for boxes [B, R, classes or 1, 4] and scores [B, R, classes].
+
+    `row_count` [B] says how many of each image's R RoIs are real. The remaining RoIs are padding. The output `source`
+    holds the index of the RoI that each detection came from.
+    """
     batch_size, num_rois, num_classes = class_scores.shape
     out_boxes = torch.zeros(batch_size, max_detections, 4)
     out_scores = torch.zeros(batch_size, max_detections)
@@ -33,15 +40,17 @@ def multiclass_nms(
 
     # Each pair of an RoI and a class is a candidate. If an RoI has fewer boxes than there are classes, the remaining
     # classes use its last box. So a single box serves all classes.
-    source, labels = torch.cartesian_prod(torch.arange(num_rois), torch.arange(num_classes)).unbind(1)
+    roi_index, labels = torch.cartesian_prod(torch.arange(num_rois), torch.arange(num_classes)).unbind(1)
     box_index = labels.clamp(max=class_boxes.size(2) - 1)
     groups = torch.zeros_like(labels) if across_classes else labels
     thresholds = score_thresholds.float().expand(num_classes)[labels]
+    # Soft NMS drops a candidate once its score has sunk to its class's threshold or to `min_score`, whichever is lower.
+    drop_thresholds = thresholds.clamp(max=min_score)
 
     for image in range(batch_size):
-        boxes, is_candidate = clip_boxes(class_boxes[image, source, box_index].float(), image_sizes[image], min_size)
-        scores = class_scores[image, source, labels].float()
-        is_candidate &= (source < row_count[image]) & (labels != background)
+        boxes, is_candidate = clip_boxes(class_boxes[image, roi_index, box_index].float(), image_sizes[image], min_size)
+        scores = class_scores[image, roi_index, labels].float()
+        is_candidate &= (roi_index < row_count[image]) & (labels != background)
         is_candidate &= scores.isfinite() & (scores > thresholds)
         for rank in range(max_detections):
             if not is_candidate.any():
@@ -50,7 +59,7 @@ def multiclass_nms(
             out_boxes[image, rank] = boxes[best]
             out_scores[image, rank] = scores[best]
             out_labels[image, rank] = labels[best]
-            out_source[image, rank] = source[best]
+            out_source[image, rank] = roi_index[best]
             out_count[image] += 1
             is_candidate[best] = False
 
@@ -61,6 +70,7 @@ def multiclass_nms(
             elif METHODS[method] == "linear":
                 scores = torch.where(in_same_group & (iou > iou_threshold), scores * (1 - iou), scores)
             else:
+                # An IoU of 0 changes no score. The test `iou > 0` is there to skip the NaN of two boxes with no area.
                 scores = torch.where(in_same_group & (iou > 0), scores * torch.exp(-(iou * iou) / sigma), scores)
-            is_candidate &= scores > thresholds.clamp(max=min_score)
+            is_candidate &= scores > drop_thresholds
     return out_boxes, out_scores, out_labels, out_source, out_count

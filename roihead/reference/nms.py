@@ -1,4 +1,7 @@
-"""NMS of one list of N boxes. Each op returns the survivors' indices [N], padded with zeros, and their count [1]."""
+"""NMS of one list of N boxes. Each op returns the survivors' indices [N], padded with zeros, and their count [1].
+
+`nms`, `batched_nms` and `nms_rotated` in `roihead.ops` document the arguments.
+"""
 
 import functools
 
@@ -38,5 +41,6 @@ def _padded_nms(
 ) -> tuple[Tensor, Tensor]:
     is_valid = boxes.isfinite().all(1) & ~scores.isnan()
     keep = greedy_nms(boxes, scores.float(), groups, is_valid, iou_threshold, len(boxes), iou_function)
+    # Append zeros, so that there is one entry for each box.
     padded = functional.pad(keep, (0, len(boxes) - len(keep)))
     return padded.int(), torch.tensor([len(keep)], dtype=torch.int32)

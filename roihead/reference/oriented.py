@@ -1,6 +1,9 @@
 """The ops of an oriented detector, whose boxes are centre x, centre y, width, height, and degrees counter-clockwise.
 
 Some points here are complex numbers x + iy, so that rotating one is a product.
+
+`pyramid_roi_align`, `select_oriented_proposals` and `select_oriented_detections` in `roihead.ops` document the
+arguments.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""Proposals: each level's best anchors are decoded and go through NMS, and the best survivors of all are kept."""
+"""Proposals: each level's best anchors are decoded and go through NMS, and the best survivors of all are kept.
+
+`roihead.ops.select_proposals` documents the arguments.
+"""
 
 from collections.abc import Callable
 

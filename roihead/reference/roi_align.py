@@ -1,4 +1,7 @@
-"""RoIAlign over a pyramid: each bin is the mean of a grid of bilinear samples."""
+"""RoIAlign over a pyramid: each bin is the mean of a grid of bilinear samples.
+
+`roihead.ops.pyramid_roi_align` documents the arguments.
+"""
 
 import math
 
@@ -89,6 +92,7 @@ def interpolate(image: Tensor, y: Tensor, x: Tensor) -> Tensor:
     x = x.clamp(0, width - 1)
     top = y.long()
     left = x.long()
+    # A sample in the last row or column has no further neighbour, so it uses that row or column twice.
     bottom = (top + 1).clamp(max=height - 1)
     right = (left + 1).clamp(max=width - 1)
     bottom_weight = y - top

@@ -1,6 +1,8 @@
 """The overlap of rotated boxes, by clipping one box's polygon with each side of the other.
 
 A point here is a complex number x + iy, so that rotating it is a product.
+
+`roihead.ops.box_iou_rotated` documents the arguments.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""The ops that pool from one map [B, C, H, W], an RoI at a time. Each returns [K, channels, height, width]."""
+"""The ops that pool from one map [B, C, H, W], an RoI at a time. Each returns [K, channels, height, width].
+
+The functions in ops/pooling.py, ops/legacy.py, ops/rotated.py, ops/affine.py, ops/deformable.py and ops/precise.py
+document the arguments.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""Training targets: matching through each image's whole matrix of overlaps, sampling and encoding."""
+"""Training targets: matching through each image's whole matrix of overlaps, sampling and encoding.
+
+The functions in ops/targets.py document the arguments.
+"""
 
 import torch
 from torch import Tensor
@@ -13,11 +16,19 @@ IGNORED = -2
 
 NO_OVERLAP = -1  # stands for an overlap that is undefined, and loses to every real one
 
+# Amounts for `functional.pad`, which takes (left, right, top, bottom) for a matrix.
+_APPEND_COLUMN = (0, 1, 0, 0)
+_APPEND_ROW = (0, 0, 0, 1)
+
 
 def match_boxes(
     boxes: Tensor, gt_boxes: Tensor, gt_count: Tensor, foreground_iou: float, background_iou: float, keep_best: bool
 ) -> Tensor:
-    """Returns each box's match [B, N]: the object that it overlaps most, `BACKGROUND` or `IGNORED`."""
+    """Returns each box's match [B, N]: the object that it overlaps most, `BACKGROUND` or `IGNORED`.
+
+    `keep_best` is torchvision's `allow_low_quality_matches`: the boxes that overlap an object best are foreground,
+    however low their IoU is.
+    """
     batch_size, num_boxes, box_width = boxes.shape
     iou_function = box_iou if box_width == 4 else oriented_iou
     matches = torch.full((batch_size, num_boxes), IGNORED, dtype=torch.int32)
@@ -27,18 +38,22 @@ def match_boxes(
         iou = iou_function(gt_boxes[image, :num_objects].float(), boxes[image, is_finite].float())  # [objects, boxes]
         iou = iou.nan_to_num(NO_OVERLAP)
 
-        # The added row and column give a maximum even where there is no object, or no box.
-        best_iou, best_object = functional.pad(iou, (0, 0, 0, 1), value=NO_OVERLAP).max(0)
+        # An extra row gives each box a maximum, even in an image with no objects.
+        best_iou, best_object = functional.pad(iou, _APPEND_ROW, value=NO_OVERLAP).max(0)
         is_foreground = best_iou >= foreground_iou
         if keep_best:
-            best_iou_per_object = functional.pad(iou, (0, 1)).amax(1, keepdim=True)
+            # An extra column gives each object a maximum, even if there are no boxes. The column holds 0 rather than
+            # NO_OVERLAP, so that an undefined IoU never equals an object's best IoU.
+            best_iou_per_object = functional.pad(iou, _APPEND_COLUMN, value=0).amax(1, keepdim=True)
             is_foreground |= (iou == best_iou_per_object).any(0)
-        no_object = torch.where(best_iou < background_iou, BACKGROUND, IGNORED)
-        matches[image, is_finite] = torch.where(is_foreground, best_object, no_object).int()
+        match_if_not_foreground = torch.where(best_iou < background_iou, BACKGROUND, IGNORED)
+        matches[image, is_finite] = torch.where(is_foreground, best_object, match_if_not_foreground).int()
     return matches
 
 
-match_oriented = match_boxes  # which tells rotated boxes by their 5 columns
+# Rotated boxes have an op of their own, and every op needs a reference implementation of the same name. `match_boxes`
+# serves both ops, since it recognises rotated boxes by their 5 columns.
+match_oriented = match_boxes
 
 
 def match_regions(boxes: Tensor, regions: Tensor, region_count: Tensor, share: float) -> Tensor:
@@ -52,13 +67,17 @@ def match_regions(boxes: Tensor, regions: Tensor, region_count: Tensor, share: f
         covered = (intersection / box_area(finite_boxes)[:, None]).nan_to_num(NO_OVERLAP)
 
         # The added column gives a maximum even where there is no region.
-        best_share, best_region = functional.pad(covered, (0, 1), value=NO_OVERLAP).max(1)
+        best_share, best_region = functional.pad(covered, _APPEND_COLUMN, value=NO_OVERLAP).max(1)
         matches[image, is_finite] = torch.where(best_share > share, best_region, BACKGROUND).int()
     return matches
 
 
 def sample_boxes(match: Tensor, priority: Tensor, samples: int, most_foreground: int) -> tuple[Tensor, Tensor]:
-    """Returns the sampled boxes' indices and matches [B, S]: foreground by priority, then background, then padding."""
+    """Returns the sampled boxes' indices and matches [B, S]: foreground by priority, then background, then padding.
+
+    Each image has S = min(`samples`, N) slots. `most_foreground` is the maximum number of slots that foreground boxes
+    may fill.
+    """
     batch_size, num_boxes = match.shape
     out_indices = torch.zeros(batch_size, min(samples, num_boxes), dtype=torch.int32)
     out_matches = torch.full_like(out_indices, IGNORED)

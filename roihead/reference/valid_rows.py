@@ -1,4 +1,7 @@
-"""Listing the real rows of padded boxes."""
+"""Listing the real rows of padded boxes.
+
+`roihead.ops.padding.valid_rows` documents the arguments.
+"""
 
 import torch
 from torch import Tensor

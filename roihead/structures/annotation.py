@@ -23,7 +23,7 @@ class Annotation(NamedTuple):
     class_name: str
     box: Sequence[float]  # x1, y1, x2, y2
     segmentation: Any = None  # Polygons or Rle
-    keypoints: Sequence[float] | None = None  # for each, x, y and whether it is labelled
+    keypoints: Sequence[float] | None = None  # each keypoint's x, y and whether it is labelled
     is_crowd: bool = False  # a region to ignore
     area: float = 0  # 0 unless the label file states an area
     oriented_box: Sequence[float] | None = None  # if there is one, `box` is the upright box around it

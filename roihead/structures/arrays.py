@@ -63,7 +63,7 @@ class DeviceArray:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     device: int
-    owner: Any = dataclasses.field(repr=False)  # which keeps the memory alive
+    owner: Any = dataclasses.field(repr=False)  # this reference keeps the memory alive
     # Makes a stream wait until the values have been written.
     await_on: Callable[[int], None] | None = dataclasses.field(default=None, repr=False)
 

@@ -16,10 +16,11 @@ from .detections import BUILTIN_KINDS, Detections
 NO_SPLIT = ""  # the split of images whose files name none
 UNUSED = "unused"  # recorded as the split of a skipped file that belongs to no split
 UNKNOWN_SIZE = (0, 0)
-VALIDATION_SHARE = 0.2  # of the images, where the data has no validation split
+VALIDATION_SHARE = 0.2  # the share of the images that is held out if the data has no validation split
 _MAX_NAMES_LISTED = 5
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W_]")  # in snake case, camel case or plain text
+# Matches one word of a name in snake case, in camel case or in plain text.
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W_]")
 
 
 class Category(NamedTuple):
@@ -33,7 +34,7 @@ class Sample(NamedTuple):
     """An image file and its annotations."""
 
     path: str
-    size: Size  # or UNKNOWN_SIZE, if the image has not been opened
+    size: Size  # it is UNKNOWN_SIZE if the image has not been opened
     annotations: list[Annotation]
     id: Any = None  # what COCO results call it
 
@@ -67,7 +68,7 @@ class Skipped(NamedTuple):
     split: str
     reason: str  # a clause that can follow "since"
     name: str  # what messages call the file
-    image_path: str | None = None  # of a labelled image that is there, but cannot be used
+    image_path: str | None = None  # the path of the labelled image, if that image exists but cannot be used
 
 
 class TrainingSplit(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+# No real model comes near this limit. It keeps a wrong number from exhausting the memory.
 MAX_CLASSES = 1 << 20
 MAX_SIDE = 1 << 24  # as in the op resize_frames
 MAX_INPUT_VALUES = 2**31 - 1  # the largest int32

@@ -12,7 +12,7 @@ MAX_RUN_LENGTH = 2**31 - 1  # pycocotools counts in 32 bits
 # COCO packs a signed count into letters from "0" on. Each holds five bits of it, the lowest first.
 _BITS_PER_LETTER = 5
 _VALUE_BITS = 0b011111
-_SIGN_BIT = 0b010000  # in a count's last letter
+_SIGN_BIT = 0b010000  # the last letter of a count holds the sign in this bit
 _CONTINUATION_BIT = 0b100000
 
 

@@ -98,19 +98,20 @@ class Metadata:
     """The keys of an exported model's metadata. docs/export.md explains each."""
 
     kind: Literal["detector", "head"]
-    channels: Count  # of the images, or for a head of the features
+    channels: Count  # the channels of a detector's images, or of a head's feature maps
     size_multiple: Count
-    resize: Resize | None = None  # only for a detector
-    strides: list[Annotated[float, Meta(ge=2**-31, le=2**31)]] | None = None  # only for a head
+    resize: Resize | None = None  # only a detector has a resize rule
+    strides: list[Annotated[float, Meta(ge=2**-31, le=2**31)]] | None = None  # only a head has strides
     class_names: list[str] | None = None  # indexed by label
-    paste: Literal["torchvision", "aligned"] | None = None  # if there are masks, as in roihead.ops.paste_masks
-    num_classes: Annotated[int, Meta(ge=2)] | None = None  # with the background
+    # How masks are pasted, as in roihead.ops.paste_masks. It is None for a model without masks.
+    paste: Literal["torchvision", "aligned"] | None = None
+    num_classes: Annotated[int, Meta(ge=2)] | None = None  # this count includes the background
     background: Annotated[int, Meta(ge=0, le=MAX_CLASSES)] = 0  # the background's label
     score_threshold: float | None = None  # the model's, also where the file takes the thresholds as inputs
     iou_threshold: float | None = None
     max_detections: Count | None = None
     output_kinds: dict[str, str] | None = None  # the kind of each custom output that is not plain values
-    precision: Literal["float32", "float16", "int8"] = "float32"  # of the layers
+    precision: Literal["float32", "float16", "int8"] = "float32"  # the precision of the layers
     exact_frames: bool = False  # whether a file that takes frames resizes them with the filter of `resize`
     max_proposals: Count | None = None
     tile: Annotated[int, Meta(ge=1, le=MAX_SIDE)] | None = None  # the side of the crops that it was trained on
@@ -194,7 +195,8 @@ class Metadata:
             stored: dict[str, Any] = json.loads(text)
             version = stored["format"]
             if version in range(1, FORMAT_VERSION + 1):
-                return msgspec.convert(stored, cls)  # which leaves out the keys that a later release added
+                # `convert` leaves out any keys that a later release added.
+                return msgspec.convert(stored, cls)
         except (ValueError, KeyError, TypeError, RecursionError, msgspec.ValidationError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"the metadata of {source} is damaged: {cause}") from error

@@ -11,7 +11,7 @@ from ..head.box.oriented import enclosing_boxes, from_upright, rotate_points
 from ..structures.kinds import MASKS, kind_named
 from .targets import Target
 
-_COLOUR_JITTER = 0.2  # of the brightness and of the contrast
+_COLOUR_JITTER = 0.2  # the largest relative change of the brightness and of the contrast
 
 
 def flip(

@@ -15,14 +15,14 @@ from ..structures.bands import AS_STORED, Bands
 from ..structures.dataset import Sample
 
 MEASURED_IMAGES = 48
-_MEASURED_OBJECTS = 16  # in each image
+_MEASURED_OBJECTS = 16  # the number of objects that are measured in each image
 _THUMBNAIL_SIDE = 256
 _LARGE_IMAGE_PATCHES = 4
 _LARGE_IMAGE_PATCH_SIDE = 512
 _MAX_CENTRE_RADIUS = 16  # in pixels, of the window that is read at the centre of an object
 _MIN_STD = 1e-7  # a band with less is constant, and is not divided by its standard deviation
 _MAX_LEVELS_WITHOUT_MARKS = 8  # in a band with so few distinct values, the lowest and the highest are real data
-_OUTLIER_SHARE = 1e-4  # of a band's values at each end, which the range may cut off
+_OUTLIER_SHARE = 1e-4  # the range may cut off this share of a band's values at each end
 
 
 class BandStatistics(NamedTuple):

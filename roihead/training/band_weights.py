@@ -12,7 +12,9 @@ from ..head.box.oriented import enclosing_boxes
 from .band_statistics import MEASURED_IMAGES
 from .batches import Batches
 
-_RIDGE = 0.1  # so that nearly equal bands share their weight, and their small differences do not decide it
+# The ridge penalty makes nearly equal bands share their weight, and keeps their small differences from deciding the
+# weights.
+_RIDGE = 0.1
 
 
 @torch.no_grad()

@@ -130,7 +130,8 @@ class Batches(Dataset[Batch]):
         transform = self.transform
         if transform.fixed_size:
             return transform.fixed_size
-        if transform.min_size == [transform.max_size]:  # as for a backbone that is made for one size
+        # The two sizes are equal if, for example, the backbone is made for one input size.
+        if transform.min_size == [transform.max_size]:
             scale = 1
         min_size = math.ceil(transform.min_size[-1] * scale)
         max_size = math.ceil(transform.max_size * scale)

@@ -12,8 +12,10 @@ from ..structures.dataset import Sample
 from ..structures.mask_forms import run_lengths
 from ..structures.masks import Rle, decode_rle
 
-_MIN_VISIBLE_SHARE = 0.1  # of an object's box. A smaller piece becomes a region to ignore
-_SHARE_AROUND_OBJECTS = 0.75  # of the crops. The others lie anywhere
+# If a crop holds less than this share of an object's box, that piece becomes a region to ignore.
+_MIN_VISIBLE_SHARE = 0.1
+# This share of the crops is placed around an object. The other crops lie anywhere.
+_SHARE_AROUND_OBJECTS = 0.75
 
 
 class Cropper:

@@ -45,7 +45,7 @@ def prepare_run(data: PathLike, output: PathLike, config: TrainConfig) -> Run:
         train_samples = [sample.to_oriented() for sample in train_samples]
 
     source = model_source(settings.model, settings.ignore or (), settings.detectron2)
-    with source.imports_available():
+    with source.extend_import_path():
         torch.manual_seed(settings.seed)
         spec = planning.plan_model(settings, train_samples, dataset.class_names())
         model, spec = build_model(source, settings.weights, spec, has_chosen_size=settings.size is not None)

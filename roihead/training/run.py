@@ -54,7 +54,7 @@ class Run:
 
     def train(self) -> dict[str, float]:
         """Takes the remaining steps, and returns the best validation's AP by IoU type."""
-        with self.source.imports_available(), self.processes.process_group(), hide_exporter_warnings():
+        with self.source.extend_import_path(), self.processes.process_group(), hide_exporter_warnings():
             self._take_steps()
         best = self.trainer.best_record()
         return {name: best[name] for name in IOU_TYPES if name in best}
@@ -63,7 +63,7 @@ class Run:
         """Writes the best weights to model.onnx."""
         if self.processes.is_main:
             self.trainer.ema_model.load_state_dict(self.trainer.best_weights)
-            with self.source.imports_available(), hide_exporter_warnings():
+            with self.source.extend_import_path(), hide_exporter_warnings():
                 export_onnx(self.trainer.ema_model, self.folder.onnx, class_names=self.class_names)
         best = self.trainer.best_record()
         self.processes.print(f"Wrote {self.folder.onnx}, from step {best['step']:,}: {_describe_ap(best)}")

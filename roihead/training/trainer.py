@@ -19,7 +19,7 @@ from .processes import Processes
 WEIGHT_DECAY = 0.05
 MAX_GRAD_NORM = 5.0
 MAX_WARMUP_STEPS = 500  # a shorter run warms up over 10% of its steps
-FINAL_LR_SHARE = 0.01  # of the highest learning rate
+FINAL_LR_SHARE = 0.01  # the last learning rate, as a share of the highest learning rate
 MAX_EMA_STEPS = 2000
 _MAX_CAUSE_LENGTH = 200  # how much of TorchScript's error message is printed
 
@@ -51,7 +51,7 @@ class Trainer:
         self.step = 0
         self.best_weights = self._copy_ema_weights()
         self.history: list[dict[str, float]] = []
-        self._loss_sums: Counter[str] = Counter()  # since the last validation
+        self._loss_sums: Counter[str] = Counter()  # each loss, summed since the last validation
 
     def _stateful_parts(self) -> dict[str, Any]:
         """Returns the objects that have a state dict, by their keys in a checkpoint."""

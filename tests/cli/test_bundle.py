@@ -83,6 +83,30 @@ def test_an_input_with_no_batch_axis_turns_batching_off(tiny_onnx, tmp_path):
     assert config.input[1].dims == [-1, 2]
 
 
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("my model", "only ASCII letters, digits, '_', '-' and '.'"),
+        ("caf\N{LATIN SMALL LETTER E WITH ACUTE}", "only ASCII letters"),
+        (".hidden", "does not start with '-' or '.'"),
+        ("-model", "does not start with '-' or '.'"),
+        ("serve.sh", "one of its own files"),
+        ("libroihead_onnxruntime.so", "one of its own files"),
+        ("libroihead_tensorrt.so", "one of its own files"),
+    ],
+)
+def test_a_bad_name_is_refused_before_anything_is_written(tiny_onnx, tmp_path, name, message):
+    status, _, errors = run("bundle", tiny_onnx, f"--name={name}", "-o", tmp_path / "models")
+    assert status == 1
+    assert message in errors
+    assert not (tmp_path / "models").exists()
+
+
+def test_a_name_may_have_dots_and_dashes(tiny_onnx, tmp_path):
+    assert run("bundle", tiny_onnx, "--name", "_cells-v1.2", "-o", tmp_path)[0] == 0
+    read_config(tmp_path, "_cells-v1.2", tiny_onnx)
+
+
 def test_an_engine_must_not_be_from_rtx(frames_onnx, tmp_path):
     engine = assert_builds(frames_onnx, "cpp")
     folder = tmp_path / "models"

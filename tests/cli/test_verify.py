@@ -15,6 +15,7 @@ from support.models import tiny_detector, tiny_mask_detector
 from support.stored import RELEASE
 
 import roihead
+from roihead.cli import make_parser
 from roihead.evaluation.comparison import pair_up
 from roihead.structures.annotation import IOU_TYPES
 from roihead.structures.detections import Detections
@@ -60,6 +61,19 @@ def test_passes_on_its_own_source_until_the_tolerance_is_nothing(tiny_onnx, imag
     assert report["agreeing"] == report["detections"]
     assert min(report["latency_ms"].values()) > 0
     assert run("verify", tiny_onnx, images, "--model", SOURCE, "--box-tol", 0, "--score-tol", 0)[0] == 1
+
+
+@pytest.mark.parametrize("tolerance", ["box", "angle", "keypoint"])
+def test_a_tolerance_must_be_a_number_of_0_or_more(tolerance, capsys):
+    flag = f"--{tolerance}-tol"
+    command = ["verify", "model.onnx", "--model", SOURCE]
+    for text in ("-1", "-inf", "nan", "wide"):
+        with pytest.raises(SystemExit):
+            make_parser().parse_args([*command, f"{flag}={text}"])
+        assert f"{flag}: {text!r} is not a number of 0 or more" in capsys.readouterr().err
+    for text in ("0", "2.5", "1e3"):
+        arguments = make_parser().parse_args([*command, flag, text])
+        assert getattr(arguments, tolerance) == float(text)
 
 
 def test_fails_on_other_weights(tiny_onnx, images):

@@ -51,7 +51,7 @@ class Value:
     __sub__ = _binary_operator("Sub")
     __mul__ = _binary_operator("Mul")
     __truediv__ = _binary_operator("Div")
-    __floordiv__ = _binary_operator("Div")  # only for integers that are not negative
+    __floordiv__ = _binary_operator("Div")  # Div rounds towards 0, so use this only on integers of 0 or more
     __mod__ = _binary_operator("Mod")
     __and__ = _binary_operator("And")
     __or__ = _binary_operator("Or")
@@ -192,6 +192,7 @@ class Graph:
             loop_inputs.append(state)
             results = body(step, index, step_state)
 
+        # The body's first output is the condition to continue. Identity passes the incoming condition on unchanged.
         step_outputs = [make_tensor_value_info(step.Identity(proceed).name, BOOL, [])]
         for result, element_type in zip(results, types, strict=True):
             step_outputs.append(make_tensor_value_info(result.name, element_type, [None]))

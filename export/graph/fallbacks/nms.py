@@ -24,7 +24,9 @@ def nms_rotated(
     g: Graph, boxes: Value, scores: Value, groups: Value, *, iou_threshold: Value | float, degrees: int, clockwise: int
 ) -> list[Value]:
     def rotated_iou(step: Graph, box: Value, all_boxes: Value) -> Value:
-        return box_iou_rotated(step, box, all_boxes, degrees=degrees, clockwise=clockwise)[0]
+        # Like every fallback, `box_iou_rotated` returns the list of its op's outputs.
+        [iou] = box_iou_rotated(step, box, all_boxes, degrees=degrees, clockwise=clockwise)
+        return iou
 
     return _greedy_nms(g, boxes, scores, groups.to(INT64), iou_threshold, rotated_iou)
 
@@ -42,7 +44,9 @@ def _greedy_nms(
 
     def suppress(step: Graph, rank: Value, alive: Value) -> list[Value]:
         """Lets the box at `rank`, if it is still alive, suppress the lower-scoring boxes that it overlaps."""
-        step_boxes = step.Identity(boxes)  # see "Note: values in loops" in graph.py
+        # Identity makes `boxes` a value of the loop's body, so that the nodes computed from it are added to the body
+        # and not to the outer graph. See "Note: values in loops" in graph.py.
+        step_boxes = step.Identity(boxes)
         iou = box_iou(step, step.Gather(boxes, rank).unsqueeze(0), step_boxes)
         overlaps = (iou > iou_threshold).reshape(num_boxes)
         same_group = step.Equal(groups, step.Gather(groups, rank))
@@ -56,9 +60,12 @@ def _greedy_nms(
 
 
 def _box_iou(g: Graph, box: Value, boxes: Value) -> Value:
+    """Returns the IoU [1, N] of one box [1, 4] with all the boxes [N, 4]."""
+
     def area(sizes: Value) -> Value:
         width, height = sizes.first_columns(2)
         return width * height
 
     intersection = area(intersection_sizes(g, box, boxes))
-    return g.Transpose(intersection / (area(box_sizes(box)) + area(box_sizes(boxes)) - intersection))
+    iou = intersection / (area(box_sizes(box)) + area(box_sizes(boxes)) - intersection)  # [N, 1]
+    return g.Transpose(iou)

@@ -12,7 +12,8 @@ from .boxes import box_sizes
 from .graph import FLOAT, INT64, Graph, Value
 from .regions import interpolate, interpolate_from, pool_each_region, sample_positions
 
-_SAMPLE_AXES = [2, 4]  # of a grid of samples [C, output height, samples, output width, samples]
+# The two axes of samples in a grid [C, output height, samples, output width, samples].
+_SAMPLE_AXES = [2, 4]
 
 
 def roi_align_max(

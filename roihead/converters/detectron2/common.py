@@ -40,7 +40,8 @@ ToCase = Callable[[str], str]
 
 IMAGE_FORMATS = ("BGR", "RGB", "L")
 DEFAULT_PRECOMPUTED_PROPOSALS = 1000  # per image, as in detectron2
-FIRST_STAGE_STRIDE = 4  # of a ResNet, RegNet or Swin. Each later stage doubles the stride
+# The first stage of a ResNet, RegNet or Swin has this stride. Each later stage doubles the stride.
+FIRST_STAGE_STRIDE = 4
 MAX_IMAGE_SIDE = 1 << 63  # just above sys.maxsize, which detectron2 writes for "no limit"
 RPN_LOSS_NAMES = {"loss_rpn_cls": "loss_objectness", "loss_rpn_loc": "loss_rpn_box_reg"}  # detectron2's to ours
 

@@ -77,7 +77,7 @@ def describe(values: Mapping[str, Any]) -> Description:
     for section in ("MODEL", "INPUT", "TEST"):
         config[section].check_all_read()
     unsupported_training_keys = config.finish()
-    assert backbone.spec is not None  # or `finish` would have raised
+    assert backbone.spec is not None  # otherwise `finish` would have raised
     assert rpn is not None
     assert head is not None
 

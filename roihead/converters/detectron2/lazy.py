@@ -32,7 +32,7 @@ from .common import Levels, MapStrides
 from .lazy_backbones import read_backbone, read_make_stage, read_style, read_target
 
 _NO_MAX_SIZE = 1 << 62  # longer than any image's side, and still within an int64
-_NO_RESIZE = 0  # as the shorter side
+_NO_RESIZE = 0  # a shorter side of 0 means that images are not resized
 _PILLOW_BILINEAR = 2  # the value of PIL.Image.BILINEAR
 
 
@@ -54,7 +54,7 @@ def describe(values: Mapping[str, Any]) -> Description:
 
     model.check_all_read()
     unsupported_training_keys = config.finish()
-    assert sizes is not None  # or `finish` would have raised
+    assert sizes is not None  # otherwise `finish` would have raised
     assert backbone is not None
     assert rpn is not None
     assert head is not None

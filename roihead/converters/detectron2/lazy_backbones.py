@@ -46,7 +46,7 @@ class Backbone:
 
     spec: BackboneSpec
     maps: MapStrides
-    renames: Sequence[Rename]  # from our state-dict keys of the body to detectron2's
+    renames: Sequence[Rename]  # these turn our state-dict keys of the body into detectron2's keys
     body_path: str = "backbone"  # where detectron2 has the body
     size_multiple: int = 1  # each side of an image is padded to a multiple of this
     square_side: int = 0  # if not 0, every image is padded to this square

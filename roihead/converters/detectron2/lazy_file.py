@@ -21,7 +21,8 @@ from ..._files import read_text
 _DETECTRON2_IMPORT = re.compile(r"^(from|import) (detectron2|omegaconf|fvcore|\.)", re.MULTILINE)
 _ALLOW_OBJECTS = {"allow_objects": True}
 _NORM_KEYS = ("norm", "conv_norm")
-_REALLY_IMPORTED = ("omegaconf", "numpy")  # as is the standard library. Any other import gives a placeholder
+# These packages and the standard library are really imported. Any other import gives a placeholder.
+_REALLY_IMPORTED = ("omegaconf", "numpy")
 _MAX_ERROR_CHARACTERS = 400
 
 

@@ -318,6 +318,7 @@ def _add_masks(heads: Any, head: HeadSpec, config: Settings, maps: MapStrides) -
     is_c4 = head.shared_layers is not None
     head.mask_pool = head.box_pool if is_c4 else existing(_read_pooler(heads, "mask_", maps))
     # detectron2 has one mask head, even in a cascade. `RoIHead` takes that head from the first stage.
+    # The module ends in the logits, so the predictor has nothing left to do.
     head.stages[0].masks = ExistingMaskLayers(_BranchLayers(mask_head), nn.Identity())
     head.loss_weights |= common.read_loss_weights(settings, {"loss_mask": "loss_mask"})
 
@@ -332,6 +333,7 @@ def _add_keypoints(heads: Any, head: HeadSpec, config: Settings, maps: MapStride
     head.keypoints = KeypointSpec(
         pool=existing(_read_pooler(heads, "keypoint_", maps)),
         head=existing(_BranchLayers(keypoint_head)),
+        # detectron2's keypoint head ends in the logits, so the predictor has nothing left to do.
         predictor=existing(nn.Identity()),
     )
     head.loss_weights |= common.read_loss_weights(settings, {"loss_keypoint": "loss_keypoint"})

@@ -42,7 +42,7 @@ def read_shared_head(section: Settings) -> ModuleFactory:
 def read_normalisation(section: Settings) -> dict[str, Any]:
     """Returns the keyword arguments of a `NormedLinear` or a `NormedConv2d`."""
     return {
-        "temperature": section.get_float("tempearture", 20),  # as MMDetection spells it
+        "temperature": section.get_float("tempearture", 20),  # MMDetection misspells this key
         "power": section.get_float("power", 1),
         "eps": section.get_float("eps", 1e-6),
     }

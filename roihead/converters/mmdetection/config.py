@@ -64,7 +64,7 @@ def describe(values: Mapping[str, Any]) -> Description:
     for section in (train, preprocessor, test, config["model"]):
         section.check_all_read()
     unsupported_training_keys = config.finish()
-    assert transform is not None  # or `finish` would have raised
+    assert transform is not None  # otherwise `finish` would have raised
     assert body is not None
     assert rpn is not None
     assert head_and_necks is not None
@@ -85,7 +85,7 @@ def _find_detector(model: Settings) -> tuple[Settings, str]:
         return model, ""
     copy_name = model.get_choice("semi_test_cfg.predict_on", "teacher", ["teacher", "student"])
     model.warn_in_training("semi_train_cfg")
-    model.skip("data_preprocessor")  # which only hands images to the detector's preprocessor
+    model.skip("data_preprocessor")  # this preprocessor only hands images to the detector's preprocessor
     read_type(model["detector"], _DETECTOR_TYPES)
     return model["detector"], f"{copy_name}."
 

@@ -29,7 +29,7 @@ def read_context(
         if has_global_context:
             necks.append(_read_global_context_head(roi_head["glbctx_head"], num_levels))
         extractor = roi_head["semantic_roi_extractor"]
-        read_pooler(extractor)  # to check its keys
+        read_pooler(extractor)  # the result is not needed, but reading the extractor checks its keys
         extractor.require_default("roi_layer.type", "RoIAlign")
         add_context(head, extractor, num_levels, has_global_context, fused_branches, box_roi_align, mask_roi_align)
     elif has_global_context:

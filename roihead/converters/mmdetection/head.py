@@ -28,7 +28,7 @@ _SINGLE_STAGE_TYPES = (
     *TYPES_WITH_OTHER_TRAINING,
 )
 _MASK_HEAD_TYPES = {HTC: "HTCMaskHead", SCNET: "SCNetMaskHead"}
-_MAX_STAGES = 16  # so that a typing error cannot ask for a huge model
+_MAX_STAGES = 16  # this limit keeps a typing error from asking for a huge model
 _MIN_ROI_SCALE_FACTOR = 1e-3  # a factor of 0 would shrink each box to a point
 
 

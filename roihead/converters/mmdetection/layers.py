@@ -12,7 +12,7 @@ from ..description import ModuleFactory
 from ..settings import Settings
 
 DEFAULT_NUM_CLASSES = 80
-MAX_LEVELS = 16  # of a pyramid, so that a typing error cannot ask for a huge model
+MAX_LEVELS = 16  # a pyramid's levels are limited, so that a typing error cannot ask for a huge model
 
 _PACKAGE_PREFIXES = ("mmdet.", "mmcv.", "mmengine.", "mmpretrain.", "mmcls.", "mmrotate.", "torch.")
 # "0001" to "1111". Each digit switches on one of the four terms of generalised attention.
@@ -24,7 +24,7 @@ def read_type(section: Settings, options: Collection[str], default: str | None =
     name = str(section.get("type", default))
     if name.startswith(_PACKAGE_PREFIXES):
         name = name.rpartition(".")[2]
-    section.skip("init_cfg", "pretrained")  # which only give initial weights
+    section.skip("init_cfg", "pretrained")  # these keys only give initial weights
     if name not in options:
         # This refuses the type. If errors are being collected, reading goes on with the default type.
         name = section.get_choice("type", default, options)

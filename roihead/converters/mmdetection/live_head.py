@@ -64,7 +64,7 @@ class LiveHead:
 
     spec: HeadSpec
     pooled_channels: int  # the width of the maps that the head pools
-    context_heads: list[nn.Module]  # of HTC and SCNet, which run with the backbone
+    context_heads: list[nn.Module]  # the context heads of HTC and SCNet, which run with the backbone
 
 
 def read_live_head(roi_head: Any, config: Settings, train: Settings) -> LiveHead:
@@ -267,6 +267,7 @@ def _add_masks(head: HeadSpec, roi_head: Any, head_type: str, settings: Settings
             mask_head.conv_logits.requires_grad_(False)
         head.stages[0].masks = ExistingMaskLayers(nn.Identity(), HtcMaskHeads(mask_heads))
         return
+    # MMDetection's mask head is one module that ends in the logits, so all of it is our predictor.
     for stage, mask_head in zip(head.stages, mask_heads, strict=False):
         stage.masks = ExistingMaskLayers(nn.Identity(), mask_head)
 

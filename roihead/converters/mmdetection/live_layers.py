@@ -41,6 +41,7 @@ class OneBackgroundLogit(nn.Module):
     def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
         logits, deltas = self.predictor(pooled)
         if self.num_background_logits == 0:
+            # Append a background logit of 0 as the last column.
             return functional.pad(logits, [0, 1]), deltas
         class_logits = logits[:, :-2]
         object_logit = logits[:, -2:-1]

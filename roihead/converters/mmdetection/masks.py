@@ -27,7 +27,7 @@ def read_mask_head(mask: Settings, head_type: str, num_classes: int) -> MaskSpec
     logits_layer = None
     predictor = mask["predictor_cfg"]
     if read_type(predictor, ["Conv", "Conv2d", "NormedConv2d"], "Conv") == "NormedConv2d":
-        predictor.skip("norm_over_kernel")  # which changes nothing in a kernel of size 1
+        predictor.skip("norm_over_kernel")  # this key changes nothing in a kernel of size 1
         logits_layer = functools.partial(NormalisedConv2d, **read_normalisation(predictor))
 
     if mask.get_bool("class_agnostic", False):
@@ -87,7 +87,7 @@ def read_point_rend(roi_head: Settings, num_classes: int, train: Settings, test:
 
     test.require_default("scale_factor", 2)
     pooled_side = extractor.get_int("roi_layer.output_size", maximum=MAX_POOLED_SIZE)
-    coarse_side = pooled_side // 2  # by the downsample_factor
+    coarse_side = pooled_side // 2  # 2 is the head's downsample_factor
     num_steps = test.get_int("subdivision_steps", maximum=_MAX_SUBDIVISION_STEPS)
     [stride] = extractor.get_ints("featmap_strides", length=1)
     return functools.partial(

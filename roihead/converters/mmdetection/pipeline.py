@@ -33,8 +33,8 @@ _STEP_TYPES = (
     "Pad",
     *_STEPS_THAT_KEEP_PIXELS,
 )
-_FILTERS = {"cv2": "opencv", "pillow": "pillow"}  # by MMDetection's backend
-_MAX_SIZE_DIVISOR = 4096  # so that a typing error cannot ask for huge padding
+_FILTERS = {"cv2": "opencv", "pillow": "pillow"}  # our filter for each of MMDetection's backends
+_MAX_SIZE_DIVISOR = 4096  # this limit keeps a typing error from asking for huge padding
 
 
 @dataclass

@@ -150,7 +150,8 @@ def _fill_placeholders(text: str, path: Path) -> str:
 
     def environment_variable(match: re.Match[str]) -> str:
         name, default = match.groups()
-        return os.environ.get(name, default) or os.environ[name]  # which raises if there is no default either
+        # The second lookup raises KeyError if the variable is unset and has no default.
+        return os.environ.get(name, default) or os.environ[name]
 
     text = re.sub(r"\{\{\s*(file\w+)\s*}}", lambda match: escaped_parts.get(match[1], match[0]), text)
     return re.sub(r"""\{\{['"]?\s*\$(\w+)\s*:\s*(\S*?)\s*['"]?}}""", environment_variable, text)

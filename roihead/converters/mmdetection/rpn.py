@@ -27,7 +27,7 @@ def read_rpn(rpn: Settings, train: Settings, test: Settings) -> RpnSpec:
     strides = rpn.get_ints("anchor_generator.strides")
     rotated_coder = None
     if is_rotated:
-        rpn.skip("version")  # which only says how to write a box
+        rpn.skip("version")  # `version` only says how a box is written
         preset = MMDETECTION
         rotated_coder = read_midpoint_coder(rpn["bbox_coder"])
     else:

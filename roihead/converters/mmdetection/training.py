@@ -110,7 +110,8 @@ def read_stage_iou(train: Settings, stage_index: int) -> float:
     # The default is Cascade R-CNN's 0.5, 0.6 and 0.7.
     iou = stage.get_float("assigner.pos_iou_thr", 0.5 + 0.1 * stage_index)
     if stage_index > 0 and len(stages) > 1:
-        _read_sampler(stage, Sampler(foreground_iou=iou, background_iou=iou), is_rpn=False)  # to check its keys
+        # The result is not needed. Reading the sampler checks its keys.
+        _read_sampler(stage, Sampler(foreground_iou=iou, background_iou=iou), is_rpn=False)
         stage.warn_in_training("sampler", supported_value=stages[0]["sampler"].peek())
         stage.warn_in_training("assigner.neg_iou_thr", supported_value=iou)
     return iou
@@ -201,7 +202,7 @@ def read_regression_loss(head: Settings, beta_if_absent: float, is_rotated: bool
         gamma = section.get_float("gamma", 1.5, minimum=_MIN_BALANCED_L1_PARAMETER)
         loss = BalancedL1Loss(alpha, gamma, section.get_float("beta", 1, minimum=_MIN_BALANCED_L1_PARAMETER))
     elif loss_type == "L1Loss":
-        loss = SmoothL1Loss(beta=0)  # which is the plain L1 loss
+        loss = SmoothL1Loss(beta=0)  # with a beta of 0, this is the plain L1 loss
     else:
         default_beta = 1 if section.is_present else beta_if_absent  # 1 is the default of SmoothL1Loss itself
         loss = SmoothL1Loss(section.get_float("beta", default_beta))

@@ -16,7 +16,7 @@ _GEO_KEY_TAGS = (34735, 34736, 34737)
 _GEO_TAGS = (_PIXEL_SCALE_TAG, _TIE_POINTS_TAG, _TRANSFORMATION_TAG, *_GEO_KEY_TAGS)
 _PIXEL_IS_POINT = 2  # the raster type whose coordinates are those of the pixels' centres
 _GEOGRAPHIC = 2  # the model type with latitude and longitude
-_USER_DEFINED = 32767  # in place of an EPSG code
+_USER_DEFINED = 32767  # GeoTIFF writes this in place of an EPSG code for a custom coordinate system
 
 
 class GeoTransform(NamedTuple):
@@ -24,7 +24,8 @@ class GeoTransform(NamedTuple):
 
     matrix: NDArray[Any]  # [2, 3], from x, y and 1 at a pixel's top left corner to the map's coordinates
     epsg: int | None  # the code of the coordinate system, if it has one
-    tags: list[tuple[int, Any, int, Any, bool]]  # as tifffile writes them, to give another file the same place
+    # The GeoTIFF tags in the form that tifffile writes, so that another file can be given the same location.
+    tags: list[tuple[int, Any, int, Any, bool]]
 
     def to_map(self, points: ArrayLike) -> NDArray[Any]:
         """Turns [..., 2] points in pixels into the map's coordinates."""

@@ -17,7 +17,7 @@ _QUICK_LOOK_STEP = 16
 _MAX_QUICK_LOOK_BRIGHT_SHARE = 0.01  # looser than the share of hot pixels, since a sample is noisy
 _MAX_FLOAT_OVERSHOOT = 2  # floats that are meant for 0..1 may reach this after filtering
 _CLIPPING_TOLERANCE = 0.01  # how far values may pass black or white without a warning, as a share of white
-_NEARLY_BLACK_SHARE = 1 / 64  # of white
+_NEARLY_BLACK_SHARE = 1 / 64  # a share of the value of white
 # A lookup table. 65535 / 255 is 257, and adding 128 first rounds to the nearest value.
 _UINT16_TO_UINT8 = ((np.arange(65536) + 128) // 257).astype(np.uint8)
 # For each EXIF orientation: whether to swap the axes, and then the step along the rows and along the columns.
@@ -106,7 +106,7 @@ def to_standard_range(values: NDArray[Any], path: Path, bands: Bands, bits: int 
     used = _used_bands(values, bands)
     if values.dtype.name in WHITE and bits in (8, 16):
         warn_if_dark(used, path)
-        return values.astype(values.dtype.name, copy=False)  # in this machine's byte order
+        return values.astype(values.dtype.name, copy=False)  # this converts to this machine's byte order
 
     finite = used[np.isfinite(used)]
     minimum = float(finite.min(initial=0))

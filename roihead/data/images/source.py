@@ -66,7 +66,7 @@ class ArrayImage(ImageSource):
         self._bands = bands
         self.size = values.shape[0], values.shape[1]
         self.path = path
-        self.read(np.s_[:1, :1])  # so that a missing band is reported now
+        self.read(np.s_[:1, :1])  # reading one pixel reports a missing band now, rather than later
 
     def values(self, window: Window = WHOLE_IMAGE) -> NDArray[Any]:
         return self._values[window]

@@ -7,7 +7,7 @@ from ..._files import PathLike
 _SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # TIFF and BigTIFF, in both byte orders
 _SLIDE_PHOTO_NAMES = ("label", "macro", "overview", "thumbnail")  # how the names of a slide's other images start
 _ORIENTATION_TAG = 274
-_PREMULTIPLIED_ALPHA = 1  # in the tag ExtraSamples, where 0 is a band of any meaning
+_PREMULTIPLIED_ALPHA = 1  # a value of the tag ExtraSamples, in which 0 stands for a band of any meaning
 _MAX_PLAUSIBLE_BANDS = 16  # a longer axis is taken for a height or a width
 _MAX_PREVIEW_SCALE = 0.51  # a half, with room for an odd side that was rounded up
 _ASPECT_RATIO_TOLERANCE = 0.05

@@ -15,8 +15,8 @@ from . import tiff
 from .pixels import Pixels, warn_if_dark
 from .source import WHOLE_IMAGE, ImageSource, Window
 
-_MIN_PIXELS = 1 << 22  # a smaller image is simply read whole
-_CACHE_BYTES = 1 << 28  # for decoded segments
+_MIN_PIXELS = 1 << 22  # an image with fewer pixels than 2048x2048 is simply read whole
+_CACHE_BYTES = 1 << 28  # the cache holds up to 256 MiB of decoded segments
 _MAX_SEGMENT_BYTES = 4 * _CACHE_BYTES  # a segment is decoded whole, so windows gain nothing from larger segments
 _SEPARATE_PLANES = 2  # the PlanarConfiguration that stores each band by itself
 

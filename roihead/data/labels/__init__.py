@@ -15,7 +15,8 @@ from .folder import Folder
 
 __all__ = ["LABEL_FILE_SUFFIXES", "NoLabelsError", "coco", "label_images", "read_dataset"]
 
-LABEL_FILE_SUFFIXES = (".json", ".yaml", ".yml")  # of a file that describes a whole data set
+# The suffixes of a file that describes a whole data set.
+LABEL_FILE_SUFFIXES = (".json", ".yaml", ".yml")
 _READERS = {
     "COCO": coco.read,
     "DOTA": dota.read,

@@ -94,7 +94,8 @@ class CocoFile:
                 raise ValueError(f"the mask of annotation {record['id']} of {self.path} does not have its image's size")
 
         x, y, width, height = record["bbox"][:4]
-        oriented_box = record["bbox"] if len(record["bbox"]) == 5 else None  # as detectron2 writes them
+        # detectron2 writes a rotated box as a `bbox` of five numbers.
+        oriented_box = record["bbox"] if len(record["bbox"]) == 5 else None
         is_crowd = record["iscrowd"]
         attributes = record.get("attributes")
         is_from_cvat = isinstance(attributes, dict) and "occluded" in attributes

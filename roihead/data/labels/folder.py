@@ -64,7 +64,7 @@ class Folder:
     """
 
     def __init__(self, root: Path) -> None:
-        self.root = os.path.join(root, "")  # with a slash at its end
+        self.root = os.path.join(root, "")  # joining with "" adds a slash at the end
         self._split_of_folder = functools.cache(lambda folder: split_named(self.relative(folder)))
 
     def relative(self, path: str) -> str:

@@ -21,8 +21,9 @@ from .folder import Folder
 FORMAT = "label-image"
 CLASS_NAME = "object"  # the format has no names
 _CHECKED_IMAGES = 20
-_CHECKED_OBJECTS = 20  # in each
-_MAX_SCATTERED_SHARE = 1 / 3  # of the checked objects. If more have several regions, the values must be classes
+_CHECKED_OBJECTS = 20  # the number of objects that are checked in each image
+# If more than this share of the checked objects have several regions, the pixel values must stand for classes.
+_MAX_SCATTERED_SHARE = 1 / 3
 _NAME_SUFFIX = re.compile(r"(?i)[-_.](cp_masks|masks?|labels?|seg)(?=\.\w+$)")
 _LABEL_FOLDER = re.compile(r"(?i)(^|/)(masks|labels)/")
 
@@ -77,7 +78,7 @@ def _read_values(path: str) -> NDArray[Any]:
         if is_tiff(path):
             values = open_image(path, AS_STORED).values()
         else:
-            with Image.open(path) as image:  # which keeps a palette's indices
+            with Image.open(path) as image:  # Pillow keeps a palette image's indices
                 if image.format == "JPEG":
                     raise ValueError("JPEG does not keep its values. Save it as PNG or TIFF")
                 values = np.atleast_3d(np.asarray(image))

@@ -21,7 +21,7 @@ Shape = dict[str, Any]
 Keypoints = dict[str, list[float]]  # x, y and COCO's visibility, by name
 
 _AREA_TYPES = ("polygon", "rectangle", "oriented_rectangle", "rotation", "circle", "mask")
-_CIRCLE_CORNERS = 32  # of the polygon that stands for a circle
+_CIRCLE_CORNERS = 32  # a circle becomes a polygon with this many corners
 _VISIBLE = 2  # COCO's flag for a keypoint that is labelled and visible
 
 

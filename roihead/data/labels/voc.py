@@ -37,7 +37,7 @@ def read(folder: Folder, builder: DatasetBuilder) -> bool:
             continue
         stated_name = root.findtext("filename", "").strip()
         if stem_of(stated_name) == os.path.basename(name):
-            name += os.path.splitext(stated_name)[1]  # which tells a.jpg from a.png
+            name += os.path.splitext(stated_name)[1]  # the suffix tells a.jpg from a.png
         # The label file's name comes first, since the name inside the XML is stale once the files are renamed.
         image = folder.find_image(name, path, folder_split) or folder.find_image(stated_name, path, folder_split)
         sample = builder.add_image(image, f"{stated_name or name} of {path}", split, size)

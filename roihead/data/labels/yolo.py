@@ -18,7 +18,8 @@ from .folder import CLASS_LIST_NAMES, Folder, split_named, stem_of
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
 _NAMES_KEY = re.compile(r"(?m)^\W*names\W*:")
 _OBJECT_IN_OTHER_FORMAT = re.compile('<object>|"points"')  # VOC's or LabelMe's
-_MAX_OVERHANG = 0.5  # of the image's side. A coordinate further outside than this is not normalised
+# A coordinate that lies outside the image by more than this share of the image's side cannot be normalised.
+_MAX_OVERHANG = 0.5
 _VISIBLE = 2.0  # COCO's flag for a keypoint that is labelled and visible
 
 
@@ -61,7 +62,8 @@ def read_config(path: str, folder: Folder, builder: DatasetBuilder) -> None:
     """Reads the data set that a data.yaml describes."""
     dataset = builder.dataset
     try:
-        config = yaml.load(read_text(path), yaml.BaseLoader)  # which leaves a class called `no` or `007` as text
+        # BaseLoader reads every value as text, so a class called `no` or `007` keeps its name.
+        config = yaml.load(read_text(path), yaml.BaseLoader)
         names = config["names"] if isinstance(config["names"], dict) else dict(enumerate(_as_list(config["names"])))
         # YOLO counts classes from 0, and category ids count from 1.
         dataset.categories = {int(index) + 1: names[index].strip() for index in sorted(names, key=int)}

@@ -8,7 +8,8 @@ from urllib.parse import quote
 from ..._files import atomic_write
 from .protocol import ImageResult, SummaryWriter
 
-_UNSAFE_LETTERS = re.compile(r'[\s\x00-\x1f%/\\:*?"<>|]')  # in a file name, or in a word of a line
+# Matches the characters that are unsafe in a file name, or within one word of a line.
+_UNSAFE_LETTERS = re.compile(r'[\s\x00-\x1f%/\\:*?"<>|]')
 
 
 class DotaWriter(SummaryWriter):

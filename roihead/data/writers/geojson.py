@@ -53,5 +53,5 @@ def _geometry_of(detections: Detections, row: int) -> Any:
 def _feature(geometry: Any, number: int, name: str, score: float) -> dict[str, Any]:
     properties = {"number": number, "class": name, "score": score}
     for_qupath = {"objectType": "detection", "classification": {"name": name}, "measurements": {"score": score}}
-    counter_clockwise = shapely.orient_polygons(geometry)  # as GeoJSON wants its outlines
+    counter_clockwise = shapely.orient_polygons(geometry)  # GeoJSON wants outlines to run counter-clockwise
     return {"type": "Feature", "geometry": counter_clockwise.__geo_interface__, "properties": properties | for_qupath}

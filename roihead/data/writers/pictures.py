@@ -15,7 +15,7 @@ class PictureWriter(ImageWriter):
 
     def __init__(self, settings: WriterSettings) -> None:
         super().__init__(settings)
-        load_font(settings.font)  # so that a bad font file is reported before any work
+        load_font(settings.font)  # loading the font now reports a bad file before any work is done
 
     def write(self, path: Path, image: ImageSource, detections: Detections) -> None:
         picture = draw(image, detections, self.settings.font, full_size=not self.settings.is_tiled)

@@ -69,9 +69,10 @@ class SpatialAttention(nn.Module):
 
         inner_width = width // heads * heads  # rounded down to a multiple of `heads`
         # The layers have MMDetection's names, where "appr" is appearance (content) and "geom" is geometry (distance).
-        self.query_conv: Any = nn.Conv2d(width, inner_width, 1, bias=False) if needs_queries else None
-        self.key_conv: Any = nn.Conv2d(width, inner_width, 1, bias=False) if needs_keys else None
-        self.appr_geom_fc_x: Any = nn.Linear(width // 2, inner_width, bias=False) if needs_distances else None
+        self.query_conv = nn.Conv2d(width, inner_width, 1, bias=False) if needs_queries else None
+        self.key_conv = nn.Conv2d(width, inner_width, 1, bias=False) if needs_keys else None
+        self.appr_geom_fc_x = nn.Linear(width // 2, inner_width, bias=False) if needs_distances else None
+        # This layer exists whenever `appr_geom_fc_x` does. Its type is `Any` because mypy cannot know that.
         self.appr_geom_fc_y: Any = nn.Linear(width // 2, inner_width, bias=False) if needs_distances else None
         # In the two terms that have no query, these learned vectors take the query's place.
         self.register_parameter("appr_bias", nn.Parameter(torch.zeros(inner_width)) if self.has_key_term else None)

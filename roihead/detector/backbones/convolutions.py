@@ -106,11 +106,13 @@ class Switchable(Standardised):
         self.post_context = nn.Conv2d(width, width, 1)
         self.switch = nn.Conv2d(width, 1, 1, self.stride)
         self.weight_diff = nn.Parameter(torch.zeros_like(self.weight))
+        # The two layers are both set or both None. Their type is `Any` because mypy cannot know that.
         self.offset_s: Any = _zero_initialised_conv(width, 2 * _TAPS, self.stride) if deformable else None
         self.offset_l: Any = _zero_initialised_conv(width, 2 * _TAPS, self.stride) if deformable else None
 
     def forward(self, input: Tensor) -> Tensor:
         x = input + self.pre_context(input.mean([2, 3], keepdim=True))
+        # This is a 5x5 mean. Two mirrored pixels on every side keep the map's size.
         smoothed = functional.avg_pool2d(functional.pad(x, [2, 2, 2, 2], mode="reflect"), kernel_size=5, stride=1)
         small_weight = self.standardised_weight()
         large_weight = small_weight + self.weight_diff

@@ -34,6 +34,7 @@ class Staged(nn.Module):
         super().__init__()
         self.shrinks = nn.ModuleList(shrinks)
         self.stages = nn.ModuleList(stages)
+        # A stage that is not an output needs no norm. Identity keeps the list aligned with the stages.
         self.norms = nn.ModuleList(norm if index in outputs else nn.Identity() for index, norm in enumerate(norms))
         self.outputs = list(outputs)
         self.channels = [widths[index] for index in outputs]

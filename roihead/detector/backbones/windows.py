@@ -24,6 +24,7 @@ class WindowBlock(nn.Module):
         drop_path: the probability that training skips the attention, or the MLP, for an image.
     """
 
+    # TorchScript treats the listed attributes as constants. See "Note: conditions in TorchScript" in head/box/stage.py.
     __constants__ = ("side", "shift")
 
     def __init__(
@@ -88,6 +89,7 @@ class WindowBlock(nn.Module):
         region = 2 * row_wrapped.to(like.dtype)[None, :, None, None]
         region = region + column_wrapped.to(like.dtype)[None, None, :, None]
         region = self._split_windows(region, window_rows, window_columns).unsqueeze(2)
+        # The regions are whole numbers, so this is 1 where two positions are in different regions, and otherwise 0.
         regions_differ = (region - region.transpose(3, 4)).abs().clamp(max=1)
         return penalty * regions_differ
 

@@ -29,7 +29,7 @@ class WithNecks(nn.Module):
         self.channels = list(channels)
         self.body = body
         self.later = nn.ModuleList(modules[1:])
-        self.fpn: Any = modules[0] if modules else None
+        self.fpn = modules[0] if modules else None
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         maps = self.body(images)

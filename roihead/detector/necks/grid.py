@@ -1,7 +1,6 @@
 """Feature pyramid grids (Chen et al., 2020): a row of pyramids, each built upwards from the one before."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -28,9 +27,9 @@ class _Node(nn.Module):
         super().__init__()
         self.across_lateral = _relu_conv(style, width, width, kernel_size=1)
         self.across_skip = _relu_conv(style, width, width, kernel_size=1)
-        self.same_up: Any = _relu_conv(style, width, width, kernel_size=3, stride=2) if has_finer else None
+        self.same_up = _relu_conv(style, width, width, kernel_size=3, stride=2) if has_finer else None
         across_down = nn.Sequential(nn.Upsample(scale_factor=2), _relu_conv(style, width, width, kernel_size=3))
-        self.across_down: Any = across_down if has_coarser else None
+        self.across_down = across_down if has_coarser else None
 
     def forward(self, first_pyramid: list[Tensor], previous_pyramid: list[Tensor], finer_maps: list[Tensor]) -> Tensor:
         """Returns this node's map. `finer_maps` are this pyramid's maps so far, so their number is the node's level."""

@@ -12,6 +12,7 @@ class _FeedbackStage(nn.Module):
 
     def __init__(self, stage: nn.Sequential, feedback_width: int, width: int) -> None:
         super().__init__()
+        # The type is `Any` because mypy cannot see the attributes of a block in a Sequential.
         self.first: Any = stage[0]
         self.rest = stage[1:]
         self.rfp_conv = nn.Conv2d(feedback_width, width, 1)

@@ -199,7 +199,8 @@ class MidpointCoder(nn.Module):
         # How far the top corner is to the right of the centre, and the right corner below it.
         corner_offsets = torch.stack([height * sin - width * cos, width * sin - height * cos], dim=1) / 2
         anchor_size = anchors[:, 2:] - anchors[:, :2]
-        shift = (boxes[:, :2] - anchors[:, :2]) / anchor_size - 0.5  # from the anchor's centre, in anchor sizes
+        # The shift is measured from the anchor's centre, in units of the anchor's size.
+        shift = (boxes[:, :2] - anchors[:, :2]) / anchor_size - 0.5
         offsets = torch.cat([shift, (enclosing_size / anchor_size).log(), corner_offsets / enclosing_size], dim=1)
         return offsets * constant_vector(self.weights, anchors)
 

@@ -235,7 +235,8 @@ class BoxStages(Stage):
         # copies of the weights that have no gradient, and the training pass would then reuse those copies.
         logits, _ = self._run_first_stage([level.detach() for level in features], samples, num_images, per_image)
         labels = torch.where(samples.gt_index >= 0, samples.gt_labels, self._background())
-        is_real = torch.zeros_like(labels, dtype=torch.bool)  # so that this pass enters no classifier's statistics
+        # No sample is marked as real, so that this pass does not change the statistics that a classifier keeps.
+        is_real = torch.zeros_like(labels, dtype=torch.bool)
         losses = self.classifier.weighted_loss(at_least_fp32(logits.detach()), labels, is_real, self._background())
         # The slice drops the one row of padding that `gather_samples` adds when `rows` is empty.
         all_losses = losses.new_zeros(num_images * per_image).index_put([rows], losses[: rows.size(0)])

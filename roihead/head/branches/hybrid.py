@@ -24,13 +24,14 @@ class WithContext(nn.Module):
         context_level: the index of the feature map whose mean is the global context. 0 means no global context.
     """
 
+    # TorchScript treats a listed attribute as a constant. See "Note: conditions in TorchScript" in box/stage.py.
     __constants__ = ("context_level",)
 
     def __init__(self, pool: nn.Module, semantic: nn.Module | None, shrink: int, context_level: int = 0) -> None:
         super().__init__()
         self.pool = pool
         self.context_level = context_level
-        self.semantic: Any = semantic
+        self.semantic = semantic
         self.shrink = nn.AvgPool2d(shrink) if shrink > 1 else nn.Identity()
 
     def forward(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
@@ -76,8 +77,8 @@ class _MaskStage(nn.Module):
     def __init__(self, convs: nn.Module, conv_res: nn.Module | None, predictor: nn.Module | None) -> None:
         super().__init__()
         self.convs = convs
-        self.conv_res: Any = conv_res
-        self.predictor: Any = predictor
+        self.conv_res = conv_res
+        self.predictor = predictor
 
 
 class MaskChain(nn.Module):
@@ -96,6 +97,7 @@ class MaskChain(nn.Module):
         self, channels: int, stages: Sequence[Callable[[int], tuple[nn.Module, nn.Module | None]]], style: Style
     ) -> None:
         super().__init__()
+        # The type is `Any` because mypy cannot see the attributes of the modules in a ModuleList.
         self.stages: Any = nn.ModuleList()
         for index, make_stage in enumerate(stages):
             layers, predictor = make_stage(channels)

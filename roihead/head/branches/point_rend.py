@@ -36,6 +36,7 @@ class PointRend(Branch):
         channels, level, stride: the number of channels, the index and the stride of the feature map.
     """
 
+    # TorchScript treats the listed attributes as constants. See "Note: conditions in TorchScript" in box/stage.py.
     __constants__ = ("level", "repeats_coarse_logits")
 
     def __init__(
@@ -110,7 +111,8 @@ class PointRend(Branch):
     def _pool(self, padded_map: Tensor, boxes: Tensor, image_index: Tensor, side: int) -> Tensor:
         """Runs aligned RoIAlign with one sample for each bin."""
         no_level_areas: list[float] = []
-        shifted_boxes = boxes + self.stride  # by the map's one cell of padding
+        # The boxes move by one cell, since the map has been padded by one cell.
+        shifted_boxes = boxes + self.stride
         scales = [1 / self.stride]
         return pyramid_roi_align(
             [padded_map],

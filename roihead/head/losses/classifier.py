@@ -155,6 +155,7 @@ class SeesawClassifier(Classifier):
 
         # The paper's two factors, as logarithms that are added to the logits.
         log_counts = self.seen.clamp(min=1).to(logits.dtype).log()
+        # Only the classes that are rarer than the true class are mitigated, so the factor is at most 1.
         log_mitigation = (log_counts - log_counts[true_class]).clamp(max=0)
         min_true_score = 0.01  # as in MMDetection
         log_scores = class_logits.detach().log_softmax(1)

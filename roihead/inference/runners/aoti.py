@@ -22,7 +22,7 @@ class AotiRunner:
     gpu: Gpu | None = None
 
     def __init__(self, path: Path, provider: str | None, device: int | None) -> None:
-        importlib.import_module("roihead.ops")  # which registers the ops with torch
+        importlib.import_module("roihead.ops")  # the import registers the ops with torch
         try:
             self._model = aoti_load_package(str(path), device_index=-1 if device is None else device)
         except RuntimeError as error:

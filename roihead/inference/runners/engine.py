@@ -20,7 +20,8 @@ class EngineRunner:
 
     provider = "tensorrt"
     how_to_resize = "Build the engine again with another --min-size or --max-size"
-    graphs_may_use_host = True  # each graph has an execution context of its own, whose state never changes
+    # Each CUDA graph has an execution context of its own, whose state never changes.
+    cuda_graphs_may_use_host = True
 
     def __init__(self, path: Path, device: int | None, cuda_graphs: bool) -> None:
         self.metadata = read_sidecar(path)
@@ -57,7 +58,8 @@ class EngineRunner:
         self.inputs = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self.outputs = [name for name in names if name not in self.inputs]
         image_input = "frames" if "frames" in self.inputs else "images"
-        min_shape, _, max_shape = self._engine.get_tensor_profile_shape(image_input, 0)  # of the only profile
+        # The engine has only one optimisation profile, whose index is 0.
+        min_shape, _, max_shape = self._engine.get_tensor_profile_shape(image_input, 0)
         self.min_shape = tuple(min_shape)
         self.max_shape = tuple(max_shape)
 

@@ -33,13 +33,23 @@ _FIRST_VERSION_WITH_OVERLOADS = (1, 27)
 # ONNX Runtime's log levels.
 _LOG_ERRORS = 3
 _LOG_FATAL_ERRORS = 4
+# These stack levels attribute a warning to `open_runner`, from `OnnxRunner.__init__` or from a function that it calls.
+_STACKLEVEL_FROM_INIT = 3
+_STACKLEVEL_FROM_HELPER = 4
 
 
 class OnnxRunner:
-    """Runs an ONNX file. It is a `GpuRunner` if its `gpu` is set, and otherwise a `HostRunner`."""
+    """Runs an ONNX file. It is a `GpuRunner` if its `gpu` is set, and otherwise a `HostRunner`.
+
+    Attributes:
+        _stream_owner: the GPU whose stream was given to the session, or None if the session was given no stream.
+        gpu: the same object as `_stream_owner` if the inputs and outputs can stay in the GPU's memory. Otherwise it is
+            None, and `run` takes NumPy arrays, though the session itself may still compute on the GPU.
+    """
 
     how_to_resize = "Export the model again with another --size, or with none"
-    graphs_may_use_host = False
+    # ONNX Runtime may reuse or free its buffers on the host, so a CUDA graph that uses them is not safe to replay.
+    cuda_graphs_may_use_host = False
 
     def __init__(
         self, path: Path, provider: str | None, device: int | None, cuda_graphs: bool, threads: int | None
@@ -51,30 +61,33 @@ class OnnxRunner:
                 "this ONNX Runtime has no CUDA provider. Install roihead's extra `gpu` in place of `cpu`"
             )
         wants_cuda = has_cuda and provider != "cpu"
-        gpu = None
+        stream_owner = None
         gpu_error = None
         providers: list[Any] = [PROVIDERS["cpu"]]
         if wants_cuda:
             _preload_cuda_libraries(onnxruntime)
             try:
-                gpu = Gpu(device)
-                cuda_options = {"device_id": str(gpu.index), "user_compute_stream": str(int(gpu.stream))}
+                stream_owner = Gpu(device)
+                cuda_options = {
+                    "device_id": str(stream_owner.index),
+                    "user_compute_stream": str(int(stream_owner.stream)),
+                }
             except (ModuleNotFoundError, RuntimeError) as error:  # the provider may still start, on its own stream
                 gpu_error = error
                 cuda_options = {"device_id": str(device or 0)}
             providers.insert(0, (PROVIDERS["cuda"], cuda_options))
 
         self._open_session = functools.partial(_open_session, onnxruntime, path, providers, threads)
-        with _make_current(gpu):
+        with _make_current(stream_owner):
             self._session = self._open_session()
-        self._stream_owner = gpu  # set after the session, so that it is released after it
-        self._session.disable_fallback()  # or a failed call would move the session to the CPU
+        # This attribute is set after `_session`, so that Python releases the session before the session's stream.
+        self._stream_owner = stream_owner
         self.provider = "cuda" if self._session.get_providers()[0] == PROVIDERS["cuda"] else "cpu"
         if wants_cuda and self.provider != "cuda":
             cause = "ONNX Runtime's CUDA provider did not start: it needs an NVIDIA GPU, CUDA and cuDNN"
             if provider == "cuda":
                 raise RuntimeError(f"{cause}. To do without, ask for the provider cpu")
-            warnings.warn(f"{cause}. The model runs on the CPU", stacklevel=3)
+            warnings.warn(f"{cause}. The model runs on the CPU", stacklevel=_STACKLEVEL_FROM_INIT)
 
         self.metadata = Metadata.from_json(self._session.get_modelmeta().custom_metadata_map.get(ONNX_KEY), path)
         self.inputs = [value.name for value in self._session.get_inputs()]
@@ -83,9 +96,9 @@ class OnnxRunner:
         self.min_shape = tuple(size if isinstance(size, int) else 1 for size in shape)
         self.max_shape = tuple(size if isinstance(size, int) else sys.maxsize for size in shape)
 
-        self.gpu = gpu if self.provider == "cuda" and self._can_bind_gpu_memory(gpu_error) else None
-        # Only one CUDA graph is kept. When ONNX Runtime runs another shape, it frees buffers and plans that the earlier
-        # graph still uses, such as those for adding a bias.
+        self.gpu = stream_owner if self.provider == "cuda" and self._can_bind_gpu_memory(gpu_error) else None
+        # Only one CUDA graph is kept. When ONNX Runtime runs another shape, it frees things that the earlier graph
+        # still uses: buffers, and the kernel setups that it cached for the earlier shape, such as for adding a bias.
         self.max_graphs = 1 if cuda_graphs else 0
         self._async_options = onnxruntime.RunOptions()
         self._async_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
@@ -113,7 +126,11 @@ class OnnxRunner:
         }
 
     def bind(self, tensors: Mapping[str, DeviceArray], for_graph: bool) -> Callable[[], None]:
-        """Returns a function that launches the model on these inputs and outputs."""
+        """Returns a function that launches the model on these inputs and outputs.
+
+        `for_graph` is part of the `GpuRunner` protocol. It is unused here, since every call makes a new binding, which
+        a CUDA graph may keep.
+        """
         binding = self._session.io_binding()
         for name in (*self.inputs, *self.outputs):
             tensor = tensors[name]
@@ -129,10 +146,16 @@ class OnnxRunner:
     def _can_bind_gpu_memory(self, gpu_error: Exception | None) -> bool:
         """Returns whether inputs and outputs can stay on the GPU. Warns if the install is what prevents that."""
         if not build_info()["cuda_architectures"]:
-            warnings.warn("roihead's ops run on the CPU. Put nvcc on the PATH and install roihead again", stacklevel=4)
+            warnings.warn(
+                "roihead's ops run on the CPU. Put nvcc on the PATH and install roihead again",
+                stacklevel=_STACKLEVEL_FROM_HELPER,
+            )
             return False
         if gpu_error:
-            warnings.warn(f"images are resized on the CPU, since otherwise {gpu_error}", stacklevel=4)
+            warnings.warn(
+                f"images are resized on the CPU, because resizing on the GPU cannot start: {gpu_error}",
+                stacklevel=_STACKLEVEL_FROM_HELPER,
+            )
             return False
         return all(_has_known_size(output) for output in self._session.get_outputs())
 
@@ -206,8 +229,11 @@ def _open_session(
         if "protobuf" in str(error).lower():
             raise ValueError(f"{path} is not an ONNX file, or it is cut short. Copy or export it again") from error
         raise ValueError(f"ONNX Runtime cannot load {path}: {error}") from error
+    # By default, ONNX Runtime moves a session to the CPU after a failed call. This "fallback" is ONNX Runtime's own,
+    # and has nothing to do with fallback bodies.
+    session.disable_fallback()
     if library_error:
-        warnings.warn(f"Running the file's slower fallback bodies: {library_error}", stacklevel=4)
+        warnings.warn(f"Running the file's slower fallback bodies: {library_error}", stacklevel=_STACKLEVEL_FROM_HELPER)
     return session
 
 
@@ -218,7 +244,9 @@ def _session_source(onnxruntime: Any, path: Path, uses_fallbacks: bool) -> Path 
         model, _ = read_onnx(path)
         if rename_overloads(model):
             return bytes(model.SerializeToString())
-    return path if str(path).isprintable() else path.read_bytes()  # ONNX Runtime takes only names in UTF-8
+    # ONNX Runtime takes only paths that are valid UTF-8. Python represents the other bytes of a path as surrogates,
+    # which are not printable. A valid path that is not printable is read as bytes too, which does no harm.
+    return path if str(path).isprintable() else path.read_bytes()
 
 
 def _refuse_newer_format(path: Path) -> None:

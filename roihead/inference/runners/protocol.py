@@ -35,7 +35,7 @@ class GpuRunner(Runner, Protocol):
     """A runner that works on memory on a GPU, which its caller owns."""
 
     max_graphs: int  # how many shapes' CUDA graphs may be kept
-    graphs_may_use_host: bool  # whether a CUDA graph that reads the host's memory is safe to replay
+    cuda_graphs_may_use_host: bool  # whether a CUDA graph that reads the host's memory is safe to replay
 
     def output_specs(self, inputs: Mapping[str, Spec]) -> dict[str, Spec]: ...
 

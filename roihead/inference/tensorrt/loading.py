@@ -100,7 +100,7 @@ def logger(trt: Any) -> Any:
 
         def failure(self, summary: str) -> RuntimeError:
             """Returns an exception with the errors that were logged since the last one, and forgets them."""
-            errors = list(dict.fromkeys(self.errors))  # without repeats
+            errors = list(dict.fromkeys(self.errors))  # this removes repeats, and keeps the order
             self.errors = []
             # A plugin's message says more than those that TensorRT adds to it.
             plugin_errors = [error for error in errors if "roihead::" in error]

@@ -169,7 +169,7 @@ def _plugin_class(trt: Any) -> Any:
             return _supports_format(self.op, position, tensors, input_count)
 
         def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-            self.get_workspace_size(inputs, outputs)  # which checks the inputs
+            self.get_workspace_size(inputs, outputs)  # this call checks the inputs, and its result is not needed
 
         def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
             return self.kernel.workspace_bytes([_kernel_tensor(tensor.desc, tensor.max) for tensor in inputs])

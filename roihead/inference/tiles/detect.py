@@ -78,7 +78,7 @@ def _read_tiles(image: ImageSource, grid: Grid, tiles: Iterable[int]) -> Iterato
     for tile in tiles:
         top, left = grid.corner(tile)
         pixels = read_square(image, top, left, grid.side)
-        if not _is_one_colour(pixels[:height, :width]):  # without any padding
+        if not _is_one_colour(pixels[:height, :width]):  # the slice leaves out any padding
             yield tile, pixels
 
 

@@ -11,7 +11,7 @@ from ...structures.detections import Detections
 from .grid import Grid
 
 # A tile sees an object clearly if the margin from the box to the tile's cuts is larger than both of these.
-_CLEAR_MARGIN_SHARE = 0.1  # of the box's longer side
+_CLEAR_MARGIN_SHARE = 0.1  # a share of the box's longer side
 _CLEAR_MARGIN_PIXELS = 2
 
 
@@ -44,7 +44,8 @@ def merge_tiles(candidates: Detections, counts: NDArray[Any], grid: Grid) -> Det
 
     # The part whose tile has the widest margin around the group's box stands for the group.
     margins = grid.margins(group_boxes[groups], tiles)
-    parts = parts[np.lexsort((-scores[parts], -margins[parts], groups[parts]))]  # by group, then margin, then score
+    # This sorts by group, then by falling margin, then by falling score.
+    parts = parts[np.lexsort((-scores[parts], -margins[parts], groups[parts]))]
     _, group_starts, part_counts = np.unique(groups[parts], return_index=True, return_counts=True)
     winners = parts[group_starts]
 

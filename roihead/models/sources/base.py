@@ -12,8 +12,8 @@ from ..spec import ModelSpec
 
 
 class BuiltModel(NamedTuple):
-    model: nn.Module  # as its source builds it, so perhaps torchvision's
-    class_names: list[str] | None  # by label, where they are known
+    model: nn.Module  # the model as its source builds it, which may be a torchvision model
+    class_names: list[str] | None  # the name of each label, or None if the names are unknown
 
 
 class ModelSource(ABC):
@@ -34,7 +34,8 @@ class ModelSource(ABC):
 
     def build(self, weights: str | None = None) -> BuiltModel:
         """Builds the model, and loads a checkpoint into it. A run's checkpoint also says how to adapt the model."""
-        from . import restore_run  # which needs every kind of source
+        # The import is here because `restore_run` needs every kind of source, and those import this module.
+        from . import restore_run
 
         checkpoint = self.read_checkpoint(weights)
         spec = _spec_in(checkpoint)
@@ -57,7 +58,7 @@ class ModelSource(ABC):
         """Returns the config for a run's checkpoint to store, if this source has one."""
         return None
 
-    def imports_available(self) -> contextlib.AbstractContextManager[None]:
+    def extend_import_path(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context in which the model's code can import what it needs. Use the model within it."""
         return contextlib.nullcontext()
 
@@ -71,6 +72,7 @@ class ModelSource(ABC):
 
 
 def warn_of_random_weights(advice: str) -> None:
+    # `stacklevel=5` skips the source's own methods, and points at `load_model` or at the code that called it.
     warnings.warn(f"the weights are random. {advice}", stacklevel=5)
 
 

@@ -27,7 +27,7 @@ class FactorySource(ModelSource):
         self._is_file = self._module_name.endswith(".py")
 
     @contextlib.contextmanager
-    def imports_available(self) -> Iterator[None]:
+    def extend_import_path(self) -> Iterator[None]:
         """Puts on `sys.path` the folder that `python file.py` or `python -m module` would."""
         before = sys.path.copy()
         folder = Path(self._module_name).parent.resolve() if self._is_file else Path.cwd()
@@ -49,7 +49,7 @@ class FactorySource(ModelSource):
         return self._call()
 
     def _call(self) -> nn.Module:
-        with self.imports_available():
+        with self.extend_import_path():
             module = _run_file(self._module_name) if self._is_file else importlib.import_module(self._module_name)
             function = vars(module).get(self._function_name)
             if not callable(function):

@@ -87,13 +87,14 @@ class TorchvisionSource(ModelSource):
         )
         if not has_frozen_norms or not self.name.endswith("resnet50_fpn"):
             return None
-        arguments = getattr(checkpoint.notes.get("args"), "state", None)  # of torchvision's reference training script
+        # torchvision's reference training script stores its command-line arguments under "args".
+        arguments = getattr(checkpoint.notes.get("args"), "state", None)
         if isinstance(arguments, dict) and "weights" in arguments:
             started_from_coco = arguments["weights"] and "LEGACY" not in str(arguments["weights"])
             return 0.0 if started_from_coco else None
         warnings.warn(
             f"taking BatchNorm's eps to be 1e-5. If training started from {self.name}'s COCO weights it was 0, and "
             "results will differ a little: to be exact, give a file.py:factory that builds the model as training did",
-            stacklevel=4,
+            stacklevel=4,  # skips this method, `_build_to_fit` and `build_from`
         )
         return None
