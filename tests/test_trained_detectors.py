@@ -34,9 +34,9 @@ def source(shared, name):
 
 
 @pytest.fixture(scope="module")
-def onnx_path(source, tmp_path_factory):
+def onnx_path(source, data, tmp_path_factory):
     path = tmp_path_factory.mktemp("trained") / "m.onnx"
-    assert run("export", *source, "-o", path) == (0, f"wrote {path}\n", "")
+    assert run("export", *source, "--classes", data.folder / "val.json", "-o", path) == (0, f"wrote {path}\n", "")
     return path
 
 

@@ -6,7 +6,7 @@ These run only where the library can be imported beside roihead. `support/live_l
 import pytest
 import torch
 from support.library_cases import (
-    DEFAULT_STYLE,
+    BASIC_NAMES,
     NAMES,
     WITHOUT_RPN,
     assert_as_recorded,
@@ -53,7 +53,7 @@ def test_a_live_model_gives_the_librarys_detections_and_trains(name):
     assert not without_gradient
 
 
-@pytest.mark.parametrize("name", [name for name in DEFAULT_STYLE if name in LIVE_NAMES])
+@pytest.mark.parametrize("name", [name for name in BASIC_NAMES if name in LIVE_NAMES])
 def test_a_live_model_has_the_losses_of_its_config(name, tmp_path):
     model = convert(*open_live_model(name))
     torch.save(weights_of(name), tmp_path / "weights.pth")
@@ -62,7 +62,7 @@ def test_a_live_model_has_the_losses_of_its_config(name, tmp_path):
     torch.testing.assert_close(training_losses(model), training_losses(from_config), rtol=5e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in DEFAULT_STYLE if name in LIVE_NAMES])
+@pytest.mark.parametrize("name", [name for name in BASIC_NAMES if name in LIVE_NAMES])
 def test_a_live_model_exports(name, tmp_path):
     export_onnx(convert(*open_live_model(name)), tmp_path / "m.onnx")
     assert_as_recorded(Predictor(tmp_path / "m.onnx"), name)

@@ -1,8 +1,9 @@
 """The same labels in every format and layout, and what is said of faulty ones."""
 
+import cProfile
 import json
+import pstats
 import shutil
-import time
 
 import numpy as np
 import pytest
@@ -191,28 +192,36 @@ def test_a_folder_without_labels_says_what_was_looked_for(tmp_path):
         read_dataset(tmp_path)
 
 
+def write_many_images(folder, layout, count):
+    """Each image has six objects."""
+    shapes = SPLITS["train"]["a0"] * 3
+    names = [str(number) for number in range(count)]
+    put(folder / "0.png", shapes)
+    picture = (folder / "0.png").read_bytes()
+    put(folder / "classes.txt", "a")
+    box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    voc_objects = f"<object><name>a</name>{box}</object>" * 6
+    for name in names:
+        (folder / f"{name}.png").write_bytes(picture)
+        if layout == "YOLO":
+            (folder / f"{name}.txt").write_text("0 0.5 0.5 0.1 0.1\n" * 6)
+        elif layout == "VOC":
+            (folder / f"{name}.xml").write_text(f"<annotation>{voc_objects}</annotation>")
+    if layout == "COCO":
+        put(folder / "train.json", coco_of(dict.fromkeys(names, shapes), "masks"))
+
+
 @pytest.mark.full_size
 @pytest.mark.parametrize("layout", ["COCO", "YOLO", "VOC"])
-def test_a_hundred_thousand_images_take_seconds(layout, tmp_path):
-    shapes = SPLITS["train"]["a0"] * 3
-    names = [f"{i}" for i in range(100_000)]
-    put(tmp_path / "one.jpg", shapes)
-    picture = (tmp_path / "one.jpg").read_bytes()
-    box = "<xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax>"
-    texts = {"YOLO": ("txt", "0 0.5 0.5 0.1 0.1\n" * 6)}
-    texts["VOC"] = "xml", f"<annotation>{f'<object><name>a</name><bndbox>{box}</bndbox></object>' * 6}</annotation>"
-    put(tmp_path / "set" / "classes.txt", "a")
-    for name in names:
-        (tmp_path / "set" / f"{name}.png").write_bytes(picture)
-        if layout in texts:
-            (tmp_path / "set" / f"{name}.{texts[layout][0]}").write_text(texts[layout][1])
-    if layout == "COCO":
-        put(tmp_path / "set" / "train.json", coco_of(dict.fromkeys(names, shapes), "masks"))
-    start = time.perf_counter()
-    assert len(read_annotations(tmp_path / "set")) == 600_000
-    seconds = time.perf_counter() - start
-    print(f"{layout}: {seconds:.1f} s")
-    assert seconds < 40
+def test_ten_times_the_images_take_ten_times_the_work(layout, tmp_path):
+    """The work is counted in function calls, which unlike seconds are the same on any machine."""
+    calls = []
+    for count in (2_000, 20_000):
+        write_many_images(tmp_path / str(count), layout, count)
+        with cProfile.Profile() as profile:
+            assert len(read_annotations(tmp_path / str(count))) == 6 * count
+        calls.append(pstats.Stats(profile).total_calls)
+    assert calls[1] < 10.5 * calls[0]
 
 
 BOX = "0 0.5 0.5 0.25 0.25"

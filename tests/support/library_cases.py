@@ -15,7 +15,7 @@ from . import recordings
 
 CONFIGS = Path(__file__).parents[1] / "converters" / "configs"
 NAMES = sorted(path.name.split(".")[0] for path in CONFIGS.with_name("recorded").iterdir())
-DEFAULT_STYLE = [name for name in NAMES if name.split("_")[1] in ("faster", "mask", "keypoint", "cascade")]
+BASIC_NAMES = [name for name in NAMES if name.split("_")[1] in ("faster", "mask", "keypoint", "cascade")]
 WITHOUT_RPN = ("detectron2_fast", "mmdetection_grid")
 MASK_THRESHOLDS = {"mmdetection_dcn": 0.3}
 TOLERANCES = {"box": 0.05, "angle": 0.05, "score": 1e-3, "mask": 0.01, "keypoint": 1}
