@@ -34,21 +34,24 @@ def decode_image(path: Path, bands: Bands) -> NDArray[Any]:
 
 def read_size(path: PathLike) -> tuple[tuple[int, int], bool]:
     """Returns the upright height and width from a file's header, and whether its orientation has swapped them."""
-    if tiff.is_tiff(path):
-        (height, width), orientation = tiff.read_stored_size(path)
-    else:
-        try:
-            with Image.open(path) as image:
-                exif = Image.Exif()
-                exif.load(image.info.get("exif", b""))  # `getexif` would decode a whole PNG
-                orientation = exif.get(ExifTags.Base.Orientation)
-                width, height = image.size
-        except UnidentifiedImageError:  # such as HEIC
-            height, width, _ = decode_image(Path(path), Bands()).shape
-            orientation = None
+    (height, width), orientation = read_stored_size(path)
     if swaps_axes(orientation):
         return (width, height), True
     return (height, width), False
+
+
+def read_stored_size(path: PathLike) -> tuple[tuple[int, int], Any]:
+    """Returns the height and width before the orientation is applied, and the EXIF orientation."""
+    if tiff.is_tiff(path):
+        return tiff.read_stored_size(path)
+    try:
+        with Image.open(path) as image:
+            exif = Image.Exif()
+            exif.load(image.info.get("exif", b""))  # `getexif` would decode a whole PNG
+            return (image.height, image.width), exif.get(ExifTags.Base.Orientation)
+    except UnidentifiedImageError:  # such as HEIC
+        height, width, _ = decode_image(Path(path), Bands()).shape
+        return (height, width), None
 
 
 def _decode_with_pillow(path: Path, bands: Bands, is_16_bit_png: bool = False) -> NDArray[Any]:
@@ -93,7 +96,7 @@ def _decode_heif(path: Path) -> NDArray[Any]:
     stored = pillow_heif.open_heif(path, convert_hdr_to_8bit=False)
     _require_one_page(len(stored))
     width, height = stored.size
-    _check_pixel_limit(width * height)
+    check_pixel_limit(width * height)
     return np.atleast_3d(np.array(stored))
 
 
@@ -117,24 +120,20 @@ def _decode_tiff(path: Path, bands: Bands) -> NDArray[Any]:
             if bands.is_default and count != 3:
                 raise ValueError(f"it has {count} bands. Choose the ones to use with --bands")
             advice = _advice_for_large_tiff(page, bands) if band_axis == 0 else ""
-            _check_pixel_limit(series.size // count * ceil_div(count, _BANDS_PER_PIXEL), advice)
+            check_pixel_limit(series.size // count * ceil_div(count, _BANDS_PER_PIXEL), advice)
             values = np.moveaxis(series.asarray(), band_axis, 2)
             return to_standard_range(values, bands, stated_tiff_bits(file, page))
 
         _require_one_page(tiff.count_pages(file))
         pixel_count = page.imagewidth * page.imagelength * ceil_div(page.samplesperpixel, _BANDS_PER_PIXEL)
-        _check_pixel_limit(pixel_count, _advice_for_large_tiff(page, bands))
+        check_pixel_limit(pixel_count, _advice_for_large_tiff(page, bands))
         colour_space = tiff.colour_space(page)
         bits = stated_tiff_bits(file, page)
         if np.max(page.bitspersample) < 8 or colour_space not in _TIFF_COLOUR_SPACES:
             return _decode_with_pillow(path, bands)
-        planes = page.asarray(squeeze=False)[:, 0]  # [planes, H, W, samples], where planes or samples is 1
-        values = np.moveaxis(planes, 0, 2).reshape(page.imagelength, page.imagewidth, -1)
-        values = apply_orientation(values, tiff.orientation(page))
+        values = apply_orientation(tiff.read_page(page), tiff.orientation(page))
         if colour_space == "PALETTE":
-            # A TIFF's palette has 16 bits for each colour. Keep the high 8.
-            palette = (np.asarray(page.colormap).T >> 8).astype(np.uint8)
-            return np.asarray(palette[values[:, :, 0]])
+            return np.asarray(tiff.palette(page)[values[:, :, 0]])
 
     if tiff.has_masks_after_alpha(page) and not bands.indices:
         values = values[:, :, :4]
@@ -175,7 +174,7 @@ def _require_one_page(pages: int) -> None:
         raise ValueError(f"it has {pages} pages or frames. Save each as a file of its own")
 
 
-def _check_pixel_limit(pixels: int, advice: str = "") -> None:
+def check_pixel_limit(pixels: int, advice: str = "") -> None:
     """Applies Pillow's limit on an image's size to the formats that Pillow does not read.
 
     Pillow only warns at `MAX_IMAGE_PIXELS`, and refuses an image at twice that number.

@@ -1,5 +1,7 @@
-"""Where a GeoTIFF lies on the map."""
+"""Where an image lies on the map, as GDAL gives it."""
 
+import io
+import os
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,64 +9,99 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import tiff
+from ..._files import PathLike
+from . import gdal, tiff
+from .decoding import read_stored_size
+from .pixels import to_stored_pixels
 
-_PIXEL_SCALE_TAG = 33550
-_TIE_POINTS_TAG = 33922
-_TRANSFORMATION_TAG = 34264
-_GEO_KEY_TAGS = (34735, 34736, 34737)
-_GEO_TAGS = (_PIXEL_SCALE_TAG, _TIE_POINTS_TAG, _TRANSFORMATION_TAG, *_GEO_KEY_TAGS)
-_PIXEL_IS_POINT = 2  # the raster type whose coordinates are those of the pixels' centres
-_GEOGRAPHIC = 2  # the model type with latitude and longitude
-_USER_DEFINED = 32767  # GeoTIFF writes this in place of an EPSG code for a custom coordinate system
+_GEOTIFF_TAGS = (33550, 33922, 34264, 34735, 34736, 34737)
+_PLACING_TAGS = (33922, 34264, 34735, 50844)  # tie points, a matrix, a coordinate system and a sensor's model
+
+
+class PlaceError(ValueError):
+    """Raised for an image that has a place on the map, which cannot be read as an affine transform."""
 
 
 class GeoTransform(NamedTuple):
-    """The affine map from a GeoTIFF's pixels to its map coordinates."""
+    """The affine map from an upright image's pixels to its map coordinates."""
 
     matrix: NDArray[Any]  # [2, 3], from x, y and 1 at a pixel's top left corner to the map's coordinates
-    epsg: int | None  # the code of the coordinate system, if it has one
-    # The GeoTIFF tags in the form that tifffile writes, so that another file can be given the same location.
-    tags: list[tuple[int, Any, int, Any, bool]]
+    crs: Any  # a rasterio.CRS, or None if the file names no coordinate system, as a world file does not
 
     def to_map(self, points: ArrayLike) -> NDArray[Any]:
         """Turns [..., 2] points in pixels into the map's coordinates."""
         on_map: NDArray[Any] = np.asarray(points) @ self.matrix[:, :2].T + self.matrix[:, 2]
         return on_map
 
+    def to_pixels(self, points: ArrayLike) -> NDArray[Any]:
+        """Turns [..., 2] points in the map's coordinates into pixels."""
+        pixels: NDArray[Any] = (np.asarray(points) - self.matrix[:, 2]) @ np.linalg.inv(self.matrix[:, :2]).T
+        return pixels
+
     @property
     def pixel_area(self) -> float:
         return float(abs(np.linalg.det(self.matrix[:, :2])))
 
+    @property
+    def epsg(self) -> int | None:
+        """The code of the coordinate system, if it has one."""
+        return self.crs.to_epsg() if self.crs else None
 
-def read_geo_transform(path: Path) -> GeoTransform | None:
-    """Returns a GeoTIFF's transform, or None if the file has no affine transform to the map."""
-    if not tiff.is_tiff(path):
+    def tiff_tags(self) -> list[tuple[int, Any, int, Any, bool]]:
+        """Returns the tags that GDAL writes for this place, in the form that tifffile writes."""
+        import rasterio
+        import tifffile
+
+        with rasterio.MemoryFile() as memory:
+            transform = rasterio.Affine(*self.matrix.ravel())
+            memory.open("GTiff", width=1, height=1, count=1, dtype="uint8", crs=self.crs, transform=transform).close()
+            data = memory.read()
+        with tifffile.TiffFile(io.BytesIO(data)) as file:
+            tags = [tag for tag in file.pages.first.tags if tag.code in _GEOTIFF_TAGS]
+            # The last item is tifffile's `writeonce`. It writes text only if that is ASCII or bytes.
+            values = [tag.value.encode() if isinstance(tag.value, str) else tag.value for tag in tags]
+            return [(tag.code, tag.dtype, tag.count, value, True) for tag, value in zip(tags, values, strict=True)]
+
+
+def read_geo_transform(path: PathLike) -> GeoTransform | None:
+    """Returns an image's place, or None if it has none. Raises `PlaceError` if it has one that cannot be read."""
+    sources = [os.path.basename(sidecar) for sidecar in gdal.place_files(path)]
+    if tiff.has_any_tag(path, _PLACING_TAGS):
+        sources.append("its GeoTIFF tags")
+    erdas_file = Path(path).with_suffix(".aux")  # which GDAL is not shown
+    if erdas_file.is_file():
+        sources.append(erdas_file.name)
+    if not sources and not gdal.metadata_file(path) and gdal.driver_of(path) != "JP2OpenJPEG":
         return None
-    with tiff.open_tiff(path) as file:
-        page = tiff.main_page(file)
-        keys = page.geotiff_tags or {}
-        scale = page.tags.valueof(_PIXEL_SCALE_TAG)
-        tie_points = page.tags.valueof(_TIE_POINTS_TAG)
-        transformation = page.tags.valueof(_TRANSFORMATION_TAG)
-        # The last item is tifffile's `writeonce`, which writes the tag to the first page only.
-        tags = [(tag.code, tag.dtype, tag.count, tag.value, True) for tag in page.tags if tag.code in _GEO_TAGS]
-    if transformation is not None:
-        # The tag holds a 4x4 matrix for x, y, z and 1. Drop the row and the column of z.
-        matrix = np.reshape(transformation, (4, 4))[:2, [0, 1, 3]]
-    elif tie_points is None:
+    try:
+        transform = _ask_gdal(path)
+    except ValueError as error:
+        raise PlaceError(f"its place on the map cannot be read: {error}") from error
+    if transform is None and sources:
+        raise PlaceError(f"its place on the map cannot be read from {sources[0]}")
+    return transform
+
+
+def read_geo_transform_or_warn(path: PathLike | None, consequence: str) -> GeoTransform | None:
+    """Returns an image's place, for a result that is right without one too."""
+    try:
+        return read_geo_transform(path) if path else None
+    except PlaceError as error:
+        warnings.warn(f"{consequence} for {path}, since {error}", stacklevel=2)
         return None
-    elif scale is None:
-        warnings.warn(f"{path} is placed by control points, so results are in its pixels. Warp it first", stacklevel=2)
-        return None
-    else:
-        # A tie point says that the pixel (column, row) lies at (x, y) on the map. The map's y grows upwards, while rows
-        # count downwards, so the scale of y is negated.
-        column, row, _, x, y, _ = np.ravel(tie_points)[:6]
-        matrix = np.array([[scale[0], 0, x - column * scale[0]], [0, -scale[1], y + row * scale[1]]])
-    if keys.get("GTRasterTypeGeoKey") == _PIXEL_IS_POINT:
-        # The file's coordinates are for pixel centres. Move the origin by half a pixel each way, to the corner.
-        matrix[:, 2] -= matrix[:, :2].sum(1) / 2
-    is_geographic = keys.get("GTModelTypeGeoKey") == _GEOGRAPHIC
-    code = int(keys.get("GeographicTypeGeoKey" if is_geographic else "ProjectedCSTypeGeoKey", 0))
-    return GeoTransform(matrix, None if code in (0, _USER_DEFINED) else code, tags)
+
+
+def _ask_gdal(path: PathLike) -> GeoTransform | None:
+    with gdal.open_raster(path) as raster:
+        if raster.transform.is_identity:  # which is what GDAL gives where there is no transform
+            if raster.gcps[0] or raster.tags(ns="RPC"):
+                raise ValueError("it is placed by control points or a sensor's model. Warp it first, with gdalwarp")
+            if raster.crs:
+                raise ValueError("it has a coordinate system, but no transform")
+            return None
+        matrix = np.reshape(raster.transform[:6], (2, 3))
+        crs = raster.crs or None
+    if not np.isfinite(matrix).all() or np.linalg.det(matrix[:, :2]) == 0:
+        raise ValueError("its pixels have no size on the map")
+    # GDAL places the pixels as they are stored, whatever their orientation.
+    return GeoTransform(matrix @ to_stored_pixels(*read_stored_size(path)), crs)

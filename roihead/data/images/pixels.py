@@ -61,6 +61,15 @@ def apply_orientation(values: NDArray[Any], orientation: Any) -> NDArray[Any]:
     return values[::row_step, ::column_step]
 
 
+def to_stored_pixels(stored_size: tuple[int, int], orientation: Any) -> NDArray[Any]:
+    """Returns the 3x3 matrix that takes x, y and 1 in an upright image to the same point in its stored pixels."""
+    swap, row_step, column_step = _ORIENTATIONS.get(orientation, _ORIENTATIONS[1])
+    height, width = stored_size[::-1] if swap else stored_size
+    x = [column_step, 0, width if column_step < 0 else 0]
+    y = [0, row_step, height if row_step < 0 else 0]
+    return np.array([y, x, [0, 0, 1]] if swap else [x, y, [0, 0, 1]])
+
+
 def dark_range(pixels: Pixels) -> tuple[int, int] | None:
     """Returns the minimum and maximum of 16-bit values that seem to have 14 bits or fewer, and otherwise None."""
     if pixels.dtype != np.uint16:

@@ -50,7 +50,7 @@ class ImageSource(ABC):
         """Returns the pixels that the model takes. The array may be shared, so do not change it."""
 
     def geo_transform(self) -> GeoTransform | None:
-        """Returns where a GeoTIFF lies on the map."""
+        """Returns where the image lies on the map. Raises `PlaceError` if it has a place that cannot be read."""
         return read_geo_transform(self.path) if self.path else None
 
     def overview(self, step: int) -> Pixels:

@@ -1,14 +1,16 @@
 """What the pages and tags of a TIFF file mean. `file` is a tifffile.TiffFile, and `page` is one of its pages."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..._files import PathLike
 from ...structures.bands import MAX_PLAUSIBLE_BANDS
 
-_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # TIFF and BigTIFF, in both byte orders
+SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # TIFF and BigTIFF, in both byte orders
 _SLIDE_PHOTO_NAMES = ("label", "macro", "overview", "thumbnail")  # how the names of a slide's other images start
 _ORIENTATION_TAG = 274
 _PREMULTIPLIED_ALPHA = 1  # a value of the tag ExtraSamples, in which 0 stands for a band of any meaning
@@ -19,7 +21,7 @@ _MAX_PIXELS = 2**38  # several times the largest slide scans
 
 def is_tiff(path: PathLike) -> bool:
     with open(path, "rb") as file:
-        return file.read(4) in _SIGNATURES
+        return file.read(4) in SIGNATURES
 
 
 def open_tiff(path: PathLike) -> Any:
@@ -112,9 +114,23 @@ def band_axis_of_pages(file: Any, bands_are_chosen: bool) -> int | None:
 def colour_space(page: Any) -> str | None:
     """Returns the name of the photometric interpretation that the decoded page has."""
     name: str | None = getattr(page.photometric, "name", None)
-    is_jpeg = getattr(page.compression, "name", None) == "JPEG"
     # The JPEG decoder converts YCbCr to RGB.
-    return "RGB" if name == "YCBCR" and is_jpeg else name
+    return "RGB" if name == "YCBCR" and is_jpeg(page) else name
+
+
+def is_jpeg(page: Any) -> bool:
+    return getattr(page.compression, "name", None) == "JPEG"
+
+
+def read_page(page: Any) -> NDArray[Any]:
+    """Returns a page's stored values as [H, W, bands]."""
+    planes = page.asarray(squeeze=False)[:, 0]  # [planes, H, W, samples], where planes or samples is 1
+    return np.moveaxis(planes, 0, 2).reshape(page.imagelength, page.imagewidth, -1)
+
+
+def palette(page: Any) -> NDArray[np.uint8]:
+    """Returns the [N, 3] colours of a page's palette: the high 8 of the 16 bits that TIFF has for each."""
+    return np.asarray(np.asarray(page.colormap).T >> 8, np.uint8)
 
 
 def orientation(page: Any) -> Any:
@@ -146,6 +162,23 @@ def ends_with_alpha(path: PathLike) -> bool:
         return False
     with open_tiff(path) as file:
         return any(main_page(file).extrasamples[-1:])
+
+
+def has_any_tag(path: PathLike, codes: Iterable[int]) -> bool:
+    """Tells whether the file is a TIFF whose main page has any of these tags."""
+    if not is_tiff(path):
+        return False
+    with open_tiff(path) as file:
+        tags = main_page(file).tags
+        return any(code in tags for code in codes)
+
+
+def has_mask_page(path: PathLike) -> bool:
+    """Tells whether the file is a TIFF with a page that says which pixels have data."""
+    if not is_tiff(path):
+        return False
+    with open_tiff(path) as file:
+        return any(frame.aspage().is_mask for frame in file.pages)
 
 
 def has_several_pages(path: PathLike) -> bool:

@@ -14,6 +14,7 @@ from ..._numbers import round_up
 from ...structures.detections import Detections
 from ...structures.masks import CroppedMask, decode_rle
 from ..images import ImageSource
+from ..images.geo import read_geo_transform_or_warn
 from .protocol import ImageWriter
 
 _TILE_SIDE = 512
@@ -35,7 +36,7 @@ class LabelImageWriter(ImageWriter):
         dtype = np.uint16 if len(detections) <= np.iinfo(np.uint16).max else np.uint32
         # The compressed size is not known before writing, so the choice of BigTIFF assumes no compression.
         uncompressed_bytes = round_up(height, _TILE_SIDE) * round_up(width, _TILE_SIDE) * np.dtype(dtype).itemsize
-        transform = image.geo_transform()
+        transform = read_geo_transform_or_warn(image.path, "the label image has no place")
         tifffile.imwrite(
             path,
             _tiles(detections, image.size, dtype),
@@ -44,7 +45,7 @@ class LabelImageWriter(ImageWriter):
             tile=(_TILE_SIDE, _TILE_SIDE),
             compression="zlib",
             bigtiff=uncompressed_bytes > _MAX_CLASSIC_TIFF_BYTES,
-            extratags=transform.tags if transform else (),
+            extratags=transform.tiff_tags() if transform else (),
         )
 
 
