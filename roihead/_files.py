@@ -115,13 +115,28 @@ def atomic_write(path: PathLike, removes_dead_drafts: bool = True) -> Iterator[P
     with name_in_errors(path), draft_folder(target.parent) as folder:
         draft = folder / path.name
         yield draft
-        _fsync(draft)  # without this, a power cut could leave the new name on an empty file
+        fsync(draft)  # without this, a power cut could leave the new name on an empty file
         draft.replace(target)
         with contextlib.suppress(OSError):  # not every file system can sync a folder
-            _fsync(target.parent)
+            fsync(target.parent)
 
 
-def _fsync(path: Path) -> None:
+def link_file(source: PathLike, path: Path) -> None:
+    """Gives a file a second name: a hard link, or else a symbolic link, or else a copy.
+
+    A hard link comes first since it survives moving either name, and some readers of data sets refuse symbolic links.
+    """
+    source = os.path.realpath(source)
+    try:
+        os.link(source, path)
+    except OSError:  # the file is on another disk, or belongs to another user
+        try:
+            os.symlink(source, path)
+        except OSError:  # the file system has no links
+            shutil.copyfile(source, path)
+
+
+def fsync(path: Path) -> None:
     """Waits until a file or a folder has been written to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:

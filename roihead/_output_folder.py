@@ -2,6 +2,8 @@
 
 The folder has a record of the files that roihead wrote there, with a JSON line for each write. The last line about a
 file counts. The job's lock is on the record, and the system releases it when the process ends in any way.
+
+A subfolder may be a data set of pre-labels, which the user goes on to correct. It is moved or deleted only as a whole.
 """
 
 import contextlib
@@ -11,15 +13,16 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, Literal, NamedTuple
 
-from ._files import PathLike, atomic_write, draft_folder, name_in_errors, remove_dead_drafts, try_lock
+from ._files import PathLike, atomic_write, draft_folder, fsync, link_file, name_in_errors, remove_dead_drafts, try_lock
 
 RECORD_NAME = ".roihead.jsonl"
 Earlier = Literal["move", "delete", "keep"]
 _NO_COMMAND = ""  # in the line about a file that has been moved or deleted
+_DATASET_MARK = "/**"  # a line about "coco/**" says that the subfolder "coco" is a data set
 _CHUNK_BYTES = 2**20
 
 
@@ -30,11 +33,14 @@ class _Entry(NamedTuple):
     size: int | None = None
     mtime_ns: int | None = None
     checksum: int | None = None
+    source: str | None = None  # for a link, the user's file that it was made for
 
     def matches(self, path: PathLike) -> bool:
         """Tells whether the file is as it was written. A copy, which has another time, still is."""
         if self.command == _NO_COMMAND or not os.path.isfile(path):
             return False
+        if self.source is not None:  # once the source has gone, a hard link may be the only copy of the user's file
+            return os.path.isfile(self.source) and os.path.samefile(path, self.source)
         if self.size is None:
             return True
         status = os.stat(path)
@@ -60,6 +66,7 @@ class OutputFolder:
         self.path = Path(path)
         self._command = command
         self._earlier = earlier
+        self._is_cleared = earlier == "keep"  # whether nothing is left to move or delete
         self._report = report
         self._record: BinaryIO | None = None
         self._entries: dict[str, _Entry] = {}
@@ -93,11 +100,17 @@ class OutputFolder:
         return self.is_listed(name) and self._entries[name].matches(self.path / name)
 
     def files(self) -> list[str]:
-        """Returns the names of this command's files that are still there, including any that the user has changed."""
-        return [name for name in self._entries if self.is_listed(name) and (self.path / name).is_file()]
+        """Returns this command's files that are still there, changed or not, without those of its data sets."""
+        names = (name for name in self._entries if self.is_listed(name) and not _is_in_dataset(name, self._entries))
+        return [name for name in names if (self.path / name).is_file()]
+
+    def datasets(self) -> list[str]:
+        """Returns the subfolders that this command wrote as data sets, and that are still there."""
+        names = _datasets_in(self._entries)
+        return [name for name in names if self.is_listed(name + _DATASET_MARK) and (self.path / name).is_dir()]
 
     def keep(self, names: Iterable[str]) -> None:
-        """Makes these earlier files a part of this job, so that they are not moved or deleted with the others."""
+        """Makes these earlier files or data sets a part of this job, so that they are not moved or deleted."""
         self._kept.update(names)
 
     def is_kept(self, name: str) -> bool:
@@ -118,6 +131,15 @@ class OutputFolder:
         raise FileExistsError(
             f"{self.path / first} would be replaced, and {reason}.{others} Move it, or give another folder with -o"
         )
+
+    def check_dataset(self, name: str) -> None:
+        """Raises if a data set in this subfolder would be mixed with the user's files. Call it before the work."""
+        path = self.path / name
+        if os.path.lexists(path) and name not in self.datasets() and (not path.is_dir() or any(path.iterdir())):
+            raise FileExistsError(
+                f"{path} is in the way, and `roihead {self._command}` has no record of writing it. Move it, or give "
+                "another folder with -o"
+            )
 
     @contextlib.contextmanager
     def write(self, name: str) -> Iterator[Path]:
@@ -143,6 +165,69 @@ class OutputFolder:
                     with self.write(name) as draft:
                         shutil.move(drafts / name, draft)
 
+    @contextlib.contextmanager
+    def write_dataset(self, name: str, links: Mapping[str, Path]) -> Iterator[Path]:
+        """Yields an empty folder, which becomes the data set in the subfolder `name` if the block succeeds.
+
+        A data set that was kept is brought up to date around the user's corrections. If that would lose a correction or
+        a new result, it is treated as an earlier result after all.
+
+        Args:
+            name: the subfolder.
+            links: the user's files that are linked into the data set, by their names below the subfolder.
+        """
+        with draft_folder(self.path) as drafts:
+            with name_in_errors(self.path, drafts):
+                (drafts / name).mkdir()
+                yield drafts / name
+                entries = {file: self._entry_of(drafts / file) for file in _files_below(drafts, name)}
+            for file, source in links.items():
+                status = source.stat()
+                link = _Entry(self._command, status.st_size, status.st_mtime_ns, source=os.path.realpath(source))
+                entries[f"{name}/{file}"] = link
+            self.check_dataset(name)
+            self.clear_earlier()
+            if name in self.datasets() and not self._can_update(name, entries):
+                self._clear([], [name])
+            self._append(name + _DATASET_MARK, _Entry(self._command))
+            for file, entry in entries.items():
+                if not (self._is_as_before(file, entry) and (self.path / file).exists()):
+                    self._place(file, entry, drafts)
+
+    def _is_as_before(self, name: str, entry: _Entry) -> bool:
+        """Tells whether a new file equals the one that was written earlier, whatever has become of that one."""
+        if not self.is_listed(name):
+            return False
+        earlier = self._entries[name]
+        if entry.source:
+            return earlier == entry
+        return (earlier.size, earlier.checksum) == (entry.size, entry.checksum)
+
+    def _can_update(self, dataset: str, entries: Mapping[str, _Entry]) -> bool:
+        """Tells whether a data set can take these files, with no correction replaced and no outdated file left."""
+        for name in _files_below(self.path, dataset):
+            if name not in entries:
+                if self.is_listed(name):
+                    return False
+            elif not (self._is_as_before(name, entries[name]) or self.wrote(name)):
+                return False
+        return True
+
+    def _place(self, name: str, entry: _Entry, drafts: Path) -> None:
+        """Puts one file into a data set. Unlike `write`, it never follows a link, which leads to the user's image."""
+        draft = drafts / name
+        path = self.path / name
+        with name_in_errors(path):
+            if entry.source is None:
+                fsync(draft)
+            else:
+                draft.parent.mkdir(parents=True, exist_ok=True)
+                link_file(entry.source, draft)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)  # so that a kill cannot leave the old file under the new line
+            self._append(name, entry)
+            shutil.move(draft, path)
+
     def write_in_place(self, name: str) -> Path:
         """Returns the path of a file that grows during the job, such as a log. `adopt` it once it is complete."""
         self._prepare(name)
@@ -154,23 +239,30 @@ class OutputFolder:
         for name in names:
             path = self.path / name
             if path.is_file():
-                status = path.stat()
-                self._append(name, _Entry(self._command, status.st_size, status.st_mtime_ns, _checksum(path)))
+                self._append(name, self._entry_of(path))
+
+    def _entry_of(self, path: Path) -> _Entry:
+        status = path.stat()
+        return _Entry(self._command, status.st_size, status.st_mtime_ns, _checksum(path))
 
     def clear_earlier(self) -> None:
         """Moves or deletes the earlier files now, as the first write would. Later calls do nothing."""
-        if self._earlier == "keep":
-            return
-        names = [name for name in self.files() if name not in self._kept]
+        if not self._is_cleared:
+            names = [name for name in self.files() if name not in self._kept]
+            self._clear(names, [name for name in self.datasets() if name not in self._kept])
+            self._is_cleared = True
+
+    def _clear(self, names: list[str], datasets: list[str]) -> None:
         if self._earlier == "delete":
+            for dataset in filter(self._is_untouched, datasets):
+                shutil.rmtree(self.path / dataset)  # which removes links, and never what they lead to
             for name in filter(self.wrote, names):
                 # A line with no checksum fits any contents, and a subfolder may be a link to anywhere.
                 if self._entries[name].checksum is not None or "/" not in name:
                     (self.path / name).unlink()
-        to_move = [name for name in names if (self.path / name).exists()]
+        to_move = [name for name in names + datasets if (self.path / name).exists()]
         if to_move:
             self._move_aside(to_move)
-        self._earlier = "keep"
         subfolders = {parent for name in names for parent in Path(name).parents[:-1]}
         _remove_if_empty(self.path / subfolder for subfolder in sorted(subfolders, reverse=True))
 
@@ -180,8 +272,17 @@ class OutputFolder:
             self._record.truncate(0)
             self._entries = {}
         else:
-            for name in names:
+            for name in self._lines_about(names + datasets):
                 self._append(name, _Entry(_NO_COMMAND))
+
+    def _is_untouched(self, dataset: str) -> bool:
+        """Tells whether the user has changed no file of a data set, and added none."""
+        return not (self.path / dataset).is_symlink() and all(map(self.wrote, _files_below(self.path, dataset)))
+
+    def _lines_about(self, names: list[str]) -> list[str]:
+        """Returns the names in the record that are these files, or that lie in these data sets."""
+        wanted = set(names)
+        return [name for name in self._entries if name in wanted or name.partition("/")[0] in wanted]
 
     def _move_aside(self, names: list[str]) -> None:
         """Moves files to the next numbered subfolder, which gets their record and is an output folder in its turn."""
@@ -189,7 +290,8 @@ class OutputFolder:
         aside = next(path for path in numbered if not os.path.lexists(path))
         aside.mkdir()
         with name_in_errors(aside / RECORD_NAME):
-            (aside / RECORD_NAME).write_bytes(b"".join(_line(name, self._entries[name]) for name in names))
+            lines = [_line(name, self._entries[name]) for name in self._lines_about(names)]
+            (aside / RECORD_NAME).write_bytes(b"".join(lines))
         for name in names:
             (aside / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(self.path / name, aside / name)
@@ -214,7 +316,7 @@ class OutputFolder:
         path = os.path.join(self.path, name)
         if not os.path.lexists(path) or self.wrote(name):
             return True
-        is_earlier = self._earlier != "keep" and name not in self._kept and self.is_listed(name)
+        is_earlier = not self._is_cleared and name not in self._kept and self.is_listed(name)
         return is_earlier and os.path.isfile(path)  # it will have been moved
 
     def _prepare(self, name: str) -> None:
@@ -237,17 +339,24 @@ class OutputFolder:
 class OwnOutputs:
     """The files that roihead's commands wrote, in any folder. `path in OwnOutputs()` is quick for many paths.
 
-    A file that the user has changed since is the user's.
+    A file that the user has changed since is the user's. A data set of pre-labels is roihead's with all that it holds,
+    so that it never joins the data around it, unless the user names it.
+
+    Args:
+        given: what the user has named as input. A data set that is or holds one of these paths is the user's.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, given: PathLike | Iterable[PathLike] = ()) -> None:
+        paths = [given] if isinstance(given, str | os.PathLike) else given
+        folders = {os.fspath(path) if os.path.isdir(path) else os.path.dirname(path) for path in paths}
+        self._given_folders = [Path(os.path.realpath(folder)) for folder in folders]
         self._records_above: dict[str, list[tuple[str, dict[str, _Entry]]]] = {}
 
     def __contains__(self, path: PathLike) -> bool:
         folder, name = os.path.split(path)
         for prefix, entries in self._records_of(folder):
             entry = entries.get(prefix + name)
-            if entry and entry.matches(path):
+            if _is_in_dataset(prefix + name, entries) or (entry and entry.matches(path)):
                 return True
         return False
 
@@ -261,15 +370,23 @@ class OwnOutputs:
             else:
                 above = self._records_of(parent) if name else []
                 records = [(f"{prefix}{name}/", entries) for prefix, entries in above]
-                if entries := _read_record(Path(folder)):
+                if entries := self._without_given(Path(folder), _read_record(Path(folder))):
                     records.append(("", entries))
             self._records_above[folder] = records
         return self._records_above[folder]
 
+    def _without_given(self, folder: Path, entries: dict[str, _Entry]) -> dict[str, _Entry]:
+        """Returns a folder's record without the data sets that the user has named."""
+        for dataset in _datasets_in(entries):
+            if any(given.is_relative_to(folder / dataset) for given in self._given_folders):
+                entries = {name: entry for name, entry in entries.items() if not name.startswith(f"{dataset}/")}
+        return entries
+
 
 def _line(name: str, entry: _Entry) -> bytes:
     """Starts with the line break, so that a line that a full disk cut short cannot spoil the next."""
-    return b"\n" + json.dumps([name, *entry]).encode()
+    fields = entry if entry.source else entry[:-1]
+    return b"\n" + json.dumps([name, *fields]).encode()
 
 
 def _read_record(folder: Path) -> dict[str, _Entry]:
@@ -282,6 +399,28 @@ def _read_record(folder: Path) -> dict[str, _Entry]:
                 if not name.startswith("/") and ".." not in name.split("/"):
                     entries[name] = _Entry(*fields)
     return entries
+
+
+def _datasets_in(entries: Mapping[str, _Entry]) -> list[str]:
+    """Returns the subfolders that a record marks as data sets."""
+    names = [name.removesuffix(_DATASET_MARK) for name in entries if name.endswith(_DATASET_MARK)]
+    return [name for name in names if name not in ("", ".") and "/" not in name and _is_in_dataset(f"{name}/", entries)]
+
+
+def _is_in_dataset(name: str, entries: Mapping[str, _Entry]) -> bool:
+    subfolder, slash, _ = name.partition("/")
+    mark = entries.get(subfolder + _DATASET_MARK)
+    return bool(slash) and mark is not None and mark.command != _NO_COMMAND
+
+
+def _files_below(folder: Path, subfolder: str) -> Iterator[str]:
+    """Yields the names of the files and links in a subfolder, at any depth. It follows no link."""
+    for path in sorted((folder / subfolder).iterdir()):
+        name = f"{subfolder}/{path.name}"
+        if path.is_dir() and not path.is_symlink():
+            yield from _files_below(folder, name)
+        else:
+            yield name
 
 
 def _is_folder_name(name: str) -> bool:

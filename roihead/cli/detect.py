@@ -52,7 +52,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="extend",
         type=_writer_name,
         metavar="FORM",
-        help="also write the detections in these formats: geojson, labels, csv or dota",
+        help="also write the detections as geojson, labels, csv or dota, or as a data set to correct and train on: "
+        "coco, yolo, voc or labelme",
     )
     parser.add_argument(
         "--draw-thresh",

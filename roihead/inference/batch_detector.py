@@ -15,14 +15,22 @@ from ..data.images import ImageSource
 from ..data.images.files import IMAGE_SUFFIXES
 from ..data.sample_reader import cause_of, print_problem
 from ..data.video import Video
-from ..data.writers import LIMIT_COLUMN, WRITERS, ImageResult, ImageWriter, SummaryWriter, WriterSettings
+from ..data.writers import (
+    LIMIT_COLUMN,
+    WRITERS,
+    DatasetWriter,
+    ImageResult,
+    ImageWriter,
+    SummaryWriter,
+    WriterSettings,
+)
 from ..structures.dataset import Category, Dataset, Sample
 from ..structures.detections import Detections
 from ..structures.metadata import Metadata
 from .detect_inputs import check_video, find_inputs
 from .input_checks import describe_full
 from .journal import Entry, Journal, Key
-from .output_names import short_stems
+from .output_names import flat_stems, short_stems
 from .predictor import Predictor
 from .tiles import TileLog
 from .video_detector import VideoDetector, VideoTotals
@@ -91,6 +99,7 @@ class BatchDetector:
         writers = {name: WRITERS[name](self.settings) for name in config.writers}
         self.image_writers = {name: writer for name, writer in writers.items() if isinstance(writer, ImageWriter)}
         self.summary_writers = [writer for writer in writers.values() if isinstance(writer, SummaryWriter)]
+        self.dataset_writers = {name: writer for name, writer in writers.items() if isinstance(writer, DatasetWriter)}
         # The names by label. A label with no category, such as the background, keeps an empty name.
         self._class_names = [""] * (max(categories, default=0) + 1)
         for label, category in categories.items():
@@ -112,6 +121,8 @@ class BatchDetector:
             if self._finished_entry(key, files) is None:
                 names += files
         self.folder.check(names)
+        for name in self.dataset_writers:
+            self.folder.check_dataset(name)
         if "labels" in self.image_writers:
             self._check_for_true_labels()
 
@@ -164,6 +175,7 @@ class BatchDetector:
                 self.folder.keep(files)
         if not other_stems:
             self.folder.keep(self._summary_files())
+            self.folder.keep(self.dataset_writers if self.images else ())
 
     def _finished_entry(self, key: Key, files: Iterable[str]) -> Entry | None:
         """Returns an input's entry if an earlier run recorded it, and all of its output files are still there."""
@@ -209,10 +221,21 @@ class BatchDetector:
 
         finished = [sample for sample in self.samples if sample.path not in self.reader.failed]
         if finished:
+            stems = short_stems([self.images[sample.path].stem for sample in finished])
             with self.folder.write_several() as drafts:
                 for writer in self.summary_writers:
-                    writer.write(drafts, self._results(finished))
+                    writer.write(drafts, self._results(finished, stems))
+            if self.dataset_writers:
+                self._write_datasets(finished)
             self.report.images = len(finished)
+
+    def _write_datasets(self, samples: list[Sample]) -> None:
+        stems = flat_stems([self.images[sample.path].stem for sample in samples])
+        paths = [Path(sample.path) for sample in samples]
+        for name, writer in self.dataset_writers.items():
+            links = {writer.image_file(path, stem): path for path, stem in zip(paths, stems, strict=True)}
+            with self.folder.write_dataset(name, links) as drafts:
+                writer.write(drafts, self._results(samples, stems))
 
     def _count(self, sample: Sample, detections: Detections) -> None:
         self.report.detections += len(detections)
@@ -244,11 +267,10 @@ class BatchDetector:
                 written.append(name)
         return written
 
-    def _results(self, samples: list[Sample]) -> Iterator[ImageResult]:
+    def _results(self, samples: list[Sample], stems: list[str]) -> Iterator[ImageResult]:
         """Reads the results back from the journal, so that they are never all in memory."""
-        keys = [self.images[sample.path] for sample in samples]
-        for sample, key, stem in zip(samples, keys, short_stems([key.stem for key in keys]), strict=True):
-            entry = self.journal.get(key)
+        for sample, stem in zip(samples, stems, strict=True):
+            entry = self.journal.get(self.images[sample.path])
             assert entry is not None
             yield ImageResult(Path(sample.path), sample.id, stem, self._to_detections(entry))
 

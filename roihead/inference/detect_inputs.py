@@ -36,8 +36,10 @@ def find_inputs(arguments: Sequence[Path], coco: Path | None, folder: OutputFold
     # A result that the user has changed is the user's. But this job would move it aside with the others.
     earlier = {os.path.realpath(folder.path / name) for name in folder.files()}
     own_outputs = OwnOutputs()
+    datasets = [(folder.path / name).resolve() for name in folder.datasets()]
     for path in arguments:
-        if os.path.realpath(path) in earlier and path not in own_outputs:
+        is_in_dataset = any(_real_place(path).is_relative_to(dataset) for dataset in datasets)
+        if is_in_dataset or (os.path.realpath(path) in earlier and path not in own_outputs):
             raise ValueError(f"{path} is among the results in {folder.path}. Give another folder with -o")
 
     images = find_images(image_arguments)
@@ -71,6 +73,11 @@ def check_video(path: str, metadata: Metadata, is_range_given: bool) -> None:
 def _keys(files: Sequence[Path], arguments: Sequence[Path]) -> dict[str, Key]:
     stems = mirrored_stems(files, arguments)
     return {str(file): Key(stem, *file_stamp(file)) for file, stem in zip(files, stems, strict=True)}
+
+
+def _real_place(path: Path) -> Path:
+    """Resolves the links to folders in a path, but not a link to a file."""
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 
 def _is_video(path: Path) -> bool:

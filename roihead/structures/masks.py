@@ -170,13 +170,16 @@ def find_contours(mask: CroppedMask) -> list[list[NDArray[Any]]]:
 
 def to_polygons(mask: CroppedMask) -> list[list[float]]:
     """Returns the mask as COCO's polygons, which cannot have holes. So a slit joins each hole to its outline."""
-    polygons = []
-    for outline, *holes in find_contours(mask):
-        for hole in holes:
-            nearest = int(np.square(outline - hole[0]).sum(1).argmin())
-            outline = np.concatenate([outline[: nearest + 1], hole, hole[:1], outline[nearest:]])
-        polygons.append(outline.ravel().tolist())
-    return polygons
+    return [join_rings(rings).ravel().tolist() for rings in find_contours(mask)]
+
+
+def join_rings(rings: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Joins rings of [P, 2] points into one, by slits or bridges of no width. So the pixels inside stay the same."""
+    joined, *others = rings
+    for ring in others:
+        nearest = int(np.square(joined - ring[0]).sum(1).argmin())
+        joined = np.concatenate([joined[: nearest + 1], ring, ring[:1], joined[nearest:]])
+    return joined
 
 
 def _drop_collinear_points(ring: NDArray[Any]) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """The forms in which `roihead detect` writes results. To add one, write its class and list it in `WRITERS`."""
 
 from .coco import CocoResultsWriter
+from .datasets import CocoWriter, DatasetWriter, LabelMeWriter, VocWriter, YoloWriter
 from .dota import DotaWriter
 from .geojson import GeoJsonWriter
 from .label_image import LabelImageWriter
@@ -11,6 +12,7 @@ from .table import TableWriter
 __all__ = [
     "LIMIT_COLUMN",
     "WRITERS",
+    "DatasetWriter",
     "ImageResult",
     "ImageWriter",
     "SummaryWriter",
@@ -18,13 +20,17 @@ __all__ = [
     "optional_writers",
 ]
 
-WRITERS: dict[str, type[ImageWriter] | type[SummaryWriter]] = {
+WRITERS: dict[str, type[ImageWriter] | type[SummaryWriter] | type[DatasetWriter]] = {
     "results": CocoResultsWriter,
     "pictures": PictureWriter,
     "geojson": GeoJsonWriter,
     "labels": LabelImageWriter,
     "csv": TableWriter,
     "dota": DotaWriter,
+    "coco": CocoWriter,
+    "yolo": YoloWriter,
+    "voc": VocWriter,
+    "labelme": LabelMeWriter,
 }
 
 

@@ -23,7 +23,7 @@ class WriterSettings:
 
     Attributes:
         categories: the id and the name to write for each of the model's labels.
-        min_score: the lowest score to draw or measure. The COCO and DOTA files are for scoring, and ignore it.
+        min_score: the lowest score to draw or save. results.json and DOTA's files are for scoring, and ignore it.
         font: a file for the names in pictures, or None for the default.
         is_tiled: whether images may be too large to draw at their full size.
         is_detectron2: whether keypoints are to be written as detectron2 writes them.
