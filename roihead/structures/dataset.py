@@ -64,12 +64,20 @@ class Sample(NamedTuple):
 
 
 class Skipped(NamedTuple):
-    """A file, or a part of one, that was left out."""
+    """A file that was left out."""
 
     split: str
     reason: str  # a clause that can follow "since"
+    path: str  # absolute. For a missing image, its own label file or else the place where it should be
     name: str  # what messages call the file
     image_path: str | None = None  # the path of the labelled image, if that image exists but cannot be used
+
+
+class Note(NamedTuple):
+    """What the user should know about a file that was used, such as that a part of it was not."""
+
+    text: str  # a sentence with no full stop, the same for all files of its kind
+    path: str
 
 
 class TrainingSplit(NamedTuple):
@@ -84,11 +92,12 @@ class Dataset:
 
     Attributes:
         source: the file or folder that it was read from, for messages.
-        format: the name of the label format.
+        format: the name of the label format, or of several with "and" between them.
         splits: the samples of "train", "val" and "test", or of `NO_SPLIT`.
         categories: each class's name by its id, as far as the files declare them, and in their order.
         keypoint_names: where the files have them.
         flip_indices: for each keypoint, the one that takes its place in a mirror image, where the files say so.
+        root: the absolute path of the folder that was read. For a label file, that is the folder of its data set.
     """
 
     source: str
@@ -98,6 +107,8 @@ class Dataset:
     keypoint_names: list[str] = field(default_factory=list)
     flip_indices: list[int] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    root: str = ""
 
     def samples(self) -> list[Sample]:
         """Returns the samples of all splits."""
@@ -165,6 +176,13 @@ class Dataset:
         return [
             f"Left out {len(names):,}, since {reason}: {list_some(names)}" for reason, names in names_by_reason.items()
         ]
+
+    def describe_notes(self) -> list[str]:
+        """Returns a line for each kind of note."""
+        paths_by_text = defaultdict(list)
+        for note in self.notes:
+            paths_by_text[note.text].append(note.path)
+        return [f"{text}: {list_some(paths)}" for text, paths in paths_by_text.items()]
 
 
 def annotations_of(samples: Iterable[Sample]) -> Iterator[Annotation]:

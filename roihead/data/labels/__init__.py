@@ -12,8 +12,9 @@ from ...structures.dataset import UNUSED, Dataset, annotations_of
 from . import coco, dota, label_images, labelme, voc, yolo
 from .builder import DatasetBuilder
 from .folder import Folder
+from .options import LabelOptions
 
-__all__ = ["LABEL_FILE_SUFFIXES", "NoLabelsError", "coco", "label_images", "read_dataset"]
+__all__ = ["LABEL_FILE_SUFFIXES", "LabelOptions", "NoLabelsError", "coco", "label_images", "read_dataset"]
 
 # The suffixes of a file that describes a whole data set.
 LABEL_FILE_SUFFIXES = (".json", ".yaml", ".yml")
@@ -31,15 +32,17 @@ class NoLabelsError(ValueError):
     """Raised for a folder that holds no labels of any known format."""
 
 
-def read_dataset(data: PathLike) -> Dataset:
+def read_dataset(data: PathLike, options: LabelOptions | None = None) -> Dataset:
     """Reads a folder, a COCO file or a data.yaml."""
     path = Path(os.path.abspath(data))
     if not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}")
-    dataset = Dataset(os.fspath(data))
-    builder = DatasetBuilder(dataset)
+    builder = DatasetBuilder(Folder(path if path.is_dir() else path.parent), options or LabelOptions())
+    dataset = builder.dataset
+    dataset.source = os.fspath(data)
+    dataset.root = os.path.dirname(builder.folder.root)
     if path.is_dir():
-        dataset.format = _read_folder(Folder(path), builder)
+        dataset.format = _read_folder(builder.folder, builder)
     elif path.suffix.lower() == ".json":
         dataset.format = "COCO"
         coco.read_file(str(path), Folder(coco.root_of(path)), builder)

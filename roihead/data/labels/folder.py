@@ -112,6 +112,10 @@ class Folder:
         """Returns the split that a file belongs to, going by the names of its folders below the root."""
         return self._split_of_folder(os.path.dirname(path))
 
+    def split_of_file(self, path: str) -> str:
+        """Returns the split of a file that labels many images, going by its name and its folders."""
+        return split_named(os.path.basename(path)) or self.split_of(path)
+
     def find_image(self, name: str, label_file: str, split: str) -> str | None:
         """Returns the image whose path ends most like `name`, whatever its case and suffix, or None.
 
