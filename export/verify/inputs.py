@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from roihead.data.categories import ClassMap
 from roihead.data.images.files import find_images
-from roihead.data.labels import LABEL_FILE_SUFFIXES, NoLabelsError, label_images, read_dataset
+from roihead.data.labels import LABEL_FILE_SUFFIXES, LabelOptions, NoLabelsError, label_images, read_dataset
 from roihead.data.labels.image_list import listed_dataset, unlabelled_dataset
 from roihead.evaluation.evaluator import match_classes
 from roihead.evaluation.splits import ALL, Selection, select_samples, without_trained
@@ -40,6 +40,7 @@ class Scoring(NamedTuple):
     metadata: Metadata
     split: str | None = None
     class_map: ClassMap | None = None
+    labels: LabelOptions = LabelOptions()
 
 
 def choose_inputs(paths: Sequence[Path], data: Path | None, scoring: Scoring) -> VerifyInputs:
@@ -61,7 +62,7 @@ def choose_inputs(paths: Sequence[Path], data: Path | None, scoring: Scoring) ->
     if data is not None and paths:
         return _from_chosen_images(paths, data, scoring)
     if data is not None:
-        dataset = read_dataset(data)
+        dataset = read_dataset(data, scoring.labels)
         return _to_score(dataset, *_evaluation_split(dataset, scoring), scoring)
     inputs = without_labels(paths)
     if len(paths) == 1 and paths[0].is_dir():
@@ -84,12 +85,12 @@ def _from_chosen_images(paths: Sequence[Path], data: Path, scoring: Scoring) -> 
         raise ValueError(f"give either images or --split {scoring.split}, since each chooses what to score")
     skipped: list[Skipped] = []
     if data.suffix.lower() == ".json":  # the images may lie anywhere
-        dataset = listed_dataset(find_images(paths), data, with_annotations=True)
+        dataset = listed_dataset(find_images(paths), data, with_annotations=True, angles=scoring.labels.angles)
         if not dataset.class_names():
             raise ValueError(f"{data} has no annotations for these images, so there is no AP")
         samples = dataset.samples()
     else:
-        dataset = read_dataset(data)
+        dataset = read_dataset(data, scoring.labels)
         samples, skipped = _among(paths, dataset, data)
     record = None if scoring.split == ALL else scoring.metadata.trained_on
     labelled = without_trained(Selection(samples, splits=[]), record, str(data)).samples
@@ -100,9 +101,9 @@ def _from_chosen_images(paths: Sequence[Path], data: Path, scoring: Scoring) -> 
 
 def _from_labelled_folder(folder: Path, images: list[Sample], scoring: Scoring) -> VerifyInputs:
     """Scores the split that `roihead eval` scores, and compares the folder's other `images` without scoring them."""
-    dataset = read_dataset(folder)
+    dataset = read_dataset(folder, scoring.labels)
     # In this format the annotations are image files too, and the model must not be run on them.
-    if dataset.format == label_images.FORMAT:
+    if label_images.FORMAT in dataset.format:
         images = [image for image in images if not label_images.is_label_image(os.path.relpath(image.path, folder))]
     labelled, skipped = _evaluation_split(dataset, scoring)
     paths = [sample.path for sample in labelled]

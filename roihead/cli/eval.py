@@ -2,13 +2,26 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .flags import DATA, EXPORTED, add_bands, add_class_map, add_provider, add_split, add_threads, add_tiles, given
+from .flags import (
+    DATA,
+    EXPORTED,
+    add_bands,
+    add_class_map,
+    add_label_flags,
+    add_provider,
+    add_split,
+    add_threads,
+    add_tiles,
+    given,
+    label_options,
+)
 from .output import note, say
 
 SUMMARY = "score an export on labelled images"
@@ -39,6 +52,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_provider(parser)
     add_threads(parser)
+    add_label_flags(parser)
     add_tiles(parser)
     add_bands(parser)
 
@@ -50,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
     if output is None and not arguments.json:
         output = Path("evaluation")
     options = given(arguments, "split", "provider", "tile", "overlap", "bands", "value_range", "oriented")
-    options |= given(arguments, "class_map", "threads", "overwrite")
+    options |= given(arguments, "class_map", "threads", "overwrite") | dataclasses.asdict(label_options(arguments))
     with contextlib.redirect_stdout(sys.stderr):  # a runtime may print, and stdout is for the report
         report = evaluate(arguments.file, arguments.data, output=output, **options)
     if arguments.json:

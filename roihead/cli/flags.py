@@ -3,14 +3,17 @@
 import argparse
 import math
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..data.labels import LabelOptions
 
 # Help texts for the arguments that several commands share.
 SOURCE = (
     "a run's checkpoint, a torchvision name, a config of detectron2 or MMDetection, module:factory or file.py:factory"
 )
 WEIGHTS = "a checkpoint to load into MODEL, `DEFAULT` for torchvision's published weights, or `none` for random ones"
-DATA = "a folder of labelled images, a COCO file or a data.yaml"
+DATA = "a folder of labelled images, or one file that describes them, such as a COCO file or a data.yaml"
 EXPORTED = "the exported model: an ONNX file, a TensorRT engine or an AOTInductor package"
 
 
@@ -82,6 +85,31 @@ def add_class_map(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL=DATA,...",
         help="the labels' name for each class that the model calls otherwise, or `order` to pair them in order",
     )
+
+
+def add_label_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("labels that leave a doubt")
+    group.add_argument(
+        "--format",
+        type=str.lower,
+        metavar="NAME",
+        help="read only the labels of this format: coco, yolo, voc, labelme, dota, cvat, geojson, csv or masks",
+    )
+    group.add_argument("--angles", choices=["degrees", "radians"], help="the unit of the angles of rotated boxes")
+    group.add_argument(
+        "--classes",
+        metavar="NAMES",
+        help="the class names for labels that have none: a list such as cat,dog, or a file of names",
+    )
+
+
+def label_options(arguments: argparse.Namespace) -> "LabelOptions":
+    """Returns the values of the flags that `add_label_flags` adds."""
+    from ..data.class_names import parse_label_classes
+    from ..data.labels import LabelOptions
+
+    classes = None if arguments.classes is None else parse_label_classes(arguments.classes)
+    return LabelOptions(arguments.format, arguments.angles, classes)
 
 
 def add_split(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from .flags import DATA, SOURCE, add_bands, add_config_flags, count, given
+from .flags import DATA, SOURCE, add_bands, add_config_flags, add_label_flags, count, given, label_options
 
 SUMMARY = "train a detector on labelled images, and export it"
 
@@ -34,6 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--include-trained", action="store_true", help="validate also on images that the model trains on"
     )
     parser.add_argument("--prefix", metavar="NAME", help="the model to start from, if the checkpoint holds several")
+    add_label_flags(parser)
     add_config_flags(parser)
     recipe = parser.add_argument_group(
         "the recipe", "A setting that you leave out is chosen to suit the data and the model. The choices are printed."
@@ -98,5 +99,6 @@ def run(arguments: argparse.Namespace) -> int:
     from ..training.train import train
 
     option_names = [field.name for field in dataclasses.fields(TrainConfig)]
-    train(arguments.data, arguments.output, **given(arguments, *option_names))
+    options = given(arguments, *option_names) | dataclasses.asdict(label_options(arguments))
+    train(arguments.data, arguments.output, **options)
     return 0

@@ -14,10 +14,12 @@ from .flags import (
     add_checkpoint_flags,
     add_class_map,
     add_config_flags,
+    add_label_flags,
     add_provider,
     add_split,
     fraction,
     given,
+    label_options,
     non_negative,
 )
 from .output import say, say_json
@@ -44,6 +46,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="MODEL", help=f"the model that was exported: {SOURCE}")
     parser.add_argument("--weights", metavar="FILE", help=WEIGHTS)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add_label_flags(parser)
     add_bands(parser)
     add_checkpoint_flags(parser)
     add_config_flags(parser)
@@ -103,6 +106,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("give images or a folder to compare on, or labels with --data")
     if arguments.no_ap and arguments.data:
         raise ValueError("--data gives the labels for the APs, so it contradicts --no-ap")
+    labels = label_options(arguments)
     tolerances = given(arguments, "share", "box", "angle", "score", "mask", "keypoint", "ap")
     source = model_source(
         arguments.model, arguments.ignore or (), arguments.detectron2, prefix=arguments.prefix, bn_eps=arguments.bn_eps
@@ -115,7 +119,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.no_ap:
             inputs = without_labels(arguments.images)
         else:
-            scoring = Scoring(arguments.file, predictor.metadata, arguments.split, arguments.class_map)
+            scoring = Scoring(arguments.file, predictor.metadata, arguments.split, arguments.class_map, labels)
             inputs = choose_inputs(arguments.images, arguments.data, scoring)
         report = verify(source.build(arguments.weights).model, predictor, inputs, tolerances)
     if arguments.json:

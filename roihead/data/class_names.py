@@ -23,7 +23,7 @@ def parse_class_names(argument: str, num_classes: int, background: int) -> list[
 
     The background's name may be left out.
     """
-    is_file = argument.lower().endswith(_FILE_SUFFIXES) or ("," not in argument and Path(argument).is_file())
+    is_file = _names_a_file(argument)
     contents = _read_file(Path(argument)) if is_file else argument.split(",")
     if isinstance(contents, CocoFile):
         names = [UNUSED_CLASS] * num_classes
@@ -50,6 +50,18 @@ def parse_class_names(argument: str, num_classes: int, background: int) -> list[
             "Leave it out"
         )
     return names
+
+
+def parse_label_classes(argument: str) -> list[str]:
+    """Returns the names for labels that have none, from a list with commas, a file of names or a COCO file."""
+    contents = _read_file(Path(argument)) if _names_a_file(argument) else argument.split(",")
+    if isinstance(contents, CocoFile):
+        return [category.name for category in contents.categories]
+    return [name.strip() for name in contents if name.strip()]
+
+
+def _names_a_file(argument: str) -> bool:
+    return argument.lower().endswith(_FILE_SUFFIXES) or ("," not in argument and Path(argument).is_file())
 
 
 def _read_file(path: Path) -> list[str] | CocoFile:

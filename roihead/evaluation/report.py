@@ -18,7 +18,7 @@ from ..data.categories import ClassMap
 from ..data.drawing import draw
 from ..data.images import open_image
 from ..data.images.source import ImageError
-from ..data.labels import read_dataset
+from ..data.labels import LabelOptions, read_dataset
 from ..data.sample_reader import SampleReader, print_problem
 from ..inference.input_checks import describe_full
 from ..inference.predictor import Predictor
@@ -79,6 +79,9 @@ def evaluate(
     class_map: ClassMap | None = None,
     threads: int | None = None,
     overwrite: bool = False,
+    format: str | None = None,
+    angles: str | None = None,
+    classes: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """Scores an ONNX file or an engine. It needs no torch.
 
@@ -92,6 +95,9 @@ def evaluate(
         oriented: scores an upright model by rotated IoU with the objects' rectangles, as for any oriented model.
         class_map: the data's name for each class that the model calls otherwise, or None to leave it out. Or "order".
         overwrite: deletes an earlier report in `output`, which is otherwise moved to a numbered subfolder.
+        format: reads only the labels of this format, such as "coco" or "yolo".
+        angles: "degrees" or "radians", for rotated boxes whose angles leave a doubt.
+        classes: the class names for labels that have none.
 
     Returns:
         A dict. `ap`, `ap50` and `ap75` each have the key `bbox` and, where they apply, `segm` and `keypoints`.
@@ -100,7 +106,7 @@ def evaluate(
         `left_out` counts the images that could not be read. `trained_on` counts those that were not scored since the
         model was trained on them, and `at_limit` lists those whose confident detections fill the model's limit.
     """
-    dataset = read_dataset(data)
+    dataset = read_dataset(data, LabelOptions(format, angles, classes))
     predictor = Predictor(
         path,
         masks="rle",
@@ -114,7 +120,7 @@ def evaluate(
     metadata = predictor.metadata
     class_names = match_classes(dataset, metadata, class_map)
     samples, splits, trained = select_samples(dataset, split, Path(path), metadata.trained_on)
-    for line in dataset.describe_skipped(splits):
+    for line in dataset.describe_skipped(splits) + dataset.describe_notes():
         warnings.warn(line, stacklevel=2)
     evaluator = Evaluator.for_model(metadata, predictor.outputs, samples, class_names, oriented)
     reader = predictor.reader_for(samples, report=warnings.warn)

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..data.labels import LabelOptions
 from ..inference.tiles import MIN_TILE_SIDE
 
 FLIP_AXES = {"none": (), "horizontal": (0,), "both": (0, 1)}  # 0 is x, and 1 is y
 _PRECISIONS = ("float32", "float16", "bfloat16")
 _NEW_RUN_ADVICE = "For a new run from its weights, give them with --weights"
+_LABEL_OPTIONS = [field.name for field in dataclasses.fields(LabelOptions)]
 _NOT_SETTINGS = ("resume", "workers", "device")  # options that may change when a run is resumed
 
 
@@ -36,6 +38,9 @@ class TrainConfig:
     rotation: float | None = None
     prefix: str | None = None
     include_trained: bool | None = None
+    format: str | None = None
+    angles: str | None = None
+    classes: list[str] | None = None
     resume: bool = False
     workers: int | None = None
     device: str | None = None
@@ -55,6 +60,9 @@ class TrainConfig:
             raise ValueError(f"rotation must be from 0 to 180 degrees, not {self.rotation}")
         if self.seed is not None and self.seed < 0:
             raise ValueError(f"seed must not be negative, but is {self.seed}")
+
+    def label_options(self) -> LabelOptions:
+        return LabelOptions(self.format, self.angles, self.classes)
 
     def chosen_settings(self) -> dict[str, Any]:
         """Returns the fields of `Settings` that the user has chosen."""
@@ -91,10 +99,19 @@ class Settings:
     prefix: str | None = None
     include_trained: bool = True  # whether validation may score images that the model trains on
     contents: dict[str, str] | None = None  # the result of `digest_contents`
+    format: str | None = None
+    angles: str | None = None
+    classes: list[str] | None = None
+
+    def label_options(self, config: TrainConfig) -> LabelOptions:
+        """Returns the run's options for its labels, or those given to resume it. `check_data` judges the result."""
+        return LabelOptions(config.format or self.format, config.angles or self.angles, config.classes or self.classes)
 
     def check_options(self, config: TrainConfig, processes: int) -> None:
         """Refuses to resume if an option or the number of processes has changed."""
         for name, value in (config.chosen_settings() | {"processes": processes}).items():
+            if name in _LABEL_OPTIONS and getattr(self, name) is None:
+                continue  # the folder may have gained other labels since, which only a flag can set aside
             if value != getattr(self, name):
                 raise ValueError(f"the run began with {name} {getattr(self, name)}, not {value}. {_NEW_RUN_ADVICE}")
 

@@ -35,6 +35,9 @@ def train(
     rotation: float | None = None,
     prefix: str | None = None,
     include_trained: bool = False,
+    format: str | None = None,
+    angles: str | None = None,
+    classes: Sequence[str] | None = None,
 ) -> dict[str, float]:
     """Trains a detector, and leaves checkpoint.pth and model.onnx in the folder `output`. It prints what it chooses.
 
@@ -61,6 +64,9 @@ def train(
         rotation: for an oriented model, the largest angle in degrees by which half of the images are rotated.
             By default 180, or 0 if most boxes but not all are upright.
         include_trained: validates also on images that the model trains on, or was trained on before.
+        format: reads only the labels of this format, such as "coco" or "yolo".
+        angles: "degrees" or "radians", for rotated boxes whose angles leave a doubt.
+        classes: the class names for labels that have none.
 
     Returns:
         The best checkpoint's validation AP: `bbox` and, where they apply, `segm` and `keypoints`.
@@ -84,6 +90,9 @@ def train(
         rotation=rotation,
         prefix=prefix,
         include_trained=True if include_trained else None,
+        format=format,
+        angles=angles,
+        classes=None if classes is None else np.asarray(classes).tolist(),
         resume=resume,
         workers=workers,
         device=device,

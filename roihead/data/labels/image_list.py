@@ -29,7 +29,9 @@ def unlabelled_dataset(paths: Iterable[Path]) -> Dataset:
     return Dataset("the images", splits={NO_SPLIT: samples})
 
 
-def listed_dataset(paths: Sequence[Path], coco_path: PathLike, with_annotations: bool) -> Dataset:
+def listed_dataset(
+    paths: Sequence[Path], coco_path: PathLike, with_annotations: bool, angles: str | None = None
+) -> Dataset:
     """Returns a data set of the images in `paths` that a COCO file lists. No image is opened.
 
     The samples get the file's image ids, and the data set gets the file's categories. The annotations are included only
