@@ -1,54 +1,80 @@
 """DOTA: a text file for each image. A line has four corners in pixels, a class, and perhaps whether it is difficult."""
 
-import os
+import itertools
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
 from ... import rotated
 from ..._files import read_text
 from ...structures.annotation import Annotation
+from ...structures.dataset import UNUSED
 from ...structures.metadata import Size
 from .builder import DatasetBuilder, check_coordinates, finite_floats
 from .folder import CLASS_LIST_NAMES, Folder
+from .sniffing import read_head
 
-_HEADER = re.compile(r"(?i)\s*(imagesource|gsd|acquisition dates)\s*:")
+_HEADER = re.compile(r"(?im)^[ \t]*(imagesource|gsd|acquisition dates)[ \t]*:")
 _LABEL_FOLDER = re.compile(r"(?i)/(labeltxt[^/]*|annfiles)/")
 _UPRIGHT_COPY_FOLDER = re.compile(r"(?i)(_hbb|_reclabeltxt)/")  # the same objects, for DOTA's second task
-_OBJECT_LINE = re.compile(r"(?m)^\s*(-?[\d.]+[ \t]+){8}[^\W\d]")  # eight numbers, and then a word
+_VERSION = re.compile(r"(?i)(?:version|(?<![a-z])v)(\d+(?:\.\d+)?)[^/]*/")
+_OBJECT_LINE = re.compile(r"(?m)^[ \t]*(-?\d[\d.e+-]*[ \t]+){8}[^\W\d]")  # eight numbers, and then a word
 _DIFFICULTIES = ("0", "1", "2")
+_PROBED_FILES = 20  # so many texts of other kinds show that a folder is not DOTA's
 
 
 def read(folder: Folder, builder: DatasetBuilder) -> bool:
     """Adds the folder's DOTA labels to the builder, and returns whether there were any."""
-    files = _label_files(folder)
-    if not files:
-        return False
-    oriented_files = [path for path in files if not _UPRIGHT_COPY_FOLDER.search(folder.relative(path))]
-    for path in oriented_files or files:
-        split = folder.split_of(path)
-        image = folder.find_image(folder.relative_stem(path), path, split)
-        sample = builder.add_image(image, f"the image of {path}", split)
-        if sample:
-            sample.annotations.extend(_read_annotations(path, sample.size))
-    builder.finish_per_image_format(folder)
-    return True
+    files_by_image = defaultdict(list)
+    has_files = False
+    for path in _files_of_label_folders(folder):
+        image = folder.find_image(folder.relative_stem(path), path, folder.split_of(path))
+        head, _ = read_head(path)
+        # In a folder that is named for DOTA, any text of an image is its labels, even a damaged one.
+        if _is_dota(head) or (image and (not head.strip() or _is_in_label_folder(path, folder))):
+            has_files = True
+            files_by_image[image or path].append((path, image))
+    for files in files_by_image.values():
+        best_rank = max(_rank(folder.relative(path)) for path, _ in files) if len(files) > 1 else None
+        for path, image in files:
+            if best_rank and _rank(folder.relative(path)) < best_rank:
+                builder.skip(UNUSED, "the image has oriented labels, or labels of a later version of DOTA", path)
+                continue
+            sample = builder.add_image(image, f"the image of {path}", folder.split_of(path), label_file=path)
+            if sample:
+                sample.annotations.extend(_read_annotations(path, sample.size))
+    if has_files:
+        builder.finish_per_image_format(folder)
+    return has_files
 
 
-def _label_files(folder: Folder) -> list[str]:
-    """Returns the text files in DOTA's label folders, or else the DOTA files that lie beside their images."""
-    texts = [path for path in folder.files(".txt") if os.path.basename(path).lower() not in CLASS_LIST_NAMES]
-    in_label_folders = [path for path in texts if _LABEL_FOLDER.search(f"/{folder.relative(path)}")]
-    if in_label_folders or not texts:
-        return in_label_folders
-    # Files beside their images may be YOLO's too. The first one with any text decides.
-    image_keys = {folder.key(path) for path in folder.images}
-    beside_images = [path for path in texts if folder.key(path) in image_keys]
-    for path in beside_images:
-        text = read_text(path)
-        if text.strip():
-            return beside_images if _OBJECT_LINE.search(text) else []
-    return []
+def _files_of_label_folders(folder: Folder) -> Iterator[str]:
+    """Yields the text files of each folder that is named for DOTA's labels, or that holds some."""
+    texts_by_folder = defaultdict(list)
+    for path in folder.files(".txt"):
+        parent, _, name = path.rpartition("/")
+        if name.lower() not in CLASS_LIST_NAMES:
+            texts_by_folder[parent].append(path)
+    for texts in texts_by_folder.values():
+        heads = filter(str.strip, (read_head(path)[0] for path in texts))
+        if _is_in_label_folder(texts[0], folder) or any(map(_is_dota, itertools.islice(heads, _PROBED_FILES))):
+            yield from texts
+
+
+def _is_in_label_folder(path: str, folder: Folder) -> bool:
+    return bool(_LABEL_FOLDER.search(f"/{folder.relative(path)}"))
+
+
+def _is_dota(text: str) -> bool:
+    return bool(_OBJECT_LINE.search(text) or _HEADER.match(text))
+
+
+def _rank(relative_path: str) -> tuple[bool, float]:
+    """Orders the label files of one image: oriented ones over their upright copies, and then later versions."""
+    versions = _VERSION.findall(relative_path)
+    return not _UPRIGHT_COPY_FOLDER.search(relative_path), float(versions[-1]) if versions else 0
 
 
 def _read_annotations(path: str, image_size: Size) -> list[Annotation]:
@@ -72,8 +98,10 @@ def _read_annotations(path: str, image_size: Size) -> list[Annotation]:
         # The empty box is filled in below. A difficult object is ignored, as a crowd is.
         annotations.append(Annotation(" ".join(name_words), box=(), is_crowd=difficulty != "0"))
     # All rectangles are fitted at once, which is far quicker than one by one.
-    oriented_boxes = rotated.from_corners(np.reshape(corners, (-1, 4, 2)))
-    boxes = rotated.enclosing_boxes(oriented_boxes)
+    points = np.reshape(corners, (-1, 4, 2))
+    oriented_boxes = rotated.from_corners(points)
+    # The corners need not form a rectangle, so the box around them may be smaller than that around the fitted one.
+    boxes = np.hstack([points.min(1), points.max(1)])
     return [
         annotation._replace(box=box, oriented_box=oriented_box)
         for annotation, box, oriented_box in zip(annotations, boxes.tolist(), oriented_boxes.tolist(), strict=True)

@@ -4,129 +4,134 @@ import base64
 import io
 import json
 import math
-from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pycocotools.mask
 from PIL import Image
 
-from ..._files import read_text
 from ...structures.annotation import Annotation
-from ...structures.dataset import UNUSED, Sample
+from ...structures.dataset import Sample
 from ...structures.metadata import Size
 from .builder import DatasetBuilder, check_annotation, check_coordinates, finite_floats, nested_too_deeply
 from .folder import Folder
+from .marks import is_marked_ignored
+from .shapes import VISIBLE, Drawing, DrawnObject, add_objects, ellipse_polygon, painted_object
+from .sniffing import read_head
 
 Shape = dict[str, Any]
-Keypoints = dict[str, list[float]]  # x, y and COCO's visibility, by name
 
-_AREA_TYPES = ("polygon", "rectangle", "oriented_rectangle", "rotation", "circle", "mask")
-_CIRCLE_CORNERS = 32  # a circle becomes a polygon with this many corners
-_VISIBLE = 2  # COCO's flag for a keypoint that is labelled and visible
+# These include the shapes of X-AnyLabeling, which writes LabelMe's files.
+_BOX_TYPES = ("rectangle", "cuboid")
+_AREA_TYPES = (*_BOX_TYPES, "polygon", "quadrilateral", "oriented_rectangle", "rotation", "circle", "mask")
+_THIN_TYPES = ("point", "points", "line", "linestrip")
+_TELLING_KEYS = ('"imagePath"', '"imageData"', '"shape_type"', '"label"')
 
 
 def read(folder: Folder, builder: DatasetBuilder) -> bool:
     """Adds the folder's LabelMe files to the builder, and returns whether there were any."""
     has_files = False
-    objects: list[tuple[Sample, Annotation, Keypoints]] = []
+    objects: list[tuple[Sample, DrawnObject]] = []
     for path in folder.files(".json"):
-        text = read_text(path)
-        if '"shapes"' not in text:
-            continue
-        has_files = True
         try:
-            objects += _read_file(json.loads(text), path, folder, builder)
+            contents = _parse(path)
+            if contents is not None:
+                has_files = True
+                objects += _read_file(contents, path, folder, builder)
         except RecursionError as error:
             raise nested_too_deeply(path) from error
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8") from error
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError, OSError) as error:
             raise ValueError(f"{path} is not a LabelMe file: {error!r}") from error
     if not has_files:
         return False
     # Only now are the names of all keypoints known.
-    names = sorted({name for _, _, keypoints in objects for name in keypoints})
-    builder.dataset.keypoint_names = names
-    for sample, annotation, keypoints in objects:
-        if keypoints:
-            numbers = [number for name in names for number in keypoints.get(name, [0, 0, 0])]
-            annotation = annotation._replace(keypoints=numbers)
-        sample.annotations.append(annotation)
+    builder.dataset.keypoint_names = sorted({name for _, drawn in objects for name in drawn.keypoints})
+    add_objects(objects, builder.dataset.keypoint_names)
     builder.finish_per_image_format(folder)
     return True
 
 
+def _parse(path: str) -> dict[str, Any] | None:
+    """Returns the contents of a LabelMe file, or None for any other file."""
+    head, data = read_head(path)
+    # With sorted keys, the shapes follow an embedded image.
+    if '"shapes"' not in head and '"imageData"' not in head:
+        return None
+    has_telling_key = any(key in head for key in _TELLING_KEYS)
+    try:
+        contents = json.loads(data or Path(path).read_bytes())
+    except ValueError:
+        if has_telling_key:
+            raise
+        return None
+    if not isinstance(contents, dict) or "shapes" not in contents:
+        return None
+    return contents if has_telling_key or contents["shapes"] == [] else None
+
+
 def _read_file(
     contents: dict[str, Any], path: str, folder: Folder, builder: DatasetBuilder
-) -> list[tuple[Sample, Annotation, Keypoints]]:
-    """Adds one file's image to the builder, and returns its objects, whose keypoints are not yet in order."""
+) -> list[tuple[Sample, DrawnObject]]:
+    """Adds one file's image to the builder, and returns its objects."""
     split = folder.split_of(path)
     image_name = str(contents.get("imagePath", ""))
     size = round(float(contents.get("imageHeight") or 0)), round(float(contents.get("imageWidth") or 0))
     image = folder.find_image(folder.relative_stem(path), path, split) or folder.find_image(image_name, path, split)
-    sample = builder.add_image(image, f"{image_name} of {path}", split, size)
+    if image is None and contents.get("imageData"):
+        image = path  # `open_image` reads the embedded image
+    sample = builder.add_image(image, f"{image_name} of {path}", split, size, label_file=path)
     if sample is None:
         return []
 
-    parts_by_object: dict[tuple[str, str | None, int], list[Annotation]] = defaultdict(list)
-    keypoints_by_group: dict[str | None, Keypoints] = defaultdict(dict)
-    for index, shape in enumerate(contents["shapes"]):
+    drawing = Drawing(sample.size)
+    for number, shape in enumerate(contents["shapes"], start=1):
         shape_type = shape.get("shape_type") or "polygon"
         name = str(shape["label"]).strip()
-        group = None if shape.get("group_id") in (None, "") else str(shape["group_id"])
+        group = _group_of(shape)
         try:
-            if shape_type in _AREA_TYPES and name != "_background_":
-                # Shapes with one name and group share a key. A shape with no group gets a key to itself from its index.
-                key = name, group, index if group is None else 0
-                parts_by_object[key].append(_to_annotation(shape, shape_type, name, sample.size))
+            if name == "_background_":
+                builder.note("Shapes called _background_ are no objects", path)
+            elif shape_type in _AREA_TYPES:
+                drawing.add_part(_to_annotation(shape, shape_type, name, sample.size), group)
             elif shape_type == "point" and group is not None:
-                point = finite_floats(shape["points"][0])
-                check_coordinates(point, sample.size)
-                keypoints_by_group[group][name] = [*point, _VISIBLE]
+                x, y = finite_floats(shape["points"][0])
+                check_coordinates([x, y], sample.size)
+                drawing.add_keypoints({name: [x, y, VISIBLE]}, group)
             else:
-                reason = "the shape is no object and no keypoint of one"
-                builder.skip(UNUSED, reason, f"the {shape_type} {name} in {path}")
+                builder.skip_shape(sample, str(shape_type), path)
+                if shape_type not in _THIN_TYPES and shape.get("points"):  # an object may be there
+                    region = _to_annotation(shape, "rectangle", name, sample.size)
+                    drawing.add_part(region._replace(is_crowd=True), None)
         except ValueError as error:
-            raise ValueError(f"shape {index + 1}, the {shape_type} {name}, cannot be read: {error}") from error
-    return [
-        (sample, _join_parts(parts, sample.size), keypoints_by_group[group])
-        for (_, group, _), parts in parts_by_object.items()
-    ]
+            raise ValueError(f"shape {number}, the {shape_type} {name}, cannot be read: {error}") from error
+    if drawing.has_stray_keypoints():
+        builder.skip_shape(sample, "point", path)
+    return [(sample, drawn) for drawn in drawing.objects()]
+
+
+def _group_of(shape: Shape) -> str | None:
+    group = shape.get("group_id")
+    return None if group in (None, "") else str(group).removesuffix(".0")
 
 
 def _to_annotation(shape: Shape, shape_type: str, name: str, image_size: Size) -> Annotation:
+    """Returns the object of one shape, without its keypoints."""
     polygon = finite_floats([number for x, y in shape["points"] for number in (x, y)])
+    if not polygon:
+        raise ValueError("it has no points")
     if shape_type == "circle":
-        polygon = _circle(centre=polygon[:2], point_on_it=polygon[2:])
-    annotation = Annotation.from_polygons(name, [polygon], is_crowd=name == "__ignore__")
-    check_annotation(annotation, image_size)
-    if shape_type == "rectangle":
-        return annotation._replace(segmentation=None)
-    if shape_type == "mask":  # a PNG of the box, in base64
-        height, width = image_size
-        canvas = Image.new("L", (width, height))
-        corner = int(annotation.box[0]), int(annotation.box[1])
-        canvas.paste(Image.open(io.BytesIO(base64.b64decode(shape["mask"]))), corner)
-        rle = pycocotools.mask.encode(np.asfortranarray(np.asarray(canvas) > 0))
-        return annotation.with_rle(rle)
+        radius = math.dist(polygon[:2], polygon[2:])
+        polygon = ellipse_polygon(polygon[0], polygon[1], radius, radius)
+    annotation = check_annotation(Annotation.from_polygons(name, [polygon]), image_size)
+    if shape_type in _BOX_TYPES and annotation.segmentation:
+        annotation = annotation._replace(segmentation=None)
+    elif shape_type == "mask":  # a PNG of the box, in base64
+        with Image.open(io.BytesIO(base64.b64decode(shape["mask"]))) as image:
+            pixels = np.asarray(image.convert("L") if len(image.getbands()) > 1 else image) > 0
+        annotation = painted_object(name, pixels, round(annotation.box[1]), round(annotation.box[0]), image_size)
+    marks = (shape, shape.get("flags"), shape.get("attributes"))
+    if name == "__ignore__" or any(isinstance(fields, dict) and is_marked_ignored(fields) for fields in marks):
+        return annotation._replace(is_crowd=True)
     return annotation
-
-
-def _circle(centre: list[float], point_on_it: list[float]) -> list[float]:
-    radius = math.dist(centre, point_on_it)
-    polygon = []
-    for corner in range(_CIRCLE_CORNERS):
-        angle = corner * math.tau / _CIRCLE_CORNERS
-        polygon += [centre[0] + radius * math.cos(angle), centre[1] + radius * math.sin(angle)]
-    return polygon
-
-
-def _join_parts(parts: list[Annotation], image_size: Size) -> Annotation:
-    """Returns one annotation for an object that was drawn as several shapes, with their joint box and mask."""
-    xs = [x for part in parts for x in part.box[0::2]]
-    ys = [y for part in parts for y in part.box[1::2]]
-    with_masks = [part for part in parts if part.segmentation]
-    if any(isinstance(part.segmentation, dict) for part in with_masks):
-        segmentation = pycocotools.mask.merge([part.to_rle(image_size) for part in with_masks])
-    else:
-        segmentation = [polygon for part in with_masks for polygon in part.segmentation] or None
-    return parts[0]._replace(box=(min(xs), min(ys), max(xs), max(ys)), segmentation=segmentation)

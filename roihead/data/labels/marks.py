@@ -9,7 +9,7 @@ _TRUE_WORDS = ("1", "1.0", "2", "true", "yes", "y")  # DOTA's converters keep it
 
 def is_marked_ignored(fields: Mapping[Any, Any]) -> bool:
     """Tells whether an object's fields, flags or attributes mark it as difficult, as a crowd or as ignored."""
-    for name, value in fields.items():
-        if str(name).lower() in IGNORE_MARKS and str(value).strip().lower() in _TRUE_WORDS:
+    for name in fields:
+        if str(name).lower() in IGNORE_MARKS and str(fields[name]).strip().lower() in _TRUE_WORDS:
             return True
     return False
