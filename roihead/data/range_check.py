@@ -12,6 +12,7 @@ from ..structures.bands import WHITE, Bands
 from ..structures.metadata import Metadata
 from .images import ArrayImage, ImageSource
 from .images.depth import read_depth
+from .images.gdal import read_no_data_value
 from .images.pixels import UnknownRangeError, dark_range, range_advice, used_bands
 
 MAX_SURVEYED_IMAGES = 24
@@ -148,7 +149,13 @@ def _dark_limit(bands: Bands) -> float:
 
 
 def _values_of(image: ImageSource) -> NDArray[Any]:
-    return image.values() if isinstance(image, ArrayImage) else _sample_patches(image)
+    """Returns the values to judge. Those that the file marks as no data are replaced by the lowest of the others."""
+    values = image.values() if isinstance(image, ArrayImage) else _sample_patches(image)
+    no_data_value = read_no_data_value(image.path) if image.path else None
+    if no_data_value is None:
+        return values
+    others = values[(values != no_data_value) & np.isfinite(values)]
+    return np.where(values == no_data_value, others.min() if others.size else 0, values)
 
 
 def _doubt_by_dtype(image: ImageSource, values: NDArray[Any]) -> _Doubt | None:

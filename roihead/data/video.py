@@ -19,6 +19,10 @@ VIDEO_SUFFIXES = {
     *(".ts", ".mts", ".m2ts", ".wmv", ".flv", ".3gp", ".ogv", ".mxf"),
 }
 _NO_PROTOCOLS = {"protocol_whitelist": "none"}
+_HDR_TRANSFERS = (16, 18)  # PQ and HLG, by their codes in H.273
+# FFmpeg's scaler converts colours from version 8 on. This intent shows HDR's reference white as white, and clips what
+# is brighter. The perceptual one makes room for highlights, and leaves everything else far darker than in SDR.
+_TO_SDR = "out_transfer=iec61966-2-1:out_primaries=bt709:intent=relative_colorimetric"
 _DEFAULT_RATE = Fraction(25)
 _OUTPUT_TIME_BASE = Fraction(1, 60_000)  # frames at 24, 25, 30, 50, 60 and 29.97 a second all fall on whole ticks
 # A sound file may state a slightly greater length than it has. A file counts as cut short only past these margins.
@@ -40,7 +44,7 @@ class Frame(NamedTuple):
 
 
 class Video:
-    """A video file. Iterating gives its frames, upright and at their full bit depth.
+    """A video file. Iterating gives its frames, upright and at their full bit depth, or in SDR if it is HDR.
 
     At a damaged place, iteration ends without raising, so check `damage` afterwards.
 
@@ -48,19 +52,24 @@ class Video:
         damage: why the frames ended early, or None.
         frame_count: the number of frames that the file states, or None.
         rate: in frames per second.
-        bits: the depth of each of its colours.
+        bits: the depth of each of its frames' colours.
         stored_size: the frames' height and width, before any rotation.
+        pixel_aspect: how many times as wide as high a pixel of the latest upright frame is shown.
     """
 
     def __init__(self, path: Path, bands: Bands | None = None) -> None:
         self.path = path
         self.damage: str | None = None
         self._bands = bands or Bands()
+        self._sdr_filters: dict[tuple[int, int, str], Any] = {}
         with self._open() as container:
             if not container.streams.video:
                 raise ValueError("it has no video, or it is cut short before its index")
             stream = container.streams.video[0]
-            self.bits = stream.format.components[0].bits if stream.format else 8
+            is_hdr = stream.codec_context.color_trc in _HDR_TRANSFERS
+            self.bits = stream.format.components[0].bits if stream.format and not is_hdr else 8
+            self._stored_pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
+            self.pixel_aspect = self._stored_pixel_aspect
             self.stored_size = stream.height, stream.width
             self.frame_count = stream.frames or None
             self.rate = stream.average_rate or stream.guessed_rate or _DEFAULT_RATE
@@ -82,7 +91,9 @@ class Video:
         try:
             with self._open() as container:
                 for time, frame in self._decode(container):
-                    yield Frame(time, ArrayImage(_turn_upright(frame, self._values_of(frame)), self._bands))
+                    values, is_transposed = _turn_upright(frame, self._values_of(frame))
+                    self.pixel_aspect = 1 / self._stored_pixel_aspect if is_transposed else self._stored_pixel_aspect
+                    yield Frame(time, ArrayImage(values, self._bands))
         except ValueError as error:
             self.damage = str(error)
 
@@ -95,6 +106,7 @@ class Video:
         time = -frame_duration
         end_time = 0.0
         packet_count = 0
+        frame = None
         for packet in container.demux():
             if packet.pts is not None:
                 end_time = max(end_time, float((packet.pts + (packet.duration or 0)) * packet.time_base))
@@ -102,6 +114,13 @@ class Video:
                 continue
             # Only AVI uses this count. Its decoding timestamps number the frames from 0, including dropped frames.
             packet_count = max(packet_count, (packet.dts or 0) + 1)
+            # An empty packet with a time repeats the last frame, as Theora stores a still scene. The decoder would take
+            # it for the end of the stream.
+            if packet.size == 0 and packet.pts is not None:
+                if frame is not None:
+                    time = float(packet.pts * packet.time_base) - start_time
+                    yield time, frame
+                continue
             # In place of a damaged packet, None makes the decoder give the frames that it still holds.
             for frame in stream.decode(None if packet.is_corrupt else packet):
                 if frame.time is None or (is_avi and stream.has_b_frames):  # AVI stores times of decoding, not showing
@@ -120,6 +139,8 @@ class Video:
 
     def _values_of(self, frame: Any) -> NDArray[Any]:
         """Converts a PyAV frame to [H, W, bands] values: uint8, or uint16 if the video has more than 8 bits."""
+        if frame.color_trc in _HDR_TRANSFERS:
+            frame = self._to_sdr(frame)
         bits = frame.format.components[0].bits
         if bits <= 8:
             return np.asarray(frame.to_ndarray(format="rgb24"))
@@ -130,16 +151,31 @@ class Video:
             return np.asarray(values >> max(16 - bits, 0))
         return Bands().select(values)
 
+    def _to_sdr(self, frame: Any) -> Any:
+        """Maps a PyAV frame to 8-bit sRGB. The filter is kept, since it takes seconds to work out its table."""
+        key = frame.width, frame.height, frame.format.name
+        if key not in self._sdr_filters:
+            graph = _import_av().filter.Graph()
+            source = graph.add_buffer(
+                width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base
+            )
+            nodes = graph.add("scale", _TO_SDR), graph.add("format", "rgb24"), graph.add("buffersink")
+            graph.link_nodes(source, *nodes).configure()
+            self._sdr_filters = {key: graph}
+        self._sdr_filters[key].push(frame)
+        return self._sdr_filters[key].pull()
 
-def _turn_upright(frame: Any, values: NDArray[Any]) -> NDArray[Any]:
-    """Applies the frame's display matrix, which may rotate it by quarter turns and mirror it."""
+
+def _turn_upright(frame: Any, values: NDArray[Any]) -> tuple[NDArray[Any], bool]:
+    """Applies the frame's display matrix, which may turn and mirror it. Also returns whether x and y changed places."""
     side_data = frame.side_data.get("DISPLAYMATRIX")
     if side_data is None:
-        return values
+        return values, False
     matrix = np.frombuffer(bytes(side_data), np.int32).reshape(3, 3).tolist()
     # A stored pixel (x, y) is shown at (x, y) @ matrix[:2, :2]. If the off-diagonal entries dominate, x and y change
     # places. A negative entry then mirrors the axis that it maps to.
-    if abs(matrix[0][1]) > abs(matrix[0][0]):
+    is_transposed = abs(matrix[0][1]) > abs(matrix[0][0])
+    if is_transposed:
         values = values.swapaxes(0, 1)
         x_direction, y_direction = matrix[1][0], matrix[0][1]
     else:
@@ -148,16 +184,17 @@ def _turn_upright(frame: Any, values: NDArray[Any]) -> NDArray[Any]:
         values = values[:, ::-1]
     if y_direction < 0:
         values = values[::-1]
-    return values
+    return values, is_transposed
 
 
 class VideoWriter:
     """Encodes pictures in H.264, each resized to the size of the first picture. Get one from `write_video`."""
 
-    def __init__(self, container: Any, rate: Fraction, threads: int | None) -> None:
+    def __init__(self, container: Any, rate: Fraction, threads: int | None, pixel_aspect: Fraction) -> None:
         self._container = container
         self._stream = container.add_stream("libx264", rate, {"preset": "veryfast"})
         self._stream.thread_count = threads or 0  # 0 lets FFmpeg choose
+        self._stream.codec_context.sample_aspect_ratio = pixel_aspect
         self._last_timestamp = -1  # negative until the first picture is added
 
     def add(self, time: float, picture: Image.Image) -> None:
@@ -180,9 +217,11 @@ class VideoWriter:
 
 
 @contextlib.contextmanager
-def write_video(path: Path, rate: Fraction, threads: int | None = None) -> Iterator[VideoWriter]:
+def write_video(
+    path: Path, rate: Fraction, threads: int | None = None, pixel_aspect: Fraction = Fraction(1)
+) -> Iterator[VideoWriter]:
     """Opens an MP4 file for writing at `rate` frames a second, and finishes the file when the block ends."""
     with open(path, "wb") as file, _import_av().open(file, "w", "mp4") as container:
-        writer = VideoWriter(container, rate, threads)
+        writer = VideoWriter(container, rate, threads, pixel_aspect)
         yield writer
         writer.flush()

@@ -72,7 +72,7 @@ class VideoDetector:
             annotated = None
             for name in annotated_names:
                 draft = stack.enter_context(self.folder.write(name))
-                annotated = stack.enter_context(write_video(draft, video.rate, self.threads))
+                annotated = stack.enter_context(write_video(draft, video.rate, self.threads, video.pixel_aspect))
             stack.enter_context(name_in_errors(lines_path))
             lines = stack.enter_context(lines_path.open("w", encoding="utf-8", buffering=1))
             frames = itertools.chain(first, results)

@@ -41,6 +41,11 @@ class Bands:
     def is_default(self) -> bool:
         return self.indices is None and self.value_range is None
 
+    @property
+    def takes_colours(self) -> bool:
+        """Whether the model takes red, green and blue, or their grey, and not bands by their numbers."""
+        return self.indices is None and self.channels in (1, 3)
+
     def to_pixels(self, values: NDArray[Any]) -> NDArray[Any]:
         """Returns [H, W, channels]: in the values' dtype if `is_default`, and otherwise as floats in 0..1."""
         return self.select(values) if self.is_default else self.normalise(values)
@@ -60,7 +65,7 @@ class Bands:
         if count < self.channels:
             raise ValueError(f"the model takes {self.channels} bands, but the image has {count}")
         if self.channels > 1:
-            return np.ascontiguousarray(values[:, :, : self.channels])
+            return np.require(values[:, :, : self.channels], requirements="C")
         return _to_grey(values[:, :, :3])
 
     def normalise(self, values: NDArray[Any]) -> NDArray[np.float32]:

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._numbers import ceil_div, evenly_spaced
-from ..data.images import ImageSource, open_image, tiff
+from ..data.images import ImageSource, gdal, open_image, tiff
+from ..data.images.decoding import read_stored_size
 from ..data.images.depth import Depth, read_depth
-from ..data.images.pixels import dark_range
+from ..data.images.pixels import apply_orientation, dark_range, take_bands
 from ..data.images.source import Window
 from ..data.images.windowed_tiff import WindowedTiff
 from ..structures.bands import AS_STORED, Bands
@@ -30,6 +31,8 @@ _MAX_LEVELS_WITHOUT_MARKS = 8  # in a band with so few distinct values, the lowe
 _MIN_SHARE_OF_RANGE = 1 / 8  # images of one depth that span less of the common range are on another scale
 _OUTLIER_SHARE = 1e-4  # the range may cut off this share of a band's values at each end
 
+_Masked = np.ma.MaskedArray[Any, Any]
+
 
 class BandStatistics(NamedTuple):
     """The measured bands, range, mean and standard deviation, named as the fields of `ModelSpec`."""
@@ -41,16 +44,23 @@ class BandStatistics(NamedTuple):
 
 
 class _Excerpt(NamedTuple):
-    """Some of one image's stored values, each array [H, W, bands]."""
+    """Some of one image's stored values, each a masked array [H, W, bands] that hides where there is no data."""
 
     path: str
     depth: Depth
-    thumbnail: NDArray[Any]
-    object_centres: list[NDArray[Any]]
+    thumbnail: _Masked
+    object_centres: list[_Masked]
+    ends_with_transparency: bool
 
     @property
     def band_count(self) -> int:
         return int(self.thumbnail.shape[2])
+
+    def as_read_with(self, bands: Bands) -> "_Excerpt":
+        """Returns only the file's declared red, green and blue, if those are what `open_image` gives such a model."""
+        numbers = gdal.read_rgb_bands(self.path) if bands.takes_colours else None
+        centres = [np.ma.asarray(take_bands(centre, numbers)) for centre in self.object_centres]
+        return self._replace(thumbnail=np.ma.asarray(take_bands(self.thumbnail, numbers)), object_centres=centres)
 
 
 def measure_bands(
@@ -77,34 +87,43 @@ def measure_bands(
         if indices and excerpt.band_count < max(indices):
             raise ValueError(f"{excerpt.path} has no band {max(indices)}. Choose the bands that all have with --bands")
     channels = len(indices) if indices and len(indices) > 1 else 3  # a single band is repeated, as grey is
+    excerpts = [excerpt.as_read_with(Bands(channels, indices)) for excerpt in excerpts]
 
     deep_excerpts = [excerpt for excerpt in excerpts if excerpt.thumbnail.dtype != np.uint8]
     if value_range is None:
         rare_excerpts = _excerpts_of_other_depths([*samples, *others], excerpts)
         rare_excerpts = [excerpt for excerpt in rare_excerpts if excerpt.band_count >= max(indices or [1])]
         if deep_excerpts or not all(_has_known_white(excerpt) for excerpt in rare_excerpts):
-            deep_excerpts += rare_excerpts
+            deep_excerpts += [excerpt.as_read_with(Bands(channels, indices)) for excerpt in rare_excerpts]
     if value_range is None and deep_excerpts:
         value_range = _common_range(deep_excerpts, Bands(channels, indices))
     bands = Bands(channels, indices, value_range)
     if bands.is_default:
         return None
 
-    pixels = np.concatenate([bands.normalise(excerpt.thumbnail).reshape(-1, channels) for excerpt in excerpts])
-    std = pixels.std(0, np.float64)
+    pixels = np.ma.concatenate([_normalise(excerpt.thumbnail, bands) for excerpt in excerpts])
+    if not pixels.count():
+        raise ValueError(f"the training images, such as {excerpts[0].path}, mark all their pixels as no data")
+    std = pixels.std(0, np.float64).filled(0)
     if value_range is not None and (std <= _MIN_STD).all():
-        first = excerpts[0]
+        first = next(excerpt for excerpt in excerpts if excerpt.thumbnail.count())
         raise ValueError(
             f"the range {value_range[0]:g} to {value_range[1]:g} leaves the images blank: {first.path} has values of "
-            f"{np.nanmin(first.thumbnail):g} to {np.nanmax(first.thumbnail):g}. Give another --range, or none to have "
+            f"{first.thumbnail.min():g} to {first.thumbnail.max():g}. Give another --range, or none to have "
             "it measured"
         )
     return BandStatistics(
         bands=None if indices is None else list(indices),
         value_range=None if value_range is None else [float(value) for value in value_range],
-        mean=pixels.mean(0, np.float64).tolist(),
+        mean=pixels.mean(0, np.float64).filled(0).tolist(),
         std=np.where(std > _MIN_STD, std, 1).tolist(),
     )
+
+
+def _normalise(values: _Masked, bands: Bands) -> _Masked:
+    """Returns [pixels, channels] in 0..1, with the same values hidden."""
+    pixels = bands.normalise(values.filled(0)).reshape(-1, bands.channels)
+    return np.ma.MaskedArray(pixels, bands.select(np.ma.getmaskarray(values)).reshape(pixels.shape))
 
 
 def _excerpts_of_other_depths(samples: Sequence[Sample], measured: Sequence[_Excerpt]) -> list[_Excerpt]:
@@ -125,7 +144,7 @@ def _excerpts_of_other_depths(samples: Sequence[Sample], measured: Sequence[_Exc
 
 def _has_known_white(excerpt: _Excerpt) -> bool:
     """Returns whether a model with no range reads the image rightly, since it states its depth or fills 16 bits."""
-    return excerpt.depth.dtype == "uint16" and bool(excerpt.depth.bits or not dark_range(excerpt.thumbnail))
+    return excerpt.depth.dtype == "uint16" and bool(excerpt.depth.bits or not dark_range(excerpt.thumbnail.filled(0)))
 
 
 def _common_range(excerpts: Sequence[_Excerpt], bands: Bands) -> tuple[float, float]:
@@ -156,20 +175,11 @@ def _choose_bands(excerpts: Sequence[_Excerpt]) -> list[int] | None:
     """Takes every band but a last one that is only transparency. Returns None for plain grey or RGB."""
     count = max(excerpt.band_count for excerpt in excerpts)
     with_all_bands = [excerpt for excerpt in excerpts if excerpt.band_count == count]
-    if all(_ends_with_transparency(excerpt) for excerpt in with_all_bands):
+    if all(excerpt.ends_with_transparency for excerpt in with_all_bands):
         count -= 1
     if count in (1, 3) and not any(tiff.has_several_pages(excerpt.path) for excerpt in with_all_bands):
         return None
     return list(range(1, count + 1))
-
-
-def _ends_with_transparency(excerpt: _Excerpt) -> bool:
-    """Returns whether the image's last band is transparency.
-
-    GDAL declares any fourth band of bytes to be alpha, even near infrared. So the band must also have at most two
-    distinct values.
-    """
-    return tiff.ends_with_alpha(excerpt.path) and len(np.unique(excerpt.thumbnail[:, :, -1])) <= 2
 
 
 def _read_excerpt(sample: Sample) -> _Excerpt | None:
@@ -182,27 +192,72 @@ def _read_excerpt(sample: Sample) -> _Excerpt | None:
     try:
         depth = read_depth(sample.path)
         image = open_image(sample.path, AS_STORED, windowed=True)
-        values = _patches_at_objects(image, sample) if isinstance(image, WindowedTiff) else image.values()
-        band_count = values.shape[2]
-        if not tiff.is_tiff(sample.path):  # in other formats, a second or fourth band is alpha
-            band_count = 3 if band_count >= 3 else 1
-        centres = [image.values(window)[:, :, :band_count].copy() for window in windows]
+        if isinstance(image, WindowedTiff):
+            parts = [_read_window(image, window) for window in _windows_at_objects(image, sample)]
+            values = np.ma.concatenate(parts)
+            centres = [_read_window(image, window) for window in windows]
+        else:
+            values = _read_whole(image)
+            centres = [values[window].copy() for window in windows]
+        step = ceil_div(max(values.shape[:2]), _THUMBNAIL_SIDE)
+        thumbnail = values[::step, ::step].copy()
+        is_transparency = _ends_with_transparency(sample.path, thumbnail.data)
     except Exception:  # a damaged file can raise nearly anything
         return None
-    step = ceil_div(max(values.shape[:2]), _THUMBNAIL_SIDE)
-    return _Excerpt(sample.path, depth, values[::step, ::step, :band_count].copy(), centres)
+    if is_transparency and thumbnail.data[:, :, -1].any():  # an alpha that is 0 throughout was never set
+        for part in (thumbnail, *centres):
+            part[part.data[:, :, -1] == 0] = np.ma.masked
+    if is_transparency and not tiff.is_tiff(sample.path):
+        return _Excerpt(sample.path, depth, thumbnail[:, :, :-1], [centre[:, :, :-1] for centre in centres], False)
+    return _Excerpt(sample.path, depth, thumbnail, centres, is_transparency)
 
 
-def _patches_at_objects(image: ImageSource, sample: Sample) -> NDArray[Any]:
-    """Stacks a few squares that start at objects, to stand for an image that is too large to read."""
+def _read_whole(image: ImageSource) -> _Masked:
+    assert image.path
+    no_data = gdal.read_no_data(image.path)
+    if no_data is not None:
+        no_data = apply_orientation(no_data, read_stored_size(image.path)[1])
+    return _hide(image.values(), no_data)
+
+
+def _read_window(image: ImageSource, window: Window) -> _Masked:
+    assert image.path
+    values = image.values(window)
+    return _hide(values, gdal.read_no_data(image.path, window) if values.size else None)
+
+
+def _hide(values: NDArray[Any], no_data: NDArray[np.bool_] | None) -> _Masked:
+    """Masks the values that are not finite, or that GDAL says are no data."""
+    hidden = ~np.isfinite(values)
+    if no_data is not None:
+        # GDAL has fewer bands where a palette has been looked up, or where each band is a page.
+        hidden |= no_data if no_data.shape == values.shape else no_data.all(2, keepdims=True)
+    return np.ma.MaskedArray(values, hidden)
+
+
+def _ends_with_transparency(path: str, values: NDArray[Any]) -> bool:
+    """Returns whether an image's last band is transparency.
+
+    GDAL declares any fourth band of bytes to be alpha, even near infrared. So in a TIFF the band must also have at most
+    two distinct values.
+    """
+    if tiff.is_tiff(path):
+        return tiff.ends_with_alpha(path) and len(np.unique(values[:, :, -1])) <= 2
+    if gdal.driver_of(path) == gdal.JPEG2000:
+        with gdal.open_raster(path) as raster:
+            return bool(raster.colorinterp[-1].name == "alpha")
+    return values.shape[2] in (2, 4)
+
+
+def _windows_at_objects(image: ImageSource, sample: Sample) -> list[Window]:
+    """Returns a few squares that start at objects, to stand for an image that is too large to read."""
     side = _LARGE_IMAGE_PATCH_SIDE
+    height, width = image.size
     annotations = evenly_spaced(sample.annotations, _LARGE_IMAGE_PATCHES)
     corners = [(annotation.box[1], annotation.box[0]) for annotation in annotations] or [(0, 0)]
     last_corner = np.maximum(np.subtract(image.size, side), 0)
-    patches = []
-    for top, left in np.clip(corners, 0, last_corner).astype(int):
-        patches.append(image.values(np.s_[top : top + side, left : left + side]))
-    return np.vstack(patches)
+    corners = np.clip(corners, 0, last_corner).astype(int).tolist()
+    return [np.s_[top : min(top + side, height), left : min(left + side, width)] for top, left in corners]
 
 
 def _centre_window(box: Sequence[float], image_size: Size) -> Window:
@@ -222,10 +277,10 @@ def _measure_range(images: Sequence[NDArray[Any]], objects: Sequence[NDArray[Any
     since small, bright objects would otherwise be cut off as outliers.
     """
     limits: list[float] = []
-    for values in _finite_values_by_band(objects):
+    for values in _values_by_band(objects):
         if len(values):
             limits += np.quantile(values, [0.25, 0.75], method="nearest").tolist()
-    for values in _finite_values_by_band(images):
+    for values in _values_by_band(images):
         levels = np.unique(values)
         # The lowest and the highest value may be special marks, such as the value for "no data".
         if len(levels) > _MAX_LEVELS_WITHOUT_MARKS:
@@ -237,7 +292,7 @@ def _measure_range(images: Sequence[NDArray[Any]], objects: Sequence[NDArray[Any
     return float(min(limits)), float(max(limits))
 
 
-def _finite_values_by_band(images: Sequence[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+def _values_by_band(images: Sequence[NDArray[Any]]) -> Iterator[NDArray[Any]]:
     for image in images:
         for band in image.reshape(-1, image.shape[2]).T:
-            yield band[np.isfinite(band)]
+            yield np.ma.compressed(band)

@@ -10,21 +10,27 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from ..._files import PathLike
 from ..._numbers import ceil_div
 from ...structures.bands import AS_STORED, WHITE, Bands
-from . import tiff
+from . import gdal, tiff
 from .depth import read_depth, stated_tiff_bits
-from .pixels import apply_orientation, swaps_axes, to_standard_range, to_uint8
+from .embedded import extract_image, is_embedded
+from .pixels import apply_orientation, swaps_axes, take_bands, to_standard_range, to_uint8
 
 _HEADER_BYTES = 26  # enough for a PNG's bit depth, which is byte 24
 _TIFF_COLOUR_SPACES = ("MINISBLACK", "MINISWHITE", "PALETTE", "RGB", "SEPARATED")  # Pillow converts the others
 _BANDS_PER_PIXEL = 4  # Pillow's limit is for pixels of up to four bands, so each further four count as another pixel
 
 
-def decode_image(path: Path, bands: Bands) -> NDArray[Any]:
-    """Returns [H, W, bands]: the stored values if `bands` has a range, and otherwise uint8 or uint16 values."""
+def decode_image(path: Path, bands: Bands, rgb_bands: list[int] | None = None) -> NDArray[Any]:
+    """Returns [H, W, bands]: the stored values if `bands` has a range, and otherwise uint8 or uint16 values.
+
+    With the `rgb_bands` that a TIFF or JPEG 2000 file declares, only those are returned.
+    """
     if tiff.is_tiff(path):
-        return _decode_tiff(path, bands)
+        return _decode_tiff(path, bands, rgb_bands)
     with open(path, "rb") as file:
         header = file.read(_HEADER_BYTES)
+    if header.startswith(gdal.JPEG2000_SIGNATURES):
+        return _decode_jpeg2000(path, bands, rgb_bands)
     is_heif = header[4:8] == b"ftyp" and b"avi" not in header  # AVIF has the same container, and Pillow reads it
     if is_heif:
         return _decode_heif(path)
@@ -42,6 +48,9 @@ def read_size(path: PathLike) -> tuple[tuple[int, int], bool]:
 
 def read_stored_size(path: PathLike) -> tuple[tuple[int, int], Any]:
     """Returns the height and width before the orientation is applied, and the EXIF orientation."""
+    if is_embedded(path):
+        with extract_image(path) as extracted:
+            return read_stored_size(extracted)
     if tiff.is_tiff(path):
         return tiff.read_stored_size(path)
     try:
@@ -49,7 +58,10 @@ def read_stored_size(path: PathLike) -> tuple[tuple[int, int], Any]:
             exif = Image.Exif()
             exif.load(image.info.get("exif", b""))  # `getexif` would decode a whole PNG
             return (image.height, image.width), exif.get(ExifTags.Base.Orientation)
-    except UnidentifiedImageError:  # such as HEIC
+    except UnidentifiedImageError:  # such as HEIC, or JPEG 2000 with many bands
+        if gdal.driver_of(path) == gdal.JPEG2000:
+            with gdal.open_raster(path) as raster:
+                return raster.shape, None
         height, width, _ = decode_image(Path(path), Bands()).shape
         return (height, width), None
 
@@ -76,16 +88,22 @@ def _decode_with_pillow(path: Path, bands: Bands, is_16_bit_png: bool = False) -
 
 
 def _decode_deep_colours(path: Path, image: Image.Image) -> NDArray[Any] | None:
-    """Returns the values of a colour PPM or JPEG 2000 file of over 8 bits, of which Pillow would keep only 8."""
-    if image.format not in ("PPM", "JPEG2000") or image.mode != "RGB" or read_depth(path).dtype == "uint8":
+    """Returns the values of a colour PPM file of over 8 bits, of which Pillow would keep only 8."""
+    if image.format != "PPM" or image.mode != "RGB" or read_depth(path).dtype == "uint8":
         return None
-    if image.format == "JPEG2000":
-        from imagecodecs import jpeg2k_decode
-
-        return np.asarray(jpeg2k_decode(path.read_bytes()))
     [(_, _, offset, _)] = image.tile  # type: ignore[attr-defined]
     values = np.fromfile(path, ">u2", count=image.height * image.width * 3, offset=offset)
     return values.reshape(image.height, image.width, 3)
+
+
+def _decode_jpeg2000(path: Path, bands: Bands, rgb_bands: list[int] | None) -> NDArray[Any]:
+    """Decodes through GDAL, which keeps every band and bit. Ordinary pictures go to Pillow, for their colour spaces."""
+    with gdal.open_raster(path) as raster:
+        if raster.dtypes[0] == "uint8" and raster.count in (1, 3, 4):
+            return take_bands(_decode_with_pillow(path, bands), rgb_bands)
+        check_pixel_limit(raster.width * raster.height * ceil_div(raster.count, _BANDS_PER_PIXEL))
+        values = np.moveaxis(raster.read(rgb_bands), 0, 2)
+    return to_standard_range(values, bands, read_depth(path).bits)
 
 
 def _decode_heif(path: Path) -> NDArray[Any]:
@@ -100,7 +118,7 @@ def _decode_heif(path: Path) -> NDArray[Any]:
     return np.atleast_3d(np.array(stored))
 
 
-def _decode_tiff(path: Path, bands: Bands) -> NDArray[Any]:
+def _decode_tiff(path: Path, bands: Bands, rgb_bands: list[int] | None) -> NDArray[Any]:
     """Decodes a TIFF by one of four routes.
 
     1. A file with one page for each band: the pages are stacked.
@@ -115,7 +133,7 @@ def _decode_tiff(path: Path, bands: Bands) -> NDArray[Any]:
         page = tiff.main_page(file)
         band_axis = tiff.band_axis_of_pages(file, bands_are_chosen=bool(bands.indices))
         if band_axis is not None:
-            series = file.series[0]
+            series = tiff.main_series(file)
             count = series.shape[band_axis]
             if bands.is_default and count != 3:
                 raise ValueError(f"it has {count} bands. Choose the ones to use with --bands")
@@ -131,7 +149,7 @@ def _decode_tiff(path: Path, bands: Bands) -> NDArray[Any]:
         bits = stated_tiff_bits(file, page)
         if np.max(page.bitspersample) < 8 or colour_space not in _TIFF_COLOUR_SPACES:
             return _decode_with_pillow(path, bands)
-        values = apply_orientation(tiff.read_page(page), tiff.orientation(page))
+        values = apply_orientation(take_bands(tiff.read_page(page), rgb_bands), tiff.orientation(page))
         if colour_space == "PALETTE":
             return np.asarray(tiff.palette(page)[values[:, :, 0]])
 
@@ -140,7 +158,7 @@ def _decode_tiff(path: Path, bands: Bands) -> NDArray[Any]:
     if not bands.is_default and colour_space not in ("SEPARATED", "MINISWHITE"):
         return to_standard_range(values, bands, bits)
     values = to_standard_range(values, Bands(), bits)  # the conversions below need white at the dtype's maximum
-    if tiff.has_premultiplied_alpha(page):
+    if tiff.has_premultiplied_alpha(page) and rgb_bands is None:
         values = _divide_by_alpha(values)
     if colour_space == "SEPARATED":  # TIFF's name for CMYK
         return _cmyk_to_rgba(values)

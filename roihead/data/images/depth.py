@@ -7,13 +7,11 @@ from typing import Any, BinaryIO, NamedTuple
 from PIL import Image, UnidentifiedImageError
 
 from ..._files import PathLike
-from . import tiff
+from . import gdal, tiff
+from .embedded import extract_image, is_embedded
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_DEPTH_OFFSET = 24
-_JPEG2000_SIZE_MARKER = b"\xff\x4f\xff\x51"  # the start of the codestream, and of its segment SIZ
-_JPEG2000_DEPTH_OFFSET = 38
-_MAX_JPEG2000_HEADER = 1 << 20
 _MAX_SAMPLE_VALUE_TAG = 281
 _OME_BITS = re.compile(r'<(?:\w+:)?Pixels\b[^>]*\bSignificantBits="(\d{1,2})"')
 _DEEP_BITS = range(9, 16)  # the depths that are stored in 16 bits without filling them
@@ -28,6 +26,9 @@ class Depth(NamedTuple):
 
 def read_depth(path: PathLike) -> Depth:
     """Returns the depth of an image file without decoding it."""
+    if is_embedded(path):
+        with extract_image(path) as extracted:
+            return read_depth(extracted)
     if tiff.is_tiff(path):
         with tiff.open_tiff(path) as file:
             page = tiff.main_page(file)
@@ -36,11 +37,15 @@ def read_depth(path: PathLike) -> Depth:
         header = file.read(_PNG_DEPTH_OFFSET + 1)
         if header.startswith(_PNG_SIGNATURE):
             return Depth("uint16", _stated_png_bits(file)) if header[-1] == 16 else Depth("uint8")
+    if header.startswith(gdal.JPEG2000_SIGNATURES):
+        with gdal.open_raster(path) as raster:
+            bits = int(raster.tags(1, ns="IMAGE_STRUCTURE").get("NBITS", 0))
+            return Depth(raster.dtypes[0], bits if raster.dtypes[0] == "uint16" and bits in _DEEP_BITS else None)
     try:
         with Image.open(path) as image:
             if image.mode == "F":
                 return Depth("float32")
-            bits = _stated_bits(image, path)
+            bits = _stated_bits(image)
             if bits > 8 or image.mode.startswith("I"):
                 return Depth("uint16", bits if bits in _DEEP_BITS else None)
     except UnidentifiedImageError:  # such as HEIC, whose decoder scales any depth to its dtype
@@ -48,16 +53,11 @@ def read_depth(path: PathLike) -> Depth:
     return Depth("uint8")
 
 
-def _stated_bits(image: Any, path: PathLike) -> int:
-    """Returns the depth in the header of a binary PPM or PGM file or of a JPEG 2000 file, and 8 for any other."""
+def _stated_bits(image: Any) -> int:
+    """Returns the depth in the header of a binary PPM or PGM file, and 8 for any other."""
     if image.format == "PPM" and image.tile[0][0] == "ppm":
         white: int = image.tile[0][3][-1]
         return white.bit_length()
-    if image.format == "JPEG2000":
-        with open(path, "rb") as file:
-            _, _, codestream = file.read(_MAX_JPEG2000_HEADER).partition(_JPEG2000_SIZE_MARKER)
-        if len(codestream) > _JPEG2000_DEPTH_OFFSET:
-            return (codestream[_JPEG2000_DEPTH_OFFSET] & 0x7F) + 1  # the top bit is the sign
     return 8
 
 

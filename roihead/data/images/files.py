@@ -20,7 +20,7 @@ def find_images(paths: Sequence[Path]) -> list[Path]:
     A file may have any suffix. A folder is searched at any depth for files with an image's suffix, and hidden files and
     folders are passed over.
     """
-    own_outputs = OwnOutputs()
+    own_outputs = OwnOutputs(given=paths)
     named_outputs = []
     images: dict[str, Path] = {}  # by absolute path, so that a file that is named twice is returned once
     for path in paths:

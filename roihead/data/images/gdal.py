@@ -18,9 +18,11 @@ from numpy.typing import NDArray
 from ..._files import PathLike
 from . import tiff
 
+JPEG2000 = "JP2OpenJPEG"
+JPEG2000_SIGNATURES = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")  # a JP2 file, and a bare codestream
 _DRIVERS = {
     tiff.SIGNATURES: "GTiff",
-    (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"): "JP2OpenJPEG",
+    JPEG2000_SIGNATURES: JPEG2000,
     (b"\x89PNG",): "PNG",
     (b"\xff\xd8",): "JPEG",
     (b"BM",): "BMP",
@@ -30,7 +32,7 @@ _DRIVERS = {
 _METADATA_SUFFIX = ".aux.xml"  # of the sidecar in which GDAL and QGIS keep what a format has no room for
 _METADATA_TAG = 42112
 _NO_DATA_TAG = 42113
-_RGB = ("red", "green", "blue")
+_RGB = ["red", "green", "blue"]
 
 
 def driver_of(path: PathLike) -> str | None:
@@ -73,6 +75,8 @@ def open_raster(path: PathLike) -> Iterator[Any]:
                 warnings.simplefilter("ignore", NotGeoreferencedWarning)
                 raster = rasterio.open(link, driver=driver)
             with raster:
+                if raster.tags(ns="OVERVIEWS"):  # GDAL would open that file, wherever it is, as soon as it reads pixels
+                    raise ValueError("its metadata names another file for its overviews. Remove OVERVIEW_FILE from it")
                 yield raster
         except (RasterioError, CRSError, CPLE_BaseError) as error:
             cause = str(error).replace(link, os.path.basename(path))
@@ -97,15 +101,28 @@ def _link_with_sidecars(path: PathLike, folder: str) -> str:
 
 
 def read_rgb_bands(path: PathLike) -> list[int] | None:
-    """Returns the bands, from 1, that a file declares as red, green and blue, unless they are the first three."""
-    if not _may_state(path, _METADATA_TAG) and driver_of(path) != "JP2OpenJPEG":
+    """Returns the bands, from 1, that a TIFF or JPEG 2000 file declares as red, green and blue.
+
+    Returns None if it declares none, or if its bands are plainly RGB or RGBA.
+    """
+    driver = driver_of(path)
+    if driver != JPEG2000 and not (driver == "GTiff" and _may_state(path, _METADATA_TAG)):
         return None
     with open_raster(path) as raster:
         colours = [colour.name for colour in raster.colorinterp]
-    if any(colours.count(colour) != 1 for colour in _RGB):
+    is_plain = len(colours) <= 4 and colours[:3] == _RGB
+    if is_plain or any(colours.count(colour) != 1 for colour in _RGB):
         return None
-    bands = [colours.index(colour) + 1 for colour in _RGB]
-    return None if bands == [1, 2, 3] else bands
+    return [colours.index(colour) + 1 for colour in _RGB]
+
+
+def read_no_data_value(path: PathLike) -> float | None:
+    """Returns the value by which a file marks pixels that have no data, if it has one."""
+    if not _may_state(path, _NO_DATA_TAG):
+        return None
+    with open_raster(path) as raster:
+        value: float | None = raster.nodata
+    return value
 
 
 def read_no_data(path: PathLike, window: tuple[slice, slice] | None = None) -> NDArray[np.bool_] | None:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..._files import PathLike
 from . import gdal, tiff
 from .decoding import read_stored_size
+from .embedded import is_embedded
 from .pixels import to_stored_pixels
 
 _GEOTIFF_TAGS = (33550, 33922, 34264, 34735, 34736, 34737)
@@ -65,13 +66,18 @@ class GeoTransform(NamedTuple):
 
 def read_geo_transform(path: PathLike) -> GeoTransform | None:
     """Returns an image's place, or None if it has none. Raises `PlaceError` if it has one that cannot be read."""
+    if is_embedded(path):
+        return None
     sources = [os.path.basename(sidecar) for sidecar in gdal.place_files(path)]
     if tiff.has_any_tag(path, _PLACING_TAGS):
         sources.append("its GeoTIFF tags")
+    metadata = gdal.metadata_file(path)
+    if metadata and b"<GeoTransform" in Path(metadata).read_bytes():
+        sources.append(os.path.basename(metadata))
     erdas_file = Path(path).with_suffix(".aux")  # which GDAL is not shown
     if erdas_file.is_file():
         sources.append(erdas_file.name)
-    if not sources and not gdal.metadata_file(path) and gdal.driver_of(path) != "JP2OpenJPEG":
+    if not sources and not metadata and gdal.driver_of(path) != gdal.JPEG2000:
         return None
     try:
         transform = _ask_gdal(path)

@@ -130,6 +130,11 @@ def _lies_within(values: NDArray[Any], white: int) -> bool:
     return bool(is_clipped.mean() <= _MAX_CLIPPED_SHARE)
 
 
+def take_bands(values: NDArray[Any], numbers: list[int] | None) -> NDArray[Any]:
+    """Returns the bands with these numbers, counted from 1, or else all."""
+    return values if numbers is None else values[:, :, np.subtract(numbers, 1)]
+
+
 def used_bands(values: NDArray[Any], bands: Bands) -> NDArray[Any]:
     """Returns the bands that the model gets: the chosen ones, or else grey or RGB without any alpha."""
     if bands.indices:

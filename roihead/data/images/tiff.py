@@ -13,6 +13,7 @@ from ...structures.bands import MAX_PLAUSIBLE_BANDS
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # TIFF and BigTIFF, in both byte orders
 _SLIDE_PHOTO_NAMES = ("label", "macro", "overview", "thumbnail")  # how the names of a slide's other images start
 _ORIENTATION_TAG = 274
+SEPARATE_PLANES = 2  # the PlanarConfiguration that stores each band by itself
 _PREMULTIPLIED_ALPHA = 1  # a value of the tag ExtraSamples, in which 0 stands for a band of any meaning
 _MAX_PREVIEW_SCALE = 0.51  # a half, with room for an odd side that was rounded up
 _ASPECT_RATIO_TOLERANCE = 0.05
@@ -59,12 +60,25 @@ def check_page(file: Any, page: Any) -> None:
 
 
 def main_page(file: Any) -> Any:
-    """Returns the first page that is neither a preview nor a mask."""
-    for frame in file.pages:
-        page = frame.aspage()
-        if not (page.is_reduced or page.is_mask):
-            return page
-    return file.pages.first
+    """Returns the first page that is not a preview, a mask or a slide's label."""
+    if file.is_ome and file.pages.is_multipage and _is_slide_photo(file.series[0]):
+        page = main_series(file).keyframe
+    else:
+        pages = (frame.aspage() for frame in file.pages)
+        page = next((page for page in pages if not (page.is_reduced or page.is_mask)), file.pages.first)
+    if is_jpeg(page) and page.planarconfig == SEPARATE_PLANES and page.photometric.name == "RGB":
+        # Each plane is a grey JPEG. Unless the page says so, tifffile tells the decoder that a plane is RGB.
+        page.photometric = type(page.photometric).MINISBLACK
+    return page
+
+
+def main_series(file: Any) -> Any:
+    """Returns the first series of pages that is not a photograph of a slide, such as its label."""
+    return next((series for series in file.series if not _is_slide_photo(series)), file.series[0])
+
+
+def _is_slide_photo(series: Any) -> bool:
+    return bool(series.name.lower().startswith(_SLIDE_PHOTO_NAMES))
 
 
 def count_pages(file: Any) -> int:
@@ -73,7 +87,7 @@ def count_pages(file: Any) -> int:
     candidates = [main] if file.is_svs or file.is_ndpi else [frame.aspage() for frame in file.pages]
     pages = [page for page in candidates if not (page.is_reduced or page.is_mask or _looks_like_preview(page, main))]
     if file.is_ome and len(pages) > 1:
-        photos = [series for series in file.series[1:] if series.name.lower().startswith(_SLIDE_PHOTO_NAMES)]
+        photos = [series for series in file.series if _is_slide_photo(series) and series is not main_series(file)]
         photo_offsets = {series.keyframe.offset for series in photos}
         pages = [page for page in pages if page.offset not in photo_offsets]
     # ImageJ may store a whole stack behind a single page, and a volume has `imagedepth` slices in each page.
@@ -99,7 +113,8 @@ def band_axis_of_pages(file: Any, bands_are_chosen: bool) -> int | None:
     """
     if count_pages(file) == 1:
         return None
-    shape, axes = file.series[0].shape, file.series[0].axes
+    series = main_series(file)
+    shape, axes = series.shape, series.axes
     if len(shape) != 3 or axes[1:] != "YX":
         return None
     # tifffile calls an axis C for channels, I for a plain sequence of pages, and Q if it is unknown.
@@ -152,7 +167,7 @@ def read_stored_size(path: PathLike) -> tuple[tuple[int, int], Any]:
     with open_tiff(path) as file:
         page = main_page(file)
         if band_axis_of_pages(file, bands_are_chosen=True) == 2:
-            return file.series[0].shape[:2], orientation(page)
+            return main_series(file).shape[:2], orientation(page)
         return (page.imagelength, page.imagewidth), orientation(page)
 
 

@@ -13,13 +13,12 @@ from ..._numbers import ceil_div
 from ...structures.bands import WHITE, Bands
 from . import tiff
 from .depth import stated_tiff_bits
-from .pixels import Pixels
+from .pixels import Pixels, take_bands
 from .source import WHOLE_IMAGE, ImageError, ImageSource, Window
 
 _MIN_PIXELS = 1 << 22  # an image with fewer pixels than 2048x2048 is simply read whole
 _CACHE_BYTES = 1 << 28  # the cache holds up to 256 MiB of decoded segments
 _MAX_SEGMENT_BYTES = 4 * _CACHE_BYTES  # a segment is decoded whole, so windows gain nothing from larger segments
-_SEPARATE_PLANES = 2  # the PlanarConfiguration that stores each band by itself
 
 
 class WindowedTiff(ImageSource):
@@ -30,14 +29,16 @@ class WindowedTiff(ImageSource):
         file: the open tifffile.TiffFile, which this object closes when it is collected.
         pages: the image's single page, or one page for each band.
         bands: how the values become a model's pixels.
+        rgb_bands: the only bands to read, if the file declares its red, green and blue.
     """
 
-    def __init__(self, path: Path, file: Any, pages: Sequence[Any], bands: Bands) -> None:
+    def __init__(self, path: Path, file: Any, pages: Sequence[Any], bands: Bands, rgb_bands: list[int] | None) -> None:
         page = pages[0]
         self.path = path
         self.size = page.imagelength, page.imagewidth
         self._file = file
         self._pages = pages
+        self._rgb_bands = rgb_bands
         self.bands = bands
         # However large the segments are, the cache holds at least one segment of every band.
         cached_segments = max(_CACHE_BYTES // _segment_bytes(page), _plane_count(page) * len(pages))
@@ -60,7 +61,7 @@ class WindowedTiff(ImageSource):
         except Exception as error:  # a damaged segment can make its decoder raise nearly anything
             place = f"row {rows.start}, column {columns.start}"
             raise ImageError(self.path, f"its pixels from {place} cannot be read: {error}") from error
-        return np.dstack(parts) if len(parts) > 1 else parts[0]
+        return take_bands(np.dstack(parts) if len(parts) > 1 else parts[0], self._rgb_bands)
 
     def _read_page(self, page_index: int, rows: range, columns: range) -> NDArray[Any]:
         page = self._pages[page_index]
@@ -98,7 +99,7 @@ class WindowedTiff(ImageSource):
                     values[window_rows, window_columns, plane] = part
 
 
-def open_windowed(path: Path, bands: Bands) -> WindowedTiff | None:
+def open_windowed(path: Path, bands: Bands, rgb_bands: list[int] | None = None) -> WindowedTiff | None:
     """Opens a large TIFF for reading by windows, or returns None if the file must be read whole.
 
     A file is read whole if it is small, if it needs rotating or a conversion of colours, if its white can only be found
@@ -111,7 +112,7 @@ def open_windowed(path: Path, bands: Bands) -> WindowedTiff | None:
     if not has_known_white or not (pages[0].is_memmappable or _segment_bytes(page) * len(pages) <= _MAX_SEGMENT_BYTES):
         file.close()
         return None
-    image = WindowedTiff(path, file, pages, bands)
+    image = WindowedTiff(path, file, pages, bands, rgb_bands)
     for band_page in pages[1:]:
         tiff.check_page(file, band_page)
     # White is the largest value of the stated depth, as when the file is read whole, unless the values pass it.
@@ -137,7 +138,7 @@ def _pages_of_image(file: Any, bands: Bands) -> list[Any]:
         return [tiff.main_page(file)]
     if tiff.band_axis_of_pages(file, bands_are_chosen=bool(bands.indices)) != 0:
         return []
-    series = file.series[0]
+    series = tiff.main_series(file)
     pages = [page.aspage() for page in series.pages if page is not None and page.parent is file]
     is_complete = len(pages) == series.shape[0]
     return pages if is_complete and (bands.indices or len(pages) == 3) else []
@@ -163,7 +164,7 @@ def _segment_size(page: Any) -> tuple[int, int]:
 
 
 def _plane_count(page: Any) -> int:
-    return int(page.samplesperpixel) if page.planarconfig == _SEPARATE_PLANES else 1
+    return int(page.samplesperpixel) if page.planarconfig == tiff.SEPARATE_PLANES else 1
 
 
 def _segment_bytes(page: Any) -> int:

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ...structures.annotation import Annotation
+from ...structures.bands import WHITE
 from ..images import gdal, tiff
 from ..images.decoding import check_pixel_limit
 from ..images.pixels import apply_orientation
 
-WHITE_COLOUR = 0xFFFFFF
 _VOC_VOID = 255
 _VOC_COLOURS = {1: [128, 0, 0], _VOC_VOID: [224, 224, 192]}  # these tell VOC's palette from any other
 _VOC_VOID_COLOUR = 0xE0E0C0
@@ -28,11 +28,13 @@ class LabelImage(NamedTuple):
         values: [H, W], a palette's indices, grey values, or colours as 0xRRGGBB. They are 0 where `void` is true.
         void: [H, W], true where the file marks a pixel as void or as no data.
         is_colour: whether the values are colours.
+        white: the largest value that the file's type holds.
     """
 
     values: NDArray[Any]
     void: NDArray[np.bool_]
-    is_colour: bool = False
+    is_colour: bool
+    white: int
 
 
 def read_label_image(path: str) -> LabelImage:
@@ -46,17 +48,20 @@ def read_label_image(path: str) -> LabelImage:
     except Exception as error:  # a damaged file can raise nearly anything
         raise ValueError(f"cannot read the label image {path}: {error}") from error
     if bands.shape[2] in (2, 4) and bands[:, :, -1].any():  # an alpha that is 0 throughout was never set
-        bands = np.where(bands[:, :, -1:] == 0, 0, bands)
-    is_colour = bands.shape[2] >= 3
-    values = _pack_colours(bands[:, :, :3]) if is_colour else bands[:, :, 0]
-    if values.dtype == bool:
-        values = values.astype(np.uint8)
+        bands = np.where(bands[:, :, -1:] == 0, np.zeros_like(bands), bands)
+    is_colour = bands.shape[2] >= 3 and bool((bands[:, :, 1:3] != bands[:, :, :1]).any())
+    white = 1 if bands.dtype == bool else WHITE.get(bands.dtype.name, 255)
+    if is_colour:
+        values = _pack_colours(bands[:, :, :3])
+        white = int(_pack_colours(np.full(3, white, bands.dtype)))
+    else:
+        values = bands[:, :, 0]
     if len(palette) > _VOC_VOID and all(palette[index].tolist() == rgb for index, rgb in _VOC_COLOURS.items()):
         void = void | (values == _VOC_VOID)
     if is_colour and not (values & _VOC_UNUSED_BITS).any():
         void = void | (values == _VOC_VOID_COLOUR)
     void = void | (values < 0)
-    return LabelImage(np.where(void, 0, values), void, is_colour)
+    return LabelImage(np.where(void, np.uint8(0), values), void, is_colour, white)
 
 
 def _read_tiff(path: str) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.bool_]]:

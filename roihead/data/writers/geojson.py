@@ -1,4 +1,4 @@
-"""GeoJSON for QGIS and QuPath: in a GeoTIFF's coordinate system, or else in pixels."""
+"""GeoJSON for QGIS and QuPath: in the image's coordinate system, or else in pixels."""
 
 import json
 import warnings
@@ -20,13 +20,14 @@ class GeoJsonWriter(ImageWriter):
         transform = image.geo_transform()
         with path.open("w", encoding="utf-8") as file:
             file.write('{"type": "FeatureCollection", ')
-            if transform and transform.epsg:
-                crs = {"type": "name", "properties": {"name": f"urn:ogc:def:crs:EPSG::{transform.epsg}"}}
-                file.write(f'"crs": {json.dumps(crs)}, ')
+            if transform and transform.crs:
+                # GDAL, and so QGIS, takes WKT for the name of a coordinate system that has no code.
+                code = transform.epsg
+                name = f"urn:ogc:def:crs:EPSG::{code}" if code else transform.crs.to_wkt()
+                file.write(f'"crs": {json.dumps({"type": "name", "properties": {"name": name}})}, ')
             elif transform:
                 warnings.warn(
-                    f"the coordinate system of {path.name} has no EPSG code. "
-                    "Set its layer's coordinate system to the image's",
+                    f"{image.path} has a place but names no coordinate system. Give its GeoJSON layer the image's",
                     stacklevel=2,
                 )
             file.write('"features": [')
