@@ -12,10 +12,11 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from .._files import printable
-from . import bench, bundle, detect, engine, eval, export, info, train, verify
+from . import bench, bundle, detect, engine, eval, export, info, inspect, train, verify
 from .output import note
 
 _COMMANDS = {
+    "inspect": inspect,
     "train": train,
     "eval": eval,
     "export": export,
@@ -33,6 +34,7 @@ _PACKAGES = {
     "contourpy": "contourpy",
     "google": "protobuf",
     "imagecodecs": "imagecodecs",
+    "lxml": "lxml",
     "matplotlib": "matplotlib",
     "msgspec": "msgspec",
     "numpy": "numpy",
@@ -40,6 +42,7 @@ _PACKAGES = {
     "onnx": "onnx",
     "onnxscript": "onnxscript",
     "pycocotools": "pycocotools",
+    "rasterio": "rasterio",
     "safetensors": "safetensors",
     "shapely": "shapely",
     "tifffile": "tifffile",

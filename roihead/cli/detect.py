@@ -62,12 +62,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="P",
         help="the lowest score of a detection that is drawn, or written by --save (default: 0.5)",
     )
-    parser.add_argument(
-        "--font",
-        type=Path,
-        metavar="FILE",
-        help="a font for class names in a script other than Latin, Greek or Cyrillic",
-    )
+    add_font(parser)
     parser.add_argument(
         "--resume", action="store_true", help="continue an unfinished run, and skip the files that it completed"
     )
@@ -79,6 +74,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_tiles(parser)
     add_bands(parser)
     add_thresholds(parser.add_argument_group("for a file exported with --threshold-inputs"))
+
+
+def add_font(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--font",
+        type=Path,
+        metavar="FILE",
+        help="a font for class names in a script other than Latin, Greek or Cyrillic",
+    )
 
 
 def _writer_name(name: str) -> str:

@@ -16,8 +16,8 @@ def say(*lines: str) -> None:
 
 
 def say_json(report: Any) -> None:
-    """Prints a dataclass to stdout as JSON."""
-    _print(json.dumps(dataclasses.asdict(report), indent=2))
+    """Prints a dataclass or a dict to stdout as JSON."""
+    _print(json.dumps(report if isinstance(report, dict) else dataclasses.asdict(report), indent=2))
 
 
 def _print(text: str) -> None:

@@ -27,7 +27,11 @@ _GOLDEN_RATIO = 0.618  # as a step of hue, it keeps neighbouring labels far apar
 
 
 def draw(
-    image: ImageSource, detections: Detections, font_file: Path | None = None, full_size: bool = False
+    image: ImageSource,
+    detections: Detections,
+    font_file: Path | None = None,
+    full_size: bool = False,
+    fit: int | None = None,
 ) -> Image.Image:
     """Returns a picture with the boxes, names, scores, masks and keypoints.
 
@@ -36,6 +40,7 @@ def draw(
         detections: sorted best first, and with any masks in the form "rle".
         font_file: the font of the captions, or None for the default.
         full_size: keeps every pixel of a huge image. By default such an image is drawn as a smaller overview.
+        fit: the longer side of the picture. By default it follows the image's.
     """
     step = 1 if full_size else ceil_div(max(image.size), _MAX_OVERVIEW_SIDE)
     # Clipping the indices repeats the only channel of a grey image as red, green and blue.
@@ -47,10 +52,10 @@ def draw(
             # Blend the image and the colour equally. Halving each before adding keeps the sum within uint8.
             canvas_view[mask_view] = canvas_view[mask_view] // 2 + np.array(colour, np.uint8) // 2
 
-    enlargement = ceil_div(_MIN_PICTURE_SIDE, max(image.size))
     height, width, _ = canvas.shape
-    picture = Image.fromarray(canvas).resize((enlargement * width, enlargement * height))
-    _draw_shapes(picture, detections, colours, enlargement / step, font_file)
+    zoom = fit / max(height, width) if fit else ceil_div(_MIN_PICTURE_SIDE, max(image.size))
+    picture = Image.fromarray(canvas).resize((max(round(zoom * width), 1), max(round(zoom * height), 1)))
+    _draw_shapes(picture, detections, colours, zoom / step, font_file)
     return picture
 
 
@@ -59,7 +64,7 @@ def _draw_shapes(
 ) -> None:
     """Draws the boxes, keypoints and captions. `zoom` converts the image's coordinates to the picture's."""
     has_captions = len(detections) <= _MAX_CAPTIONS
-    line_width = max(picture.size) // _PIXELS_PER_LINE_WIDTH + 1 if has_captions else 1
+    line_width = max(*picture.size, _MIN_PICTURE_SIDE) // _PIXELS_PER_LINE_WIDTH + 1 if has_captions else 1
     pen = ImageDraw.Draw(picture)
     font = load_font(font_file, size=_FONT_SIZE_IN_LINE_WIDTHS * line_width + 1)
     all_corners = zoom * detections.box_kind.corners(detections.boxes.astype(float))

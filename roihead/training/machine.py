@@ -13,10 +13,10 @@ from ..head.copying import copy_module
 from .batches import Batches
 from .input_buffers import InputBuffers
 from .padded_batches import PaddedBatches
+from .planning import DEFAULT_BATCH
 from .processes import Processes
 from .trainer import compute_losses
 
-DEFAULT_BATCH = 2
 # The graphs keep a step's memory, and an eager step of a new shape needs as much again.
 _STEP_MEMORY_SHARE = 0.4
 _EAGER_MEMORY_SHARE = 0.8

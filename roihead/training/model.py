@@ -17,6 +17,7 @@ from ..models.sources.base import RANDOM_WEIGHTS
 from ..models.sources.config import CheckpointSource
 from ..models.sources.timm import TimmSource
 from ..models.spec import ModelSpec
+from .planning import describe_inputs, describe_outputs
 
 
 class StartingModel(NamedTuple):
@@ -121,12 +122,7 @@ def _freeze_batch_norm_statistics(model: nn.Module) -> None:
 
 def describe_model(model: Detector, spec: ModelSpec, kept: Sequence[KeptNames]) -> list[str]:
     """Returns the lines that tell the user which model is trained, with its sizes and limits."""
-    outputs = ["oriented boxes" if spec.oriented else "boxes"]
-    if spec.masks:
-        outputs.append("masks")
-    if spec.keypoints:
-        outputs.append(f"{spec.keypoints} keypoints")
-    lines = [f"Model: {spec.source}, for {' and '.join(outputs)}"]
+    lines = [f"Model: {spec.source}, for {describe_outputs(spec)}"]
     lines += [f"  {names}" for names in kept]
     min_size = model.transform.min_size[-1]
     if min_size:
@@ -135,13 +131,7 @@ def describe_model(model: Detector, spec: ModelSpec, kept: Sequence[KeptNames]) 
         )
     else:
         lines.append("  image size: as it is")
-    if spec.tile:
-        lines.append(f"  tiles: {spec.tile} pixels")
-    if spec.bands:
-        lines.append(f"  bands: {', '.join(map(str, spec.bands))}")
-    if spec.value_range:
-        black, white = spec.value_range
-        lines.append(f"  range: {black:g} to {white:g}")
+    lines += describe_inputs(spec)
     anchors = anchor_sides(model)
     lines.append(f"  anchors: {anchors[0]:.0f} to {anchors[-1]:.0f} pixels")
     _, proposals = model.rpn.max_proposals

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ _GPU_MODELS = {
     "keypoints": "keypointrcnn_resnet50_fpn",
 }
 _LABEL_WORDS = {"bbox": "boxes", "segm": "masks", "keypoints": "keypoints"}
+DEFAULT_BATCH = 2
 _EPOCHS = 12
 _MIN_STEPS = 1000
 _MAX_IMAGES_PER_STEP = 16  # over all processes. The default learning rates are not meant for more
@@ -38,6 +40,15 @@ _DETECTIONS_MULTIPLE = 50
 # The limits on an image's longer side, as multiples of its shorter side.
 _MIN_ELONGATION = 4 / 3
 _MAX_ELONGATION = 3
+
+
+class ModelChoices(NamedTuple):
+    """The part of a run's `Settings` that `plan_model` needs."""
+
+    model: str
+    size: int | None
+    tile: int | None
+    oriented: bool
 
 
 def default_model(samples: Sequence[Sample], on_gpu: bool) -> str:
@@ -85,8 +96,33 @@ def upright_share(samples: Sequence[Sample]) -> float:
     return float(np.mean([angle % 90 == 0 for angle in angles]))
 
 
+def default_flips(dataset: Dataset, samples: Sequence[Sample], report: Callable[[str], None]) -> str:
+    """Returns "horizontal", or "none" for keypoints whose sides are unknown."""
+    has_keypoints = any(annotation.keypoints for annotation in annotations_of(samples))
+    if not has_keypoints or dataset.keypoint_flip_indices() is not None:
+        return "horizontal"
+    report("Nothing says which keypoints are left and right, so images are not flipped")
+    return "none"
+
+
+def default_rotation(samples: Sequence[Sample], report: Callable[[str], None]) -> float:
+    """Returns the largest rotation in degrees: 180, or 0 if most boxes but not all are exactly upright.
+
+    Small, round masks get upright rectangles at any angle, so a rotated image would contradict their labels. If all
+    boxes are upright, only rotated images can teach an angle.
+    """
+    share = upright_share(samples)
+    if not 0.5 < share < 1:
+        return 180.0
+    report(f"{share:.0%} of the rectangles are exactly upright, so images are not rotated. --rotation rotates them")
+    return 0.0
+
+
 def plan_model(
-    settings: Settings, samples: Sequence[Sample], class_names: list[str], statistics: BandStatistics | None
+    settings: ModelChoices | Settings,
+    samples: Sequence[Sample],
+    class_names: list[str],
+    statistics: BandStatistics | None,
 ) -> ModelSpec:
     """Returns the spec of a model for these training images, with their bands and range."""
     spec = plan_geometry(settings.model, samples, class_names, settings.size, settings.tile)
@@ -161,7 +197,30 @@ def describe_dataset(dataset: Dataset, splits: Mapping[str, list[Sample]]) -> li
         lines.append(f"No classes, since they have no objects: {list_some(empty_classes)}")
     for reason, paths in paths_by_reason.items():
         lines.append(f"Not trained on: {len(paths):,} {reason}, in {list_some(paths)}")
-    return lines + dataset.describe_skipped()
+    return lines + dataset.describe_skipped() + dataset.describe_notes()
+
+
+def describe_outputs(spec: ModelSpec) -> str:
+    """Returns words such as "boxes and masks"."""
+    outputs = ["oriented boxes" if spec.oriented else "boxes"]
+    if spec.masks:
+        outputs.append("masks")
+    if spec.keypoints:
+        outputs.append(f"{spec.keypoints} keypoints")
+    return " and ".join(outputs)
+
+
+def describe_inputs(spec: ModelSpec) -> list[str]:
+    """Returns a line each for the tiles, the bands and the range, if the model has them."""
+    lines = []
+    if spec.tile:
+        lines.append(f"  tiles: {spec.tile} pixels")
+    if spec.bands:
+        lines.append(f"  bands: {', '.join(map(str, spec.bands))}")
+    if spec.value_range:
+        black, white = spec.value_range
+        lines.append(f"  range: {black:g} to {white:g}")
+    return lines
 
 
 def _split_into_tiles(samples: Sequence[Sample], side: int) -> Iterator[Sample]:

@@ -67,9 +67,18 @@ def test_eval(layout, other_modules, tmp_path):
 def test_detect(flags, other_modules, tmp_path):
     images = written(tmp_path / "data", "YOLO") / "images" / "val"
     outputs = "--draw-thresh", 0, "--save", "geojson", "labels", "csv", "dota", "-o", tmp_path / "out"
+    outputs += "--save", "coco", "yolo", "voc", "labelme"
     assert_succeeded(roihead("detect", DETECTOR, images, *flags, *outputs, without=other_modules))
     assert json.loads((tmp_path / "out" / "results.json").read_text())
     assert len(list((tmp_path / "out" / "pictures").iterdir())) == 4
+
+
+def test_inspect(other_modules, tmp_path):
+    data = written(tmp_path / "data", "YOLO")
+    result = roihead("inspect", data, "--json", "-o", tmp_path / "out", without=other_modules)
+    assert_succeeded(result)
+    assert json.loads(result.stdout)["plan"]["masks"]
+    assert (tmp_path / "out" / "labels.png").is_file()
 
 
 def with_class_names(path):

@@ -11,7 +11,7 @@ import yaml
 from ....structures.annotation import Annotation
 from ....structures.masks import join_rings
 from ....structures.metadata import Size
-from .base import DatasetWriter, LabelledImage, keypoint_names, one_line, outline, write_lines
+from .base import DatasetWriter, LabelledImage, one_line, outline, write_lines
 
 
 class YoloWriter(DatasetWriter):
@@ -32,9 +32,8 @@ class YoloWriter(DatasetWriter):
             warnings.warn("YOLO's poses have upright boxes and no masks. --save coco keeps both", stacklevel=2)
 
         config: dict[str, Any] = {"train": self.images_folder, "names": dict(enumerate(self.class_names))}
-        if keypoint_count:
+        if keypoint_count:  # with no kpt_names, which CVAT would take for a split
             config["kpt_shape"] = [keypoint_count, 3]
-            config["kpt_names"] = {index: keypoint_names(keypoint_count) for index in config["names"]}
         write_lines(folder / "data.yaml", [yaml.safe_dump(config, allow_unicode=True, sort_keys=False).rstrip("\n")])
         write_lines(folder / "classes.txt", map(one_line, self.class_names))
 
