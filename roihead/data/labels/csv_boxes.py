@@ -11,10 +11,11 @@ from ...structures.annotation import Annotation
 from ...structures.dataset import UNKNOWN_SIZE, Sample
 from ...structures.metadata import Size
 from .builder import DatasetBuilder, check_annotation, finite_floats
+from .class_spelling import ClassNamer
 from .csv_file import CORNERS, Layout, NumberParser, Row, find_layout, read_rows
 from .folder import Folder, split_named
 from .marks import is_marked_ignored
-from .polygons import class_name_of, is_upright_rectangle, polygon_object
+from .polygons import is_upright_rectangle, polygon_object
 
 _QUADRILATERAL = (*CORNERS, "x3", "y3", "x4", "y4")  # x1, y1, x2 and y2 are then its first two corners
 
@@ -22,20 +23,22 @@ _QUADRILATERAL = (*CORNERS, "x3", "y3", "x4", "y4")  # x1, y1, x2 and y2 are the
 def read(folder: Folder, builder: DatasetBuilder) -> bool:
     """Adds the folder's tables of boxes to the builder, and returns whether there were any."""
     has_files = False
+    namer = ClassNamer(builder.options.classes)
     for path in folder.files(".csv", ".tsv"):
         layout = find_layout(path)
         if layout:
             has_files = True
             builder.use(path)
-            _Table(path, layout, builder).add_images(folder.split_of_file(path))
+            _Table(path, layout, builder, namer).add_images(folder.split_of_file(path))
     if has_files:
         builder.finish_per_image_format(folder)
     return has_files
 
 
 class _Table:
-    def __init__(self, path: str, layout: Layout, builder: DatasetBuilder) -> None:
+    def __init__(self, path: str, layout: Layout, builder: DatasetBuilder, namer: ClassNamer) -> None:
         self._path = path
+        self._namer = namer
         self._builder = builder
         self._rows = read_rows(path, layout)
         has_all = {columns: all(name in layout.columns for name in columns) for columns in (_QUADRILATERAL, CORNERS)}
@@ -83,7 +86,7 @@ class _Table:
             raise ValueError("it has no class")
         if row.cells.get("angle") and self._numbers.parse(row.cells["angle"]):
             raise ValueError("it has an angle, whose direction a table does not tell. Give four corners, x1 to y4")
-        name = class_name_of(stated_name or "", self._builder.options.classes)
+        name = self._namer.name(stated_name or "")
         is_ignored = is_marked_ignored(row.cells)
         if self._is_normalised:
             height, width = sample.size

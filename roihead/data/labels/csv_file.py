@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20
 _NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # 1.234 may be a fraction, or over a thousand
-_SPACE_IN_NUMBER = re.compile(r"(?<=\d)[ \u00a0\u202f'](?=\d{3}(\D|$))")
+_SPACE_IN_NUMBER = re.compile(r"(?<=\d)[ '](?=\d{3}(\D|$))")
 
 
 class Layout(NamedTuple):
@@ -89,14 +90,14 @@ class NumberParser:
     """Reads numbers with a decimal point or a decimal comma. The table's other numbers say what 1,234 and 1.234 are."""
 
     def __init__(self, cells: Iterable[str], delimiter: str) -> None:
-        marks = {_last_mark(cell) for cell in cells if not cell.isdigit() and not _EITHER_WAY.fullmatch(cell)} - {""}
+        marks = {_last_mark(cell) for cell in cells if not cell.isdecimal() and not _EITHER_WAY.fullmatch(cell)} - {""}
         self._decimal_mark = marks.pop() if len(marks) == 1 else ""
         self._delimiter = delimiter
 
     def parse(self, cell: str) -> float:
-        if cell.isdigit():
+        if cell.isdecimal():
             return float(cell)
-        text = _SPACE_IN_NUMBER.sub("", cell.replace("\N{MINUS SIGN}", "-"))
+        text = _plain_number(cell)
         if not _NUMBER.fullmatch(text):
             raise ValueError(f"{cell!r} is not a number")
         decimal_mark = _last_mark(text) or "."
@@ -108,6 +109,11 @@ class NumberParser:
             decimal_mark = self._decimal_mark or decimal_mark
         thousands_mark = "," if decimal_mark == "." else "."
         return float(text.replace(thousands_mark, "").replace(decimal_mark, "."))
+
+
+def _plain_number(cell: str) -> str:
+    """Returns a number in ASCII, without spaces between its thousands."""
+    return _SPACE_IN_NUMBER.sub("", unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-"))
 
 
 def _last_mark(number: str) -> str:
@@ -138,7 +144,9 @@ def _layout_without_header(rows: list[list[str]], delimiter: str) -> Layout | No
     """Recognises Keras RetinaNet's rows: image, four corners and class, or an image and five empty cells."""
     for index, cells in enumerate(rows):
         if len(cells) >= len(_RETINANET_COLUMNS) and os.path.splitext(cells[0])[1].lower() in IMAGE_SUFFIXES:
-            is_object = all(_NUMBER.fullmatch(cell) for cell in cells[1:5]) and cells[5]
+            # One faulty cell is for reading to name.
+            is_object = sum(bool(_NUMBER.fullmatch(_plain_number(cell))) for cell in cells[1:5]) >= 3
+            is_object = is_object and not cells[1].isalpha()  # which is a class, in another order of columns
             if is_object or not any(cells[1:]):
                 return Layout(delimiter, _RETINANET_COLUMNS, index, len(cells))
         if sum(map(bool, cells)) > len(CORNERS):  # no title, but a header that names other columns

@@ -1,5 +1,6 @@
 """CVAT's own XML, "for images" and "for video": one file for a job, a task or a project."""
 
+import bisect
 import os
 import re
 from collections import Counter, defaultdict
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from ...structures.dataset import UNKNOWN_SIZE, UNUSED, Sample
 from ...structures.metadata import Size
 from .builder import DatasetBuilder
+from .class_spelling import clean_name
 from .cvat_shapes import Shape, read_shapes
 from .folder import Folder, split_named, stem_of
 from .shapes import DrawnObject, add_objects
@@ -36,7 +38,7 @@ def read(folder: Folder, builder: DatasetBuilder) -> bool:
             continue
         has_files = True
         builder.use(path)
-        class_names += [label.findtext("name", "").strip() for label in root.iterfind("meta/*/labels/label")]
+        class_names += [clean_name(label.findtext("name", "")) for label in root.iterfind("meta/*/labels/label")]
         try:
             objects += _read_file(root, path, folder, builder)
         except (ValueError, OverflowError) as error:
@@ -179,7 +181,9 @@ def _images_near(path: str, folder: Folder) -> list[str]:
     """Returns the images below the nearest of the file's folders that has any, or those in a folder of its name."""
     parent = os.path.dirname(path)
     while True:
-        images = [image for image in folder.images if image.startswith(os.path.join(parent, ""))]
+        # The images are sorted, and "0" is the character after "/".
+        start, end = (bisect.bisect_left(folder.images, parent.rstrip("/") + letter) for letter in "/0")
+        images = folder.images[start:end]
         if images or len(parent) < len(folder.root):
             break
         parent = os.path.dirname(parent)

@@ -11,6 +11,7 @@ from ...structures.annotation import Annotation
 from ...structures.metadata import Size
 from .angles import Angles
 from .builder import check_annotation, check_coordinates, finite_floats
+from .class_spelling import clean_name
 from .marks import is_marked_ignored
 from .shapes import HIDDEN, VISIBLE, Drawing, DrawnObject, Keypoints, ellipse_polygon, painted_object
 from .xml_file import Element
@@ -28,7 +29,7 @@ class Shape(NamedTuple):
     @classmethod
     def of(cls, node: Element, owner: Element) -> "Shape":
         group = owner.get("group_id", "").strip()
-        return cls(node, owner.get("label", "").strip(), None if group in ("", "0") else group)
+        return cls(node, clean_name(owner.get("label", "")), None if group in ("", "0") else group)
 
     @property
     def has_area(self) -> bool:

@@ -13,6 +13,7 @@ from ...structures.annotation import Annotation
 from ...structures.dataset import UNUSED
 from ...structures.metadata import Size
 from .builder import DatasetBuilder, check_coordinates, finite_floats
+from .class_spelling import clean_name
 from .folder import CLASS_LIST_NAMES, Folder
 from .sniffing import read_head
 
@@ -96,7 +97,7 @@ def _read_annotations(path: str, image_size: Size) -> list[Annotation]:
         if len(name_words) > 1 and name_words[-1] in _DIFFICULTIES:
             difficulty = name_words.pop()
         # The empty box is filled in below. A difficult object is ignored, as a crowd is.
-        annotations.append(Annotation(" ".join(name_words), box=(), is_crowd=difficulty != "0"))
+        annotations.append(Annotation(clean_name(" ".join(name_words)), box=(), is_crowd=difficulty != "0"))
     # All rectangles are fitted at once, which is far quicker than one by one.
     points = np.reshape(corners, (-1, 4, 2))
     oriented_boxes = rotated.from_corners(points)

@@ -7,13 +7,16 @@ import numpy as np
 import shapely
 
 from ...structures.dataset import UNUSED, Sample, list_some
+from ...structures.metadata import Size
 from ..images import read_size
-from ..images.geo import read_geo_transform
+from ..images.geo import GeoTransform, read_geo_transform
 from .builder import DatasetBuilder, check_annotation
+from .class_spelling import ClassNamer
 from .folder import Folder
 from .geojson_coordinates import Areas, Layer, cut_to_image, to_pixels
 from .geojson_file import Feature, GeoJsonFile
-from .polygons import class_name_of, is_upright_rectangle, polygon_object
+from .label_images import is_label_image
+from .polygons import is_upright_rectangle, polygon_object
 from .sniffing import read_head
 
 _TELLING_TYPE = re.compile(r'"type"\s*:\s*"Feature(Collection)?"')
@@ -33,19 +36,19 @@ def read(folder: Folder, builder: DatasetBuilder) -> bool:
     """Adds the folder's GeoJSON files to the builder, and returns whether there were any."""
     paths = [path for path in folder.files(".geojson", ".json") if _is_geojson(path, builder)]
     images = {path: _find_image(path, folder) for path in paths}
-    # Among other labels, a file that is named after no image is more likely a map of the area than labels.
-    has_other_labels = any(images.values()) or (bool(paths) and any(map(builder.is_labelled_elsewhere, folder.images)))
-    labels: list[_Labels] = []
-    has_files = False
+    labels = []
     for path, image in images.items():
         if image:
-            has_files = True
             labels += _read_for_image(GeoJsonFile(path), image, folder, builder)
-        elif has_other_labels:
+    has_files = any(images.values())
+    layers = [path for path in paths if not images[path]]
+    # Among other labels, a file that is named after no image is more likely a map of the area than labels.
+    if layers and (has_files or _has_other_labels(folder, builder)):
+        for path in layers:
             builder.skip(UNUSED, "no image has its name", path)
-        else:
-            has_files = True
-            labels += _read_layer(GeoJsonFile(path), folder, builder)
+    elif layers:
+        has_files = True
+        labels = _read_layers(layers, folder, builder)
     if has_files:
         _add_objects(labels, builder)
         builder.finish_per_image_format(folder)
@@ -85,22 +88,41 @@ def _read_for_image(file: GeoJsonFile, image: str, folder: Folder, builder: Data
     return [_Labels(file, sample, features, inside[is_kept])]
 
 
-def _read_layer(file: GeoJsonFile, folder: Folder, builder: DatasetBuilder) -> list[_Labels]:
+def _has_other_labels(folder: Folder, builder: DatasetBuilder) -> bool:
+    if builder.options.format == "geojson":
+        return False
+    return any(builder.is_labelled_elsewhere(path) or is_label_image(folder.relative(path)) for path in folder.images)
+
+
+def _read_layers(paths: list[str], folder: Folder, builder: DatasetBuilder) -> list[_Labels]:
+    """Reads files that are named after no image."""
+    images = [image for image in folder.images if not is_label_image(folder.relative(image))]
+    if len(images) == len(paths) == 1:
+        return _read_for_image(GeoJsonFile(paths[0]), images[0], folder, builder)
+    rasters = {}
+    for image in images:
+        try:
+            place = read_geo_transform(image)
+            if place:
+                rasters[image] = place, read_size(image)[0]
+        except (ValueError, OSError) as error:
+            raise ValueError(f"{paths[0]} cannot be laid on {image}: {error}") from error
+    return [labels for path in paths for labels in _read_layer(GeoJsonFile(path), rasters, folder, builder)]
+
+
+def _read_layer(
+    file: GeoJsonFile, rasters: dict[str, tuple[GeoTransform, Size]], folder: Folder, builder: DatasetBuilder
+) -> list[_Labels]:
     """Gives each feature to the rasters that it lies on. A raster with none may not have been labelled yet."""
-    if len(folder.images) == 1 and len(folder.files(".geojson")) <= 1:
-        return _read_for_image(file, folder.images[0], folder, builder)
     split = folder.split_of_file(file.path)
     layer = Layer(file)
     labels = []
     is_used = np.zeros(len(file.features), bool)
-    for image in folder.images:
+    for image, (place, size) in rasters.items():
         if split and folder.split_of(image) not in ("", split):
             continue
         try:
-            place = read_geo_transform(image)
-            if place is None:
-                continue
-            indices, areas = layer.on_raster(place, read_size(image)[0])
+            indices, areas = layer.on_raster(place, size)
         except ValueError as error:
             raise ValueError(f"{file.path} cannot be laid on {image}: {error}") from error
         if len(indices) == 0:
@@ -130,7 +152,8 @@ def _add_objects(labels: list[_Labels], builder: DatasetBuilder) -> None:
             else:
                 objects.append((item, feature, area))
     classes = builder.options.classes
-    has_classes = any(feature.class_name and not feature.is_ignored for _, feature, _ in objects)
+    namer = ClassNamer(classes)
+    has_classes = any(feature.class_name and not feature.has_ignored_class for _, feature, _ in objects)
     are_boxes = all(is_upright_rectangle(area) for _, feature, area in objects if not feature.is_ignored)
     use_names = not has_classes and not classes and _choose_names(files)
     for item, feature, area in objects:
@@ -139,7 +162,7 @@ def _add_objects(labels: list[_Labels], builder: DatasetBuilder) -> None:
         if is_unclassified:
             builder.note("Features with no class are ignored, unless --classes names it", item.file.path)
         try:
-            name = "unclassified" if is_unclassified else class_name_of(name, classes)
+            name = "unclassified" if is_unclassified else namer.name(name)
             annotation = polygon_object(name, area, feature.is_ignored or is_unclassified)
             check_annotation(annotation, item.sample.size)
         except ValueError as error:

@@ -30,9 +30,17 @@ class Feature(NamedTuple):
     geometry_type: str
     area: Any  # a shapely.MultiPolygon, which is empty for points and lines
     class_name: str  # empty if it has none
-    is_ignored: bool
     qupath_type: str  # in lower case, or empty if QuPath did not write the feature
     properties: dict[str, Any]  # by their names in lower case
+
+    @property
+    def has_ignored_class(self) -> bool:
+        """QuPath leaves a class out of its measurements if the name ends in a star, as its own "Ignore*" does."""
+        return self.class_name.endswith("*") or self.class_name == "__ignore__"
+
+    @property
+    def is_ignored(self) -> bool:
+        return self.has_ignored_class or is_marked_ignored(self.properties)
 
     @property
     def is_from_qupath(self) -> bool:
@@ -134,10 +142,8 @@ def _to_feature(record: dict[str, Any], number: int) -> Feature:
         qupath_type = record["id"]
     names = (_class_name(properties.get(name)) for name in _CLASS_PROPERTIES)
     class_name = next((name for name in names if name), "")
-    # QuPath leaves a class out of its measurements if the name ends in a star, as its own "Ignore*" does.
-    is_ignored = class_name.endswith("*") or class_name == "__ignore__" or is_marked_ignored(properties)
     area = shapely.MultiPolygon(list(_polygons(geometry)))
-    return Feature(number, geometry["type"], area, class_name, is_ignored, str(qupath_type).lower(), properties)
+    return Feature(number, geometry["type"], area, class_name, str(qupath_type).lower(), properties)
 
 
 def _class_name(value: Any) -> str:

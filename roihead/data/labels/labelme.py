@@ -14,6 +14,7 @@ from ...structures.annotation import Annotation
 from ...structures.dataset import Sample
 from ...structures.metadata import Size
 from .builder import DatasetBuilder, check_annotation, check_coordinates, finite_floats, nested_too_deeply
+from .class_spelling import clean_name
 from .folder import Folder
 from .marks import is_marked_ignored
 from .shapes import VISIBLE, Drawing, DrawnObject, add_objects, ellipse_polygon, painted_object
@@ -88,9 +89,11 @@ def _read_file(
     drawing = Drawing(sample.size)
     for number, shape in enumerate(contents["shapes"], start=1):
         shape_type = shape.get("shape_type") or "polygon"
-        name = str(shape["label"]).strip()
+        name = clean_name("" if shape["label"] is None else str(shape["label"]))
         group = _group_of(shape)
         try:
+            if not name:
+                raise ValueError("it has no label")
             if name == "_background_":
                 builder.note("Shapes called _background_ are no objects", path)
             elif shape_type in _AREA_TYPES:

@@ -10,6 +10,7 @@ from ...structures.annotation import MIN_POLYGON_NUMBERS, Annotation
 from ...structures.dataset import Sample
 from .angles import Angles
 from .builder import DatasetBuilder, check_annotation, finite_floats
+from .class_spelling import clean_name
 from .folder import Folder, stem_of
 from .marks import is_marked_ignored
 from .voc_masks import VocMasks
@@ -66,7 +67,7 @@ def _to_annotation(node: Element, path: str, angles: Angles) -> Annotation:
     attributes = {}
     if "attributes" in children:  # CVAT's
         attributes = {texts.get("name"): texts.get("value", "") for texts in map(child_texts, children["attributes"])}
-    name = (fields.get("name") or "").strip()
+    name = clean_name(fields.get("name") or "")
     if not name:
         raise ValueError("it has no name")
     is_ignored = is_marked_ignored(fields) or is_marked_ignored(attributes)
