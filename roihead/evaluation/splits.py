@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from ..data.labels.folder import split_named
+from ..data.labels.split_names import split_named
 from ..data.training_images import find_trained
 from ..structures.dataset import NO_SPLIT, Dataset, Sample
 from ..structures.training_record import TrainingRecord

@@ -55,11 +55,12 @@ def holding_run(data: PathLike, output: PathLike, config: TrainConfig) -> Iterat
 
 def _prepare(data: PathLike, folder: RunFolder, config: TrainConfig, processes: Processes) -> Run:
     checkpoint = folder.checkpoint_to_resume(config.resume)
-    dataset = read_dataset(data)
     if checkpoint:
         settings = Settings(**checkpoint["settings"])
         settings.check_options(config, processes.world_size)
+        dataset = read_dataset(data, settings.label_options(config))
     else:
+        dataset = read_dataset(data, config.label_options())
         settings = _initial_settings(config, dataset, processes)
     file_digests = digest_images(dataset)
     contents = digest_contents(dataset, file_digests)

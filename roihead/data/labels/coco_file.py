@@ -4,9 +4,11 @@ import contextlib
 import itertools
 import json
 import math
+import os
 import re
 from collections import defaultdict
 from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pycocotools.mask
@@ -16,13 +18,17 @@ from ...structures.annotation import MIN_POLYGON_NUMBERS, Annotation
 from ...structures.dataset import Category
 from ...structures.masks import check_rle
 from ...structures.metadata import Size
+from .angles import Angles
 from .builder import check_annotation, nested_too_deeply
+from .marks import IGNORE_MARKS, is_marked_ignored
 
 Record = dict[str, Any]  # an object of the JSON file
 # What tools write in place of a number, such as for `iscrowd`, `area` or `height`.
 _WORDS_FOR_NUMBERS = {"true": 1, "false": 0, "none": 0, "": 0, "n/a": 0, "unknown": 0}
 # Matches "7" and "7.0". The digits are limited because Python refuses to convert very long numbers.
 _INTEGER = re.compile(r"(-?[0-9]{1,100})(\.0*)?")
+_LABEL_STUDIO_FILE = "result.json"
+_OTHER_MARKS = IGNORE_MARKS - {"iscrowd"}
 
 
 class CocoImage(NamedTuple):
@@ -40,10 +46,12 @@ class CocoFile:
         images: in the file's order.
         categories: sorted by id.
         keypoint_names: the keypoint names of the first category that lists any.
+        angles: has seen the angles of the annotations that were asked for.
     """
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, angles: Angles | None = None) -> None:
         self.path = path
+        self.angles = angles or Angles()
         text = read_text(path)
         try:
             contents = json.loads(text)
@@ -53,6 +61,8 @@ class CocoFile:
             self.categories = list(dict.fromkeys(_parse_category(record) for record in categories))
             name_lists = [record["keypoints"] for record in categories if record.get("keypoints")]
             self.keypoint_names = [str(name) for name in name_lists[0]] if name_lists else []
+            is_named_so = os.path.basename(path) == _LABEL_STUDIO_FILE
+            self._is_from_label_studio = is_named_so or "label studio" in str(contents.get("info")).lower()
         except RecursionError as error:
             raise nested_too_deeply(path) from error
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
@@ -83,12 +93,27 @@ class CocoFile:
         boxes = [record["bbox"] for records in self._records_by_image.values() for record in records]
         return bool(boxes) and all(0 < max(box) <= 1 for box in boxes)
 
-    def annotations(self, image: CocoImage) -> list[Annotation]:
-        """Returns the annotations of one of `images`. Raises for one that does not fit the image."""
+    def is_for_rotated(self, image: CocoImage) -> bool:
+        """Tells whether an image's boxes are for it after a quarter turn, although its stated size is from before.
+
+        Label Studio writes such files. In any other, the boxes must fit the rotated image alone.
+        """
+        boxes = [record["bbox"] for record in self._records_by_image.get(normalise_id(image.id), ())]
+
+        def fit(height: int, width: int) -> bool:
+            return all(box[0] + box[2] <= width + 1 and box[1] + box[3] <= height + 1 for box in boxes)
+
+        if not boxes:
+            return True
+        return fit(*image.size[::-1]) and (self._is_from_label_studio or not fit(*image.size))
+
+    def annotations(self, image: CocoImage, size: Size | None = None) -> list[Annotation]:
+        """Returns the annotations of one of `images`, whose real `size` may be known. Raises for one that misfits."""
+        size = size or image.size
         annotations = []
         for record in self._records_by_image.get(normalise_id(image.id), ()):
             try:
-                annotations.append(check_annotation(self._to_annotation(record, image.size), image.size))
+                annotations.append(check_annotation(self._to_annotation(record, size), size))
             except (ValueError, TypeError) as error:
                 raise ValueError(f"annotation {record['id']} of {self.path} cannot be read: {error}") from error
         return annotations
@@ -103,7 +128,9 @@ class CocoFile:
 
         x, y, width, height = record["bbox"][:4]
         # detectron2 writes a rotated box as a `bbox` of five numbers.
-        oriented_box = record["bbox"] if len(record["bbox"]) == 5 else None
+        oriented_box = None
+        if len(record["bbox"]) == 5:
+            oriented_box = [x, y, width, height, self.angles.to_degrees(record["bbox"][4], str(self.path))]
         is_crowd = record["iscrowd"]
         attributes = record.get("attributes")
         is_from_cvat = isinstance(attributes, dict) and "occluded" in attributes
@@ -113,7 +140,12 @@ class CocoFile:
             is_crowd = bool(record["attributes"].get("is_crowd", is_crowd and not is_rle))
             clockwise_angle = 0 if segmentation else float(record["attributes"].get("rotation") or 0)
             if clockwise_angle:
+                clockwise_angle = self.angles.to_degrees(clockwise_angle, str(self.path))
                 oriented_box = [x + width / 2, y + height / 2, width, height, -clockwise_angle]
+        if not _OTHER_MARKS.isdisjoint(record):
+            is_crowd = is_crowd or is_marked_ignored({key: record[key] for key in _OTHER_MARKS & record.keys()})
+        if isinstance(attributes, dict):
+            is_crowd = is_crowd or is_marked_ignored(attributes)
         annotation = Annotation(
             class_name=self._class_names[normalise_id(record.get("category_id"))],
             box=(x, y, x + width, y + height),
@@ -142,6 +174,8 @@ def _sort_key(id: Any) -> tuple[bool, int | str]:
 def _parse_image(record: Record) -> CocoImage:
     hash(record["id"])  # raises for a list or a dict
     size = round(_number_or_zero(record.get("height"))), round(_number_or_zero(record.get("width")))
+    if "file_name" not in record and "coco_url" in record:  # LVIS, whose addresses end as in train2017/1.jpg
+        return CocoImage(record["id"], unquote(urlsplit(str(record["coco_url"])).path).lstrip("/"), size)
     return CocoImage(record["id"], str(record["file_name"]).replace("\\", "/"), size)
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..._files import PathLike
 from ...structures.dataset import NO_SPLIT, UNKNOWN_SIZE, Dataset, Sample
+from .angles import Angles
 from .coco_file import CocoFile, CocoImage
 
 _Endings = tuple[tuple[str, ...], tuple[str, ...]]  # the last parts of a path in any case, and the last parts exactly
@@ -35,9 +36,9 @@ def listed_dataset(
     """Returns a data set of the images in `paths` that a COCO file lists. No image is opened.
 
     The samples get the file's image ids, and the data set gets the file's categories. The annotations are included only
-    if `with_annotations` is set.
+    if `with_annotations` is set, and `angles` is as in `LabelOptions`.
     """
-    coco = CocoFile(coco_path)
+    coco = CocoFile(coco_path, Angles(angles))
     images = _identify(paths, coco)
     if paths and not images:
         raise FileNotFoundError(f"none of the {len(paths)} images is listed in {coco_path}")
@@ -48,6 +49,7 @@ def listed_dataset(
     for path, image in images.items():
         annotations = coco.annotations(image) if with_annotations else []
         samples.append(Sample(str(path), UNKNOWN_SIZE, annotations, image.id))
+    coco.angles.check()
     return Dataset(str(coco_path), "COCO", {NO_SPLIT: samples}, dict(coco.categories), coco.keypoint_names)
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .angles import ANGLE_UNITS
+
 # What `--format` calls each format. The folder of a data set that `detect` writes has the same name.
 FORMAT_NAMES = ("coco", "dota", "yolo", "voc", "labelme", "cvat", "geojson", "csv", "masks")
-ANGLE_UNITS = ("degrees", "radians")
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class LabelOptions:
 
     Attributes:
         format: the only format to read, of `FORMAT_NAMES`.
-        angles: the unit of the angles in a format that should have degrees.
+        angles: the unit of the angles in the label files.
         classes: the class names for labels that have none.
     """
 

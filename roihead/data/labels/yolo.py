@@ -1,268 +1,217 @@
-"""YOLO: a text file for each image, with boxes, polygons or poses, and a data.yaml or a list of classes."""
+"""YOLO: a text file for each image, and a manifest or a list of classes. An image without a file is background."""
 
+import functools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import yaml
-
-from ..._files import read_text
-from ...structures.annotation import Annotation
 from ...structures.dataset import UNUSED
-from ...structures.limits import MAX_KEYPOINTS
-from ...structures.metadata import Size
-from .builder import DatasetBuilder, check_annotation, finite_floats, nested_too_deeply
-from .folder import CLASS_LIST_NAMES, Folder, split_named, stem_of
+from .builder import MISSING_IMAGE, DatasetBuilder, SplitSource
+from .folder import CLASS_LIST_NAMES, Folder, PathKey, parent_of, stem_of
+from .label_images import is_label_image
+from .split_names import is_plain_split_name, one_split_each
+from .yolo_manifest import Manifest, find_manifests, read_manifest
+from .yolo_rows import RowReader, has_yolo_rows
 
-_SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
-_NAMES_KEY = re.compile(r"(?m)^\W*names\W*:")
-_OBJECT_IN_OTHER_FORMAT = re.compile('<object>|"points"')  # VOC's or LabelMe's
-# A coordinate that lies outside the image by more than this share of the image's side cannot be normalised.
-_MAX_OVERHANG = 0.5
-_VISIBLE = 2.0  # COCO's flag for a keypoint that is labelled and visible
-
-
-class _PoseShape(NamedTuple):
-    """A data.yaml's kpt_shape."""
-
-    keypoints: int
-    numbers: int  # 2 for x and y, or 3 with a visibility
+NO_CLASS_NAMES = "no data.yaml, classes.txt or --classes names the classes of these YOLO labels"
+_OBJECT_IN_OTHER_FORMAT = re.compile(b'<object>|"points"|"coordinates"')  # VOC's, LabelMe's or GeoJSON's
+_LAST_WORD = re.compile(r"(?i)[-_.](cp_)?[a-z]+$")  # as in "a_mask"
 
 
-def read(folder: Folder, builder: DatasetBuilder) -> bool:
-    """Adds the folder's YOLO labels to the builder, and returns whether there were any."""
-    configs = [path for path in folder.files(".yaml", ".yml") if _NAMES_KEY.search(read_text(path))]
-    configs = [path for path in configs if os.path.basename(path).lower().startswith("data.")] or configs
-    if len(configs) > 1:
-        raise ValueError(f"both {configs[0]} and {configs[1]} describe a data set. Give the one to use")
-    if configs:
-        read_config(configs[0], folder, builder)
-        return True
-
-    text_keys = {folder.key(path) for path in folder.files(".txt")}
-    labelled_folders = {os.path.dirname(path) for path in folder.images if folder.key(path) in text_keys}
-    if not labelled_folders:
-        return False
-    names = folder.class_list()
-    if not names:
-        raise ValueError(f"{folder.root} has YOLO labels, but no data.yaml or classes.txt to name their classes")
-    builder.dataset.categories = dict(enumerate(names, start=1))
-    images_by_split = defaultdict(list)
-    for path in folder.images:
-        if os.path.dirname(path) in labelled_folders:
-            images_by_split[folder.split_of(path)].append(path)
-        else:
-            builder.skip(UNUSED, "no image in its folder has labels", path)
-    _read_images(images_by_split, folder, builder, pose=None)
-    return True
-
-
-def read_config(path: str, folder: Folder, builder: DatasetBuilder) -> None:
-    """Reads the data set that a data.yaml describes."""
-    dataset = builder.dataset
-    try:
-        # BaseLoader reads every value as text, so a class called `no` or `007` keeps its name.
-        config = yaml.load(read_text(path), yaml.BaseLoader)
-        names = config["names"] if isinstance(config["names"], dict) else dict(enumerate(_as_list(config["names"])))
-        # YOLO counts classes from 0, and category ids count from 1.
-        dataset.categories = {int(index) + 1: names[index].strip() for index in sorted(names, key=int)}
-        dataset.keypoint_names = _as_list(next(iter((config.get("kpt_names") or {}).values()), []))
-        pose = None
-        if config.get("kpt_shape"):
-            pose = _PoseShape(int(config["kpt_shape"][0]), int(config["kpt_shape"][1]))
-            dataset.flip_indices = [int(index) for index in config.get("flip_idx") or ()]
-            if not 1 <= pose.keypoints <= MAX_KEYPOINTS:
-                raise ValueError(f"kpt_shape has {pose.keypoints:,} keypoints, but must have 1 to {MAX_KEYPOINTS:,}")
-            if pose.numbers not in (2, 3) or sorted(dataset.flip_indices) not in ([], list(range(pose.keypoints))):
-                raise ValueError("kpt_shape must be [K, 2] or [K, 3], and flip_idx have each keypoint once")
-        entries_by_split = {split_named(key): _as_list(config[key]) for key in config if key.lower() in _SPLIT_KEYS}
-        [base] = _as_list(config.get("path", "")) or [""]
-    except RecursionError as error:
-        raise nested_too_deeply(path) from error
-    except (yaml.YAMLError, ValueError, TypeError, AttributeError, LookupError) as error:
-        raise ValueError(f"{path} is not a data.yaml with `names`, `train` and `val`: {error!r}") from error
-
-    config_folder = Path(path).parent
-    images_by_split = {}
-    for split, entries in entries_by_split.items():
-        images: list[str] = []
-        for entry in entries:
-            location = _locate(entry, config_folder, base)
-            if location is None:
-                builder.skip(split, f"{path} names a folder or a list that does not exist", entry)
-            else:
-                images.extend(_images_in(location, config_folder))
-        # A training split that is named but empty is kept, so that no other split is trained on in its place.
-        if images or (split == "train" and entries):
-            images_by_split[split] = images
-    _read_images(images_by_split, folder, builder, pose)
-
-
-def _as_list(value: Any) -> list[str]:
-    """Returns a YAML value as a list of text. BaseLoader leaves YAML's spellings of null as text."""
-    if value in ("", "null", "~"):
-        return []
-    values = value if isinstance(value, list) else [value]
-    if not all(isinstance(item, str) for item in values):
-        raise TypeError("a name or a path is itself a list or a mapping")
-    return values
-
-
-def _locate(entry: str, config_folder: Path, base: str = "") -> Path | None:
-    """Finds a path that a data.yaml names, or returns None.
-
-    Data sets move, and Roboflow writes one `..` too many. So the endings of the path are tried too, below the
-    data.yaml's folder. The longest usable ending is tried first, then the path as written, and then the shorter
-    endings.
+def read(folder: Folder, builder: DatasetBuilder, manifest_files: Sequence[str] | None = None) -> bool:
+    """Adds the folder's YOLO labels to the builder, and returns whether there were any.
 
     Args:
-        entry: the path as the file gives it.
-        config_folder: the folder that holds the data.yaml.
-        base: the file's key `path`, which the entries are relative to.
+        manifest_files: the only manifests to follow. By default the folder's are found, and the labels that they do
+            not speak for are read too.
     """
-    as_written = Path(base.replace("\\", "/"), entry.replace("\\", "/"))
-    endings = [config_folder.joinpath(*as_written.parts[start:]) for start in range(len(as_written.parts))]
-    inside = []
-    for candidate in endings or [config_folder]:
-        if not candidate.is_relative_to(config_folder):
-            continue
-        relative = candidate.relative_to(config_folder)
-        # An ending must keep the folder that names the split, or `val/images` could find another split's `images`.
-        if ".." not in relative.parts and split_named(str(relative)) == split_named(entry):
-            inside.append(candidate)
-    candidates = [*inside[:1], config_folder / as_written, *inside[1:]]
-    return next((candidate for candidate in candidates if candidate.exists()), None)
+    reader = _Reader(folder, builder)
+    manifests = [read_manifest(path) for path in manifest_files or find_manifests(folder)]
+    with_splits = [manifest for manifest in manifests if any(manifest.entries.values())]
+    for manifest in with_splits:
+        reader.read_listed(manifest)
+    if not manifest_files or not with_splits:
+        reader.read_unlisted(manifests)
+    reader.skip_labels_without_image()
+    return bool(with_splits or builder.readings or builder.dataset.skipped)
 
 
-def _images_in(location: Path, config_folder: Path) -> Iterator[str]:
-    """Yields the images of a folder, or those that a text file lists."""
-    if location.is_dir():
-        yield from Folder(location).images
-        return
-    for line in read_text(location).splitlines():
-        name = line.strip()
-        if not name:
-            continue
-        path = os.path.join(location.parent, name)
-        if not os.path.isfile(path):
-            path = str(_locate(name, config_folder) or path)
-        yield os.path.normpath(path)
+class _Reader:
+    def __init__(self, folder: Folder, builder: DatasetBuilder) -> None:
+        self._folder = folder
+        self._builder = builder
+        self._images: set[str] = set()  # those that have been dealt with
+        self._label_files: set[str] = set()
+        self._split_by_label_folder: dict[str, str] = {}
+        self._texts_by_folder: dict[str, list[str]] = defaultdict(list)
+        for path in folder.files(".txt"):
+            parent, _, name = path.rpartition("/")
+            if name.lower() not in CLASS_LIST_NAMES:
+                self._texts_by_folder[parent].append(path)
+        self._texts = {path for paths in self._texts_by_folder.values() for path in paths}
+        self._has_rows = functools.cache(lambda parent: any(map(has_yolo_rows, self._texts_by_folder[parent])))
+
+    def read_listed(self, manifest: Manifest) -> None:
+        """Adds the images that a manifest lists, unless a manifest further out has listed some of them."""
+        builder = self._builder
+        images_by_split: dict[str, list[str]] = defaultdict(list)
+        absent = []
+        for stated_split, entries in manifest.entries.items():
+            split = self._folder.split_within(manifest.path, stated_split)
+            for entry in entries:
+                images = manifest.images_of(entry, self._folder)
+                if not images:
+                    absent.append((split, entry))
+                images_by_split[split] += images
+        splits = one_split_each(images_by_split)
+        if not self._images.isdisjoint(splits):
+            builder.skip(UNUSED, "another manifest lists its images", manifest.path)
+            return
+        for split, entry in absent:
+            reason = f"{manifest.path} names a folder or a list that does not exist, or has no images"
+            builder.skip(split if splits else UNUSED, reason, os.path.join(manifest.home, entry), entry)
+        if not splits:
+            builder.skip(UNUSED, "it lists no image that exists", manifest.path)
+            return
+        if not set(images_by_split.get("val", ())).isdisjoint(image for image in splits if splits[image] == "train"):
+            builder.note(
+                "Training images are listed for validation too, and count only as training images", manifest.path
+            )
+        builder.manifests.append(manifest.path)
+        self._images.update(splits)
+
+        labelled = {image: self._listed_label_file(image) for image in splits}
+        names = self._names(manifest, next(filter(None, labelled.values()), manifest.path))
+        if not names and any(labelled.values()):
+            raise ValueError(f"{manifest.path} has no `names`, or names a file that does not exist. Give --classes")
+        rows = self._start(names, manifest)
+        for image, label_file in labelled.items():
+            if not self._shows_labels(image, label_file):
+                self._add(image, label_file, splits[image], SplitSource.MANIFEST, rows)
+        rows.check_polygons()
+
+    def read_unlisted(self, manifests: Sequence[Manifest]) -> None:
+        """Adds the images that no manifest speaks for, from each folder where some have label files."""
+        folder = self._folder
+        homes = tuple(manifest.home for manifest in manifests if any(manifest.entries.values()))
+        if folder.root in homes or not any(map(self._has_rows, self._texts_by_folder)):
+            return
+        files_by_image = {}
+        for image in folder.images:
+            if image not in self._images and not image.startswith(homes):
+                files = self._files_by_key(image)
+                if not self._shows_labels(image, next(iter(files), "")):
+                    files_by_image[image] = files
+
+        readers: dict[str, RowReader | None] = {}  # by the folder of the label files. None stands for no class names
+        labelled_folders = set()
+        for image, files in files_by_image.items():
+            for path in files:
+                if parent_of(path) not in readers:
+                    manifest = next((item for item in reversed(manifests) if path.startswith(item.home)), None)
+                    names = self._names(manifest, path)
+                    readers[parent_of(path)] = self._start(names, manifest) if names else None
+                if readers[parent_of(path)]:
+                    labelled_folders.add(parent_of(image))
+
+        for image, files in files_by_image.items():
+            if not files and parent_of(image) in labelled_folders:
+                self._add(image, "", folder.split_of(image), SplitSource.FOLDER, None)
+            for path in files:
+                if rows := readers[parent_of(path)]:
+                    self._add(image, path, folder.split_of(image), SplitSource.FOLDER, rows)
+                else:
+                    self._builder.skip(UNUSED, NO_CLASS_NAMES, path)
+        for rows in filter(None, readers.values()):
+            rows.check_polygons()
+
+    def skip_labels_without_image(self) -> None:
+        """Records the label files that lie among others that were read, and whose images are missing."""
+        for parent, split in self._split_by_label_folder.items():
+            for path in self._texts_by_folder.get(parent, ()):
+                if path in self._label_files or is_plain_split_name(stem_of(path)) or not has_yolo_rows(path):
+                    continue
+                if self._folder.key(path) not in self._photograph_keys:
+                    self._builder.skip(split, MISSING_IMAGE, path, f"the image of {path}")
+
+    def _names(self, manifest: Manifest | None, label_file: str) -> Mapping[int, str]:
+        """Returns the class names by index: a manifest's, or else those of --classes or of a list, or else numbers."""
+        if manifest and manifest.names:
+            return manifest.names
+        names = self._builder.options.classes or self._builder.class_list(label_file)
+        return dict(enumerate(names or map(str, range(manifest.class_count if manifest else 0))))
+
+    def _start(self, names: Mapping[int, str], manifest: Manifest | None) -> RowReader:
+        # YOLO counts classes from 0, and category ids count from 1.
+        self._builder.add_categories((index + 1, name) for index, name in names.items())
+        if manifest:
+            self._builder.use(*manifest.files)
+            self._builder.name_keypoints(manifest.keypoint_names, manifest.flip_indices, manifest.path)
+        return RowReader(names, manifest.pose if manifest else None, self._builder)
+
+    def _add(self, image: str, label_file: str, split: str, source: SplitSource, rows: RowReader | None) -> None:
+        builder = self._builder
+        if not label_file and builder.options.format and self._has_other_labels(image):
+            builder.skip(UNUSED, "its labels are in another format than that of --format", image)
+            return
+        sample = builder.add_image(image, image, split, label_file=label_file, split_source=source)
+        if label_file:
+            self._label_files.add(label_file)
+            self._split_by_label_folder[parent_of(label_file)] = split
+        if sample and rows and label_file:
+            sample.annotations.extend(rows.read(label_file, sample.size))
+
+    def _listed_label_file(self, image: str) -> str:
+        """Returns a listed image's label file: where Ultralytics looks, or beside the image, or elsewhere, or ""."""
+        beside = f"{image.rpartition('.')[0]}.txt"
+        before, images, after = beside.rpartition("/images/")
+        in_labels = f"{before}/labels/{after}"
+        if images and (in_labels in self._texts or os.path.isfile(in_labels)):
+            return in_labels
+        files = self._files_by_key(image) if image.startswith(self._folder.root) else []
+        if beside in files or (beside not in self._texts and os.path.isfile(beside)):
+            return beside
+        return next(iter(files), "")
+
+    def _files_by_key(self, image: str) -> list[str]:
+        """Returns the text files of an image's name that are empty, or lie in a folder of YOLO labels."""
+        files = self._texts_by_key.get(self._folder.key(image), [])
+        return [path for path in files if self._has_rows(parent_of(path)) or _is_empty(path)]
+
+    def _shows_labels(self, image: str, label_file: str) -> bool:
+        """Tells whether an image file is a mask or a drawing of labels, and no photograph."""
+        folder = self._folder
+        if not image.startswith(folder.root):
+            return False
+        if folder.shows_labels(image):
+            return not label_file or folder.key(image) in self._photograph_keys
+        if label_file or not is_label_image(os.path.basename(image)):
+            return False
+        *folders, stem = folder.key(image)
+        return (*folders, _LAST_WORD.sub("", stem)) in self._photograph_keys
+
+    def _has_other_labels(self, image: str) -> bool:
+        path = self._other_files_by_key.get(self._folder.key(image))
+        return bool(path and _OBJECT_IN_OTHER_FORMAT.search(Path(path).read_bytes()))
+
+    @functools.cached_property
+    def _texts_by_key(self) -> dict[PathKey, list[str]]:
+        texts = defaultdict(list)
+        for paths in self._texts_by_folder.values():
+            for path in paths:
+                texts[self._folder.key(path)].append(path)
+        return texts
+
+    @functools.cached_property
+    def _other_files_by_key(self) -> dict[PathKey, str]:
+        return {self._folder.key(path): path for path in self._folder.files(".xml", ".json", ".geojson")}
+
+    @functools.cached_property
+    def _photograph_keys(self) -> set[PathKey]:
+        return {self._folder.key(path) for path in self._folder.images if not self._folder.shows_labels(path)}
 
 
-def _read_images(
-    images_by_split: Mapping[str, list[str]], folder: Folder, builder: DatasetBuilder, pose: _PoseShape | None
-) -> None:
-    """Adds the images with their annotations, and records the label files that have no image as skipped.
-
-    An image without a label file is background.
-    """
-    text_files = {folder.key(path): path for path in folder.files(".txt")}
-    other_files = {folder.key(path): path for path in folder.files(".xml", ".json")}
-    split_by_label_folder = {}
-    for split, images in images_by_split.items():
-        for image in images:
-            label_file = _default_label_file(image)
-            if not os.path.isfile(label_file):
-                # An image outside the folder has no key. The empty key matches no file.
-                key = folder.key(image) if image.startswith(folder.root) else ()
-                label_file = text_files.get(key, "")
-                other_file = other_files.get(key)
-                if not label_file and other_file and _OBJECT_IN_OTHER_FORMAT.search(read_text(other_file)):
-                    raise ValueError(f"{other_file} is in another format than the YOLO labels. Save all in one")
-            split_by_label_folder[os.path.dirname(label_file)] = split
-            sample = builder.add_image(image, image, split)
-            if sample and label_file:
-                sample.annotations.extend(_read_annotations(label_file, sample.size, builder.dataset.categories, pose))
-
-    image_keys = {folder.key(path) for path in folder.images}
-    for path in sorted(text_files[key] for key in text_files.keys() - image_keys):
-        if _is_label_file(path, folder, split_by_label_folder):
-            split = split_by_label_folder.get(os.path.dirname(path), folder.split_of(path))
-            builder.skip(split, "the image is missing", f"the image of {path}")
-
-
-def _default_label_file(image: str) -> str:
-    """Returns the text file beside the image if it exists, or else that path with `labels` for the last `images`."""
-    beside = f"{os.path.splitext(image)[0]}.txt"
-    if os.path.isfile(beside):
-        return beside
-    return re.sub(r"^(.*/|)images/", r"\1labels/", beside, flags=re.DOTALL)
-
-
-def _is_label_file(path: str, folder: Folder, label_folders: Mapping[str, str]) -> bool:
-    """Tells whether a text file that has no image is meant as labels."""
-    name = os.path.basename(path).lower()
-    if name in CLASS_LIST_NAMES or stem_of(name) in _SPLIT_KEYS or name.startswith("readme"):
-        return False
-    parent = os.path.dirname(path)
-    if parent in label_folders:
-        return True
-    if parent.endswith("_original"):  # what Ultralytics keeps when it converts DOTA
-        return False
-    return "/labels/" in f"/{folder.relative(path)}".lower()
-
-
-def _read_annotations(
-    path: str, image_size: Size, categories: dict[int, str], pose: _PoseShape | None
-) -> Iterator[Annotation]:
-    for number, line in enumerate(read_text(path).splitlines(), start=1):
-        words = line.partition("#")[0].split()
-        if not words:
-            continue
-        try:
-            yield check_annotation(_parse_line(words, image_size, categories, pose), image_size)
-        except ValueError as error:
-            raise ValueError(f"line {number} of {path} cannot be read: {error}") from error
-
-
-def _parse_line(words: list[str], image_size: Size, categories: dict[int, str], pose: _PoseShape | None) -> Annotation:
-    """Parses one object. Coordinates are shares of the image's width and height.
-
-    A line starts with the class index. Then comes a box (centre x, centre y, width, height), or a box and its keypoints
-    if `pose` is given, or a polygon (x, y, x, y and so on).
-    """
-    label, *values = finite_floats(words)
-    height, width = image_size
-    if label + 1 not in categories:
-        raise ValueError(f"its class is {words[0]}, but the names run from 0 to {max(categories, default=1) - 1}")
-    name = categories[int(label) + 1]
-    keypoints = None
-    if pose and len(values) != 4:
-        expected = 5 + pose.keypoints * pose.numbers  # the class, the box and the keypoints
-        if len(words) != expected:
-            raise ValueError(f"it has {len(words)} numbers, but kpt_shape needs {expected}")
-        keypoints = _parse_keypoints(values[4:], pose, image_size)
-        values = values[:4]
-    elif len(values) < 4 or len(values) % 2 == 1:
-        raise ValueError(
-            f"it has {len(words)} numbers, but a box has 5 and a polygon an odd count. Poses need kpt_shape"
-        )
-    if min(values) < -_MAX_OVERHANG or max(values) > 1 + _MAX_OVERHANG:
-        raise ValueError("its coordinates must be shares of the image, from 0 to 1. Poses need kpt_shape")
-    if len(values) > 4:
-        polygon = []
-        for x, y in zip(values[0::2], values[1::2], strict=True):
-            polygon += [x * width, y * height]
-        return Annotation.from_polygons(name, [polygon])
-    x, y, box_width, box_height = values
-    left, right = (x - box_width / 2) * width, (x + box_width / 2) * width
-    top, bottom = (y - box_height / 2) * height, (y + box_height / 2) * height
-    return Annotation(name, (left, top, right, bottom), keypoints=keypoints)
-
-
-def _parse_keypoints(values: list[float], pose: _PoseShape, image_size: Size) -> list[float]:
-    height, width = image_size
-    keypoints = []
-    for start in range(0, len(values), pose.numbers):
-        x, y = values[start : start + 2]
-        if pose.numbers == 3:
-            visibility = values[start + 2]
-        elif x > 0 or y > 0:
-            visibility = _VISIBLE
-        else:  # how an unlabelled point is written where there is no visibility
-            visibility = 0.0
-        keypoints += [x * width, y * height, visibility]
-    return keypoints
+def _is_empty(path: str) -> bool:
+    return os.path.isfile(path) and not Path(path).read_bytes().strip()
