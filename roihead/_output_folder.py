@@ -1,7 +1,7 @@
 """A command's output folder: one job holds it at a time, and no file that the command did not write is replaced.
 
-The folder has a record of the files that roihead wrote there, with a JSON line for each write. The last line about a
-file counts. The job's lock is on the record, and the system releases it when the process ends in any way.
+The folder has a record of the files that roihead wrote there. The job's lock is on the record, and the system releases
+it when the process ends in any way.
 
 A subfolder may be a data set of pre-labels, which the user goes on to correct. It is moved or deleted only as a whole.
 """
@@ -9,42 +9,28 @@ A subfolder may be a data set of pre-labels, which the user goes on to correct. 
 import contextlib
 import filecmp
 import itertools
-import json
 import os
 import shutil
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, Literal, NamedTuple
+from typing import BinaryIO, Literal
 
 from ._files import PathLike, atomic_write, draft_folder, fsync, link_file, name_in_errors, remove_dead_drafts, try_lock
+from ._output_record import (
+    DATASET_MARK,
+    NO_COMMAND,
+    RECORD_NAME,
+    Entry,
+    checksum_of,
+    datasets_in,
+    is_in_dataset,
+    read_record,
+    record_line,
+)
 
-RECORD_NAME = ".roihead.jsonl"
+__all__ = ["RECORD_NAME", "Earlier", "OutputFolder", "OwnOutputs"]
+
 Earlier = Literal["move", "delete", "keep"]
-_NO_COMMAND = ""  # in the line about a file that has been moved or deleted
-_DATASET_MARK = "/**"  # a line about "coco/**" says that the subfolder "coco" is a data set
-_CHUNK_BYTES = 2**20
-
-
-class _Entry(NamedTuple):
-    """What the record says of one file. One that is still being written in place has no size, time or checksum."""
-
-    command: str
-    size: int | None = None
-    mtime_ns: int | None = None
-    checksum: int | None = None
-    source: str | None = None  # for a link, the user's file that it was made for
-
-    def matches(self, path: PathLike) -> bool:
-        """Tells whether the file is as it was written. A copy, which has another time, still is."""
-        if self.command == _NO_COMMAND or not os.path.isfile(path):
-            return False
-        if self.source is not None:  # once the source has gone, a hard link may be the only copy of the user's file
-            return os.path.isfile(self.source) and os.path.samefile(path, self.source)
-        if self.size is None:
-            return True
-        status = os.stat(path)
-        return status.st_size == self.size and (status.st_mtime_ns == self.mtime_ns or _checksum(path) == self.checksum)
 
 
 class OutputFolder:
@@ -69,7 +55,7 @@ class OutputFolder:
         self._is_cleared = earlier == "keep"  # whether nothing is left to move or delete
         self._report = report
         self._record: BinaryIO | None = None
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, Entry] = {}
         self._made_folders: list[Path] = []
         self._kept: set[str] = set()
 
@@ -78,7 +64,7 @@ class OutputFolder:
             raise NotADirectoryError(f"{self.path} is a file. Give a folder with -o")
         self._made_folders = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self._record = self._lock_record()
-        self._entries = _read_record(self.path)
+        self._entries = read_record(self.path)
         for name in ["", *filter(_is_folder_name, self._entries)]:
             remove_dead_drafts(self.path / name, holds_folder=True)
         return self
@@ -101,13 +87,13 @@ class OutputFolder:
 
     def files(self) -> list[str]:
         """Returns this command's files that are still there, changed or not, without those of its data sets."""
-        names = (name for name in self._entries if self.is_listed(name) and not _is_in_dataset(name, self._entries))
+        names = (name for name in self._entries if self.is_listed(name) and not is_in_dataset(name, self._entries))
         return [name for name in names if (self.path / name).is_file()]
 
     def datasets(self) -> list[str]:
         """Returns the subfolders that this command wrote as data sets, and that are still there."""
-        names = _datasets_in(self._entries)
-        return [name for name in names if self.is_listed(name + _DATASET_MARK) and (self.path / name).is_dir()]
+        names = datasets_in(self._entries)
+        return [name for name in names if self.is_listed(name + DATASET_MARK) and (self.path / name).is_dir()]
 
     def keep(self, names: Iterable[str]) -> None:
         """Makes these earlier files or data sets a part of this job, so that they are not moved or deleted."""
@@ -148,7 +134,7 @@ class OutputFolder:
         with atomic_write(self.path / name, removes_dead_drafts=False) as draft:
             yield draft
             self.check([name])  # the block may have taken hours
-            self._append(name, _Entry(self._command))
+            self._append(name, Entry(self._command))
         self.adopt([name])
 
     @contextlib.contextmanager
@@ -183,18 +169,18 @@ class OutputFolder:
                 entries = {file: self._entry_of(drafts / file) for file in _files_below(drafts, name)}
             for file, source in links.items():
                 status = source.stat()
-                link = _Entry(self._command, status.st_size, status.st_mtime_ns, source=os.path.realpath(source))
+                link = Entry(self._command, status.st_size, status.st_mtime_ns, source=os.path.realpath(source))
                 entries[f"{name}/{file}"] = link
             self.check_dataset(name)
             self.clear_earlier()
             if name in self.datasets() and not self._can_update(name, entries):
                 self._clear([], [name])
-            self._append(name + _DATASET_MARK, _Entry(self._command))
+            self._append(name + DATASET_MARK, Entry(self._command))
             for file, entry in entries.items():
                 if not (self._is_as_before(file, entry) and (self.path / file).exists()):
                     self._place(file, entry, drafts)
 
-    def _is_as_before(self, name: str, entry: _Entry) -> bool:
+    def _is_as_before(self, name: str, entry: Entry) -> bool:
         """Tells whether a new file equals the one that was written earlier, whatever has become of that one."""
         if not self.is_listed(name):
             return False
@@ -203,7 +189,7 @@ class OutputFolder:
             return earlier == entry
         return (earlier.size, earlier.checksum) == (entry.size, entry.checksum)
 
-    def _can_update(self, dataset: str, entries: Mapping[str, _Entry]) -> bool:
+    def _can_update(self, dataset: str, entries: Mapping[str, Entry]) -> bool:
         """Tells whether a data set can take these files, with no correction replaced and no outdated file left."""
         for name in _files_below(self.path, dataset):
             if name not in entries:
@@ -213,7 +199,7 @@ class OutputFolder:
                 return False
         return True
 
-    def _place(self, name: str, entry: _Entry, drafts: Path) -> None:
+    def _place(self, name: str, entry: Entry, drafts: Path) -> None:
         """Puts one file into a data set. Unlike `write`, it never follows a link, which leads to the user's image."""
         draft = drafts / name
         path = self.path / name
@@ -231,7 +217,7 @@ class OutputFolder:
     def write_in_place(self, name: str) -> Path:
         """Returns the path of a file that grows during the job, such as a log. `adopt` it once it is complete."""
         self._prepare(name)
-        self._append(name, _Entry(self._command))
+        self._append(name, Entry(self._command))
         return self.path / name
 
     def adopt(self, names: Iterable[str]) -> None:
@@ -241,9 +227,9 @@ class OutputFolder:
             if path.is_file():
                 self._append(name, self._entry_of(path))
 
-    def _entry_of(self, path: Path) -> _Entry:
+    def _entry_of(self, path: Path) -> Entry:
         status = path.stat()
-        return _Entry(self._command, status.st_size, status.st_mtime_ns, _checksum(path))
+        return Entry(self._command, status.st_size, status.st_mtime_ns, checksum_of(path))
 
     def clear_earlier(self) -> None:
         """Moves or deletes the earlier files now, as the first write would. Later calls do nothing."""
@@ -273,7 +259,7 @@ class OutputFolder:
             self._entries = {}
         else:
             for name in self._lines_about(names + datasets):
-                self._append(name, _Entry(_NO_COMMAND))
+                self._append(name, Entry(NO_COMMAND))
 
     def _is_untouched(self, dataset: str) -> bool:
         """Tells whether the user has changed no file of a data set, and added none."""
@@ -290,7 +276,7 @@ class OutputFolder:
         aside = next(path for path in numbered if not os.path.lexists(path))
         aside.mkdir()
         with name_in_errors(aside / RECORD_NAME):
-            lines = [_line(name, self._entries[name]) for name in self._lines_about(names)]
+            lines = [record_line(name, self._entries[name]) for name in self._lines_about(names)]
             (aside / RECORD_NAME).write_bytes(b"".join(lines))
         for name in names:
             (aside / name).parent.mkdir(parents=True, exist_ok=True)
@@ -324,12 +310,12 @@ class OutputFolder:
         self.clear_earlier()
         subfolder = PurePosixPath(name).parent
         if subfolder.name and f"{subfolder}/" not in self._entries:
-            self._append(f"{subfolder}/", _Entry(self._command))  # so that the next job looks there for dead drafts
+            self._append(f"{subfolder}/", Entry(self._command))  # so that the next job looks there for dead drafts
         (self.path / subfolder).mkdir(parents=True, exist_ok=True)
 
-    def _append(self, name: str, entry: _Entry) -> None:
+    def _append(self, name: str, entry: Entry) -> None:
         assert self._record is not None, "use the OutputFolder in a `with` block"
-        line = _line(name, entry)
+        line = record_line(name, entry)
         with name_in_errors(self.path / RECORD_NAME):
             while line:  # a write to a disk that is filling up may be short
                 line = line[self._record.write(line) :]
@@ -350,17 +336,17 @@ class OwnOutputs:
         paths = [given] if isinstance(given, str | os.PathLike) else given
         folders = {os.fspath(path) if os.path.isdir(path) else os.path.dirname(path) for path in paths}
         self._given_folders = [Path(os.path.realpath(folder)) for folder in folders]
-        self._records_above: dict[str, list[tuple[str, dict[str, _Entry]]]] = {}
+        self._records_above: dict[str, list[tuple[str, dict[str, Entry]]]] = {}
 
     def __contains__(self, path: PathLike) -> bool:
         folder, name = os.path.split(path)
         for prefix, entries in self._records_of(folder):
             entry = entries.get(prefix + name)
-            if _is_in_dataset(prefix + name, entries) or (entry and entry.matches(path)):
+            if is_in_dataset(prefix + name, entries) or (entry and entry.matches(path)):
                 return True
         return False
 
-    def _records_of(self, folder: str) -> list[tuple[str, dict[str, _Entry]]]:
+    def _records_of(self, folder: str) -> list[tuple[str, dict[str, Entry]]]:
         """Returns the records in and above a folder, each with the prefix that it gives to that folder's files."""
         if folder not in self._records_above:
             real_folder = os.path.realpath(folder)
@@ -370,47 +356,17 @@ class OwnOutputs:
             else:
                 above = self._records_of(parent) if name else []
                 records = [(f"{prefix}{name}/", entries) for prefix, entries in above]
-                if entries := self._without_given(Path(folder), _read_record(Path(folder))):
+                if entries := self._without_given(Path(folder), read_record(Path(folder))):
                     records.append(("", entries))
             self._records_above[folder] = records
         return self._records_above[folder]
 
-    def _without_given(self, folder: Path, entries: dict[str, _Entry]) -> dict[str, _Entry]:
+    def _without_given(self, folder: Path, entries: dict[str, Entry]) -> dict[str, Entry]:
         """Returns a folder's record without the data sets that the user has named."""
-        for dataset in _datasets_in(entries):
+        for dataset in datasets_in(entries):
             if any(given.is_relative_to(folder / dataset) for given in self._given_folders):
                 entries = {name: entry for name, entry in entries.items() if not name.startswith(f"{dataset}/")}
         return entries
-
-
-def _line(name: str, entry: _Entry) -> bytes:
-    """Starts with the line break, so that a line that a full disk cut short cannot spoil the next."""
-    fields = entry if entry.source else entry[:-1]
-    return b"\n" + json.dumps([name, *fields]).encode()
-
-
-def _read_record(folder: Path) -> dict[str, _Entry]:
-    """Reads a folder's record, without lines that are cut short or that name a file outside the folder."""
-    entries = {}
-    with contextlib.suppress(OSError), (folder / RECORD_NAME).open("rb") as record:
-        for line in record:
-            with contextlib.suppress(ValueError, TypeError, AttributeError):
-                name, *fields = json.loads(line)
-                if not name.startswith("/") and ".." not in name.split("/"):
-                    entries[name] = _Entry(*fields)
-    return entries
-
-
-def _datasets_in(entries: Mapping[str, _Entry]) -> list[str]:
-    """Returns the subfolders that a record marks as data sets."""
-    names = [name.removesuffix(_DATASET_MARK) for name in entries if name.endswith(_DATASET_MARK)]
-    return [name for name in names if name not in ("", ".") and "/" not in name and _is_in_dataset(f"{name}/", entries)]
-
-
-def _is_in_dataset(name: str, entries: Mapping[str, _Entry]) -> bool:
-    subfolder, slash, _ = name.partition("/")
-    mark = entries.get(subfolder + _DATASET_MARK)
-    return bool(slash) and mark is not None and mark.command != _NO_COMMAND
 
 
 def _files_below(folder: Path, subfolder: str) -> Iterator[str]:
@@ -431,11 +387,3 @@ def _remove_if_empty(folders: Iterable[Path]) -> None:
     for folder in folders:
         with contextlib.suppress(OSError):
             folder.rmdir()
-
-
-def _checksum(path: PathLike) -> int:
-    checksum = 0
-    with open(path, "rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum

@@ -50,8 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
         folder = None
         if output:
             load_font(arguments.font)  # loading the font now reports a bad file before any work is done
-            earlier = "delete" if arguments.overwrite else "move"
-            folder = stack.enter_context(OutputFolder(output, "inspect", earlier, note))
+            folder = OutputFolder(output, "inspect", "delete" if arguments.overwrite else "move", note)
+            stack.enter_context(folder)
             folder.check(PICTURES)
         inspection = Inspection(read_dataset(arguments.data, label_options(arguments)), config)
         if arguments.json:

@@ -79,7 +79,7 @@ class DatasetWriter(ABC):
                 polygons = to_polygons(decode_rle(detections.masks[row])) or [corners]
                 annotation = annotation._replace(segmentation=polygons)
             if "keypoints" in detections:
-                keypoints = []
+                keypoints: list[float] = []
                 for x, y, is_labelled in detections.keypoints[row].tolist():
                     keypoints += [*rounded([x, y]), _VISIBLE] if is_labelled else [0, 0, 0]
                 annotation = annotation._replace(keypoints=keypoints)

@@ -25,7 +25,7 @@ class LabelMeWriter(DatasetWriter):
                 parts = list(_shapes(annotation))
                 shapes += [part | {"group_id": number if len(parts) > 1 else None} for part in parts]
             height, width = image.size
-            contents = {
+            contents: dict[str, Any] = {
                 "version": _VERSION,
                 "flags": {},
                 "shapes": shapes,
