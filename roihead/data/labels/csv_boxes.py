@@ -13,9 +13,10 @@ from ...structures.metadata import Size
 from .builder import DatasetBuilder, check_annotation, finite_floats
 from .class_spelling import ClassNamer
 from .csv_file import CORNERS, Layout, NumberParser, Row, find_layout, read_rows
-from .folder import Folder, split_named
+from .folder import Folder
 from .marks import is_marked_ignored
 from .polygons import is_upright_rectangle, polygon_object
+from .split_names import split_named
 
 _QUADRILATERAL = (*CORNERS, "x3", "y3", "x4", "y4")  # x1, y1, x2 and y2 are then its first two corners
 

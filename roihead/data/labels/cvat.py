@@ -1,6 +1,5 @@
 """CVAT's own XML, "for images" and "for video": one file for a job, a task or a project."""
 
-import bisect
 import os
 import re
 from collections import Counter, defaultdict
@@ -12,8 +11,9 @@ from ...structures.metadata import Size
 from .builder import DatasetBuilder
 from .class_spelling import clean_name
 from .cvat_shapes import Shape, read_shapes
-from .folder import Folder, split_named, stem_of
+from .folder import Folder, paths_below, stem_of
 from .shapes import DrawnObject, add_objects
+from .split_names import split_named
 from .xml_file import Element, child_texts, read_xml
 
 _FRAME_NAME = re.compile(r"(?i)frame[-_]?(\d+)")
@@ -181,9 +181,7 @@ def _images_near(path: str, folder: Folder) -> list[str]:
     """Returns the images below the nearest of the file's folders that has any, or those in a folder of its name."""
     parent = os.path.dirname(path)
     while True:
-        # The images are sorted, and "0" is the character after "/".
-        start, end = (bisect.bisect_left(folder.images, parent.rstrip("/") + letter) for letter in "/0")
-        images = folder.images[start:end]
+        images = list(paths_below(parent, folder.images))
         if images or len(parent) < len(folder.root):
             break
         parent = os.path.dirname(parent)

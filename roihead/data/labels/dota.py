@@ -4,14 +4,14 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from ... import rotated
 from ..._files import read_text
 from ...structures.annotation import Annotation
-from ...structures.dataset import UNUSED
-from ...structures.metadata import Size
+from ...structures.dataset import UNUSED, Sample
 from .builder import DatasetBuilder, check_coordinates, finite_floats
 from .class_spelling import clean_name
 from .folder import CLASS_LIST_NAMES, Folder
@@ -24,6 +24,14 @@ _VERSION = re.compile(r"(?i)(?:version|(?<![a-z])v)(\d+(?:\.\d+)?)[^/]*/")
 _OBJECT_LINE = re.compile(r"(?m)^[ \t]*(-?\d[\d.e+-]*[ \t]+){8}[^\W\d]")  # eight numbers, and then a word
 _DIFFICULTIES = ("0", "1", "2")
 _PROBED_FILES = 20  # so many texts of other kinds show that a folder is not DOTA's
+_LINES_AT_ONCE = 10_000
+
+
+class _Line(NamedTuple):
+    sample: Sample
+    corners: list[float]
+    class_name: str
+    is_difficult: bool
 
 
 def read(folder: Folder, builder: DatasetBuilder) -> bool:
@@ -37,6 +45,7 @@ def read(folder: Folder, builder: DatasetBuilder) -> bool:
         if _is_dota(head) or (image and (not head.strip() or _is_in_label_folder(path, folder))):
             has_files = True
             files_by_image[image or path].append((path, image))
+    lines: list[_Line] = []
     for files in files_by_image.values():
         best_rank = max(_rank(folder.relative(path)) for path, _ in files) if len(files) > 1 else None
         for path, image in files:
@@ -45,7 +54,11 @@ def read(folder: Folder, builder: DatasetBuilder) -> bool:
                 continue
             sample = builder.add_image(image, f"the image of {path}", folder.split_of(path), label_file=path)
             if sample:
-                sample.annotations.extend(_read_annotations(path, sample.size))
+                lines += _read_lines(path, sample)
+        if len(lines) >= _LINES_AT_ONCE:
+            _add_objects(lines)
+            lines = []
+    _add_objects(lines)
     if has_files:
         builder.finish_per_image_format(folder)
     return has_files
@@ -78,17 +91,15 @@ def _rank(relative_path: str) -> tuple[bool, float]:
     return not _UPRIGHT_COPY_FOLDER.search(relative_path), float(versions[-1]) if versions else 0
 
 
-def _read_annotations(path: str, image_size: Size) -> list[Annotation]:
-    corners = []
-    annotations = []
+def _read_lines(path: str, sample: Sample) -> Iterator[_Line]:
     for number, line in enumerate(read_text(path).splitlines(), start=1):
         words = line.split()
         if not words or _HEADER.match(line):
             continue
         name_words = words[8:]
         try:
-            corners.append(finite_floats(words[:8]))
-            check_coordinates(corners[-1], image_size)
+            corners = finite_floats(words[:8])
+            check_coordinates(corners, sample.size)
             if not name_words:
                 raise ValueError("it needs 8 coordinates, and then a class")
         except ValueError as error:
@@ -96,14 +107,15 @@ def _read_annotations(path: str, image_size: Size) -> list[Annotation]:
         difficulty = "0"
         if len(name_words) > 1 and name_words[-1] in _DIFFICULTIES:
             difficulty = name_words.pop()
-        # The empty box is filled in below. A difficult object is ignored, as a crowd is.
-        annotations.append(Annotation(clean_name(" ".join(name_words)), box=(), is_crowd=difficulty != "0"))
-    # All rectangles are fitted at once, which is far quicker than one by one.
-    points = np.reshape(corners, (-1, 4, 2))
-    oriented_boxes = rotated.from_corners(points)
+        yield _Line(sample, corners, clean_name(" ".join(name_words)), is_difficult=difficulty != "0")
+
+
+def _add_objects(lines: list[_Line]) -> None:
+    """Fits the rectangles of many lines at once, which is far quicker than one by one."""
+    points = np.reshape([line.corners for line in lines], (-1, 4, 2))
+    oriented_boxes = rotated.from_corners(points).tolist()
     # The corners need not form a rectangle, so the box around them may be smaller than that around the fitted one.
-    boxes = np.hstack([points.min(1), points.max(1)])
-    return [
-        annotation._replace(box=box, oriented_box=oriented_box)
-        for annotation, box, oriented_box in zip(annotations, boxes.tolist(), oriented_boxes.tolist(), strict=True)
-    ]
+    boxes = np.hstack([points.min(1), points.max(1)]).tolist()
+    for line, box, oriented_box in zip(lines, boxes, oriented_boxes, strict=True):
+        annotation = Annotation(line.class_name, box, is_crowd=line.is_difficult, oriented_box=oriented_box)
+        line.sample.annotations.append(annotation)

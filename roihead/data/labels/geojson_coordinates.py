@@ -30,6 +30,7 @@ def to_pixels(file: GeoJsonFile, place: GeoTransform | None, size: Size) -> Area
         return areas
     if file.crs_name and not place:
         raise ValueError(f"it is in {file.crs_name[:60]}, but the image has no place on the map")
+    readings: dict[str, Areas]
     if place and file.crs_name:
         readings = {file.crs_name[:60]: shapely.transform(_reproject(areas, file.crs_name, place.crs), place.to_pixels)}
     elif place:
