@@ -66,8 +66,8 @@ class Video:
             if not container.streams.video:
                 raise ValueError("it has no video, or it is cut short before its index")
             stream = container.streams.video[0]
-            is_hdr = stream.codec_context.color_trc in _HDR_TRANSFERS
-            self.bits = stream.format.components[0].bits if stream.format and not is_hdr else 8
+            self._is_hdr = stream.codec_context.color_trc in _HDR_TRANSFERS
+            self.bits = stream.format.components[0].bits if stream.format and not self._is_hdr else 8
             self._stored_pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
             self.pixel_aspect = self._stored_pixel_aspect
             self.stored_size = stream.height, stream.width
@@ -139,7 +139,7 @@ class Video:
 
     def _values_of(self, frame: Any) -> NDArray[Any]:
         """Converts a PyAV frame to [H, W, bands] values: uint8, or uint16 if the video has more than 8 bits."""
-        if frame.color_trc in _HDR_TRANSFERS:
+        if self._is_hdr:
             frame = self._to_sdr(frame)
         bits = frame.format.components[0].bits
         if bits <= 8:

@@ -101,7 +101,7 @@ def measure_bands(
     if bands.is_default:
         return None
 
-    pixels = np.ma.concatenate([_normalise(excerpt.thumbnail, bands) for excerpt in excerpts])
+    pixels = _concatenate([_normalise(excerpt.thumbnail, bands) for excerpt in excerpts])
     if not pixels.count():
         raise ValueError(f"the training images, such as {excerpts[0].path}, mark all their pixels as no data")
     std = pixels.std(0, np.float64).filled(0)
@@ -118,6 +118,11 @@ def measure_bands(
         mean=pixels.mean(0, np.float64).filled(0).tolist(),
         std=np.where(std > _MIN_STD, std, 1).tolist(),
     )
+
+
+def _concatenate(parts: Sequence[_Masked]) -> _Masked:
+    hidden = np.concatenate([np.ma.getmaskarray(part) for part in parts])
+    return np.ma.MaskedArray(np.concatenate([part.data for part in parts]), hidden)
 
 
 def _normalise(values: _Masked, bands: Bands) -> _Masked:
@@ -194,7 +199,7 @@ def _read_excerpt(sample: Sample) -> _Excerpt | None:
         image = open_image(sample.path, AS_STORED, windowed=True)
         if isinstance(image, WindowedTiff):
             parts = [_read_window(image, window) for window in _windows_at_objects(image, sample)]
-            values = np.ma.concatenate(parts)
+            values = _concatenate(parts)
             centres = [_read_window(image, window) for window in windows]
         else:
             values = _read_whole(image)

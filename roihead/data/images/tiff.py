@@ -139,7 +139,7 @@ def is_jpeg(page: Any) -> bool:
 
 def read_page(page: Any) -> NDArray[Any]:
     """Returns a page's stored values as [H, W, bands]."""
-    planes = page.asarray(squeeze=False)[:, 0]  # [planes, H, W, samples], where planes or samples is 1
+    planes: NDArray[Any] = page.asarray(squeeze=False)[:, 0]  # [planes, H, W, samples], where planes or samples is 1
     return np.moveaxis(planes, 0, 2).reshape(page.imagelength, page.imagewidth, -1)
 
 

@@ -1,5 +1,6 @@
 """Reads a label image by its stored values, and turns those into annotations."""
 
+import itertools
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,13 +56,16 @@ def read_label_image(path: str) -> LabelImage:
         values = _pack_colours(bands[:, :, :3])
         white = int(_pack_colours(np.full(3, white, bands.dtype)))
     else:
-        values = bands[:, :, 0]
+        values = bands[:, :, 0].astype(np.uint8) if bands.dtype == bool else bands[:, :, 0]
     if len(palette) > _VOC_VOID and all(palette[index].tolist() == rgb for index, rgb in _VOC_COLOURS.items()):
         void = void | (values == _VOC_VOID)
     if is_colour and not (values & _VOC_UNUSED_BITS).any():
         void = void | (values == _VOC_VOID_COLOUR)
-    void = void | (values < 0)
-    return LabelImage(np.where(void, np.uint8(0), values), void, is_colour, white)
+    if values.dtype.kind in "if":
+        void = void | (values < 0)
+    if void.any():
+        values = np.where(void, 0, values)
+    return LabelImage(values, void, is_colour, white)
 
 
 def _read_tiff(path: str) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.bool_]]:
@@ -92,9 +96,9 @@ def _read_with_pillow(path: str) -> tuple[NDArray[Any], NDArray[Any], NDArray[np
             bands = png_decode(Path(path).read_bytes())
         else:
             bands = np.atleast_3d(np.asarray(image))
-        palette = np.reshape(image.getpalette() or [], (-1, 3))
+        palette = np.array(image.getpalette() or []).reshape(-1, 3)
         transparent = image.info.get("transparency")
-    void = _no_data(path, bands.shape[:2])
+    void = _no_data(path, bands.shape[:2]) if gdal.metadata_file(path) else np.zeros(bands.shape[:2], bool)
     if isinstance(transparent, int):  # a single transparent value is how PNG and GIF mark no data
         void |= bands[:, :, 0] == transparent
     return bands, palette, void
@@ -121,18 +125,26 @@ def annotations_by_value(values: NDArray[Any], class_name: str) -> dict[int, Ann
     """Returns an annotation with a mask and a box for each value above 0, in their order. It takes one pass."""
     pixels = values.ravel("F")  # COCO counts down the columns
     edges = np.flatnonzero(np.concatenate([[True], pixels[1:] != pixels[:-1], [True]]))
-    runs = np.column_stack([edges[:-1], edges[1:]])  # the start and the end of each run of one value
+    run_values = pixels[edges[:-1]]
     # Drop the background's runs, and group the other runs by value, each group still in the order of the pixels.
-    runs = runs[pixels[runs[:, 0]] > 0]
-    runs = runs[np.argsort(pixels[runs[:, 0]], kind="stable")]
-    distinct, first_runs = np.unique(pixels[runs[:, 0]], return_index=True)
+    runs = np.flatnonzero(run_values > 0)
+    if len(runs) == 0:
+        return {}
+    runs = runs[run_values[runs].argsort(kind="stable")]
+    run_values, starts, ends = run_values[runs], edges[runs], edges[runs + 1]
+    first_runs = [0, *(np.flatnonzero(run_values[1:] != run_values[:-1]) + 1).tolist()]
+    # COCO's counts are the gap before each run and then its length, and at last any rest of the image.
+    counts = np.empty((len(runs), 2), np.int64)
+    counts[1:, 0] = starts[1:] - ends[:-1]
+    counts[first_runs, 0] = starts[first_runs]
+    counts[:, 1] = ends - starts
     annotations = {}
-    # Splitting at index 0 gives an empty first piece, which is dropped.
-    for value, object_runs in zip(distinct, np.split(runs, first_runs)[1:], strict=True):
-        # COCO's counts are the distances between successive starts and ends, without a last count of 0.
-        counts = np.trim_zeros(np.diff(object_runs.ravel(), prepend=0, append=pixels.size), trim="b")
-        rle = pycocotools.mask.frPyObjects({"size": values.shape, "counts": counts.tolist()}, *values.shape)
-        annotations[int(value)] = Annotation(class_name, box=()).with_rle(rle)
+    for first, stop in itertools.pairwise([*first_runs, len(runs)]):
+        object_counts = counts[first:stop].ravel().tolist()
+        if rest := pixels.size - int(ends[stop - 1]):
+            object_counts.append(rest)
+        rle = pycocotools.mask.frPyObjects({"size": values.shape, "counts": object_counts}, *values.shape)
+        annotations[int(run_values[first])] = Annotation(class_name, box=()).with_rle(rle)
     return annotations
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .folder import Folder, stem_of
+from .folder import IMAGE_FOLDERS, Folder, stem_of
 
 _NAME_SUFFIX = re.compile(r"(?i)[-_.](cp_masks|masks?|labels?|seg)(?=\.\w+$)")
 _LABEL_FOLDER = re.compile(r"(?i)(^|/)(masks|labels)/")
@@ -49,8 +49,7 @@ def _find_groups(files: list[str], folder: Folder) -> Iterator[MaskFiles]:
             images_by_owner[_owner_of(os.path.dirname(path))].append(path)
 
     def find(name: str, label_file: str) -> str | None:
-        # Asked for the folder, and not for a file in it, `find_image` passes over the masks there.
-        image = folder.find_image(name, os.path.dirname(label_file), folder.split_of(label_file))
+        image = folder.find_image(name, label_file, folder.split_of(label_file))
         return None if image in label_files else image
 
     def find_by_name(name: str, label_file: str) -> str | None:
@@ -103,7 +102,7 @@ def _only_image(owner: str, images: list[str], named_images: list[str | None], f
 
 
 def _owner_of(image_folder: str) -> str:
-    return os.path.dirname(image_folder) if _is_named(image_folder, "images", "image", "img") else image_folder
+    return os.path.dirname(image_folder) if _is_named(image_folder, "image", *IMAGE_FOLDERS) else image_folder
 
 
 def _is_named(path: str, *names: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from ..._files import name_in_errors
 from ...structures.detections import Detections
 from ...structures.masks import decode_rle
-from ..images.geo import read_geo_transform
+from ..images.geo import read_geo_transform_or_warn
 from .protocol import LIMIT_COLUMN, ImageResult, SummaryWriter
 
 _COLUMNS = ("file", "number", "class", "score", "x", "y", "area", "map_x", "map_y", "map_area", LIMIT_COLUMN)
@@ -31,8 +31,8 @@ class TableWriter(SummaryWriter):
 
 
 def _measure(path: Path, detections: Detections) -> Iterator[dict[str, Any]]:
-    """Yields the table's row for each detection in the image at `path`. Only a GeoTIFF fills the map columns."""
-    transform = read_geo_transform(path)
+    """Yields the table's row for each detection in the image at `path`. The map columns need a place."""
+    transform = read_geo_transform_or_warn(path, "the map columns are empty")
     for row, name in enumerate(detections.names):
         x, y, area = _centre_and_area(detections, row)
         cells = {
