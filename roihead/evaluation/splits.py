@@ -33,44 +33,46 @@ def select_samples(
     4. Otherwise the images are divided into "train" and "val" as `roihead train` divides them.
     """
     if requested is not None and requested.lower() == ALL:
-        by_path = {sample.path: sample for sample in dataset.samples()}  # two splits may list one image
-        return Selection(list(by_path.values()), list(dataset.splits))
+        return Selection(dataset.samples(), list(dataset.splits))
     split = split_named(requested or "val")
     if split != NO_SPLIT and split in dataset.splits:
         selection = Selection(dataset.splits[split], [split])
-        if split == "train":
-            return selection
-        if record and record.digests is None and requested is None:
-            _refuse_shared_images(dataset, model_path)
-        return without_trained(selection, record, dataset.source)
+        return selection if split == "train" else without_trained(selection, record, dataset.source)
 
-    train, val, is_held_out = dataset.training_split()
-    takes_all = requested is None and len(dataset.splits) == 1
-    if not is_held_out or split not in ("train", "val"):
+    made = dataset.training_split()
+    if not made.is_held_out or split not in ("train", "val"):
         available = ", ".join(name for name in dataset.splits if name != NO_SPLIT)
         raise ValueError(f"{dataset.source} has no split {requested!r}. It has {available or 'none'}")
     splits = list(dataset.splits) if len(dataset.splits) == 1 else ["train", NO_SPLIT]
-    if record is None:
-        takes_all = takes_all and not lies_in_run_on(model_path, dataset.digest)
-    elif record.digests is None:
-        if requested is None and list(dataset.splits) != ["test"]:
-            raise _unknown_images_error(model_path, f"{dataset.source} has no validation split")
-    else:
-        samples = [sample for name in splits for sample in dataset.splits.get(name, ())]
-        trained = find_trained(samples, record)
-        if trained and split == "train":
-            return Selection([sample for sample in samples if sample.path in trained], splits)
-        if trained:
-            return _leave_out(Selection(samples, splits), trained, dataset.source)
+    undivided = Selection([sample for name in splits for sample in dataset.splits.get(name, ())], splits)
 
-    if takes_all:
-        if record is None and "train" in dataset.splits:
-            warnings.warn(f"{dataset.source} has only a training split, so that is what is scored", stacklevel=3)
-        return Selection(dataset.samples(), splits)
+    if record and record.digests is not None and (trained := find_trained(undivided.samples, record)):
+        if split == "val":
+            return _leave_out(undivided, trained, dataset.source)
+        return Selection([sample for sample in undivided.samples if sample.path in trained], splits)
+
+    if requested is None and _may_score_all(dataset, model_path, record):
+        return undivided
+
     warnings.warn(
         f"{dataset.source} has no validation split, so this takes the one that `roihead train` makes", stacklevel=3
     )
-    return Selection(val if split == "val" else train, splits)
+    return Selection(made.val if split == "val" else made.train, splits)
+
+
+def _may_score_all(dataset: Dataset, model_path: Path, record: TrainingRecord | None) -> bool:
+    """Tells whether data with no validation split is scored whole. Raises if the model may have seen its images."""
+    if record and record.digests is None and list(dataset.splits) != ["test"]:
+        raise ValueError(
+            f"{dataset.source} has no validation split, and {model_path} was exported without the digests of its "
+            "training images. Give --split val for the validation images as `roihead train` finds them, or --split all "
+            "if the model has seen none"
+        )
+    if len(dataset.splits) > 1 or (record is None and lies_in_run_on(model_path, dataset.digest)):
+        return False
+    if record is None and "train" in dataset.splits:
+        warnings.warn(f"{dataset.source} has only a training split, so that is what is scored", stacklevel=4)
+    return True
 
 
 def without_trained(selection: Selection, record: TrainingRecord | None, source: str) -> Selection:
@@ -95,17 +97,3 @@ def _leave_out(selection: Selection, trained: set[str], source: str) -> Selectio
         stacklevel=4,
     )
     return Selection(samples, selection.splits, len(trained))
-
-
-def _refuse_shared_images(dataset: Dataset, model_path: Path) -> None:
-    """Raises if the validation split has images of the training split."""
-    training_paths = {sample.path for sample in dataset.splits.get("train", ())}
-    if any(sample.path in training_paths for sample in dataset.splits["val"]):
-        raise _unknown_images_error(model_path, f"the splits of {dataset.source} share images")
-
-
-def _unknown_images_error(model_path: Path, problem: str) -> ValueError:
-    return ValueError(
-        f"{problem}, and {model_path} was exported without the digests of its training images. Give --split val for "
-        "the validation images as `roihead train` finds them, or --split all if the model has seen none"
-    )

@@ -15,7 +15,7 @@ from ..detector import Detector
 from ..models.sources import ModelSource, model_source
 from ..models.spec import ModelSpec
 from ..structures.bands import Bands
-from ..structures.dataset import Dataset, Sample, annotations_of
+from ..structures.dataset import Dataset
 from ..structures.metadata import Resize
 from . import machine, planning
 from .band_statistics import measure_bands
@@ -96,7 +96,10 @@ def _prepare(data: PathLike, folder: RunFolder, config: TrainConfig, processes: 
         if not checkpoint and config.lr is None:
             settings = dataclasses.replace(settings, lr=_default_lr(model))
         if not checkpoint and config.rotation is None and spec.oriented:
-            settings = dataclasses.replace(settings, rotation=_default_rotation(train_samples, processes))
+            settings = dataclasses.replace(settings, rotation=planning.default_rotation(train_samples, processes.print))
+        if not checkpoint and config.flips is None:
+            flips = planning.default_flips(dataset, train_samples, processes.print)
+            settings = dataclasses.replace(settings, flips=flips)
         processes.print(*describe_model(model, spec, kept))
 
         batches = Batches(
@@ -119,7 +122,7 @@ def _prepare(data: PathLike, folder: RunFolder, config: TrainConfig, processes: 
             batches.batch_size = machine.fit_batch(model, batches, settings.amp, processes, max_batch)
             settings = dataclasses.replace(settings, batch=batches.batch_size)
             if config.lr is None:  # a larger batch has fewer steps, which AdamW makes up for at this rate
-                lr = settings.lr * math.sqrt(settings.batch / machine.DEFAULT_BATCH)
+                lr = settings.lr * math.sqrt(settings.batch / planning.DEFAULT_BATCH)
                 settings = dataclasses.replace(settings, lr=lr)
         if not checkpoint and config.steps is None:
             steps = planning.default_steps(train_samples, spec.tile, settings.batch * processes.world_size)
@@ -179,28 +182,24 @@ def _build(source: ModelSource, settings: Settings, spec: ModelSpec, dataset: Da
 def _initial_settings(config: TrainConfig, dataset: Dataset, processes: Processes) -> Settings:
     """Fills in the settings that the user left open.
 
-    The default tile, steps, learning rate and rotation depend on the model, and so does a GPU's batch. `prepare_run`
-    sets those once the model is built.
+    The default tile, steps, flips, learning rate and rotation depend on the splits or on the model, and so does a GPU's
+    batch. `prepare_run` sets those once the model is built.
     """
-    samples = dataset.training_split().train
+    samples = dataset.samples()
     if config.oriented:
         samples = [sample.to_oriented() for sample in samples]
-    has_keypoints = any(annotation.keypoints for annotation in annotations_of(samples))
-    can_flip = not has_keypoints or dataset.keypoint_flip_indices() is not None
-    if not can_flip and config.flips is None:
-        processes.print("Nothing says which keypoints are left and right, so images are not flipped")
     defaults = Settings(
         data=dataset.source,
         model=planning.default_model(samples, processes.on_gpu),
         weights=None,
         steps=0,
-        batch=machine.DEFAULT_BATCH,
+        batch=planning.DEFAULT_BATCH,
         lr=_LARGE_MODEL_LR,
         size=None,
         tile=None,
         bands=None,
         value_range=None,
-        flips="horizontal" if can_flip else "none",
+        flips="none",
         amp=_default_amp(processes),
         seed=0,
         processes=processes.world_size,
@@ -219,21 +218,6 @@ def _default_amp(processes: Processes) -> str:
 def _default_lr(model: Detector) -> float:
     parameter_count = sum(parameter.numel() for parameter in model.parameters())
     return _SMALL_MODEL_LR if parameter_count < _MAX_SMALL_MODEL else _LARGE_MODEL_LR
-
-
-def _default_rotation(samples: list[Sample], processes: Processes) -> float:
-    """Returns the largest rotation in degrees: 180, or 0 if most boxes but not all are exactly upright.
-
-    Small, round masks get upright rectangles at any angle, so a rotated image would contradict their labels. If all
-    boxes are upright, only rotated images can teach an angle.
-    """
-    share = planning.upright_share(samples)
-    if not 0.5 < share < 1:
-        return 180.0
-    processes.print(
-        f"{share:.0%} of the rectangles are exactly upright, so images are not rotated. --rotation rotates them"
-    )
-    return 0.0
 
 
 def _describe_recipe(settings: Settings, processes: Processes) -> str:

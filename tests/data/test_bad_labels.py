@@ -45,7 +45,7 @@ def write_coco(folder, annotation):
         ({"segmentation": [[1, 1, 5, 1, 5, -1e8]]}, "outside"),
         ({"bbox": [1, 1, 3e9, 5]}, "outside"),
         ({"keypoints": [1, float("nan"), 2]}, "not all finite"),
-        ({"attributes": {"occluded": False, "rotation": "nan"}}, "not all finite"),
+        ({"attributes": {"occluded": False, "rotation": "nan"}}, "angle is nan"),
     ],
 )
 def test_a_broken_coco_annotation_is_named(annotation, cause, tmp_path):
@@ -120,11 +120,12 @@ def test_deep_nesting_names_its_file(name, text, tmp_path):
         parse_class_names(str(tmp_path / name), num_classes=2, background=0)
 
 
-def test_deep_nesting_in_xml_is_passed_over(tmp_path):
+def test_deep_nesting_in_xml_names_its_file(tmp_path):
     name, text, _ = voc(5, "<a>" * 100_000 + "</a>" * 100_000)
     put(tmp_path / name, text)
     put(tmp_path / "a.png", IMAGE)
-    assert read_dataset(tmp_path).class_names() == ["a"]
+    with pytest.raises(ValueError, match=r"a\.xml"):
+        read_dataset(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,11 @@ def read_annotations(root):
     return list(annotations_of(read_dataset(root).samples()))
 
 
+def lost(root):
+    """Returns the lines on files that a split lacks, without those on files that are merely unused."""
+    return read_dataset(root).describe_skipped(SPLITS)
+
+
 def edit(path, change):
     stored = json.loads(path.read_text())
     change(stored)
@@ -33,7 +38,8 @@ def edit(path, change):
 @pytest.mark.parametrize(("layout", "kind"), [(name, kind) for name, (_, kinds) in LAYOUTS.items() for kind in kinds])
 def test_every_layout_gives_the_same_objects(layout, kind, tmp_path):
     dataset = read_dataset(written(tmp_path / "test data", layout, kind))
-    assert dataset.describe_skipped() == []
+    spare = [file.path for file in dataset.skipped]
+    assert all("SegmentationClass" in path or path.endswith(("/train.txt", "/val.txt")) for path in spare)
     assert dataset.class_names() == (["object"] if "label images" in layout else NAMES)
     iou_types = {"boxes": ["bbox"], "masks": ["bbox", "segm"], "keypoints": ["bbox", "keypoints"]}
     assert labelled_iou_types(annotations_of(dataset.samples())) == iou_types[kind]
@@ -86,7 +92,7 @@ def test_a_missing_or_damaged_image_is_named(layout, tmp_path):
         path.unlink()
     for path in tmp_path.rglob("a2.png"):
         path.write_text("not an image")
-    missing, damaged = sorted(read_dataset(tmp_path).describe_skipped(), key=lambda line: "cannot" in line)
+    missing, damaged = sorted(lost(tmp_path), key=lambda line: "cannot" in line)
     assert "is missing" in missing
     assert "a1" in missing
     assert "a2.png" in damaged
@@ -95,7 +101,7 @@ def test_a_missing_or_damaged_image_is_named(layout, tmp_path):
 def test_a_namesake_in_another_split_does_not_stand_in_for_a_missing_image(tmp_path):
     written(tmp_path, "Roboflow's COCO")
     shutil.move(tmp_path / "valid" / "b0.png", tmp_path / "train")
-    assert read_dataset(tmp_path).describe_skipped() == ["Left out 1, since the image is missing: b0.png"]
+    assert lost(tmp_path) == ["Left out 1, since the image is missing: b0.png"]
 
 
 @pytest.mark.parametrize("layout", ["plain COCO", "VOC", "LabelMe", "label images"])
@@ -106,11 +112,12 @@ def test_a_size_or_a_rotation_that_contradicts_the_labels_is_named(layout, tmp_p
     for name, size, extra in (("a0", (99, 64), b""), ("a1", (WIDTH, HEIGHT), exif), ("a2", (HEIGHT, WIDTH), exif)):
         for path in tmp_path.rglob(f"{name}.png"):
             Image.new("RGB", size).save(path, exif=extra)
-    resized, turned = read_dataset(tmp_path).describe_skipped()
+    resized, turned = lost(tmp_path)
     assert "another size" in resized
     assert resized.endswith("a0.png (is 99x64, labelled as 128x64)")
     assert "1, since EXIF rotates" in turned
     assert "a1.png" in turned
+    assert "remove" not in turned
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
@@ -171,24 +178,22 @@ def test_labelme_joins_a_group_and_says_what_it_cannot_use(tmp_path):
     assert joined.box == (0, 0, 14, 5)
     assert decode(joined.to_rle((HEIGHT, WIDTH))).sum() == 40
     assert circle.box == pytest.approx((30, 20, 50, 40))
-    unused_shape, unlabelled_image = read_dataset(tmp_path).describe_skipped()
-    assert "the line cell" in unused_shape
+    dataset = read_dataset(tmp_path)
+    [unused_shape], [unlabelled_image] = dataset.describe_notes(), dataset.describe_skipped()
+    assert "'line'" in unused_shape
     assert unlabelled_image.endswith("b.png")
 
 
-def test_a_mask_of_classes_is_no_label_image(tmp_path):
+def test_a_label_image_may_give_each_object_a_colour(tmp_path):
     shapes = SPLITS["train"]["a0"]
     put(tmp_path / "images" / "a.png", shapes)
-    put(tmp_path / "masks" / "a.png", painted(shapes, [255, 255]))
-    with pytest.raises(ValueError, match=r"a.png gives one value to several regions"):
-        read_dataset(tmp_path)
     put(tmp_path / "masks" / "a.png", np.dstack([painted(shapes, x) for x in ([9, 0], [0, 9], [0, 0])]).astype("uint8"))
     assert sorted(list(item.box) for item in read_annotations(tmp_path)) == [shape.box for shape in shapes]
 
 
 def test_a_folder_without_labels_says_what_was_looked_for(tmp_path):
     put(tmp_path / "a.png", [])
-    with pytest.raises(ValueError, match="has 1 images, but no COCO or DOTA or YOLO or Pascal VOC"):
+    with pytest.raises(ValueError, match="has 1 images, but no YOLO, COCO, DOTA, Pascal VOC"):
         read_dataset(tmp_path)
 
 
@@ -204,7 +209,7 @@ def write_many_images(folder, layout, count):
     for name in names:
         (folder / f"{name}.png").write_bytes(picture)
         if layout == "YOLO":
-            (folder / f"{name}.txt").write_text("0 0.5 0.5 0.1 0.1\n" * 6)
+            (folder / f"{name}.txt").write_text("".join(f"0 0.5{row} 0.5 0.1 0.1\n" for row in range(6)))
         elif layout == "VOC":
             (folder / f"{name}.xml").write_text(f"<annotation>{voc_objects}</annotation>")
     if layout == "COCO":
@@ -249,14 +254,17 @@ def test_yolo_labels_are_found_wherever_their_tool_puts_them(image, text, names,
     assert annotation.class_name == "cat"
     assert annotation.box == (48, 24, 80, 40)
     [skipped] = dataset.describe_skipped()
-    assert "Left out 2, since the folder holds results of roihead" in skipped
+    assert "Left out 3, since the file is a result of roihead" in skipped
 
 
 @pytest.mark.parametrize(
     ("files", "message"),
     [
         ({"x/classes.txt": "cat\ndog", "y/classes.txt": "dog\ncat"}, "in another order"),
-        ({"classes.txt": "cat", "b.png": [], "b.xml": "<annotation><object></object></annotation>"}, "another format"),
+        (
+            {"classes.txt": "cat", "b.png": [], "b.xml": "<annotation><object></object></annotation>"},
+            r"(?s)b\.xml.*--format",
+        ),
         ({"val.json": '{"info": {}, "ima'}, "val.json is not COCO JSON"),
     ],
 )
