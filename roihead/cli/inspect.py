@@ -53,7 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
             folder = OutputFolder(output, "inspect", "delete" if arguments.overwrite else "move", note)
             stack.enter_context(folder)
             folder.check(PICTURES)
-        inspection = Inspection(read_dataset(arguments.data, label_options(arguments)), config)
+        dataset = read_dataset(arguments.data, label_options(arguments), needs_objects=False)
+        inspection = Inspection(dataset, config)
         if arguments.json:
             say_json(inspection.to_json())
         else:

@@ -77,7 +77,12 @@ def test_data_that_train_refuses_is_still_shown():
     assert report["plan"] is None
     assert "has no objects" in report["refusal"]
     assert sorted(files_in(Path("out"))) == ["classes.png", "labels.png", "sizes.png"]
-    assert "`roihead train` would stop: the validation split" in inspect()
+
+
+def test_data_with_no_objects_is_still_shown():
+    write_split("", {"a": [(0, [1, 2, 4, 9], {"iscrowd": 1})]})
+    assert "`roihead train` would stop: the training split" in inspect()
+    assert sorted(files_in(Path("inspection"))) == ["labels.png"]
 
 
 def test_duplicates_are_found_by_their_contents_and_only_across_splits():
@@ -132,7 +137,11 @@ def test_its_pictures_replace_nothing_and_never_join_the_data():
 
 @pytest.mark.parametrize(
     ("size", "suffix", "options"),
-    [((48, 64), ".tif", {"oriented": True}), ((1500, 2000), ".png", {}), ((1500, 2000), ".png", {"size": 256})],
+    [
+        ((48, 64), ".tif", {"oriented": True}),
+        ((1500, 2000), ".png", {}),
+        pytest.param((1500, 2000), ".png", {"size": 256}, marks=pytest.mark.full_size),
+    ],
 )
 def test_the_plan_is_that_of_train(size, suffix, options):
     from roihead.training.config import TrainConfig
