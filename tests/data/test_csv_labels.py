@@ -102,6 +102,7 @@ def test_a_table_of_something_else_is_listed_and_changes_nothing(tmp_path):
         (HEADER + 'a.png,64,48,cat,10,10,"1,030",30', "1,030 may be a fraction"),
         ("angle," + HEADER + "20," + ROW, "line 2 .* angle"),
         ("xmin," + HEADER + "5," + ROW, "two columns called xmin"),
+        (HEADER.replace("class", "Tierart") + ROW + ROW.replace("cat", "dog"), "Tierart.*--classes"),
         ("a.png,30,30,10,10,cat", "Add a header"),
         ("a.png,0,10,10,30,30", "first number of a row, or the last"),
     ],

@@ -12,7 +12,7 @@ from ...structures.dataset import UNKNOWN_SIZE, Sample
 from ...structures.metadata import Size
 from .builder import DatasetBuilder, check_annotation, finite_floats
 from .class_spelling import ClassNamer
-from .csv_file import CORNERS, Layout, NumberParser, Row, find_layout, read_rows
+from .csv_file import CORNERS, UNKNOWN_COLUMN, Layout, NumberParser, Row, find_layout, read_rows
 from .folder import Folder
 from .marks import is_marked_ignored
 from .polygons import is_upright_rectangle, polygon_object
@@ -52,6 +52,8 @@ class _Table:
         self._is_normalised = any(number % 1 for number in numbers) and max(numbers) <= 1.01
         if not layout.header:
             self._check_order_of_columns()
+        if not builder.options.classes:
+            self._check_no_class_is_missed(layout)
 
     def add_images(self, file_split: str) -> None:
         rows_by_image = defaultdict(list)
@@ -142,6 +144,17 @@ class _Table:
             may_start_with_class &= last.replace(".", "", 1).isdecimal() and y2 > y1 and float(last) > x2
         if may_start_with_class:
             raise ValueError(f"the class in {self._path} may be the first number of a row, or the last. {advice}")
+
+    def _check_no_class_is_missed(self, layout: Layout) -> None:
+        """Raises if a table with no class has a column of differing words, which may be the classes."""
+        for name in layout.columns:
+            if not name.startswith(UNKNOWN_COLUMN):
+                continue
+            if len({row.cells[name] for row in self._rows if row.cells[name][:1].isalpha()}) > 1:
+                raise ValueError(
+                    f"{self._path} has no column `class`, but has `{name.removeprefix(UNKNOWN_COLUMN)}`. Rename the "
+                    "column that holds the class, or give --classes NAME if all objects are of one class"
+                )
 
     def _error(self, row: Row, cause: object) -> ValueError:
         return ValueError(f"line {row.line} of {self._path} cannot be read: {cause}")

@@ -15,6 +15,7 @@ from .marks import IGNORE_MARKS
 from .sniffing import read_head
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
+UNKNOWN_COLUMN = "?"  # starts the key of a column that may hold the class under another heading
 # The headings of each column, in lower case and without spaces or punctuation. The first that a table has is used.
 _HEADINGS = {
     "image": "imagepath filename filepath imagename imagefile imgpath imgname image img file path imageid frame name",
@@ -136,6 +137,9 @@ def _layout_by_header(rows: list[list[str]], delimiter: str) -> Layout | None:
             if heading:
                 columns[name] = unused.pop(heading)
         if "image" in columns and ("geometry" in columns or all(corner in columns for corner in CORNERS)):
+            if "class" not in columns:
+                others = {heading: column for heading, column in unused.items() if not heading.endswith("id")}
+                columns |= {f"{UNKNOWN_COLUMN}{header[column]}": column for column in others.values() if header[column]}
             return Layout(delimiter, columns, index + 1, len(header), header)
     return None
 
