@@ -2,6 +2,7 @@
 PYTHON ?= python3
 WERROR ?= OFF
 unexport MAKEFLAGS  # under -j, Ninja complains of the job server of make 4.3
+unexport PYTHONDONTWRITEBYTECODE  # many containers set it, and each process of the tests would then compile the source
 VENV_TOOLS := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
 # Engines need the CUDA kernels, and TensorRT-RTX has wheels for x86-64 alone.

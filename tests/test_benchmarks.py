@@ -29,6 +29,7 @@ def rows_of(path):
     return {line.split(" | ")[0] for line in path.read_text().splitlines() if line.startswith("| ")}
 
 
+@pytest.mark.full_size
 def test_the_workloads_agree_with_their_peers_and_get_into_the_docs(tmp_path):
     shutil.copy(DOCS / "performance.md", tmp_path)
     groups = [name for name in command.NAMES if name not in SLOW_GROUPS + TRAINED_GROUPS]

@@ -96,6 +96,7 @@ def test_the_benchmarks_run_and_name_what_they_left_out(make):
     assert re.search(r"- needs (pycocotools|the real images).*: whole", section(text, "Left out"))
 
 
+@pytest.mark.full_size
 def test_the_report(make):
     variables = {"TESTS": FEW_TESTS, "BENCH": "--threads 1 --only pool detect nms decode full-size"}
     result = make("gpu-report", STAGES="gpu", **variables)

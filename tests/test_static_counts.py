@@ -86,6 +86,7 @@ def run_module(*arguments):
     return result.stdout
 
 
+@pytest.mark.full_size
 def test_both_libraries_kernels_run_and_agree_with_the_cpu():
     [row] = run_module("benchmarks.static", BUILD, "--small", "--only", "batched_nms").splitlines()[2:]
     assert re.fullmatch(r"\| `batched_nms`( \| [\d,.]+ \([\d,.]+\)){4} \|", row)

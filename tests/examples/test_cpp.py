@@ -107,6 +107,7 @@ def test_onnxruntime_prints_the_boxes_of_python(build, picture, tmp_path):
         assert_fails(run(program, ops, model, picture), message)
 
 
+@pytest.mark.full_size
 def test_libtorch_prints_the_boxes_of_python(build, picture, tmp_path):
     ops = library("torch")
     program = build("detect_libtorch")

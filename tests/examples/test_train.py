@@ -87,6 +87,7 @@ def test_a_folder_gives_targets_and_scores_them_as_perfect(folder):
     assert ap == pytest.approx({"box": 0.5, "mask": 0.5}, abs=0.01)  # the box of no size cannot be found
 
 
+@pytest.mark.full_size
 def test_a_model_gets_the_datas_keypoint_count(folder):
     for name in ("train.json", "val.json"):
         split = json.loads((folder / name).read_text())
@@ -101,6 +102,7 @@ def test_a_model_gets_the_datas_keypoint_count(folder):
     assert len(weights["roi_heads.keypoint_predictor.kps_score_lowres.bias"]) == 2
 
 
+@pytest.mark.full_size
 def test_weights_follow_their_classes_by_name(folder):
     factory = "support.runs:minimal_detector"
     weights = load_model(factory, "none").state_dict()

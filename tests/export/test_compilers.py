@@ -101,6 +101,7 @@ def test_a_package_that_cannot_be_written_or_read_is_named(tmp_path):
         Predictor(tmp_path / "m.pt2")
 
 
+@pytest.mark.full_size
 def test_openvino_runs_a_standard_file(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino_telemetry", None)
     openvino = pytest.importorskip("openvino", reason="needs OpenVINO")

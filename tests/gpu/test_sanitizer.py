@@ -43,8 +43,8 @@ def why_the_sanitizer_fails(device):
 @pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_finds_nothing(tool, part, device):
-    if device.type != "cuda" and tool == "racecheck":
-        pytest.skip("without a GPU this is the same rehearsal as memcheck's")
+    if device.type != "cuda" and (tool, part) != ("memcheck", 0):
+        pytest.skip("without a GPU, memcheck's first part is rehearsal enough")
     if why_the_sanitizer_fails(device):
         pytest.skip(why_the_sanitizer_fails(device))
     result = under_sanitizer(tool, EVERY_CASE, device, part, PARTS)

@@ -65,7 +65,7 @@ for calls in (500, int(sys.argv[2])):
 
 
 @pytest.mark.parametrize("calls", [500, pytest.param(5000, marks=pytest.mark.full_size)])
-@pytest.mark.parametrize("suffix", [".onnx", ".pt"])
+@pytest.mark.parametrize("suffix", [".onnx", pytest.param(".pt", marks=pytest.mark.full_size)])
 def test_memory_stays_flat_over_calls_of_changing_size(suffix, calls):
     result = python(MEMORY, DETECTOR.with_suffix(suffix), calls)
     assert_succeeded(result)

@@ -206,7 +206,7 @@ CONFIGS = TESTS / "converters" / "configs"
     ("source", "kind"),
     [
         ("timm:resnet10t", "keypoints"),
-        ("fasterrcnn_mobilenet_v3_large_fpn", "boxes"),
+        pytest.param("fasterrcnn_mobilenet_v3_large_fpn", "boxes", marks=pytest.mark.full_size),
         ("detectron2_mask.yaml", "masks"),
         ("mmdetection_cascade.py", "masks"),
     ],
