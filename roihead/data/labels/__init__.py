@@ -5,9 +5,11 @@ adds the images and their annotations to the builder and returns True. It passes
 format. Every reader has a builder of its own. merge.py makes one data set of them, and unused_files.py lists the rest.
 """
 
+import contextlib
+import gc
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +30,7 @@ __all__ = ["LABEL_FILE_SUFFIXES", "LabelOptions", "NoLabelsError", "coco", "labe
 # The suffixes of a file that can describe a whole data set.
 LABEL_FILE_SUFFIXES = (".json", *MANIFEST_SUFFIXES, ".xml", ".csv", ".tsv", ".geojson")
 _LABEL_FOLDER = re.compile("(?i)anno|label|json|coco")
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class _Format(NamedTuple):
@@ -53,6 +56,18 @@ class NoLabelsError(ValueError):
     """Raised for a folder that holds no labels of any known format."""
 
 
+@contextlib.contextmanager
+def _collecting_garbage_rarely() -> Iterator[None]:
+    """Keeps Python from searching millions of annotations for garbage again and again, while more are being made."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_collecting_garbage_rarely()
 def read_dataset(data: PathLike, options: LabelOptions | None = None, needs_objects: bool = True) -> Dataset:
     """Reads a folder, or a file that describes a data set, such as a COCO file or a data.yaml.
 

@@ -229,19 +229,24 @@ class DatasetBuilder:
 
 def check_coordinates(coordinates: Sequence[float], image_size: Size) -> None:
     """Raises unless these x and y are finite, and in or near the image. pycocotools crashes on any others."""
+    if not len(coordinates):
+        return
     if not math.isfinite(sum(coordinates)):
         raise ValueError("its coordinates are not all finite")
     side = max(image_size) or _MAX_UNKNOWN_SIDE
-    for extreme in (min(coordinates, default=0), max(coordinates, default=0)):
+    for extreme in (min(coordinates), max(coordinates)):
         if not -MAX_OVERHANG <= extreme <= side + MAX_OVERHANG:
             raise ValueError(f"its coordinate {extreme:g} lies more than {MAX_OVERHANG:,} pixels outside the image")
 
 
 def check_annotation(annotation: Annotation, image_size: Size) -> Annotation:
     """Returns the annotation, after `check_coordinates` on its polygons, its box and its keypoints."""
-    polygons = annotation.segmentation if isinstance(annotation.segmentation, list) else []
-    for coordinates in (*polygons, annotation.box, annotation.keypoints or ()):
-        check_coordinates(coordinates, image_size)
+    if isinstance(annotation.segmentation, list):
+        for polygon in annotation.segmentation:
+            check_coordinates(polygon, image_size)
+    check_coordinates(annotation.box, image_size)
+    if annotation.keypoints:
+        check_coordinates(annotation.keypoints, image_size)
     return annotation
 
 
@@ -252,7 +257,7 @@ def nested_too_deeply(path: PathLike) -> ValueError:
 
 def finite_floats(values: Sequence[Any]) -> list[float]:
     """Converts the values to floats, and raises ValueError for NaN or infinity."""
-    numbers = [float(value) for value in values]
+    numbers = list(map(float, values))
     if not math.isfinite(sum(numbers)):
         raise ValueError(f"{list_some(map(str, values))} are not all finite")
     return numbers

@@ -38,7 +38,7 @@ def read_split_lists(folder: Folder) -> SplitLists:
     """Reads the lists. Each speaks only for the images in its own folder."""
     lists = SplitLists()
     for home, files in _lists_by_home(folder).items():
-        images_by_split = defaultdict(list)
+        images_by_split: dict[str, list[str]] = defaultdict(list)
         for path in files:
             split = folder.split_within(path, split_named(stem_of(path)))
             images_by_line = dict(_find_listed(path, home, split, folder))
