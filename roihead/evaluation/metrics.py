@@ -63,23 +63,31 @@ class Metrics:
 
     def best_f1(self) -> OperatingPoint:
         """Finds the score threshold with the best F1, over the boxes of all classes at an IoU of 0.5."""
-        matches = _concatenate(_box_matches(self._matches))
-        true_positives = np.cumsum(matches.outcomes[_AT_IOU_50] == TRUE_POSITIVE)
-        positives = np.cumsum(matches.outcomes[_AT_IOU_50] != IGNORED)
-        # F1 is 2 TP / (2 TP + FP + FN), where TP + FP are the positives, and TP + FN are the objects.
-        f1 = 2 * true_positives / (positives + matches.object_count)
-        # A threshold cannot fall between equal scores, so only the last of them is a candidate. The appended -1 differs
-        # from every score, so the last detection of all is a candidate.
-        f1[np.diff(matches.scores, append=-1) == 0] = 0
-        if not f1.any():
-            return OperatingPoint(threshold=0.0, f1=0.0, precision=0.0, recall=0.0)
-        best = f1.argmax()
-        return OperatingPoint(
-            threshold=float(matches.scores[best]),
-            f1=float(f1[best]),
-            precision=float(true_positives[best] / positives[best]),
-            recall=float(true_positives[best] / matches.object_count),
-        )
+        return _best_f1(_concatenate(_box_matches(self._matches)))
+
+    def class_thresholds(self) -> dict[str, float]:
+        """Returns each class's score threshold with the best F1. A class with no correct detection is absent."""
+        points = {name: _best_f1(matches) for (iou_type, name), matches in self._matches.items() if iou_type == "bbox"}
+        return {name: point.threshold for name, point in points.items() if point.f1 > 0}
+
+
+def _best_f1(matches: Matches) -> OperatingPoint:
+    true_positives = np.cumsum(matches.outcomes[_AT_IOU_50] == TRUE_POSITIVE)
+    positives = np.cumsum(matches.outcomes[_AT_IOU_50] != IGNORED)
+    # F1 is 2 TP / (2 TP + FP + FN), where TP + FP are the positives, and TP + FN are the objects.
+    f1 = 2 * true_positives / np.maximum(positives + matches.object_count, 1)
+    # A threshold cannot fall between equal scores, so only the last of them is a candidate. The appended -1 differs
+    # from every score, so the last detection of all is a candidate.
+    f1[np.diff(matches.scores, append=-1) == 0] = 0
+    if not f1.any():
+        return OperatingPoint(threshold=0.0, f1=0.0, precision=0.0, recall=0.0)
+    best = f1.argmax()
+    return OperatingPoint(
+        threshold=float(matches.scores[best]),
+        f1=float(f1[best]),
+        precision=float(true_positives[best] / positives[best]),
+        recall=float(true_positives[best] / matches.object_count),
+    )
 
 
 def count_mistakes(image: ImageMatches, min_score: float) -> Mistakes:
