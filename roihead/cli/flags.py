@@ -39,6 +39,34 @@ def fraction(text: str) -> float:
     return float(text)
 
 
+def score_thresholds(text: str) -> float | dict[str, float] | str:
+    """Reads one threshold, pairs such as `cat=0.7,dog=0.4`, or the word `best`."""
+    if text.strip() == "best":
+        return "best"
+    if "=" not in text:
+        return fraction(text)
+    pairs = re.findall(r"([^=]+)=([^=,]+)(?:,|$)", text)  # a name may hold a comma
+    if len(pairs) != text.count("=") or "=" not in text.rstrip(", ").rpartition(",")[2]:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, `best`, or pairs such as cat=0.7,dog=0.4")
+    return {name.strip(): fraction(score) for name, score in pairs}
+
+
+def name_list(text: str) -> list[str]:
+    """Reads a list such as cat,dog."""
+    words = [word.strip() for word in text.split(",") if word.strip()]
+    if not words:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of names, such as cat,dog")
+    return words
+
+
+class _ExtendByLists(argparse.Action):
+    """Gathers values that are lists themselves into one list, also from a flag that is repeated."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        earlier = getattr(namespace, self.dest) or []
+        setattr(namespace, self.dest, earlier + [item for value in values for item in value])
+
+
 def non_negative(text: str) -> float:
     """Reads a number of 0 or more."""
     try:
@@ -168,6 +196,35 @@ def add_thresholds(group: "argparse._ArgumentGroup") -> None:
         type=fraction,
         metavar="IOU",
         help="suppress a detection that overlaps a better one by more than this IoU",
+    )
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that choose among an exported model's detections."""
+    group = parser.add_argument_group("which detections to keep")
+    group.add_argument(
+        "--score-thresh",
+        type=score_thresholds,
+        metavar="P",
+        help="keep only those that score above P: a number, pairs such as cat=0.7,dog=0.4, or `best` for the "
+        "thresholds that train stored",
+    )
+    group.add_argument(
+        "--classes", nargs="+", type=name_list, action=_ExtendByLists, metavar="NAME", help="keep only these classes"
+    )
+    group.add_argument(
+        "--nms-thresh",
+        type=fraction,
+        metavar="IOU",
+        help="suppress one that overlaps a better one by more than this IoU, in a file of --threshold-inputs",
+    )
+
+
+def add_nms_across_classes(group: "argparse._ActionsContainer") -> None:
+    group.add_argument(
+        "--nms-across-classes",
+        action=argparse.BooleanOptionalAction,
+        help="let a detection suppress those of other classes too, so that an object gets only one class",
     )
 
 

@@ -28,7 +28,7 @@ class Batch:
             is fixed.
         sizes: the height and width of each frame within that input, before padding.
         resizes: for each frame, the attributes of the op resize_frames. Empty for a file that resizes frames itself.
-        extra_inputs: the model's further inputs by name, such as proposals.
+        extra_inputs: the model's further inputs by name, such as proposals and thresholds.
     """
 
     frames: Sequence[Array]
@@ -80,9 +80,11 @@ class Batch:
 
     def inputs(self) -> dict[str, Spec]:
         """Returns the dtype and shape of each input."""
+        specs: dict[str, Spec]
         if self.takes_frames:
-            return {"frames": ("uint8", self.shape)}
-        specs = {"images": ("float32", self.shape), "image_sizes": ("int32", (self.shape[0], 2))}
+            specs = {"frames": ("uint8", self.shape)}
+        else:
+            specs = {"images": ("float32", self.shape), "image_sizes": ("int32", (self.shape[0], 2))}
         return specs | {name: (array.dtype.name, array.shape) for name, array in self.extra_inputs.items()}
 
     def with_proposals(self, proposals: Sequence[Any], max_proposals: int) -> "Batch":
@@ -101,4 +103,7 @@ class Batch:
             y_scale, x_scale = np.divide(self.sizes[index], self.frames[index].shape[:2])
             padded[index, : len(boxes)] = boxes * [x_scale, y_scale, x_scale, y_scale]
             counts[index] = len(boxes)
-        return dataclasses.replace(self, extra_inputs={"proposals": padded, "proposal_count": counts})
+        return self.with_inputs({"proposals": padded, "proposal_count": counts})
+
+    def with_inputs(self, inputs: Mapping[str, NDArray[Any]]) -> "Batch":
+        return dataclasses.replace(self, extra_inputs={**self.extra_inputs, **inputs})

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..data.images import ArrayImage, ImageSource
+from ..data.images.encoded import Encoded
 from ..data.images.pixels import MAX_FLOAT_OVERSHOOT, UnknownRangeError
 from ..structures.arrays import Array, DeviceArray, dense_strides
 from ..structures.bands import MAX_PLAUSIBLE_BANDS, WHITE, Bands
@@ -38,7 +39,7 @@ class ArrayRules(NamedTuple):
 
 def is_single_image(value: Any) -> bool:
     """Returns True for one image, and False for a list of images or an array [B, ...] of images."""
-    if isinstance(value, str | os.PathLike | Image.Image | ImageSource):
+    if isinstance(value, str | os.PathLike | Encoded | Image.Image | ImageSource):
         return True
     if hasattr(value, "shape"):
         return len(value.shape) in (2, 3)

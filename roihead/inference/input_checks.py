@@ -8,6 +8,7 @@ from typing import Any
 from .._numbers import evenly_spaced
 from ..data.images import ArrayImage, ImageSource, open_image, read_size
 from ..data.images.depth import read_depth
+from ..data.images.encoded import Encoded, open_encoded
 from ..data.images.pixels import UnknownRangeError
 from ..data.range_check import MAX_SURVEYED_IMAGES, RangeCheck
 from ..data.sample_reader import SampleReader
@@ -84,6 +85,11 @@ class CallRangeCheck:
             peer = self._peers[index]
             if isinstance(peer, str | os.PathLike):
                 yield from _open_all([os.fspath(peer)], self._metadata)
+            elif isinstance(peer, Encoded):
+                name = f"image {index}"
+                # A damaged image is reported when its turn comes.
+                with contextlib.suppress(ValueError), open_encoded(peer, self._metadata.pixel_format, name) as image:
+                    yield name, image
             elif not isinstance(peer, ImageSource) and gpu_of(peer) is None:
                 yield f"image {index}", ArrayImage(values_of_array(peer))
 

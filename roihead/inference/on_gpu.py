@@ -32,7 +32,7 @@ class OnGpu:
     Threads may upload their frames at the same time. A lock makes them take turns at the other steps.
     """
 
-    def __init__(self, runner: GpuRunner, gpu: Gpu, thresholds: Mapping[str, NDArray[Any]]) -> None:
+    def __init__(self, runner: GpuRunner, gpu: Gpu) -> None:
         self._runner = runner
         self._gpu = gpu
         self._lock = threading.Lock()
@@ -42,8 +42,7 @@ class OnGpu:
         self._result_memory: ResultMemory | None = None  # only results that stay on the GPU need it
         with gpu.current():
             self._uploaded = gpu.event()
-        constants = {name: self.retain(value) for name, value in thresholds.items()}
-        self._plans = Plans(runner, gpu, constants, may_add_contexts=runner.graphs == "caller")
+        self._plans = Plans(runner, gpu, may_add_contexts=runner.graphs == "caller")
         self._launcher = Launcher(runner, gpu)
 
     def borrow(self, array: Any, gpu: int, index: int) -> Array:

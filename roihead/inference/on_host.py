@@ -1,7 +1,7 @@
 """Predictor's steps around a runner that takes NumPy arrays. `OnGpu` has the same methods."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,8 @@ _MAX_RESIZE_THREADS = 4  # more threads would take longer to start than they sav
 class OnHost:
     """Resizes frames on the CPU, and runs the model on arrays in the host's memory."""
 
-    def __init__(self, runner: HostRunner, thresholds: Mapping[str, NDArray[Any]], threads: int | None) -> None:
+    def __init__(self, runner: HostRunner, threads: int | None) -> None:
         self._runner = runner
-        self._thresholds = thresholds
         self._threads = min(threads or len(os.sched_getaffinity(0)), _MAX_RESIZE_THREADS)
 
     def borrow(self, array: Any, gpu: int, index: int) -> Array:
@@ -33,7 +32,7 @@ class OnHost:
     def run(self, batch: Batch, after_captures: Callable[[], None]) -> dict[str, NDArray[Any]]:
         """Runs the model on a batch. It captures no CUDA graph, so `after_captures` is called at once."""
         after_captures()
-        return self._runner.run({**make_inputs(batch, self._threads), **self._thresholds})
+        return self._runner.run(make_inputs(batch, self._threads))
 
 
 def make_inputs(batch: Batch, threads: int = 1) -> dict[str, NDArray[Any]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..structures.mask_forms import MASK_FORMS
+from ..structures.selection import Classes, ScoreThresholds
 from .runners import RunnerOptions
 from .runners.onnx import PROVIDERS
 
@@ -18,7 +19,8 @@ class PredictorOptions:
     path: Path
     masks: str | None
     provider: str | None
-    score_thresh: float | None
+    score_thresh: ScoreThresholds | None
+    classes: Classes | None
     nms_thresh: float | None
     device: int | str | None
     bgr: bool
@@ -38,9 +40,8 @@ class PredictorOptions:
             raise ValueError(f"masks must be one of {', '.join(MASK_FORMS)}, not {self.masks!r}")
         if self.provider not in (None, *PROVIDERS):
             raise ValueError(f"provider must be one of {', '.join(PROVIDERS)}, not {self.provider!r}")
-        for threshold in (self.score_thresh, self.nms_thresh):
-            if threshold is not None and not 0 <= threshold <= 1:
-                raise ValueError(f"a threshold must be within 0..1, not {threshold}")
+        if self.nms_thresh is not None and not 0 <= self.nms_thresh <= 1:
+            raise ValueError(f"a threshold must be within 0..1, not {self.nms_thresh}")
 
     def for_runner(self) -> RunnerOptions:
         """Works out the provider and the GPU that `device` implies."""

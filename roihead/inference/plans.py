@@ -5,7 +5,7 @@ change of shape makes its CUDA graph invalid, and makes ONNX Runtime 1.23 build 
 start on one shared context, and a shape that keeps returning gets a dedicated one.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..structures.arrays import DeviceArray, dense_strides
@@ -59,16 +59,12 @@ class Plans:
     """The plans of the shapes in use. Call its methods only while none of the model's work is pending.
 
     Args:
-        constants: inputs that are the same for every batch.
         may_add_contexts: whether shapes may get dedicated contexts.
     """
 
-    def __init__(
-        self, runner: GpuRunner, gpu: Gpu, constants: Mapping[str, DeviceArray], may_add_contexts: bool
-    ) -> None:
+    def __init__(self, runner: GpuRunner, gpu: Gpu, may_add_contexts: bool) -> None:
         self._runner = runner
         self._gpu = gpu
-        self._constants = dict(constants)
         self._max_dedicated = _MAX_DEDICATED_CONTEXTS if may_add_contexts else 0
         self._shapes: dict[tuple[int, ...], _Shape] = {}  # from the least recently used
         self._on_shared_context: _Shape | None = None
@@ -82,8 +78,7 @@ class Plans:
         self._forget_idle_shapes()
         if shape is None:
             self._vacate_shared_context()  # the runner may work out the outputs' shapes there
-            constant_specs = {name: (array.dtype, array.shape) for name, array in self._constants.items()}
-            shape = _Shape(self._runner.output_specs(batch.inputs() | constant_specs))
+            shape = _Shape(self._runner.output_specs(batch.inputs()))
         elif shape.plan is None:
             shape.returns += 1
         shape.last_batch = self._batch_count
@@ -110,7 +105,7 @@ class Plans:
         if self._block is None or self._block.size < total_bytes:
             self._block = self._gpu.memory(total_bytes)
         block = self._block
-        tensors = self._constants.copy()
+        tensors = {}
         for name, (dtype, sizes) in specs.items():
             address = int(block) + offsets[name]
             tensors[name] = DeviceArray(address, dtype, sizes, dense_strides(sizes), self._gpu.index, block)

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any, cast, overload
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from .._files import PathLike
 from ..data.images import ImageSource, Pixels, open_image
+from ..data.images.encoded import Encoded, open_encoded
 from ..data.images.pixels import UnknownRangeError
 from ..data.sample_reader import SampleReader
 from ..structures.arrays import Array, gpu_of
@@ -26,6 +26,7 @@ from ..structures.kinds import kind_named
 from ..structures.limits import MAX_SIDE
 from ..structures.mask_forms import PASTED
 from ..structures.metadata import Metadata, Size
+from ..structures.selection import Classes, ScoreThresholds, Selection, best_scores
 from .batch import Batch
 from .frames import ArrayRules, frame_of_array, image_of_array, is_single_image, to_rgb_bytes
 from .input_checks import SHRINK_FACTOR, CallRangeCheck, check_image_size, checked_reader, describe_full
@@ -36,6 +37,7 @@ from .outputs import detections_of_image
 from .runners import open_runner
 from .runners.protocol import GpuRunner, HostRunner
 from .streaming import stream_batches
+from .thresholds import choose_selection, threshold_inputs
 from .tiles import DEFAULT_OVERLAP, MIN_TILE_SIDE, Grid, TileLog, detect_in_tiles, overlap_in_pixels
 from .user_warnings import warn_user
 
@@ -73,7 +75,8 @@ class Predictor:
             "labels" is one int32 [H, W] image that numbers the detections from 1, where the higher score wins.
             "unpasted" is the probabilities within each box, [N, 1, M, M].
         provider: "cuda" or "cpu". By default CUDA where it is installed. A requested provider must start.
-        score_thresh, nms_thresh: for a file that takes its thresholds as inputs. By default the model's.
+        score_thresh, classes: the defaults of the arguments of each call.
+        nms_thresh: for a file that takes its thresholds as inputs. By default the model's.
         device: the GPU, as 1 or "cuda:1", or "cpu". By default the thread's current GPU, which is never changed.
         bgr: whether arrays have their channels in reverse, as OpenCV's do.
         on_device: on a GPU, leaves the results' arrays there, for `torch.from_dlpack` and its like.
@@ -90,6 +93,7 @@ class Predictor:
     Attributes:
         class_names: the class name of each label, or None if the file records no names.
         metadata: the file's metadata, with the keys of docs/export.md as attributes.
+        selection: the detections that `score_thresh` and `classes` keep.
         inputs, outputs: the names of the file's tensors.
         provider: what the model runs on: "cuda", "cpu" or "tensorrt". The logger `roihead` also reports this.
     """
@@ -100,7 +104,8 @@ class Predictor:
         *,
         masks: str | None = None,
         provider: str | None = None,
-        score_thresh: float | None = None,
+        score_thresh: ScoreThresholds | None = None,
+        classes: Classes | None = None,
         nms_thresh: float | None = None,
         device: int | str | None = None,
         bgr: bool = False,
@@ -118,6 +123,7 @@ class Predictor:
             masks=masks,
             provider=provider,
             score_thresh=score_thresh,
+            classes=list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else classes,
             nms_thresh=nms_thresh,
             device=device,
             bgr=bgr,
@@ -154,28 +160,17 @@ class Predictor:
             overlap_in_pixels(options.overlap, self.metadata.tile)  # raises if it is too large
         self._mask_form = options.masks or ("rle" if self.metadata.tile else "float")
         self._takes_frames = "frames" in self.inputs
-        thresholds = self._threshold_inputs(path)
+        self.selection = choose_selection(self.metadata, self.inputs, options, None, None)
         self._executor: OnGpu | OnHost
         if self.runner.gpu:
-            self._executor = OnGpu(cast(GpuRunner, self.runner), self.runner.gpu, thresholds)
+            self._executor = OnGpu(cast(GpuRunner, self.runner), self.runner.gpu)
         else:
-            self._executor = OnHost(cast(HostRunner, self.runner), thresholds, options.threads)
+            self._executor = OnHost(cast(HostRunner, self.runner), options.threads)
         _open_executors.add(self._executor)
         # This is set last. Until then a forked child must not take its parent's session for its own, whether in another
         # thread or after the file failed to open.
         self._process_id = os.getpid()
         logging.getLogger("roihead").info("%s runs on the provider %s", path, self.provider)
-
-    def _threshold_inputs(self, path: Path) -> dict[str, NDArray[Any]]:
-        """Returns the value of each threshold that the file takes as an input, by the name of the input."""
-        requested = {"score_threshold": self._options.score_thresh, "iou_threshold": self._options.nms_thresh}
-        inputs = {}
-        for name, threshold in requested.items():
-            if name in self.inputs:
-                inputs[name] = np.array([getattr(self.metadata, name) if threshold is None else threshold], "float32")
-            elif threshold is not None:
-                raise ValueError(f"the thresholds of {path} are built in. Export it again with --threshold-inputs")
-        return inputs
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the runtime out of a pickle. Unpickling opens the file again from the path and the options."""
@@ -199,23 +194,54 @@ class Predictor:
             self._open(self._options.path)
 
     @overload
-    def __call__(self, images: PathLike | Image.Image | ImageSource, proposals: Any = None) -> Detections: ...
+    def __call__(  # type: ignore[overload-overlap]
+        self,
+        images: PathLike | Encoded | Image.Image | ImageSource,
+        proposals: Any = None,
+        *,
+        score_thresh: ScoreThresholds | None = None,
+        classes: Classes | None = None,
+    ) -> Detections: ...
 
     @overload
-    def __call__(self, images: Sequence[Any], proposals: Sequence[Any] | None = None) -> list[Detections]: ...
+    def __call__(
+        self,
+        images: Sequence[Any],
+        proposals: Sequence[Any] | None = None,
+        *,
+        score_thresh: ScoreThresholds | None = None,
+        classes: Classes | None = None,
+    ) -> list[Detections]: ...
 
     @overload
-    def __call__(self, images: Any, proposals: Any = None) -> Any: ...
+    def __call__(
+        self,
+        images: Any,
+        proposals: Any = None,
+        *,
+        score_thresh: ScoreThresholds | None = None,
+        classes: Classes | None = None,
+    ) -> Any: ...
 
-    def __call__(self, images: Any, proposals: Any = None) -> Any:
+    def __call__(
+        self,
+        images: Any,
+        proposals: Any = None,
+        *,
+        score_thresh: ScoreThresholds | None = None,
+        classes: Classes | None = None,
+    ) -> Any:
         """Detects in one image, or in a list of images of any sizes.
 
         A list runs as one batch, as in torchvision, up to `batch_size` and what the file allows.
 
         Args:
-            images: each is a path, a PIL image, or an array: CHW float in 0..1, HWC uint8 or uint16, or grey. On a
-                GPU, it may be any array with DLPack that lies there.
+            images: each is a path, a file's bytes, a PIL image, or an array: CHW float in 0..1, HWC uint8 or uint16,
+                or grey. On a GPU, it may be any array with DLPack that lies there.
             proposals: for a model with no RPN, [R, 4] boxes for each image, in its own pixels.
+            score_thresh: keeps the detections that score above it. It is a number, a dict of them by class, or "best"
+                for those that `roihead train` stored. One below the file's own needs a file of `--threshold-inputs`.
+            classes: keeps only these classes, by name or by label.
 
         Returns:
             A `Detections` for one image, and a list of them for a list. Each has `boxes` [N, 4] in the image's own
@@ -223,12 +249,15 @@ class Predictor:
             `roihead.rotated`. Where the model has them, there are also `masks`, `keypoints` [N, K, 3] with
             `keypoints_scores` [N, K], and the outputs of custom branches.
         """
+        selection = self._select(score_thresh, classes)
         if is_single_image(images):
-            [detections] = self._detect_list([images], proposals=None if proposals is None else [proposals])
+            [detections] = self._detect_list([images], None if proposals is None else [proposals], selection)
             return detections
-        return self._detect_list(images, proposals)
+        return self._detect_list(images, proposals, selection)
 
-    def _detect_list(self, images: Sequence[Any], proposals: Sequence[Any] | None) -> list[Detections]:
+    def _detect_list(
+        self, images: Sequence[Any], proposals: Sequence[Any] | None, selection: Selection
+    ) -> list[Detections]:
         if proposals is not None and (
             "proposals" not in self.inputs or len(proposals) != len(images) or self.metadata.tile
         ):
@@ -237,7 +266,7 @@ class Predictor:
         images = list(images)
         rules = self._rules(peers=images)
         if self.metadata.tile:
-            return [self._detect_tiled(image, index, rules) for index, image in enumerate(images)]
+            return [self._detect_tiled(image, index, rules, selection) for index, image in enumerate(images)]
         frames = (self._to_frame(image, index, rules) for index, image in enumerate(images))
         batch_size = self._within_batch_limits(self._options.batch_size)
         results: list[Detections] = []
@@ -247,12 +276,19 @@ class Predictor:
             while batch := list(itertools.islice(group, batch_size)):
                 start = len(results)
                 batch_proposals = None if proposals is None else proposals[start : start + len(batch)]
-                results += self._run_batch(batch, self._mask_form, batch_proposals)
+                results += self._run_batch(batch, selection, batch_proposals)
         for image, detections in zip(images, results, strict=True):
             self._warn_if_full(_name_in_warnings(image), detections)
         return results
 
-    def stream(self, frames: Iterable[Any], batch_size: int = 4) -> Iterator[Detections]:
+    def stream(
+        self,
+        frames: Iterable[Any],
+        batch_size: int = 4,
+        *,
+        score_thresh: ScoreThresholds | None = None,
+        classes: Classes | None = None,
+    ) -> Iterator[Detections]:
         """Yields each frame's detections in order, and reads the next batch while one runs.
 
         Only consecutive frames of one size share a batch, so a frame gets the detections that it would get alone. A
@@ -262,9 +298,13 @@ class Predictor:
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         self._reopen_after_fork()
+        selection = self._select(score_thresh, classes)
+        return self._stream_images(frames, batch_size, selection)
+
+    def _stream_images(self, frames: Iterable[Any], batch_size: int, selection: Selection) -> Iterator[Detections]:
         rules = self._rules()
         if self.metadata.tile:
-            return (self._detect_tiled(image, index, rules) for index, image in enumerate(frames))
+            return (self._detect_tiled(image, index, rules, selection) for index, image in enumerate(frames))
         batch_size = min(batch_size, self.runner.max_shape[0])
 
         names: collections.deque[str | None] = collections.deque()  # of the frames that have not run yet
@@ -276,12 +316,35 @@ class Predictor:
                 yield frame
 
         def detect(batch: list[Array], after_captures: Callable[[], None]) -> list[Detections]:
-            results = self._run_batch(batch, self._mask_form, after_captures=after_captures)
+            results = self._run_batch(batch, selection, after_captures=after_captures)
             for detections in results:
                 self._warn_if_full(names.popleft(), detections)
             return results
 
         return stream_batches(copy_frames(), batch_size, detect)
+
+    def open_image(self, image: PathLike | Encoded) -> ImageSource:
+        """Decodes and checks one image for a later call, so that a bad one does not fail a whole batch."""
+        source = self._open_image(image, 0, self._rules())
+        check_image_size(self.metadata, source.size, str(source.path or "the image"))
+        return source
+
+    def min_scores(self, score_thresh: ScoreThresholds | None = None) -> dict[int, float]:
+        """Returns by label the lowest score to draw or to save as a label.
+
+        That is `score_thresh`, or else this Predictor's, or else the one that the model stores, or else 0.5.
+        """
+        scores = self.selection.override(best_scores(self.metadata))
+        return Selection.parse(self.metadata, score_thresh, None).override(scores)
+
+    def _default_min_scores(self, selection: Selection) -> dict[int, float] | None:
+        """Returns the thresholds for `Detections.plot`, if the model stores any."""
+        return selection.override(best_scores(self.metadata)) if self.metadata.class_thresholds else None
+
+    def _select(self, score_thresh: ScoreThresholds | None, classes: Classes | None) -> Selection:
+        if score_thresh is None and classes is None:
+            return self.selection
+        return choose_selection(self.metadata, self.inputs, self._options, score_thresh, classes)
 
     def reader_for(self, samples: Sequence[Sample], report: Callable[[str], None]) -> SampleReader:
         """Checks the images of a command's job before the work, and returns the reader that opens them.
@@ -294,18 +357,20 @@ class Predictor:
     def detect_tiled(self, image: Any, index: int = 0, log: TileLog | None = None) -> Detections:
         """Detects in the tiles of one image. `index` numbers it in messages, and `log` lets a long job resume."""
         self._reopen_after_fork()
-        return self._detect_tiled(image, index, self._rules(), log)
+        return self._detect_tiled(image, index, self._rules(), self.selection, log)
 
-    def _detect_tiled(self, image: Any, index: int, rules: ArrayRules, log: TileLog | None = None) -> Detections:
+    def _detect_tiled(
+        self, image: Any, index: int, rules: ArrayRules, selection: Selection, log: TileLog | None = None
+    ) -> Detections:
         if gpu_of(image) is not None:
             raise ValueError(f"image {index} is on a GPU, but tiles are cut in the host's memory")
-        is_array = not isinstance(image, str | os.PathLike | ImageSource)
-        source = image_of_array(image, rules, index) if is_array else self._open_image(image, rules)
+        is_array = not isinstance(image, str | os.PathLike | Encoded | ImageSource)
+        source = image_of_array(image, rules, index) if is_array else self._open_image(image, index, rules)
         cut_scores = [detections.cut_score for detections in log.finished.values()] if log else []
 
         def detect(tiles: list[Pixels]) -> list[Detections]:
             frames = [self._frame_of_pixels(tile, index, is_bgr=is_array and self._options.bgr) for tile in tiles]
-            results = self._run_batch(frames, "unpasted")
+            results = self._run_model(frames, selection)
             cut_scores.extend(detections.cut_score for detections in results)
             return results
 
@@ -313,9 +378,11 @@ class Predictor:
         if self.provider == "cpu":
             batch_size = min(batch_size, _MAX_TILE_BATCH_ON_CPU)
         grid = Grid(source.size, self.metadata.tile or 0, self._options.overlap)
+        batch_size = self._within_batch_limits(batch_size)
         detections = detect_in_tiles(
-            source, grid, detect, self.metadata, self._mask_form, self._within_batch_limits(batch_size), log
+            source, grid, detect, self.metadata, self._mask_form, batch_size, log, selection.apply
         )
+        detections.min_scores = self._default_min_scores(selection)
         detections.cut_score = max((score for score in cut_scores if score is not None), default=None)
         self._warn_if_full(_name_in_warnings(image), detections)
         return detections
@@ -333,9 +400,13 @@ class Predictor:
         is_trained_on_floats = any(dtype.startswith("float") for dtype in trained_dtypes)
         return ArrayRules(metadata.pixel_format, is_trained_on_floats, CallRangeCheck(metadata, peers))
 
-    def _open_image(self, image: PathLike | ImageSource, rules: ArrayRules) -> ImageSource:
+    def _open_image(self, image: PathLike | Encoded | ImageSource, index: int, rules: ArrayRules) -> ImageSource:
         if isinstance(image, ImageSource):  # its reader has checked it
             return image
+        if isinstance(image, Encoded):
+            with open_encoded(image, rules.bands, f"image {index}") as source:
+                rules.check_range(source, f"image {index}")
+            return source
         try:
             source = open_image(image, rules.bands, windowed=bool(self.metadata.tile))
         except UnknownRangeError as error:
@@ -349,8 +420,8 @@ class Predictor:
         The channels are in BGR order if the option `bgr` is set, because the resize kernel then reverses those of every
         frame in the batch. A file that resizes frames itself always gets uint8 RGB.
         """
-        if isinstance(image, str | os.PathLike | ImageSource):
-            source = self._open_image(image, rules)
+        if isinstance(image, str | os.PathLike | Encoded | ImageSource):
+            source = self._open_image(image, index, rules)
             check_image_size(self.metadata, source.size, str(source.path or f"image {index}"))
             return self._frame_of_pixels(source.read(), index, is_bgr=False)
         gpu = gpu_of(image)
@@ -369,16 +440,39 @@ class Predictor:
     def _run_batch(
         self,
         frames: list[Array],
-        mask_form: str,
+        selection: Selection,
         proposals: Any = None,
         after_captures: Callable[[], None] = lambda: None,
     ) -> list[Detections]:
-        """Runs the model once, and returns each frame's detections with their masks in `mask_form`.
+        """Runs the model once, and returns each frame's selected detections with their masks pasted."""
+        image_sizes = [(frame.shape[0], frame.shape[1]) for frame in frames]
+        # Masks for the host are pasted there, since a pasted mask is thousands of times the size of an unpasted one.
+        gpu = self._executor if self._options.on_device and isinstance(self._executor, OnGpu) else None
+        form_on_host = "unpasted" if gpu and self._mask_form in PASTED else self._mask_form
+        results = []
+        for found, size in zip(self._run_model(frames, selection, proposals, after_captures), image_sizes, strict=True):
+            detections = self.metadata.paste_masks(selection.apply(found), size, form_on_host)
+            detections.min_scores = self._default_min_scores(selection)
+            results.append(detections)
+        if gpu:
+            gpu.move_to_gpu(results, image_sizes, self._mask_form)
+        return results
 
-        `after_captures` is called as soon as the rest of the work is sure to capture no CUDA graph.
+    def _run_model(
+        self,
+        frames: list[Array],
+        selection: Selection,
+        proposals: Any = None,
+        after_captures: Callable[[], None] = lambda: None,
+    ) -> list[Detections]:
+        """Runs the model once, and returns all of each frame's detections, with their masks unpasted.
+
+        `selection` only sets the threshold of a file that takes it as an input. `after_captures` is called as soon as
+        the rest of the work is sure to capture no CUDA graph.
         """
         metadata = self.metadata
         batch = Batch.plan(frames, metadata, self.runner.min_shape, self._takes_frames, self._options.bgr)
+        batch = batch.with_inputs(threshold_inputs(metadata, self.inputs, selection, self._options.nms_thresh))
         if "proposals" in self.inputs:
             if proposals is None:
                 raise ValueError("this model has no RPN, so call its Predictor with the images and their proposals")
@@ -386,20 +480,15 @@ class Predictor:
         self._check_input_size(batch.shape)
         outputs = self._executor.run(batch, after_captures)
 
-        image_sizes = [(frame.shape[0], frame.shape[1]) for frame in frames]
-        # Masks for the host are pasted there, since a pasted mask is thousands of times the size of an unpasted one.
-        gpu = self._executor if self._options.on_device and isinstance(self._executor, OnGpu) else None
-        gpu_pastes = gpu is not None and mask_form in PASTED
         results = []
-        for index, image_size in enumerate(image_sizes):
+        for index, frame in enumerate(frames):
+            image_size = frame.shape[0], frame.shape[1]
             detections = detections_of_image(outputs, index, metadata, batch.sizes[index], image_size)
             self._warn_if_shrunk(image_size)
             if metadata.max_detections and len(detections) >= metadata.max_detections:
                 detections.cut_score = float(detections.scores.min())
             detections.class_names = self.class_names
-            results.append(detections if gpu_pastes else metadata.paste_masks(detections, image_size, mask_form))
-        if gpu:
-            gpu.move_to_gpu(results, image_sizes, mask_form)
+            results.append(detections)
         return results
 
     def _warn_if_shrunk(self, image_size: Size) -> None:

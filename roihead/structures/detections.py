@@ -29,9 +29,18 @@ class Detections(dict[str, Any]):
     Attributes:
         cut_score: if the image or one of its tiles filled the model's limit on detections, the highest score that a
             detection which did not fit can have had. Otherwise None.
+        image_size: the height and width of their image, if that is known.
+        min_scores: by label, the lowest score that `plot` draws by default. Rows that were selected have none.
+        skeleton: the pairs of keypoints that pictures join, counted from 0.
+        paste_aligned, mask_threshold: how the model's masks are pasted, and where they become binary.
     """
 
     cut_score: float | None = None
+    image_size: tuple[int, int] | None = None
+    min_scores: Mapping[int, float] | None = None
+    skeleton: Sequence[Sequence[int]] | None = None
+    paste_aligned = False
+    mask_threshold = 0.5
 
     def __init__(
         self,
@@ -60,7 +69,9 @@ class Detections(dict[str, Any]):
         if not isinstance(key, slice) and np.size(key) == 0:
             key = slice(0)  # NumPy gives an empty list a float dtype, and then refuses it as an index
         rows = np.atleast_1d(np.arange(len(self))[key])
-        return self.with_columns({name: self._select_rows(name, rows) for name in self})
+        selected = self.with_columns({name: self._select_rows(name, rows) for name in self})
+        selected.min_scores = None
+        return selected
 
     def __getattr__(self, name: str) -> Any:
         if name in self:
@@ -96,23 +107,33 @@ class Detections(dict[str, Any]):
 
     def with_columns(self, columns: Mapping[str, Any], mask_form: str | None = None) -> "Detections":
         """Returns a shallow copy in which these columns are added or replaced."""
-        detections = Detections({**self, **columns}, self.kinds, self.class_names, mask_form or self.mask_form)
-        detections.cut_score = self.cut_score
+        detections = Detections({**self, **columns})
+        vars(detections).update(vars(self), mask_form=mask_form or self.mask_form)
         return detections
 
-    def fills_limit(self, min_score: float = CONFIDENT_SCORE) -> bool:
+    def at_least(self, min_score: float | Mapping[int, float]) -> "Detections":
+        """Returns the rows with at least this score, or their label's. A label that has none is kept."""
+        if isinstance(min_score, Mapping):
+            min_scores = [min_score.get(label, 0) for label in self["labels"].tolist()]
+        else:
+            min_scores = [min_score]
+        return self[np.flatnonzero(self["scores"].astype(float) >= np.array(min_scores))]
+
+    def fills_limit(self, min_score: float | Mapping[int, float] = CONFIDENT_SCORE) -> bool:
         """Tells whether objects with at least this score may be missing, since the model's limit was full of such."""
+        if isinstance(min_score, Mapping):
+            min_score = min(min_score.values(), default=CONFIDENT_SCORE)
         return self.cut_score is not None and self.cut_score >= min_score
 
     def scale(self, x: float, y: float) -> "Detections":
         """Returns these detections on an image that is stretched by the factors `x` and `y`."""
         self._require_unpasted_masks()
-        return self.with_columns({name: self.kind_of(name).scale(column, x, y) for name, column in self.items()})
+        return self._moved({name: self.kind_of(name).scale(column, x, y) for name, column in self.items()})
 
     def shift(self, x: float, y: float) -> "Detections":
         """Returns these detections moved by `x` and `y` pixels."""
         self._require_unpasted_masks()
-        return self.with_columns({name: self.kind_of(name).shift(column, x, y) for name, column in self.items()})
+        return self._moved({name: self.kind_of(name).shift(column, x, y) for name, column in self.items()})
 
     @staticmethod
     def concatenate(parts: Sequence["Detections"]) -> "Detections":
@@ -131,6 +152,12 @@ class Detections(dict[str, Any]):
             else:
                 columns[name] = np.concatenate([part[name] for part in parts])
         return first.with_columns(columns)
+
+    def _moved(self, columns: Mapping[str, Any]) -> "Detections":
+        """Returns a copy with these columns, which lie on another image."""
+        moved = self.with_columns(columns)
+        moved.image_size = None
+        return moved
 
     def _select_rows(self, name: str, rows: NDArray[np.intp]) -> Any:
         column = self[name]

@@ -28,6 +28,7 @@ Size = tuple[int, int]  # height and width
 _MAX_INT64 = 2**63 - 1
 Count = Annotated[int, Meta(ge=1, le=_MAX_INT64)]
 Sides = Annotated[list[Count], Meta(min_length=2, max_length=2)]
+Limb = Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=2, max_length=2)]  # two keypoints, from 0
 
 
 class Builder(TypedDict):
@@ -121,6 +122,9 @@ class Metadata:
     bands: Annotated[list[Count], Meta(min_length=1)] | None = None
     value_range: Annotated[list[float], Meta(min_length=2, max_length=2)] | None = None
     trained_on: TrainingRecord | None = None  # only a model of `roihead train` has this
+    # By label, the score threshold with the best F1 in validation. Only a model of `roihead train` has these.
+    class_thresholds: list[Annotated[float, Meta(ge=0, le=1)]] | None = None
+    skeleton: list[Limb] | None = None  # the pairs of keypoints that pictures join
     # Only for an engine. The profile has the minimum, optimal and maximum size of each named axis.
     builder: Builder | None = None
     signature: Signature | None = None
@@ -136,6 +140,8 @@ class Metadata:
                 f"got {len(self.class_names)} class names, but the model has {self.num_classes} classes with the "
                 "background"
             )
+        if self.class_thresholds is not None and self.num_classes != len(self.class_thresholds):
+            raise ValueError(f"got {len(self.class_thresholds)} class thresholds for {self.num_classes} classes")
         Bands(self.channels, self.bands, self.value_range)  # raises if they do not fit together
 
     @property
@@ -173,8 +179,12 @@ class Metadata:
         return class_name(self.class_names, label)
 
     def make_detections(self, columns: Mapping[str, Any], mask_form: str) -> Detections:
-        """Wraps one image's outputs, with this model's kinds and class names."""
-        return Detections(columns, self.kinds, self.class_names, mask_form)
+        """Wraps one image's outputs, with what this model says about them."""
+        detections = Detections(columns, self.kinds, self.class_names, mask_form)
+        detections.skeleton = self.skeleton
+        detections.paste_aligned = self.paste == "aligned"
+        detections.mask_threshold = self.mask_threshold
+        return detections
 
     def paste_masks(self, detections: Detections, image_size: Sequence[int], form: str) -> Detections:
         """Turns unpasted masks into `form`, by this model's convention and threshold."""
@@ -183,7 +193,9 @@ class Metadata:
             name: finish_masks(detections[name][:, 0], detections.boxes, image_size, aligned, form, self.mask_threshold)
             for name in detections.mask_columns
         }
-        return detections.with_columns(masks, form)
+        pasted = detections.with_columns(masks, form)
+        pasted.image_size = image_size[0], image_size[1]
+        return pasted
 
     def to_json(self, indent: int | None = 2) -> str:
         return json.dumps({"format": self.format, **dataclasses.asdict(self)}, indent=indent)

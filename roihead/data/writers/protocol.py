@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ...structures.dataset import Category
 from ...structures.detections import Detections
 from ..images import ImageSource
@@ -23,21 +21,22 @@ class WriterSettings:
 
     Attributes:
         categories: the id and the name to write for each of the model's labels.
-        min_score: the lowest score to draw or save. results.json and DOTA's files are for scoring, and ignore it.
+        min_score: the lowest score to draw or save, or that of each label. results.json and DOTA's files are for
+            scoring, and ignore it.
         font: a file for the names in pictures, or None for the default.
         is_tiled: whether images may be too large to draw at their full size.
         is_detectron2: whether keypoints are to be written as detectron2 writes them.
     """
 
     categories: Mapping[int, Category]
-    min_score: float = 0.5
+    min_score: float | Mapping[int, float] = 0.5
     font: Path | None = None
     is_tiled: bool = False
     is_detectron2: bool = False
 
     def confident(self, detections: Detections) -> Detections:
         """Returns the detections that score at least `min_score`."""
-        return detections[np.flatnonzero(detections.scores.astype(float) >= self.min_score)]
+        return detections.at_least(self.min_score)
 
 
 class ImageResult(NamedTuple):

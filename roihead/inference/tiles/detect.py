@@ -38,6 +38,7 @@ def detect_in_tiles(
     mask_form: str,
     batch_size: int = 1,
     log: TileLog | None = None,
+    select: Callable[[Detections], Detections] | None = None,
 ) -> Detections:
     """Returns one image's detections, merged from those of its tiles.
 
@@ -47,6 +48,7 @@ def detect_in_tiles(
         batch_size: how many tiles `detect` gets at once.
         log: holds the tiles that are finished already, and receives the others. It is emptied before the merge, to free
             memory.
+        select: returns the merged detections to keep, before their masks are pasted.
     """
     log = log or TileLog()
     tiles = _read_tiles(image, grid, log.remaining(len(grid)))
@@ -65,6 +67,8 @@ def detect_in_tiles(
         [detections] = detect([read_square(image, 0, 0, grid.side)])
         detections = _place_in_image(detections[:0], grid, 0)
 
+    if select:
+        detections = select(detections)
     detections = _paste_masks(detections, grid.size, metadata, mask_form)
     if not detections.is_oriented:  # a tile may be padded past the image
         height, width = grid.size
