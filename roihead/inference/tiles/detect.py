@@ -51,10 +51,9 @@ def detect_in_tiles(
         select: returns the merged detections to keep, before their masks are pasted.
     """
     log = log or TileLog()
-    tiles = _read_tiles(image, grid, log.remaining(len(grid)))
-    while batch := dict(itertools.islice(tiles, batch_size)):
-        for tile, detections in zip(batch, detect(list(batch.values())), strict=True):
-            log.add(tile, _place_in_image(detections, grid, tile))
+    for tiles in tile_batches(log.remaining(len(grid)), batch_size):
+        for tile, detections in detect_tile_batch(image, grid, detect, tiles).items():
+            log.add(tile, detections)
 
     if log.finished:
         counts = np.array([len(log.finished.get(tile, ())) for tile in range(len(grid))])
@@ -74,6 +73,23 @@ def detect_in_tiles(
         height, width = grid.size
         detections["boxes"] = np.minimum(detections.boxes, np.array([width, height, width, height], np.float32))
     return detections
+
+
+def tile_batches(tiles: Iterable[int], batch_size: int) -> Iterator[list[int]]:
+    """Groups tiles by their numbers alone, so that a tile has the same batch whichever process runs it."""
+    for _, batch in itertools.groupby(tiles, key=lambda tile: tile // batch_size):
+        yield list(batch)
+
+
+def detect_tile_batch(
+    image: ImageSource, grid: Grid, detect: Callable[[list[Pixels]], list[Detections]], tiles: Iterable[int]
+) -> dict[int, Detections]:
+    """Runs some tiles as one batch, and returns what a `TileLog` takes for each. Blank tiles are left out."""
+    batch = dict(_read_tiles(image, grid, tiles))
+    if not batch:
+        return {}
+    results = zip(batch, detect(list(batch.values())), strict=True)
+    return {tile: _place_in_image(detections, grid, tile) for tile, detections in results}
 
 
 def _read_tiles(image: ImageSource, grid: Grid, tiles: Iterable[int]) -> Iterator[tuple[int, Pixels]]:
