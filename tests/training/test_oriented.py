@@ -188,7 +188,7 @@ def test_other_copies_of_the_labels_are_left_alone(tmp_path):
         dataset = read_dataset(tmp_path / name)
         boxes = [annotation.to_oriented().oriented_box for annotation in annotations_of(dataset.samples())]
         np.testing.assert_allclose(boxes, [BAR] * 2, atol=0.01)
-        assert not dataset.skipped
+        assert not dataset.count_skipped(dataset.splits)  # the copies are listed, but no split lacks them
 
 
 def test_flips_rotations_and_crops_keep_the_box_on_the_object():
