@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
+from .._addresses import hide_secrets
 from .._files import printable
 from . import bench, bundle, detect, engine, eval, export, info, inspect, train, verify
 from .output import note
@@ -32,6 +33,8 @@ _COMMANDS = {
 _PACKAGES = {
     "PIL": "pillow",
     "contourpy": "contourpy",
+    "dask": "distributed",
+    "distributed": "distributed",
     "google": "protobuf",
     "imagecodecs": "imagecodecs",
     "lxml": "lxml",
@@ -41,10 +44,13 @@ _PACKAGES = {
     "omegaconf": "omegaconf",
     "onnx": "onnx",
     "onnxscript": "onnxscript",
+    "pandas": "pandas",
+    "pyarrow": "pyarrow",
     "pycocotools": "pycocotools",
     "rasterio": "rasterio",
     "safetensors": "safetensors",
     "shapely": "shapely",
+    "supervision": "supervision",
     "tifffile": "tifffile",
     "torch": "torch",
     "torchvision": "torchvision",
@@ -56,8 +62,9 @@ _INTERRUPTED = 128 + signal.SIGINT  # the exit status, as in a shell
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        # The message repeats stray arguments. Those may be file names from a wildcard, so they are escaped.
-        super().error(printable(message))
+        # The message repeats stray arguments. Those may be file names from a wildcard, so they are escaped, or
+        # addresses with a password.
+        super().error(printable(hide_secrets(message)))
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from .._addresses import hide_secrets
 from .._files import name_in_errors, printable
 
 
@@ -26,5 +27,5 @@ def _print(text: str) -> None:
 
 
 def note(text: object) -> None:
-    """Prints a warning or an error to stderr."""
-    print(printable(f"roihead: {text}"), file=sys.stderr)
+    """Prints a warning or an error to stderr, without the password of any address."""
+    print(printable(hide_secrets(f"roihead: {text}")), file=sys.stderr)

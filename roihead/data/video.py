@@ -1,7 +1,8 @@
 """Reads and writes video files through PyAV."""
 
 import contextlib
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from PIL import Image
 
 from .._numbers import round_up
 from ..structures.bands import Bands
-from .images import ArrayImage, ImageSource
+from .images import ArrayImage, ImageSource, Pixels
 
 VIDEO_SUFFIXES = {
     *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"),
@@ -28,23 +29,33 @@ _OUTPUT_TIME_BASE = Fraction(1, 60_000)  # frames at 24, 25, 30, 50, 60 and 29.9
 # A sound file may state a slightly greater length than it has. A file counts as cut short only past these margins.
 _MAX_MISSING_FRAMES = 2
 _MAX_MISSING_SECONDS = 0.25
+# An MP4 in fragments of a second needs no index at its end, so it plays while it grows, and after a kill.
+_FRAGMENTED = {"movflags": "empty_moov+default_base_moof+skip_trailer", "frag_duration": "1000000"}
 
 
-def _import_av() -> Any:
+def import_av() -> Any:
     try:
         import av
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("video needs PyAV. Run pip install 'roihead[video]'") from error
+        raise ModuleNotFoundError("video needs PyAV. Run pip install av") from error
     return av
 
 
 class Frame(NamedTuple):
+    """One frame of a video."""
+
+    number: int  # from 0. A live source's dropped frames are counted too
     time: float  # in seconds
     image: ImageSource
 
+    @property
+    def pixels(self) -> Pixels:
+        """The frame as the model gets it: [H, W, 3] RGB, in uint8 for a video of 8 bits."""
+        return self.image.read()
 
-class Video:
-    """A video file. Iterating gives its frames, upright and at their full bit depth, or in SDR if it is HDR.
+
+class VideoSource(ABC):
+    """Iterating gives a video's frames, upright and at their full bit depth, or in SDR if it is HDR.
 
     At a damaged place, iteration ends without raising, so check `damage` afterwards.
 
@@ -57,45 +68,31 @@ class Video:
         pixel_aspect: how many times as wide as high a pixel of the latest upright frame is shown.
     """
 
-    def __init__(self, path: Path, bands: Bands | None = None) -> None:
-        self.path = path
+    def __init__(self, container: Any, bands: Bands | None) -> None:
+        if not container.streams.video:
+            raise ValueError("it has no video, or it is cut short before its index")
+        stream = container.streams.video[0]
+        if stream.codec_context is None:
+            raise ValueError("FFmpeg has no decoder for its video")
         self.damage: str | None = None
         self._bands = bands or Bands()
         self._sdr_filters: dict[tuple[int, int, str], Any] = {}
-        with self._open() as container:
-            if not container.streams.video:
-                raise ValueError("it has no video, or it is cut short before its index")
-            stream = container.streams.video[0]
-            self._is_hdr = stream.codec_context.color_trc in _HDR_TRANSFERS
-            self.bits = stream.format.components[0].bits if stream.format and not self._is_hdr else 8
-            self._stored_pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
-            self.pixel_aspect = self._stored_pixel_aspect
-            self.stored_size = stream.height, stream.width
-            self.frame_count = stream.frames or None
-            self.rate = stream.average_rate or stream.guessed_rate or _DEFAULT_RATE
+        self._is_hdr = stream.codec_context.color_trc in _HDR_TRANSFERS
+        self.bits = stream.format.components[0].bits if stream.format and not self._is_hdr else 8
+        self._stored_pixel_aspect = stream.sample_aspect_ratio or Fraction(1)
+        self.pixel_aspect = self._stored_pixel_aspect
+        self.stored_size = stream.height, stream.width
+        self.frame_count = stream.frames or None
+        self.rate = stream.average_rate or stream.guessed_rate or _DEFAULT_RATE
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[Any]:
-        """Gives FFmpeg a file object and no protocols, so that no name or playlist can open anything else."""
-        av = _import_av()
-        try:
-            with (
-                open(self.path, "rb") as file,
-                av.open(file, options=_NO_PROTOCOLS, metadata_errors="ignore") as container,
-            ):
-                yield container
-        except av.FFmpegError as error:
-            raise ValueError(error.strerror) from error
+    @abstractmethod
+    def __iter__(self) -> Generator[Frame, None, None]: ...
 
-    def __iter__(self) -> Iterator[Frame]:
-        try:
-            with self._open() as container:
-                for time, frame in self._decode(container):
-                    values, is_transposed = _turn_upright(frame, self._values_of(frame))
-                    self.pixel_aspect = 1 / self._stored_pixel_aspect if is_transposed else self._stored_pixel_aspect
-                    yield Frame(time, ArrayImage(values, self._bands))
-        except ValueError as error:
-            self.damage = str(error)
+    def _to_frame(self, number: int, time: float, frame: Any) -> Frame:
+        """Converts a PyAV frame."""
+        values, is_transposed = _turn_upright(frame, self._values_of(frame))
+        self.pixel_aspect = 1 / self._stored_pixel_aspect if is_transposed else self._stored_pixel_aspect
+        return Frame(number, time, ArrayImage(values, self._bands))
 
     def _decode(self, container: Any) -> Iterator[tuple[float, Any]]:
         """Yields each time and PyAV frame. Raises ValueError at damage, or if the file ends before it says it does."""
@@ -155,7 +152,7 @@ class Video:
         """Maps a PyAV frame to 8-bit sRGB. The filter is kept, since it takes seconds to work out its table."""
         key = frame.width, frame.height, frame.format.name
         if key not in self._sdr_filters:
-            graph = _import_av().filter.Graph()
+            graph = import_av().filter.Graph()
             source = graph.add_buffer(
                 width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base
             )
@@ -164,6 +161,36 @@ class Video:
             self._sdr_filters = {key: graph}
         self._sdr_filters[key].push(frame)
         return self._sdr_filters[key].pull()
+
+
+class Video(VideoSource):
+    """A video file."""
+
+    def __init__(self, path: Path, bands: Bands | None = None) -> None:
+        self.path = path
+        with self._open() as container:
+            super().__init__(container, bands)
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Any]:
+        """Gives FFmpeg a file object and no protocols, so that no name or playlist can open anything else."""
+        av = import_av()
+        try:
+            with (
+                open(self.path, "rb") as file,
+                av.open(file, options=_NO_PROTOCOLS, metadata_errors="ignore") as container,
+            ):
+                yield container
+        except av.FFmpegError as error:
+            raise ValueError(error.strerror) from error
+
+    def __iter__(self) -> Generator[Frame, None, None]:
+        try:
+            with self._open() as container:
+                for number, (time, frame) in enumerate(self._decode(container)):
+                    yield self._to_frame(number, time, frame)
+        except ValueError as error:
+            self.damage = str(error)
 
 
 def _turn_upright(frame: Any, values: NDArray[Any]) -> tuple[NDArray[Any], bool]:
@@ -190,9 +217,14 @@ def _turn_upright(frame: Any, values: NDArray[Any]) -> tuple[NDArray[Any], bool]
 class VideoWriter:
     """Encodes pictures in H.264, each resized to the size of the first picture. Get one from `write_video`."""
 
-    def __init__(self, container: Any, rate: Fraction, threads: int | None, pixel_aspect: Fraction) -> None:
+    def __init__(
+        self, container: Any, rate: Fraction, threads: int | None, pixel_aspect: Fraction, is_live: bool
+    ) -> None:
+        options = {"preset": "veryfast"}
+        if is_live:
+            options["tune"] = "zerolatency"  # the encoder then holds no frames back
         self._container = container
-        self._stream = container.add_stream("libx264", rate, {"preset": "veryfast"})
+        self._stream = container.add_stream("libx264", rate, options)
         self._stream.thread_count = threads or 0  # 0 lets FFmpeg choose
         self._stream.codec_context.sample_aspect_ratio = pixel_aspect
         self._last_timestamp = -1  # negative until the first picture is added
@@ -206,7 +238,7 @@ class VideoWriter:
             stream.codec_context.time_base = _OUTPUT_TIME_BASE
         # The encoder needs timestamps that strictly increase, even where the source repeats a time.
         self._last_timestamp = max(round(time / _OUTPUT_TIME_BASE), self._last_timestamp + 1)
-        frame = _import_av().VideoFrame.from_image(picture).reformat(stream.width, stream.height, "yuv420p")
+        frame = import_av().VideoFrame.from_image(picture).reformat(stream.width, stream.height, "yuv420p")
         frame.pts = self._last_timestamp
         frame.time_base = _OUTPUT_TIME_BASE
         self._container.mux(stream.encode(frame))
@@ -218,10 +250,14 @@ class VideoWriter:
 
 @contextlib.contextmanager
 def write_video(
-    path: Path, rate: Fraction, threads: int | None = None, pixel_aspect: Fraction = Fraction(1)
+    path: Path, rate: Fraction, threads: int | None = None, pixel_aspect: Fraction = Fraction(1), is_live: bool = False
 ) -> Iterator[VideoWriter]:
-    """Opens an MP4 file for writing at `rate` frames a second, and finishes the file when the block ends."""
-    with open(path, "wb") as file, _import_av().open(file, "w", "mp4") as container:
-        writer = VideoWriter(container, rate, threads, pixel_aspect)
+    """Opens an MP4 file for writing at `rate` frames a second, and finishes the file when the block ends.
+
+    With `is_live` the file can be played while it grows, and keeps its frames however the block ends.
+    """
+    options = _FRAGMENTED if is_live else {}
+    with open(path, "wb") as file, import_av().open(file, "w", "mp4", options) as container:
+        writer = VideoWriter(container, rate, threads, pixel_aspect, is_live)
         yield writer
         writer.flush()

@@ -220,7 +220,7 @@ def test_a_video_resumes_after_a_kill(tiny_onnx, tmp_path):
 
 def test_a_video_names_its_extra(tiny_onnx, tmp_path):
     result = commands.roihead("detect", tiny_onnx, write_film(tmp_path / "a.mp4"), "-o", tmp_path, without=["av"])
-    assert "pip install 'roihead[video]'" in result.stderr
+    assert "pip install av" in result.stderr
 
 
 @pytest.mark.full_size
