@@ -1,8 +1,8 @@
 """Scores a model's detections against a data set, for `train`, `eval` and `verify`."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,21 @@ from ..structures.annotation import labelled_iou_types
 from ..structures.dataset import Category, Dataset, Sample, annotations_of
 from ..structures.detections import Detections
 from ..structures.metadata import Metadata
-from .matching import match_class
+from .matching import match_image
 from .metrics import ImageMatches, Metrics
 
 _DETECTRON2_KEYPOINT_OFFSET = 0.5  # detectron2 puts a keypoint at the centre of COCO's pixel
 # The model's output that each of COCO's IoU types scores.
 _SCORED_OUTPUTS = {"bbox": "boxes", "segm": "masks", "keypoints": "keypoints"}
+
+
+class MatchedImage(NamedTuple):
+    """One image's annotations and detections as they were compared, in the order of the rows of its matches."""
+
+    sample: Sample
+    detections: Detections
+    matches: ImageMatches
+    is_oriented: bool
 
 
 class Evaluator:
@@ -68,28 +77,24 @@ class Evaluator:
 
     def add(self, sample: Sample, detections: Detections) -> None:
         """Matches one image's detections with its annotations. Masks must be in the form "rle"."""
+        self.matches.append(self.match(sample, detections).matches)
+
+    def match(self, sample: Sample, detections: Detections) -> MatchedImage:
+        """Matches one image as `add` does, but keeps nothing."""
         if self.oriented:
             sample = sample.to_oriented()
+        labels = detections.labels.tolist()
+        order = np.argsort(-detections.scores, kind="stable").tolist()
+        rows = [row for row in order if labels[row] in self.class_names]
+        names = [self.class_names[labels[row]] for row in rows]
+        detections = detections[rows]
         if self.keypoint_offset and "keypoints" in detections:
             offset = np.array([self.keypoint_offset, self.keypoint_offset, 0], np.float32)
             detections = detections.with_columns({"keypoints": detections.keypoints - offset})
-        annotations_by_class = defaultdict(list)
-        for annotation in sample.annotations:
-            annotations_by_class[annotation.class_name].append(annotation)
-        rows_by_class = defaultdict(list)
-        labels = detections.labels.tolist()
-        for row in np.argsort(-detections.scores, kind="stable").tolist():
-            if labels[row] in self.class_names:
-                rows_by_class[self.class_names[labels[row]]].append(row)
-
-        matches = {}
-        for name in dict.fromkeys([*annotations_by_class, *rows_by_class]):
-            class_detections = detections[rows_by_class[name]]
-            for iou_type in self.iou_types:
-                matches[iou_type, name] = match_class(
-                    annotations_by_class[name], class_detections, sample.size, iou_type, self.oriented
-                )
-        self.matches.append(matches)
+        matches = {
+            iou_type: match_image(sample, detections, names, iou_type, self.oriented) for iou_type in self.iou_types
+        }
+        return MatchedImage(sample, detections, matches, self.oriented)
 
     def metrics(self) -> Metrics:
         return Metrics(self.matches)

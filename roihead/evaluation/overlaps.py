@@ -16,7 +16,7 @@ from ..structures.kinds import BOXES
 from ..structures.masks import MAX_RUN_LENGTH, CroppedMask, decode_rle
 from ..structures.metadata import Size
 
-MIN_IOU = 0.5  # the lowest of COCO's thresholds
+MIN_IOU = 0.1  # below this a detection has nothing to do with an object, and is not even badly placed
 # COCO's sigmas for the 17 keypoints of a person. A larger sigma tolerates a larger error.
 _PERSON_SIGMAS = np.array([26, 25, 25, 35, 35, 79, 79, 72, 72, 62, 62, 107, 107, 87, 87, 89, 89]) / 1000
 _MAX_PAIRS = 1 << 14  # a group with no more pairs than this is compared whole
@@ -31,6 +31,10 @@ class Overlaps(NamedTuple):
     columns: Indices  # of the annotations
     ious: NDArray[Any]
 
+    def select(self, pairs: NDArray[Any]) -> "Overlaps":
+        """Returns the pairs that a mask or indices pick."""
+        return Overlaps(self.rows[pairs], self.columns[pairs], self.ious[pairs])
+
 
 def find_overlaps(
     detections: Detections,
@@ -41,6 +45,9 @@ def find_overlaps(
     oriented: bool,
 ) -> Overlaps:
     """Compares by one of COCO's IoU types. For keypoints, the "IoU" is the object keypoint similarity."""
+    no_overlaps = Overlaps(np.zeros(0, np.intp), np.zeros(0, np.intp), np.zeros(0))
+    if not annotations or len(detections) == 0:
+        return no_overlaps
     shapes: _Shapes
     if iou_type == "keypoints":
         shapes = _Keypoints(detections, annotations)
@@ -57,7 +64,7 @@ def find_overlaps(
     rows = np.arange(len(detections))
     columns = np.arange(len(annotations))
     is_small = len(rows) * len(columns) <= _MAX_PAIRS
-    parts = [Overlaps(rows[:0], columns[:0], np.zeros(0))]
+    parts = [no_overlaps]
     for group_rows, group_columns in [(rows, columns)] if is_small else _groups(*shapes.extents(), rows, columns):
         ious = np.asarray(shapes.iou(group_rows, group_columns, crowds[group_columns].tolist()))
         i, j = np.nonzero(ious >= MIN_IOU)
