@@ -38,8 +38,8 @@ from .runners import open_runner
 from .runners.protocol import GpuRunner, HostRunner
 from .streaming import stream_batches
 from .thresholds import choose_selection, threshold_inputs
-from .tiles import DEFAULT_OVERLAP, MIN_TILE_SIDE, Grid, TileLog, detect_in_tiles, overlap_in_pixels
-from .user_warnings import warn_user
+from .tiles import DEFAULT_OVERLAP, MIN_TILE_SIDE, Grid, TileLog, detect_in_tiles, detect_tile_batch, overlap_in_pixels
+from .user_warnings import ShrunkImageWarning, warn_user
 
 _MAX_TILE_BATCH_ON_CPU = 4  # on a CPU, a larger batch takes more memory and is no faster
 # The attributes that `_open` sets. They belong to one process, so a pickle leaves them out.
@@ -278,6 +278,7 @@ class Predictor:
                 batch_proposals = None if proposals is None else proposals[start : start + len(batch)]
                 results += self._run_batch(batch, selection, batch_proposals)
         for image, detections in zip(images, results, strict=True):
+            detections.is_bgr = self._is_bgr(image)
             self._warn_if_full(_name_in_warnings(image), detections)
         return results
 
@@ -307,18 +308,20 @@ class Predictor:
             return (self._detect_tiled(image, index, rules, selection) for index, image in enumerate(frames))
         batch_size = min(batch_size, self.runner.max_shape[0])
 
-        names: collections.deque[str | None] = collections.deque()  # of the frames that have not run yet
+        # For each frame that has not run yet, its name in warnings and whether it is BGR.
+        waiting: collections.deque[tuple[str | None, bool]] = collections.deque()
 
         def copy_frames() -> Iterator[Array]:
             for index, image in enumerate(frames):
                 frame = self._executor.retain(self._to_frame(image, index, rules))
-                names.append(_name_in_warnings(image))
+                waiting.append((_name_in_warnings(image), self._is_bgr(image)))
                 yield frame
 
         def detect(batch: list[Array], after_captures: Callable[[], None]) -> list[Detections]:
             results = self._run_batch(batch, selection, after_captures=after_captures)
             for detections in results:
-                self._warn_if_full(names.popleft(), detections)
+                name, detections.is_bgr = waiting.popleft()
+                self._warn_if_full(name, detections)
             return results
 
         return stream_batches(copy_frames(), batch_size, detect)
@@ -369,23 +372,41 @@ class Predictor:
         cut_scores = [detections.cut_score for detections in log.finished.values()] if log else []
 
         def detect(tiles: list[Pixels]) -> list[Detections]:
-            frames = [self._frame_of_pixels(tile, index, is_bgr=is_array and self._options.bgr) for tile in tiles]
+            frames = [self._frame_of_pixels(tile, index, is_bgr=self._is_bgr(image)) for tile in tiles]
             results = self._run_model(frames, selection)
             cut_scores.extend(detections.cut_score for detections in results)
             return results
 
-        batch_size = self._options.batch_size
-        if self.provider == "cpu":
-            batch_size = min(batch_size, _MAX_TILE_BATCH_ON_CPU)
         grid = Grid(source.size, self.metadata.tile or 0, self._options.overlap)
-        batch_size = self._within_batch_limits(batch_size)
         detections = detect_in_tiles(
-            source, grid, detect, self.metadata, self._mask_form, batch_size, log, selection.apply
+            source, grid, detect, self.metadata, self._mask_form, self.tile_batch_size, log, selection.apply
         )
         detections.min_scores = self._default_min_scores(selection)
+        detections.is_bgr = self._is_bgr(image)
         detections.cut_score = max((score for score in cut_scores if score is not None), default=None)
         self._warn_if_full(_name_in_warnings(image), detections)
         return detections
+
+    @property
+    def options(self) -> PredictorOptions:
+        """The constructor's arguments."""
+        return self._options
+
+    @property
+    def tile_batch_size(self) -> int:
+        """How many tiles run at once."""
+        batch_size = self._options.batch_size
+        if self.provider == "cpu":
+            batch_size = min(batch_size, _MAX_TILE_BATCH_ON_CPU)
+        return self._within_batch_limits(batch_size)
+
+    def detect_some_tiles(self, image: ImageSource, tiles: Sequence[int]) -> dict[int, Detections]:
+        """Runs one batch of an image's tiles, for a `TileLog` in another process. Blank tiles are left out."""
+
+        def detect(batch: list[Pixels]) -> list[Detections]:
+            return self._run_model([self._frame_of_pixels(tile, 0, is_bgr=False) for tile in batch], self.selection)
+
+        return detect_tile_batch(image, Grid(image.size, self.metadata.tile or 0, self._options.overlap), detect, tiles)
 
     def _within_batch_limits(self, batch_size: int) -> int:
         """Clamps a batch size to the range that the file allows."""
@@ -430,6 +451,9 @@ class Predictor:
         frame = frame_of_array(image, rules, index)
         check_image_size(self.metadata, (frame.shape[0], frame.shape[1]), f"image {index}")
         return to_rgb_bytes(frame, self._options.bgr, index) if self._takes_frames else frame
+
+    def _is_bgr(self, image: Any) -> bool:
+        return self._options.bgr and not isinstance(image, str | os.PathLike | Encoded | ImageSource)
 
     def _frame_of_pixels(self, pixels: Pixels, index: int, is_bgr: bool) -> Array:
         """Brings pixels into the form that `_to_frame` describes. `is_bgr` is the pixels' present channel order."""
@@ -503,7 +527,8 @@ class Predictor:
             self._has_warned_of_shrinking = True
             warn_user(
                 f"an image of {height}x{width} is shrunk to {new_height}x{new_width}. For small objects, use tiles, "
-                "with --tile or tile="
+                "with --tile or tile=",
+                ShrunkImageWarning,
             )
 
     def _warn_if_full(self, name: str | None, detections: Detections) -> None:
