@@ -4,18 +4,20 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .._addresses import parse_source
 from .flags import (
     EXPORTED,
     add_bands,
     add_class_map,
     add_provider,
+    add_selection,
     add_threads,
-    add_thresholds,
     add_tiles,
-    fraction,
     given,
+    score_thresholds,
 )
 from .output import note, say
+from .worker_flags import add_workers
 
 if TYPE_CHECKING:
     from ..inference.batch_detector import DetectReport
@@ -26,8 +28,13 @@ SUMMARY = "write COCO results and pictures for images and videos"
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help=EXPORTED)
     parser.add_argument(
-        "images", type=Path, nargs="+", metavar="IMAGE", help="the images and videos to run on: files or folders"
+        "images",
+        type=parse_source,
+        nargs="+",
+        metavar="IMAGE",
+        help="what to run on: images, folders of images, videos, a camera's number, or RTSP or HTTP addresses",
     )
+    parser.add_argument("--track", action="store_true", help="give each object in a video an id, as track_id")
     parser.add_argument(
         "--coco",
         type=Path,
@@ -52,15 +59,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="extend",
         type=_writer_name,
         metavar="FORM",
-        help="also write the detections as geojson, labels, csv or dota, or as a data set to correct and train on: "
-        "coco, yolo, voc or labelme",
+        help="also write the detections as geojson, labels, csv, parquet or dota, or as a data set to correct and "
+        "train on: coco, yolo, voc or labelme",
     )
     parser.add_argument(
         "--draw-thresh",
-        type=fraction,
-        default=0.5,
+        type=score_thresholds,
         metavar="P",
-        help="the lowest score of a detection that is drawn, or written by --save (default: 0.5)",
+        help="the lowest score of a detection that is drawn, or written by --save: one number, or pairs such as "
+        "cat=0.7 (default: --score-thresh, or else the model's threshold for each class, or else 0.5)",
     )
     add_font(parser)
     parser.add_argument(
@@ -73,7 +80,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_tiles(parser)
     add_bands(parser)
-    add_thresholds(parser.add_argument_group("for a file exported with --threshold-inputs"))
+    add_selection(parser)
+    add_workers(parser)
 
 
 def add_font(parser: argparse.ArgumentParser) -> None:
@@ -101,7 +109,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..inference.options import thread_count
     from ..inference.predictor import Predictor
 
-    options = given(arguments, "score_thresh", "nms_thresh", "tile", "overlap", "bands", "value_range")
+    options = given(arguments, "score_thresh", "classes", "nms_thresh", "tile", "overlap", "bands", "value_range")
     threads = thread_count(arguments.threads)
     predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider, threads=threads, **options)
     note(f"running on the provider {predictor.provider}")
@@ -109,18 +117,23 @@ def run(arguments: argparse.Namespace) -> int:
     writers += sorted(set(arguments.save or ()))
     config = DetectConfig(
         writers=writers,
-        min_score=arguments.draw_thresh,
+        min_score=predictor.min_scores(arguments.draw_thresh),
         font=arguments.font,
         coco=arguments.coco,
         class_map=arguments.class_map,
         is_range_given=arguments.value_range is not None,
         resume=arguments.resume,
         threads=threads,
+        track=arguments.track,
+        workers=arguments.workers,
+        scheduler=arguments.scheduler,
     )
 
     # The journal records finished work for --resume, which is allowed only while these settings stay the same.
     settings = {name: file_stamp(path) for name, path in given(arguments, "file", "coco").items()} | options
     settings |= given(arguments, "class_map", "draw_thresh")
+    if arguments.track:
+        settings["track"] = True
     with OutputFolder(arguments.output, "detect", "delete" if arguments.overwrite else "move", note) as folder:
         journal = Journal(folder, settings)
         try:

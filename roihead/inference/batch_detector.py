@@ -1,17 +1,14 @@
 """`roihead detect`: from image and video files to results and pictures."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from tqdm import tqdm
-
+from .._addresses import Address
 from .._files import DISK_FULL
 from .._output_folder import OutputFolder
 from ..data.categories import ClassMap, match_categories
-from ..data.images import ImageSource
 from ..data.images.files import IMAGE_SUFFIXES
 from ..data.sample_reader import cause_of, print_problem
 from ..data.video import Video
@@ -27,13 +24,16 @@ from ..data.writers import (
 from ..structures.dataset import Category, Dataset, Sample
 from ..structures.detections import Detections
 from ..structures.metadata import Metadata
-from .detect_inputs import check_video, find_inputs
+from .detect_inputs import find_inputs
+from .image_outputs import WRITER_ERRORS, ImageOutputs
 from .input_checks import describe_full
 from .journal import Entry, Journal, Key
 from .output_names import flat_stems, short_stems
 from .predictor import Predictor
-from .tiles import TileLog
+from .tile_journal import JournalTileLog
 from .video_detector import VideoDetector, VideoTotals
+from .video_inputs import check_tracking, check_video, name_addresses
+from .workers import DetectedImage, ImageDetector
 
 
 @dataclass(frozen=True)
@@ -43,22 +43,28 @@ class DetectConfig:
     Attributes:
         writers: the outputs to write, as names from `WRITERS`.
         min_score: the lowest score of a detection that is drawn or measured, or that counts towards the model's limit.
+            It is one number, or one for each label.
         font: a font file for the class names in pictures, or None for the default.
         coco: a COCO file. Only the images that it lists are run, and its image and category ids are written.
         class_map: how the model's classes pair with that file's, where their names differ.
         is_range_given: whether the user has stated black and white, so that the values need no check.
         resume: goes on from the journal of an earlier job, if there is one.
         threads: how many the video encoder may use, or None to let it choose.
+        track: gives each object in a video an id.
+        workers, scheduler: who runs the images, as in `ImageDetector`. Videos run in this process.
     """
 
     writers: Sequence[str]
-    min_score: float
+    min_score: float | Mapping[int, float]
     font: Path | None
     coco: Path | None
     class_map: ClassMap | None
     is_range_given: bool
     resume: bool
     threads: int | None
+    track: bool = False
+    workers: int | None = None
+    scheduler: str | None = None
 
 
 @dataclass
@@ -81,7 +87,12 @@ class BatchDetector:
     """
 
     def __init__(
-        self, predictor: Predictor, inputs: Sequence[Path], config: DetectConfig, folder: OutputFolder, journal: Journal
+        self,
+        predictor: Predictor,
+        inputs: Sequence[Path | Address],
+        config: DetectConfig,
+        folder: OutputFolder,
+        journal: Journal,
     ) -> None:
         self.predictor = predictor
         self.config = config
@@ -89,7 +100,12 @@ class BatchDetector:
         self.journal = journal
         self.report = DetectReport()
         metadata = predictor.metadata
-        dataset, self.images, self.videos = find_inputs(inputs, config.coco, folder)
+        paths = [source for source in inputs if isinstance(source, Path)]
+        addresses = [source for source in inputs if isinstance(source, Address)]
+        dataset, self.images, self.videos = find_inputs(paths, config.coco, folder)
+        self.addresses = name_addresses(addresses, [key.stem for key in self.videos.values()])
+        if config.track:
+            check_tracking(has_videos=bool(self.videos or self.addresses))
         self.samples = dataset.samples()
 
         categories = _categories(metadata, dataset if config.coco else None, config.class_map)
@@ -97,20 +113,30 @@ class BatchDetector:
             categories, config.min_score, config.font, bool(metadata.tile), metadata.is_detectron2
         )
         writers = {name: WRITERS[name](self.settings) for name in config.writers}
-        self.image_writers = {name: writer for name, writer in writers.items() if isinstance(writer, ImageWriter)}
+        image_writers = {name: writer for name, writer in writers.items() if isinstance(writer, ImageWriter)}
+        self.outputs = ImageOutputs(metadata, self.settings, image_writers)
         self.summary_writers = [writer for writer in writers.values() if isinstance(writer, SummaryWriter)]
         self.dataset_writers = {name: writer for name, writer in writers.items() if isinstance(writer, DatasetWriter)}
-        # The names by label. A label with no category, such as the background, keeps an empty name.
-        self._class_names = [""] * (max(categories, default=0) + 1)
-        for label, category in categories.items():
-            self._class_names[label] = category.name
         self.video_detector = VideoDetector(
-            predictor, folder, journal, self.settings, self._to_detections, "pictures" in writers, config.threads
+            predictor,
+            folder,
+            journal,
+            self.settings,
+            self.outputs.to_detections,
+            "pictures" in writers,
+            config.threads,
+            config.track,
         )
 
         for path in self.videos:
             check_video(path, metadata, config.is_range_given)
         self.reader = predictor.reader_for(self.samples, print_problem)
+        # These errors mean that an image is damaged inside, that its size does not suit the model, or that the runtime
+        # failed. An OSError, such as the journal's on a full disk, stops the job instead.
+        skipped_errors = (RuntimeError, ValueError, MemoryError)
+        self.image_detector = ImageDetector(
+            predictor, self.reader, config.workers, config.scheduler, self.outputs.render, skipped_errors
+        )
 
     def run(self) -> DetectReport:
         """Checks the output folder, and then runs the images and the videos."""
@@ -120,17 +146,21 @@ class BatchDetector:
         for key, files in self._files_by_input():
             if self._finished_entry(key, files) is None:
                 names += files
+        for stem in self.addresses.values():
+            names += self.video_detector.file_names_of(stem)
         self.folder.check(names)
         for name in self.dataset_writers:
             self.folder.check_dataset(name)
-        if "labels" in self.image_writers:
+        if "labels" in self.outputs.writers:
             self._check_for_true_labels()
 
-        if self.videos and set(self.config.writers) - {"results", "pictures"}:
+        if (self.videos or self.addresses) and set(self.config.writers) - {"results", "pictures"}:
             warnings.warn("--save is for images. A video's detections are in its JSON lines", stacklevel=2)
         self._run_images()
         for path, key in self.videos.items():
             self._run_video(path, key)
+        for address, stem in self.addresses.items():
+            self._run_address(address, stem)
         self.report.skipped = len(self.reader.failed)
         if not self.report.images and not self.report.frames:
             raise ValueError("no image could be run, so there are no results")
@@ -156,7 +186,7 @@ class BatchDetector:
 
     def _image_files(self, key: Key) -> dict[str, str]:
         """Returns the file that each image writer makes for an image."""
-        return {name: f"{name}/{key.stem}{writer.suffix}" for name, writer in self.image_writers.items()}
+        return {name: f"{name}/{key.stem}{writer.suffix}" for name, writer in self.outputs.writers.items()}
 
     def _summary_files(self) -> list[str]:
         return [name for writer in self.summary_writers for name in writer.file_names()] if self.images else []
@@ -184,15 +214,6 @@ class BatchDetector:
             return entry
         return None
 
-    def _to_detections(self, entry: Entry) -> Detections:
-        """Returns an entry's rows that have a category, with the categories' names and any mark of the limit."""
-        detections = Detections(entry.columns, self.predictor.metadata.kinds, self._class_names, "rle")
-        detections.cut_score = entry.cut_score
-        if detections.fills_limit(self.config.min_score):
-            detections[LIMIT_COLUMN] = np.ones(len(detections), bool)
-        has_category = [label in self.settings.categories for label in detections.labels.tolist()]
-        return detections if all(has_category) else detections[has_category]
-
     def _run_images(self) -> None:
         """Runs the images that the journal lacks, and then writes the summaries of all images from the journal."""
         remaining = []
@@ -202,22 +223,16 @@ class BatchDetector:
             if entry is None:
                 remaining.append(sample)
             else:
-                self._count(sample, self._to_detections(entry))
+                self._count(sample, self.outputs.to_detections(entry))
         self.report.resumed = len(self.samples) - len(remaining)
-        for sample, image in self.reader.read(remaining):
-            key = self.images[sample.path]
-            try:
-                entry = self._detect(key, image)
-            # The image is damaged inside, its size does not suit the model, or the runtime failed. An OSError, such as
-            # the journal's on a full disk, stops the job instead.
-            except (RuntimeError, ValueError, MemoryError) as error:
-                self.reader.skip(sample.path, error)
-                continue
-            detections = self._to_detections(entry)
-            self.journal.begin_writing()
-            written = self._write_image_files(key, image, self.settings.confident(detections))
-            self.journal.add(key, entry._replace(written=tuple(written)))
-            self._count(sample, detections)
+        with self.image_detector as detector:
+            for result in detector.run(remaining, self._tile_log):
+                key = self.images[result.sample.path]
+                self.journal.begin_writing()
+                written = self._write_image_files(key, result)
+                entry = Entry(result.detections, result.detections.cut_score, tuple(written))
+                self.journal.add(key, entry)
+                self._count(result.sample, self.outputs.to_detections(entry))
 
         finished = [sample for sample in self.samples if sample.path not in self.reader.failed]
         if finished:
@@ -243,22 +258,17 @@ class BatchDetector:
             self.report.full += 1
             print_problem(describe_full(sample.path, self.predictor.metadata))
 
-    def _detect(self, key: Key, image: ImageSource) -> Entry:
-        if self.predictor.metadata.tile:
-            log = _JournalTileLog(self.journal, key, self.predictor.metadata)
-            detections = self.predictor.detect_tiled(image, log=log)
-        else:
-            detections = self.predictor(image)
-        return Entry(detections, detections.cut_score)
+    def _tile_log(self, sample: Sample) -> JournalTileLog:
+        return JournalTileLog(self.journal, self.images[sample.path], self.predictor.metadata)
 
-    def _write_image_files(self, key: Key, image: ImageSource, detections: Detections) -> list[str]:
+    def _write_image_files(self, key: Key, result: DetectedImage) -> list[str]:
         """Writes one image's output files, reports any that fail, and returns the names of the others."""
         written = []
         for writer_name, name in self._image_files(key).items():
             try:
                 with self.folder.write(name) as draft:
-                    self.image_writers[writer_name].write(draft, image, detections)
-            except (RuntimeError, OSError, ValueError, MemoryError) as error:
+                    self._write_image_file(writer_name, draft, result)
+            except WRITER_ERRORS as error:
                 if isinstance(error, OSError) and error.errno in DISK_FULL:  # every later file would fail too
                     raise
                 print_problem(f"cannot write {self.folder.path / name}: {cause_of(error)}")
@@ -267,12 +277,22 @@ class BatchDetector:
                 written.append(name)
         return written
 
+    def _write_image_file(self, writer_name: str, path: Path, result: DetectedImage) -> None:
+        if result.image is not None:
+            self.outputs.write(writer_name, path, result.image, result.detections)
+            return
+        assert result.files is not None
+        contents = result.files[writer_name]
+        if isinstance(contents, Exception):
+            raise contents
+        path.write_bytes(contents)
+
     def _results(self, samples: list[Sample], stems: list[str]) -> Iterator[ImageResult]:
         """Reads the results back from the journal, so that they are never all in memory."""
         for sample, stem in zip(samples, stems, strict=True):
             entry = self.journal.get(self.images[sample.path])
             assert entry is not None
-            yield ImageResult(Path(sample.path), sample.id, stem, self._to_detections(entry))
+            yield ImageResult(Path(sample.path), sample.id, stem, self.outputs.to_detections(entry))
 
     def _run_video(self, path: str, key: Key) -> None:
         entry = self._finished_entry(key, self.video_detector.file_names(key))
@@ -289,31 +309,23 @@ class BatchDetector:
                 if video.damage:
                     print_problem(f"kept the frames of {path} before its damage: {video.damage}")
                     self.reader.failed.add(path)
+        self._count_video(path, totals)
+
+    def _run_address(self, address: Address, stem: str) -> None:
+        totals = VideoTotals()
+        problem = self.video_detector.run_address(address, stem, totals)  # a live one returns normally at Ctrl-C
+        if problem:
+            print_problem(problem)
+            self.reader.failed.add(f"{address} as {stem}")
+        self._count_video(str(address), totals)
+
+    def _count_video(self, name: str, totals: VideoTotals) -> None:
         self.report.frames += totals.frames
         self.report.detections += totals.detections
         self.report.full += totals.full_frames
         if totals.full_frames:
             frames = "1 frame" if totals.full_frames == 1 else f"each of {totals.full_frames:,} frames"
-            print_problem(describe_full(f"{frames} of {path}", self.predictor.metadata))
-
-
-class _JournalTileLog(TileLog):
-    """A tile log that starts from the tiles in the journal, records new tiles there, and shows a progress bar."""
-
-    def __init__(self, journal: Journal, key: Key, metadata: Metadata) -> None:
-        super().__init__()
-        self._journal = journal
-        self._key = key
-        for tile, entry in journal.parts(key):
-            self.finished[tile] = metadata.make_detections(dict(entry.columns), "unpasted")
-            self.finished[tile].cut_score = entry.cut_score
-
-    def add(self, tile: int, detections: Detections) -> None:
-        super().add(tile, detections)
-        self._journal.add_part(self._key, tile, Entry(detections, detections.cut_score))
-
-    def remaining(self, count: int) -> Iterable[int]:
-        return tqdm(super().remaining(count), unit="tile", disable=None, leave=False)
+            print_problem(describe_full(f"{frames} of {name}", self.predictor.metadata))
 
 
 def _categories(metadata: Metadata, dataset: Dataset | None, class_map: ClassMap | None) -> dict[int, Category]:

@@ -1,6 +1,5 @@
 """Finds the images and videos of `roihead detect`, and names each one's results."""
 
-import itertools
 import os
 import warnings
 from collections.abc import Sequence
@@ -10,15 +9,10 @@ from typing import NamedTuple
 from .._output_folder import OutputFolder, OwnOutputs
 from ..data.images.files import find_images
 from ..data.labels.image_list import listed_dataset, unlabelled_dataset
-from ..data.range_check import MAX_SURVEYED_IMAGES, RangeCheck
-from ..data.video import VIDEO_SUFFIXES, Video
+from ..data.video import VIDEO_SUFFIXES
 from ..structures.dataset import Dataset
-from ..structures.metadata import Metadata
-from .input_checks import check_image_size
 from .journal import Key, file_stamp
 from .output_names import mirrored_stems
-
-_SURVEY_STEP = 5  # frames, so that the survey of a video's range sees its first few seconds
 
 
 class DetectInputs(NamedTuple):
@@ -54,20 +48,6 @@ def find_inputs(arguments: Sequence[Path], coco: Path | None, folder: OutputFold
         else:
             videos.append(path)
     return DetectInputs(dataset, _keys(images, image_arguments), _keys(videos, videos))
-
-
-def check_video(path: str, metadata: Metadata, is_range_given: bool) -> None:
-    """Raises before the work if a video's frames are too large for the model, or do not fit its range."""
-    try:
-        video = Video(Path(path), metadata.pixel_format)
-    except (OSError, ValueError, ModuleNotFoundError):  # these are reported when its turn comes
-        return
-    check_image_size(metadata, video.stored_size, path)
-    # A video of 9 to 15 bits states its white, which counts unless the model has a range of its own.
-    is_in_doubt = video.bits >= 16 or (video.bits > 8 and metadata.value_range is not None)
-    if is_in_doubt and not is_range_given:
-        frames = itertools.islice(video, 0, _SURVEY_STEP * MAX_SURVEYED_IMAGES, _SURVEY_STEP)
-        RangeCheck(metadata).survey((path, frame.image) for frame in frames)
 
 
 def _keys(files: Sequence[Path], arguments: Sequence[Path]) -> dict[str, Key]:

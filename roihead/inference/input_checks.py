@@ -100,7 +100,7 @@ def checked_reader(
     """Checks a job's images before the work, and returns their reader. See `Predictor.reader_for`."""
     if _limits_size(metadata):
         for sample in samples:
-            check_image_size(metadata, _size_of(sample), sample.path)
+            check_image_size(metadata, size_of(sample), sample.path)
     reader = SampleReader(metadata.pixel_format, windowed=bool(metadata.tile), report=report)
     if not is_range_given:
         looked_at = evenly_spaced(samples, _MAX_HEADERS_READ)
@@ -112,7 +112,8 @@ def checked_reader(
     return reader
 
 
-def _size_of(sample: Sample) -> Size:
+def size_of(sample: Sample) -> Size:
+    """Returns a sample's size, from its header if need be. That of a damaged file stays unknown."""
     if sample.size == UNKNOWN_SIZE:
         with contextlib.suppress(Exception):  # a damaged file is reported when its turn comes
             return read_size(sample.path)[0]

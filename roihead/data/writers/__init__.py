@@ -5,6 +5,7 @@ from .datasets import CocoWriter, DatasetWriter, LabelMeWriter, VocWriter, YoloW
 from .dota import DotaWriter
 from .geojson import GeoJsonWriter
 from .label_image import LabelImageWriter
+from .parquet import ParquetWriter
 from .pictures import PictureWriter
 from .protocol import LIMIT_COLUMN, ImageResult, ImageWriter, SummaryWriter, WriterSettings
 from .table import TableWriter
@@ -26,6 +27,7 @@ WRITERS: dict[str, type[ImageWriter] | type[SummaryWriter] | type[DatasetWriter]
     "geojson": GeoJsonWriter,
     "labels": LabelImageWriter,
     "csv": TableWriter,
+    "parquet": ParquetWriter,
     "dota": DotaWriter,
     "coco": CocoWriter,
     "yolo": YoloWriter,
