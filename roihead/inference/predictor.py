@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import dataclasses
+import functools
 import itertools
 import logging
 import os
@@ -14,6 +15,7 @@ from typing import Any, cast, overload
 import numpy as np
 from PIL import Image
 
+from .._addresses import is_address
 from .._files import PathLike
 from ..data.images import ImageSource, Pixels, open_image
 from ..data.images.encoded import Encoded, open_encoded
@@ -40,6 +42,7 @@ from .streaming import stream_batches
 from .thresholds import choose_selection, threshold_inputs
 from .tiles import DEFAULT_OVERLAP, MIN_TILE_SIDE, Grid, TileLog, detect_in_tiles, detect_tile_batch, overlap_in_pixels
 from .user_warnings import ShrunkImageWarning, warn_user
+from .video_stream import stream_results
 
 _MAX_TILE_BATCH_ON_CPU = 4  # on a CPU, a larger batch takes more memory and is no faster
 # The attributes that `_open` sets. They belong to one process, so a pickle leaves them out.
@@ -284,23 +287,37 @@ class Predictor:
 
     def stream(
         self,
-        frames: Iterable[Any],
+        frames: Iterable[Any] | PathLike | int,
         batch_size: int = 4,
         *,
         score_thresh: ScoreThresholds | None = None,
         classes: Classes | None = None,
-    ) -> Iterator[Detections]:
+        track: bool = False,
+        with_frames: bool = False,
+    ) -> Iterator[Any]:
         """Yields each frame's detections in order, and reads the next batch while one runs.
 
         Only consecutive frames of one size share a batch, so a frame gets the detections that it would get alone. A
         frame in the host's memory is copied, so the source may reuse its buffer. A frame on the GPU is not copied, and
         must stay unchanged until its result has come. An error is raised after the results of the frames before it.
+
+        Args:
+            frames: an iterable of images, a video file, a camera's number, or an RTSP or HTTP address. A live source
+                drops the frames that come while the model is busy, and never ends: see docs/video.md.
+            batch_size: how many frames may run at once. A live source's run one at a time.
+            score_thresh, classes: as in a call.
+            track: adds the column `track_id`, which is the same for one object in every frame.
+            with_frames: yields pairs of a frame and its detections. A video's frame has `pixels`, `number` and `time`.
         """
         if batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         self._reopen_after_fork()
         selection = self._select(score_thresh, classes)
-        return self._stream_images(frames, batch_size, selection)
+        detect = functools.partial(self._stream_images, batch_size=batch_size, selection=selection)
+        confident = None
+        if track:
+            confident = functools.partial(Detections.at_least, min_score=selection.override(best_scores(self.metadata)))
+        return stream_results(frames, detect, self.metadata, self._options, confident, with_frames)
 
     def _stream_images(self, frames: Iterable[Any], batch_size: int, selection: Selection) -> Iterator[Detections]:
         rules = self._rules()
@@ -428,6 +445,8 @@ class Predictor:
             with open_encoded(image, rules.bands, f"image {index}") as source:
                 rules.check_range(source, f"image {index}")
             return source
+        if is_address(image):  # which a message must not repeat, since it may hold a password
+            raise ValueError(f"image {index} is an address. Give an image's path or bytes, or give a video to stream")
         try:
             source = open_image(image, rules.bands, windowed=bool(self.metadata.tile))
         except UnknownRangeError as error:
