@@ -42,12 +42,17 @@ def read_config(folder, name, onnx_path):
     return config
 
 
-def serve(folder):
+def serve(folder, *arguments):
     """Runs serve.sh on a tritonserver that prints what it gets."""
     (folder.parent / "tritonserver").write_text('#!/bin/sh\nprintf "%s\\n" "${LD_LIBRARY_PATH%%:*}" "$@"')
     (folder.parent / "tritonserver").chmod(0o755)
     environment = os.environ | {"PATH": f"{folder.parent}:{os.environ['PATH']}"}
-    return subprocess.check_output([folder / "serve.sh", "--log-verbose=1"], env=environment, text=True).splitlines()
+    command = [folder / "serve.sh", *arguments, "--log-verbose=1"]
+    return subprocess.check_output(command, env=environment, text=True).splitlines()
+
+
+def address_flags(address):
+    return [f"--{protocol}-address={address}" for protocol in ("http", "grpc", "metrics")]
 
 
 def test_an_onnx_file(tiny_onnx, frames_onnx, tmp_path):
@@ -63,7 +68,12 @@ def test_an_onnx_file(tiny_onnx, frames_onnx, tmp_path):
     assert json.loads(config.parameters["roihead"].string_value)["class_names"] == NAMES
     assert (folder / "cells/1/model.onnx").read_bytes() == frames_onnx.read_bytes()
     assert (folder / config.model_operations.op_library_filename[0]).is_file()
-    assert serve(folder) == [str(folder), f"--model-repository={folder}", "--log-verbose=1"]
+    assert serve(folder) == [
+        str(folder),
+        f"--model-repository={folder}",
+        *address_flags("127.0.0.1"),
+        "--log-verbose=1",
+    ]
 
 
 def test_clients_are_told_to_shrink_images_to_the_bundled_size(tiny_onnx, tmp_path):
@@ -111,6 +121,8 @@ def test_an_engine_must_not_be_from_rtx(frames_onnx, tmp_path):
     engine = assert_builds(frames_onnx, "cpp")
     folder = tmp_path / "models"
     assert "Triton's TensorRT cannot load that" in run("bundle", engine, "--size", 640, "-o", folder)[2]
+    assert run("bundle", engine, "--encoded", "--name", "cells", "-o", tmp_path / "encoded")[0] == 0  # runs its own
+    assert read_sidecar(tmp_path / "encoded/cells/1/model.plan") == read_sidecar(engine)
     relabelled = dataclasses.replace(read_sidecar(engine), builder={"name": "tensorrt", "version": "10.3"})
     sidecar_path(engine).write_text(relabelled.to_json())
     refusals = {
@@ -140,3 +152,41 @@ def test_serve_finds_its_folder_through_a_link_and_past_cdpath(tiny_onnx, tmp_pa
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CDPATH", str(tmp_path / "elsewhere"))
     assert serve((tmp_path / "models").relative_to(tmp_path)) == expected
+
+
+@pytest.mark.parametrize("kind", [[], ["--encoded"]])
+def test_serve_listens_on_loopback_unless_it_is_given_an_address(tiny_onnx, tmp_path, kind):
+    folder = tmp_path / "models"
+    assert run("bundle", tiny_onnx, *kind, "-o", folder)[0] == 0
+    assert serve(folder)[2:] == [*address_flags("127.0.0.1"), "--log-verbose=1"]
+    assert serve(folder, "127.0.0.2")[2:] == [*address_flags("127.0.0.2"), "--log-verbose=1"]
+
+
+def test_a_script_without_an_address_is_replaced_unless_it_was_edited(tiny_onnx, tmp_path):
+    assert run("bundle", tiny_onnx, "-o", tmp_path)[0] == 0
+    script = tmp_path / "serve.sh"
+    lines = script.read_text().splitlines(keepends=True)
+    (tmp_path / ".roihead.jsonl").unlink()
+    script.write_text("".join([*lines[:4], "ulimit -n 4096\n", lines[-1]]))
+    assert "would be replaced" in run("bundle", tiny_onnx, "-o", tmp_path)[2]
+    script.write_text("".join([*lines[:4], lines[-1]]))
+    assert run("bundle", tiny_onnx, "-o", tmp_path)[0] == 0
+    assert script.read_text() == "".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--encoded --size 64", "Leave out --size"),
+        ("--tile 64", "need --encoded"),
+        ("--max-pixels 100", "need --encoded"),
+        ("--encoded --tile 1", "--tile needs a side of"),
+        ("--encoded --tile 64 --overlap 64", "overlap"),
+        ("--encoded --bands 1,2", "bands"),
+    ],
+)
+def test_flags_that_do_not_fit_are_refused(tiny_onnx, tmp_path, flags, message):
+    status, _, errors = run("bundle", tiny_onnx, *flags.split(), "-o", tmp_path / "models")
+    assert status == 1
+    assert message in errors
+    assert not (tmp_path / "models").exists()

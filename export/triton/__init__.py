@@ -1,0 +1,1 @@
+"""The parts of a repository for Triton Inference Server, and the code that serves encoded images in it."""
