@@ -126,6 +126,7 @@ class BatchDetector:
             "pictures" in writers,
             config.threads,
             config.track,
+            config.is_range_given,
         )
 
         for path in self.videos:
