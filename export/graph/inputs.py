@@ -89,8 +89,12 @@ def describe(model: Detector | RoIHead, class_names: Sequence[str] | None, diges
         background=head.num_classes - 1 if head.background_last else 0,
         score_threshold=head.score_thresh,
         iou_threshold=head.nms_thresh,
+        nms_across_classes=bool(head.nms_across_classes),
         max_detections=head.detections_per_img,
     )
+    # A model that has since been given other classes has no use for the thresholds of its run.
+    if isinstance(model, Detector) and len(model.class_thresholds or ()) == head.num_classes:
+        metadata = dataclasses.replace(metadata, class_thresholds=model.class_thresholds)
     if head.mask_head is not None or any(isinstance(KINDS.get(kind), Masks) for kind in settings.output_kinds.values()):
         paste: Literal["aligned", "torchvision"] = "aligned" if head.aligned_masks else "torchvision"
         metadata = dataclasses.replace(metadata, paste=paste, mask_threshold=settings.mask_threshold)
@@ -121,6 +125,7 @@ def _describe_detector(detector: Detector, digests: bool) -> Metadata:
         value_range=transform.value_range,
         tile=transform.tile,
         trained_on=trained_on,
+        skeleton=detector.skeleton,
     )
 
 

@@ -15,6 +15,7 @@ from .flags import (
     add_bands,
     add_checkpoint_flags,
     add_config_flags,
+    add_nms_across_classes,
     add_thresholds,
     count,
     given,
@@ -35,6 +36,7 @@ _OVERRIDE_FLAGS = (
     "max_size",
     "score_thresh",
     "nms_thresh",
+    "nms_across_classes",
     "detections_per_img",
     "proposals",
     "bands",
@@ -79,6 +81,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--max-size", type=count, metavar="N", help="the most pixels that the longer side of a resized image may have"
     )
     add_thresholds(limits)
+    add_nms_across_classes(limits)
     limits.add_argument(
         "--detections", dest="detections_per_img", type=count, metavar="N", help="the most detections per image"
     )

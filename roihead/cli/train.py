@@ -4,7 +4,17 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from .flags import DATA, SOURCE, add_bands, add_config_flags, add_label_flags, count, given, label_options
+from .flags import (
+    DATA,
+    SOURCE,
+    add_bands,
+    add_config_flags,
+    add_label_flags,
+    add_nms_across_classes,
+    count,
+    given,
+    label_options,
+)
 
 SUMMARY = "train a detector on labelled images, and export it"
 
@@ -34,6 +44,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--include-trained", action="store_true", help="validate also on images that the model trains on"
     )
     parser.add_argument("--prefix", metavar="NAME", help="the model to start from, if the checkpoint holds several")
+    add_nms_across_classes(parser)
     add_label_flags(parser)
     add_config_flags(parser)
     recipe = parser.add_argument_group(

@@ -12,6 +12,7 @@ from .._files import printable
 from .._numbers import ceil_div, evenly_spaced
 from ..structures.annotation import Annotation
 from ..structures.dataset import Sample, annotations_of
+from ..structures.detections import Conventions
 from ..structures.masks import CroppedMask, encode_rle
 from .drawing import draw, load_font
 from .images import ArrayImage, ImageSource
@@ -29,7 +30,11 @@ _IGNORED = "(ignored)"
 
 
 def draw_contact_sheet(
-    splits: Mapping[str, Sequence[Sample]], reader: SampleReader, oriented: bool = False, font_file: Path | None = None
+    splits: Mapping[str, Sequence[Sample]],
+    reader: SampleReader,
+    oriented: bool = False,
+    font_file: Path | None = None,
+    skeleton: Sequence[Sequence[int]] = (),
 ) -> Image.Image | None:
     """Returns the sheet, or None if none of its images can be read.
 
@@ -38,6 +43,7 @@ def draw_contact_sheet(
         reader: opens the images, and reports those that cannot be read.
         oriented: draws the oriented box of every object, and not only of those that were labelled with one.
         font_file: the font of the names, or None for the default.
+        skeleton: the pairs of keypoints to join.
     """
     class_names = [*sorted({item.class_name for split in splits.values() for item in annotations_of(split)}), _IGNORED]
     cells = []
@@ -47,7 +53,7 @@ def draw_contact_sheet(
             continue
         try:
             shown, part = _visible_part(sample, image)
-            picture = _draw_labels(shown, part, class_names, oriented, font_file)
+            picture = _draw_labels(shown, part, class_names, oriented, font_file, skeleton)
         except (OSError, ValueError) as error:  # a large image is only decoded here
             reader.skip(sample.path, error)
             continue
@@ -110,7 +116,12 @@ def _crop_annotation(annotation: Annotation, sample: Sample, top: int, left: int
 
 
 def _draw_labels(
-    sample: Sample, image: ImageSource, class_names: list[str], oriented: bool, font_file: Path | None
+    sample: Sample,
+    image: ImageSource,
+    class_names: list[str],
+    oriented: bool,
+    font_file: Path | None,
+    skeleton: Sequence[Sequence[int]],
 ) -> Image.Image:
     annotations = [
         annotation._replace(class_name=_IGNORED, is_crowd=False) if annotation.is_crowd else annotation
@@ -118,7 +129,9 @@ def _draw_labels(
     ]
     oriented = oriented or any(annotation.oriented_box for annotation in annotations)
     detections = sample._replace(annotations=annotations).to_detections(class_names, oriented)
-    return draw(image, detections, font_file, fit=_CELL_SIDE)
+    detections.conventions = Conventions(skeleton=skeleton)
+    has_several_classes = len(set(class_names) - {_IGNORED}) > 1
+    return draw(image, detections, font_file, fit=_CELL_SIDE, by_class=has_several_classes)
 
 
 def _arrange(cells: Sequence[tuple[str, Image.Image]], font_file: Path | None) -> Image.Image:

@@ -44,9 +44,10 @@ class Detector(nn.Module):
         map_strides: for a torchvision model, the name and the stride of each map that its backbone gave when it was
             converted. The stride is 0 for a map that the head does not pool. For any other model it is empty.
         trained_on: the images that `roihead train` trained the model on, which an export records. Or None.
+        class_thresholds, skeleton: likewise each label's best score threshold, and the pairs of keypoints to join.
     """
 
-    __jit_ignored_attributes__ = ("trained_on",)
+    __jit_ignored_attributes__ = ("trained_on", "class_thresholds", "skeleton")
 
     map_strides: dict[str, float]
 
@@ -61,6 +62,8 @@ class Detector(nn.Module):
         self.advice = ""
         self.map_strides = {}
         self.trained_on: TrainingRecord | None = None
+        self.class_thresholds: list[float] | None = None
+        self.skeleton: list[list[int]] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if type(self) is Detector:  # a subclass may give any name a meaning

@@ -29,6 +29,10 @@ def adapt_to_dataset(source: nn.Module, spec: ModelSpec) -> Detector:
         _scale_anchors(model, factor=spec.anchor / smallest_side)
     _adapt_input(model, spec)
     model.trained_on = spec.trained_on
+    model.class_thresholds = spec.thresholds_by_label(model.roi_heads.background_last)
+    model.skeleton = spec.skeleton
+    if spec.nms_across_classes is not None:
+        model.roi_heads.nms_across_classes = spec.nms_across_classes
     return model
 
 

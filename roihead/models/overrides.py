@@ -11,7 +11,7 @@ from ..detector import Detector, head_of
 from ..head import RoIHead
 from ..structures.metadata import Metadata, Size, as_size
 
-_HEAD_SETTINGS = ("score_thresh", "nms_thresh", "detections_per_img")
+_HEAD_SETTINGS = ("score_thresh", "nms_thresh", "nms_across_classes", "detections_per_img")
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Overrides:
     max_size: int | None = None
     score_thresh: float | None = None
     nms_thresh: float | None = None
+    nms_across_classes: bool | None = None
     detections_per_img: int | None = None
     canvas: Size | None = None
     proposals: int | None = None
@@ -37,6 +38,7 @@ class Overrides:
             max_size=metadata.resize.max_size,
             score_thresh=metadata.score_threshold,
             nms_thresh=metadata.iou_threshold,
+            nms_across_classes=metadata.nms_across_classes,
             detections_per_img=metadata.max_detections,
             canvas=as_size(metadata.resize.canvas),
             proposals=metadata.max_proposals,

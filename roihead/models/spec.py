@@ -33,6 +33,9 @@ class ModelSpec:
     std: list[float] | None = None
     oriented: bool = False
     trained_on: TrainingRecord | None = None
+    nms_across_classes: bool | None = None  # None keeps the model's
+    class_thresholds: list[float] | None = None  # for each of `class_names`, from the best weights' validation
+    skeleton: list[list[int]] | None = None  # the pairs of keypoints that the labels join, counted from 0
 
     @classmethod
     def stored_in(cls, contents: Mapping[str, Any], path: PathLike) -> "ModelSpec | None":
@@ -47,6 +50,12 @@ class ModelSpec:
     def without_digests(self) -> "ModelSpec":
         """Returns a copy for people to read, without the digests of the training images."""
         return dataclasses.replace(self, trained_on=self.trained_on and self.trained_on.without_digests())
+
+    def thresholds_by_label(self, background_last: bool) -> list[float] | None:
+        """Returns the classes' thresholds, with 1 for the background."""
+        if self.class_thresholds is None:
+            return None
+        return [*self.class_thresholds, 1.0] if background_last else [1.0, *self.class_thresholds]
 
     def names_by_label(self, background_last: bool) -> list[str]:
         return [*self.class_names, "background"] if background_last else ["background", *self.class_names]

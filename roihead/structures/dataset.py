@@ -98,6 +98,7 @@ class Dataset:
         keypoint_names: where the files have them.
         flip_indices: for each keypoint, the one that takes its place in a mirror image, where the files say so.
         root: the absolute path of the folder that was read. For a label file, that is the folder of its data set.
+        skeleton: the pairs of keypoints that the files join, counted from 0.
     """
 
     source: str
@@ -109,6 +110,7 @@ class Dataset:
     skipped: list[Skipped] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     root: str = ""
+    skeleton: list[list[int]] = field(default_factory=list)
 
     def samples(self) -> list[Sample]:
         """Returns the samples of all splits."""

@@ -1,17 +1,35 @@
 """One image's detections, as named columns."""
 
+import json
 from collections.abc import Mapping, Sequence
-from typing import Any, cast, overload
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .._files import PathLike
 from .arrays import DeviceArray
+from .bands import Bands
 from .kinds import MASKS, Boxes, Kind, kind_named
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 BUILTIN_KINDS = {"boxes": "boxes", "keypoints": "points", "masks": "masks"}
 BUILTIN_COLUMNS = ("boxes", "labels", "scores", "masks", "keypoints", "keypoints_scores")
 CONFIDENT_SCORE = 0.5  # the default threshold for drawing
+TRACK_COLUMN = "track_id"  # an object's id across frames, or a negative number if it has none
+
+
+class Conventions(NamedTuple):
+    """What drawing and converting a model's detections must know of the model."""
+
+    pixel_format: Bands = Bands()
+    aligned_masks: bool = False  # as in `roihead.ops.paste_masks`
+    mask_threshold: float = 0.5
+    skeleton: Sequence[Sequence[int]] | None = None  # the pairs of keypoints to join, counted from 0
+    is_detectron2: bool = False
 
 
 class Detections(dict[str, Any]):
@@ -31,16 +49,15 @@ class Detections(dict[str, Any]):
             detection which did not fit can have had. Otherwise None.
         image_size: the height and width of their image, if that is known.
         min_scores: by label, the lowest score that `plot` draws by default. Rows that were selected have none.
-        skeleton: the pairs of keypoints that pictures join, counted from 0.
-        paste_aligned, mask_threshold: how the model's masks are pasted, and where they become binary.
+        is_bgr: whether their image was an array with its channels in reverse.
+        conventions: those of their model.
     """
 
     cut_score: float | None = None
     image_size: tuple[int, int] | None = None
     min_scores: Mapping[int, float] | None = None
-    skeleton: Sequence[Sequence[int]] | None = None
-    paste_aligned = False
-    mask_threshold = 0.5
+    is_bgr = False
+    conventions = Conventions()
 
     def __init__(
         self,
@@ -101,6 +118,97 @@ class Detections(dict[str, Any]):
 
     def kind_of(self, name: str) -> Kind:
         return kind_named(self.kinds.get(name, "values"))
+
+    def rows_of(self, name: str) -> Any:
+        """Returns a column with a value for each row, also if it is one value for all, such as a file's name."""
+        column = self[name]
+        if np.isscalar(column):
+            return [column] * len(self)
+        if len(column) != len(self):
+            raise ValueError(f"the column {name!r} has {len(column)} rows, but there are {len(self)} detections")
+        return column
+
+    def plot(
+        self,
+        image: Any,
+        *,
+        score_thresh: float | None = None,
+        show: Sequence[str] | str = (),
+        by_class: bool = False,
+        font: PathLike | None = None,
+        bgr: bool | None = None,
+    ) -> "Image.Image":
+        """Returns an RGB picture of the image's own size, with each object's outline, caption and keypoints.
+
+        Args:
+            image: the image of these detections, in any form that `Predictor` takes. It is not changed.
+            score_thresh: the lowest score to draw. By default all rows are drawn, except that a call's whole result
+                is drawn at the thresholds that its model stores.
+            show: further columns to show in the captions, of one value for each object.
+            by_class: colours the objects by class. By default each has its own colour, or that of its `track_id`.
+            font: a font file, for names in a script other than Latin, Greek or Cyrillic.
+            bgr: whether an array has its channels in reverse. By default as the array that `Predictor` got.
+        """
+        from ..data.drawing import draw
+        from ..data.user_images import open_to_draw
+
+        self._require_on_host()
+        min_score = self.min_scores if score_thresh is None else score_thresh
+        return draw(
+            open_to_draw(image, self, self.is_bgr if bgr is None else bgr),
+            self if min_score is None else self.at_least(min_score),
+            None if font is None else Path(font),
+            full_size=True,
+            columns=[show] if isinstance(show, str) else show,
+            by_class=by_class,
+        )
+
+    def crops(self, image: Any) -> list[NDArray[Any]]:
+        """Returns a copy of the pixels in each box, of at least one pixel. An oriented box is turned upright.
+
+        The crops of an array have its dtype and its order of axes. Those of a file are [H, W, C], as its model sees it.
+        """
+        from ..data.user_images import crop_objects
+
+        self._require_on_host()
+        return crop_objects(image, self)
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """Returns a dict of plain Python values for each object, with masks as COCO's run lengths."""
+        from ..data.records import to_dicts
+
+        self._require_on_host()
+        return to_dicts(self)
+
+    def to_json(self, indent: int | None = None) -> str:
+        """Returns `to_dicts` as JSON."""
+        return json.dumps(self.to_dicts(), indent=indent)
+
+    def to_coco(self, image_id: Any = 0) -> list[dict[str, Any]]:
+        """Returns COCO's results, ready for JSON. A category's id is its label."""
+        from ..data.records import to_plain, with_rle_masks
+        from ..data.writers.coco import coco_results
+        from .dataset import Category
+
+        self._require_on_host()
+        categories = {
+            label: Category(label, name) for label, name in zip(self.labels.tolist(), self.names, strict=True)
+        }
+        return coco_results(with_rle_masks(self), to_plain(image_id), categories, self.conventions.is_detectron2)
+
+    def to_pandas(self) -> Any:
+        """Returns a pandas DataFrame with a row for each object, and a column for each number of its box."""
+        from ..data.records import to_pandas
+
+        self._require_on_host()
+        return to_pandas(self)
+
+    def to_supervision(self) -> Any:
+        """Returns a `supervision.Detections`. Names, keypoints and custom columns are in its `data`."""
+        from ..data.records import to_supervision
+
+        self._require_on_host()
+        return to_supervision(self)
 
     def copy(self) -> "Detections":
         return self.with_columns({})
@@ -170,11 +278,13 @@ class Detections(dict[str, Any]):
             return new_numbers[column]
         if np.isscalar(column):  # such as a file name that the user has added
             return column
-        if len(column) != len(self):
-            raise ValueError(f"the column {name!r} has {len(column)} rows, but there are {len(self)} detections")
-        if isinstance(column, list | tuple):
+        if isinstance(self.rows_of(name), list | tuple):
             return [column[row] for row in rows.tolist()]
         return column[rows]
+
+    def _require_on_host(self) -> None:
+        if any(isinstance(column, DeviceArray) for column in self.values()):
+            raise TypeError("these detections are on a GPU. To draw or convert them, leave out on_device=True")
 
     def _require_unpasted_masks(self) -> None:
         if self.mask_columns and self.mask_form != "unpasted":

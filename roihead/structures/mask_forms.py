@@ -46,7 +46,7 @@ def finish_masks(
         return masks[:, None]
     if form == "float":
         return _paste_probabilities(masks, boxes, size, aligned)[:, None]
-    crops = (_paste_cropped(mask, box, size, aligned, threshold) for mask, box in zip(masks, boxes, strict=True))
+    crops = (paste_cropped(mask, box, size, aligned, threshold) for mask, box in zip(masks, boxes, strict=True))
     if form == "bool":
         pasted = np.zeros((len(masks), *size), bool)
         for image, crop in zip(pasted, crops, strict=True):
@@ -82,7 +82,7 @@ def _paste_probabilities(masks: NDArray[Any], boxes: NDArray[Any], size: Sequenc
     return pasted
 
 
-def _paste_cropped(
+def paste_cropped(
     mask: NDArray[Any], box: NDArray[Any], size: Sequence[int], aligned: bool, threshold: float
 ) -> CroppedMask:
     """Pastes one mask into only the pixels that it can reach, so that no array of the image's size is needed."""

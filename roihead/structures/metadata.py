@@ -15,7 +15,7 @@ from .._numbers import round_up
 from .._resize import option_code, resized_size
 from ..upgrades import FORMAT_VERSION, UnsupportedFormatError
 from .bands import Bands
-from .detections import BUILTIN_KINDS, Detections, class_name
+from .detections import BUILTIN_KINDS, Conventions, Detections, class_name
 from .limits import MAX_CLASSES, MAX_SIDE
 from .mask_forms import finish_masks
 from .training_record import TrainingRecord
@@ -111,6 +111,7 @@ class Metadata:
     background: Annotated[int, Meta(ge=0, le=MAX_CLASSES)] = 0  # the background's label
     score_threshold: float | None = None  # the model's, also where the file takes the thresholds as inputs
     iou_threshold: float | None = None
+    nms_across_classes: bool | None = None
     max_detections: Count | None = None
     output_kinds: dict[str, str] | None = None  # the kind of each custom output that is not plain values
     precision: Literal["float32", "float16", "int8"] = "float32"  # the precision of the layers
@@ -181,9 +182,9 @@ class Metadata:
     def make_detections(self, columns: Mapping[str, Any], mask_form: str) -> Detections:
         """Wraps one image's outputs, with what this model says about them."""
         detections = Detections(columns, self.kinds, self.class_names, mask_form)
-        detections.skeleton = self.skeleton
-        detections.paste_aligned = self.paste == "aligned"
-        detections.mask_threshold = self.mask_threshold
+        detections.conventions = Conventions(
+            self.pixel_format, self.paste == "aligned", self.mask_threshold, self.skeleton, self.is_detectron2
+        )
         return detections
 
     def paste_masks(self, detections: Detections, image_size: Sequence[int], form: str) -> Detections:

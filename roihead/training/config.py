@@ -41,6 +41,7 @@ class TrainConfig:
     format: str | None = None
     angles: str | None = None
     classes: list[str] | None = None
+    nms_across_classes: bool | None = None
     resume: bool = False
     workers: int | None = None
     device: str | None = None
@@ -102,6 +103,7 @@ class Settings:
     format: str | None = None
     angles: str | None = None
     classes: list[str] | None = None
+    nms_across_classes: bool | None = None
 
     def label_options(self, config: TrainConfig) -> LabelOptions:
         """Returns the run's options for its labels, or those given to resume it. `check_data` judges the result."""

@@ -116,7 +116,7 @@ class Inspection:
 
         sheet_name, classes_name, sizes_name = PICTURES
         reader = SampleReader(self._bands_to_show(), windowed=True, report=print_problem)
-        sheet = draw_contact_sheet(self.splits, reader, bool(self.config.oriented), font_file)
+        sheet = draw_contact_sheet(self.splits, reader, bool(self.config.oriented), font_file, self.dataset.skeleton)
         with folder.write_several() as drafts:
             if sheet:
                 sheet.save(drafts / sheet_name)

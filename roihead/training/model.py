@@ -93,6 +93,7 @@ def _continue_from(earlier: ModelSpec, spec: ModelSpec, checkpoint: str) -> Mode
         aspect_ratios=earlier.aspect_ratios,
         oriented=spec.oriented or earlier.oriented,
         detections=max(spec.detections, earlier.detections),
+        nms_across_classes=earlier.nms_across_classes if spec.nms_across_classes is None else spec.nms_across_classes,
     )
 
 

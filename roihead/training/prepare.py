@@ -176,6 +176,7 @@ def _plan_and_build(
 
 def _build(source: ModelSource, settings: Settings, spec: ModelSpec, dataset: Dataset) -> StartingModel:
     torch.manual_seed(settings.seed)
+    spec = dataclasses.replace(spec, nms_across_classes=settings.nms_across_classes, skeleton=dataset.skeleton or None)
     return build_model(source, settings.weights, spec, settings.size is not None, dataset.keypoint_names)
 
 

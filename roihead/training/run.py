@@ -24,12 +24,13 @@ from ..export.torch_predictor import TorchPredictor
 from ..models.sources import ModelSource
 from ..models.spec import SPEC_KEY, ModelSpec
 from ..structures.annotation import IOU_TYPES
-from ..structures.dataset import Sample
+from ..structures.dataset import Sample, list_some
 from .batches import Batches
 from .config import Settings
 from .padded_batches import PaddedBatches
 from .processes import Processes
 from .run_folder import RunFolder
+from .thresholds import choose_thresholds
 from .trainer import Trainer
 
 _VALIDATIONS = 10
@@ -77,12 +78,17 @@ class Run:
             return
         if self.processes.is_main:
             self.trainer.ema_model.load_state_dict(self.trainer.best_weights)
+            background_last = self.trainer.model.roi_heads.background_last
+            self.trainer.ema_model.class_thresholds = self.spec.thresholds_by_label(background_last)
             with self.source.extend_import_path(), hide_exporter_warnings(), self.folder.write_onnx() as draft:
                 export_onnx(self.trainer.ema_model, draft, class_names=self.class_names)
         best = self.trainer.best_record()
         self.processes.print(f"Wrote {self.folder.onnx}, from step {best['step']:,}: {_describe_ap(best)}")
+        if self.spec.class_thresholds:
+            pairs = zip(self.spec.class_names, self.spec.class_thresholds, strict=True)
+            self.processes.print(f"Score thresholds: {list_some(f'{name} {score:.2f}' for name, score in pairs)}")
 
-    def validate(self) -> dict[str, float]:
+    def validate(self) -> Metrics:
         """Scores the averaged weights. Each process takes its share of the images."""
         model = self.trainer.ema_model
         processes = self.processes
@@ -99,7 +105,7 @@ class Run:
             except ImageError as error:  # a large file shows damaged pixels only now
                 reader.skip(sample.path, error)
         matches_by_process = processes.all_gather(evaluator.matches)
-        return Metrics(itertools.chain.from_iterable(matches_by_process)).ap()
+        return Metrics(itertools.chain.from_iterable(matches_by_process))
 
     def _take_steps(self) -> None:
         trainer = self.trainer
@@ -123,15 +129,24 @@ class Run:
                 trainer.take_step(module, batch)
                 progress.set_postfix(loss=f"{trainer.loss_log.latest:.3f}", refresh=False)
                 if trainer.step in validation_steps:
-                    trainer.loss_log.check()
-                    record = trainer.record_validation(self._validate_beside_graphs())
-                    self.processes.print(f"Step {trainer.step:,}: loss {record['loss']:.3f}, {_describe_ap(record)}")
+                    self._record_validation()
                 if trainer.step in validation_steps or time.monotonic() > last_saved + _SECONDS_BETWEEN_SAVES:
                     self._save()
                     last_saved = time.monotonic()
         trainer.release_graphs()
 
-    def _validate_beside_graphs(self) -> dict[str, float]:
+    def _record_validation(self) -> None:
+        """Validates, and keeps the classes' thresholds if these weights are the best so far."""
+        trainer = self.trainer
+        trainer.loss_log.check()
+        metrics = self._validate_beside_graphs()
+        record = trainer.record_validation(metrics.ap())
+        if trainer.best_record() is record:
+            thresholds = choose_thresholds(metrics, self.spec.class_names, trainer.model.roi_heads.score_thresh)
+            self.spec = dataclasses.replace(self.spec, class_thresholds=thresholds)
+        self.processes.print(f"Step {trainer.step:,}: loss {record['loss']:.3f}, {_describe_ap(record)}")
+
+    def _validate_beside_graphs(self) -> Metrics:
         """Validates. The steps' CUDA graphs keep their memory to themselves, and are given up if it is needed."""
         if self.trainer.has_graphs:
             with contextlib.suppress(torch.OutOfMemoryError):

@@ -38,6 +38,7 @@ def train(
     format: str | None = None,
     angles: str | None = None,
     classes: Sequence[str] | None = None,
+    nms_across_classes: bool | None = None,
 ) -> dict[str, float]:
     """Trains a detector, and leaves checkpoint.pth and model.onnx in the folder `output`. It prints what it chooses.
 
@@ -67,6 +68,7 @@ def train(
         format: reads only the labels of this format, such as "coco" or "yolo".
         angles: "degrees" or "radians", for rotated boxes whose angles leave a doubt.
         classes: the class names for labels that have none.
+        nms_across_classes: whether a detection suppresses those of other classes too. By default as the model has it.
 
     Returns:
         The best checkpoint's validation AP: `bbox` and, where they apply, `segm` and `keypoints`.
@@ -93,6 +95,7 @@ def train(
         format=format,
         angles=angles,
         classes=None if classes is None else np.asarray(classes).tolist(),
+        nms_across_classes=nms_across_classes,
         resume=resume,
         workers=workers,
         device=device,

@@ -42,6 +42,7 @@ def read_file(path: str, folder: Folder, builder: DatasetBuilder) -> None:
     builder.use(path)
     builder.add_categories(coco.categories)
     builder.name_keypoints(coco.keypoint_names, [], path)
+    builder.dataset.skeleton = builder.dataset.skeleton or coco.skeleton
     for image in coco.images:
         is_for_rotated = functools.partial(coco.is_for_rotated, image)
         sample = builder.add_listed_image(image.file_name, path, split, image.size, is_for_rotated)

@@ -46,6 +46,7 @@ class CocoFile:
         images: in the file's order.
         categories: sorted by id.
         keypoint_names: the keypoint names of the first category that lists any.
+        skeleton: the pairs of keypoints that the first category with a skeleton joins, counted from 0.
         angles: has seen the angles of the annotations that were asked for.
     """
 
@@ -61,6 +62,7 @@ class CocoFile:
             self.categories = list(dict.fromkeys(_parse_category(record) for record in categories))
             name_lists = [record["keypoints"] for record in categories if record.get("keypoints")]
             self.keypoint_names = [str(name) for name in name_lists[0]] if name_lists else []
+            self.skeleton = next(filter(None, map(_parse_skeleton, categories)), [])
             is_named_so = os.path.basename(path) == _LABEL_STUDIO_FILE
             self._is_from_label_studio = is_named_so or "label studio" in str(contents.get("info")).lower()
         except RecursionError as error:
@@ -177,6 +179,18 @@ def _parse_image(record: Record) -> CocoImage:
     if "file_name" not in record and "coco_url" in record:  # LVIS, whose addresses end as in train2017/1.jpg
         return CocoImage(record["id"], unquote(urlsplit(str(record["coco_url"])).path).lstrip("/"), size)
     return CocoImage(record["id"], str(record["file_name"]).replace("\\", "/"), size)
+
+
+def _parse_skeleton(category: dict[str, Any]) -> list[list[int]]:
+    """Returns a category's limbs, counted from 0. They serve only pictures, so one that is malformed is passed over."""
+    listed = category.get("skeleton")
+    limbs = [
+        limb
+        for limb in (listed if isinstance(listed, list) else ())
+        if isinstance(limb, list) and len(limb) == 2 and all(isinstance(end, int) and end >= 0 for end in limb)
+    ]
+    first = 0 if any(0 in limb for limb in limbs) else 1  # COCO counts from 1, but some tools write from 0
+    return [[start - first, end - first] for start, end in limbs]
 
 
 def _parse_category(record: Record) -> Category:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from ...structures.dataset import NO_SPLIT, UNUSED, Dataset
 from .agreement import agree, detail, with_marks_of
-from .builder import MISSING_IMAGE, DatasetBuilder, Reading, SplitSource
+from .builder import MISSING_IMAGE, DatasetBuilder, Reading, SplitSource, manifest_scope
 from .folder import Folder, stem_of
-from .split_lists import SplitLists, read_split_lists
+from .split_lists import read_split_lists
 from .split_names import one_split_each, winning_split
 
 
@@ -24,11 +24,8 @@ class Merger:
         self._folder = folder
         self._builders = builders
         self._result = DatasetBuilder(folder)
-        self._manifests = {
-            os.path.join(os.path.dirname(path), ""): path for builder in builders.values() for path in builder.manifests
-        }
-        self._homes = tuple(self._manifests)
-        self._lists = SplitLists() if folder.root in self._manifests else read_split_lists(folder)
+        self._scope = manifest_scope(builders.values())
+        self._lists = read_split_lists(folder, self._scope)
         self.used = set(self._lists.files)
         self.reasons: dict[str, str] = {}
 
@@ -59,8 +56,8 @@ class Merger:
 
     def reason_of_manifest(self, path: str) -> str | None:
         """Returns why a file in a manifest's folder is not used, or None for a file elsewhere."""
-        homes = [home for home in self._homes if path.startswith(home)]
-        return f"{self._manifests[max(homes)]} describes its folder, and does not use it" if homes else None
+        manifest = self._scope.manifest_above(path)
+        return f"{manifest} describes its folder, and does not use it" if manifest else None
 
     def _readings_by_image(self) -> dict[str, list[Reading]]:
         readings = defaultdict(list)
@@ -94,7 +91,7 @@ class Merger:
                 in_lists.append(self._lists.splits[image])
             if in_manifest:
                 splits[image] = in_manifest[0]
-            elif image.startswith(self._homes):
+            elif self._scope.leaves_out(image, (reading.label_file for reading in readings)):
                 splits[image] = UNUSED
             elif in_lists:
                 for split in in_lists:
@@ -152,13 +149,13 @@ class Merger:
                 if skipped.reason == MISSING_IMAGE and stem_of(skipped.path) in listed:
                     reported.add(stem_of(skipped.path))
                     split = listed[stem_of(skipped.path)]
-                is_overruled = not builder.manifests and skipped.path.startswith(self._homes)
+                is_overruled = not builder.manifests and self._scope.speaks_for(skipped.path)
                 is_stray = name not in formats and (split == NO_SPLIT or split in dataset.splits)
                 dataset.skipped.append(skipped._replace(split=UNUSED if is_overruled or is_stray else split))
         dataset.skipped += [skipped for skipped in self._lists.missing if stem_of(skipped.path) not in reported]
         dataset.skipped = list(dict.fromkeys(dataset.skipped))
         # A split whose images are all missing stays, so that no other is taken in its place.
-        kept = ("train",) if self._homes else ("train", "val")
+        kept = ("train",) if self._scope.homes else ("train", "val")
         for split in {skipped.split for skipped in dataset.skipped}.intersection(kept):
             dataset.splits.setdefault(split, [])
 
@@ -174,6 +171,7 @@ class Merger:
             builder.angles.check()
             result.add_categories(builder.dataset.categories.items())
             result.name_keypoints(builder.dataset.keypoint_names, builder.dataset.flip_indices, f"the {name} labels")
+            result.dataset.skeleton = result.dataset.skeleton or builder.dataset.skeleton
             self.used |= builder.used - self.reasons.keys()
             notes += [note for note in builder.dataset.notes if note.path in self.used or note.path not in self.reasons]
         result.dataset.notes = list(dict.fromkeys(notes))

@@ -11,6 +11,7 @@ from ..._files import name_in_errors
 from ...structures.dataset import Category
 from ...structures.detections import BUILTIN_COLUMNS, Detections
 from ...structures.kinds import BOXES
+from ..records import to_plain
 from .protocol import ImageResult, SummaryWriter
 
 # Keys that a custom output must not take. pycocotools would read a result with a "caption" as an image caption.
@@ -45,7 +46,7 @@ def coco_results(
     `is_detectron2` writes keypoints as detectron2 does.
     """
     boxes = detections.boxes if detections.is_oriented else BOXES.to_xywh(detections.boxes)
-    custom_columns = [name for name in detections if name not in BUILTIN_COLUMNS]
+    custom_columns = {name: detections.rows_of(name) for name in detections if name not in BUILTIN_COLUMNS}
     results = []
     for row, label in enumerate(detections.labels.tolist()):
         if label not in categories:
@@ -55,8 +56,9 @@ def coco_results(
             "category_id": categories[label].id,
             "category_name": categories[label].name,
             "bbox": boxes[row].tolist(),
-            "score": float(detections.scores[row]),
         }
+        if "scores" in detections:
+            result["score"] = float(detections.scores[row])
         if "masks" in detections:
             result["segmentation"] = detections.masks[row]
         if "keypoints" in detections:
@@ -66,16 +68,8 @@ def coco_results(
             if is_detectron2:
                 keypoints = np.column_stack([keypoints[:, :2] - 0.5, detections.keypoints_scores[row]])
             result["keypoints"] = keypoints.flatten().tolist()
-        for name in custom_columns:
+        for name, values in custom_columns.items():
             key = f"branch_{name}" if name in _RESERVED_KEYS else name
-            result[key] = _to_json(detections[name][row])
+            result[key] = to_plain(values[row])
         results.append(result)
     return results
-
-
-def _to_json(value: Any) -> Any:
-    """Converts one detection's custom output for JSON, with null in place of NaN and infinity."""
-    if isinstance(value, dict):  # a mask's run lengths
-        return value
-    array = np.asarray(value)
-    return np.where(np.isfinite(array), array.astype(object), np.array(None)).tolist()
