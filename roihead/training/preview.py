@@ -67,6 +67,8 @@ def preview_run(dataset: Dataset, config: TrainConfig, file_digests: Mapping[str
     model = planning.default_model(samples, on_gpu=False)
     choices = planning.ModelChoices(model, config.size, config.tile or None, bool(config.oriented))
     spec = planning.plan_model(choices, samples, dataset.class_names(), statistics)
+    # Train chooses its model before it divides the images.
+    all_samples = [sample.to_oriented() for sample in dataset.samples()] if config.oriented else dataset.samples()
     notes = []
     if not config.oriented and any(annotation.oriented_box for annotation in annotations_of(samples)):
         notes.append("The labels have oriented boxes. Without --oriented, the upright boxes around them are trained on")
@@ -79,7 +81,7 @@ def preview_run(dataset: Dataset, config: TrainConfig, file_digests: Mapping[str
     return RunPreview(
         splits=splits,
         spec=spec,
-        gpu_model=planning.default_model(samples, on_gpu=True),
+        gpu_model=planning.default_model(all_samples, on_gpu=True),
         batch=planning.DEFAULT_BATCH,
         steps=planning.default_steps(samples, spec.tile, planning.DEFAULT_BATCH),
         flips=planning.default_flips(dataset, samples, notes.append),

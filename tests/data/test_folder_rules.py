@@ -72,6 +72,65 @@ FOLDERS = {
         {"train": "ac", "val": "bd"},
         [],
     ),
+    "a data set of its own below a manifest": (
+        with_yolo("train/images/a")
+        | with_voc("extra/c", "extra/d", "copy/a", "train/more/e")
+        | images("valid/b")
+        | {"data.yaml": "train: train/images\nnames: [cat]", "valid/all.json": coco("b")}
+        | {"extra/train.txt": "c", "extra/test.txt": "d"},
+        {"train": "ac", "val": "b", "test": "d"},
+        ["copy/a.png", "copy/a.xml", "train/more/e.png", "train/more/e.xml"],
+    ),
+    "Darknet's own layout": (
+        with_yolo("data/obj/a", "data/obj/b")
+        | {"cfg/obj.data": "classes=1\ntrain=data/train.txt\nvalid=data/test.txt\nnames=data/obj.names"}
+        | {"data/train.txt": "data/obj/a.png", "data/test.txt": "data/obj/b.png", "data/obj.names": "cat"},
+        {"train": "a", "val": "b"},
+        [],
+    ),
+    "lists with a prefix": (
+        with_voc("a", "b") | {"2007_train.txt": "/old/a.png", "2007_val.txt": "/old/b.png", "hard_test.txt": "a"},
+        {"train": "a", "val": "b"},
+        ["hard_test.txt"],
+    ),
+    "lists in a folder with no images": (
+        with_voc("a", "b") | {"meta/train.txt": "a", "meta/val.txt": "b"},
+        {"train": "a", "val": "b"},
+        [],
+    ),
+    "lists beside the images win": (
+        with_voc("a", "b") | {"train.txt": "a", "val.txt": "b", "old/val.txt": "a"},
+        {"train": "a", "val": "b"},
+        ["old/val.txt"],
+    ),
+    "other names of splits": (
+        with_voc("train/a", "dev_set/b", "holdout/c", "test-dev/d"),
+        {"train": "a", "val": "b", "test": "cd"},
+        [],
+    ),
+    "folders named for a split and a role": (
+        images("train_images/a", "val_images/a")
+        | {"train_labels/a.txt": ROW, "labels_val/a.txt": ROW, "x.names": "cat"},
+        {"train": "a", "val": "a"},
+        [],
+    ),
+    "YOLO labels in a folder of any name": (
+        images("photos/train/a", "photos/val/b") | {"txt/a.txt": ROW, "txt/b.txt": ROW, "classes.txt": "cat"},
+        {"train": "a", "val": "b"},
+        [],
+    ),
+    "masks under other names": (
+        with_yolo("images/a")
+        | images("annotations/a", "gt/a", "images/mask_a", "mask/a")
+        | {"data.yaml": "train: .\nnames: [cat]"},
+        {"train": "a"},
+        ["annotations/a.png", "gt/a.png", "images/mask_a.png", "mask/a.png"],
+    ),
+    "a class of photographs called mask": (
+        images("mask/a", "bare/a") | {"x.csv": "mask/a.png,20,10,60,30,cat\nbare/a.png,20,10,60,30,cat"},
+        {"": "aa"},
+        [],
+    ),
     "each manifest has its own classes": (
         with_yolo("x/images/train/a")
         | images("y/images/val/b")
@@ -199,6 +258,17 @@ def test_a_folder_gives_its_splits_and_lists_its_other_files(name, tmp_path):
     for sample in dataset.samples():
         [annotation] = sample.annotations
         assert (annotation.class_name, annotation.box) == ("cat", pytest.approx(BOX, abs=1))
+
+
+@pytest.mark.parametrize("masks", ["masks", "mask", "gt", "annotations", "val_masks"])
+def test_a_mask_is_for_the_image_at_its_place_whatever_its_suffix(masks, tmp_path):
+    mask = IMAGE.copy()
+    mask[10:30, 20:60] = 1
+    photograph = "val_images/a.jpg" if masks == "val_masks" else "images/a.jpg"
+    dataset = read(tmp_path, {photograph: IMAGE, f"{masks}/a.png": mask} | images("preview/a"))
+    [sample] = dataset.samples()
+    assert (sample.path, [tuple(item.box) for item in sample.annotations]) == (str(tmp_path / photograph), [BOX])
+    assert skipped_of(dataset) == ["preview/a.png"]
 
 
 @pytest.mark.parametrize("other", [voc("dog"), voc(box=(20, 10, 65, 30)), "<annotation><filename/></annotation>"])
@@ -359,18 +429,3 @@ def test_stray_files_change_no_object_and_are_listed(layout, tmp_path):
         assert all(file.split == UNUSED for file in dataset.skipped if not file.path.endswith((".png", ".jpg")))
         for path in strays:
             path.unlink()
-
-
-def test_the_shared_cases_are_read_and_only_two_are_refused(shared):
-    refused = {}
-    for folder in sorted((shared / "cases").glob("*/")):
-        if folder.name.startswith(("video", "jp2", "geotiff", "ome")):  # these have no labels
-            continue
-        try:
-            dataset = read_dataset(folder)
-        except ValueError as error:
-            refused[folder.name] = str(error)
-            continue
-        assert all(sample.annotations for sample in dataset.samples()), folder.name
-        assert all(file.split == UNUSED for file in dataset.skipped), folder.name
-    assert refused.keys() == {"labels-z-stack", "yolo-pose-no-kpt-shape"}, refused

@@ -16,6 +16,7 @@ from ..images import read_size
 from .angles import Angles
 from .class_lists import ClassLists
 from .folder import Folder
+from .manifest_scope import ManifestScope
 from .options import LabelOptions
 
 MISSING_IMAGE = "the image is missing"
@@ -186,8 +187,10 @@ class DatasetBuilder:
 
     def leaves_nothing_open(self) -> bool:
         """Tells whether a manifest speaks for the whole folder, and all its images have label files."""
-        homes = [os.path.join(os.path.dirname(path), "") for path in self.manifests]
-        return self.folder.root in homes and all(reading.label_file for reading in self.readings)
+        scope = manifest_scope([self])
+        if self.folder.root not in scope.homes or not all(reading.label_file for reading in self.readings):
+            return False
+        return all(scope.speaks_for(f"{path}/") for path in self.folder.image_folders)
 
     def _find_listed(self, name: str, label_file: str, split: str) -> str | None:
         for base in (label_file.rpartition("/")[0], self.folder.root):
@@ -225,6 +228,15 @@ class DatasetBuilder:
         sizes = f"is {size[1]}x{size[0]}, labelled as {labelled_size[1]}x{labelled_size[0]}"
         self.skip(split, reason, path, f"{path} ({sizes})", path)
         return None
+
+
+def manifest_scope(builders: Iterable[DatasetBuilder]) -> ManifestScope:
+    """Returns what the manifests that these builders followed speak for."""
+    manifests, images = [], []
+    for builder in builders:
+        manifests += builder.manifests
+        images += [item.sample.path for item in builder.readings if item.split_source == SplitSource.MANIFEST]
+    return ManifestScope(manifests, images)
 
 
 def check_coordinates(coordinates: Sequence[float], image_size: Size) -> None:

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,16 +17,21 @@ from .split_names import is_plain_split_name, split_named
 from .unrecorded_outputs import OUTPUT_MARKS, unrecorded_outputs
 
 CLASS_LIST_NAMES = ("classes.txt", "labels.txt", "class_names.txt", "obj.names", "classes.names", "_darknet.labels")
-IMAGE_FOLDERS = ("images", "jpegimages", "img", "imgs")
+IMAGE_FOLDERS = ("images", "image", "jpegimages", "img", "imgs")
+_MASK_FOLDERS = ("masks", "mask", "labels", "label", "annotations", "gt", "ground_truth", "groundtruth")
 # A role folder's name says only what kind of file it holds, or nothing at all. Such folders are ignored when an image
 # is paired with its label file, so that images/train/a.jpg matches labels/train/a.txt.
 ROLE_FOLDERS = {
     *IMAGE_FOLDERS,
-    *("annotations", "ann", "labels", "labeltxt", "annfiles", "masks"),
+    *_MASK_FOLDERS,
+    *("ann", "labeltxt", "annfiles"),
     *("..", ".", ""),
 }
 # The image files in such a folder show labels, as masks or drawn on their photographs.
 _PICTURE_FOLDER = re.compile(r"masks|labels|segmentation(class|object)\w*|.*visuali[sz]ations?|.*_viz|viz|overlays?")
+_ROLE = "|".join((*IMAGE_FOLDERS, *_MASK_FOLDERS))
+_ROLE_AFFIX = re.compile(rf"^({_ROLE})[-_ ]|[-_ ]({_ROLE})$")  # as in train_images and labels_val
+_LOSSLESS_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".gif")
 
 PathKey = tuple[str, ...]  # the parts of a path that an image and its label file share
 
@@ -73,6 +78,7 @@ class Folder:
         self._only = only
         self._split_of_folder = functools.cache(self._find_split)
         self._key_of_folder = functools.cache(lambda folder: _folder_key(self.relative(folder)))
+        self._holds_masks = functools.cache(self._find_masks)
         self._picture_folder = functools.cache(self._find_picture_folder)
 
     def relative(self, path: str) -> str:
@@ -90,6 +96,10 @@ class Folder:
     @functools.cached_property
     def images(self) -> list[str]:
         return self.files(*IMAGE_SUFFIXES)
+
+    @functools.cached_property
+    def image_folders(self) -> list[str]:
+        return sorted({parent_of(path) for path in self.images})
 
     @property
     def own_outputs(self) -> list[str]:
@@ -122,6 +132,10 @@ class Folder:
             if any(split_named(stem_of(other)) == "train" for other in beside):
                 return split_named(name)
         return outer or split_named(stem_of(name))
+
+    def is_among_masks(self, image: str) -> bool:
+        """Tells whether an image file lies in a folder that is named for masks, and whose files pair with images."""
+        return self._holds_masks(parent_of(image))
 
     def shows_labels(self, image: str, label_file: str = "") -> bool:
         """Tells whether an image file lies in a folder of masks or of drawn labels.
@@ -215,14 +229,26 @@ class Folder:
         """Tells whether a folder such as `training_data` holds a whole data set, with splits of its own."""
         if is_plain_split_name(os.path.basename(folder)) and len(paths_below(folder, self.images)) < len(self.images):
             return False
-        subfolders = paths_below(folder, self._image_folders)
+        subfolders = paths_below(folder, self.image_folders)
         names = {name for path in subfolders for name in path[len(folder) :].split("/")}
         splits = {split_named(name) for name in names if is_plain_split_name(name)}
         return "train" in splits and len(splits) > 1
 
+    def _find_masks(self, folder: str) -> bool:
+        """Tells whether a folder such as `gt` or `train_masks` holds masks, and no class of photographs."""
+        if not folder.startswith(self.root):
+            return False
+        if not _is_named_for_masks(os.path.basename(folder)):
+            return os.path.basename(folder).lower() not in IMAGE_FOLDERS and self._holds_masks(parent_of(folder))
+        files = paths_below(folder, self.images)
+        if not all(path.lower().endswith(_LOSSLESS_SUFFIXES) for path in files):
+            return False
+        counts = Counter(map(self.key, files))
+        return sum(self._key_counts[key] > count for key, count in counts.items()) > len(counts) / 2
+
     @functools.cached_property
-    def _image_folders(self) -> list[str]:
-        return sorted({parent_of(path) for path in self.images})
+    def _key_counts(self) -> Counter[PathKey]:
+        return Counter(map(self.key, self.images))
 
     def _find_picture_folder(self, folder: str) -> str:
         """Returns the folder of masks or drawn labels that is or holds `folder`, with a slash at its end, or ""."""
@@ -230,20 +256,25 @@ class Folder:
             parent, _, name = folder.rpartition("/")
             if name.lower() in IMAGE_FOLDERS:  # as in masks/images, a data set of face masks
                 break
-            if _PICTURE_FOLDER.fullmatch(name.lower()):
+            if _PICTURE_FOLDER.fullmatch(name.lower()) or (_is_named_for_masks(name) and self._holds_masks(folder)):
                 return f"{folder}/"
             folder = parent
         return ""
 
     def _closest(self, candidates: list[str], name: str, label_file: str, split: str) -> list[str]:
-        """Chooses among images: first by the split, then by the exact file name, then by their places."""
+        """Chooses among images: first by the split, then by the exact path and name, then by their places."""
+        name = name.replace("\\", "/")
+        is_mask = os.path.splitext(label_file)[1].lower() in IMAGE_SUFFIXES  # whose suffix says nothing of its image's
 
-        def closeness(path: str) -> tuple[bool, bool, int, bool, bool]:
-            has_same_name = os.path.basename(path) == os.path.basename(name.replace("\\", "/"))
+        def closeness(path: str) -> tuple[int, ...]:
+            fits_exactly = "/" in name and path.endswith(f"/{name}")
+            has_same_name = os.path.basename(path) == os.path.basename(name)
             common_folder = os.path.commonpath([path, label_file])
             has_same_key = self.key(path) == self.key(label_file)
             is_among_images = os.path.basename(parent_of(path)).lower() in IMAGE_FOLDERS
-            return self.split_of(path) == split, has_same_name, len(common_folder), has_same_key, is_among_images
+            likeness = has_same_key if is_mask else fits_exactly
+            is_in_split = self.split_of(path) == split
+            return is_in_split, likeness, has_same_name, len(common_folder), has_same_key, is_among_images
 
         ranks = {path: closeness(path) for path in candidates}
         best = max(ranks.values())
@@ -259,7 +290,21 @@ def _fold(name: str) -> str:
 
 
 def _folder_key(folder: str) -> PathKey:
-    return tuple(name for name in _fold(folder).replace("\\", "/").split("/") if name not in ROLE_FOLDERS)
+    return tuple(
+        _without_role(name) for name in _fold(folder).replace("\\", "/").split("/") if name not in ROLE_FOLDERS
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_role(name: str) -> str:
+    """Returns "train" for "train_images" or "labels_train", and any other name as it is."""
+    rest = _ROLE_AFFIX.sub("", name)
+    return rest if is_plain_split_name(rest) else name
+
+
+def _is_named_for_masks(name: str) -> bool:
+    name = name.lower()
+    return name in _MASK_FOLDERS or name.replace(_without_role(name), "").strip("-_ ") in _MASK_FOLDERS
 
 
 def _path_key(name: str) -> PathKey:
@@ -268,4 +313,4 @@ def _path_key(name: str) -> PathKey:
     stem, dot, suffix = file.rpartition(".")
     if stem and dot + suffix in IMAGE_SUFFIXES:
         file = stem.strip()
-    return *[folder for folder in folders if folder not in ROLE_FOLDERS], file
+    return *[_without_role(folder) for folder in folders if folder not in ROLE_FOLDERS], file

@@ -21,8 +21,6 @@ from .folder import Folder
 from .label_values import LabelImage, annotations_by_value, number_regions, read_label_image
 from .mask_files import MaskFiles, is_label_image, pair_with_images
 
-__all__ = ["CLASS_NAME", "FORMAT", "is_label_image", "read"]
-
 FORMAT = "label-image"
 CLASS_NAME = "object"  # unless `--classes` gives a name
 _CLASS_TABLE = "_classes.csv"  # Roboflow's, with the class of each value
@@ -46,7 +44,7 @@ class _Survey(NamedTuple):
 def read(folder: Folder, builder: DatasetBuilder) -> bool:
     """Adds the label images of images that no other format labels, and returns whether there were any."""
     unlabelled = [path for path in folder.images if not builder.is_labelled_elsewhere(path)]
-    files = [path for path in unlabelled if is_label_image(folder.relative(path))]
+    files = [path for path in unlabelled if is_label_image(folder.relative(path)) or folder.is_among_masks(path)]
     if len(files) in (0, len(unlabelled)):
         return False
     groups = [group for group in pair_with_images(files, folder) if not builder.is_labelled_elsewhere(group.image)]

@@ -102,7 +102,7 @@ def _only_image(owner: str, images: list[str], named_images: list[str | None], f
 
 
 def _owner_of(image_folder: str) -> str:
-    return os.path.dirname(image_folder) if _is_named(image_folder, "image", *IMAGE_FOLDERS) else image_folder
+    return os.path.dirname(image_folder) if _is_named(image_folder, *IMAGE_FOLDERS) else image_folder
 
 
 def _is_named(path: str, *names: str) -> bool:

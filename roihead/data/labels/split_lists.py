@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from ..._files import read_text
 from ...structures.dataset import Skipped
 from .builder import MISSING_IMAGE
-from .folder import Folder, stem_of
-from .split_names import is_plain_split_name, one_split_each, split_named
+from .folder import Folder, parent_of, paths_below, stem_of
+from .manifest_scope import ManifestScope
+from .split_names import is_plain_split_name, one_split_each, prefix_of_split_name, split_named
 
 # A list in such a folder speaks for the folder above.
 _LIST_FOLDER = re.compile(r"(?i)/(imagesets(/[^/]+)?|splits?|lists?|annotations|labels)$")
@@ -34,10 +35,10 @@ class SplitLists:
     missing: list[Skipped] = field(default_factory=list)
 
 
-def read_split_lists(folder: Folder) -> SplitLists:
-    """Reads the lists. Each speaks only for the images in its own folder."""
+def read_split_lists(folder: Folder, scope: ManifestScope) -> SplitLists:
+    """Reads the lists. Each speaks only for the images in its own folder, and none does where a manifest speaks."""
     lists = SplitLists()
-    for home, files in _lists_by_home(folder).items():
+    for home, files in _lists_by_home(folder, scope).items():
         images_by_split: dict[str, list[str]] = defaultdict(list)
         for path in files:
             split = folder.split_within(path, split_named(stem_of(path)))
@@ -55,18 +56,47 @@ def read_split_lists(folder: Folder) -> SplitLists:
     return lists
 
 
-def _lists_by_home(folder: Folder) -> dict[str, list[str]]:
+def _lists_by_home(folder: Folder, scope: ManifestScope) -> dict[str, list[str]]:
     """Returns the lists by the folder that they speak for, outer folders first."""
     lists = defaultdict(list)
+    for path in _files_named_as_lists(folder):
+        if not scope.speaks_for(path) and not folder.find_images(stem_of(path), path, ""):
+            lists[_home_of(path, folder)].append(path)
+
+    def rank(path: str, home: str) -> tuple[bool, bool, bool]:
+        """VOC has lists for each of its tasks and classes, and the plain ones of Main are for detection."""
+        return _is_in_place(path, home), is_plain_split_name(stem_of(path)), _MAIN_LISTS in path.lower()
+
+    best = {home: max(rank(path, home) for path in paths) for home, paths in lists.items()}
+    return {home: [path for path in lists[home] if rank(path, home) == best[home]] for home in sorted(lists)}
+
+
+def _files_named_as_lists(folder: Folder) -> Iterator[str]:
+    """Yields files such as val.txt, and those such as pets_val.txt that have a pets_train.txt beside them."""
+    by_prefix = defaultdict(list)
     for path in folder.files(".txt"):
-        parent, _, name = path.rpartition("/")
-        if is_plain_split_name(name[: -len(".txt")]) and not folder.find_images(name[: -len(".txt")], path, ""):
-            home = os.path.join(_LIST_FOLDER.sub("", parent), "")
-            lists[max(home, folder.root, key=len)].append(path)
-    # VOC has lists for each of its tasks, and those of Main are for detection.
-    return {
-        home: [path for path in lists[home] if _MAIN_LISTS in path.lower()] or lists[home] for home in sorted(lists)
-    }
+        name = path[path.rfind("/") + 1 : -len(".txt")]
+        if is_plain_split_name(name):
+            yield path
+        elif prefix := prefix_of_split_name(name):
+            by_prefix[parent_of(path), prefix].append(path)
+    for paths in by_prefix.values():
+        splits = {split_named(stem_of(path)) for path in paths}
+        if "train" in splits and len(splits) > 1 and "/imagesets/" not in paths[0].lower():
+            yield from paths
+
+
+def _home_of(path: str, folder: Folder) -> str:
+    """Returns the folder that a list speaks for, with a slash at its end: its own or, with no images, the parent."""
+    home = _LIST_FOLDER.sub("", parent_of(path))
+    if not paths_below(home, folder.images) and not split_named(os.path.basename(home)):
+        home = parent_of(home)
+    return max(f"{home}/", folder.root, key=len)
+
+
+def _is_in_place(path: str, home: str) -> bool:
+    """Tells whether a list lies in the folder that it speaks for, or in a usual folder for lists."""
+    return len(_LIST_FOLDER.sub("", parent_of(path))) < len(home)
 
 
 def _find_listed(path: str, home: str, split: str, folder: Folder) -> Iterator[tuple[str, list[str]]]:

@@ -8,19 +8,21 @@ from ...structures.dataset import NO_SPLIT
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval", "valminusminival"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "minival", "eval", "evaluation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("test", "testing", "holdout"), "test"),
 }
 _FILLER = "(?:set|dataset|data|split|list|files|images|imgs|labels)"
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SPLIT_WORD = re.compile(f"({'|'.join(_SPLIT_WORDS)}){_FILLER}?")
 # Names such as "val", "train2017", "test_list" and Ultralytics' "autosplit_train".
 _PLAIN_NAME = re.compile(rf"(?:autosplit_)?(?:{'|'.join(_SPLIT_WORDS)}|train[-_]val|dev)[-_ ]?{_FILLER}?\d*")
+_DEV_NAME = re.compile(rf"dev[-_ ]?{_FILLER}?\d*")  # in a longer name, such as "test-dev", the word means no split
+_LAST_SPLIT_WORD = re.compile(rf"[-_. ](?:{'|'.join(_SPLIT_WORDS)})$")
 _BY_PRECEDENCE = ("val", "test", "train")
 
 
 def split_named(name: str) -> str:
     """Returns the split that one file's or folder's name stands for, or `NO_SPLIT`. The last split word decides."""
-    if name.lower() == "dev":
+    if _DEV_NAME.fullmatch(name.lower()):
         return "val"
     matches = [_SPLIT_WORD.fullmatch(word.lower()) for word in _WORD.findall(name)]
     splits = [_SPLIT_WORDS[match[1]] for match in matches if match]
@@ -34,6 +36,12 @@ def split_named(name: str) -> str:
 def is_plain_split_name(name: str) -> bool:
     """Tells whether a name says no more than a split, unlike "training_run" or "test_tubes"."""
     return bool(_PLAIN_NAME.fullmatch(name.lower()))
+
+
+def prefix_of_split_name(name: str) -> str:
+    """Returns "pets" for a name such as "pets_train", and "" for one that does not end with a split."""
+    match = _LAST_SPLIT_WORD.search(name.lower())
+    return name[: match.start()] if match else ""
 
 
 def winning_split(splits: Collection[str]) -> str:

@@ -10,14 +10,13 @@ from pathlib import Path
 from ...structures.dataset import UNUSED
 from .builder import MISSING_IMAGE, DatasetBuilder, SplitSource
 from .folder import CLASS_LIST_NAMES, Folder, PathKey, parent_of, stem_of
-from .label_images import is_label_image
 from .split_names import is_plain_split_name, one_split_each
 from .yolo_manifest import Manifest, find_manifests, read_manifest
 from .yolo_rows import RowReader, has_yolo_rows
 
 NO_CLASS_NAMES = "no data.yaml, classes.txt or --classes names the classes of these YOLO labels"
 _OBJECT_IN_OTHER_FORMAT = re.compile(b'<object>|"points"|"coordinates"')  # VOC's, LabelMe's or GeoJSON's
-_LAST_WORD = re.compile(r"(?i)[-_.](cp_)?[a-z]+$")  # as in "a_mask"
+_MASK_WORD = re.compile(r"^(masks?|labels?|seg|gt)[-_.]|[-_.](cp_masks|masks?|labels?|seg|gt)$")  # as in "a_mask"
 
 
 def read(folder: Folder, builder: DatasetBuilder, manifest_files: Sequence[str] | None = None) -> bool:
@@ -177,7 +176,7 @@ class _Reader:
 
     def _files_by_key(self, image: str) -> list[str]:
         """Returns the text files of an image's name that are empty, or lie in a folder of YOLO labels."""
-        files = self._texts_by_key.get(self._folder.key(image), [])
+        files = self._texts_by_key.get(self._folder.key(image)) or self._texts_found_by_name.get(image, [])
         return [path for path in files if self._has_rows(parent_of(path)) or _is_empty(path)]
 
     def _shows_labels(self, image: str, label_file: str) -> bool:
@@ -187,10 +186,11 @@ class _Reader:
             return False
         if folder.shows_labels(image):
             return not label_file or folder.key(image) in self._photograph_keys
-        if label_file or not is_label_image(os.path.basename(image)):
+        if label_file:
             return False
         *folders, stem = folder.key(image)
-        return (*folders, _LAST_WORD.sub("", stem)) in self._photograph_keys
+        name = _MASK_WORD.sub("", stem)
+        return name != stem and (*folders, name) in self._photograph_keys
 
     def _has_other_labels(self, image: str) -> bool:
         path = self._other_files_by_key.get(self._folder.key(image))
@@ -202,6 +202,20 @@ class _Reader:
         for paths in self._texts_by_folder.values():
             for path in paths:
                 texts[self._folder.key(path)].append(path)
+        return texts
+
+    @functools.cached_property
+    def _texts_found_by_name(self) -> dict[str, list[str]]:
+        """The label files by their images, in a data set where none lies at its image's place, as in pics/ and txt/."""
+        folder = self._folder
+        paths = [path for parent, paths in self._texts_by_folder.items() if self._has_rows(parent) for path in paths]
+        if any(folder.key(path) in self._photograph_keys for path in paths):
+            return {}
+        texts = defaultdict(list)
+        for path in paths:
+            images = folder.find_images(folder.relative_stem(path), path, folder.split_of(path))
+            if len(images) == 1:
+                texts[images[0]].append(path)
         return texts
 
     @functools.cached_property

@@ -69,7 +69,7 @@ class Manifest:
         if location.is_dir():
             return list(paths_below(path, folder.images)) or Folder(Path(path)).images
         self.files.append(path)
-        return list(_listed_images(path, home, folder))
+        return list(_listed_images(path, home, self.base, folder))
 
 
 def find_manifests(folder: Folder) -> list[str]:
@@ -107,6 +107,8 @@ def read_manifest(path: str) -> Manifest:
             config = {key.strip(): value.strip() for key, _, value in pairs}
             config["nc"] = config.get("classes", "")
             config.pop("eval", None)  # the name of Darknet's metric
+            if Path(path).parent.name.lower() == "cfg":  # Darknet's paths start where it runs, above this folder
+                config["path"] = ".."
         else:
             config = yaml.load(text, yaml.BaseLoader)  # which reads every value as text, so `no` and `007` stay names
         return _parse(config, path)
@@ -191,12 +193,12 @@ def _last_split(path: Path) -> str:
     return next(filter(None, map(split_named, reversed(path.parts))), "")
 
 
-def _listed_images(list_file: str, home: Path, folder: Folder) -> Iterator[str]:
+def _listed_images(list_file: str, home: Path, base: str, folder: Folder) -> Iterator[str]:
     """Yields the path of each image of a list, or the path as it is written if there is no such image."""
     list_folder = os.path.dirname(list_file)
     for name in filter(None, map(str.strip, read_text(list_file).splitlines())):
         path = os.path.join(list_folder, name)
         if not os.path.isfile(path):
             by_name = [image for image in folder.find_images(name, list_file, "") if image.startswith(f"{home}/")]
-            path = str(_locate(name, home) or (by_name[0] if len(by_name) == 1 else path))
+            path = str(_locate(name, home) or (by_name[0] if len(by_name) == 1 else _locate(name, home, base)) or path)
         yield os.path.normpath(path)
