@@ -14,7 +14,7 @@ from PIL import Image
 from support import rehearsal
 
 from benchmarks import __main__ as command
-from benchmarks import accuracy
+from benchmarks import accuracy, workers
 from benchmarks.gpu_report.goals import GOALS
 from benchmarks.journal import RESTART
 from benchmarks.recorder import Group
@@ -158,3 +158,12 @@ def test_a_rehearsal_of_the_accuracy_benchmark(shared, tmp_path, monkeypatch, ca
     output = capsys.readouterr().out
     assert "(must be above 0.558: MISSED)" in output
     assert "Resuming after step 3" in output  # the upright run is the default recipe's
+
+
+@pytest.mark.full_size
+def test_the_benchmark_of_workers_has_a_row_for_images_and_one_for_tiles(tiny_onnx, tmp_path, capsys):
+    Image.effect_noise((64, 64), 50).save(tmp_path / "a.png")
+    workers.main([str(tiny_onnx), str(tmp_path), "--images", "8", "--mosaic", "2"])
+    _, _, images, tiles = capsys.readouterr().out.splitlines()
+    assert images.startswith("| 8 images")
+    assert tiles.startswith("| One image of 512")

@@ -30,10 +30,10 @@ class ClusterPool(Pool):
             self._client: Any = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise WorkerError(f"cannot reach a Dask scheduler at {address}: {error}") from error
-        # Dask logs each result that it has to compute again, which is nothing for a user to act on.
-        self._logger = logging.getLogger("distributed.client")
-        self._log_level = self._logger.level
-        self._logger.setLevel(logging.ERROR)
+        # Dask logs each result that it computes again, and tracebacks for a lost scheduler. We report what matters.
+        self._log_levels = {name: logging.getLogger(name).level for name in ("distributed", "distributed.client")}
+        for name in self._log_levels:
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         self._killed_worker: type[Exception] = distributed.KilledWorker
         self._tasks: weakref.WeakKeyDictionary[Future[Any], Task] = weakref.WeakKeyDictionary()
         self._size = 0
@@ -74,7 +74,8 @@ class ClusterPool(Pool):
 
     def close(self) -> None:
         self._client.close()  # the scheduler then drops this client's tasks
-        self._logger.setLevel(self._log_level)
+        for name, level in self._log_levels.items():
+            logging.getLogger(name).setLevel(level)
 
     def _wait(self, future: Future[Any]) -> Any:
         self._wait_until_done(future)

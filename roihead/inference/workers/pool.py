@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Task = Callable[[], Any]
 
 
 class WorkerError(OSError):
@@ -38,6 +39,3 @@ class Pool(ABC):
     @abstractmethod
     def close(self) -> None:
         """Gives up the unfinished tasks, without waiting for them."""
-
-
-Task = Callable[[], Any]

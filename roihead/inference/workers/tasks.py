@@ -76,6 +76,7 @@ class Worker:
     def __init__(self, job: Job) -> None:
         self.job = job
         self._last_image: tuple[ImageFile, ImageSource] | None = None
+        self._given_path = ""  # of the latest image
         path = job.options.path
         try:
             if digest_of(path) != job.model_digest:
@@ -104,17 +105,17 @@ class Worker:
         return self.predictor.detect_some_tiles(self._last_image[1], tiles)
 
     def as_given(self, message: str) -> str:
-        """Returns a message in which paths are as the user gave them."""
-        return message.replace(self._prefix(), "")
+        """Returns a message in which the latest image's path is as the user gave it."""
+        return message.replace(self._path_here(), self._given_path) if self._given_path else message
 
-    def _prefix(self) -> str:
-        """Returns what makes the command's relative paths valid here."""
-        # The dot marks these paths, so that `as_given` leaves alone those that the user gave in full.
-        return "" if os.getcwd() == self.job.folder else os.path.join(self.job.folder, ".", "")
+    def _path_here(self) -> str:
+        """Returns the latest image's path for this process, whose working folder may not be the command's."""
+        return self._given_path if os.getcwd() == self.job.folder else str(Path(self.job.folder, self._given_path))
 
     def _open(self, file: ImageFile) -> ImageSource:
         self._last_image = None  # so that two large images are never held at once
-        path = os.path.join(self._prefix(), file.sample.path)
+        self._given_path = file.sample.path
+        path = self._path_here()
         problems: list[str] = []
         self.job.reader.report = problems.append
         self.job.reader.failed.clear()
@@ -122,8 +123,7 @@ class Worker:
         if image is not None and file_size(path) == file.file_size:
             return image
         cause = problems[0].removeprefix(f"skipped {path}: ") if problems else "its file of that name has another size"
-        name = os.path.join(self.job.folder, file.sample.path)
-        raise UnreadableError(f"a worker on {socket.gethostname()} cannot read {name}: {cause}")
+        raise UnreadableError(f"a worker on {socket.gethostname()} cannot read {path}: {cause}")
 
 
 _lock = threading.Lock()  # a Dask worker has several threads, which would catch each other's warnings
