@@ -62,9 +62,9 @@ def tensor_model_config(
 
 def encoded_model_config(name: str, metadata: Metadata, max_batch: int, settings: Settings) -> str:
     """Returns the config of a model that takes encoded images, which Triton runs in its Python backend."""
-    image: Port = {"dtype": "string", "shape": ["batch", 1]}
     lines = [f"name: {quote(name)}", 'backend: "python"', f"max_batch_size: {max_batch}"]
-    lines.append(f"input {_tensor_config(IMAGE_INPUT, image, {}, max_batch)}")
+    # With TYPE_STRING, one request whose string states a wrong length would fail its whole batch inside Triton.
+    lines.append(f"input {{ name: {quote(IMAGE_INPUT)} data_type: TYPE_UINT8 dims: [-1] allow_ragged_batch: true }}")
     for port_name, port in encoded_outputs(metadata).items():
         lines.append(f"output {_tensor_config(port_name, port, {}, max_batch)}")
     lines.append(_DYNAMIC_BATCHING)

@@ -27,11 +27,16 @@ class TritonPythonModel:
 
 def _read_request(request: Any) -> Request:
     images = triton.get_input_tensor_by_name(request, IMAGE_INPUT).as_numpy()
-    return Request(images.ravel().tolist(), request.parameters())
+    try:
+        parameters = request.parameters().encode()
+    except UnicodeDecodeError as error:  # the service refuses these bytes, for this request alone
+        parameters = error.object
+    return Request([image.tobytes() for image in images], parameters)
 
 
 def _make_response(reply: Reply) -> Any:
     if isinstance(reply, Exception):
         code = triton.TritonError.INVALID_ARG if isinstance(reply, ValueError) else triton.TritonError.INTERNAL
-        return triton.InferenceResponse(error=triton.TritonError(str(reply), code))
+        message = str(reply).encode(errors="backslashreplace").decode()  # it may quote text that is not valid Unicode
+        return triton.InferenceResponse(error=triton.TritonError(message, code))
     return triton.InferenceResponse([triton.Tensor(name, values) for name, values in reply.items()])

@@ -29,11 +29,10 @@ class Request:
     """The encoded images of one request, which must be just one, and its parameters as a JSON object."""
 
     images: Sequence[bytes]
-    parameters: str = "{}"
+    parameters: bytes = b"{}"
 
 
-@dataclass(frozen=True)
-class _Selection:
+class _Selection(msgspec.Struct, forbid_unknown_fields=True):
     """The parameters that choose among the detections. Each is named as in a call of a `Predictor`."""
 
     score_thresh: float | dict[str, float] | Literal["best"] | None = None
@@ -106,19 +105,21 @@ class Service:
         return [reply for image in images for reply in self._detect([image], selection)]
 
 
-def _read_selection(parameters: str) -> _Selection:
+def _read_selection(parameters: bytes) -> _Selection:
     """Reads a request's parameters. Triton carries no lists or objects in them, so those come as JSON in a string."""
-    given = json.loads(parameters)
     try:
-        values = {name: given[name] for name in _Selection.__annotations__ if name in given}
-        for name, value in values.items():
-            if isinstance(value, str) and value != "best":
-                values[name] = json.loads(value)
+        values = json.loads(parameters)
+        score_thresh = values.get("score_thresh")
+        if isinstance(score_thresh, str) and score_thresh != "best":
+            values["score_thresh"] = json.loads(score_thresh)
+        classes = values.get("classes")
+        if classes is not None:
+            values["classes"] = json.loads(classes) if str(classes).startswith("[") else [classes]
         return msgspec.convert(values, _Selection)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise ValueError(
-            'score_thresh must be a number, "best" or JSON such as {"cat": 0.7}, and classes must be JSON such as '
-            f'["cat"]: {error}'
+            f'cannot read the parameters: {error}. score_thresh must be a number, "best" or JSON such as '
+            '{"cat": 0.7}, and classes must be one class or JSON such as ["cat", "dog"]'
         ) from error
 
 

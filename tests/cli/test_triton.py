@@ -1,12 +1,13 @@
 """`roihead bundle --encoded`, on the real tritonserver."""
 
+import contextlib
+import http.client
 import io
 import json
 import re
 import struct
 import subprocess
 import sys
-import urllib.request
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -117,6 +118,13 @@ def repository(tiny_onnx, tmp_path_factory):
     for model in (tiny_onnx, write_detector(folder / "detector.onnx")):
         assert run("bundle", model, "--encoded", "--threads", 1, "-o", repository)[0] == 0
     assert run("bundle", tiny_onnx, "--name", "tensors", "-o", repository)[0] == 0
+    # Triton validates a config only once it has found the backend, so a copy names the one that this server has.
+    (repository / "validated/1").mkdir(parents=True)
+    (repository / "validated/1/model.py").write_text("class TritonPythonModel:\n    execute = None\n")
+    text = (repository / "tensors/config.pbtxt").read_text().replace('"tensors"', '"validated"')
+    (repository / "validated/config.pbtxt").write_text(
+        text.replace('platform: "onnxruntime_onnx"', 'backend: "python"')
+    )
     # Triton waits until a batch is full or 50 ms have passed, so requests that are sent together meet on any machine.
     for config in repository.glob("*/config.pbtxt"):
         config.write_text(config.read_text().replace("microseconds: 1000 ", "microseconds: 50000 "))
@@ -128,8 +136,7 @@ def server(repository):
     if not triton_server.HAS_WHEELS:
         leave_out("the wheels of tritonserver and NumPy 1.26 need x86-64 and a Python before 3.13")
     # The wheel has no ONNX Runtime backend, so the model "tensors" cannot load.
-    flags = ["--exit-on-error=false", "--disable-auto-complete-config"]
-    with triton_server.serve(repository, repository.parent / "log", *flags) as server:
+    with triton_server.serve(repository, repository.parent / "log", "--exit-on-error=false") as server:
         yield server
 
 
@@ -152,6 +159,7 @@ def at_once(server, model, requests):
         return list(pool.map(send, requests))
 
 
+@pytest.mark.filterwarnings("ignore:an image fills the limit")
 @pytest.mark.parametrize("model", ["tiny", "detector"])
 def test_eight_clients_get_the_detections_of_their_own_images(server, repository, model):
     sizes = [(48, 64), (48, 64), (96, 128), (70, 40), (33, 90)]
@@ -204,6 +212,8 @@ def test_each_request_has_its_own_thresholds(server, repository):
         ({"score_thresh": "0.9"}, []),
         ({"score_thresh": json.dumps({NAMES[1]: 0.9})}, [2]),
         ({"classes": json.dumps([NAMES[2]])}, [2]),
+        ({"classes": NAMES[1]}, [1]),
+        ({"score_threshold": 0.5}, "unknown field `score_threshold`"),
         ({"classes": '["unicorn"]'}, "unicorn"),
         ({"score_thresh": "high"}, "must be a number"),
         ({"score_thresh": 7}, "0..1"),
@@ -238,10 +248,21 @@ def test_the_clients_of_the_docs(server, repository, tmp_path):
 
 
 def test_a_file_as_the_body_of_a_plain_http_request(server, repository):
-    address = f"http://{server.address('http')}/v2/models/detector/infer"
-    request = urllib.request.Request(address, photo(3), {"Inference-Header-Content-Length": "0"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        assert predictor_of(repository, "detector")(photo(3)).boxes.tobytes() in response.read()
+    with contextlib.closing(http.client.HTTPConnection(server.address("http"))) as connection:
+        connection.request("POST", "/v2/models/detector/infer", photo(3), {"Inference-Header-Content-Length": "0"})
+        assert predictor_of(repository, "detector")(photo(3)).boxes.tobytes() in connection.getresponse().read()
+
+
+def test_parameters_that_are_not_utf8_fail_their_own_request_alone(server):
+    def post(name):
+        image = {"name": "image", "datatype": "UINT8", "shape": [1, len(photo(0))], "data": list(photo(0))}
+        body = json.dumps({"inputs": [image], "parameters": {"classes": "NAME"}}).encode().replace(b"NAME", name)
+        with contextlib.closing(http.client.HTTPConnection(server.address("http"))) as connection:
+            connection.request("POST", "/v2/models/detector/infer", body)
+            return connection.getresponse().status
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(post, [b"caf\xe9", NAMES[2].encode()])) == [400, 200]
 
 
 def test_the_server_listens_only_on_loopback(server):
@@ -256,6 +277,7 @@ def test_the_server_listens_only_on_loopback(server):
 def test_the_config_of_tensors_is_valid_and_lacks_only_its_backend(server):
     with server.client() as client:
         reasons = {model.name: model.reason for model in client.get_model_repository_index().models}
+        assert client.is_model_ready("validated"), reasons["validated"]
     assert "unable to find backend library for backend 'onnxruntime'" in reasons["tensors"]
 
 
@@ -304,6 +326,7 @@ def test_the_limit_on_pixels_counts_tiles_and_bands(tmp_path):
     assert all("pass the limit" in str(error) for error in errors)
 
 
+@pytest.mark.filterwarnings("ignore:::PIL.TiffImagePlugin")
 def test_damage_anywhere_in_a_file_is_the_clients_error(tmp_path):
     random = np.random.default_rng(0)
     images = []

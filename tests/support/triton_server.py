@@ -92,8 +92,8 @@ def serve(repository, log, *flags):
 
 def detect(client, model, *images, **parameters):
     """Sends one request, and returns its outputs without their batch axis."""
-    request = triton.InferInput("image", [len(images), 1], "BYTES")
-    request.set_data_from_numpy(np.array(images, object)[:, None])
+    request = triton.InferInput("image", [len(images), len(images[0])], "UINT8")
+    request.set_data_from_numpy(np.stack([np.frombuffer(image, np.uint8) for image in images]))
     reply = client.infer(model, [request], parameters=parameters, client_timeout=_START_SECONDS)
     return {output.name: reply.as_numpy(output.name)[0] for output in reply.get_response().outputs}
 
