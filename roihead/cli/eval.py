@@ -23,6 +23,7 @@ from .flags import (
     label_options,
 )
 from .output import note, say
+from .worker_flags import add_workers
 
 SUMMARY = "score an export on labelled images"
 _MAX_NAME_WIDTH = 40
@@ -40,7 +41,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--output",
         type=Path,
         metavar="FOLDER",
-        help="the folder for the report, the plot and the pictures (default: evaluation, or no folder with --json)",
+        help="the folder for report.html and the other files (default: evaluation, or no folder with --json)",
     )
     parser.add_argument(
         "--overwrite", action="store_true", help="delete an earlier report, instead of moving it to a numbered folder"
@@ -52,6 +53,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add_provider(parser)
     add_threads(parser)
+    add_workers(parser)
     add_label_flags(parser)
     add_tiles(parser)
     add_bands(parser)
@@ -64,7 +66,8 @@ def run(arguments: argparse.Namespace) -> int:
     if output is None and not arguments.json:
         output = Path("evaluation")
     options = given(arguments, "split", "provider", "tile", "overlap", "bands", "value_range", "oriented")
-    options |= given(arguments, "class_map", "threads", "overwrite") | dataclasses.asdict(label_options(arguments))
+    options |= given(arguments, "class_map", "threads", "workers", "scheduler", "overwrite")
+    options |= dataclasses.asdict(label_options(arguments))
     with contextlib.redirect_stdout(sys.stderr):  # a runtime may print, and stdout is for the report
         report = evaluate(arguments.file, arguments.data, output=output, **options)
     if arguments.json:
@@ -73,7 +76,10 @@ def run(arguments: argparse.Namespace) -> int:
         say(*_table(report))
         best = "Best F1: {f1:.3f} at a score of {threshold:.3f} or more: precision {precision:.3f}, recall {recall:.3f}"
         say(best.format(**report["best_f1"]))
-        say(f"Wrote precision_recall.png, report.json and the {len(report['worst'])} worst images to {output}")
+        errors = {cause: count for cause, count in report["errors"]["bbox"].items() if cause != "correct"}
+        say("Errors there: " + ", ".join(f"{count:,} {cause.replace('_', ' ')}" for cause, count in errors.items()))
+        say(f"Wrote report.json, precision_recall.png and the {len(report['worst'])} worst images to {output}")
+        say(f"Open {output / 'report.html'} in a browser")
     if report["left_out"]:
         note(f"these figures leave out {report['left_out']:,} images")
         return 1
@@ -85,7 +91,7 @@ def _table(report: dict[str, Any]) -> list[str]:
     title = f"{report['images']:,} images"
     by_class = {f"  {name}": ap for name, ap in report["classes"].items()}
     longest_name = max(map(len, by_class), default=0)
-    name_width = max(min(longest_name, _MAX_NAME_WIDTH), len(title))
+    name_width = max(min(longest_name, _MAX_NAME_WIDTH), len(title), len("AP medium"))
 
     def line(name: str, cells: Iterable[str]) -> str:
         return name.ljust(name_width) + "".join(cell.rjust(_COLUMN_WIDTH) for cell in cells)
@@ -98,6 +104,7 @@ def _table(report: dict[str, Any]) -> list[str]:
         ap_line("AP", report["ap"]),
         ap_line("AP50", report["ap50"]),
         ap_line("AP75", report["ap75"]),
+        *(ap_line(f"AP {size}", ap) for size, ap in report["sizes"].items() if ap),
         "AP by class",
         *(ap_line(name, ap) for name, ap in by_class.items()),
     ]

@@ -75,9 +75,11 @@ class Evaluator:
         keypoint_offset = _DETECTRON2_KEYPOINT_OFFSET if metadata.is_detectron2 else 0
         return cls(class_names, iou_types, oriented, keypoint_offset)
 
-    def add(self, sample: Sample, detections: Detections) -> None:
+    def add(self, sample: Sample, detections: Detections) -> MatchedImage:
         """Matches one image's detections with its annotations. Masks must be in the form "rle"."""
-        self.matches.append(self.match(sample, detections).matches)
+        matched = self.match(sample, detections)
+        self.matches.append(matched.matches)
+        return matched
 
     def match(self, sample: Sample, detections: Detections) -> MatchedImage:
         """Matches one image as `add` does, but keeps nothing."""

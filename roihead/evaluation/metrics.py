@@ -44,7 +44,8 @@ class Metrics:
         self.matches = {iou_type: matches for iou_type, matches in joined.items() if matches.is_counted.any()}
         if not self.matches:
             raise ValueError("there are no annotations for these images, so there is no AP")
-        self.precisions = {iou_type: _precisions(matches, ANY_SIZE) for iou_type, matches in self.matches.items()}
+        self._classes = {iou_type: list(_by_class(matches)) for iou_type, matches in self.matches.items()}
+        self.precisions = {iou_type: self._precisions(iou_type, ANY_SIZE) for iou_type in self.matches}
 
     def ap(self, iou: float | None = None) -> dict[str, float]:
         """Returns the AP by IoU type: at one of `IOU_THRESHOLDS`, or by default averaged over them all."""
@@ -63,8 +64,8 @@ class Metrics:
     def size_ap(self, size: str) -> dict[str, float]:
         """Returns the AP of "small", "medium" or "large" objects, for each IoU type that has such objects."""
         aps = {}
-        for iou_type, matches in self.matches.items():
-            if by_class := _precisions(matches, list(SIZES).index(size)):
+        for iou_type in self.matches:
+            if by_class := self._precisions(iou_type, list(SIZES).index(size)):
                 aps[iou_type] = float(np.mean(list(by_class.values())))
         return aps
 
@@ -76,8 +77,17 @@ class Metrics:
     def class_thresholds(self, iou_type: str = "bbox") -> dict[str, float]:
         """Returns each class's score threshold with the best F1. A class with no correct detection is absent."""
         matches = self.matches[iou_type]
-        points = {name: _best_f1(matches, rows, counts[ANY_SIZE]) for name, rows, counts in _by_class(matches)}
+        points = {name: _best_f1(matches, rows, counts[ANY_SIZE]) for name, rows, counts in self._classes[iou_type]}
         return {name: point.threshold for name, point in points.items() if point.f1 > 0}
+
+    def _precisions(self, iou_type: str, size: int) -> dict[str, NDArray[Any]]:
+        """Returns [IOU_THRESHOLDS, RECALLS] for each class that has objects of this size."""
+        outcomes = self.matches[iou_type].outcomes
+        return {
+            name: np.array([_precision_curve(at_iou, counts[size]) for at_iou in outcomes[rows, size].T])
+            for name, rows, counts in self._classes[iou_type]
+            if counts[size]
+        }
 
 
 def _by_class(matches: Matches) -> Iterator[_ClassRows]:
@@ -91,15 +101,6 @@ def _by_class(matches: Matches) -> Iterator[_ClassRows]:
     for name, rows, counts in zip(matches.class_names, np.split(order, ends[:-1]), object_counts, strict=True):
         if counts[ANY_SIZE]:
             yield _ClassRows(name, rows, counts)
-
-
-def _precisions(matches: Matches, size: int) -> dict[str, NDArray[Any]]:
-    """Returns [IOU_THRESHOLDS, RECALLS] for each class that has objects of this size."""
-    return {
-        name: np.array([_precision_curve(outcomes, counts[size]) for outcomes in matches.outcomes[rows, size].T])
-        for name, rows, counts in _by_class(matches)
-        if counts[size]
-    }
 
 
 def _precision_curve(outcomes: NDArray[Any], object_count: int) -> NDArray[Any]:

@@ -315,6 +315,23 @@ def test_each_image_whose_confident_detections_fill_the_limit_is_named(tiny_onnx
     assert [str(warning.message).split()[0] for warning in caught] == full
 
 
+def test_the_page_is_the_same_whether_the_worst_images_are_kept_or_run_again(tiny_onnx, objects, tmp_path, monkeypatch):
+    data = write_data(tmp_path / "data", objects[::-1], range(3))
+    status, output, _ = run("eval", tiny_onnx, data, "-o", tmp_path / "kept")
+    assert status == 0
+    assert str(tmp_path / "kept/report.html") in output
+    monkeypatch.setattr("roihead.evaluation.report.MAX_WORST_IMAGES", 0)
+    report = roihead.evaluate(tiny_onnx, data, output=tmp_path / "again")
+    page = (tmp_path / "again/report.html").read_text(encoding="utf-8")
+    assert page == (tmp_path / "kept/report.html").read_text(encoding="utf-8")
+    assert page.count("data:image/jpeg") == len(report["worst"]) == 3
+    assert '"2.png"' in page
+    assert str(tmp_path) not in page
+
+    put(tmp_path / "mine/report.html", "the user's")
+    assert "report.html would be replaced" in refusal("eval", tiny_onnx, data, "-o", tmp_path / "mine")
+
+
 def test_eval_loses_no_file_and_never_reads_its_own(tiny_onnx, objects, tmp_path):
     write_data(tmp_path, objects[::-1], range(2))
     put(tmp_path / "worst/01.jpg", "the user's")
