@@ -131,6 +131,38 @@ FOLDERS = {
         {"": "aa"},
         [],
     ),
+    "a damaged file that a manifest overrules": (
+        with_yolo("images/a") | images("more/b") | {"data.yaml": "train: images\nnames: [cat]", "val.json": "{"},
+        {"train": "a"},
+        ["more/b.png", "val.json"],
+    ),
+    "names in a file of any suffix": (
+        with_yolo("images/a") | {"data.yaml": "train: images\nnames: cfg/labelmap", "cfg/labelmap": "cat"},
+        {"train": "a"},
+        [],
+    ),
+    "splits that only the labels' folders name": (
+        images("images/a", "images/b") | {"labels/train/a.txt": ROW, "labels/val/b.txt": ROW, "classes.txt": "cat"},
+        {"train": "a", "val": "b"},
+        [],
+    ),
+    "lists with other suffixes": (
+        with_voc("a", "b") | {"train.lst": "a", "val.csv": "filename\nb.png", "test.csv": "a.png,0.9"},
+        {"train": "a", "val": "b"},
+        ["test.csv"],
+    ),
+    "Ultralytics' predictions": (
+        with_yolo("val/b", "runs/detect/predict/b") | {"classes.txt": "cat"},
+        {"val": "b"},
+        ["runs/detect/predict/b.png", "runs/detect/predict/b.txt"],
+    ),
+    "tables with the boxes' sides": (
+        images("a", "b")
+        | {"x.csv": "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,image_width\ncat,20,10,40,20,a.png,80"}
+        | {"y.csv": "image,left,top,width,height,class\nb.png,20,10,40,20,cat"},
+        {"": "ab"},
+        [],
+    ),
     "each manifest has its own classes": (
         with_yolo("x/images/train/a")
         | images("y/images/val/b")

@@ -1,11 +1,18 @@
-"""What `roihead inspect --json` reads from each labelled folder of the shared cases, against their known results."""
+"""What is read from each folder of the shared cases, against its known result."""
 
 import json
+from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support.commands import run
 
+from roihead.data.images import open_image
+from roihead.data.video import Video
+from roihead.structures.bands import Bands
+
+RED = [200, 30, 30]
 CAT = ("cat", [10, 10, 30, 30])
 BLOB = ("object", [10, 10, 30, 30])
 BAR = ("object", [40, 5, 60, 15])
@@ -97,3 +104,31 @@ def test_a_refusal_names_its_cause(name, shared):
     status, _, errors = run("inspect", shared / "cases" / name, "--json")
     assert status == 1
     assert REFUSALS[name] in errors
+
+
+def test_the_images_have_their_colours_and_places(shared):
+    cases = shared / "cases"
+    paths = [path for kind in ("geotiff", "jp2", "ome") for path in cases.glob(f"{kind}-*/*") if path.suffix != ".tfw"]
+    assert len(paths) == 6
+    for path in paths:
+        if path.parent.name == "jp2-16-bit-colour":
+            image = open_image(path, Bands(value_range=(0, 10_000)))
+            centre = image.values()[16, 16] / 10_000 * 255
+        else:
+            image = open_image(path)
+            centre = image.read()[16, 16]
+        assert centre.tolist() == pytest.approx(RED, abs=3), path
+        if not path.parent.name.startswith("ome"):
+            assert image.geo_transform().to_map(np.array([[2.0, 4.0]])).tolist() == [[500_001, 4_099_998]], path
+
+
+@pytest.mark.full_size
+def test_the_videos_have_their_colours_frames_and_pixel_shape(shared):
+    videos = {path.name: Video(path) for path in (shared / "cases").glob("video-*/*")}
+    frames = {name: [frame.pixels for frame in video] for name, video in videos.items()}
+    for name, (pixels, *_) in frames.items():
+        # The HLG file has its gamma on each colour, where BT.2100 and FFmpeg have it on the luminance.
+        tolerance = 25 if name == "hlg.mp4" else 12
+        assert pixels[len(pixels) // 2, pixels.shape[1] // 2].tolist() == pytest.approx(RED, abs=tolerance), name
+    assert (len(frames["a.ogv"]), videos["a.ogv"].damage) == (5, None)
+    assert videos["a.mp4"].pixel_aspect == Fraction(4, 3)

@@ -142,8 +142,11 @@ def _run_readers(
             raise ValueError(f"{error}\nTo read only the {' or the '.join(builders)} labels, give --format") from error
         builder.finish()
         builders[name] = builder
-        if stops_at_first or builder.leaves_nothing_open():
+        subfolders = builder.open_subfolders()
+        if stops_at_first or subfolders == ():
             break
+        if subfolders:
+            folder = folder.with_labels_only_in(subfolders)
         claimed |= builder.claimed_files()
     return builders
 

@@ -185,12 +185,12 @@ class DatasetBuilder:
         images.update(skipped.image_path for skipped in self.dataset.skipped if skipped.image_path)
         return images | {reading.label_file for reading in self.readings} | self.used
 
-    def leaves_nothing_open(self) -> bool:
-        """Tells whether a manifest speaks for the whole folder, and all its images have label files."""
+    def open_subfolders(self) -> tuple[str, ...] | None:
+        """Returns where other labels may count, if a manifest at the root has labels for all its images. Else None."""
         scope = manifest_scope([self])
         if self.folder.root not in scope.homes or not all(reading.label_file for reading in self.readings):
-            return False
-        return all(scope.speaks_for(f"{path}/") for path in self.folder.image_folders)
+            return None
+        return scope.subfolders_apart(self.folder.image_folders)
 
     def _find_listed(self, name: str, label_file: str, split: str) -> str | None:
         for base in (label_file.rpartition("/")[0], self.folder.root):

@@ -40,6 +40,7 @@ class _Table:
     def __init__(self, path: str, layout: Layout, builder: DatasetBuilder, namer: ClassNamer) -> None:
         self._path = path
         self._namer = namer
+        self._has_sides = layout.has_sides
         self._builder = builder
         self._rows = read_rows(path, layout)
         has_all = {columns: all(name in layout.columns for name in columns) for columns in (_QUADRILATERAL, CORNERS)}
@@ -110,9 +111,13 @@ class _Table:
     def _read_corners(self, row: Row) -> list[float]:
         cells = [row.cells[name] for name in self._corner_columns]
         try:
-            return finite_floats([self._numbers.parse(cell) for cell in cells]) if any(cells) else []
+            numbers = finite_floats([self._numbers.parse(cell) for cell in cells]) if any(cells) else []
         except ValueError as error:
             raise self._error(row, error) from error
+        if numbers and self._has_sides:
+            x, y, width, height = numbers[:4]
+            return [x, y, x + width, y + height]
+        return numbers
 
     def _image_size(self, rows: list[Row]) -> Size:
         """Returns the size that an image's rows state. Some tables have the box's size under the same headings."""

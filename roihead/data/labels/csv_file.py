@@ -20,8 +20,8 @@ UNKNOWN_COLUMN = "?"  # starts the key of a column that may hold the class under
 _HEADINGS = {
     "image": "imagepath filename filepath imagename imagefile imgpath imgname image img file path imageid frame name",
     "class": "classname labelname categoryname class label category classes labels species name classid categoryid",
-    "xmin": "xmin x1 left xtl minx",
-    "ymin": "ymin y1 top ytl miny",
+    "xmin": "xmin x1 left xtl minx bboxx",
+    "ymin": "ymin y1 top ytl miny bboxy",
     "xmax": "xmax x2 right xbr maxx",
     "ymax": "ymax y2 bottom ybr maxy",
     "geometry": "geometry polygon wkt",
@@ -31,6 +31,7 @@ _HEADINGS = {
     "angle": "angle rotation theta",
     **{name: name for name in ("x3", "y3", "x4", "y4", *sorted(IGNORE_MARKS))},
 }
+_SIDE_HEADINGS = (("bboxwidth", "bboxheight"), ("boxwidth", "boxheight"), ("w", "h"), ("width", "height"))
 _RETINANET_COLUMNS = {name: index for index, name in enumerate(("image", *CORNERS, "class"))}
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20
@@ -45,6 +46,7 @@ class Layout(NamedTuple):
     first_row: int  # the index of the first row of data
     width: int  # the number of columns
     header: Sequence[str] = ()
+    has_sides: bool = False  # whether the columns xmax and ymax hold the box's width and height instead
 
 
 class Row(NamedTuple):
@@ -132,6 +134,10 @@ def _layout_by_header(rows: list[list[str]], delimiter: str) -> Layout | None:
     for index, header in enumerate(rows):
         unused = {_plain(heading): column for column, heading in enumerate(header)}
         columns = {}
+        has_far_corner = not unused.keys().isdisjoint(_HEADINGS["xmax"].split() + _HEADINGS["geometry"].split())
+        sides = None if has_far_corner else next((pair for pair in _SIDE_HEADINGS if unused.keys() >= set(pair)), None)
+        if sides:
+            columns["xmax"], columns["ymax"] = map(unused.pop, sides)
         for name, headings in _HEADINGS.items():
             heading = next((heading for heading in headings.split() if heading in unused), None)
             if heading:
@@ -140,7 +146,7 @@ def _layout_by_header(rows: list[list[str]], delimiter: str) -> Layout | None:
             if "class" not in columns:
                 others = {heading: column for heading, column in unused.items() if not heading.endswith("id")}
                 columns |= {f"{UNKNOWN_COLUMN}{header[column]}": column for column in others.values() if header[column]}
-            return Layout(delimiter, columns, index + 1, len(header), header)
+            return Layout(delimiter, columns, index + 1, len(header), header, has_sides=bool(sides))
     return None
 
 

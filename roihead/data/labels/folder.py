@@ -1,6 +1,7 @@
 """The files of a data set: which there are, which split each belongs to, and which image a label file means."""
 
 import bisect
+import copy
 import functools
 import os
 import re
@@ -76,6 +77,7 @@ class Folder:
     def __init__(self, root: Path, only: str | None = None) -> None:
         self.root = os.path.join(root, "")  # joining with "" adds a slash at the end
         self._only = only
+        self._label_folders: tuple[str, ...] = ()
         self._split_of_folder = functools.cache(self._find_split)
         self._key_of_folder = functools.cache(lambda folder: _folder_key(self.relative(folder)))
         self._holds_masks = functools.cache(self._find_masks)
@@ -91,7 +93,16 @@ class Folder:
     def files(self, *suffixes: str) -> list[str]:
         if self._only and IMAGE_SUFFIXES.isdisjoint(suffixes):
             return [self._only] if self._only.lower().endswith(suffixes) else []
-        return sorted(path for suffix in suffixes for path in self._listing.by_suffix.get(suffix, ()))
+        paths = sorted(path for suffix in suffixes for path in self._listing.by_suffix.get(suffix, ()))
+        if self._label_folders and IMAGE_SUFFIXES.isdisjoint(suffixes):
+            return [path for path in paths if path.startswith(self._label_folders)]
+        return paths
+
+    def with_labels_only_in(self, subfolders: tuple[str, ...]) -> "Folder":
+        """Returns the folder with all its images, but with no other files than those in `subfolders`."""
+        folder = copy.copy(self)
+        folder._label_folders = subfolders
+        return folder
 
     @functools.cached_property
     def images(self) -> list[str]:

@@ -44,6 +44,11 @@ class ManifestScope:
         has_own_labels = any(path.startswith(subfolder) for path in label_files)
         return self.speaks_for(image) or not has_own_labels or stem_of(image) in self._listed_stems
 
+    def subfolders_apart(self, folders: Iterable[str]) -> tuple[str, ...]:
+        """Returns the subfolders around `folders` that no manifest speaks for, each with a slash at its end."""
+        paths = [f"{folder}/" for folder in folders]
+        return tuple({f"{self._subfolder_of(path)}/" for path in paths if not self.speaks_for(path)})
+
     def _subfolder_of(self, path: str) -> str:
         """Returns the child of the nearest manifest's folder that holds a file, or "" for a file beside it."""
         home = max((home for home in self.homes if path.startswith(home)), default="")

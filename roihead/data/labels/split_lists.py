@@ -11,8 +11,10 @@ from ...structures.dataset import Skipped
 from .builder import MISSING_IMAGE
 from .folder import Folder, parent_of, paths_below, stem_of
 from .manifest_scope import ManifestScope
+from .sniffing import read_head
 from .split_names import is_plain_split_name, one_split_each, prefix_of_split_name, split_named
 
+LIST_SUFFIXES = (".txt", ".lst", ".list")
 # A list in such a folder speaks for the folder above.
 _LIST_FOLDER = re.compile(r"(?i)/(imagesets(/[^/]+)?|splits?|lists?|annotations|labels)$")
 _MAIN_LISTS = "/imagesets/main/"
@@ -74,8 +76,8 @@ def _lists_by_home(folder: Folder, scope: ManifestScope) -> dict[str, list[str]]
 def _files_named_as_lists(folder: Folder) -> Iterator[str]:
     """Yields files such as val.txt, and those such as pets_val.txt that have a pets_train.txt beside them."""
     by_prefix = defaultdict(list)
-    for path in folder.files(".txt"):
-        name = path[path.rfind("/") + 1 : -len(".txt")]
+    for path in folder.files(*LIST_SUFFIXES) + list(filter(_has_one_column, folder.files(".csv"))):
+        name = path[path.rfind("/") + 1 : path.rfind(".")]
         if is_plain_split_name(name):
             yield path
         elif prefix := prefix_of_split_name(name):
@@ -84,6 +86,11 @@ def _files_named_as_lists(folder: Folder) -> Iterator[str]:
         splits = {split_named(stem_of(path)) for path in paths}
         if "train" in splits and len(splits) > 1 and "/imagesets/" not in paths[0].lower():
             yield from paths
+
+
+def _has_one_column(table: str) -> bool:
+    head, _ = read_head(table)
+    return set(head).isdisjoint(",;\t|")
 
 
 def _home_of(path: str, folder: Folder) -> str:
@@ -109,7 +116,9 @@ def _find_listed(path: str, home: str, split: str, folder: Folder) -> Iterator[t
         if any(folder.find_images(word, path, split, in_any_split=True) for word in text.split()):
             raise
         return
-    for line in filter(None, map(str.strip, lines)):
+    for number, line in enumerate(filter(None, map(str.strip, lines))):
         images = folder.find_images(line, path, split, in_any_split=True)
         images = images or folder.find_images(line.split()[0], path, split, in_any_split=True)
+        if number == 0 and not images and path.lower().endswith(".csv"):
+            continue  # a header
         yield line, [image for image in images if image.startswith(home)]

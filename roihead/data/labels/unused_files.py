@@ -6,12 +6,15 @@ from ...structures.dataset import UNUSED, Dataset, Skipped
 from ..images.files import IMAGE_SUFFIXES
 from .folder import Folder
 from .merge import Merger
+from .split_lists import LIST_SUFFIXES
+from .yolo_manifest import MANIFEST_SUFFIXES
 
-_LABEL_SUFFIXES = (".json", ".xml", ".txt", ".csv", ".tsv", ".geojson", ".yaml", ".yml", ".data", ".names", ".labels")
+_LABEL_SUFFIXES = (".json", ".xml", ".csv", ".tsv", ".geojson", ".names", ".labels", *MANIFEST_SUFFIXES, *LIST_SUFFIXES)
 # Other tools keep labels or images in these.
 _UNREAD_SUFFIXES = (
     *(".jsonl", ".ndjson", ".manifest", ".tfrecord", ".record", ".parquet", ".xlsx", ".pbtxt"),
     *(".shp", ".gpkg", ".kml", ".roi", ".npy", ".npz", ".mat", ".h5", ".dcm", ".nii", ".exr", ".czi", ".nd2"),
+    *(".mrxs", ".scn", ".vsi", ".lif", ".nrrd", ".mha", ".fits", ".jxl", ".psd", ".dng", ".cr2", ".nef", ".arw"),
 )
 
 

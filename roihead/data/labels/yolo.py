@@ -16,6 +16,7 @@ from .yolo_rows import RowReader, has_yolo_rows
 
 NO_CLASS_NAMES = "no data.yaml, classes.txt or --classes names the classes of these YOLO labels"
 _OBJECT_IN_OTHER_FORMAT = re.compile(b'<object>|"points"|"coordinates"')  # VOC's, LabelMe's or GeoJSON's
+_ULTRALYTICS_RUN = re.compile("/runs/(detect|segment|pose|obb)/")  # has predictions, and pictures of them
 _MASK_WORD = re.compile(r"^(masks?|labels?|seg|gt)[-_.]|[-_.](cp_masks|masks?|labels?|seg|gt)$")  # as in "a_mask"
 
 
@@ -99,7 +100,11 @@ class _Reader:
             return
         files_by_image = {}
         for image in folder.images:
-            if image not in self._images and not image.startswith(homes):
+            if image in self._images or image.startswith(homes):
+                continue
+            if _ULTRALYTICS_RUN.search(image, len(folder.root) - 1):
+                self._builder.skip(UNUSED, "the image is a result of Ultralytics", image)
+            else:
                 files = self._files_by_key(image)
                 if not self._shows_labels(image, next(iter(files), "")):
                     files_by_image[image] = files
@@ -120,7 +125,7 @@ class _Reader:
                 self._add(image, "", folder.split_of(image), SplitSource.FOLDER, None)
             for path in files:
                 if rows := readers[parent_of(path)]:
-                    self._add(image, path, folder.split_of(image), SplitSource.FOLDER, rows)
+                    self._add(image, path, folder.split_of(image) or folder.split_of(path), SplitSource.FOLDER, rows)
                 else:
                     self._builder.skip(UNUSED, NO_CLASS_NAMES, path)
         for rows in filter(None, readers.values()):

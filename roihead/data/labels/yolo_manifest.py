@@ -25,7 +25,7 @@ _NAMES_KEY = re.compile(rb"(?m)^\W*names\W*[:=]")
 # A key with a path or a list. In the settings of a training run, `train` has a mapping or a truth value.
 _SPLIT_KEY = re.compile(rb"(?im)^\W?\W?\W?(train|val|valid)['\"]?[ \t]*[:=]([ \t]*(?!true|false)[^\s{#]|\s*-)")
 _USUAL_STEMS = ("data", "dataset", "obj")
-_NAME_FILE_SUFFIXES = (".txt", ".names", ".labels")
+_NAME_FILE_SUFFIXES = (".txt", ".names", ".labels", ".list", ".lst")
 _MAX_NUMBERED_CLASSES = 100_000
 _HEAD_BYTES = 1 << 22
 
@@ -128,13 +128,13 @@ def _parse(config: dict[str, Any], path: str) -> Manifest:
             manifest.entries.setdefault(split_named(key), []).extend(_as_list(value))
 
     names = config.get("names", "")
+    names_file = _find_names_file(names, manifest) if isinstance(names, str) and names else None
     if isinstance(names, dict):
         manifest.names = {int(index): names[index].strip() for index in sorted(names, key=int)}
-    elif isinstance(names, str) and names.lower().endswith(_NAME_FILE_SUFFIXES):
-        if location := _locate(names, Path(manifest.home)) or _locate(names, Path(manifest.home), manifest.base):
-            manifest.files.append(os.path.normpath(location))
-            manifest.names = dict(enumerate(read_names(str(location))))
-    else:
+    elif names_file:
+        manifest.files.append(names_file)
+        manifest.names = dict(enumerate(read_names(names_file)))
+    elif not (isinstance(names, str) and names.lower().endswith(_NAME_FILE_SUFFIXES)):  # else the file is missing
         manifest.names = dict(enumerate(name.strip() for name in _as_list(names)))
         if not manifest.names:
             [count] = _as_list(config.get("nc", "")) or ["0"]
@@ -151,6 +151,12 @@ def _parse(config: dict[str, Any], path: str) -> Manifest:
         if pose.numbers not in (2, 3) or sorted(manifest.flip_indices) not in ([], list(range(pose.keypoints))):
             raise ValueError("kpt_shape must be [K, 2] or [K, 3], and flip_idx have each keypoint once")
     return manifest
+
+
+def _find_names_file(entry: str, manifest: Manifest) -> str | None:
+    home = Path(manifest.home)
+    location = _locate(entry, home) or _locate(entry, home, manifest.base)
+    return os.path.normpath(location) if location and location.is_file() else None
 
 
 def _as_list(value: Any) -> list[str]:
