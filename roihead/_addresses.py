@@ -9,8 +9,10 @@ from ._files import PathLike
 
 SCHEMES = ("rtsp", "rtsps", "http", "https")
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
-# Path() turns the two slashes after a scheme into one. A password may hold spaces, so a match runs to the last @.
-_ADDRESS_IN_TEXT = re.compile(r"\b(rtsps?|rtmps?|https?|ftp):/+((?:.*@)?\S*)", re.IGNORECASE)
+# A user, a colon that no port follows, and everything up to the last @, since a password may hold spaces.
+_USER_AND_PASSWORD = r"[^\s/:]+:(?!\d*(?:/|:?\s)).*@"
+# Path() turns the two slashes after a scheme into one.
+_ADDRESS_IN_TEXT = re.compile(rf"\b(rtsps?|rtmps?|https?|ftp):/+((?:{_USER_AND_PASSWORD})?\S*)", re.IGNORECASE)
 _HOST = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+)(:\d*)?", re.IGNORECASE)
 _PLAIN_PATH = re.compile(r"[\w./~%+-]*")
 _CAMERA_DEVICE = re.compile(r"/dev/(video\d+|v4l/.+)")
@@ -88,7 +90,7 @@ def hide_secrets(text: str) -> str:
     def hide(match: re.Match[str]) -> str:
         rest = match[2].rstrip(".,:;'\")")  # the message's own punctuation
         public = _public_part(rest)
-        return match[0] if public == rest else f"{match[1]}://{public}{match[2][len(rest) :]}"
+        return match[0] if rest in (public, "") else f"{match[1]}://{public}{match[2][len(rest) :]}"
 
     return _ADDRESS_IN_TEXT.sub(hide, text)
 

@@ -26,11 +26,16 @@ _HDR_TRANSFERS = (16, 18)  # PQ and HLG, by their codes in H.273
 _TO_SDR = "out_transfer=iec61966-2-1:out_primaries=bt709:intent=relative_colorimetric"
 _DEFAULT_RATE = Fraction(25)
 _OUTPUT_TIME_BASE = Fraction(1, 60_000)  # frames at 24, 25, 30, 50, 60 and 29.97 a second all fall on whole ticks
+_MAX_GAP = 3600 * 60_000  # ticks. An MP4 cannot show one frame for 10 hours, as a camera that is off may need
 # A sound file may state a slightly greater length than it has. A file counts as cut short only past these margins.
 _MAX_MISSING_FRAMES = 2
 _MAX_MISSING_SECONDS = 0.25
 # An MP4 in fragments of a second needs no index at its end, so it plays while it grows, and after a kill.
-_FRAGMENTED = {"movflags": "empty_moov+default_base_moof+skip_trailer", "frag_duration": "1000000"}
+_FRAGMENTED = {
+    "movflags": "empty_moov+default_base_moof+skip_trailer",
+    "frag_duration": "1000000",
+    "flush_packets": "1",
+}
 
 
 def import_av() -> Any:
@@ -94,7 +99,7 @@ class VideoSource(ABC):
         self.pixel_aspect = 1 / self._stored_pixel_aspect if is_transposed else self._stored_pixel_aspect
         return Frame(number, time, ArrayImage(values, self._bands))
 
-    def _decode(self, container: Any) -> Iterator[tuple[float, Any]]:
+    def _decode(self, container: Any, packets: Iterator[Any]) -> Iterator[tuple[float, Any]]:
         """Yields each time and PyAV frame. Raises ValueError at damage, or if the file ends before it says it does."""
         stream = container.streams.video[0]
         start_time = float((stream.start_time or 0) * stream.time_base)
@@ -104,7 +109,7 @@ class VideoSource(ABC):
         end_time = 0.0
         packet_count = 0
         frame = None
-        for packet in container.demux():
+        for packet in packets:
             if packet.pts is not None:
                 end_time = max(end_time, float((packet.pts + (packet.duration or 0)) * packet.time_base))
             if packet.stream is not stream:
@@ -175,6 +180,8 @@ class Video(VideoSource):
     def _open(self) -> Iterator[Any]:
         """Gives FFmpeg a file object and no protocols, so that no name or playlist can open anything else."""
         av = import_av()
+        if self.path.is_file() and self.path.stat().st_size == 0:
+            raise ValueError("it is empty")
         try:
             with (
                 open(self.path, "rb") as file,
@@ -187,7 +194,7 @@ class Video(VideoSource):
     def __iter__(self) -> Generator[Frame, None, None]:
         try:
             with self._open() as container:
-                for number, (time, frame) in enumerate(self._decode(container)):
+                for number, (time, frame) in enumerate(self._decode(container, container.demux())):
                     yield self._to_frame(number, time, frame)
         except ValueError as error:
             self.damage = str(error)
@@ -228,6 +235,7 @@ class VideoWriter:
         self._stream.thread_count = threads or 0  # 0 lets FFmpeg choose
         self._stream.codec_context.sample_aspect_ratio = pixel_aspect
         self._last_timestamp = -1  # negative until the first picture is added
+        self._skipped_ticks = 0
 
     def add(self, time: float, picture: Image.Image) -> None:
         """Appends a picture that is shown at `time`, in seconds."""
@@ -236,8 +244,10 @@ class VideoWriter:
             stream.width = round_up(picture.width, 2)  # yuv420p needs even sides
             stream.height = round_up(picture.height, 2)
             stream.codec_context.time_base = _OUTPUT_TIME_BASE
+        ticks = round(time / _OUTPUT_TIME_BASE)
+        self._skipped_ticks = max(self._skipped_ticks, ticks - self._last_timestamp - _MAX_GAP)
         # The encoder needs timestamps that strictly increase, even where the source repeats a time.
-        self._last_timestamp = max(round(time / _OUTPUT_TIME_BASE), self._last_timestamp + 1)
+        self._last_timestamp = max(ticks - self._skipped_ticks, self._last_timestamp + 1)
         frame = import_av().VideoFrame.from_image(picture).reformat(stream.width, stream.height, "yuv420p")
         frame.pts = self._last_timestamp
         frame.time_base = _OUTPUT_TIME_BASE
@@ -257,7 +267,8 @@ def write_video(
     With `is_live` the file can be played while it grows, and keeps its frames however the block ends.
     """
     options = _FRAGMENTED if is_live else {}
-    with open(path, "wb") as file, import_av().open(file, "w", "mp4", options) as container:
+    buffering = 0 if is_live else -1
+    with open(path, "wb", buffering) as file, import_av().open(file, "w", "mp4", options) as container:
         writer = VideoWriter(container, rate, threads, pixel_aspect, is_live)
         yield writer
         writer.flush()

@@ -5,16 +5,19 @@ through `_call_ffmpeg`, which lets neither out.
 """
 
 import contextlib
-import itertools
+import errno
+import os
 import ssl
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 from .._addresses import Address, check_address
 from ..structures.bands import Bands
-from .video import Frame, VideoSource, import_av
+from .video import Frame, Video, VideoSource, import_av
 
 Result = TypeVar("Result")
 
@@ -28,7 +31,8 @@ _LIVE_DECODER_THREADS = 2  # each further thread holds one more frame back
 # No list has "file", so that no playlist or redirection can open a local file.
 _HTTP_PROTOCOLS = "http,https,httpproxy,tcp,tls,crypto"
 _RTSP_PROTOCOLS = "rtsp,rtsps,rtp,tcp,udp,tls"
-_UNTIMED_FORMATS = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")  # for which FFmpeg makes the timestamps up
+# The ends of the names of formats that have no timestamps, so that FFmpeg makes them up.
+_UNTIMED_FORMATS = ("jpeg", "_pipe", "h264", "hevc", "m4v", "mpegvideo")
 
 
 def open_address(address: Address, bands: Bands | None, report: Callable[[str], None]) -> "ServedVideo | LiveVideo":
@@ -45,7 +49,10 @@ def open_address(address: Address, bands: Bands | None, report: Callable[[str], 
             video = LiveVideo(address, container, bands, report) if is_live else ServedVideo(address, container, bands)
             on_failure.pop_all()
     except (ConnectionError, ValueError) as error:
-        raise ConnectionError(f"cannot open {address}: {error}") from None
+        message = f"cannot open {address}: {error}"
+        if address.scheme in ("https", "rtsps") and str(error) == os.strerror(errno.EIO):  # all that FFmpeg says of TLS
+            message += ". If it signs its own certificate, name that in the environment variable SSL_CERT_FILE"
+        raise ConnectionError(message) from None
     return video
 
 
@@ -58,29 +65,37 @@ class ServedVideo(VideoSource):
         self._container = container
 
     def __iter__(self) -> Generator[Frame, None, None]:
+        has_frames = False
         try:
-            for number, (seconds, frame) in enumerate(self._decode_all()):
+            frames = self._decode(self._container, _packets_to_the_end(self._container))
+            for number, (seconds, frame) in enumerate(_guarded(frames)):
+                has_frames = True
                 yield self._to_frame(number, seconds, frame)
         except (ConnectionError, ValueError) as error:
             self.damage = str(error)
+        # An MP4 usually has its index at the end, and a simple server cannot go back from there to the frames.
+        if self.damage and not has_frames and _is_mp4(self._container):
+            self.close()
+            yield from self._frames_of_download()
 
     def close(self) -> None:
         _call_ffmpeg(self._container.close)
 
-    def _decode_all(self) -> Iterator[tuple[float, Any]]:
-        frames = _guarded(self._decode(self._container))
-        try:
-            first = list(itertools.islice(frames, 1))
-        except (ConnectionError, ValueError):
-            if not _is_mp4(self._container):
-                raise
-            # An MP4 usually has its index at the end, and a simple server cannot go back from there to the frames.
-            self.close()
-            self._container = _connect(self._address, caches=True)
-            first = []
-            frames = _guarded(self._decode(self._container))
-        yield from first
-        yield from frames
+    def _frames_of_download(self) -> Iterator[Frame]:
+        with tempfile.NamedTemporaryFile(prefix="roihead-") as file:
+            try:
+                with _connect(self._address, "data") as download:  # this format's packets are the plain bytes
+                    for packet in _guarded(_packets_to_the_end(download)):
+                        file.write(packet)
+                file.flush()
+                video = Video(Path(file.name), self._bands)
+            except (ConnectionError, ValueError) as error:
+                self.damage = str(error)
+                return
+            for frame in video:
+                self.pixel_aspect = video.pixel_aspect
+                yield frame
+            self.damage = video.damage
 
 
 class LiveVideo(VideoSource):
@@ -104,13 +119,16 @@ class LiveVideo(VideoSource):
 
     def __iter__(self) -> Generator[Frame, None, None]:
         self._receiver.start()
+        start_time = None
         while not self._is_stopped:
             with self._changed:
                 self._changed.wait_for(lambda: self._newest or self._error, _POLL)
                 newest = self._newest
                 self._newest = None
             if newest:
-                yield self._to_frame(*newest)
+                number, seconds, frame = newest
+                start_time = seconds if start_time is None else start_time
+                yield self._to_frame(number, seconds - start_time, frame)
             elif self._error:
                 raise self._error
 
@@ -167,7 +185,7 @@ class LiveVideo(VideoSource):
         stream = container.streams.video[0]
         stream.thread_type = "AUTO"
         stream.thread_count = _LIVE_DECODER_THREADS
-        is_timed = container.format.name not in _UNTIMED_FORMATS
+        is_timed = not container.format.name.endswith(_UNTIMED_FORMATS)
         self._clock.restart()
         for packet in _guarded(container.demux(stream)):
             if self._is_stopped:
@@ -227,10 +245,8 @@ class _LiveClock:
         return (self._due or 0.0) - time.monotonic()
 
 
-def _connect(address: Address, caches: bool = False) -> Any:
-    """Returns a PyAV container. With `caches`, FFmpeg keeps what it has read in a temporary file, and can go back."""
-    location = address.location
-    input_format = None
+def _connect(address: Address, input_format: str | None = None) -> Any:
+    """Returns a PyAV container. By default FFmpeg finds the format of what an HTTP address gives."""
     options = {"tls_verify": "1"}  # FFmpeg would accept any certificate
     if certificates := ssl.get_default_verify_paths().cafile:
         options["ca_file"] = certificates
@@ -239,15 +255,12 @@ def _connect(address: Address, caches: bool = False) -> Any:
     elif address.scheme.startswith("rtsp"):
         input_format = "rtsp"
         options |= {"protocol_whitelist": _RTSP_PROTOCOLS, "rtsp_flags": "prefer_tcp"}  # UDP loses parts of frames
-    elif caches:
-        location = f"cache:{location}"
-        options |= {"protocol_whitelist": f"cache,{_HTTP_PROTOCOLS}", "read_ahead_limit": "-1"}
     else:
         # A server may hang up on a slow reader. `reconnect` then asks for the rest of the file.
         options |= {"protocol_whitelist": _HTTP_PROTOCOLS, "reconnect": "1", "reconnect_delay_max": "2"}
     open_container = import_av().open
     return _call_ffmpeg(
-        lambda: open_container(location, "r", input_format, options, metadata_errors="ignore", timeout=_TIMEOUT)
+        lambda: open_container(address.location, "r", input_format, options, metadata_errors="ignore", timeout=_TIMEOUT)
     )
 
 
@@ -256,15 +269,34 @@ def _has_an_end(container: Any) -> bool:
     name = container.format.name
     if name == "mpjpeg":  # some cameras state a huge size for it
         return False
-    if name not in ("hls", "rtsp") and container.size > 0:  # a playlist's size says nothing of its video
+    if name not in ("hls", "rtsp") and _is_sized(container):  # a playlist's size says nothing of its video
         return True
     if _is_mp4(container):  # a live one states the duration of its first fragment, but no number of frames
         return any(stream.frames for stream in container.streams.video)
     return bool(container.duration)
 
 
+def _is_sized(container: Any) -> bool:
+    return bool(container.size and container.size > 0)
+
+
 def _is_mp4(container: Any) -> bool:
     return "mp4" in container.format.name.split(",")
+
+
+def _packets_to_the_end(container: Any) -> Iterator[Any]:
+    """Yields a served file's packets. With no stated size it ends when the server hangs up, an error to FFmpeg."""
+    is_sized = _is_sized(container)
+    try:
+        yield from container.demux()
+    except OSError as error:
+        if is_sized or error.errno != errno.EIO:
+            raise
+        for stream in container.streams.video:  # an empty packet makes a decoder give the frames that it holds
+            packet = import_av().Packet()
+            packet.stream = stream
+            packet.time_base = stream.time_base
+            yield packet
 
 
 def _decode_or_skip(packet: Any) -> list[Any]:

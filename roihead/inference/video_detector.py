@@ -134,7 +134,8 @@ class VideoDetector:
                 lines.write(json.dumps(line) + "\n")
                 if annotated:
                     with name_in_errors(self.folder.path / annotated_names[0]):
-                        annotated.add(frame.time, draw(frame.image, settings.confident(detections), settings.font))
+                        picture = draw(frame.image, settings.confident(detections), settings.font, by_class=True)
+                        annotated.add(frame.time, picture)
                 totals.frames += 1
                 totals.detections += len(detections)
                 if isinstance(video, LiveVideo):

@@ -14,8 +14,10 @@ from ..data.video import Frame, Video
 from ..data.video_streams import LiveVideo, open_address
 from ..structures.detections import Detections
 from ..structures.metadata import Metadata
+from .input_checks import describe_full
 from .options import PredictorOptions
 from .tracking import Tracker
+from .user_warnings import warn_user
 from .video_inputs import check_stream, check_video
 
 # Yields the detections of each image in order. It may read ahead of its results.
@@ -46,6 +48,7 @@ def stream_results(
             pairs = _detect_at_address(video, detect, metadata, is_range_given)
         else:
             pairs = _detect_in_file(require_file(video), detect, metadata, is_range_given)
+        pairs = _warn_of_full_frames(pairs, f"a frame of {video}", metadata)
     elif tracker or with_frames:
         pairs = detect_in_frames(source, detect)
     else:
@@ -90,6 +93,14 @@ def _detect_at_address(address: Address, detect: DetectAll, metadata: Metadata, 
         yield from detect_in_frames(video, detect)
     if video.damage:
         raise ValueError(f"cannot read the rest of {address}: {video.damage}")
+
+
+def _warn_of_full_frames(pairs: Pairs, name: str, metadata: Metadata) -> Pairs:
+    with contextlib.closing(pairs):
+        for frame, detections in pairs:
+            if detections.fills_limit():
+                warn_user(describe_full(name, metadata))  # Python shows equal warnings once
+            yield frame, detections
 
 
 def _log_warning(message: str) -> None:
