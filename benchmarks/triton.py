@@ -73,8 +73,8 @@ def _measure(
 ) -> tuple[list[tuple[int, Any]], str]:
     """Runs all clients at once. Returns each reply with its image's index, and the table's columns of figures."""
     indices = itertools.cycle(range(len(images)))
-    replies = []
-    latencies = []
+    replies: list[tuple[int, Any]] = []
+    latencies: list[float] = []
 
     def send(client: Callable[[bytes], Any]) -> None:
         while (sent := time.perf_counter()) < start + seconds:
