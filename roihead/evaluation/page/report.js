@@ -25,7 +25,6 @@ const AP_NAMES = {
 const CURVE_COLOURS = ["#2f7ded", "#e8710a", "#12a594", "#d6409f", "#8e6cef", "#a38b00"];
 const PLOT = { left: 46, top: 8, width: 342, height: 240 };
 const MAX_NARROW_MATRIX = 6; // rows
-const MAX_CAPTIONS = 40; // on an enlarged picture. With more, only the mark under the pointer has one
 
 const state = {
   type: "bbox",
@@ -283,7 +282,7 @@ function makeClassRow(item) {
   name.setAttribute("aria-pressed", state.chosenClass === item);
   const cells = COLUMNS.slice(1).map((column) => {
     const cell = html("td", {}, column.format(column.value(item)));
-    if (column.hasBar) cell.append(bar(column.value(item) ?? 0));
+    if (column.hasBar) cell.prepend(html("div", { class: "track" }, bar(column.value(item) ?? 0)));
     if (column.followsSlider) sliderCells.push({ cell, column, item });
     return cell;
   });
@@ -361,7 +360,7 @@ function makeCard(image) {
     layer.setAttribute("font-size", figure.classList.toggle("enlarged") ? fontSize / 2 : fontSize);
     figure.scrollIntoView({ block: "nearest" });
   });
-  return { figure, layer, marks, tally, result };
+  return { figure, marks, tally, result };
 }
 
 function makeMark(mark, className, fontSize, pictureWidth) {
@@ -390,16 +389,13 @@ function describeLimits({ view, size: [height, width] }, { unmarked }) {
 }
 
 function updateImages() {
-  for (const { layer, marks, tally, result } of cards) {
-    let shownErrors = 0;
+  for (const { marks, tally, result } of cards) {
     for (const { mark, element } of marks) {
       // A detection shows while it reaches the threshold, and an object is missed once its detection does not.
       const reaches = state.level < mark.reached;
       const isShown = (mark.kind === "missed" ? !reaches : reaches) && !state.hiddenKinds.has(mark.kind);
       element.toggleAttribute("hidden", !isShown);
-      if (isShown && mark.kind !== "correct") shownErrors += 1;
     }
-    layer.classList.toggle("few", shownErrors <= MAX_CAPTIONS);
     const { missed, wrong, correct } = countsOf(result);
     tally.textContent = `${whole(missed)} missed, ${whole(wrong)} false, ${whole(correct)} correct`;
   }
