@@ -84,8 +84,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("folder", type=Path, help="of images, which are repeated as needed")
-    parser.add_argument("--images", type=int, default=80, help="how many to run")
-    parser.add_argument("--mosaic", type=int, default=7, help="the side of the tiled image in images, or 0 for none")
+    parser.add_argument("--images", type=int, default=60, help="how many to run")
+    parser.add_argument("--mosaic", type=int, default=8, help="the side of the tiled image in images, or 0 for none")
     arguments = parser.parse_args(argv)
     sources = find_images([arguments.folder])
 

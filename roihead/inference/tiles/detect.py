@@ -1,5 +1,6 @@
 """Runs a model on each tile of an image. Until the end, masks are kept unpasted and as bytes, to save memory."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
@@ -13,11 +14,11 @@ from ...structures.metadata import Metadata
 from .grid import Grid
 from .merge import merge_tiles
 
-_MASKS_PER_CHUNK = 1024
+_MASKS_PER_CHUNK = 256
 
 
 class TileLog:
-    """Holds the detections of the finished tiles. A subclass may store them, or show the progress."""
+    """Holds the detections of the finished tiles. A subclass may store them, show the progress or share the work."""
 
     def __init__(self) -> None:
         self.finished: dict[int, Detections] = {}
@@ -28,6 +29,10 @@ class TileLog:
     def remaining(self, count: int) -> Iterable[int]:
         """Returns the numbers of the unfinished tiles, in a grid of `count` tiles."""
         return [tile for tile in range(count) if tile not in self.finished]
+
+    def map(self, paste: Callable[[Detections], Detections], chunks: Iterable[Detections]) -> Iterable[Detections]:
+        """Pastes the masks of each chunk of the merged detections, in order. `paste` can be pickled."""
+        return map(paste, chunks)
 
 
 def detect_in_tiles(
@@ -68,7 +73,7 @@ def detect_in_tiles(
 
     if select:
         detections = select(detections)
-    detections = _paste_masks(detections, grid.size, metadata, mask_form)
+    detections = _paste_masks(detections, grid.size, metadata, mask_form, log)
     if not detections.is_oriented:  # a tile may be padded past the image
         height, width = grid.size
         detections["boxes"] = np.minimum(detections.boxes, np.array([width, height, width, height], np.float32))
@@ -124,15 +129,19 @@ def _place_in_image(detections: Detections, grid: Grid, tile: int) -> Detections
     return detections[reaches_core]
 
 
-def _paste_masks(detections: Detections, size: tuple[int, int], metadata: Metadata, form: str) -> Detections:
-    """Turns unpasted masks of bytes back into probabilities, and pastes them in the requested form."""
-
-    def paste(rows: Detections) -> Detections:
-        floats = {name: rows[name] / np.float32(255) for name in rows.mask_columns}
-        return metadata.paste_masks(rows.with_columns(floats), size, form)
-
-    if form not in ("rle", "polygons") or len(detections) <= _MASKS_PER_CHUNK:
+def _paste_masks(
+    detections: Detections, size: tuple[int, int], metadata: Metadata, form: str, log: TileLog
+) -> Detections:
+    """Pastes the merged detections' masks in the requested form."""
+    paste = functools.partial(_paste_chunk, size=size, metadata=metadata, form=form)
+    if form not in ("rle", "polygons") or not detections.mask_columns or len(detections) <= _MASKS_PER_CHUNK:
         return paste(detections)
     # Floats take four times the memory of bytes, so these are converted a chunk at a time.
-    starts = range(0, len(detections), _MASKS_PER_CHUNK)
-    return Detections.concatenate([paste(detections[start : start + _MASKS_PER_CHUNK]) for start in starts])
+    chunks = (detections[start : start + _MASKS_PER_CHUNK] for start in range(0, len(detections), _MASKS_PER_CHUNK))
+    return Detections.concatenate(list(log.map(paste, chunks)))
+
+
+def _paste_chunk(rows: Detections, size: tuple[int, int], metadata: Metadata, form: str) -> Detections:
+    """Turns unpasted masks of bytes back into probabilities, and pastes them."""
+    floats = {name: rows[name] / np.float32(255) for name in rows.mask_columns}
+    return metadata.paste_masks(rows.with_columns(floats), size, form)

@@ -29,6 +29,8 @@ MAX_WORKERS_PER_CORE = 8
 _TASKS_PER_WORKER = 4  # that are queued, running, or finished ahead of their turn
 _MAX_TILES_IN_A_TASK = 64  # an image with more is shared out, even if there are other images for every worker
 
+_Paste = Callable[[Detections], Detections]
+
 
 class DetectedImage(NamedTuple):
     """An image's results. It has the open `image` if this process ran or merged it, and else any `files`."""
@@ -191,7 +193,10 @@ class ImageDetector:
         for future in self._ahead(self._submit(Worker.detect_tiles, file, tiles) for tiles in batches):
             for tile, detections in self._receive(future).items():
                 log.add(tile, detections)
-        return _CompleteTileLog(log)
+        return _SharedTileLog(log, self._share_pasting)
+
+    def _share_pasting(self, paste: _Paste, chunks: Iterable[Detections]) -> Iterable[Detections]:
+        return map(self._receive, self._ahead(self._submit(Worker.paste, paste, chunk) for chunk in chunks))
 
     def _grid(self, size: tuple[int, int]) -> Grid:
         return Grid(size, self._predictor.metadata.tile or 0, self._predictor.options.overlap)
@@ -218,14 +223,18 @@ class ImageDetector:
         return reply.result
 
 
-class _CompleteTileLog(TileLog):
-    """The tiles of a log in which every missing tile is known to be blank."""
+class _SharedTileLog(TileLog):
+    """The tiles that workers have run, of which any that is missing is blank. Workers paste the masks too."""
 
-    def __init__(self, log: TileLog) -> None:
+    def __init__(self, log: TileLog, share: Callable[[_Paste, Iterable[Detections]], Iterable[Detections]]) -> None:
         self.finished = log.finished
+        self._share = share
 
     def remaining(self, count: int) -> Iterable[int]:
         return ()
+
+    def map(self, paste: _Paste, chunks: Iterable[Detections]) -> Iterable[Detections]:
+        return self._share(paste, chunks)
 
 
 def _file_of(sample: Sample) -> ImageFile:

@@ -104,6 +104,10 @@ class Worker:
             self._last_image = file, image
         return self.predictor.detect_some_tiles(self._last_image[1], tiles)
 
+    def paste(self, paste: Callable[[Detections], Detections], chunk: Detections) -> Detections:
+        """Pastes some of a tiled image's masks, which would otherwise be most of the command's own work."""
+        return paste(chunk)
+
     def as_given(self, message: str) -> str:
         """Returns a message in which the latest image's path is as the user gave it."""
         return message.replace(self._path_here(), self._given_path) if self._given_path else message
