@@ -190,7 +190,8 @@ def test_a_picture_has_the_box_the_name_the_mask_and_the_keypoints():
     mask = np.zeros((800, 800), bool)
     mask[300:350, 300:350] = True
     is_drawn = np.asarray(draw_one("cat", segmentation=run_lengths(mask), keypoints=[400, 450, 1])).any(2)
-    assert is_drawn[200, 350]  # the box
+    assert np.asarray(draw_one("cat"))[200, 350].any()  # the box
+    assert not is_drawn[200, 350]  # a mask's outline takes its place
     assert is_drawn[185:198, 200:250].any()  # the name
     assert is_drawn[320, 320]  # the mask
     assert is_drawn[450, 400]  # the keypoint

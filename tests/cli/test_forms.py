@@ -133,10 +133,10 @@ def test_detect_resumes_within_an_image_and_writes_every_form(tiny_onnx, tmp_pat
 
 
 def test_a_huge_image_gets_an_overview():
-    result = {"category_id": 0, "score": 1, "bbox": [12000, 30, 600, 30]}
+    result = {"category_id": 0, "score": 1, "bbox": [12000, 30, 60, 30]}
     picture = draw(ArrayImage(np.zeros((90, 18000, 1), np.uint8)), detections_of([result] * 301))
     assert picture.size == (6000, 30)
-    assert picture.getbbox() == (4000, 10, 4201, 21)
+    assert picture.crop((1000, 0, 5000, 30)).getbbox() == (3000, 10, 3020, 20)  # a corner has the count
 
 
 def lines_of(folder):

@@ -56,7 +56,15 @@ def test_thresholds_at_run_time(frames_onnx, tiny_onnx):
     )
     assert 0 < len(detections[0]["boxes"]) < len(Predictor(frames_onnx)(pictures)[0]["boxes"])
     with pytest.raises(ValueError, match="--threshold-inputs"):
-        Predictor(tiny_onnx, score_thresh=0.6)
+        Predictor(tiny_onnx, nms_thresh=0.1)
+
+
+def test_a_call_lowers_the_threshold_of_a_file_that_takes_it(frames_onnx):
+    [picture] = random_frames((70, 90))
+    everything = Predictor(frames_onnx)(picture)
+    strict = Predictor(frames_onnx, score_thresh=0.6)
+    assert len(strict(picture)) < len(everything)
+    assert_same_detections([strict(picture, score_thresh=strict.metadata.score_threshold)], [everything])
 
 
 @pytest.mark.parametrize("library", [True, False])

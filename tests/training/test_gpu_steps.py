@@ -162,7 +162,7 @@ def test_a_resumed_run_keeps_its_batch_and_ends_as_an_unbroken_one(tmp_path):
     def validate_once():
         if broken.trainer.history:
             raise KeyboardInterrupt
-        return {"bbox": 0.0, "segm": 0.0}
+        return type(broken).validate(broken)
 
     broken.validate = validate_once
     with pytest.raises(KeyboardInterrupt):

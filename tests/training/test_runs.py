@@ -24,7 +24,9 @@ from support.runs import small_detector
 
 import roihead
 from roihead.data.labels import read_dataset
-from roihead.export import load_model
+from roihead.evaluation.evaluator import Evaluator
+from roihead.evaluation.matching import CORRECT
+from roihead.export import Predictor, load_model
 from roihead.training.config import TrainConfig
 from roihead.training.prepare import prepare_run
 
@@ -78,6 +80,27 @@ def test_a_run_learns_and_leaves_its_files(trained):
     assert scores == pytest.approx({kind: float(best[kind]) for kind in ("bbox", "segm")}, abs=0.002)
     assert "holds a run. Pass --resume" in run("train", *flags, "-o", folder)[2]
     assert "began with steps 150, not 9" in run("train", flags[0], "--steps", 9, "--resume", "-o", folder)[2]
+
+
+def test_the_stored_thresholds_give_each_class_its_best_f1(trained):
+    folder, flags, _ = trained
+    predictor = Predictor(folder / "model.onnx", masks="rle")
+    samples = read_dataset(flags[0]).splits["val"]
+
+    def f1_by_class(score_thresh):
+        evaluator = Evaluator(dict(enumerate(predictor.class_names)))
+        for sample in samples:
+            evaluator.add(sample, predictor(sample.path, score_thresh=score_thresh))
+        matches = evaluator.metrics().matches["bbox"]
+        count = len(matches.class_names)
+        correct = np.bincount(matches.classes[matches.verdicts == CORRECT], minlength=count)
+        totals = np.bincount(matches.classes, minlength=count) + np.bincount(matches.object_classes, minlength=count)
+        return dict(zip(matches.class_names, 2 * correct / totals, strict=True))
+
+    best = f1_by_class("best")
+    assert min(best.values()) > 0
+    for threshold in (0.05, 0.2, 0.35, 0.5, 0.7, 0.9):
+        assert all(f1 <= best[name] for name, f1 in f1_by_class(threshold).items())
 
 
 def test_eval_gives_pycocotools_ap_in_every_format(trained, tmp_path):
