@@ -227,7 +227,8 @@ class VideoWriter:
     def __init__(
         self, container: Any, rate: Fraction, threads: int | None, pixel_aspect: Fraction, is_live: bool
     ) -> None:
-        options = {"preset": "veryfast"}
+        # Without cpu-independent, x264 can give other bytes for the same pictures from one run to the next.
+        options = {"preset": "veryfast", "x264-params": "cpu-independent=1"}
         if is_live:
             options["tune"] = "zerolatency"  # the encoder then holds no frames back
         self._container = container
