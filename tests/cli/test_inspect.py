@@ -159,3 +159,10 @@ def test_the_plan_is_that_of_train(size, suffix, options):
         assert plan[name] == getattr(prepared.settings, name), name
     held_out = [image["file"] for image in report["images"] if image["used_for"] == "val"]
     assert held_out == [Path(sample.path).name for sample in prepared.validation_samples]
+
+
+def test_the_model_for_a_gpu_follows_the_labels_of_all_splits_as_in_train():
+    masked = 0, [10, 10, 20, 20], {"segmentation": [[10, 10, 30, 10, 30, 30]]}
+    write_split("train", {"a": [CAT], "b": [CAT]})
+    write_split("val", {"c": [masked] * 3})
+    assert "mask" in inspect("--json")["plan"]["gpu_model"]

@@ -15,7 +15,7 @@ from .class_spelling import ClassNamer
 from .folder import Folder
 from .geojson_coordinates import Areas, Layer, cut_to_image, to_pixels
 from .geojson_file import Feature, GeoJsonFile
-from .label_images import is_label_image
+from .mask_files import is_label_image
 from .polygons import is_upright_rectangle, polygon_object
 from .sniffing import read_head
 
