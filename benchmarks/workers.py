@@ -2,8 +2,9 @@
 
     python -m benchmarks.workers model.onnx FOLDER
 
-Each job also runs on a tiny input, whose cost is taken off as the start-up. The clock needs two idle cores. The bound
-from CPU times holds on a busy machine too: it assumes that no work of the command's own process overlaps the workers'.
+Each job also runs on a tiny input, whose cost is taken off as the start-up. The clock needs two idle cores. The last
+two columns come from CPU times, and hold on a busy machine too. The worst case is that no work of the command's own
+process overlaps the workers'.
 """
 
 import argparse
@@ -53,13 +54,13 @@ def compare(name: str, job: Sequence[object], tiny_job: Sequence[object]) -> str
     """Returns the table's row for one job."""
     one, two = (_difference(measure(job, workers), measure(tiny_job, workers)) for workers in (1, 2))
     serial_share = two.command_cpu / (two.command_cpu + two.workers_cpu)
-    bound = two.workers_cpu / (two.workers_cpu / 2 + two.command_cpu)
+    worst = two.workers_cpu / (two.workers_cpu / 2 + two.command_cpu)
     cells = (
         f"{one.clock:.2f}",
         f"{two.clock:.2f}",
         f"{one.clock / two.clock:.2f}",
         f"{serial_share:.1%}",
-        f"{bound:.2f}",
+        f"{worst:.2f}",
     )
     return f"| {name} | {' | '.join(cells)} |"
 
@@ -89,9 +90,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     sources = find_images([arguments.folder])
 
-    print(
-        f"| Job | One worker, s | Two, s | Speed-up (target {TARGET}) | Serial share of the CPU time | Bound from it |"
-    )
+    print(f"| Job | One worker, s | Two, s | Speed-up (target {TARGET}) | Serial share of the CPU time | Worst case |")
     print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         copies = zip(range(arguments.images + 2), itertools.cycle(sources))

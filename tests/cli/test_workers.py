@@ -238,3 +238,11 @@ def test_flags_that_cannot_work_stop_before_the_work(flags, missing, message, ti
     assert status == 1
     assert message in errors
     assert not (tmp_path / "detections").exists()
+
+
+def test_workers_paste_the_masks_of_a_tiled_image(cluster):
+    model = Path(__file__).parents[1] / "release/format_1/detector.onnx"
+    job = "scene.tif", "--tile", 32, "--no-pictures", "--threads", 1
+    alone = detect(model, *job)
+    assert sum("segmentation" in result for result in json.loads(alone[3]["results.json"])) > 256  # several chunks
+    assert detect(model, *job, "--scheduler", cluster.address) == alone

@@ -12,20 +12,21 @@ import psutil
 
 LOOPBACK = "127.0.0.1"
 # Python runs this as it starts, in each process that has its folder in PYTHONPATH. It kills a worker that opens an
-# image called "poison", and one worker at its third task or later, each time that the file "kill" appears.
+# image called "poison", and the first worker to reach its fourth task after the file "kill" has appeared.
 _SITE_CUSTOMIZE = """
 import os, signal, sys
 
+CUE = os.path.join(os.path.dirname(__file__), "kill")
 tasks = 0
 
 def die_on_cue(event, arguments):
     global tasks
     if event == "pickle.find_class" and arguments[1] == "WorkerTask":
-        tasks += 1
-        if tasks >= 3:
+        tasks = tasks + 1 if os.path.exists(CUE) else 0
+        if tasks >= 4:
             try:
-                os.remove(os.path.join(os.path.dirname(__file__), "kill"))
-            except FileNotFoundError:
+                os.remove(CUE)
+            except FileNotFoundError:  # another worker has taken it
                 return
             os.kill(os.getpid(), signal.SIGKILL)
     if event == "open" and os.path.basename(str(arguments[0])).startswith("poison"):
