@@ -9,11 +9,11 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from support.datasets import put
+from support.datasets import detections_of, put
 from support.skips import leave_out
 
 from roihead._output_folder import OutputFolder
-from roihead.data.images import ImageSource
+from roihead.data.images import ImageSource, open_image
 from roihead.evaluation.evaluator import Evaluator
 from roihead.evaluation.page import Page, Subject
 from roihead.evaluation.report_files import write_report
@@ -193,6 +193,18 @@ def test_names_stay_text_and_the_classes_sort(reports, page):
     assert names.all_text_contents() == [DOG, CAT]
     names.first.click()
     assert page.locator("#curve-names li").all_text_contents() == ["Mean of classes", DOG]
+
+
+def test_a_model_that_detects_nothing_gets_its_report(tmp_path):
+    put(tmp_path / "a.png", np.zeros(SIZE, np.uint8))
+    samples = [Sample(str(tmp_path / "a.png"), SIZE, annotations) for annotations in ([square(CAT, 0)], [])]
+    evaluator = Evaluator({1: CAT}, ["bbox", "segm", "keypoints"])
+    matched = [evaluator.add(sample, detections_of([])) for sample in samples]
+    report, metrics = summary_of(evaluator, samples)
+    assert report.errors["keypoints"] == dict.fromkeys(KINDS, 0) | {"missed": 1}
+    page = Page(Subject("model", "data", str(tmp_path), False), report, metrics)
+    page.add_image(open_image(samples[0].path), matched[0])
+    assert page.to_html().count('"kind":"missed"') == 3
 
 
 class HugeImage(ImageSource):

@@ -7,6 +7,7 @@ import base64
 import hashlib
 import json
 import os
+from collections import Counter
 from importlib import resources
 from string import Template
 from typing import Any, NamedTuple
@@ -143,13 +144,12 @@ class Page:
     def _matrix(self, matches: Matches) -> dict[str, Any]:
         """Returns the confusion matrix. Of many classes the most confused are named, and the rest share a row."""
         names = matches.class_names
-        confusions = dict.fromkeys(names, 0)
-        other_errors = dict.fromkeys(names, 0)
+        confusions = Counter[str | None]()
+        other_errors = Counter[str | None]()
         for (labelled, detected), count in count_confusions(matches, self._best_threshold).items():
             if labelled != detected:
                 totals = other_errors if None in (labelled, detected) else confusions
-                for name in {labelled, detected} & totals.keys():
-                    totals[name] += count
+                totals.update({labelled: count, detected: count})
         worst_first = sorted(names, key=lambda name: (-confusions[name], -other_errors[name]))
         shown = sorted(worst_first[:_MAX_MATRIX_CLASSES])
         groups = np.array([shown.index(name) if name in shown else len(shown) for name in names])
