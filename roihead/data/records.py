@@ -39,7 +39,7 @@ def to_dicts(detections: Detections) -> list[dict[str, Any]]:
 def to_pandas(detections: Detections) -> Any:
     pandas = _import_extra("pandas")
     box_fields = _ORIENTED_FIELDS if detections.is_oriented else _UPRIGHT_FIELDS
-    table = {}
+    table: dict[str, Any] = {}
     for name, values in _fields(detections, reserved=box_fields).items():
         if name == "box":
             table |= dict(zip(box_fields, np.reshape(values, (-1, len(box_fields))).T, strict=True))

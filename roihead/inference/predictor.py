@@ -197,7 +197,7 @@ class Predictor:
             self._open(self._options.path)
 
     @overload
-    def __call__(  # type: ignore[overload-overlap]
+    def __call__(
         self,
         images: PathLike | Encoded | Image.Image | ImageSource,
         proposals: Any = None,
@@ -400,7 +400,7 @@ class Predictor:
         )
         detections.min_scores = self._default_min_scores(selection)
         detections.is_bgr = self._is_bgr(image)
-        detections.cut_score = max((score for score in cut_scores if score is not None), default=None)
+        detections.cut_score = max((score for score in cut_scores if selection.misses(score)), default=None)
         self._warn_if_full(_name_in_warnings(image), detections)
         return detections
 
@@ -496,6 +496,8 @@ class Predictor:
         for found, size in zip(self._run_model(frames, selection, proposals, after_captures), image_sizes, strict=True):
             detections = self.metadata.paste_masks(selection.apply(found), size, form_on_host)
             detections.min_scores = self._default_min_scores(selection)
+            if not selection.misses(detections.cut_score):
+                detections.cut_score = None
             results.append(detections)
         if gpu:
             gpu.move_to_gpu(results, image_sizes, self._mask_form)

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import numpy as np
 
@@ -77,6 +77,10 @@ class Selection:
         if self.labels is not None:
             keep &= np.isin(detections.labels, list(self.labels))
         return detections if keep.all() else detections[keep]
+
+    def misses(self, cut_score: float | None) -> TypeGuard[float]:
+        """Tells whether rows to keep may be lost, if the model's limit has cut off those of up to this score."""
+        return cut_score is not None and cut_score > min([self.threshold or 0, *self.class_thresholds.values()])
 
     def override(self, scores: Mapping[int, float]) -> dict[int, float]:
         """Returns `scores`, which are by label, with this selection's threshold wherever it has one."""

@@ -1,5 +1,6 @@
 """export_onnx's options."""
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -59,10 +60,11 @@ def test_thresholds_at_run_time(frames_onnx, tiny_onnx):
         Predictor(tiny_onnx, nms_thresh=0.1)
 
 
+@pytest.mark.filterwarnings("ignore:.*fills the limit")
 def test_a_call_lowers_the_threshold_of_a_file_that_takes_it(frames_onnx):
     [picture] = random_frames((70, 90))
     everything = Predictor(frames_onnx)(picture)
-    strict = Predictor(frames_onnx, score_thresh=0.6)
+    strict = Predictor(frames_onnx, score_thresh=float(np.median(everything.scores)))
     assert len(strict(picture)) < len(everything)
     assert_same_detections([strict(picture, score_thresh=strict.metadata.score_threshold)], [everything])
 

@@ -87,6 +87,13 @@ def test_only_the_masks_that_are_kept_get_pasted(options, monkeypatch):
     assert counts == [2]
 
 
+def test_a_full_limit_counts_only_if_it_cut_off_rows_that_were_asked_for():
+    predictor = Predictor(MASK_MODEL)
+    lowest = predictor(IMAGE).cut_score
+    assert predictor(IMAGE, score_thresh=lowest - 0.001).fills_limit(0)
+    assert not predictor(IMAGE, score_thresh=lowest).fills_limit(0)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

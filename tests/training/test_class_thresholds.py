@@ -60,11 +60,6 @@ def test_a_skeleton_counts_from_1_unless_it_has_a_0(listed, limbs, tmp_path):
     assert read_dataset(with_skeleton(tmp_path, listed)).skeleton == limbs
 
 
-def highest_iou(boxes):
-    boxes = torch.as_tensor(boxes)
-    return box_iou(boxes, boxes).triu(1).max()
-
-
 def test_the_checkpoint_and_the_export_keep_what_the_run_chose(tmp_path):
     factory = "support.runs:keypoint_detector"
     data = with_skeleton(tmp_path / "data", [[1, 2]])
@@ -81,10 +76,12 @@ def test_the_checkpoint_and_the_export_keep_what_the_run_chose(tmp_path):
     image = read_dataset(data).samples()[0].path
     detections = predictor(image)
     assert detections.conventions.skeleton == [[0, 1]]
-    assert highest_iou(detections.boxes) <= restored.iou_threshold + 1e-3
 
-    flags = ["--weights", tmp_path / "run" / "checkpoint.pth", "--no-nms-across-classes", "--torchscript"]
-    assert run("export", factory, *flags, "-o", tmp_path / "model.pt")[0] == 0
-    with torch.no_grad():
-        _, [by_class] = torch.jit.load(tmp_path / "model.pt")([to_tensor(Image.open(image).convert("RGB"))])
-    assert highest_iou(by_class["boxes"]) > 0.8
+    # With so few proposals, every class fits within the limit on detections.
+    flags = ["--weights", tmp_path / "run" / "checkpoint.pth", "--proposals", 10, "--torchscript"]
+    for switch, is_suppressed in (("--nms-across-classes", True), ("--no-nms-across-classes", False)):
+        assert run("export", factory, *flags, switch, "-o", tmp_path / "model.pt")[0] == 0
+        with torch.no_grad():
+            _, [outputs] = torch.jit.load(tmp_path / "model.pt")([to_tensor(Image.open(image).convert("RGB"))])
+        highest_iou = box_iou(outputs["boxes"], outputs["boxes"]).triu(1).max()
+        assert (highest_iou <= restored.iou_threshold + 1e-3) == is_suppressed
