@@ -25,9 +25,11 @@ install: $(INSTALLED)
 	.venv/bin/python -m pip install --quiet scikit-build-core cmake ninja torch torchvision
 	touch $@
 
+# trackers would bring opencv-python, which needs libGL and overwrites the headless OpenCV of the extra `dev`.
 $(INSTALLED): .venv/tools pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter-out tests/% examples/% benchmarks/%,$(NATIVE))
 	$(VENV_TOOLS) python -m pip install --quiet --no-build-isolation --editable '.[$(EXTRAS)]' \
 	  -C build-dir=build/dev -C cmake.define.ROIHEAD_WERROR=$(WERROR)
+	.venv/bin/python -m pip install --quiet --no-deps 'trackers>=2.6,<3'
 	touch $@
 
 demo: install
