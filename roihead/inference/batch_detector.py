@@ -10,6 +10,7 @@ from .._files import DISK_FULL
 from .._output_folder import OutputFolder
 from ..data.categories import ClassMap, match_categories
 from ..data.images.files import IMAGE_SUFFIXES
+from ..data.images.geo import PlaceError, read_geo_transform
 from ..data.sample_reader import cause_of, print_problem
 from ..data.video import Video
 from ..data.writers import (
@@ -226,6 +227,8 @@ class BatchDetector:
             else:
                 self._count(sample, self.outputs.to_detections(entry))
         self.report.resumed = len(self.samples) - len(remaining)
+        if self.settings.is_tiled and "geojson" in self.outputs.writers:
+            remaining = [sample for sample in remaining if self._check_place(sample)]
         with self.image_detector as detector:
             for result in detector.run(remaining, self._tile_log):
                 key = self.images[result.sample.path]
@@ -258,6 +261,17 @@ class BatchDetector:
         if LIMIT_COLUMN in detections:
             self.report.full += 1
             print_problem(describe_full(sample.path, self.predictor.metadata))
+
+    def _check_place(self, sample: Sample) -> bool:
+        """Skips a scene whose place GeoJSON cannot use, before its tiles take hours. Tells whether it stays."""
+        try:
+            read_geo_transform(sample.path)
+        except PlaceError as error:
+            self.reader.skip(sample.path, error)
+            return False
+        except Exception:  # a damaged file is reported when its turn comes
+            return True
+        return True
 
     def _tile_log(self, sample: Sample) -> JournalTileLog:
         return JournalTileLog(self.journal, self.images[sample.path], self.predictor.metadata)

@@ -125,6 +125,7 @@ def test_eval_matches_one_process(tiny_onnx, cluster, tmp_path):
     assert run(*command, "--scheduler", cluster.address) == alone
 
 
+@pytest.mark.full_size
 def test_an_image_that_kills_every_worker_is_named_and_skipped(tiny_onnx, kill):
     shutil.copy("images/00.png", "poison.png")
     status, output, errors, files = detect(tiny_onnx, "images/00.png", "poison.png", "images/01.png", "--workers", 1)

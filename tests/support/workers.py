@@ -72,8 +72,13 @@ class Cluster(contextlib.AbstractContextManager):
         self.address = json.loads(file.read_text())["address"]
 
     def add_worker(self, restarts=False):
+        """Returns a new worker's process, once it has joined."""
+        log = self.folder / "log"
+        joined = log.read_text().count("Registered to:")
         nanny = "--nanny" if restarts else "--no-nanny"
-        return self._start("dask_worker", self.address, "--nthreads", 1, nanny, "--local-directory", self.folder)
+        worker = self._start("dask_worker", self.address, "--nthreads", 1, nanny, "--local-directory", self.folder)
+        wait_until(lambda: log.read_text().count("Registered to:") > joined)
+        return worker
 
     def __exit__(self, *error):
         for process in self.processes:

@@ -25,9 +25,10 @@ class ClusterPool(Pool):
     def __init__(self, address: str, min_workers: int = 1) -> None:
         import distributed
 
+        connect: Any = distributed.Client
         self._address = address
         try:
-            self._client: Any = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+            self._client = connect(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise WorkerError(f"cannot reach a Dask scheduler at {address}: {error}") from error
         # Dask logs each result that it computes again, and tracebacks for a lost scheduler. We report what matters.

@@ -76,7 +76,7 @@ class ImageDetector:
         self._workers = workers
         self._scheduler = scheduler
         self._render = render
-        self._skipped_errors = (*skipped_errors, KilledWorkersError)
+        self._skipped_errors: tuple[type[Exception], ...] = (*skipped_errors, KilledWorkersError)
         self._pool: Pool | None = None
         self._providers = {predictor.provider}
         self._has_warned_of_shrinking = False
