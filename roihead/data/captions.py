@@ -138,7 +138,7 @@ def draw_captions(
         corners: [N, 4, 2], each box's corners in the picture.
         columns: further columns to show, of one value for each object.
     """
-    names = [printable(name)[:_MAX_TEXT_LENGTH] for name in detections.names]
+    names = [_one_line(name) for name in detections.names]
     counts = Counter(names)
     for name in counts:
         _warn_of_missing_letters(name, font)
@@ -190,8 +190,12 @@ def _details(detections: Detections, columns: Sequence[str], rows: Sequence[int]
                 raise ValueError(f"the column {name!r} has several values for each object, and a caption shows one")
             value = np.asarray(values[row]).item()
             text = f"{value:.4g}" if isinstance(value, float) else str(value)
-            details[row].append(printable(f"{name}={text}")[:_MAX_TEXT_LENGTH])
+            details[row].append(_one_line(f"{name}={text}"))
     return details
+
+
+def _one_line(text: str) -> str:
+    return printable(text[:_MAX_TEXT_LENGTH], line_break="\\n")
 
 
 def _areas(boxes: NDArray[Any]) -> NDArray[Any]:

@@ -98,6 +98,12 @@ def test_duplicates_are_found_by_their_contents_and_only_across_splits():
     assert "Duplicates across splits: 2" in inspect()
 
 
+@pytest.fixture
+def without_captions(monkeypatch):
+    """A caption has its object's colour, and would count as a part of it."""
+    monkeypatch.setattr("roihead.data.drawing.draw_captions", lambda *arguments: None)
+
+
 def drawn_box(path="inspection/labels.png"):
     """Returns the width and height of what is filled with a colour in the sheet's first picture."""
     picture = np.asarray(Image.open(path)).astype(int)[:, :520]
@@ -105,13 +111,13 @@ def drawn_box(path="inspection/labels.png"):
     return is_coloured.sum(1).max(), is_coloured.sum(0).max()
 
 
-def test_the_sheet_shows_the_labels_on_their_image():
+def test_the_sheet_shows_the_labels_on_their_image(without_captions):
     write_split("", {"a": [(0, [8, 16, 40, 24], {"segmentation": [[8, 16, 48, 16, 48, 40, 8, 40]]})]})
     inspect()
     np.testing.assert_allclose(drawn_box(), [8 * 40, 8 * 24], atol=12)  # 64 pixels become 512
 
 
-def test_small_objects_in_a_large_image_are_shown_in_a_crop():
+def test_small_objects_in_a_large_image_are_shown_in_a_crop(without_captions):
     square = {"segmentation": [[4000, 100, 4040, 100, 4040, 140, 4000, 140]], "keypoints": [4020, 120, 2]}
     write_split("", {"a": [(0, [4000, 100, 40, 40], square)]}, size=(300, 5000), names=["."])
     inspect()

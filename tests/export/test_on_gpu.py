@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from support.gpu_predictors import (
     FIRST_FORMAT,
@@ -143,3 +144,26 @@ def test_a_runtime_cache_spares_tensorrt_rtx_a_second_compilation(tmp_path):
 
         os.environ["XDG_CACHE_HOME"] = str(cache)  # nothing can be written below a file
         assert compilations_in_a_run() == everything
+
+
+@under_null_cuda
+def test_each_call_has_its_own_threshold_also_in_a_replayed_graph(toy):
+    model = onnx.load(toy)
+    [node] = [node for node in model.graph.node if node.op_type == "detections"]
+    node.input[5] = "score_threshold"
+    model.graph.input.append(onnx.helper.make_tensor_value_info("score_threshold", onnx.TensorProto.FLOAT, [1]))
+    path = Path(toy).with_name("threshold_input.onnx")
+    onnx.save(model, path)
+
+    frames = frames_of((30, 44))
+    on_cpu = Predictor(path, provider="cpu", masks="bool")
+    [everything] = on_cpu(frames)
+    middle = float(np.median(everything.scores))
+    assert 0 < len(on_cpu(frames[0], score_thresh=middle)) < len(everything)
+    on_gpu = Predictor(path, masks="bool", on_device=True)
+    for threshold in (middle, middle, middle, 0, middle):
+        with counting() as calls:
+            [detections] = on_gpu(frames, score_thresh=threshold)
+        columns = {name: fetched(Gpu(0), column) for name, column in detections.items()}
+        assert_same([columns], on_cpu(frames, score_thresh=threshold))
+    assert calls["replays"] == 1, calls

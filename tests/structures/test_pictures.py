@@ -75,9 +75,9 @@ def test_captions_are_legible_apart_and_within_the_picture(side, count, captions
 
 
 def test_captions_show_columns_of_single_values(captions):
-    detections = cats(APART[:1], age=np.float32([[2.5]]), mood=["calm"])
+    detections = cats(APART[:1], age=np.float32([[2.5]]), mood=["calm\nnow"])
     detections.plot(BLACK, show=["age", "mood"])
-    assert captions[0][0] == "cat 0.75 age=2.5 mood=calm"
+    assert captions[0][0] == r"cat 0.75 age=2.5 mood=calm\nnow"
     with pytest.raises(ValueError, match="no column 'size'"):
         detections.plot(BLACK, show="size")
     with pytest.raises(ValueError, match="several values"):
