@@ -1,6 +1,7 @@
 """What runs in a worker: it opens a job's model once, and then detects in images and in tiles."""
 
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import os
@@ -94,7 +95,8 @@ class Worker:
     def detect_image(self, file: ImageFile) -> tuple[tuple[int, int], Detections, Files | None]:
         """Returns an image's size, its detections and its output files."""
         image = self._open(file)
-        detections = self.predictor(image)
+        # A copy has given no warning yet. Images come in any order, so only the command knows which is the first.
+        detections = copy.copy(self.predictor)(image)
         return image.size, detections, self.job.render(image, detections) if self.job.render else None
 
     def detect_tiles(self, file: ImageFile, tiles: Sequence[int]) -> dict[int, Detections]:
@@ -169,10 +171,10 @@ class WorkerTask(Generic[T]):
 def portable(error: Exception) -> Exception:
     """Returns a copy of an error that can be sent to another process. Not every library's errors can."""
     try:
-        copy: Exception = pickle.loads(pickle.dumps(error))
+        clone: Exception = pickle.loads(pickle.dumps(error))
     except Exception:
         return RuntimeError(cause_of(error))
-    return copy
+    return clone
 
 
 def digest_of(path: Path) -> str:
