@@ -8,6 +8,7 @@ from torch import nn
 from ..converters import convert
 from ..detector import Detector
 from ..ops import PyramidRoIAlign
+from .orienting import make_oriented
 from .spec import ModelSpec
 
 # Many proposals are background or duplicates, so the RPN must give several for each detection that is wanted.
@@ -19,7 +20,7 @@ def adapt_to_dataset(source: nn.Module, spec: ModelSpec) -> Detector:
     model = source if isinstance(source, Detector) else convert(source)
     # The next three steps draw random weights. Reordering them would change the results of a seeded run.
     if spec.oriented and not model.roi_heads.oriented:
-        _make_oriented(model)
+        make_oriented(model, spec.anchor_elongations)
     model.roi_heads.set_classes(len(spec.class_names) + 1)  # the extra class is the background
     model.roi_heads.set_keypoints(spec.keypoints)
 
@@ -40,15 +41,6 @@ def anchor_sides(model: Detector) -> list[float]:
     """Returns the square root of each anchor's area, in ascending order."""
     anchors = torch.tensor(model.rpn.cell_anchors, dtype=torch.float64).view(-1, 4).tolist()
     return sorted(math.sqrt((x2 - x1) * (y2 - y1)) for x1, y1, x2, y2 in anchors)
-
-
-def _make_oriented(model: Detector) -> None:
-    """Makes the head and the RPN predict rotated boxes, or raises an error that suggests another model."""
-    try:
-        model.roi_heads.make_oriented()
-    except ValueError as error:
-        raise ValueError(f"{error}. Choose another --model") from error
-    model.rpn.make_oriented()
 
 
 def _raise_limits(model: Detector, detections: int) -> None:

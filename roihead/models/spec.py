@@ -32,6 +32,8 @@ class ModelSpec:
     mean: list[float] | None = None  # each channel's mean, if the model has bands or a range
     std: list[float] | None = None
     oriented: bool = False
+    # The long side over the short side of an oriented model's rotated anchors. Without them its anchors are upright.
+    anchor_elongations: list[float] | None = None
     trained_on: TrainingRecord | None = None
     nms_across_classes: bool | None = None  # None keeps the model's
     class_thresholds: list[float] | None = None  # for each of `class_names`, from the best weights' validation

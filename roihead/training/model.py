@@ -92,6 +92,7 @@ def _continue_from(earlier: ModelSpec, spec: ModelSpec, checkpoint: str) -> Mode
         config=earlier.config,
         aspect_ratios=earlier.aspect_ratios,
         oriented=spec.oriented or earlier.oriented,
+        anchor_elongations=earlier.anchor_elongations if earlier.oriented else spec.anchor_elongations,
         detections=max(spec.detections, earlier.detections),
         nms_across_classes=earlier.nms_across_classes if spec.nms_across_classes is None else spec.nms_across_classes,
     )

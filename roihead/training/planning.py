@@ -34,6 +34,7 @@ _MAX_ENLARGEMENT = 1.25
 SIZE_MULTIPLE = 32
 _MIN_ANCHOR = 8
 _MAX_ANCHOR = 32
+_MAX_ANCHOR_ELONGATION = 10
 _DETECTIONS_PER_OBJECT = 1.4  # the limit on detections leaves this much room over the fullest image's objects
 _MIN_DETECTIONS = 100
 _DETECTIONS_MULTIPLE = 50
@@ -126,8 +127,17 @@ def plan_model(
 ) -> ModelSpec:
     """Returns the spec of a model for these training images, with their bands and range."""
     spec = plan_geometry(settings.model, samples, class_names, settings.size, settings.tile)
-    spec = dataclasses.replace(spec, oriented=settings.oriented)
+    if settings.oriented:
+        spec = dataclasses.replace(spec, oriented=True, anchor_elongations=_anchor_elongations(samples))
     return spec if statistics is None else dataclasses.replace(spec, **statistics._asdict())
+
+
+def _anchor_elongations(samples: Sequence[Sample]) -> list[float]:
+    """Returns the shapes of the rotated anchors: the objects' median, or two shapes if the objects differ much."""
+    boxes = np.array([annotation.oriented_box for annotation in annotations_of(samples) if annotation.is_object])
+    elongations = np.clip(boxes[:, 2] / boxes[:, 3], 1, _MAX_ANCHOR_ELONGATION)
+    squat, median, slender = np.quantile(elongations, [0.15, 0.5, 0.85]).round(2).tolist()
+    return [squat, slender] if slender > 2 * squat else [median]
 
 
 def plan_geometry(

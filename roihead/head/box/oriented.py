@@ -73,6 +73,16 @@ def from_upright(boxes: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([centres, sides, angles[:, None]], dim=1)
 
 
+def jitter_boxes(boxes: Tensor) -> Tensor:
+    """Shifts, resizes and rotates boxes [..., 5] at random, about as far as a good proposal lies from its object."""
+    noise = torch.randn_like(boxes)
+    sides = boxes[..., 2:4]
+    shift = rotate_points(0.1 * noise[..., :2] * sides, boxes[..., 4])
+    scale = (0.15 * noise[..., 2:4]).exp()
+    degrees = 12 * noise[..., 4:]
+    return torch.cat([boxes[..., :2] + shift, sides * scale, boxes[..., 4:] + degrees], dim=-1)
+
+
 def scale_rotated_boxes(boxes: Tensor, x: float, y: float) -> Tensor:
     """Returns the rotated boxes [..., 5] after their image is stretched by the factors `x` and `y`.
 

@@ -10,7 +10,7 @@ from ...ops import Detections, valid_rows
 from ...ops.padding import Rows, real_slots, valid_rows_of_any_width
 from ...ops.presets import Preset
 from ..probe import probe
-from ..sampling.samples import Samples, candidate_boxes, gather_samples, pad_by_image, real_rows
+from ..sampling.samples import Samples, gather_samples, pad_by_image, real_rows
 from ..stand_ins import StandIns
 from ..targets import GroundTruth
 from ..tensors import at_least_fp32
@@ -203,7 +203,7 @@ class BoxStages(Stage, StandIns):
 
         No background is drawn from `regions` [B, M, 4]. With `padded`, the samples keep their rows of padding.
         """
-        boxes = candidate_boxes(proposals, proposal_count, gt)
+        boxes = self.sampler.candidates(proposals, proposal_count, gt)
         if regions is not None:
             boxes = self.sampler.outside(regions, boxes, gt)
         class_losses: Tensor | None = None

@@ -8,14 +8,15 @@ from torch.nn import functional
 
 
 class SmoothL1Loss(nn.Module):
-    """Compares deltas [K, width]. It turns from quadratic to linear at `beta`, and 0 makes it L1."""
+    """Compares deltas [K, width], times `weight`. It turns from quadratic to linear at `beta`, and 0 makes it L1."""
 
-    def __init__(self, beta: float = 1 / 9) -> None:
+    def __init__(self, beta: float = 1 / 9, weight: float = 1.0) -> None:
         super().__init__()
         self.beta = float(beta)
+        self.weight = float(weight)
 
     def forward(self, predicted: Tensor, wanted: Tensor) -> Tensor:
-        return functional.smooth_l1_loss(predicted, wanted, reduction="none", beta=self.beta).sum(1)
+        return self.weight * functional.smooth_l1_loss(predicted, wanted, reduction="none", beta=self.beta).sum(1)
 
 
 class IoULoss(nn.Module):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ...ops import match_boxes, match_regions, sample_boxes
-from ..box.oriented import enclosing_boxes
+from ..box.oriented import enclosing_boxes, jitter_boxes
 from ..targets import GroundTruth
 from .matcher import Matcher
-from .samples import real_rows
+from .samples import candidate_boxes, real_rows
 
 
 class Sampler(nn.Module):
@@ -28,6 +28,8 @@ class Sampler(nn.Module):
             target's `ignore_boxes`.
 
     Attributes:
+        jittered_copies: how many randomly moved copies of each oriented object join the proposals. They give the head
+            foreground to learn from while the RPN is still poor.
         needs_losses: set it to True in a subclass to get each box's classification loss in `forward` and `priority`.
         has_fixed_layout: whether `forward` is not overridden. The head then knows where a padded result has its
             foreground and its padding, and can use the result with no sync.
@@ -58,6 +60,7 @@ class Sampler(nn.Module):
         self.positive_fraction = float(positive_fraction)
         self.matcher = matcher or Matcher(foreground_iou, background_iou, keep_best)
         self.ignore_share = float(ignore_share)
+        self.jittered_copies = 0
         self.needs_losses = type(self).needs_losses  # a script does not see the attributes of a class
         self.has_fixed_layout = type(self).forward is Sampler.forward
 
@@ -89,6 +92,14 @@ class Sampler(nn.Module):
             return image_index, rows, sample_match
         keep = real_rows(sample_match, image_index)
         return image_index[keep], rows[keep], sample_match[keep]
+
+    def candidates(self, proposals: Tensor, proposal_count: Tensor, gt: GroundTruth) -> Tensor:
+        """Returns the boxes to draw from: the proposals, the objects and any jittered copies. Padding is NaN."""
+        boxes = candidate_boxes(proposals, proposal_count, gt)
+        if self.jittered_copies == 0 or boxes.size(2) != 5:
+            return boxes
+        objects = boxes[:, proposals.size(1) :]
+        return torch.cat([boxes, jitter_boxes(objects.repeat(1, self.jittered_copies, 1))], dim=1)
 
     def max_foreground(self) -> int:
         """Returns how many of an image's samples can be foreground."""

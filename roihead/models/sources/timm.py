@@ -58,7 +58,7 @@ class TimmSource(ModelSource):
             backbone,
             num_classes,
             masks=spec.masks,
-            oriented=spec.oriented,
+            oriented=spec.oriented and not spec.anchor_elongations,  # adapting gives it its rotated anchors
             num_keypoints=spec.keypoints,
             aspect_ratios=spec.aspect_ratios,
             preset=Preset(aligned=True, box_loss_beta=0.0),
