@@ -212,7 +212,7 @@ def _initial_settings(config: TrainConfig, dataset: Dataset, processes: Processe
 
 def _default_amp(processes: Processes) -> str:
     if not processes.on_gpu:
-        return "float32"
+        return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
     return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
 
 
