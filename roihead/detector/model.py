@@ -45,9 +45,10 @@ class Detector(nn.Module):
             converted. The stride is 0 for a map that the head does not pool. For any other model it is empty.
         trained_on: the images that `roihead train` trained the model on, which an export records. Or None.
         class_thresholds, skeleton: likewise each label's best score threshold, and the pairs of keypoints to join.
+        class_names: the name of each label, if `load_model` knew them. An export records them.
     """
 
-    __jit_ignored_attributes__ = ("trained_on", "class_thresholds", "skeleton")
+    __jit_ignored_attributes__ = ("trained_on", "class_thresholds", "skeleton", "class_names")
 
     map_strides: dict[str, float]
 
@@ -64,6 +65,7 @@ class Detector(nn.Module):
         self.trained_on: TrainingRecord | None = None
         self.class_thresholds: list[float] | None = None
         self.skeleton: list[list[int]] | None = None
+        self.class_names: list[str] | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if type(self) is Detector:  # a subclass may give any name a meaning
@@ -275,7 +277,7 @@ class Detector(nn.Module):
             else:
                 result[name] = self.rescaler.rescale(values, kind, resized_size, original_size)
         if "keypoints" in result:
-            keypoints, keypoint_scores = split_keypoint_scores(result["keypoints"])
+            keypoints, keypoint_scores = split_keypoint_scores(result["keypoints"], result.get("keypoints_visible"))
             result["keypoints"] = keypoints
             result["keypoints_scores"] = keypoint_scores
         return result

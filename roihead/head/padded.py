@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..structures.kinds import Masks, Values, kind_named
 from .layers import FixedBatchNorm
 from .packed_masks import cells_key, is_packed
-from .targets import ignored_regions, require
+from .targets import HAS_MASKS, ignored_regions, objects_with_masks, require
 
 
 def stack_targets(
@@ -55,6 +55,10 @@ def stack_targets(
         padded[key] = torch.zeros(*slots, *row_shape, dtype=dtype, device=device)
         for image, values in by_image.items():
             padded[key][image, : len(values)] = values
+
+    has_masks = objects_with_masks(targets, max_objects, device)
+    if has_masks is not None:
+        padded[HAS_MASKS] = has_masks
 
     regions = ignored_regions(targets, device)
     if regions is None:
@@ -103,6 +107,8 @@ def check_padded(padded: dict[str, Tensor], kinds: dict[str, str], num_images: i
             raise ValueError(f"the padded targets have no '{key}'")
         if list(padded[key].shape[:2]) != slots:
             raise ValueError(f"the padded '{key}' have shape {list(padded[key].shape)}, which must start with {slots}")
+    if "has_masks" in padded and list(padded["has_masks"].shape) != slots:
+        raise ValueError(f"the padded 'has_masks' must have shape {slots}, but have {list(padded['has_masks'].shape)}")
 
 
 def uses_batch_statistics(module: nn.Module, in_any_mode: bool = False) -> bool:

@@ -122,5 +122,12 @@ def resize_layer(layer: Any, outputs: int, std: float = WEIGHT_STD, kept: Mappin
         layer.out_channels = outputs
 
 
+def output_rows(layer: Any) -> list[Tensor]:
+    """Returns views of a layer's weight and bias with a row for each output, or nothing if it has no bias."""
+    if getattr(layer, "bias", None) is None:
+        return []
+    return [layer.weight.detach().movedim(_output_axis(layer), 0), layer.bias.detach()]
+
+
 def _output_axis(layer: nn.Module) -> int:
     return 1 if isinstance(layer, nn.ConvTranspose2d) else 0

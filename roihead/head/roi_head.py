@@ -60,6 +60,7 @@ class RoIHead(BoxStages, Branches):
         mask_loss: from (logits of the true class [S, M, M], targets [S, M, M], samples) to a loss.
         keypoint_predictor: gives heatmaps [K, num_keypoints, H, W].
         keypoint_loss: from (heatmaps, true keypoints [S, num_keypoints, 3], samples) to a loss.
+        keypoint_visibility: whether the keypoint branch also learns and gives which keypoints can be seen.
         sampler: picks the RoIs to train on.
         score_thresh: a detection's score must be greater than this.
         nms_thresh: NMS drops a detection whose IoU with a better one of its class is greater than this.
@@ -104,6 +105,7 @@ class RoIHead(BoxStages, Branches):
         keypoint_head: nn.Module | None = None,
         keypoint_predictor: nn.Module | None = None,
         keypoint_loss: BranchLossFunction | None = None,
+        keypoint_visibility: bool = False,
         sampler: Sampler | None = None,
         score_thresh: float = 0.05,
         nms_thresh: float = 0.5,
@@ -150,6 +152,8 @@ class RoIHead(BoxStages, Branches):
         self._init_masks(mask_pool, mask_head, mask_predictor, mask_loss, preset)
         keypoint_pool = self._make_pooler(keypoint_pool, _BRANCH_POOL_SIZE, preset) if has_keypoints else None
         self._init_keypoints(keypoint_pool, keypoint_head, keypoint_predictor, keypoint_loss, num_keypoints, preset)
+        if keypoint_visibility:
+            self._init_keypoint_visibility()
         self._init_branches(branches or {}, box_kind="oriented" if self.oriented else "boxes")
 
         self._has_batch_norm = False  # set by `__prepare_scriptable__`
@@ -203,14 +207,15 @@ class RoIHead(BoxStages, Branches):
             proposal_count: [B] integers: how many of an image's proposals are real.
             image_sizes: [B, 2] integers: each image's height and width before padding.
             targets: for each image, `boxes` [N, 4] and `labels` [N] and, for those branches, `masks` [N, H, W] of
-                bool or uint8 and `keypoints` [N, num_keypoints, 3] as x, y and whether each is labelled.
+                bool or uint8 and `keypoints` [N, num_keypoints, 3] as x, y and COCO's flag: 0 for not labelled, 1
+                for hidden and 2 for visible. With `has_masks` [N], an object that has False there adds no mask loss.
                 `ignore_boxes` [M, 4] are regions, such as crowds, from which no background is drawn.
                 Or the result of `pad`, which a script takes in a list of one.
 
         Returns:
             The scalar losses by name. Or the fields of `roihead.ops.Detections` by name, with `masks` [B, D, M, M] as
-            probabilities within each box, `keypoints` [B, D, num_keypoints, 3] as x, y and score, and the outputs of
-            custom branches.
+            probabilities within each box, `keypoints` [B, D, num_keypoints, 3] as x, y and score, `keypoints_visible`
+            [B, D, num_keypoints] as probabilities, and the outputs of custom branches.
         """
         if targets is None:
             return self.detect(features, proposals, proposal_count, image_sizes)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .packed_masks import cells_key, is_packed
 
+HAS_MASKS = "has_masks"  # the optional key that says which objects have a mask. A script must spell it out
+
 
 class GroundTruth(NamedTuple):
     """A batch's objects, padded."""
@@ -44,6 +46,9 @@ def check_shapes(targets: list[dict[str, Tensor]], num_images: int, box_width: i
             raise ValueError(f"image {image} has {boxes.size(0)} boxes, but labels of shape {list(labels.shape)}")
         if labels.is_floating_point():
             raise ValueError(f"the labels of image {image} must be integers, but are floats")
+        if "has_masks" in target and list(target["has_masks"].shape) != [boxes.size(0)]:
+            shape = list(target["has_masks"].shape)
+            raise ValueError(f"image {image} has {boxes.size(0)} boxes, but has_masks of shape {shape}")
 
 
 def check_per_object(targets: list[dict[str, Tensor]], key: str, row_shape: list[int] | None = None) -> None:
@@ -129,6 +134,20 @@ def pad_targets(targets: list[dict[str, Tensor]], device: torch.device, box_widt
             boxes[image, : counts[image]] = target["boxes"].detach()
             labels[image, : counts[image]] = target["labels"]
     return GroundTruth(boxes, labels, torch.tensor(counts, device=device))
+
+
+def objects_with_masks(targets: list[dict[str, Tensor]], num_slots: int, device: torch.device) -> Tensor | None:
+    """Returns the `has_masks` as [B, num_slots]. Returns None if no target has that key, so that all objects count."""
+    if is_padded(targets):
+        return targets[0].get("has_masks")
+    if not any(["has_masks" in target for target in targets]):  # noqa: C419, since TorchScript needs the list
+        return None
+    has_masks = torch.ones(len(targets), num_slots, dtype=torch.bool, device=device)
+    for image, target in enumerate(targets):
+        count = target["labels"].numel()
+        if count > 0 and "has_masks" in target:
+            has_masks[image, :count] = target["has_masks"] != 0
+    return has_masks
 
 
 def ignored_regions(targets: list[dict[str, Tensor]], device: torch.device) -> Tensor | None:

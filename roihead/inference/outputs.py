@@ -31,6 +31,6 @@ def detections_of_image(
     if "keypoints" in detections:
         keypoints = detections.keypoints.copy()
         detections["keypoints_scores"] = keypoints[:, :, 2].copy()
-        keypoints[:, :, 2] = 1
+        keypoints[:, :, 2] = detections["keypoints_visible"] >= 0.5 if "keypoints_visible" in detections else 1
         detections["keypoints"] = keypoints
     return detections.scale(x=image_size[1] / resized_size[1], y=image_size[0] / resized_size[0])

@@ -23,8 +23,12 @@ def adapt_to_dataset(source: nn.Module, spec: ModelSpec) -> Detector:
         make_oriented(model, spec.anchor_elongations)
     model.roi_heads.set_classes(len(spec.class_names) + 1)  # the extra class is the background
     model.roi_heads.set_keypoints(spec.keypoints)
+    if spec.keypoint_visibility:
+        model.roi_heads.add_keypoint_visibility()
 
     _raise_limits(model, spec.detections)
+    if spec.lowers_detections:
+        model.roi_heads.detections_per_img = spec.detections
     if spec.anchor:
         smallest_side = anchor_sides(model)[0]
         _scale_anchors(model, factor=spec.anchor / smallest_side)

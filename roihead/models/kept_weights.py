@@ -1,10 +1,13 @@
 """Makes a model's weights follow their classes and keypoints by name, when it is fine-tuned on other data."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from ..data.categories import fold_name, has_names
 from ..head import RoIHead
+from ..head.resizing import output_rows
 from .checkpoints import list_a_few
 
 
@@ -36,6 +39,8 @@ class KeptNames:
 def follow_classes(head: RoIHead, names_by_label: Sequence[str] | None, new_names: Sequence[str]) -> KeptNames:
     """Gives the head the data's classes, in place. Each class that the head had keeps its weights.
 
+    A new class's mask starts as the mean of the old classes', which outlines most objects with no training.
+
     Args:
         names_by_label: the head's names, with or without the background's, or None if they are unknown.
         new_names: the data's names in the order of their labels, without the background.
@@ -45,8 +50,30 @@ def follow_classes(head: RoIHead, names_by_label: Sequence[str] | None, new_name
         del old_names[-1 if head.background_last else 0]
     old_indices, result = _match("classes", old_names, head.num_classes - 1, new_names)
     first_label = 0 if head.background_last else 1
+    mean_masks = [rows.mean(0) for rows in _mask_rows(head)]
     head.set_classes(len(new_names) + 1, {new + first_label: old + first_label for new, old in old_indices.items()})
+    new_indices = [index for index in range(len(new_names)) if index not in old_indices]
+    for rows, mean in zip(_mask_rows(head), mean_masks, strict=True):
+        if len(rows) == len(new_names):
+            rows[new_indices] = mean
     return result
+
+
+def lend_mask_weights(head: RoIHead, class_names: Sequence[str], borrowers: Collection[str]) -> None:
+    """Gives the classes in `borrowers`, which have no masks to learn from, the mean of the others' mask weights."""
+    borrowing = [index for index, name in enumerate(class_names) if name in borrowers]
+    lending = [index for index, name in enumerate(class_names) if name not in borrowers]
+    if borrowing and lending:
+        for rows in _mask_rows(head):
+            if len(rows) == len(class_names):
+                rows[borrowing] = rows[lending].mean(0)
+
+
+def _mask_rows(head: RoIHead) -> list[Tensor]:
+    """Returns views of the mask predictors' last weights and biases: a row for each class, or one for them all."""
+    first_label = 0 if head.background_last else 1
+    views = [rows for layer in head.mask_output_layers() for rows in output_rows(layer)]
+    return [rows if len(rows) == 1 else rows[first_label : first_label + head.num_classes - 1] for rows in views]
 
 
 def follow_keypoints(head: RoIHead, old_names: Sequence[str] | None, new_names: Sequence[str], count: int) -> KeptNames:

@@ -22,7 +22,7 @@ class ModelSpec:
     masks: bool
     keypoints: int  # how many each object has, or 0
     aspect_ratios: list[float]  # the aspect ratios of a timm model's anchors
-    detections: int  # the model's limit on detections is raised to this, but never lowered
+    detections: int  # the model's limit on detections is raised to this. Only `lowers_detections` lowers it
     size: tuple[int, int] | None  # the shorter side and the limit on the longer one, or None to keep the model's
     anchor: float | None  # the side of the smallest anchor. Other anchors and the poolers' levels scale with it
     config: str | None = None  # the config as JSON, if the source is a config
@@ -38,6 +38,13 @@ class ModelSpec:
     nms_across_classes: bool | None = None  # None keeps the model's
     class_thresholds: list[float] | None = None  # for each of `class_names`, from the best weights' validation
     skeleton: list[list[int]] | None = None  # the pairs of keypoints that the labels join, counted from 0
+    keypoint_names: list[str] | None = None
+    keypoint_visibility: bool = False  # whether the model predicts which keypoints can be seen
+    visible_flag: float = 2  # a keypoint of the labels is visible if its third number is at least this
+    max_objects: int | None = None  # in the fullest training image or tile
+    lowers_detections: bool = False  # whether the limit is exactly `detections`, as for keypoints
+    frozen_branches: list[str] | None = None  # "masks" or "keypoints", if the model has them and the labels do not
+    classes_without_masks: list[str] | None = None  # they never trained on a mask, and borrow the others' weights
 
     @classmethod
     def stored_in(cls, contents: Mapping[str, Any], path: PathLike) -> "ModelSpec | None":

@@ -1,6 +1,6 @@
 """A labelled object, whatever format it was read from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from .metadata import Size
 Polygons = list[list[float]]  # as in COCO, each is x, y, x, y and so on
 MIN_POLYGON_NUMBERS = 6  # three points
 _MIN_ORIENTED_SIDE = 1e-6  # in pixels. A thinner box is a line, whose thickness is only rounding error
+MIN_MASKS_TO_TRAIN = 20  # fewer, among many boxes, are strays that would not teach a mask branch
 IOU_TYPES = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}  # COCO's names for what is scored, and our words
 
 
@@ -27,6 +28,7 @@ class Annotation(NamedTuple):
     is_crowd: bool = False  # a region to ignore
     area: float = 0  # 0 unless the label file states an area
     oriented_box: Sequence[float] | None = None  # if there is one, `box` is the upright box around it
+    attributes: Mapping[str, Any] | None = None  # its further fields as the file has them, if the reader kept them
 
     @classmethod
     def from_polygons(cls, class_name: str, polygons: Polygons, is_crowd: bool = False) -> "Annotation":
@@ -50,7 +52,7 @@ class Annotation(NamedTuple):
     def has_labelled_keypoints(self) -> bool:
         return bool(self.keypoints and any(self.keypoints[2::3]))
 
-    def reason_not_trained(self, image_size: Size, needs_mask: bool) -> str | None:
+    def reason_not_trained(self, image_size: Size) -> str | None:
         """Returns why training leaves this annotation out, or None if training uses it.
 
         The reason is a plural noun phrase, to follow a count in a message.
@@ -63,8 +65,6 @@ class Annotation(NamedTuple):
             return "boxes of no size"
         if x2 <= 0 or y2 <= 0 or x1 >= width or y1 >= height:
             return "boxes outside their image"
-        if needs_mask and self.segmentation is None:
-            return "objects with no mask, whose regions are ignored"
         return None
 
     def with_oriented_box(self, oriented_box: ArrayLike) -> "Annotation":
@@ -124,12 +124,15 @@ class Annotation(NamedTuple):
         return self.segmentation or [[x1, y1, x2, y1, x2, y2, x1, y2]]
 
 
-def labelled_iou_types(annotations: Iterable[Annotation]) -> list[str]:
-    """Returns the keys of `IOU_TYPES` that the annotations can train and score. "segm" needs masks on most objects."""
+def labelled_iou_types(annotations: Iterable[Annotation], min_masks: int = MIN_MASKS_TO_TRAIN) -> list[str]:
+    """Returns the keys of `IOU_TYPES` that the annotations are labelled for.
+
+    "segm" needs `min_masks` objects with a mask, or masks on most objects.
+    """
     objects = [annotation for annotation in annotations if not annotation.is_crowd]
     with_masks = [annotation for annotation in objects if annotation.segmentation is not None]
     iou_types = ["bbox"]
-    if len(with_masks) > len(objects) / 2:
+    if len(with_masks) >= min_masks or len(with_masks) > len(objects) / 2:
         iou_types.append("segm")
     if any(annotation.has_labelled_keypoints for annotation in objects):
         iou_types.append("keypoints")

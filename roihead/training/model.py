@@ -17,7 +17,10 @@ from ..models.sources.base import RANDOM_WEIGHTS
 from ..models.sources.config import CheckpointSource
 from ..models.sources.timm import TimmSource
 from ..models.spec import ModelSpec
-from .planning import describe_inputs, describe_outputs
+from ..structures.dataset import list_some
+from .planning import describe_inputs, describe_outputs, detection_limit
+
+_DEFAULT_DETECTIONS = 100  # the limit of every library. Another one was chosen by the model's author
 
 
 class StartingModel(NamedTuple):
@@ -61,14 +64,25 @@ def build_model(
     if not hasattr(built.model, "backbone"):
         raise ValueError(f"{source.name} has no backbone, but training needs a whole detector")
     model = built.model if isinstance(built.model, Detector) else convert(built.model)
-    spec = _with_branches_of(model, spec, source.name)
-    kept = []
     loads_a_head = isinstance(source, CheckpointSource) or (weights and not isinstance(source, TimmSource))
+    spec = _with_branches_of(model, spec, source.name, is_trained=bool(earlier or loads_a_head))
+    frozen_branches = spec.frozen_branches or []
+    if "keypoints" in frozen_branches:
+        keypoint_names = built.keypoint_names or ()
+        spec = dataclasses.replace(spec, skeleton=earlier.skeleton if earlier else None)
+    spec = dataclasses.replace(spec, keypoint_names=list(keypoint_names) or None)
+    if spec.keypoints:
+        spec = _with_keypoint_limit(model, spec, earlier)
+    kept = []
     if earlier or loads_a_head:
-        kept.append(follow_classes(model.roi_heads, built.class_names, spec.class_names))
-        if spec.keypoints:
+        classes = follow_classes(model.roi_heads, built.class_names, spec.class_names)
+        spec = _without_trained_masks(spec, classes, earlier)
+        kept.append(classes)
+        if spec.keypoints and "keypoints" not in frozen_branches:
             kept.append(follow_keypoints(model.roi_heads, built.keypoint_names, keypoint_names, spec.keypoints))
     model = adapt_to_dataset(model, spec).train()
+    for branch in frozen_branches:
+        model.roi_heads.freeze_branch(branch)
     if began_as_name:
         model.to(memory_format=torch.channels_last)
         if weights or earlier:  # a batch is too small to learn new statistics from
@@ -98,22 +112,55 @@ def _continue_from(earlier: ModelSpec, spec: ModelSpec, checkpoint: str) -> Mode
     )
 
 
-def _with_branches_of(model: Detector, spec: ModelSpec, name: str) -> ModelSpec:
-    """Turns off the spec's masks or keypoints if the model has no such branch.
+def _with_branches_of(model: Detector, spec: ModelSpec, name: str, is_trained: bool) -> ModelSpec:
+    """Returns the spec with the model's branches. Those that the labels cannot train are listed as frozen.
 
-    Raises if the model has a part that the data set's annotations cannot train.
+    Raises for such a branch unless the model `is_trained`, since it would keep its random weights.
     """
     if model.rpn.takes_proposals:
         raise ValueError(f"{name} has no RPN, and the labels hold no proposals. Choose another --model")
     outputs = model.roi_heads.output_names
     is_labelled = {"masks": spec.masks, "keypoints": spec.keypoints > 0}
+    frozen = list(spec.frozen_branches or ())  # a resumed run's spec has them already
     for branch in ("keypoints", "masks"):
         if branch in outputs and spec.oriented:
             raise ValueError(f"{name} finds {branch}, which an oriented model cannot. Choose another --model")
         if branch in outputs and not is_labelled[branch]:
-            raise ValueError(f"{name} trains on {branch}, but the labels have none. Choose another --model")
-    has_keypoint_head = model.roi_heads.keypoint_head is not None
-    return dataclasses.replace(spec, masks="masks" in outputs, keypoints=spec.keypoints if has_keypoint_head else 0)
+            if not is_trained:
+                raise ValueError(
+                    f"{name} trains on {branch}, but the labels have none, so they would stay random. Choose another "
+                    "--model, or give trained --weights"
+                )
+            frozen.append(branch)
+    head = model.roi_heads
+    has_keypoints = head.keypoint_head is not None
+    return dataclasses.replace(
+        spec,
+        masks="masks" in outputs,
+        keypoints=(spec.keypoints or head.num_keypoints) if has_keypoints else 0,
+        keypoint_visibility=has_keypoints and (spec.keypoint_visibility or head.keypoint_visibility is not None),
+        frozen_branches=frozen or None,
+        classes_without_masks=spec.classes_without_masks if "masks" in outputs else None,
+    )
+
+
+def _with_keypoint_limit(model: Detector, spec: ModelSpec, earlier: ModelSpec | None) -> ModelSpec:
+    """Returns the spec of a keypoint model with a limit on detections that just suits this data and any earlier."""
+    if spec.max_objects is None:  # a run of an earlier release is resumed
+        return spec
+    detections = detection_limit(spec.max_objects, has_keypoints=True)
+    if earlier:
+        detections = max(detections, earlier.detections)
+    was_lowered = earlier is not None and earlier.lowers_detections
+    lowers = was_lowered or model.roi_heads.detections_per_img == _DEFAULT_DETECTIONS
+    return dataclasses.replace(spec, detections=detections, lowers_detections=lowers)
+
+
+def _without_trained_masks(spec: ModelSpec, classes: KeptNames, earlier: ModelSpec | None) -> ModelSpec:
+    """Takes the classes whose masks the starting model has learned off the spec's `classes_without_masks`."""
+    untrained = {*classes.new, *((earlier and earlier.classes_without_masks) or ())}
+    names = [name for name in spec.classes_without_masks or () if name in untrained]
+    return dataclasses.replace(spec, classes_without_masks=names or None)
 
 
 def _freeze_batch_norm_statistics(model: nn.Module) -> None:
@@ -126,6 +173,13 @@ def describe_model(model: Detector, spec: ModelSpec, kept: Sequence[KeptNames]) 
     """Returns the lines that tell the user which model is trained, with its sizes and limits."""
     lines = [f"Model: {spec.source}, for {describe_outputs(spec)}"]
     lines += [f"  {names}" for names in kept]
+    for branch in spec.frozen_branches or ():
+        lines.append(
+            f"  {branch}: the labels cannot train them, so their branch stays as it is. The features that it reads go "
+            "on learning, unless you give --freeze backbone"
+        )
+    if spec.classes_without_masks:
+        lines.append(f"  masks: borrowed from the trained classes for {list_some(spec.classes_without_masks)}")
     min_size = model.transform.min_size[-1]
     if min_size:
         lines.append(

@@ -96,11 +96,7 @@ def _may_have_regions(batches: Batches) -> bool:
     """Returns whether any target can get `ignore_boxes`."""
     if batches.cropper or batches.max_rotation:  # both turn an object that they cut into a region
         return True
-    return any(
-        annotation.reason_not_trained(sample.size, batches.targets.masks)
-        for sample in batches.samples
-        for annotation in sample.annotations
-    )
+    return any(item.reason_not_trained(sample.size) for sample in batches.samples for item in sample.annotations)
 
 
 def _pack_masks(examples: Sequence[Example], padded_size: Size, slots: int) -> PackedMasks:

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._numbers import ceil_div, round_up
 from ..models.spec import ModelSpec
-from ..structures.annotation import labelled_iou_types
+from ..structures.annotation import Annotation, labelled_iou_types
 from ..structures.dataset import Dataset, Sample, annotations_of, list_some
 from .band_statistics import BandStatistics
 from .config import Settings
@@ -38,6 +38,7 @@ _MAX_ANCHOR_ELONGATION = 10
 _DETECTIONS_PER_OBJECT = 1.4  # the limit on detections leaves this much room over the fullest image's objects
 _MIN_DETECTIONS = 100
 _DETECTIONS_MULTIPLE = 50
+_KEYPOINT_DETECTIONS_MULTIPLE = 10
 # The limits on an image's longer side, as multiples of its shorter side.
 _MIN_ELONGATION = 4 / 3
 _MAX_ELONGATION = 3
@@ -99,7 +100,7 @@ def upright_share(samples: Sequence[Sample]) -> float:
 
 def default_flips(dataset: Dataset, samples: Sequence[Sample], report: Callable[[str], None]) -> str:
     """Returns "horizontal", or "none" for keypoints whose sides are unknown."""
-    has_keypoints = any(annotation.keypoints for annotation in annotations_of(samples))
+    has_keypoints = any(annotation.has_labelled_keypoints for annotation in annotations_of(samples))
     if not has_keypoints or dataset.keypoint_flip_indices() is not None:
         return "horizontal"
     report("Nothing says which keypoints are left and right, so images are not flipped")
@@ -170,18 +171,36 @@ def plan_geometry(
 
     iou_types = labelled_iou_types(objects)
     keypoints = max(len(annotation.keypoints or ()) // 3 for annotation in objects) if "keypoints" in iou_types else 0
-    detections = max(math.ceil(_DETECTIONS_PER_OBJECT * max_objects(samples, tile=None)), _MIN_DETECTIONS)
+    flags = {flag for item in objects if item.has_labelled_keypoints for flag in (item.keypoints or ())[2::3]}
+    visible_flag = 2 if max(flags, default=2) > 1 else 0.5  # COCO's flags, or torchvision's 0 and 1
+    classes_with_masks = {annotation.class_name for annotation in objects if annotation.segmentation is not None}
+    object_count = max_objects(samples, tile=None)
     return ModelSpec(
         source=source,
         class_names=class_names,
         masks="segm" in iou_types,
         keypoints=keypoints,
         aspect_ratios=[round(ratio, 2) for ratio in aspect_ratios],
-        detections=round_up(detections, _DETECTIONS_MULTIPLE),
+        detections=detection_limit(object_count, has_keypoints=keypoints > 0),
         size=(size, max_size),
         anchor=float(round(anchor)),
         tile=tile,
+        keypoint_visibility=any(flag < visible_flag for flag in flags),
+        visible_flag=visible_flag,
+        max_objects=object_count,
+        classes_without_masks=[name for name in class_names if name not in classes_with_masks],
     )
+
+
+def detection_limit(object_count: int, has_keypoints: bool) -> int:
+    """Returns the limit on detections for images of up to this many objects.
+
+    A GPU runs the branches on every slot. Spare slots cost little, except in a keypoint branch.
+    """
+    wanted = math.ceil(_DETECTIONS_PER_OBJECT * object_count)
+    if has_keypoints:
+        return round_up(wanted, _KEYPOINT_DETECTIONS_MULTIPLE)
+    return round_up(max(wanted, _MIN_DETECTIONS), _DETECTIONS_MULTIPLE)
 
 
 def describe_dataset(dataset: Dataset, splits: Mapping[str, list[Sample]]) -> list[str]:
@@ -199,7 +218,7 @@ def describe_dataset(dataset: Dataset, splits: Mapping[str, list[Sample]]) -> li
         lines += [heading, "    " + ", ".join(f"{name} {counts[name]:,}" for name in class_names)]
         for sample in samples:
             for annotation in sample.annotations:
-                reason = annotation.reason_not_trained(sample.size, needs_mask="segm" in iou_types)
+                reason = annotation.reason_not_trained(sample.size)
                 if reason:
                     paths_by_reason[reason].append(sample.path)
     empty_classes = [name for name in dataset.categories.values() if name not in class_names]
@@ -207,7 +226,23 @@ def describe_dataset(dataset: Dataset, splits: Mapping[str, list[Sample]]) -> li
         lines.append(f"No classes, since they have no objects: {list_some(empty_classes)}")
     for reason, paths in paths_by_reason.items():
         lines.append(f"Not trained on: {len(paths):,} {reason}, in {list_some(paths)}")
+    lines += _describe_partial_labels([item for item in annotations_of(dataset.samples()) if item.is_object], iou_types)
     return lines + dataset.describe_skipped() + dataset.describe_notes()
+
+
+def _describe_partial_labels(objects: Sequence[Annotation], iou_types: Sequence[str]) -> list[str]:
+    """Returns a line each for masks and for keypoints, if only some of the objects have them."""
+    lines = []
+    without_masks = [item.class_name for item in objects if item.segmentation is None]
+    without_keypoints = [item.class_name for item in objects if not item.has_labelled_keypoints]
+    for iou_type, names in (("segm", without_masks), ("keypoints", without_keypoints)):
+        words = _LABEL_WORDS[iou_type]
+        if iou_type in iou_types and names:
+            counts = list_some(f"{name} {count:,}" for name, count in Counter(names).items())
+            lines.append(f"No {words} on {len(names):,} objects, which train all but the {words}: {counts}")
+        elif 0 < len(names) < len(objects):
+            lines.append(f"Only {len(objects) - len(names):,} objects have {words}, which is too few to train {words}")
+    return lines
 
 
 def describe_outputs(spec: ModelSpec) -> str:
@@ -216,7 +251,7 @@ def describe_outputs(spec: ModelSpec) -> str:
     if spec.masks:
         outputs.append("masks")
     if spec.keypoints:
-        outputs.append(f"{spec.keypoints} keypoints")
+        outputs.append(f"{spec.keypoints} keypoints" + (" with their visibility" if spec.keypoint_visibility else ""))
     return " and ".join(outputs)
 
 

@@ -2,11 +2,14 @@
 
 import itertools
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..detector import Detector
 from ..head import RoIHead
+from ..head.branches.keypoint import VISIBLE
+from ..head.targets import HAS_MASKS
 from ..models.spec import ModelSpec
 from ..structures.annotation import Annotation
 from ..structures.dataset import Sample
@@ -34,6 +37,7 @@ class TargetMaker:
         self.masks = spec.masks
         self.packs_masks = type(model) is Detector and type(model.roi_heads) is RoIHead
         self.keypoints = spec.keypoints
+        self.visible_flag = spec.visible_flag
         self.oriented = spec.oriented
         # detectron2 puts a keypoint at the centre of COCO's pixel.
         self.keypoint_offset = 0.5 if model.transform.rounding == "detectron2" else 0.0
@@ -48,7 +52,7 @@ class TargetMaker:
         objects = []
         ignored = []
         for annotation in sample.annotations:
-            if annotation.reason_not_trained(sample.size, self.masks) is None:
+            if annotation.reason_not_trained(sample.size) is None:
                 objects.append(annotation)
             elif annotation.has_size:
                 ignored.append(annotation)
@@ -64,10 +68,10 @@ class TargetMaker:
             box_sides = boxes[:, 2:] - boxes[:, :2]
         labels = torch.tensor([self.labels[item.class_name] for item in objects], dtype=torch.int64)
         target = {"boxes": boxes, "labels": labels}
+        if self.masks:
+            target[HAS_MASKS] = torch.tensor([item.segmentation is not None for item in objects], dtype=torch.bool)
         if self.keypoints:
-            unlabelled = [0.0] * (3 * self.keypoints)  # x, y and visibility
-            keypoints = torch.tensor([item.keypoints or unlabelled for item in objects], dtype=torch.float32)
-            keypoints = POINTS.shift(keypoints.view(-1, self.keypoints, 3), self.keypoint_offset, self.keypoint_offset)
+            keypoints = POINTS.shift(self._keypoints_of(objects), self.keypoint_offset, self.keypoint_offset)
             target["keypoints"] = POINTS.scale(keypoints, x_scale, y_scale)
 
         has_size = (box_sides > _MIN_BOX_SIDE).all(1)
@@ -79,6 +83,15 @@ class TargetMaker:
                 masks.append(_resized_mask(item, sample.size, size))
         return target, masks
 
+    def _keypoints_of(self, objects: list[Annotation]) -> Tensor:
+        """Returns [N, K, 3]: x, y and COCO's flag. An object with no keypoints gets zeros, which add no loss."""
+        unlabelled = [0.0] * (3 * self.keypoints)
+        rows = [item.keypoints if item.has_labelled_keypoints else unlabelled for item in objects]
+        keypoints = torch.tensor(rows, dtype=torch.float32).view(-1, self.keypoints, 3)
+        flags = keypoints[:, :, 2]
+        flags[flags >= self.visible_flag] = VISIBLE
+        return keypoints
+
 
 def _clipped_boxes(annotations: list[Annotation], image_size: Size) -> Tensor:
     height, width = image_size
@@ -87,5 +100,7 @@ def _clipped_boxes(annotations: list[Annotation], image_size: Size) -> Tensor:
 
 
 def _resized_mask(annotation: Annotation, image_size: Size, size: Size) -> CroppedMask:
+    if annotation.segmentation is None:  # an empty mask holds the object's row
+        return CroppedMask(np.zeros((0, 0), bool), 0, 0)
     mask_size = annotation.segmentation["size"] if isinstance(annotation.segmentation, dict) else image_size
     return resize_mask(annotation.to_cropped_mask(image_size), mask_size, size)

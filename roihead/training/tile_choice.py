@@ -47,7 +47,7 @@ def choose_tile(samples: Sequence[Sample], resize: Resize, has_fixed_input: bool
         scale = math.sqrt(math.prod(resize.size_for(height, width)) / (height * width))
         is_shrunk = height * width > MAX_IMAGE_SIDE**2 and scale <= _MAX_SCALE
         for annotation in sample.annotations:
-            if annotation.reason_not_trained(sample.size, needs_mask=False):
+            if annotation.reason_not_trained(sample.size):
                 continue
             x1, y1, x2, y2 = annotation.box
             side = math.sqrt((x2 - x1) * (y2 - y1))

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..layers import Style
-from ..resizing import ClassChange, last_layer, resize_for_classes
 
 
 class WithContext(nn.Module):
@@ -103,12 +102,6 @@ class MaskChain(nn.Module):
             layers, predictor = make_stage(channels)
             conv_res = style.block(channels, channels, kernel_size=1) if index > 0 else None
             self.stages.append(_MaskStage(layers, conv_res, predictor))
-
-    def change_classes(self, change: ClassChange) -> None:
-        """Changes the classes of each predictor's last layer."""
-        for stage in self.stages:
-            if stage.predictor is not None:
-                resize_for_classes(last_layer(stage.predictor), change)
 
     def forward(self, pooled: Tensor) -> Tensor:
         x = pooled

@@ -18,6 +18,8 @@ from ..targets import GroundTruth, check_per_object
 from ..tensors import at_least_fp32
 from .branch import BranchLossFunction, RoIs
 
+VISIBLE = 2  # COCO's flag for a keypoint that can be seen. 1 is labelled but hidden, and 0 is not labelled
+
 
 class KeypointLayers(nn.Sequential):
     """3 by 3 convolutions, named as in torchvision: [N, C, H, W] to [N, width, H, W]."""
@@ -59,6 +61,34 @@ class KeypointLoss(nn.Module):
         return (losses * is_valid).sum() / is_valid.sum().clamp(min=1)
 
 
+class KeypointVisibility(nn.Module):
+    """Predicts a logit [N, K] of whether each keypoint can be seen, from the features where its heatmap points."""
+
+    def __init__(self, in_channels: int, num_keypoints: int) -> None:
+        super().__init__()
+        self.logits = nn.Conv2d(in_channels, num_keypoints, 3, padding=1)
+        nn.init.normal_(self.logits.weight, std=0.001)
+        self.visible_flag = VISIBLE  # a script cannot read a global
+
+    def forward(self, features: Tensor, heatmaps: Tensor) -> Tensor:
+        logits = functional.interpolate(self.logits(features), [heatmaps.size(2), heatmaps.size(3)], mode="bilinear")
+        attention = at_least_fp32(heatmaps.detach()).flatten(2).softmax(2)
+        return (at_least_fp32(logits).flatten(2) * attention).sum(2)
+
+    def loss(self, logits: Tensor, keypoints: Tensor, samples: Samples) -> Tensor:
+        """Returns the mean binary cross entropy, over the objects that have any labelled keypoint.
+
+        A visible keypoint outside its sample's box does not count, since the heatmap cannot point at it.
+        """
+        flags = keypoints[:, :, 2]
+        is_visible = flags >= self.visible_flag
+        points = keypoints[:, :, :2]
+        is_inside = ((points >= samples.boxes[:, None, :2]) & (points <= samples.boxes[:, None, 2:])).all(2)
+        is_valid = (flags > 0).any(1, keepdim=True) & (is_inside | ~is_visible)
+        losses = functional.binary_cross_entropy_with_logits(logits, is_visible.to(logits.dtype), reduction="none")
+        return (losses * is_valid).sum() / is_valid.sum().clamp(min=1)
+
+
 def _cell_index(position: Tensor, low: Tensor, high: Tensor, num_cells: int) -> Tensor:
     """Returns a position's cell along one side of its box, or -1 outside. The far edge belongs to the last cell."""
     cell = ((position - low) * (num_cells / (high - low))).floor()
@@ -66,11 +96,14 @@ def _cell_index(position: Tensor, low: Tensor, high: Tensor, num_cells: int) -> 
     return torch.where((cell >= 0) & (cell < num_cells), cell, -1.0).long()
 
 
-def split_keypoint_scores(keypoints: Tensor) -> tuple[Tensor, Tensor]:
-    """Converts x, y and score [N, K, 3] to torchvision's form: x, y and a visibility of 1, and the scores [N, K]."""
+def split_keypoint_scores(keypoints: Tensor, visible: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Converts x, y and score [N, K, 3] to torchvision's form: x, y and a visibility of 1 or 0, and the scores [N, K].
+
+    `visible` [N, K] are the probabilities that the keypoints can be seen. Without them, all are visible.
+    """
     scores = keypoints[:, :, 2]
-    visibility = torch.ones_like(scores)[:, :, None]
-    return torch.cat([keypoints[:, :, :2], visibility], dim=2), scores
+    visibility = torch.ones_like(scores) if visible is None else (visible >= 0.5).to(scores.dtype)
+    return torch.cat([keypoints[:, :, :2], visibility[:, :, None]], dim=2), scores
 
 
 class KeypointBranch(nn.Module):
@@ -81,6 +114,7 @@ class KeypointBranch(nn.Module):
         keypoint_head: Any
         keypoint_predictor: Any
         keypoint_loss: Any
+        keypoint_visibility: Any
         in_channels: int
         num_keypoints: int
         _shares_outputs: bool
@@ -112,8 +146,15 @@ class KeypointBranch(nn.Module):
         self.keypoint_head = head
         self.keypoint_predictor = predictor
         self.keypoint_loss = loss
+        self.keypoint_visibility = None
         self.num_keypoints = num_keypoints
         self.softmax_keypoint_scores = preset.softmax_keypoint_scores
+
+    def _init_keypoint_visibility(self) -> None:
+        if self.keypoint_head is None:
+            raise ValueError("keypoint_visibility needs a keypoint branch")
+        channels = probe(self.keypoint_roi_pool, [self.keypoint_head], self.in_channels).size(1)
+        self.keypoint_visibility = KeypointVisibility(channels, self.num_keypoints).train(self.training)
 
     def set_keypoints(self, num_keypoints: int, kept: Mapping[int, int] | None = None) -> None:
         """Changes the keypoints of the predictor's last layer. A head with no keypoint branch is left unchanged.
@@ -124,6 +165,8 @@ class KeypointBranch(nn.Module):
         """
         if self.keypoint_head is not None and (kept is not None or num_keypoints != self.num_keypoints):
             resize_layer(last_layer(self.keypoint_predictor), num_keypoints, kept=kept)
+            if self.keypoint_visibility is not None:
+                resize_layer(self.keypoint_visibility.logits, num_keypoints, kept=kept)
             self.num_keypoints = num_keypoints
 
     def _keypoint_kinds(self) -> dict[str, str]:
@@ -141,16 +184,13 @@ class KeypointBranch(nn.Module):
         if self.keypoint_head is not None:
             check_per_object(targets, "keypoints", [self.num_keypoints, 3])
 
-    def _predict_keypoints(self, features: list[Tensor], rois: RoIs) -> Tensor:
-        """Returns [N, num_keypoints, 3]: x, y and score."""
-        return self._decode_heatmaps(self._predict_heatmaps(features, rois), rois)
-
-    def _predict_heatmaps(self, features: list[Tensor], rois: RoIs) -> Tensor:
-        pooled = self.keypoint_roi_pool(features, rois.boxes, rois.image_index)
-        heatmaps: Tensor = self.keypoint_predictor(self.keypoint_head(pooled))
-        return heatmaps
+    def _predict_heatmaps(self, features: list[Tensor], rois: RoIs) -> tuple[Tensor, Tensor]:
+        """Returns the keypoint head's features, and the heatmaps."""
+        keypoint_features = self.keypoint_head(self.keypoint_roi_pool(features, rois.boxes, rois.image_index))
+        return keypoint_features, self.keypoint_predictor(keypoint_features)
 
     def _decode_heatmaps(self, heatmaps: Tensor, rois: RoIs) -> Tensor:
+        """Returns [N, num_keypoints, 3]: x, y and score."""
         return decode_keypoints(heatmaps.detach(), rois.boxes, self.softmax_keypoint_scores)
 
     def _train_keypoints(
@@ -164,9 +204,15 @@ class KeypointBranch(nn.Module):
         earlier: dict[str, Tensor],
     ) -> None:
         """Adds the keypoint loss to `losses`, and the predicted keypoints to `earlier`."""
-        heatmaps = self._predict_heatmaps(features, rois)
+        keypoint_features, heatmaps = self._predict_heatmaps(features, rois)
         gt_keypoints = gather_targets(targets, "keypoints", samples, gt, row_shape=[self.num_keypoints, 3])
         loss = self.keypoint_loss(heatmaps, gt_keypoints.float(), samples)
         add_losses(losses, {"loss_keypoint": loss}, "the keypoint branch")
         if self._shares_outputs:
             earlier["keypoints"] = self._decode_heatmaps(heatmaps, rois)
+        if self.keypoint_visibility is not None:
+            logits = self.keypoint_visibility(keypoint_features, heatmaps)
+            loss = self.keypoint_visibility.loss(logits, gt_keypoints.float(), samples)
+            add_losses(losses, {"loss_keypoint_visibility": loss}, "the keypoint branch")
+            if self._shares_outputs:
+                earlier["keypoints_visible"] = logits.sigmoid()

@@ -12,7 +12,7 @@ from ..box.stage import StageResults, add_losses
 from ..layers import kaiming_init
 from ..probe import probe
 from ..resizing import ClassChange, last_layer, resize_for_classes
-from ..sampling.samples import Samples, crop_target_masks, foreground_rows, foreground_samples
+from ..sampling.samples import Samples, crop_target_masks, foreground_rows, foreground_samples, samples_with_masks
 from ..stand_ins import StandIns
 from ..targets import GroundTruth
 from ..tensors import at_least_fp32, clamp_index
@@ -130,12 +130,16 @@ class MaskBranch(StandIns):
             self.check_mask_count(logits.size(1), self.num_classes)
 
     def _change_mask_classes(self, change: ClassChange) -> None:
+        for layer in self.mask_output_layers():
+            resize_for_classes(layer, change)
+
+    def mask_output_layers(self) -> list[nn.Module | None]:
+        """Returns the last layer of each mask predictor, or None for a custom predictor that has no known layer."""
         if isinstance(self.mask_head, MaskChain):  # it holds the predictors
-            self.mask_head.change_classes(change)
-            return
-        for layers in (self.mask_predictor, *(stage.mask_layers for stage in self.cascade)):
-            if layers is not None:
-                resize_for_classes(last_layer(layers), change)
+            predictors = [stage.predictor for stage in self.mask_head.stages]
+        else:
+            predictors = [self.mask_predictor, *(stage.mask_layers for stage in self.cascade)]
+        return [last_layer(predictor) for predictor in predictors if predictor is not None]
 
     def _predict_masks(self, features: list[Tensor], rois: RoIs, num_classes: int) -> Tensor:
         """Returns the probabilities [N, M, M], averaged over the stages that have masks."""
@@ -172,7 +176,7 @@ class MaskBranch(StandIns):
         num_classes = stage_results.logits.size(1)
         pooled = self.mask_roi_pool(features, samples.boxes, samples.image_index)
         logits = self.mask_predictor(self.mask_head(pooled))
-        loss, true_class_logits = self._compute_mask_loss(logits, samples, targets, num_classes)
+        loss, true_class_logits = self._compute_mask_loss(logits, samples, gt, targets, num_classes)
         add_losses(losses, {"loss_mask": loss}, "the mask branch")
         if self._shares_outputs:
             earlier["masks"] = true_class_logits.sigmoid()
@@ -188,12 +192,12 @@ class MaskBranch(StandIns):
                 modes = self._pause_statistics(foreground, stage_results.padded)
                 logits = stage.mask_layers(self.mask_roi_pool(features, foreground.boxes, foreground.image_index))
                 self._resume_statistics(modes)
-                loss, _ = self._compute_mask_loss(logits, foreground, targets, num_classes)
+                loss, _ = self._compute_mask_loss(logits, foreground, gt, targets, num_classes)
                 stage_number = index + 2  # the head itself is stage 1
                 add_losses(losses, {f"loss_mask_{stage_number}": loss * stage.loss_weight}, "a cascade stage")
 
     def _compute_mask_loss(
-        self, logits: Tensor, samples: Samples, targets: list[dict[str, Tensor]], num_classes: int
+        self, logits: Tensor, samples: Samples, gt: GroundTruth, targets: list[dict[str, Tensor]], num_classes: int
     ) -> tuple[Tensor, Tensor]:
         """Returns the loss, and each sample's logits [S, M, M] for its true class."""
         self.check_mask_count(logits.size(1), num_classes)
@@ -202,4 +206,4 @@ class MaskBranch(StandIns):
         gt_masks = crop_target_masks(targets, "masks", samples, samples.boxes, size, self.aligned_masks)
         if self.binary_mask_targets:
             gt_masks = (gt_masks >= 0.5).float()
-        return self.mask_loss(logits, gt_masks, samples), logits
+        return self.mask_loss(logits, gt_masks, samples_with_masks(samples, targets, gt)), logits

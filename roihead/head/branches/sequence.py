@@ -1,6 +1,7 @@
 """The part of `RoIHead` that runs its branches in turn: masks, keypoints, and then the user's."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,12 @@ _BUILT_IN_PARTS = (
     "keypoint_roi_pool",
     "keypoint_head",
     "keypoint_predictor",
+    "keypoint_visibility",
 )
+
+
+def _layers_of(parts: Iterable[Any]) -> set[nn.Module]:
+    return {layer for part in parts if part is not None for layer in part.modules()}
 
 
 class Branches(MaskBranch, KeypointBranch, CustomBranches):
@@ -33,6 +39,8 @@ class Branches(MaskBranch, KeypointBranch, CustomBranches):
     def _init_branches(self, custom_branches: Mapping[str, nn.Module], box_kind: str) -> None:
         """Adds the custom branches after the built-in ones, and lists the outputs of all."""
         built_in = self._mask_kinds() | self._keypoint_kinds()
+        if self.keypoint_visibility is not None:
+            built_in["keypoints_visible"] = "values"
         branch_outputs = built_in | self._init_custom_branches(custom_branches, built_in)
         self.output_names = [*Detections._fields, *branch_outputs]
         self.output_kinds = {"boxes": box_kind}
@@ -55,6 +63,35 @@ class Branches(MaskBranch, KeypointBranch, CustomBranches):
         self._check_branches_unchanged()
         self._init_branches({**self.branches, **branches}, self.output_kinds["boxes"])
         self.branches.training = self.training
+
+    def add_keypoint_visibility(self) -> None:
+        """Makes the keypoint branch also predict `keypoints_visible`, with a new layer on the CPU, unless it does."""
+        if self.keypoint_visibility is None:
+            self._check_branches_unchanged()
+            self._init_keypoint_visibility()
+            self._init_branches(dict(self.branches), self.output_kinds["boxes"])
+            self.branches.training = self.training
+
+    def freeze_branch(self, name: str) -> None:
+        """Stops training the branch "masks" or "keypoints", and the custom branches that have no other target.
+
+        Their norms go into eval mode, so call this after `train()`.
+        """
+        parts = [getattr(self, part) for part in _BUILT_IN_PARTS if part.startswith(name.removesuffix("s"))]
+        if name == "masks":
+            parts += [stage.mask_layers for stage in self.cascade]
+        for branch in self.branches.values():
+            if isinstance(branch, Branch) and set(dict(branch.target_kinds)) - {"boxes", "labels"} == {name}:
+                parts.append(branch)
+        # SCNet's mask pooler holds the last box stage's layers, which go on training.
+        box_parts = [self.box_roi_pool, self.box_head, *(stage.box_head for stage in self.cascade)]
+        for layer in _layers_of(parts) - _layers_of(box_parts):
+            for parameter in layer.parameters(recurse=False):
+                parameter.requires_grad_(False)
+            if hasattr(layer, "running_mean"):
+                layer.eval()
+        if not self._shares_outputs:  # no other branch reads it, so training need not run it
+            setattr(self, "mask_loss" if name == "masks" else "keypoint_loss", None)
 
     def _describe_branches(self) -> list[str]:
         """Lists what the names and the kinds of the head's outputs were derived from."""
@@ -111,10 +148,16 @@ class Branches(MaskBranch, KeypointBranch, CustomBranches):
             if self._shares_outputs:
                 earlier["masks"] = masks
         if self.keypoint_head is not None:
-            keypoints = self._predict_keypoints(features, rois)
+            keypoint_features, heatmaps = self._predict_heatmaps(features, rois)
+            keypoints = self._decode_heatmaps(heatmaps, rois)
             outputs.append(into_slots(keypoints, rows, detections.count))
             if self._shares_outputs:
                 earlier["keypoints"] = keypoints
+            if self.keypoint_visibility is not None:
+                visible = self.keypoint_visibility(keypoint_features, heatmaps).sigmoid()
+                outputs.append(into_slots(visible, rows, detections.count))
+                if self._shares_outputs:
+                    earlier["keypoints_visible"] = visible
         return self._predict_custom(features, rois, earlier, outputs, rows, detections.count)
 
     def _sort_by_scores(self, outputs: list[Tensor], scores: Tensor, count: Tensor) -> list[Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...ops import mask_targets
 from ...ops.padding import real_slots
 from ..packed_masks import cells_key, crop_packed_masks, is_packed, pages_key
-from ..targets import GroundTruth, is_padded, require
+from ..targets import GroundTruth, is_padded, objects_with_masks, require
 
 
 class Samples(NamedTuple):
@@ -76,6 +76,16 @@ def foreground_samples(samples: Samples, rows: Tensor, gt: GroundTruth) -> Sampl
     """Selects the `rows` that `foreground_rows` gave. A row that has no object becomes padding, with a match of -2."""
     match = samples.gt_index[rows]
     return gather_samples(samples.boxes[rows], samples.image_index[rows], torch.where(match >= 0, match, -2), gt)
+
+
+def samples_with_masks(samples: Samples, targets: list[dict[str, Tensor]], gt: GroundTruth) -> Samples:
+    """Returns the same rows, with a weight of 0 for each whose object has no mask. It costs no sync."""
+    has_masks = objects_with_masks(targets, gt.labels.size(1), samples.boxes.device)
+    if has_masks is None:
+        return samples
+    is_trained = (has_masks[samples.image_index, samples.gt_index.clamp(min=0)] != 0) & (samples.gt_index >= 0)
+    weights = is_trained.float() * is_trained.size(0) / is_trained.sum().clamp(min=1)
+    return Samples(samples.boxes, samples.image_index, samples.gt_index, samples.gt_boxes, samples.gt_labels, weights)
 
 
 def pad_by_image(values: Tensor, samples: Samples, num_images: int, max_per_image: int) -> tuple[Tensor, Tensor]:

@@ -100,7 +100,8 @@ def _join_parts(candidates: Detections, rows: NDArray[Any], boxes: NDArray[Any],
     if "keypoints" in parts:  # each keypoint comes from the part that gives it the highest score
         best_parts = parts.keypoints_scores.argmax(0)
         keypoints = np.arange(len(best_parts))
-        whole["keypoints"] = parts.keypoints[best_parts, keypoints]
-        whole["keypoints_scores"] = parts.keypoints_scores[best_parts, keypoints]
+        for name in ("keypoints", "keypoints_scores", "keypoints_visible"):
+            if name in parts:
+                whole[name] = parts[name][best_parts, keypoints]
     for name, value in whole.items():
         candidates[name][rows[0]] = value

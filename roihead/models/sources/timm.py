@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ..._hub import is_hub_address, local_checkpoint
 from ...detector import Detector
 from ...detector.backbone import timm_backbone
 from ...detector.build import build_detector
@@ -38,7 +39,9 @@ class TimmSource(ModelSource):
 
     def earlier_spec(self, weights: str | None) -> ModelSpec | None:
         # A backbone's weights may also be in a format that only timm reads, and those cannot be from a run.
-        is_checkpoint = weights is not None and Path(weights).suffix.lower() in CHECKPOINT_SUFFIXES
+        is_checkpoint = weights is not None and (
+            is_hub_address(weights) or Path(weights).suffix.lower() in CHECKPOINT_SUFFIXES
+        )
         return super().earlier_spec(weights) if is_checkpoint else None
 
     def build_from(self, checkpoint: Checkpoint | None) -> BuiltModel:
@@ -50,7 +53,7 @@ class TimmSource(ModelSource):
         return self._detector(spec, weights=None)
 
     def _detector(self, spec: ModelSpec, weights: str | None) -> Detector:
-        weights_file = None if weights == "DEFAULT" else weights
+        weights_file = None if weights is None or weights == "DEFAULT" else str(local_checkpoint(weights))
         backbone = timm_backbone(self.name, pretrained=weights is not None, channels=3, file=weights_file)
         num_classes = len(spec.class_names) + 1
         is_small = sum(parameter.numel() for parameter in backbone.parameters()) < _MAX_SMALL_BACKBONE
