@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from .._addresses import Address, parse_source
+from .._files import PathLike
 from .._numbers import round_up
 from ..structures.bands import Bands
 from .images import ArrayImage, ImageSource, Pixels
@@ -46,6 +48,21 @@ def import_av() -> Any:
     return av
 
 
+def is_video_file(path: Path) -> bool:
+    """Tells a video by its suffix."""
+    return path.suffix.lower() in VIDEO_SUFFIXES and not path.is_dir()
+
+
+def refuse_video(path: PathLike, name: str) -> None:
+    """Raises if what should be an image's path is a video's, or an address, whose password no message may repeat."""
+    source = parse_source(path)
+    if isinstance(source, Address):
+        if source.scheme != "camera":
+            raise ValueError(f"{name} is an address. Give an image's path or bytes, or give a video to stream")
+    elif is_video_file(source):
+        raise ValueError(f"{source} is a video. Get its frames and detections from predictor.stream({str(source)!r})")
+
+
 class Frame(NamedTuple):
     """One frame of a video."""
 
@@ -56,7 +73,7 @@ class Frame(NamedTuple):
     @property
     def pixels(self) -> Pixels:
         """The frame as the model gets it: [H, W, 3] RGB, in uint8 for a video of 8 bits."""
-        return self.image.read()
+        return np.ascontiguousarray(self.image.read())  # OpenCV cannot draw on the view that a rotated frame is
 
 
 class VideoSource(ABC):

@@ -156,8 +156,8 @@ class BatchDetector:
         if "labels" in self.outputs.writers:
             self._check_for_true_labels()
 
-        if (self.videos or self.addresses) and set(self.config.writers) - {"results", "pictures"}:
-            warnings.warn("--save is for images. A video's detections are in its JSON lines", stacklevel=2)
+        if self.videos or self.addresses:
+            self._warn_of_flags_for_images()
         self._run_images()
         for path, key in self.videos.items():
             self._run_video(path, key)
@@ -170,6 +170,12 @@ class BatchDetector:
         if not self.report.skipped and not self.report.unwritten:
             self.journal.finish()
         return self.report
+
+    def _warn_of_flags_for_images(self) -> None:
+        if set(self.config.writers) - {"results", "pictures"}:
+            warnings.warn("--save is for images. A video's detections are in its JSON lines", stacklevel=2)
+        if self.config.workers or self.config.scheduler:
+            warnings.warn("workers are for images. Videos run in this process, one after another", stacklevel=2)
 
     def _check_for_true_labels(self) -> None:
         """Raises if predicted label images would lie among the user's own, where nothing tells the two apart."""

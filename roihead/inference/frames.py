@@ -4,6 +4,7 @@ This is the one place where a dtype decides the layout: floats are CHW as in tor
 """
 
 import dataclasses
+import io
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ class ArrayRules(NamedTuple):
 
 def is_single_image(value: Any) -> bool:
     """Returns True for one image, and False for a list of images or an array [B, ...] of images."""
-    if isinstance(value, str | os.PathLike | Encoded | Image.Image | ImageSource):
+    if isinstance(value, str | os.PathLike | Encoded | Image.Image | ImageSource | io.IOBase):
         return True
     if hasattr(value, "shape"):
         return len(value.shape) in (2, 3)
@@ -52,14 +53,14 @@ def frame_of_array(image: Any, rules: ArrayRules, index: int) -> Array:
     `index` is the image's number, for messages.
     """
     bands = rules.bands
-    array: Array = image if isinstance(image, DeviceArray) else _to_numpy(image)
+    array: Array = image if isinstance(image, DeviceArray) else _to_numpy(image, keeps_alpha=not bands.takes_colours)
     values = _raw_values(array, rules, index)
     return _frame_of_pixels(array, bands, index) if values is None else bands.normalise(values)
 
 
 def image_of_array(image: Any, rules: ArrayRules, index: int) -> ImageSource:
     """Wraps a large array, so that only the windows that are read get their bands and range."""
-    array = _to_numpy(image)
+    array = _to_numpy(image, keeps_alpha=not rules.bands.takes_colours)
     values = _raw_values(array, rules, index)
     if values is None:
         return ArrayImage(np.asarray(_frame_of_pixels(array, rules.bands, index)))
@@ -68,7 +69,7 @@ def image_of_array(image: Any, rules: ArrayRules, index: int) -> ImageSource:
 
 def values_of_array(image: Any) -> NDArray[Any]:
     """Returns a view [H, W, bands] of an array in the host's memory."""
-    array = _to_numpy(image)
+    array = _to_numpy(image, keeps_alpha=True)
     return array.transpose(1, 2, 0) if _is_float(array) and array.ndim == 3 else np.atleast_3d(array)
 
 
@@ -175,11 +176,21 @@ def _repeat_grey(grey: Array, channels: int) -> Array:
     return np.lib.stride_tricks.as_strided(grey, shape, strides, writeable=False)
 
 
-def _to_numpy(image: Any) -> NDArray[Any]:
+def _to_grey_or_rgb(image: Image.Image, keeps_alpha: bool) -> Image.Image:
+    """Converts a PIL image whose array would hold something else, such as a palette's indices or CMYK."""
+    if image.mode in ("L", "RGB") or image.mode.startswith(("I", "F")):  # `convert` would clip integers and floats
+        return image
+    if keeps_alpha and image.mode in ("LA", "RGBA"):  # a model with bands may take the last as one of them
+        return image
+    return image.convert("L" if image.mode in ("1", "LA") else "RGB")
+
+
+def _to_numpy(image: Any, keeps_alpha: bool) -> NDArray[Any]:
     """Returns an array that the kernels can read: aligned, and in this machine's byte order."""
-    # The array of a palette image would hold indices into the palette, rather than colours.
-    if isinstance(image, Image.Image) and image.mode == "P":
-        image = image.convert("RGB")
+    if isinstance(image, Image.Image):
+        image = _to_grey_or_rgb(image, keeps_alpha)
+    elif isinstance(image, io.IOBase):
+        raise TypeError("an open file is not an image. Give its path, or its bytes from read()")
     has_only_dlpack = hasattr(image, "__dlpack__") and not hasattr(image, "__array__")
     array = np.from_dlpack(image) if has_only_dlpack else np.asarray(image)
     dtype = np.float32 if array.dtype == np.longdouble else array.dtype.newbyteorder("=")

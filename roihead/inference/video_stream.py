@@ -2,11 +2,15 @@
 
 import collections
 import contextlib
+import io
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from PIL import Image
 
 from .._addresses import Address, parse_source
 from .._files import PathLike, require_file
@@ -36,8 +40,8 @@ def stream_results(
     with_frames: bool,
 ) -> Iterator[Any]:
     """Returns what `Predictor.stream` yields. With `confident`, objects are tracked: see `Tracker`."""
-    if isinstance(source, bytes | bytearray | memoryview):
-        raise TypeError("stream takes a video by its path or address, and encoded images in a list")
+    if isinstance(source, bytes | bytearray | memoryview | io.IOBase | Image.Image):
+        raise TypeError("stream takes a video by its path or address, and images in a list or another iterable")
     if confident and options.on_device:
         raise ValueError("tracking needs the results on the host. Leave out on_device=True")
     tracker = Tracker(confident) if confident else None
@@ -49,6 +53,8 @@ def stream_results(
         else:
             pairs = _detect_in_file(require_file(video), detect, metadata, is_range_given)
         pairs = _warn_of_full_frames(pairs, f"a frame of {video}", metadata)
+    elif with_frames and not isinstance(source, Sequence | np.ndarray):
+        pairs = detect_in_frames(map(_own_copy, source), detect)
     elif tracker or with_frames:
         pairs = detect_in_frames(source, detect)
     else:
@@ -74,6 +80,11 @@ def detect_in_frames(frames: Iterable[Any], detect: DetectAll) -> Pairs:
 
     for detections in detect(images()):
         yield waiting.popleft(), detections
+
+
+def _own_copy(image: Any) -> Any:
+    """Frames are read ahead of their results, and an iterator may fill one array or PIL image again and again."""
+    return image.copy() if isinstance(image, np.ndarray | Image.Image) else image
 
 
 def _detect_in_file(path: Path, detect: DetectAll, metadata: Metadata, is_range_given: bool) -> Pairs:

@@ -1,16 +1,19 @@
 """Videos with an end, on the disk and over HTTP."""
 
+import io
 import json
 from pathlib import Path
 
 import av
 import numpy as np
 import pytest
+from PIL import Image, ImageSequence
 from support.commands import run
 from support.output_files import with_metadata
 from support.videos import SIDE, crossing_corners, crossing_frame, serve, start_response, write_crossing
 
-from roihead.data.video import Video
+from roihead.data.images import ArrayImage
+from roihead.data.video import Frame, Video
 from roihead.export import Predictor
 
 
@@ -38,11 +41,51 @@ def test_a_file_gives_every_frame_with_its_detections(kind, predictor):
         assert detections.boxes.tolist() == true_boxes(9)[number][:1]
 
 
-def test_an_iterable_gives_its_own_items(predictor):
+def test_a_list_gives_its_own_items(predictor):
     images = [crossing_frame(number) for number in range(6)]
-    pairs = list(predictor.stream(iter(images), with_frames=True))
+    pairs = list(predictor.stream(images, with_frames=True))
     assert [id(image) for image, _ in pairs] == [id(image) for image in images]
     assert [detections.boxes.tolist() for _, detections in pairs] == true_boxes(6)
+
+
+def test_a_source_that_reuses_its_image_gives_each_frame_with_its_own_detections(predictor):
+    images = [crossing_frame(number) for number in range(10)]
+
+    def from_one_buffer():
+        buffer = np.empty_like(images[0])
+        for image in images:
+            buffer[:] = image
+            yield buffer
+
+    Image.fromarray(images[0]).save("moving.png", save_all=True, append_images=list(map(Image.fromarray, images[1:])))
+    with Image.open("moving.png") as animation:
+        for source in from_one_buffer(), ImageSequence.Iterator(animation):
+            pairs = list(predictor.stream(source, with_frames=True))
+            np.testing.assert_array_equal([np.asarray(image) for image, _ in pairs], images)
+            assert [detections.boxes.tolist() for _, detections in pairs] == true_boxes(10)
+
+
+def test_the_pixels_of_a_rotated_frame_are_an_array_that_opencv_draws_on():
+    pixels = Frame(0, 0, ArrayImage(np.rot90(crossing_frame(0)))).pixels
+    assert pixels.flags.c_contiguous
+    np.testing.assert_array_equal(pixels, np.rot90(crossing_frame(0)))
+
+
+def test_a_folder_of_videos_says_to_name_them(finder):
+    Path("clips").mkdir()
+    write_crossing("clips/a.mkv", 1)
+    status, _, errors = run("detect", finder, "clips")
+    assert status == 1
+    assert "the folder clips has no images. Videos run only if you name them, as in clips/*.mkv" in errors
+
+
+@pytest.mark.filterwarnings("default")
+def test_flags_that_a_video_does_not_use_are_named(finder):
+    status, _, errors = run("detect", finder, write_crossing("clip.mp4", 2), "--workers", 2, "--save", "csv")
+    assert status == 0
+    assert "--save is for images" in errors
+    assert "workers are for images" in errors
+    assert len(Path("detections/videos/clip.jsonl").read_text().splitlines()) == 2
 
 
 def test_a_frame_that_fills_the_limit_is_warned_of(finder):
@@ -58,8 +101,9 @@ def test_what_is_no_video_is_named(predictor):
             list(predictor.stream("notes.mp4"))
     with pytest.raises(FileNotFoundError, match=r"no file absent\.mp4"):
         predictor.stream("absent.mp4")
-    with pytest.raises(TypeError, match="path or address"):
-        predictor.stream(b"bytes")
+    for source in b"bytes", io.BytesIO(b"bytes"), Image.new("RGB", (8, 8)):
+        with pytest.raises(TypeError, match="path or address"):
+            predictor.stream(source)
     with pytest.raises(ConnectionError, match="cannot open /dev/video987: No such file"):
         list(predictor.stream(987))
 
