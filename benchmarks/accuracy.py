@@ -32,7 +32,11 @@ SEED_TOLERANCE = 0.02  # by how much the AP of one run may differ from another's
 MAX_MINUTES = 30
 MIN_DEEP_AP = 0.45
 MIN_GAIN_ON_LONG_OBJECTS = 0.03
-MEASURED_GAIN_ON_NUCLEI = 0.4993 - 0.5247  # a loss, since the angle of a round nucleus of 15 pixels is mostly noise
+MIN_DRONE_AP = 0.40
+MIN_GAIN_ON_DRONE = 0.10
+MIN_KEYPOINT_AP = 0.95
+MAX_MASK_AP_LOSS = 0.03  # from going on with a mix in which other classes have only boxes
+MIN_CELL_AP = 0.4
 
 
 class Figure(NamedTuple):
@@ -128,8 +132,53 @@ def deep_images(workspace: Workspace, change: str) -> list[Figure]:
     return [Figure(f"{iou_type} AP", value, low=MIN_DEEP_AP) for iou_type, value in ap.items()]
 
 
-def oriented_nuclei(workspace: Workspace) -> list[Figure]:
-    return _oriented_against_upright(workspace, "nuclei", _dataset("nuclei"), MEASURED_GAIN_ON_NUCLEI - SEED_TOLERANCE)
+def keypoints(workspace: Workspace) -> list[Figure]:
+    """The default recipe must find the two ends of the tubes."""
+    workspace.train("tubes", _dataset("tubes"))
+    ap = roihead.evaluate(workspace.onnx_file("tubes"), _dataset("tubes"))["ap"]
+    return [Figure("bbox AP", ap["bbox"]), Figure("keypoints AP", ap["keypoints"], low=MIN_KEYPOINT_AP)]
+
+
+def partial_labels(workspace: Workspace) -> list[Figure]:
+    """A model of the nuclei must keep its masks while it learns blood cells, which have only boxes."""
+    nuclei = _dataset("nuclei")
+    mix = _merge_coco([nuclei, _dataset("bccd")], workspace.cleared_path("mix-data"))
+    workspace.train("before-mix", nuclei, steps=400, size=320)
+    workspace.train("mix", mix, steps=400, size=320, weights=str(workspace.folder / "before-mix" / "checkpoint.pth"))
+    before = roihead.evaluate(workspace.onnx_file("before-mix"), nuclei)["ap"]["segm"]
+    after = roihead.evaluate(workspace.onnx_file("mix"), nuclei)["ap"]["segm"]
+    cells = roihead.evaluate(workspace.onnx_file("mix"), _dataset("bccd"))["ap"]["bbox"]
+    return [
+        Figure("the nuclei's segm AP before", before),
+        Figure("the nuclei's segm AP after", after, low=before - MAX_MASK_AP_LOSS),
+        Figure("the cells' bbox AP", cells, low=MIN_CELL_AP),
+    ]
+
+
+def _merge_coco(sources: Sequence[Path], folder: Path) -> Path:
+    """Writes one data set with the images and classes of all `sources` into a new folder, and returns that."""
+    (folder / "images").mkdir(parents=True)
+    for split in ("train.json", "val.json"):
+        merged: dict[str, list[dict[str, Any]]] = {"images": [], "categories": [], "annotations": []}
+        for source in sources:
+            coco = json.loads((source / split).read_text())
+            new_ids = {}
+            for table in ("images", "categories"):
+                new_ids[table] = {row["id"]: id for id, row in enumerate(coco[table], start=len(merged[table]) + 1)}
+                merged[table] += [row | {"id": new_ids[table][row["id"]]} for row in coco[table]]
+            for row in coco["annotations"]:
+                row["id"] = len(merged["annotations"]) + 1
+                row["image_id"] = new_ids["images"][row["image_id"]]
+                row["category_id"] = new_ids["categories"][row["category_id"]]
+                merged["annotations"].append(row)
+            for image in coco["images"]:
+                shutil.copy(source / "images" / image["file_name"], folder / "images")
+        (folder / split).write_text(json.dumps(merged))
+    return folder
+
+
+def oriented_drone(workspace: Workspace) -> list[Figure]:
+    return _oriented_against_upright(workspace, "drone", _dataset("drone"), MIN_GAIN_ON_DRONE, MIN_DRONE_AP)
 
 
 def oriented_stretched_nuclei(workspace: Workspace) -> list[Figure]:
@@ -137,7 +186,9 @@ def oriented_stretched_nuclei(workspace: Workspace) -> list[Figure]:
     return _oriented_against_upright(workspace, "stretched", data, MIN_GAIN_ON_LONG_OBJECTS)
 
 
-def _oriented_against_upright(workspace: Workspace, name: str, data: Path, min_gain: float) -> list[Figure]:
+def _oriented_against_upright(
+    workspace: Workspace, name: str, data: Path, min_gain: float, min_ap: float = -math.inf
+) -> list[Figure]:
     """Compares the two by rotated AP. The oriented model must also keep its AP when it is exported."""
 
     def rotated_ap(path: Path) -> float:
@@ -152,7 +203,7 @@ def _oriented_against_upright(workspace: Workspace, name: str, data: Path, min_g
     export_onnx(load_model(path.with_name("checkpoint.pth")), half_path, half=True)
     return [
         Figure("upright AP", upright),
-        Figure("oriented AP in torch", in_torch),
+        Figure("oriented AP in torch", in_torch, low=min_ap),
         Figure("oriented AP of the ONNX file", exported, in_torch - 0.002, in_torch + 0.002),
         Figure("oriented AP with --half", rotated_ap(half_path), in_torch - 0.005, in_torch + 0.005),
         Figure("oriented minus upright AP", exported - upright, low=min_gain),
@@ -166,7 +217,9 @@ MEASUREMENTS: dict[str, Callable[[Workspace], list[Figure]]] = {
     "example-padded": functools.partial(example_recipe, max_objects=400),
     "low-bits": functools.partial(deep_images, change="in_the_low_bits"),
     "fifth-band": functools.partial(deep_images, change="in_the_fifth_band"),
-    "oriented": oriented_nuclei,
+    "tubes": keypoints,
+    "partial-labels": partial_labels,
+    "oriented": oriented_drone,
     "oriented-stretched": oriented_stretched_nuclei,
 }
 

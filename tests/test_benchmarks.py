@@ -132,32 +132,33 @@ def test_accuracy_is_measured_once_and_held_to_its_bounds(value, status, verdict
         assert f"AP: {value:.4f} (must be above 0.5 and below 0.7: {verdict})" in capsys.readouterr().out
 
 
-def write_few_nuclei(shared, folder):
-    """Makes a shared folder with four images in each split."""
-    source = shared / "data" / "nuclei"
-    data = folder / "data" / "nuclei"
+def write_few_images(shared, folder, name):
+    """Adds a COCO data set to a shared folder, with four images in each split."""
+    source = shared / "data" / name
+    data = folder / "data" / name
     data.mkdir(parents=True)
     (data / "images").symlink_to(source / "images")
-    (folder / "models").symlink_to(shared / "models")
-    for name in ("train.json", "val.json"):
-        coco = json.loads((source / name).read_text())
+    for split in ("train.json", "val.json"):
+        coco = json.loads((source / split).read_text())
         coco["images"] = coco["images"][:4]
         image_ids = {image["id"] for image in coco["images"]}
         coco["annotations"] = [item for item in coco["annotations"] if item["image_id"] in image_ids]
-        (data / name).write_text(json.dumps(coco))
+        (data / split).write_text(json.dumps(coco))
 
 
 @pytest.mark.full_size
 def test_a_rehearsal_of_the_accuracy_benchmark(shared, tmp_path, monkeypatch, capsys):
     """It takes one measurement of each kind. Three steps are too few to meet the bounds."""
-    write_few_nuclei(shared, tmp_path)
+    for name in ("nuclei", "bccd", "tubes"):
+        write_few_images(shared, tmp_path, name)
+    (tmp_path / "models").symlink_to(shared / "models")
     monkeypatch.setenv("ROIHEAD_SHARED", str(tmp_path))
-    names = ["nuclei", "example-padded", "fifth-band", "oriented"]
+    names = ["nuclei", "example-padded", "fifth-band", "tubes", "partial-labels", "oriented-stretched"]
     assert accuracy.main([*names, "--steps", "3", "-o", str(tmp_path / "out")]) == 1
     assert {path.stem for path in (tmp_path / "out" / "3-steps").glob("*.json")} == set(names)
     output = capsys.readouterr().out
     assert "(must be above 0.558: MISSED)" in output
-    assert "Resuming after step 3" in output  # the upright run is the default recipe's
+    assert "(must be above 0.95: MISSED)" in output
 
 
 @pytest.mark.full_size
