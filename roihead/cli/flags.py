@@ -10,11 +10,12 @@ if TYPE_CHECKING:
 
 # Help texts for the arguments that several commands share.
 SOURCE = (
-    "a run's checkpoint, a torchvision name, a config of detectron2 or MMDetection, module:factory or file.py:factory"
+    "a checkpoint of `train` or of roihead.save (a file, or hf://owner/name), a torchvision name, a config of "
+    "detectron2 or MMDetection, module:factory or file.py:factory"
 )
 WEIGHTS = "a checkpoint to load into MODEL, `DEFAULT` for torchvision's published weights, or `none` for random ones"
 DATA = "a folder of labelled images, or one file that describes them, such as a COCO file or a data.yaml"
-EXPORTED = "the exported model: an ONNX file, a TensorRT engine or an AOTInductor package"
+EXPORTED = "the exported model: an ONNX file, a TensorRT engine, an AOTInductor package, or hf://owner/name"
 
 
 def size(text: str) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from .flags import (
     count,
     given,
     label_options,
+    non_negative,
 )
 
 SUMMARY = "train a detector on labelled images, and export it"
@@ -57,6 +58,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="the number of optimiser steps (default: 12 epochs, and at least 1,000 steps)",
     )
     recipe.add_argument(
+        "--minutes",
+        type=float,
+        metavar="N",
+        help="choose the number of steps so that the run takes about N minutes, with its validations and its export",
+    )
+    recipe.add_argument(
+        "--patience",
+        type=count,
+        metavar="N",
+        help="stop early after N validations in a row with no higher AP. A run has ten",
+    )
+    recipe.add_argument(
+        "--freeze", choices=["backbone"], help="keep the backbone's weights as they are, and train the rest"
+    )
+    recipe.add_argument(
         "--batch",
         type=count,
         metavar="N",
@@ -75,6 +91,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "objects)",
     )
     recipe.add_argument(
+        "--augment",
+        type=non_negative,
+        metavar="STRENGTH",
+        help="how much the images' sizes and colours vary, from 0 to 3. 0 also turns off the default flips and "
+        "rotation (default: 1)",
+    )
+    recipe.add_argument(
         "--flips",
         choices=["none", "horizontal", "both"],
         help="flip images at random: never, horizontally, or both horizontally and vertically",
@@ -88,7 +111,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     recipe.add_argument(
         "--amp",
         choices=["float32", "float16", "bfloat16"],
-        help="float16 or bfloat16 for mixed precision, or float32 for full precision",
+        help="float16 or bfloat16 for mixed precision, or float32 for full precision (default: bfloat16 where the "
+        "device has it)",
     )
     recipe.add_argument(
         "--seed",
@@ -103,13 +127,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", help="the device to train on, such as cpu, cuda or cuda:1 (default: a GPU if there is one)"
     )
+    parser.add_argument(
+        "--tensorboard",
+        action=argparse.BooleanOptionalAction,
+        help="log losses, APs and pictures to RUN/tensorboard (default: if TensorBoard is installed)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     from ..training.config import TrainConfig
     from ..training.train import train
 
-    option_names = [field.name for field in dataclasses.fields(TrainConfig)]
+    option_names = [field.name for field in dataclasses.fields(TrainConfig) if field.name in arguments]
     options = given(arguments, *option_names) | dataclasses.asdict(label_options(arguments))
     train(arguments.data, arguments.output, **options)
     return 0

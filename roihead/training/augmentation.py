@@ -55,21 +55,24 @@ def rotate(image: Tensor, target: Target, degrees: float) -> tuple[Tensor, Targe
     return v2.functional.rotate(image, degrees, v2.InterpolationMode.BILINEAR, fill=mean_colour), rotated_target
 
 
-def color_jitter(image: Tensor, transform: Transform) -> Tensor:
-    """Varies the brightness and the contrast at random, in place."""
+def color_jitter(image: Tensor, transform: Transform, strength: float = 1) -> Tensor:
+    """Varies the brightness and the contrast at random, in place. `strength` scales the changes."""
+    if strength == 0:
+        return image
+    max_change = strength * _COLOUR_JITTER
     if transform.bands is None and transform.value_range is None:
-        return _jitter_colours(image)
+        return _jitter_colours(image, max_change)
     # With bands or a range, the values may lie far from 0, where scaling them would shift them too much. So the
     # contrast varies about each band's mean, and the brightness by a share of its standard deviation.
     mean = torch.tensor(transform.image_mean)[:, None, None]
     std = torch.tensor(transform.image_std)[:, None, None]
-    gain, offset = torch.empty(2).uniform_(-_COLOUR_JITTER, _COLOUR_JITTER)
+    gain, offset = torch.empty(2).uniform_(-max_change, max_change)
     return image.mul_(1 + gain).add_(std * offset - mean * gain)
 
 
-def _jitter_colours(image: Tensor) -> Tensor:
+def _jitter_colours(image: Tensor, max_change: float) -> Tensor:
     """Does what torchvision's `ColorJitter` does, and draws the same random numbers, but makes no copy of the image."""
-    jitter = v2.ColorJitter(_COLOUR_JITTER, _COLOUR_JITTER)
+    jitter = v2.ColorJitter(max_change, max_change)
     order, brightness, contrast, _, _ = jitter.get_params(jitter.brightness, jitter.contrast, None, None)
     for change in order.tolist():
         if change == 0:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,9 @@ from .augmentation import color_jitter, flip, rotate
 from .crops import Cropper
 from .masks import flip_mask, stack_masks
 from .targets import Target, TargetMaker
+
+if TYPE_CHECKING:
+    from .user_transform import UserTransform
 
 MASK_PAGES = pages_key("masks")
 MASK_CELLS = cells_key("masks")
@@ -64,6 +67,8 @@ class Batches(Dataset[Batch]):
         flip_axes: the axes along which half of the images are flipped. 0 is x, and 1 is y.
         flip_indices: for each keypoint, the index of its mirror image.
         max_rotation: the largest angle in degrees by which half of the images are rotated.
+        strength: scales the random changes of size and colour. 0 turns them off.
+        user_transform: runs after the built-in augmentation.
         cropper: cuts a random tile from each image. Without it, whole images are used.
     """
 
@@ -75,6 +80,8 @@ class Batches(Dataset[Batch]):
     flip_axes: Sequence[int] = ()
     flip_indices: Sequence[int] | None = None
     max_rotation: float = 0
+    strength: float = 1
+    user_transform: "UserTransform | None" = None
     cropper: Cropper | None = None
     rank: int = 0
     world_size: int = 1
@@ -100,7 +107,7 @@ class Batches(Dataset[Batch]):
         # The CPU's generator is restored afterwards. No GPU's generator is used.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(hash((self.seed, first)))
-            scale = _MAX_SCALE_JITTER ** _uniform(-1, 1)  # one for the whole batch, so that little of it is padding
+            scale = self._max_scale ** _uniform(-1, 1)  # one for the whole batch, so that little of it is padding
             for position in range(first, first + self.batch_size):
                 sample, pixels = self._read_next(position)
                 examples.append(self._augment(sample, pixels, scale))
@@ -109,7 +116,7 @@ class Batches(Dataset[Batch]):
     def max_size(self) -> Size:
         """Returns the greatest height and the greatest width that any image can get."""
         sizes = {(self.cropper.side, self.cropper.side)} if self.cropper else {sample.size for sample in self.samples}
-        heights, widths = zip(*(self._resized_size(size, _MAX_SCALE_JITTER) for size in sizes), strict=True)
+        heights, widths = zip(*(self._resized_size(size, self._max_scale) for size in sizes), strict=True)
         return max(heights), max(widths)
 
     def _read_next(self, position: int) -> tuple[Sample, Pixels]:
@@ -137,6 +144,10 @@ class Batches(Dataset[Batch]):
         raise ValueError("none of the training images can be read")
 
     @property
+    def _max_scale(self) -> float:
+        return float(_MAX_SCALE_JITTER**self.strength)
+
+    @property
     def _bands(self) -> Bands:
         return Bands(len(self.transform.image_mean), self.transform.bands, self.transform.value_range)
 
@@ -155,7 +166,7 @@ class Batches(Dataset[Batch]):
 
     def _augment(self, sample: Sample, pixels: Pixels, scale: float) -> Example:
         size = self._resized_size(sample.size, scale)
-        image = color_jitter(_resize(pixels, size, self.transform.filter), self.transform)
+        image = color_jitter(_resize(pixels, size, self.transform.filter), self.transform, self.strength)
         target, masks = self.targets(sample, size)
         for axis in self.flip_axes:
             if torch.rand(1) < 0.5:
@@ -163,6 +174,9 @@ class Batches(Dataset[Batch]):
                 masks = [flip_mask(mask, axis, size) for mask in masks]
         if self.max_rotation and torch.rand(1) < 0.5:
             image, target = rotate(image, target, _uniform(-self.max_rotation, self.max_rotation))
+        if self.user_transform:
+            largest_size = functools.partial(self._resized_size, scale=self._max_scale)
+            image, target, masks = self.user_transform(image, target, masks, largest_size)
         return Example(image, target, masks, sample.path)
 
     def _resized_size(self, image_size: Size, scale: float) -> Size:

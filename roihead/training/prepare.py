@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
-import math
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,27 +16,26 @@ from ..detector import Detector
 from ..models.sources import ModelSource, model_source
 from ..models.spec import ModelSpec
 from ..structures.bands import Bands
-from ..structures.dataset import Dataset
+from ..structures.dataset import Dataset, Sample
 from ..structures.metadata import Resize
-from . import machine, planning
+from . import machine, planning, recipe
 from .band_statistics import measure_bands
 from .band_weights import weigh_bands
 from .batches import Batches
 from .config import FLIP_AXES, Settings, TrainConfig
 from .crops import Cropper
 from .digests import digest_contents, digest_images
+from .fine_tuning import describe_weights, freeze_backbone
 from .model import StartingModel, build_model, describe_model, parent_spec
 from .processes import Processes
 from .run import Run
 from .run_folder import RunFolder
 from .splits import Splits, choose_splits
 from .targets import TargetMaker
+from .tensorboard_log import uses_tensorboard
 from .tile_choice import check_tile, choose_tile
+from .time_budget import fit_steps
 from .trainer import Trainer
-
-_SMALL_MODEL_LR = 6e-4
-_LARGE_MODEL_LR = 1e-4
-_MAX_SMALL_MODEL = 20_000_000  # parameters
 
 
 def prepare_run(data: PathLike, output: PathLike, config: TrainConfig) -> Run:
@@ -54,18 +54,13 @@ def holding_run(data: PathLike, output: PathLike, config: TrainConfig) -> Iterat
 
 
 def _prepare(data: PathLike, folder: RunFolder, config: TrainConfig, processes: Processes) -> Run:
+    started = time.monotonic()
+    logs_to_tensorboard = uses_tensorboard(config.tensorboard)
     checkpoint = folder.checkpoint_to_resume(config.resume)
-    if checkpoint:
-        settings = Settings(**checkpoint["settings"])
-        settings.check_options(config, processes.world_size)
-        dataset = read_dataset(data, settings.label_options(config))
-    else:
-        dataset = read_dataset(data, config.label_options())
-        settings = _initial_settings(config, dataset, processes)
-    file_digests = digest_images(dataset)
-    contents = digest_contents(dataset, file_digests)
-    if checkpoint:
-        settings.check_data(dataset.digest(), contents)
+    if not checkpoint:
+        config.check_new_run()
+    dataset, settings, file_digests = _read_data(data, config, checkpoint, processes)
+    knew_its_files = bool(checkpoint and checkpoint["settings"].get("contents"))
 
     source = model_source(settings.model, settings.ignore or (), settings.detectron2, prefix=settings.prefix)
     with source.extend_import_path():
@@ -76,63 +71,47 @@ def _prepare(data: PathLike, folder: RunFolder, config: TrainConfig, processes: 
 
         stored_spec = ModelSpec.stored_in(checkpoint, folder.checkpoint) if checkpoint else None
         if stored_spec:
-            model, spec, kept = _build(source, settings, stored_spec, dataset)
-            if settings.contents and spec.config != stored_spec.config:
+            start = _build(source, settings, stored_spec, dataset)
+            if knew_its_files and start.spec.config != stored_spec.config:
                 raise ValueError(f"{settings.model} has changed since the run began. Restore it, or start a new run")
         else:
-            model, spec, kept = _plan_and_build(source, settings, dataset, splits, processes, config.tile is None)
+            start = _plan_and_build(source, settings, dataset, splits, processes, config.tile is None)
+        model = start.model
         bands = Bands(len(model.transform.image_mean), model.transform.bands, model.transform.value_range)
-        spec = dataclasses.replace(spec, trained_on=record_training(splits.train, parent_record, file_digests, bands))
-        model.trained_on = spec.trained_on  # which its export records
+        record = record_training(splits.train, parent_record, file_digests, bands)
+        spec = dataclasses.replace(start.spec, trained_on=record)
+        model.trained_on = record  # which its export records
 
         train_samples = splits.train
         if spec.oriented:  # a config or a checkpoint may be oriented without --oriented
             train_samples = [sample.to_oriented() for sample in train_samples]
         elif config.rotation:
             raise ValueError("--rotation needs --oriented")
-        settings = dataclasses.replace(
-            settings, data=str(Path(data).resolve()), oriented=spec.oriented, tile=spec.tile, contents=contents
-        )
-        if not checkpoint and config.lr is None:
-            settings = dataclasses.replace(settings, lr=_default_lr(model))
-        if not checkpoint and config.rotation is None and spec.oriented:
-            settings = dataclasses.replace(settings, rotation=planning.default_rotation(train_samples, processes.print))
-        if not checkpoint and config.flips is None:
-            flips = planning.default_flips(dataset, train_samples, processes.print)
-            settings = dataclasses.replace(settings, flips=flips)
-        processes.print(*describe_model(model, spec, kept))
+        settings = dataclasses.replace(settings, oriented=spec.oriented, tile=spec.tile)
+        if not checkpoint:
+            settings = recipe.with_augmentation(settings, config, dataset, train_samples, processes)
+        processes.print(*describe_model(model, spec, start.kept))
+        if not checkpoint:
+            processes.print(describe_weights(start, source, settings.weights))
 
-        batches = Batches(
-            samples=planning.epoch_samples(train_samples, spec.tile),
-            targets=TargetMaker(model, spec),
-            transform=model.transform,
-            batch_size=settings.batch,
-            seed=settings.seed,
-            flip_axes=FLIP_AXES[settings.flips],
-            flip_indices=dataset.keypoint_flip_indices(),
-            max_rotation=settings.rotation,
-            cropper=Cropper(spec.tile, spec.oriented) if spec.tile else None,
-            rank=processes.rank,
-            world_size=processes.world_size,
-        )
+        batches = _make_batches(model, spec, settings, config, dataset, train_samples, processes)
         weigh_bands(model, batches)
+        if settings.freeze:
+            processes.print(freeze_backbone(start))
         model.to(processes.device)
-        if not checkpoint and config.batch is None and processes.on_gpu:
-            max_batch = planning.max_batch(train_samples, spec.tile, processes.world_size)
-            batches.batch_size = machine.fit_batch(model, batches, settings.amp, processes, max_batch)
-            settings = dataclasses.replace(settings, batch=batches.batch_size)
-            if config.lr is None:  # a larger batch has fewer steps, which AdamW makes up for at this rate
-                lr = settings.lr * math.sqrt(settings.batch / planning.DEFAULT_BATCH)
-                settings = dataclasses.replace(settings, lr=lr)
-        if not checkpoint and config.steps is None:
-            steps = planning.default_steps(train_samples, spec.tile, settings.batch * processes.world_size)
+        if not checkpoint:
+            settings = recipe.with_batch_and_steps(settings, config, model, batches, train_samples, processes)
+            batches.batch_size = settings.batch
+        workers = machine.default_workers(processes, batches) if config.workers is None else config.workers
+        if not checkpoint and settings.minutes:
+            class_names = spec.names_by_label(model.roi_heads.background_last)
+            steps = fit_steps(model, settings, batches, processes, workers, class_names, splits.val, started)
             settings = dataclasses.replace(settings, steps=steps)
-        processes.print(_describe_recipe(settings, processes))
+        processes.print(*recipe.describe_recipe(settings, processes))
         trainer = Trainer(model, settings, processes)
     if checkpoint:
         trainer.load_state_dict(checkpoint)
         processes.print(f"Resuming after step {trainer.step:,}")
-    workers = machine.default_workers(processes, batches) if config.workers is None else config.workers
     return Run(
         settings=settings,
         spec=spec,
@@ -143,8 +122,60 @@ def _prepare(data: PathLike, folder: RunFolder, config: TrainConfig, processes: 
         folder=folder,
         processes=processes,
         workers=workers,
-        keypoint_names=dataset.keypoint_names,
-        was_finished=trainer.step == settings.steps,
+        was_finished=trainer.has_finished,
+        callbacks=config.callbacks,
+        logs_to_tensorboard=logs_to_tensorboard,
+    )
+
+
+def _read_data(
+    data: PathLike, config: TrainConfig, checkpoint: Mapping[str, Any] | None, processes: Processes
+) -> tuple[Dataset, Settings, dict[str, bytes]]:
+    """Returns the data set, the settings so far, and each image's digest. Raises if a resumed run's have changed."""
+    if checkpoint:
+        settings = Settings(**checkpoint["settings"])
+        settings.check_options(config, processes.world_size)
+        dataset = read_dataset(data, settings.label_options(config))
+    else:
+        dataset = read_dataset(data, config.label_options())
+        settings = recipe.initial_settings(config, dataset, processes)
+    file_digests = digest_images(dataset)
+    contents = digest_contents(dataset, file_digests)
+    if checkpoint:
+        settings.check_data(dataset.digest(), contents)
+    return dataset, dataclasses.replace(settings, data=str(Path(data).resolve()), contents=contents), file_digests
+
+
+def _make_batches(
+    model: Detector,
+    spec: ModelSpec,
+    settings: Settings,
+    config: TrainConfig,
+    dataset: Dataset,
+    samples: list[Sample],
+    processes: Processes,
+) -> Batches:
+    targets = TargetMaker(model, spec)
+    flip_indices = dataset.keypoint_flip_indices()
+    user_transform = None
+    if config.transform is not None:
+        from .user_transform import UserTransform  # which needs a newer torchvision than the rest
+
+        user_transform = UserTransform(config.transform, targets.kinds, flip_indices, bool(model.transform.fixed_size))
+    return Batches(
+        samples=planning.epoch_samples(samples, spec.tile),
+        targets=targets,
+        transform=model.transform,
+        batch_size=settings.batch,
+        seed=settings.seed,
+        flip_axes=FLIP_AXES[settings.flips],
+        flip_indices=flip_indices,
+        max_rotation=settings.rotation,
+        strength=settings.augment,
+        user_transform=user_transform,
+        cropper=Cropper(spec.tile, spec.oriented) if spec.tile else None,
+        rank=processes.rank,
+        world_size=processes.world_size,
     )
 
 
@@ -178,55 +209,3 @@ def _build(source: ModelSource, settings: Settings, spec: ModelSpec, dataset: Da
     torch.manual_seed(settings.seed)
     spec = dataclasses.replace(spec, nms_across_classes=settings.nms_across_classes, skeleton=dataset.skeleton or None)
     return build_model(source, settings.weights, spec, settings.size is not None, dataset.keypoint_names)
-
-
-def _initial_settings(config: TrainConfig, dataset: Dataset, processes: Processes) -> Settings:
-    """Fills in the settings that the user left open.
-
-    The default tile, steps, flips, learning rate and rotation depend on the splits or on the model, and so does a GPU's
-    batch. `prepare_run` sets those once the model is built.
-    """
-    samples = dataset.samples()
-    if config.oriented:
-        samples = [sample.to_oriented() for sample in samples]
-    defaults = Settings(
-        data=dataset.source,
-        model=planning.default_model(samples, processes.on_gpu),
-        weights=None,
-        steps=0,
-        batch=planning.DEFAULT_BATCH,
-        lr=_LARGE_MODEL_LR,
-        size=None,
-        tile=None,
-        bands=None,
-        value_range=None,
-        flips="none",
-        amp=_default_amp(processes),
-        seed=0,
-        processes=processes.world_size,
-        labels=dataset.digest(),
-        include_trained=False,
-    )
-    return dataclasses.replace(defaults, **config.chosen_settings())
-
-
-def _default_amp(processes: Processes) -> str:
-    if not processes.on_gpu:
-        return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
-    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-
-
-def _default_lr(model: Detector) -> float:
-    parameter_count = sum(parameter.numel() for parameter in model.parameters())
-    return _SMALL_MODEL_LR if parameter_count < _MAX_SMALL_MODEL else _LARGE_MODEL_LR
-
-
-def _describe_recipe(settings: Settings, processes: Processes) -> str:
-    text = (
-        f"Training {settings.steps:,} steps of {settings.batch * processes.world_size} images on "
-        f"{processes.device.type} in {settings.amp}, at a learning rate of {settings.lr:g}, "
-        f"with flips: {settings.flips}"
-    )
-    if settings.rotation:
-        text += f", and rotations of up to {settings.rotation:g} degrees"
-    return text

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -80,3 +81,4 @@ class Processes:
         if self.is_main:
             for line in lines:
                 tqdm.write(printable(line, line_break="\\n"))
+            sys.stdout.flush()  # a redirected log would otherwise get its lines only at the end

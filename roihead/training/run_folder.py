@@ -14,18 +14,21 @@ from .._output_folder import OutputFolder
 from ..data.sample_reader import print_problem
 from ..evaluation.plots import plot_history
 from ..models.spec import SPEC_KEY, ModelSpec
+from ..models.weights_file import write_weights
 from ..upgrades import check_format
 from .config import Settings
+from .schedule import has_finished
 
 _CHECKPOINT = "checkpoint.pth"
 _ONNX = "model.onnx"
+_WEIGHTS = "model.safetensors"
 _SETTINGS = "settings.json"
 _TABLE = "metrics.csv"
 _PLOT = "metrics.png"
 
 
 class RunFolder:
-    """A run's output folder, with its checkpoint, settings, metrics and ONNX file.
+    """A run's output folder, with its checkpoint, settings, metrics, exported model and report.
 
     Args:
         path: the folder.
@@ -36,6 +39,9 @@ class RunFolder:
         self.path = path
         self.checkpoint = path / _CHECKPOINT
         self.onnx = path / _ONNX
+        self.weights = path / _WEIGHTS
+        self.report = path / "report"
+        self.tensorboard = path / "tensorboard"
         self._is_writer = is_writer
         self._output = OutputFolder(path, "train", earlier="keep")
         self._is_held = False
@@ -89,6 +95,21 @@ class RunFolder:
         with self.hold(), self._advice_to_resume(), self._output.write(_ONNX) as draft:
             yield draft
 
+    def write_weights(self, weights: Mapping[str, torch.Tensor], notes: Mapping[str, Any]) -> None:
+        """Writes model.safetensors."""
+        with self.hold(), self._advice_to_resume(), self._output.write(_WEIGHTS) as draft:
+            write_weights(draft, weights, notes)
+
+    def remove_exports(self) -> None:
+        """Removes the model files that an interrupted run left, so that they cannot pass for the finished run's."""
+        for name in (_ONNX, _WEIGHTS):
+            if self._output.wrote(name):
+                (self.path / name).unlink()
+
+    def report_folder(self) -> OutputFolder:
+        """Returns the report's subfolder. It is a folder of `roihead eval`, which may write there again."""
+        return OutputFolder(self.report, "eval", report=print_problem)
+
     def _read_checkpoint(self) -> dict[str, Any]:
         problem = f"{self.checkpoint} is damaged, or not from `roihead train`. Move it, or give another folder with -o"
         try:
@@ -104,9 +125,9 @@ class RunFolder:
 
     def _check_files(self, checkpoint: Mapping[str, Any] | None) -> None:
         """Raises if the run would write over a file that is neither this checkpoint's nor to be left alone."""
-        names = [_SETTINGS, _TABLE, _PLOT, _ONNX]
+        names = [_SETTINGS, _TABLE, _PLOT, _ONNX, _WEIGHTS]
         if checkpoint is None:
-            for name in (_ONNX, _TABLE, _PLOT):  # they may be all that is left of an earlier run
+            for name in (_ONNX, _WEIGHTS, _TABLE, _PLOT):  # they may be all that is left of an earlier run
                 if (self.path / name).exists():
                     raise FileExistsError(f"{self.path / name} would be replaced. Give another folder with -o")
         else:
@@ -114,8 +135,10 @@ class RunFolder:
             # A run that was copied without the folder's record, or that began with none, is known by its settings.
             if not self._output.files() and self._has_settings_of(checkpoint):
                 self._inherited += [_SETTINGS, _TABLE, _PLOT] if checkpoint["metrics"] else [_SETTINGS]
-            if checkpoint["last"]["step"] == checkpoint["settings"]["steps"]:
-                names.remove(_ONNX)  # a finished run keeps the one that it has
+            settings = checkpoint["settings"]
+            step = checkpoint["last"]["step"]
+            if has_finished(step, settings["steps"], checkpoint["metrics"], settings.get("patience")):
+                names = [_SETTINGS, _TABLE, _PLOT]  # a finished run keeps the model files that it has
         self._output.check(name for name in names if name not in self._inherited)
 
     def _has_settings_of(self, checkpoint: Mapping[str, Any]) -> bool:

@@ -1,12 +1,16 @@
 """`roihead.train`."""
 
+import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from .._files import PathLike
+from .callbacks import Callback
 from .config import TrainConfig
+from .interrupts import deferring_interrupt
 from .prepare import holding_run
 
 
@@ -14,7 +18,7 @@ def train(
     data: PathLike,
     output: PathLike,
     *,
-    model: str | None = None,
+    model: PathLike | None = None,
     weights: PathLike | None = None,
     steps: int | None = None,
     batch: int | None = None,
@@ -39,8 +43,17 @@ def train(
     angles: str | None = None,
     classes: Sequence[str] | None = None,
     nms_across_classes: bool | None = None,
+    freeze: str | None = None,
+    augment: float | None = None,
+    transform: Callable[..., Any] | None = None,
+    minutes: float | None = None,
+    patience: int | None = None,
+    callbacks: Callback | Sequence[Callback] = (),
+    tensorboard: bool | None = None,
 ) -> dict[str, float]:
-    """Trains a detector, and leaves checkpoint.pth and model.onnx in the folder `output`. It prints what it chooses.
+    """Trains a detector, and leaves checkpoint.pth, model.onnx and a report in the folder `output`.
+
+    It prints what it chooses. Ctrl-C saves the run, exports the best model so far, and raises `KeyboardInterrupt`.
 
     Args:
         data: a folder, a COCO file or a data.yaml.
@@ -55,7 +68,7 @@ def train(
             small objects, and 0 turns that off.
         bands, value_range: as in `Predictor`. By default they are measured.
         flips: "none", "horizontal" or "both".
-        amp: "float16" or "bfloat16" for mixed precision, or "float32".
+        amp: "float16" or "bfloat16" for mixed precision, or "float32". By default bfloat16 where the device has it.
         seed: decides the random weights, the order of the images and their augmentation. By default 0.
         resume: goes on from the checkpoint in `output`, with its settings.
         workers: how many processes load images.
@@ -69,12 +82,22 @@ def train(
         angles: "degrees" or "radians", for rotated boxes whose angles leave a doubt.
         classes: the class names for labels that have none.
         nms_across_classes: whether a detection suppresses those of other classes too. By default as the model has it.
+        freeze: "backbone" keeps the backbone's weights as they are, and those of its pyramid if that was loaded too.
+        augment: how much the images' sizes and colours vary, from 0 to 3. By default 1. With 0 there are also no flips
+            and no rotation, unless those are given.
+        transform: a torchvision v2 transform, which gets each training image and its target after the built-in
+            augmentation. Give it again to resume.
+        minutes: chooses the count of steps so that the whole run, with its export, takes about this long.
+        patience: stops after this many validations in a row with no higher AP. A run has ten.
+        callbacks: functions that get an event after each step, after each validation and at the end. It has `name`,
+            `step`, `steps`, `metrics` and `model`. One that returns True stops the run, which can be resumed.
+        tensorboard: whether to log to the subfolder `tensorboard`. By default it does if TensorBoard is installed.
 
     Returns:
         The best checkpoint's validation AP: `bbox` and, where they apply, `segm` and `keypoints`.
     """
     config = TrainConfig(
-        model=model,
+        model=None if model is None else os.fspath(model),
         weights=None if weights is None else os.fspath(weights),
         steps=steps,
         batch=batch,
@@ -96,11 +119,23 @@ def train(
         angles=angles,
         classes=None if classes is None else np.asarray(classes).tolist(),
         nms_across_classes=nms_across_classes,
+        freeze=freeze,
+        augment=None if augment is None else float(augment),
+        transform=transform,
+        minutes=None if minutes is None else float(minutes),
+        patience=None if patience is None else operator.index(patience),
+        callbacks=[callbacks] if callable(callbacks) else list(callbacks),
+        tensorboard=tensorboard,
         resume=resume,
         workers=workers,
         device=device,
     )
     with holding_run(data, output, config) as run:
-        ap = run.train()
-        run.export()
+        try:
+            ap = run.train()
+        except KeyboardInterrupt:
+            run.export_if_trained()
+            raise
+        with deferring_interrupt():
+            run.export()
     return ap

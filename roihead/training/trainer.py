@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from ..detector import Detector
 from ..head.copying import copy_module
-from ..structures.annotation import IOU_TYPES
 from .batches import Batch
 from .config import Settings
 from .input_buffers import InputBuffers, input_shapes
 from .loss_log import LossLog, StepResult
 from .padded_batches import PaddedBatch
 from .processes import Processes
+from .schedule import has_finished, score_of
 from .step_graphs import GraphError, StepGraphs
 from .targets import Target
 
@@ -74,10 +74,21 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """Returns the best weights under "model", the state to resume from under "last", and the history."""
         self.loss_log.is_finite()  # brings the sums up to date
-        self._set_optimiser_options(self._lr(), capturable=False)  # so that the checkpoint suits any device
+        self._set_optimiser_options(self.lr(), capturable=False)  # so that the checkpoint suits any device
         last = {name: part.state_dict() for name, part in self._stateful_parts().items()}
         last |= {"step": self.step, "sums": dict(self.loss_log.sums)}
+        self.keep_latest_if_unscored()
         return {"model": self.best_weights, "last": last, "metrics": self.history}
+
+    def keep_latest_if_unscored(self) -> None:
+        """Takes the present averaged weights as the best, if there has been no validation yet."""
+        if not self.history:
+            self.best_weights = self._copy_ema_weights()
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether the last step is taken, or the patience has run out."""
+        return has_finished(self.step, self.settings.steps, self.history, self.settings.patience)
 
     def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         last = checkpoint["last"]
@@ -116,7 +127,7 @@ class Trainer:
     def take_step(self, module: nn.Module, batch: Batch | PaddedBatch) -> None:
         """Trains on one batch with the result of `wrap_model`. On a GPU it takes a padded batch, and does not wait."""
         self._seed_step()
-        self._lr_tensor.fill_(self._lr())
+        self._lr_tensor.fill_(self.lr())
         self._ema_weight.fill_(1 / self._ema_span())
         if isinstance(batch, PaddedBatch):
             result = self._take_padded_step(module, batch)
@@ -199,7 +210,7 @@ class Trainer:
         """
         previous_step = self.history[-1]["step"] if self.history else 0
         losses = {name: total / (self.step - previous_step) for name, total in self.loss_log.sums.items()}
-        record = {"step": self.step, "lr": self._lr(), "loss": sum(losses.values()), **losses, **ap}
+        record = {"step": self.step, "lr": self.lr(), "loss": sum(losses.values()), **losses, **ap}
         self.history.append(record)
         self.loss_log.sums = Counter()
         if self.best_record() is record:
@@ -208,9 +219,9 @@ class Trainer:
 
     def best_record(self) -> dict[str, float]:
         """Returns the validation with the highest sum of APs. The latest wins a tie."""
-        return max(reversed(self.history), key=lambda record: sum(record.get(name, 0) for name in IOU_TYPES))
+        return max(reversed(self.history), key=score_of)
 
-    def _lr(self) -> float:
+    def lr(self) -> float:
         """Returns the learning rate of the next step: a linear warm-up, times a cosine down to `FINAL_LR_SHARE`."""
         steps = self.settings.steps
         warmup_steps = min(max(steps / 10, 1), MAX_WARMUP_STEPS)

@@ -63,20 +63,28 @@ def weights_of(folder):
 
 def test_a_run_learns_and_leaves_its_files(trained):
     folder, flags, output = trained
-    assert {path.name for path in folder.iterdir()} == {
+    assert {path.name for path in folder.iterdir()} - {"tensorboard"} == {
         ".roihead.jsonl",
         "checkpoint.pth",
         "model.onnx",
         "settings.json",
         "metrics.csv",
         "metrics.png",
+        "model.safetensors",
+        "report",
     }
     assert all(words in output for words in ("Read YOLO labels with boxes and masks", "ell 6, square 6", "anchors:"))
     history = list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
     best = max(history, key=lambda row: float(row["bbox"]) + float(row["segm"]))
     assert len(history) == 10
     assert float(best["bbox"]) > 0.2
-    scores = roihead.evaluate(folder / "model.onnx", flags[0])["ap"]
+    evaluation = roihead.evaluate(folder / "model.onnx", flags[0])
+    scores = evaluation["ap"]
+    report = json.loads((folder / "report" / "report.json").read_text())
+    assert report["ap"] == pytest.approx(scores, abs=0.002)
+    assert report["classes"].keys() == evaluation["classes"].keys()
+    assert len(list((folder / "report").glob("worst/*"))) == len(report["worst"])
+    assert f"Open {folder / 'report' / 'report.html'}" in output
     assert scores == pytest.approx({kind: float(best[kind]) for kind in ("bbox", "segm")}, abs=0.002)
     assert "holds a run. Pass --resume" in run("train", *flags, "-o", folder)[2]
     assert "began with steps 150, not 9" in run("train", flags[0], "--steps", 9, "--resume", "-o", folder)[2]
