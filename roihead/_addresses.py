@@ -60,9 +60,10 @@ def parse_source(source: PathLike | int) -> Path | Address:
     if isinstance(source, int):
         return Address("camera", f"/dev/video{source}")
     text = os.fspath(source)
-    if match := _SCHEME.match(text):
+    url = text.strip()  # a line of a file, or a pasted address, often has space around it
+    if match := _SCHEME.match(url):
         scheme = match[1].lower()
-        return Address(scheme, f"{scheme}://{text[match.end() :]}")
+        return Address(scheme, f"{scheme}://{url[match.end() :]}")
     if text.isascii() and text.isdigit() and not os.path.lexists(text):
         return parse_source(int(text))
     if _CAMERA_DEVICE.fullmatch(text):

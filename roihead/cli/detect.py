@@ -103,12 +103,14 @@ def _writer_name(name: str) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from .._hub import local_onnx
     from .._output_folder import OutputFolder
     from ..inference.batch_detector import BatchDetector, DetectConfig
     from ..inference.journal import DamagedJournalError, Journal, file_stamp
     from ..inference.options import thread_count
     from ..inference.predictor import Predictor
 
+    arguments.file = local_onnx(arguments.file)
     options = given(arguments, "score_thresh", "classes", "nms_thresh", "tile", "overlap", "bands", "value_range")
     threads = thread_count(arguments.threads)
     predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider, threads=threads, **options)
@@ -118,7 +120,7 @@ def run(arguments: argparse.Namespace) -> int:
     config = DetectConfig(
         writers=writers,
         min_score=predictor.min_scores(arguments.draw_thresh),
-        font=arguments.font,
+        font=arguments.font and arguments.font.absolute(),  # a cluster's workers are in another folder
         coco=arguments.coco,
         class_map=arguments.class_map,
         is_range_given=arguments.value_range is not None,

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..structures.detections import Detections
+from ..structures.detections import TRACK_COLUMN, Detections
 
-TRACK_COLUMN = "track_id"
 NO_TRACK = -1
 _ROW = "row before tracking"  # a column that finds the rows again after a selection
 # ByteTrack forgets an object after a second unseen. Where frames are far apart, as with a slow model on a live source,

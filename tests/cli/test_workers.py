@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import psutil
 import pytest
@@ -89,6 +91,20 @@ def test_a_cluster_matches_one_process_though_a_worker_is_killed(job, tiny_onnx,
     living = [process for process in cluster.processes if process.poll() is None]
     assert len(living) == 2  # the scheduler, and one of its two workers
     assert set().union(*(listening_addresses(process.pid) for process in living)) == {LOOPBACK}
+
+
+@pytest.mark.parametrize("job", [("images/00.png", "images/01.png"), ("images/04.png", "--tile", 256)])
+def test_a_cluster_follows_thresholds_classes_and_a_font_by_its_relative_path(job, tiny_onnx, cluster):
+    shutil.copy(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSerif.ttf"), "own.ttf")
+    everything = json.loads(detect(tiny_onnx, *job, "--no-pictures", "--threads", 1)[3]["results.json"])
+    label = statistics.mode(row["category_id"] for row in everything)
+    of_class = [row for row in everything if row["category_id"] == label]
+    threshold = statistics.median(row["score"] for row in of_class)
+    flags = "--classes", label, "--score-thresh", f"{label}={threshold}", "--font", "own.ttf", "--threads", 1
+    shared = detect(tiny_onnx, *job, *flags, "--scheduler", cluster.address)
+    assert shared[0] == 0
+    assert json.loads(shared[3]["results.json"]) == [row for row in of_class if row["score"] > threshold] != []
+    assert shared == detect(tiny_onnx, *job, *flags)
 
 
 @pytest.mark.full_size

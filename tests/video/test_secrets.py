@@ -112,6 +112,12 @@ def test_the_rest_of_a_message_stays():
     assert hide_secrets("no file 'rtsp:/me:two words@camera/a?b=c'.") == "no file 'rtsp://camera/a'."
 
 
+def test_space_around_an_address_does_not_make_it_a_file_whose_name_is_shown():
+    for text in " rtsp://user:secret@camera/main", "rtsp://user:secret@camera/main\r\n":
+        address = parse_source(text)
+        assert (str(address), address.location) == ("rtsp://camera/main", "rtsp://user:secret@camera/main")
+
+
 def test_digits_are_a_camera_unless_a_file_has_that_name():
     assert str(parse_source("0")) == str(parse_source("/dev/video0")) == "/dev/video0"
     assert parse_source("0").stem == "video0"
