@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .detector.build import build_detector
     from .evaluation.report import evaluate
     from .head import RoIHead
+    from .models.saved.saving import save
     from .structures import Detections
     from .training.train import train
 else:
@@ -22,6 +23,7 @@ else:
             "build_detector": ".detector.build",
             "convert": ".converters",
             "evaluate": ".evaluation.report",
+            "save": ".models.saved.saving",
             "train": ".training.train",
         },
         submodules=("export", "head", "ops", "rotated", "structures"),
@@ -38,6 +40,7 @@ __all__ = [
     "library_path",
     "ops",
     "rotated",
+    "save",
     "structures",
     "train",
 ]

@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 
 from roihead._files import PathLike, atomic_write, name_in_errors, refuse_to_replace
+from roihead._hub import local_onnx
 from roihead.inference.tensorrt.loading import load_tensorrt, logger
 from roihead.structures.metadata import Builder, Size, read_onnx, sidecar_path
 
@@ -53,6 +54,7 @@ def build_engine(
         if runtime == "tensorrt":
             raise ValueError("only TensorRT-RTX builds for a given architecture. TensorRT builds for the GPU at hand")
         runtime = "tensorrt_rtx"
+    onnx_path = local_onnx(onnx_path)
     refuse_to_replace(engine_path, onnx_path)
     _check_sidecar_is_ours(sidecar_path(engine_path))
     cache_path = None if timing_cache is None else Path(timing_cache)

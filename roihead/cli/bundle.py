@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from .._hub import local_onnx
 from .flags import add_bands, add_threads, add_tiles, count, given, size
 from .output import note, say
 
@@ -10,7 +11,9 @@ SUMMARY = "write a model repository for Triton Inference Server"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="the exported model: an ONNX file or a TensorRT engine")
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="the exported model: an ONNX file, a TensorRT engine or hf://owner/name"
+    )
     parser.add_argument(
         "-o",
         "--output",
@@ -58,6 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..export.bundle import bundle, bundle_encoded
     from ..export.triton.settings import Settings
 
+    arguments.file = local_onnx(arguments.file)
     name = arguments.name or arguments.file.stem
     settings = given(arguments, "max_pixels", "threads", "tile", "overlap", "bands", "value_range")
     if arguments.encoded:

@@ -21,7 +21,7 @@ def architecture(text: str) -> int:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX file from `roihead export`")
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file from `roihead export`, or hf://owner/name")
     parser.add_argument(
         "-o",
         "--output",

@@ -18,6 +18,7 @@ _PACKAGES = {
     "torchvision": (["torchvision"], "pip install torchvision"),
     "onnx": (["onnx"], "pip install onnx"),
     "onnxruntime": (["onnxruntime-gpu", "onnxruntime"], "the extra `cpu` or `gpu`"),
+    "huggingface_hub": (["huggingface_hub"], "pip install huggingface_hub, for hf:// addresses"),
     "tensorrt": (["tensorrt", "tensorrt-cu13", "tensorrt-cu12"], "the extra `gpu`"),
     "tensorrt-rtx": (["tensorrt-rtx", "tensorrt-rtx-cu13", "tensorrt-rtx-cu12"], "the extra `rtx`"),
 }

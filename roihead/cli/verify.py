@@ -5,6 +5,7 @@ import contextlib
 import sys
 from pathlib import Path
 
+from .._hub import local_onnx
 from .flags import (
     DATA,
     EXPORTED,
@@ -106,6 +107,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("give images or a folder to compare on, or labels with --data")
     if arguments.no_ap and arguments.data:
         raise ValueError("--data gives the labels for the APs, so it contradicts --no-ap")
+    arguments.file = local_onnx(arguments.file)
     labels = label_options(arguments)
     tolerances = given(arguments, "share", "box", "angle", "score", "mask", "keypoint", "ap")
     source = model_source(

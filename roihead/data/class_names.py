@@ -10,12 +10,12 @@ from typing import Any
 import yaml
 
 from .._files import read_text
+from ..structures.label_names import names_by_label
 from .categories import UNUSED_CLASS, match_categories
 from .labels.builder import nested_too_deeply
 from .labels.coco_file import CocoFile
 
 _FILE_SUFFIXES = (".txt", ".names", ".json", ".csv", ".yaml", ".yml")
-_BACKGROUND_NAMES = ("background", "bg")
 
 
 def parse_class_names(argument: str, num_classes: int, background: int) -> list[str]:
@@ -33,23 +33,12 @@ def parse_class_names(argument: str, num_classes: int, background: int) -> list[
         return names
 
     names = [name.strip() for name in contents if name.strip()]
-    background_labels = [label for label, name in enumerate(names) if name.strip("_").lower() in _BACKGROUND_NAMES]
-    if len(names) == num_classes - 1 and not background_labels:
-        names.insert(background, "background")
-    if len(names) != num_classes:
-        message = f"--classes has {len(names)} names"
-        if background_labels:
-            message += ", one of them the background"
-        message += f", but the model has {num_classes - 1} classes and the background"
+    try:
+        return names_by_label(names, num_classes, background, "--classes")
+    except ValueError as error:
         if is_file and len(names) == 1:
-            message += ". Put one name on each line"
-        raise ValueError(message)
-    if background_labels and background not in background_labels:
-        raise ValueError(
-            f"--classes gives the background the label {background_labels[0]}, but the model's is {background}. "
-            "Leave it out"
-        )
-    return names
+            raise ValueError(f"{error}. Put one name on each line") from error
+        raise
 
 
 def parse_label_classes(argument: str) -> list[str]:

@@ -9,15 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from .._files import require_file
+from .._hub import CHECKPOINT_SUFFIXES as CHECKPOINT_SUFFIXES
+from .._hub import local_checkpoint
 from ..upgrades import check_format
 from . import unpickling
+from .saved.settings import SETTINGS_KEY, read_settings
+from .weights_file import read_weights
 
-CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".pkl", ".safetensors")  # the suffixes of checkpoint files
+UNDESCRIBED_KEY = "roihead_undescribed"  # holds the reason why `roihead.save` could not describe the model
 _STATE_DICT_KEYS = ("model", "state_dict", "model_state_dict")
 _COMPILED_PREFIX = "_orig_mod."  # torch.compile puts this into the path of each module that it wraps
 _QUANTISATION_KEY = re.compile(r"weight_fake_quant|activation_post_process|_packed_params|\.zero_point$")
@@ -33,7 +36,8 @@ class Checkpoint:
     Attributes:
         state: the state dict.
         notes: whatever is stored beside the state dict.
-        modules: if the file holds a whole pickled model, the attributes of each module, by the prefix of its keys.
+        modules: if the file holds a whole pickled model or is from `roihead.save`, the attributes of each module, by
+            the prefix of its keys.
         prefix: the user's choice among several models in the file, ending in a dot unless it is empty. Or None.
     """
 
@@ -48,9 +52,10 @@ class Checkpoint:
         """Reads a state dict or a whole model, bare or under a key such as `model`. It runs no pickled code.
 
         Args:
+            path: a file, or an hf:// address.
             prefix: picks one of several models: how its keys begin, or the file's entry that holds it.
         """
-        stored = _load(require_file(path))
+        stored = _load(require_file(local_checkpoint(path)))
         if prefix is None:
             return cls._find_model(path, stored, _STATE_DICT_KEYS)
         name = prefix.removesuffix(".")
@@ -81,6 +86,8 @@ class Checkpoint:
                 modules = unpickling.module_attributes(candidate)
                 modules = {prefix.replace(_COMPILED_PREFIX, ""): attributes for prefix, attributes in modules.items()}
                 notes = {} if candidate is stored else stored
+                if SETTINGS_KEY in notes:
+                    modules = read_settings(notes[SETTINGS_KEY], path)
                 return cls(path, state, notes, modules)
 
         content = nested[0] if nested else stored
@@ -232,7 +239,7 @@ def _within_prefix(items: dict[str, Any], prefix: str) -> dict[str, Any]:
 def _load(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
+            return read_weights(path)
         if path.suffix.lower() == ".pkl" and not zipfile.is_zipfile(path):  # detectron2's model zoo
             with path.open("rb") as file:
                 # latin1 reads the NumPy arrays that Python 2 pickled.

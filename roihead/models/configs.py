@@ -19,7 +19,7 @@ from ..converters.mmdetection.python_file import read_python_config
 from ..converters.nesting import check_nesting, is_from_nesting, too_deep
 from ..converters.settings import UnsupportedSetting
 from ..detector import Detector
-from .checkpoints import CHECKPOINT_SUFFIXES, Checkpoint
+from .checkpoints import CHECKPOINT_SUFFIXES, UNDESCRIBED_KEY, Checkpoint
 
 
 def read_config(
@@ -52,8 +52,14 @@ def read_config(
 
 def _read_file(path: Path, loaded_checkpoint: Checkpoint | None, checkout: PathLike | None) -> dict[str, Any]:
     suffix = path.suffix.lower()
-    if suffix in CHECKPOINT_SUFFIXES:
+    if loaded_checkpoint or suffix in CHECKPOINT_SUFFIXES:
         checkpoint = loaded_checkpoint or Checkpoint.read(str(path))
+        if UNDESCRIBED_KEY in checkpoint.notes:
+            raise ValueError(
+                f"{checkpoint.path} holds only weights, since roihead.save could not describe its model: "
+                f"{checkpoint.notes[UNDESCRIBED_KEY]}. Give a file.py:factory that builds the model as MODEL, and "
+                f"--weights {checkpoint.path}"
+            )
         return read_embedded_config(checkpoint.notes.get("meta"), checkpoint.path)
     if suffix != ".py":
         return read_yaml_config(path)

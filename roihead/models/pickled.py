@@ -18,7 +18,15 @@ from . import unpickling
 from .checkpoints import Checkpoint, list_a_few
 
 # Attributes that are not settings: torch's own bookkeeping, and what a model changes as it is used.
-_SKIPPED_ATTRIBUTES = {*vars(nn.Module()), "map_levels", "_has_warned", "trained_on", "class_thresholds", "skeleton"}
+_SKIPPED_ATTRIBUTES = {
+    *vars(nn.Module()),
+    "map_levels",
+    "class_names",
+    "_has_warned",
+    "trained_on",
+    "class_thresholds",
+    "skeleton",
+}
 # Each set holds classes that compute the same in eval mode.
 _EQUIVALENT_CLASSES = (
     {"BatchNorm2d", "FrozenBatchNorm2d", "SyncBatchNorm"},

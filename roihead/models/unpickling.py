@@ -65,6 +65,13 @@ def _inert_class(name: str) -> type:
     return type("Inert", (Inert,), {"name": name})
 
 
+def inert_object(class_name: str, attributes: dict[str, Any]) -> Inert:
+    """Returns what a pickled object of this class, with these attributes, is read as."""
+    placeholder: Inert = _inert_class(class_name)()
+    placeholder.state = attributes
+    return placeholder
+
+
 def load_torch_file(path: Path) -> Any:
     """Returns what `torch.save` wrote, with an `Inert` in place of each object that is not a tensor or plain data."""
     if zipfile.is_zipfile(path):

@@ -162,7 +162,7 @@ class Trap:
         ("lazy.py", "cannot read lazy.py as a detectron2 config: FileNotFoundError"),
         ("lost.py", "give the checkpoint as MODEL"),
         ("code.pth", "more than data, so it is not run"),
-        ("w.pth", "holds no MMDetection config"),
+        ("w.pth", "does not say which model they are for"),
         (f"{CONFIGS}/{D2}.yaml --weights code.pkl", "with no tensors"),
         (f"{CONFIGS}/{D2}.yaml --weights w.pth", "1 not in the model: sem_seg_head.bias [2]"),
         (f"{CONFIGS}/{D2}.yaml --weights w.pth", "1 missing: backbone.bottom_up.res3.0.shortcut.norm.bias [32]"),

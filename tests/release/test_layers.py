@@ -32,6 +32,7 @@ LAYERS_OF_PUBLIC_NAMES = {
     "build_detector": "detector",
     "convert": "converters",
     "evaluate": "evaluation",
+    "save": "models",
     "train": "training",
 }
 ENTRY_POINTS = ("roihead/__init__.py", "roihead/__main__.py")

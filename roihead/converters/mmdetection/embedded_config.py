@@ -29,7 +29,11 @@ def read_embedded_config(meta: Any, checkpoint_path: str) -> dict[str, Any]:
     advice = f"Give the model's name or config file as MODEL, and --weights {checkpoint_path}"
     text = meta.get("cfg", meta.get("config")) if isinstance(meta, dict) else None
     if not isinstance(text, str):
-        raise ValueError(f"{checkpoint_path} holds no MMDetection config. {advice}")
+        raise ValueError(
+            f"{checkpoint_path} holds weights, but does not say which model they are for. Give the model's torchvision "
+            f"name, config file or file.py:factory as MODEL, and --weights {checkpoint_path}. Or write the checkpoint "
+            "with roihead.save(model, path, class_names=[...]), which needs nothing else"
+        )
     try:
         assignments: list[Any] = _ToLiterals().visit(ast.parse(text)).body
         values = {assignment.targets[0].id: ast.literal_eval(assignment.value) for assignment in assignments}

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..._files import PathLike
+from ..._hub import is_hub_address
 from ...converters import convert
-from ...detector import Detector
+from ...detector import Detector, head_of
 from ...head import RoIHead
+from ...structures.label_names import names_by_label
 from ..adapting import adapt_to_dataset
 from ..checkpoints import CHECKPOINT_SUFFIXES, Checkpoint
+from ..saved.trial import TRIAL_KEY, check_trial
 from ..spec import ModelSpec
-from .base import BuiltModel, ModelSource
+from .base import BuiltModel, ModelSource, built_with_names
 from .config import CONFIG_SUFFIXES, CheckpointSource, ConfigSource, StoredConfigSource
 from .factory import FactorySource
 from .timm import TIMM_PREFIX, TimmSource
@@ -31,7 +34,7 @@ def model_source(
     """Returns the source that a MODEL argument names, without reading any file. `load_model` explains the arguments."""
     suffix = Path(name).suffix.lower()
     source: ModelSource
-    if suffix in CHECKPOINT_SUFFIXES:
+    if suffix in CHECKPOINT_SUFFIXES or is_hub_address(name):  # from the Hub comes no config and no factory
         source = CheckpointSource(name, ignore, detectron2)
     elif suffix in CONFIG_SUFFIXES:
         source = ConfigSource(name, ignore, detectron2)
@@ -62,10 +65,12 @@ def load_model(
 ) -> Detector | RoIHead:
     """Returns the model of `roihead export SOURCE --weights WEIGHTS`, as a roihead model in eval mode.
 
+    Its attribute `class_names` has the name of each label, with the background's, or is None if they are unknown.
+
     Args:
-        source: a checkpoint of `roihead train`, a detectron2 config, an MMDetection config or a checkpoint that
-            holds one, a torchvision name, `module:factory` or `file.py:factory`.
-            A Python config is code, and is run.
+        source: a checkpoint of `roihead train` or `roihead.save`, a detectron2 config, an MMDetection config or a
+            checkpoint that holds one, a torchvision name, `module:factory` or `file.py:factory`.
+            A Python config is code, and is run. A checkpoint may be hf://owner/name, here and as `weights`.
         weights: a checkpoint. For a torchvision name, also the name of its published weights. Random weights
             are refused, unless this is "none".
         ignore: dotted keys of the config to pass over, because you know that they cannot change a detection.
@@ -75,8 +80,18 @@ def load_model(
     """
     keys = [ignore] if isinstance(ignore, str) else ignore
     weights = None if weights is None else os.fspath(weights)
-    model = model_source(os.fspath(source), keys, detectron2, prefix=prefix, bn_eps=bn_eps).build(weights).model
-    return (model if isinstance(model, Detector | RoIHead) else convert(model)).eval()
+    built = model_source(os.fspath(source), keys, detectron2, prefix=prefix, bn_eps=bn_eps).build(weights)
+    model = built.model if isinstance(built.model, Detector | RoIHead) else convert(built.model)
+    vars(model)["class_names"] = _names_for(head_of(model), built.class_names)
+    return model.eval()
+
+
+def _names_for(head: RoIHead, stored_names: list[str] | None) -> list[str] | None:
+    """Returns the name of each label, or None if the checkpoint has no names that fit, as other people's may not."""
+    try:
+        return names_by_label(stored_names or (), head.num_classes, head.num_classes - 1 if head.background_last else 0)
+    except (TypeError, ValueError):
+        return None
 
 
 def restore_run(source: ModelSource, spec: ModelSpec, checkpoint: Checkpoint) -> BuiltModel:
@@ -91,7 +106,19 @@ def restore_run(source: ModelSource, spec: ModelSpec, checkpoint: Checkpoint) ->
                 f"{checkpoint.path} is from the factory {spec.source}, and a checkpoint runs no code. Give the factory "
                 f"as MODEL, and --weights {checkpoint.path}"
             )
+    if TRIAL_KEY in checkpoint.notes:
+        return _restore_saved(source, spec, checkpoint)
     model = adapt_to_dataset(source.architecture(spec, checkpoint), spec)
     checkpoint.load_into(model, spec.source)
     class_names = spec.names_by_label(model.roi_heads.background_last)
     return BuiltModel(model, class_names, checkpoint.notes.get("keypoint_names"))
+
+
+def _restore_saved(source: ModelSource, spec: ModelSpec, checkpoint: Checkpoint) -> BuiltModel:
+    """Builds the model that `roihead.save` wrote. Its description is complete, so it is not adapted."""
+    model = source.architecture(spec, checkpoint)
+    checkpoint.load_into(model, spec.source)
+    if isinstance(model, Detector):
+        model.trained_on = spec.trained_on
+    check_trial(model, checkpoint.notes[TRIAL_KEY], checkpoint.path)
+    return built_with_names(model, checkpoint)

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..checkpoints import Checkpoint, list_a_few
 from ..pickled import follow_pickled_model, other_settings
+from ..saved.trial import TRIAL_KEY
 from ..spec import ModelSpec
 
 RANDOM_WEIGHTS = "none"  # the value of `weights` that asks for random ones
@@ -86,7 +87,7 @@ class ModelSource(ABC):
     def earlier_spec(self, weights: str | None) -> ModelSpec | None:
         """Returns the spec of the run that these weights are from, if they are from one."""
         checkpoint = self.read_checkpoint(weights)
-        return None if checkpoint is None else ModelSpec.stored_in(checkpoint.notes, checkpoint.path)
+        return None if checkpoint is None else self._stored_spec(checkpoint)
 
     def read_checkpoint(self, weights: str | None) -> Checkpoint | None:
         return None if weights is None else Checkpoint.read(weights, self.prefix)
@@ -112,8 +113,14 @@ class ModelSource(ABC):
         # The import is here because `restore_run` needs every kind of source, and those import this module.
         from . import restore_run
 
-        spec = ModelSpec.stored_in(checkpoint.notes, checkpoint.path)
+        spec = self._stored_spec(checkpoint)
         return None if spec is None else restore_run(self, spec, checkpoint)
+
+    def _stored_spec(self, checkpoint: Checkpoint) -> ModelSpec | None:
+        # A factory builds the whole of a model that `roihead.save` wrote, so there is nothing to adapt.
+        if self.is_code and TRIAL_KEY in checkpoint.notes:
+            return None
+        return ModelSpec.stored_in(checkpoint.notes, checkpoint.path)
 
 
 def random_weights_error(name: str, advice: str) -> ValueError:

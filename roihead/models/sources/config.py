@@ -11,6 +11,7 @@ from torch import nn
 from ..._files import PathLike
 from ...converters.nesting import check_nesting, too_deep
 from ..checkpoints import Checkpoint
+from ..saved.modules import MODULES_KEY, rebuild_modules
 from ..spec import ModelSpec
 from .base import BuiltModel, ModelSource
 
@@ -53,7 +54,7 @@ class ConfigSource(ModelSource):
 
 
 class CheckpointSource(ConfigSource):
-    """A checkpoint that describes its model: a run's checkpoint, or an MMDetection checkpoint with its config.
+    """A checkpoint that describes its model: one of a run or of `roihead.save`, or MMDetection's with its config.
 
     The checkpoint also supplies the weights, unless the user gives other weights.
     """
@@ -72,7 +73,7 @@ class CheckpointSource(ConfigSource):
 
 
 class StoredConfigSource(ConfigSource):
-    """The copy of a config that a run's checkpoint holds."""
+    """The copy of a config that a run's checkpoint holds, or the modules that `roihead.save` described."""
 
     def __init__(self, name: str, config_json: str) -> None:
         super().__init__(name)
@@ -80,14 +81,21 @@ class StoredConfigSource(ConfigSource):
 
     def read_config(self) -> dict[str, Any]:
         try:
-            config: dict[str, Any] = json.loads(self._json)
+            config = json.loads(self._json)
         except RecursionError:
             raise too_deep(f"the stored copy of {self.name}") from None
-        check_nesting(config, f"the stored copy of {self.name}")
+        if not isinstance(config, dict):
+            raise ValueError(f"the stored copy of {self.name} is damaged")
+        if MODULES_KEY not in config:
+            check_nesting(config, f"the stored copy of {self.name}")
         return config
 
     def architecture(self, spec: ModelSpec, checkpoint: Checkpoint) -> nn.Module:
+        config = self.read_config()
+        if MODULES_KEY in config:
+            return rebuild_modules(config, checkpoint.path)
+
         from ..configs import from_config
 
-        model, _ = from_config(Path(self.name), self.read_config(), checkpoint=None)
+        model, _ = from_config(Path(self.name), config, checkpoint=None)
         return model
