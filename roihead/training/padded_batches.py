@@ -94,7 +94,7 @@ def _size_step(model: Detector) -> int:
 
 def _may_have_regions(batches: Batches) -> bool:
     """Returns whether any target can get `ignore_boxes`."""
-    if batches.cropper or batches.max_rotation:  # both turn an object that they cut into a region
+    if batches.cropper or batches.max_rotation or batches.user_transform:  # each may turn an object into a region
         return True
     return any(item.reason_not_trained(sample.size) for sample in batches.samples for item in sample.annotations)
 
