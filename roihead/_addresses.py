@@ -50,11 +50,6 @@ class Address:
         return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:_MAX_STEM_LENGTH] or "stream"
 
 
-def is_address(source: object) -> bool:
-    """Tells whether this is text that starts with a scheme, such as rtsp://."""
-    return isinstance(source, str) and _SCHEME.match(source) is not None
-
-
 def parse_source(source: PathLike | int) -> Path | Address:
     """Returns the file, the camera or the URL that a user names. Digits are a camera, unless a file has that name."""
     if isinstance(source, int):

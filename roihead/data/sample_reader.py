@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from PIL import UnidentifiedImageError
 from tqdm import tqdm
 
+from .._addresses import hide_secrets
 from .._files import PathLike, printable
 from ..structures.bands import Bands
 from ..structures.dataset import UNKNOWN_SIZE, Sample
@@ -17,7 +18,7 @@ from .range_check import RangeCheck
 
 def print_problem(message: str) -> None:
     """Prints to stderr, above any progress bar. Unlike a warning, no filter can hide it."""
-    tqdm.write(printable(f"roihead: {message}"), file=sys.stderr)
+    tqdm.write(printable(hide_secrets(f"roihead: {message}")), file=sys.stderr)
 
 
 def cause_of(error: Exception) -> str:

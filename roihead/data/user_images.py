@@ -13,6 +13,7 @@ from ..structures.detections import Detections
 from .images import ArrayImage, ImageSource, open_image
 from .images.encoded import Encoded, open_encoded
 from .images.pixels import MAX_FLOAT_OVERSHOOT
+from .video import Frame, refuse_video
 
 
 def open_to_draw(image: Any, detections: Detections, bgr: bool) -> ImageSource:
@@ -89,8 +90,11 @@ def _centred_steps(length: float) -> NDArray[Any]:
 
 
 def _open_file(image: Any, bands: Bands) -> ImageSource | None:
-    """Opens a path or a file's bytes. Returns None for an image that is an array."""
+    """Opens a path, a file's bytes or a video's frame. Returns None for an image that is an array."""
+    if isinstance(image, Frame):
+        return image.image
     if isinstance(image, str | os.PathLike):
+        refuse_video(image, "the image")
         return open_image(image, bands, windowed=True)
     if isinstance(image, Encoded):
         with open_encoded(image, bands, "the image") as source:

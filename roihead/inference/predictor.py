@@ -15,12 +15,12 @@ from typing import Any, cast, overload
 import numpy as np
 from PIL import Image
 
-from .._addresses import is_address
 from .._files import PathLike
 from ..data.images import ImageSource, Pixels, open_image
 from ..data.images.encoded import Encoded, open_encoded
 from ..data.images.pixels import UnknownRangeError
 from ..data.sample_reader import SampleReader
+from ..data.video import refuse_video
 from ..structures.arrays import Array, gpu_of
 from ..structures.dataset import Sample
 from ..structures.detections import Detections
@@ -445,8 +445,7 @@ class Predictor:
             with open_encoded(image, rules.bands, f"image {index}") as source:
                 rules.check_range(source, f"image {index}")
             return source
-        if is_address(image):  # which a message must not repeat, since it may hold a password
-            raise ValueError(f"image {index} is an address. Give an image's path or bytes, or give a video to stream")
+        refuse_video(image, f"image {index}")
         try:
             source = open_image(image, rules.bands, windowed=bool(self.metadata.tile))
         except UnknownRangeError as error:
@@ -469,16 +468,16 @@ class Predictor:
             image = self._executor.borrow(image, gpu, index)
         frame = frame_of_array(image, rules, index)
         check_image_size(self.metadata, (frame.shape[0], frame.shape[1]), f"image {index}")
-        return to_rgb_bytes(frame, self._options.bgr, index) if self._takes_frames else frame
+        return self._frame_of_pixels(frame, index, self._is_bgr(image))
 
     def _is_bgr(self, image: Any) -> bool:
-        return self._options.bgr and not isinstance(image, str | os.PathLike | Encoded | ImageSource)
+        return self._options.bgr and not isinstance(image, str | os.PathLike | Encoded | ImageSource | Image.Image)
 
-    def _frame_of_pixels(self, pixels: Pixels, index: int, is_bgr: bool) -> Array:
+    def _frame_of_pixels(self, pixels: Array, index: int, is_bgr: bool) -> Array:
         """Brings pixels into the form that `_to_frame` describes. `is_bgr` is the pixels' present channel order."""
         if self._takes_frames:
             return to_rgb_bytes(pixels, is_bgr, index)
-        return pixels if is_bgr == self._options.bgr else pixels[:, :, ::-1]
+        return pixels if is_bgr == self._options.bgr else np.asarray(pixels)[:, :, ::-1]
 
     def _run_batch(
         self,
