@@ -31,7 +31,8 @@ def export_aoti(
     Args:
         model: an eager detector, from torchvision or from `convert`. A copy of it is exported.
         path: must end in .pt2.
-        class_names: the name of each class index, including the background's. They are stored in the metadata.
+        class_names: the classes' names in the order of their labels. The background's may be left out. By default
+            those from `load_model`. They are stored in the metadata.
         device: the device that the package is compiled for.
         digests, ignore_forward: as in `export_onnx`.
     """

@@ -10,7 +10,7 @@ import onnx
 from onnx.helper import make_tensor_value_info
 
 from roihead._table import DOMAIN, op_table
-from roihead.structures.kinds import Kind, Masks, OrientedBoxes, Values, kind_named
+from roihead.structures.kinds import Kind, Masks, OrientedBoxes, Sizes, Values, kind_named
 from roihead.structures.metadata import Metadata, Size, as_size
 
 from .fallbacks.graph import FLOAT, Graph, Value
@@ -62,12 +62,13 @@ def _scale_outputs(g: Graph, graph: onnx.GraphProto, metadata: Metadata) -> None
     """Writes the nodes that scale each output of `graph` from the resized images to the frames.
 
     Each output has a kind (see structures/kinds.py), such as boxes or keypoints, whose method `scale` does this for
-    arrays. Python code cannot be turned into nodes in general, so there are four cases:
+    arrays. Python code cannot be turned into nodes in general, so there are five cases:
 
     - The kind has the `scale` of `Values` or `Masks`, which changes nothing. The output stays as it is.
     - The kind has the default `Kind.scale`, and multiplies each number by the x ratio, the y ratio or 1. One Mul does
       the same.
     - The kind has the `scale` of `OrientedBoxes`, which `_scale_oriented_boxes` repeats in nodes.
+    - The kind holds lengths or areas, which follow the product of the two ratios.
     - Any other kind is refused.
     """
     # A third column of ones serves the numbers that do not scale. The columns are then the y ratio, the x ratio and 1.
@@ -85,7 +86,10 @@ def _scale_outputs(g: Graph, graph: onnx.GraphProto, metadata: Metadata) -> None
         inner_axes = range(1, len(shape) - 1)  # those between the batch and the last
         unscaled = Value(g, f"{output.name}.resized")
         columns = _ratio_columns(kind, shape[-1].dim_value) if scale_method is Kind.scale else None
-        if columns is not None:
+        if isinstance(kind, Sizes):
+            growth = (ratios.take(0, axis=1) * ratios.take(1, axis=1)).unsqueeze(*range(1, len(shape)))
+            scaled = unscaled * (growth if kind.power == 2 else g.Sqrt(growth))
+        elif columns is not None:
             scaled = unscaled * ratios.take(columns, axis=1).unsqueeze(*inner_axes)
         elif scale_method is OrientedBoxes.scale:
             scaled = _scale_oriented_boxes(g, unscaled, ratios.unsqueeze(*inner_axes), last_axis=len(shape) - 1)

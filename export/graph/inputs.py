@@ -16,9 +16,11 @@ from roihead.converters import convert
 from roihead.detector import Detector, head_of
 from roihead.detector.backbones.convolutions import Standardised
 from roihead.head import RoIHead
+from roihead.head.branches.attributes import attributes_of
 from roihead.head.copying import copy_module, fold_weight_hooks
 from roihead.structures.detections import BUILTIN_KINDS
 from roihead.structures.kinds import KINDS, Masks
+from roihead.structures.label_names import fitting_names, names_by_label
 from roihead.structures.limits import check_input_size
 from roihead.structures.metadata import Metadata, Resize, Size
 from roihead.upgrades import read_head_settings
@@ -80,13 +82,19 @@ def describe(model: Detector | RoIHead, class_names: Sequence[str] | None, diges
     else:
         metadata = Metadata("head", channels=head.in_channels, size_multiple=1, strides=list(head.strides))
     custom_kinds = {name: kind for name, kind in settings.output_kinds.items() if name not in BUILTIN_KINDS}
+    background = head.num_classes - 1 if head.background_last else 0
+    if class_names is None:
+        names = fitting_names(model, head.num_classes)
+    else:
+        names = names_by_label(class_names, head.num_classes, background)
     metadata = dataclasses.replace(
         metadata,
-        class_names=None if class_names is None else [str(name) for name in class_names],
+        class_names=names,
         output_kinds=custom_kinds or None,
+        attributes=attributes_of(head) or None,
         oriented=settings.oriented,
         num_classes=head.num_classes,
-        background=head.num_classes - 1 if head.background_last else 0,
+        background=background,
         score_threshold=head.score_thresh,
         iou_threshold=head.nms_thresh,
         nms_across_classes=bool(head.nms_across_classes),

@@ -89,7 +89,8 @@ def export_onnx(
         model: an eager detector, from torchvision or from `convert`, or a `RoIHead`, eager or scripted.
             It is left as it was: a copy is exported, in eval mode.
         path: is replaced only if the export succeeds.
-        class_names: the name of each class index, including the background's. They are stored in the metadata.
+        class_names: the classes' names in the order of their labels. The background's may be left out. By default
+            those from `load_model`. They are stored in the metadata.
         half: runs the layers and holds the features in fp16. Boxes, scores, inputs and outputs stay in fp32.
         input: with "frames" the one input is uint8 [batch, height, width, 3], and results are in its pixels.
         size: fixes the input's height and width. Frames must have exactly this size. Images are shrunk to fit this

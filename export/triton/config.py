@@ -82,6 +82,9 @@ def encoded_outputs(metadata: Metadata) -> dict[str, Port]:
             outputs[name] = _column("string")
         elif name != "count":
             outputs[name] = _column(port["dtype"], *port["shape"][2:])
+    for attribute in metadata.attributes or ():
+        if attribute.values:
+            outputs[attribute.column] = _column("bool" if attribute.type == "boolean" else "string")
     outputs["labels"] = _column("int64")
     if "keypoints" in outputs:
         _, _, keypoint_count, _ = outputs["keypoints"]["shape"]

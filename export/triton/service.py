@@ -128,6 +128,9 @@ def _outputs(detections: Detections, image_size: Size) -> dict[str, NDArray[Any]
     columns = dict(detections)
     for name in detections.mask_columns:
         columns[name] = _strings([json.dumps(rle) for rle in detections[name]])
+    for name, column in detections.items():
+        if isinstance(column, np.ndarray) and column.dtype.kind == "U":
+            columns[name] = _strings(column.tolist())
     columns["names"] = _strings(detections.names)
     columns["image_size"] = np.array(image_size, np.int32)
     columns["limit_reached"] = np.array([detections.fills_limit()])

@@ -35,7 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help=f"the images to score on: {DATA}")
     add_split(parser)
     add_class_map(parser)
-    parser.add_argument("--json", action="store_true", help="print only the APs, as JSON")
+    parser.add_argument("--json", action="store_true", help="print only the APs and the attributes' scores, as JSON")
     parser.add_argument(
         "-o",
         "--output",
@@ -60,6 +60,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ..data.fields import shown
+    from ..evaluation.attributes import describe_score
     from ..evaluation.report import evaluate
 
     output = arguments.output
@@ -71,9 +73,12 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.redirect_stdout(sys.stderr):  # a runtime may print, and stdout is for the report
         report = evaluate(arguments.file, arguments.data, output=output, **options)
     if arguments.json:
-        say(json.dumps(report["ap"]))
+        attributes = {"attributes": report["attributes"]} if report["attributes"] else {}
+        say(json.dumps(report["ap"] | attributes))
     else:
         say(*_table(report))
+        for name, score in report["attributes"].items():
+            say(f"Attribute {shown(name)}: {describe_score(score)}")
         best = "Best F1: {f1:.3f} at a score of {threshold:.3f} or more: precision {precision:.3f}, recall {recall:.3f}"
         say(best.format(**report["best_f1"]))
         errors = {cause: count for cause, count in report["errors"]["bbox"].items() if cause != "correct"}

@@ -141,6 +141,16 @@ def label_options(arguments: argparse.Namespace) -> "LabelOptions":
     return LabelOptions(arguments.format, arguments.angles, classes)
 
 
+def add_attributes(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--attributes",
+        nargs="+",
+        metavar="NAME",
+        help="fields of the labelled objects to learn, which `roihead inspect` lists. Flipped images teach only those "
+        "with a mark: ripeness:fixed for one that a flip leaves as it is, or side:left=right for one that it swaps",
+    )
+
+
 def add_split(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--split",

@@ -5,7 +5,7 @@ import contextlib
 from pathlib import Path
 
 from .detect import add_font
-from .flags import DATA, add_bands, add_label_flags, count, given, label_options
+from .flags import DATA, add_attributes, add_bands, add_label_flags, count, given, label_options
 from .output import note, say, say_json
 
 SUMMARY = "show what train would read and choose, and draw the labels"
@@ -34,6 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     plan.add_argument("--include-trained", action="store_true", help="validate also on copies of training images")
     plan.add_argument("--size", type=count, metavar="N", help="the shorter side of a resized image")
     plan.add_argument("--tile", type=int, metavar="N", help="the side of the crops, or 0 for whole images")
+    add_attributes(plan)
     add_bands(parser, description="By default, the bands and the range are chosen by measuring the training images.")
 
 
@@ -44,7 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
     from ..training.config import TrainConfig
     from ..training.inspection import PICTURES, Inspection
 
-    config = TrainConfig(**given(arguments, "oriented", "include_trained", "size", "tile", "bands", "value_range"))
+    options = given(arguments, "oriented", "include_trained", "size", "tile", "bands", "value_range", "attributes")
+    config = TrainConfig(**options)
     output = arguments.output or (None if arguments.json else _DEFAULT_OUTPUT)
     with contextlib.ExitStack() as stack:
         folder = None
@@ -53,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
             folder = OutputFolder(output, "inspect", "delete" if arguments.overwrite else "move", note)
             stack.enter_context(folder)
             folder.check(PICTURES)
-        dataset = read_dataset(arguments.data, label_options(arguments), needs_objects=False)
+        dataset = read_dataset(arguments.data, label_options(arguments), needs_objects=False, keeps_fields=True)
         inspection = Inspection(dataset, config)
         if arguments.json:
             say_json(inspection.to_json())

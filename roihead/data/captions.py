@@ -175,13 +175,13 @@ def _count_by_class(counts: Counter[str]) -> str:
 
 
 def _details(detections: Detections, columns: Sequence[str], rows: Sequence[int]) -> dict[int, list[str]]:
-    """Returns, for each of these rows, its track's id and its values of `columns`, as words."""
+    """Returns, for each of these rows, its track's id and its values of the attributes and `columns`, as words."""
     details: dict[int, list[str]] = {row: [] for row in rows}
     if TRACK_COLUMN in detections:
         for row in rows:
             if detections[TRACK_COLUMN][row] >= 0:
                 details[row].append(f"#{detections[TRACK_COLUMN][row]}")
-    for name in columns:
+    for name in dict.fromkeys([*detections.attribute_columns.values(), *columns]):
         if name not in detections:
             raise ValueError(f"there is no column {name!r} to show. The detections have {', '.join(detections)}")
         values = detections.rows_of(name)
@@ -189,9 +189,13 @@ def _details(detections: Detections, columns: Sequence[str], rows: Sequence[int]
             if np.size(values[row]) != 1:
                 raise ValueError(f"the column {name!r} has several values for each object, and a caption shows one")
             value = np.asarray(values[row]).item()
-            text = f"{value:.4g}" if isinstance(value, float) else str(value)
+            text = _number_text(value) if isinstance(value, float) else str(value)
             details[row].append(_one_line(f"{name}={text}"))
     return details
+
+
+def _number_text(number: float) -> str:
+    return f"{number:.0f}" if 1e3 <= abs(number) < 1e9 else f"{number:.4g}"
 
 
 def _one_line(text: str) -> str:

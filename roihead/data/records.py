@@ -31,6 +31,12 @@ def to_plain(value: Any) -> Any:
     return array.tolist()
 
 
+def attributes_in_row(detections: Detections, row: int) -> dict[str, Any]:
+    """Returns one detection's attributes as plain values, by their names in the labels."""
+    values = {name: to_plain(detections[column][row]) for name, column in detections.attribute_columns.items()}
+    return {name: float(f"{value:.7g}") if isinstance(value, float) else value for name, value in values.items()}
+
+
 def to_dicts(detections: Detections) -> list[dict[str, Any]]:
     fields = _fields(detections)
     return [{name: to_plain(values[row]) for name, values in fields.items()} for row in range(len(detections))]

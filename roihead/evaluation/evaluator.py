@@ -70,7 +70,7 @@ class Evaluator:
         only.
         """
         oriented = oriented or metadata.oriented
-        labelled = ["bbox"] if oriented else labelled_iou_types(annotations_of(samples))
+        labelled = ["bbox"] if oriented else labelled_iou_types(annotations_of(samples), min_masks=1)
         iou_types = [iou_type for iou_type in labelled if _SCORED_OUTPUTS[iou_type] in outputs]
         keypoint_offset = _DETECTRON2_KEYPOINT_OFFSET if metadata.is_detectron2 else 0
         return cls(class_names, iou_types, oriented, keypoint_offset)

@@ -1,6 +1,6 @@
 """Matches one image's detections with its annotations as COCO does, but with no limit on their number."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ..structures.dataset import Sample
 from ..structures.detections import Detections
+from .attributes import AttributePairs, join_pairs, pair_attributes
 from .overlaps import Overlaps, find_overlaps
 from .sizes import SIZES, detection_areas, has_size, object_areas
 
@@ -39,6 +40,7 @@ class Matches(NamedTuple):
     object_classes: NDArray[np.int32]  # [A]
     is_counted: NDArray[np.bool_]  # [A, SIZES]: whether it has that size, and is not ignored
     found_scores: NDArray[Any]  # [A]: the score of its correct detection, or -inf
+    attributes: Mapping[str, AttributePairs] | None = None  # by name. Only boxes have them
 
 
 def match_image(sample: Sample, detections: Detections, names: Sequence[str], iou_type: str, oriented: bool) -> Matches:
@@ -79,7 +81,13 @@ def match_image(sample: Sample, detections: Detections, names: Sequence[str], io
         outcomes[:, ANY_SIZE, AT_IOU_50], overlaps.select(with_objects), is_same_class[with_objects]
     )
     found_scores = np.full(len(annotations), -np.inf)
-    found_scores[partners[verdicts == CORRECT, ANY_SIZE, AT_IOU_50]] = scores[verdicts == CORRECT]
+    correct_rows = np.flatnonzero(verdicts == CORRECT)
+    found_objects = partners[correct_rows, ANY_SIZE, AT_IOU_50]
+    found_scores[found_objects] = scores[correct_rows]
+    attributes = None
+    if iou_type == "bbox" and detections.attribute_columns:
+        row_of_object = dict(zip(found_objects.tolist(), correct_rows.tolist(), strict=True))
+        attributes = pair_attributes(annotations, detections, row_of_object)
     return Matches(
         tuple(class_numbers),
         classes,
@@ -90,6 +98,7 @@ def match_image(sample: Sample, detections: Detections, names: Sequence[str], io
         object_classes,
         is_counted,
         found_scores,
+        attributes,
     )
 
 
@@ -116,6 +125,7 @@ def concatenate(images: Sequence[Matches]) -> Matches:
         object_classes=np.concatenate(object_classes),
         is_counted=np.concatenate([image.is_counted for image in images]),
         found_scores=np.concatenate([image.found_scores for image in images]),
+        attributes=join_pairs(image.attributes or {} for image in images),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .attributes import SCORE_WORDS, score_attribute
 from .matching import ANY_SIZE, CORRECT, IGNORED, IOU_THRESHOLDS, TRUE_POSITIVE, Matches, concatenate
 from .sizes import SIZES
 
@@ -68,6 +69,19 @@ class Metrics:
             if by_class := self._precisions(iou_type, list(SIZES).index(size)):
                 aps[iou_type] = float(np.mean(list(by_class.values())))
         return aps
+
+    def attributes(self) -> dict[str, dict[str, Any]]:
+        """Returns each attribute's accuracy or explained variance, with the counts of its objects."""
+        return {name: score_attribute(pairs) for name, pairs in (self.matches["bbox"].attributes or {}).items()}
+
+    def attribute_scores(self) -> dict[str, float]:
+        """Returns one figure for each attribute that the labels have, under a name such as "pose accuracy"."""
+        return {
+            f"{name} {word}": score[key] or 0.0
+            for name, score in self.attributes().items()
+            for key, word in SCORE_WORDS.items()
+            if key in score and score["objects"] + score["missed"] > 0
+        }
 
     def best_f1(self) -> OperatingPoint:
         """Finds the score threshold with the best F1, over the boxes of all classes at an IoU of 0.5."""

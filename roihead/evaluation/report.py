@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .._files import PathLike
+from .._hub import local_onnx
 from .._output_folder import Earlier, OutputFolder
 from ..data.categories import ClassMap
 from ..data.labels import LabelOptions, read_dataset
@@ -73,9 +74,11 @@ def evaluate(
         the former, `errors` counts the errors by cause, `confusion` lists the cells of the confusion matrix, and
         `worst` lists the images with the most mistakes. `images` counts the scored images, and `left_out` counts the
         images that could not be read. `trained_on` counts those that were not scored since the model was trained on
-        them, and `at_limit` lists those whose confident detections fill the model's limit.
+        them, and `at_limit` lists those whose confident detections fill the model's limit. `attributes` has each
+        attribute's `accuracy`, or its `explained_variance` and `mean_absolute_error`.
     """
-    dataset = read_dataset(data, LabelOptions(format, angles, classes))
+    path = local_onnx(path)
+    options = LabelOptions(format, angles, classes)
     predictor = Predictor(
         path,
         masks="rle",
@@ -87,6 +90,7 @@ def evaluate(
         value_range=value_range,
     )
     metadata = predictor.metadata
+    dataset = read_dataset(data, options, keeps_fields=bool(metadata.attributes))
     class_names = match_classes(dataset, metadata, class_map)
     samples, splits, trained = select_samples(dataset, split, Path(path), metadata.trained_on)
     for line in dataset.describe_skipped(splits) + dataset.describe_notes():

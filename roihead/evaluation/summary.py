@@ -41,6 +41,7 @@ class EvaluationReport:
     errors: dict[str, dict[str, int]]
     confusion: dict[str, list[dict[str, Any]]]
     worst: list[WorstImage]
+    attributes: dict[str, dict[str, Any]]
 
 
 def find_worst(images: Sequence[ImageMatches], min_score: float) -> dict[int, Mistakes]:
@@ -85,4 +86,5 @@ def summarise(
         errors={iou_type: count_errors(matches, best_f1.threshold) for iou_type, matches in metrics.matches.items()},
         confusion=confusion,
         worst=[WorstImage(samples[index].path, *mistakes) for index, mistakes in worst.items()],
+        attributes=metrics.attributes(),
     )

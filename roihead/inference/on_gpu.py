@@ -136,7 +136,7 @@ class OnGpu:
         pasted_specs: dict[_Column, Spec] = {}
         for image, detections in enumerate(results):
             for name, column in detections.items():
-                if isinstance(column, np.ndarray):
+                if isinstance(column, np.ndarray) and column.dtype.kind != "U":  # text stays on the host
                     uploads[image, name] = column
             if mask_form in PASTED:
                 for name in detections.mask_columns:

@@ -16,6 +16,7 @@ import numpy as np
 from PIL import Image
 
 from .._files import PathLike
+from .._hub import local_onnx
 from ..data.images import ImageSource, Pixels, open_image
 from ..data.images.encoded import Encoded, open_encoded
 from ..data.images.pixels import UnknownRangeError
@@ -70,7 +71,7 @@ class Predictor:
     With torch it also runs an AOTInductor package.
 
     Args:
-        path: the ONNX file, the engine or the package.
+        path: the ONNX file, the engine or the package, or hf://owner/name.
         masks: the form of a Mask R-CNN's masks. By default "float", or "rle" with tiles.
             "float" is torchvision's: probabilities [N, 1, H, W].
             "bool" is True where the probabilities reach the file's threshold, which is usually 0.5.
@@ -121,6 +122,7 @@ class Predictor:
         bands: Sequence[int] | None = None,
         value_range: Sequence[float] | None = None,
     ) -> None:
+        path = local_onnx(path)
         self._options = PredictorOptions(
             path=Path(path).absolute(),
             masks=masks,
@@ -250,7 +252,7 @@ class Predictor:
             A `Detections` for one image, and a list of them for a list. Each has `boxes` [N, 4] in the image's own
             pixels, `labels` [N] and `scores` [N], by falling score. An oriented model's boxes are [N, 5], as in
             `roihead.rotated`. Where the model has them, there are also `masks`, `keypoints` [N, K, 3] with
-            `keypoints_scores` [N, K], and the outputs of custom branches.
+            `keypoints_scores` [N, K], each attribute by its name, and the outputs of custom branches.
         """
         selection = self._select(score_thresh, classes)
         if is_single_image(images):

@@ -7,6 +7,7 @@ from torch import nn
 
 from ..converters import convert
 from ..detector import Detector
+from ..head.branches.attributes import set_attributes
 from ..ops import PyramidRoIAlign
 from .orienting import make_oriented
 from .spec import ModelSpec
@@ -33,6 +34,8 @@ def adapt_to_dataset(source: nn.Module, spec: ModelSpec) -> Detector:
         smallest_side = anchor_sides(model)[0]
         _scale_anchors(model, factor=spec.anchor / smallest_side)
     _adapt_input(model, spec)
+    if spec.attributes:
+        set_attributes(model.roi_heads, spec.attributes)
     model.trained_on = spec.trained_on
     model.class_thresholds = spec.thresholds_by_label(model.roi_heads.background_last)
     model.skeleton = spec.skeleton

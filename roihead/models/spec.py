@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from .._files import PathLike
+from ..structures.attributes import Attribute
 from ..structures.training_record import TrainingRecord
 
 SPEC_KEY = "roihead_plan"  # the key under which a checkpoint stores its `ModelSpec`
@@ -45,6 +46,7 @@ class ModelSpec:
     lowers_detections: bool = False  # whether the limit is exactly `detections`, as for keypoints
     frozen_branches: list[str] | None = None  # "masks" or "keypoints", if the model has them and the labels do not
     classes_without_masks: list[str] | None = None  # they never trained on a mask, and borrow the others' weights
+    attributes: list[Attribute] | None = None  # the fields of the labels that the model learns
 
     @classmethod
     def stored_in(cls, contents: Mapping[str, Any], path: PathLike) -> "ModelSpec | None":

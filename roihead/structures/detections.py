@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._files import PathLike
 from .arrays import DeviceArray
+from .attributes import Attribute
 from .bands import Bands
 from .kinds import MASKS, Boxes, Kind, kind_named
 
@@ -30,6 +31,7 @@ class Conventions(NamedTuple):
     mask_threshold: float = 0.5
     skeleton: Sequence[Sequence[int]] | None = None  # the pairs of keypoints to join, counted from 0
     is_detectron2: bool = False
+    attributes: Sequence[Attribute] = ()
 
 
 class Detections(dict[str, Any]):
@@ -116,6 +118,11 @@ class Detections(dict[str, Any]):
     def mask_columns(self) -> list[str]:
         return [name for name in self if self.kind_of(name) is MASKS]
 
+    @property
+    def attribute_columns(self) -> dict[str, str]:
+        """The column of each of the model's attributes that these detections have, by the attribute's name."""
+        return {item.name: item.column for item in self.conventions.attributes if item.column in self}
+
     def kind_of(self, name: str) -> Kind:
         return kind_named(self.kinds.get(name, "values"))
 
@@ -144,7 +151,7 @@ class Detections(dict[str, Any]):
             image: the image of these detections, in any form that `Predictor` takes. It is not changed.
             score_thresh: the lowest score to draw. By default all rows are drawn, except that a call's whole result
                 is drawn at the thresholds that its model stores.
-            show: further columns to show in the captions, of one value for each object.
+            show: further columns to show in the captions, of one value for each object. Attributes always are.
             by_class: colours the objects by class. By default each has its own colour, or that of its `track_id`.
             font: a font file, for names in a script other than Latin, Greek or Cyrillic.
             bgr: whether an array has its channels in reverse. By default as the array that `Predictor` got.

@@ -4,6 +4,7 @@ The methods take NumPy arrays and torch tensors alike, with one row for each obj
 and put an instance in `KINDS`. A `roihead.head.Branch` can then declare it by that name.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -66,6 +67,31 @@ class Values(Kind):
 
     def scale(self, values: ArrayOrTensor, x: float, y: float) -> ArrayOrTensor:
         return values
+
+
+class Sizes(Kind):
+    """Lengths or areas of any shape. A length has no direction, so it follows the geometric mean of two stretches."""
+
+    power = 1  # of a length
+
+    def merge(self, parts: NDArray[Any], boxes: NDArray[Any], union: NDArray[Any]) -> NDArray[Any]:
+        """Scales the first part's size from its box to the whole object's."""
+        growth = np.prod(union[2:] - union[:2]) / max(np.prod(boxes[0, 2:] - boxes[0, :2]), 1)
+        return np.asarray(parts[0] * max(growth, 1) ** (self.power / 2), parts.dtype)
+
+
+class Lengths(Sizes):
+    @staticmethod
+    def scale_factors(width: int, x: float, y: float) -> list[float]:
+        return [math.sqrt(x * y)] * width
+
+
+class Areas(Sizes):
+    power = 2
+
+    @staticmethod
+    def scale_factors(width: int, x: float, y: float) -> list[float]:
+        return [x * y] * width
 
 
 class Points(Kind):
@@ -213,6 +239,8 @@ KINDS: dict[str, Kind] = {
     "boxes": BOXES,
     "oriented": ORIENTED_BOXES,
     "masks": MASKS,
+    "lengths": Lengths(),
+    "areas": Areas(),
 }
 
 

@@ -14,6 +14,7 @@ from .._files import PathLike, read_text, require_file
 from .._numbers import round_up
 from .._resize import option_code, resized_size
 from ..upgrades import FORMAT_VERSION, UnsupportedFormatError
+from .attributes import Attribute
 from .bands import Bands
 from .detections import BUILTIN_KINDS, Conventions, Detections, class_name
 from .limits import MAX_CLASSES, MAX_SIDE
@@ -126,6 +127,7 @@ class Metadata:
     # By label, the score threshold with the best F1 in validation. Only a model of `roihead train` has these.
     class_thresholds: list[Annotated[float, Meta(ge=0, le=1)]] | None = None
     skeleton: list[Limb] | None = None  # the pairs of keypoints that pictures join
+    attributes: list[Attribute] | None = None  # the outputs that were learned from fields of the labels
     # Only for an engine. The profile has the minimum, optimal and maximum size of each named axis.
     builder: Builder | None = None
     signature: Signature | None = None
@@ -180,10 +182,17 @@ class Metadata:
         return class_name(self.class_names, label)
 
     def make_detections(self, columns: Mapping[str, Any], mask_form: str) -> Detections:
-        """Wraps one image's outputs, with what this model says about them."""
-        detections = Detections(columns, self.kinds, self.class_names, mask_form)
+        """Wraps one image's outputs, with what this model says about them. Attributes get their real values."""
+        attributes = self.attributes or []
+        decoded = {item.column: item.decode(columns[item.column]) for item in attributes if item.column in columns}
+        detections = Detections({**columns, **decoded}, self.kinds, self.class_names, mask_form)
         detections.conventions = Conventions(
-            self.pixel_format, self.paste == "aligned", self.mask_threshold, self.skeleton, self.is_detectron2
+            self.pixel_format,
+            self.paste == "aligned",
+            self.mask_threshold,
+            self.skeleton,
+            self.is_detectron2,
+            attributes,
         )
         return detections
 

@@ -32,16 +32,30 @@ def flip(
     return MASKS.flip(image, axis, size), flipped
 
 
-def rotate(image: Tensor, target: Target, degrees: float) -> tuple[Tensor, Target]:
+def rotate(
+    image: Tensor, target: Target, degrees: float, kinds: Mapping[str, str] | None = None
+) -> tuple[Tensor, Target]:
     """Rotates an image and its oriented boxes about the image's centre.
 
     An object whose centre leaves the image becomes an ignored region. The empty corners get the image's mean colour.
+    Further keys of the target move too, if `kinds` says that they hold points or boxes.
     """
     extent = torch.tensor([image.size(2), image.size(1)])
 
     def rotate_boxes(boxes: Tensor) -> Tensor:
         centres = rotate_points(boxes[:, :2] - extent / 2, torch.tensor(degrees)) + extent / 2
         return torch.cat([centres, boxes[:, 2:4], boxes[:, 4:] + degrees], dim=1)
+
+    def rotate_further(values: Tensor, kind: str) -> Tensor:
+        rows = values.reshape(-1, values.size(-1)) if values.dim() > 1 else values
+        if kind == "points":
+            points = rotate_points(rows[:, :2] - extent / 2, torch.tensor(degrees)) + extent / 2
+            rows = torch.cat([points, rows[:, 2:]], dim=1)
+        elif kind == "oriented":
+            rows = rotate_boxes(rows)
+        elif kind == "boxes":
+            rows = enclosing_boxes(rotate_boxes(from_upright(rows, torch.zeros(len(rows)))))
+        return rows.view(values.shape)
 
     boxes = rotate_boxes(target["boxes"])
     regions = rotate_boxes(from_upright(target["ignore_boxes"], torch.zeros(len(target["ignore_boxes"]))))
@@ -51,6 +65,9 @@ def rotate(image: Tensor, target: Target, degrees: float) -> tuple[Tensor, Targe
         "labels": target["labels"][is_inside],
         "ignore_boxes": enclosing_boxes(torch.cat([boxes[~is_inside], regions])),
     }
+    for key, values in target.items():
+        if key not in rotated_target:
+            rotated_target[key] = rotate_further(values[is_inside], (kinds or {}).get(key, "values"))
     mean_colour = image.mean((1, 2)).tolist()
     return v2.functional.rotate(image, degrees, v2.InterpolationMode.BILINEAR, fill=mean_colour), rotated_target
 

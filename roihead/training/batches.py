@@ -140,7 +140,7 @@ class Batches(Dataset[Batch]):
             except ImageError as error:  # a large file shows damaged pixels only now
                 SampleReader(self._bands).skip(f"a crop of {sample.path}", error)
             else:
-                return self.cropper.crop(sample, top, left), pixels
+                return self.cropper.crop(sample, top, left, self.targets.fields), pixels
         raise ValueError("none of the training images can be read")
 
     @property
@@ -171,9 +171,11 @@ class Batches(Dataset[Batch]):
         for axis in self.flip_axes:
             if torch.rand(1) < 0.5:
                 image, target = flip(image, target, self.targets.kinds, axis, self.flip_indices)
+                target = self.targets.fields.after_flip(target, axis)
                 masks = [flip_mask(mask, axis, size) for mask in masks]
         if self.max_rotation and torch.rand(1) < 0.5:
-            image, target = rotate(image, target, _uniform(-self.max_rotation, self.max_rotation))
+            image, target = rotate(image, target, _uniform(-self.max_rotation, self.max_rotation), self.targets.kinds)
+            target = self.targets.fields.after_rotation(target)
         if self.user_transform:
             largest_size = functools.partial(self._resized_size, scale=self._max_scale)
             image, target, masks = self.user_transform(image, target, masks, largest_size)

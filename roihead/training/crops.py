@@ -10,6 +10,7 @@ from .. import rotated
 from ..structures.annotation import Annotation
 from ..structures.dataset import Sample
 from ..structures.masks import CroppedMask, Rle, decode_rle, encode_rle
+from .fields import FieldTargets
 
 # If a crop holds less than this share of an object's box, that piece becomes a region to ignore.
 _MIN_VISIBLE_SHARE = 0.1
@@ -40,15 +41,23 @@ class Cropper:
         left = max(min(x - self.side * x_in_crop, width - self.side), 0)
         return int(top), int(left)
 
-    def crop(self, sample: Sample, top: int, left: int) -> Sample:
-        """Returns the annotations that the crop shows, in its pixels."""
+    def crop(self, sample: Sample, top: int, left: int, fields: FieldTargets | None = None) -> Sample:
+        """Returns the annotations that the crop shows, in its pixels. `fields` moves their further fields."""
         if sample.path not in self._boxes_by_path:
             self._boxes_by_path[sample.path] = np.reshape([item.box for item in sample.annotations], (-1, 4))
         boxes = self._boxes_by_path[sample.path]
         corner = np.array([left, top])
         is_visible = ((boxes[:, 2:] > corner) & (boxes[:, :2] < corner + self.side)).all(1)
         crop_one = self._crop_oriented if self.oriented else self._crop_upright
-        annotations = [crop_one(sample.annotations[index], top, left) for index in np.flatnonzero(is_visible)]
+        annotations = []
+        for index in np.flatnonzero(is_visible):
+            whole = sample.annotations[index]
+            cropped = crop_one(whole, top, left)
+            if fields and whole.attributes:
+                box = boxes[index] - [left, top, left, top]
+                is_cut = bool(box.min() < -1 or box.max() > self.side + 1)
+                cropped = cropped._replace(attributes=fields.in_crop(whole.attributes, top, left, is_cut))
+            annotations.append(cropped)
         return Sample(sample.path, (self.side, self.side), annotations)
 
     def _crop_oriented(self, annotation: Annotation, top: int, left: int) -> Annotation:

@@ -38,6 +38,7 @@ def digest_contents(dataset: Dataset, file_digests: Mapping[str, bytes]) -> dict
         "masks": _digest(_mask_bytes(annotation.segmentation) for annotation in annotations),
         "oriented boxes": _digest(_number_bytes(annotation.oriented_box) for annotation in annotations),
         "pairs of keypoints": _digest([_number_bytes(dataset.keypoint_flip_indices())]),
+        "fields": _digest(ascii(sorted((item.attributes or {}).items())).encode() for item in annotations),
         "images": _digest(file_digests[sample.path] + _checksum_if_large(sample.path) for sample in samples),
     }
 

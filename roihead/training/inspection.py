@@ -10,6 +10,8 @@ from tqdm import tqdm
 
 from .._output_folder import OutputFolder
 from ..data.contact_sheet import draw_contact_sheet
+from ..data.fields import describe_fields, survey_fields
+from ..data.records import to_plain
 from ..data.sample_reader import SampleReader, print_problem
 from ..data.survey import find_duplicates, survey_split
 from ..structures.annotation import Annotation
@@ -33,6 +35,7 @@ class Inspection:
         refusal: why it would.
         splits: the samples as training divides them, or else as the files do.
         duplicates: the groups of equal files that span the splits which the files name.
+        fields: what the objects have beside their classes and shapes, by name.
     """
 
     def __init__(self, dataset: Dataset, config: TrainConfig) -> None:
@@ -41,6 +44,7 @@ class Inspection:
         samples = tqdm(dataset.samples(), "reading the images", unit="image", disable=None, leave=False, delay=1)
         file_digests = {sample.path: digest_file(sample.path) for sample in samples}
         self.duplicates = find_duplicates(dataset, file_digests)
+        self.fields = survey_fields(dataset.samples())
         self.preview: RunPreview | None = None
         self.refusal: str | None = None
         try:
@@ -71,6 +75,7 @@ class Inspection:
                 "Objects, by the square root of their box's area: {min:.0f} to {max:.0f} pixels, with a median of "
                 "{median:.0f}, and 90% from {p5:.0f} to {p95:.0f}".format(**sizes)
             )
+        lines += describe_fields(list(self.fields.values()))
         if self.duplicates:
             groups = [" = ".join(self._relative(path) for _, path in group[:3]) for group in self.duplicates]
             lines.append(f"Duplicates across splits: {len(groups):,}: {list_some(groups)}")
@@ -101,6 +106,7 @@ class Inspection:
         return {
             "format": dataset.format,
             "classes": dataset.class_names(),
+            "fields": {name: field.to_json() for name, field in self.fields.items()},
             "images": images,
             "skipped": [{"file": self._relative(item.path), "reason": item.reason} for item in dataset.skipped],
             "notes": [{"file": self._relative(note.path), "note": note.text} for note in dataset.notes],
@@ -155,6 +161,8 @@ def _object_json(annotation: Annotation, sample: Sample) -> dict[str, Any]:
         record["oriented_box"] = _numbers(annotation.oriented_box)
     if annotation.keypoints:
         record["keypoints"] = _numbers(np.reshape(annotation.keypoints, (-1, 3)))
+    if annotation.attributes:
+        record["fields"] = to_plain(dict(annotation.attributes))
     return record
 
 

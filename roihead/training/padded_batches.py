@@ -42,6 +42,7 @@ class PaddedBatches(Dataset[PaddedBatch]):
         self._slots = round_up(planning.max_objects(batches.samples, tile), _SLOT_MULTIPLE)
         self._has_regions = _may_have_regions(batches)
         self._kinds = {"keypoints": "points"} if batches.targets.keypoints else {}
+        self._kinds |= batches.targets.fields.kinds
         self._row_shapes = {
             "boxes": [model.roi_heads.coder.box_width],
             "labels": [],

@@ -1,5 +1,6 @@
 """What `roihead train` would choose for its default model, found by its own functions but with no model. No torch."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ from ..models.spec import ModelSpec
 from ..structures.dataset import Dataset, annotations_of
 from ..structures.metadata import Resize
 from . import planning
+from .attributes import describe_attribute, plan_attributes
 from .band_statistics import measure_bands
 from .config import TrainConfig
 from .splits import Splits, choose_splits
@@ -37,6 +39,7 @@ class RunPreview(NamedTuple):
             f"  model: {spec.source} on a CPU, or {self.gpu_model} on a GPU",
             f"  outputs: {planning.describe_outputs(spec)}",
             f"  image size: {spec.size[0]} on the shorter side, and at most {spec.size[1]} on the longer",
+            *(f"  attribute {describe_attribute(attribute)}" for attribute in spec.attributes or ()),
             *planning.describe_inputs(spec),
             f"  anchors: from {spec.anchor:.0f} pixels",
             f"  limit: {spec.detections:,} detections per image",
@@ -80,7 +83,7 @@ def preview_run(dataset: Dataset, config: TrainConfig, file_digests: Mapping[str
             spec = planning.plan_model(choices._replace(tile=tile.side), samples, dataset.class_names(), statistics)
     return RunPreview(
         splits=splits,
-        spec=spec,
+        spec=dataclasses.replace(spec, attributes=plan_attributes(config.attributes, samples) or None),
         gpu_model=planning.default_model(all_samples, on_gpu=True),
         batch=planning.DEFAULT_BATCH,
         steps=planning.default_steps(samples, spec.tile, planning.DEFAULT_BATCH),

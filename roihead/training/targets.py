@@ -16,6 +16,7 @@ from ..structures.dataset import Sample
 from ..structures.kinds import BOXES, ORIENTED_BOXES, POINTS
 from ..structures.masks import CroppedMask
 from ..structures.metadata import Size
+from .fields import FieldTargets
 from .masks import resize_mask
 
 Target = dict[str, Tensor]
@@ -27,11 +28,12 @@ class TargetMaker:
 
     Attributes:
         labels: the class index for each class name.
+        fields: makes the targets of attributes and of custom branches.
         kinds: for each key of a target that holds geometry, the name of the kind that says how to flip it.
         packs_masks: whether the model gets packed masks. A subclass may read its targets, so it gets whole ones.
     """
 
-    def __init__(self, model: Detector, spec: ModelSpec) -> None:
+    def __init__(self, model: Detector, spec: ModelSpec, fields: FieldTargets | None = None) -> None:
         first_label = 0 if model.roi_heads.background_last else 1
         self.labels = {name: label for label, name in enumerate(spec.class_names, start=first_label)}
         self.masks = spec.masks
@@ -41,10 +43,12 @@ class TargetMaker:
         self.oriented = spec.oriented
         # detectron2 puts a keypoint at the centre of COCO's pixel.
         self.keypoint_offset = 0.5 if model.transform.rounding == "detectron2" else 0.0
+        self.fields = fields or FieldTargets()
         self.kinds = {
             "boxes": "oriented" if spec.oriented else "boxes",
             "ignore_boxes": "boxes",
             "keypoints": "points",
+            **self.fields.kinds,
         }
 
     def __call__(self, sample: Sample, size: Size) -> tuple[Target, list[CroppedMask]]:
@@ -73,6 +77,7 @@ class TargetMaker:
         if self.keypoints:
             keypoints = POINTS.shift(self._keypoints_of(objects), self.keypoint_offset, self.keypoint_offset)
             target["keypoints"] = POINTS.scale(keypoints, x_scale, y_scale)
+        target |= self.fields(objects, x_scale, y_scale)
 
         has_size = (box_sides > _MIN_BOX_SIDE).all(1)
         target = {key: values[has_size] for key, values in target.items()}

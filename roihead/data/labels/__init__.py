@@ -68,22 +68,25 @@ def _collecting_garbage_rarely() -> Iterator[None]:
 
 
 @_collecting_garbage_rarely()
-def read_dataset(data: PathLike, options: LabelOptions | None = None, needs_objects: bool = True) -> Dataset:
+def read_dataset(
+    data: PathLike, options: LabelOptions | None = None, needs_objects: bool = True, keeps_fields: bool = False
+) -> Dataset:
     """Reads a folder, or a file that describes a data set, such as a COCO file or a data.yaml.
 
     Args:
         needs_objects: whether to refuse labels that have no objects.
+        keeps_fields: whether annotations get their `attributes`, which takes more time and memory.
     """
     path = Path(os.path.abspath(data))
     options = options or LabelOptions()
     if not path.exists():
         raise FileNotFoundError(f"there is no file or folder {path}")
     if path.is_dir():
-        dataset = _read_folder(Folder(path), options)
+        dataset = _read_folder(Folder(path), options, keeps_fields)
     elif path.suffix.lower() in MANIFEST_SUFFIXES:
-        dataset = _read_folder(Folder(path.parent), options, manifest=str(path))
+        dataset = _read_folder(Folder(path.parent), options, keeps_fields, manifest=str(path))
     elif path.suffix.lower() in LABEL_FILE_SUFFIXES:
-        dataset = _read_file(path, options)
+        dataset = _read_file(path, options, keeps_fields)
     else:
         raise ValueError(f"{path} is not a COCO file or a data.yaml. For other labels, give their folder")
     dataset.source = os.fspath(data)
@@ -93,13 +96,13 @@ def read_dataset(data: PathLike, options: LabelOptions | None = None, needs_obje
     return dataset
 
 
-def _read_folder(folder: Folder, options: LabelOptions, manifest: str | None = None) -> Dataset:
+def _read_folder(folder: Folder, options: LabelOptions, keeps_fields: bool, manifest: str | None = None) -> Dataset:
     formats = dict(_FORMATS)
     if manifest:
         if options.format not in (None, "yolo"):
             raise ValueError(f"{manifest} describes YOLO labels. For --format {options.format}, give its folder")
         formats["yolo"] = _Format("YOLO", lambda folder, builder: yolo.read(folder, builder, [manifest]))
-    builders = _run_readers(formats, folder, options)
+    builders = _run_readers(formats, folder, options, keeps_fields)
     if not builders:
         raise NoLabelsError(_describe_no_labels(folder, options))
     merger = Merger(folder, builders)
@@ -110,13 +113,13 @@ def _read_folder(folder: Folder, options: LabelOptions, manifest: str | None = N
     return dataset
 
 
-def _read_file(path: Path, options: LabelOptions) -> Dataset:
+def _read_file(path: Path, options: LabelOptions, keeps_fields: bool) -> Dataset:
     """Reads one label file. The other files around it are no part of its data set."""
     folder = Folder(_root_of(path), only=str(path))
     formats = {flag: entry for flag, entry in _FORMATS.items() if flag not in ("yolo", "masks")}
-    builders = _run_readers(formats, folder, options, stops_at_first=True)
+    builders = _run_readers(formats, folder, options, keeps_fields, stops_at_first=True)
     if not builders and path.suffix.lower() == ".json" and options.format in (None, "coco"):
-        builders["COCO"] = DatasetBuilder(folder, options, "COCO")
+        builders["COCO"] = DatasetBuilder(folder, options, "COCO", keeps_fields=keeps_fields)
         coco.read_file(str(path), folder, builders["COCO"])  # which says what the file lacks
     if not builders:
         raise NoLabelsError(f"{path} holds no labels of {options.format or 'a format that roihead reads'}")
@@ -124,7 +127,7 @@ def _read_file(path: Path, options: LabelOptions) -> Dataset:
 
 
 def _run_readers(
-    formats: dict[str, _Format], folder: Folder, options: LabelOptions, stops_at_first: bool = False
+    formats: dict[str, _Format], folder: Folder, options: LabelOptions, keeps_fields: bool, stops_at_first: bool = False
 ) -> dict[str, DatasetBuilder]:
     """Returns the builder of each format that the folder holds, by the format's name."""
     builders: dict[str, DatasetBuilder] = {}
@@ -132,7 +135,7 @@ def _run_readers(
     for flag, (name, read) in formats.items():
         if options.format not in (None, flag):
             continue
-        builder = DatasetBuilder(folder, options, name, claimed)
+        builder = DatasetBuilder(folder, options, name, claimed, keeps_fields)
         try:
             if not read(folder, builder):
                 continue

@@ -35,6 +35,22 @@ def with_marks_of(annotations: Sequence[Annotation], others: Sequence[Annotation
     return marked
 
 
+def with_fields_of(annotations: Sequence[Annotation], others: Sequence[Annotation]) -> list[Annotation]:
+    """Returns the annotations, with the fields that only a reading which agrees has."""
+    with_fields = sorted((other for other in others if other.attributes), key=_left)
+    if not with_fields:
+        return list(annotations)
+    joined = []
+    for annotation in annotations:
+        start = bisect.bisect_left(with_fields, _left(annotation) - _TOLERANCE, key=_left)
+        end = bisect.bisect_right(with_fields, _left(annotation) + _TOLERANCE, key=_left)
+        same = next((other for other in with_fields[start:end] if _is_same(annotation, other)), None)
+        if same and same.attributes:
+            annotation = annotation._replace(attributes={**same.attributes, **(annotation.attributes or {})})
+        joined.append(annotation)
+    return joined
+
+
 def _pair_up(first: Sequence[Annotation], second: Sequence[Annotation]) -> bool:
     if len(first) != len(second):
         return False

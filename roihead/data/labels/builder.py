@@ -50,13 +50,20 @@ class DatasetBuilder:
         readings: the images that passed the checks. Several may be of one image.
         used: the files that were read, other than the images and label files of `readings`.
         manifests: the manifests that were followed.
+        keeps_fields: whether the reader is to give each annotation its `attributes`.
     """
 
     def __init__(
-        self, folder: Folder, options: LabelOptions | None = None, format: str = "", claimed: Container[str] = ()
+        self,
+        folder: Folder,
+        options: LabelOptions | None = None,
+        format: str = "",
+        claimed: Container[str] = (),
+        keeps_fields: bool = False,
     ) -> None:
         self.folder = folder
         self.options = options or LabelOptions()
+        self.keeps_fields = keeps_fields
         self.angles = Angles(self.options.angles)
         self.dataset = Dataset(folder.root, format, root=os.path.dirname(folder.root))
         self.readings: list[Reading] = []

@@ -37,7 +37,7 @@ def read(folder: Folder, builder: DatasetBuilder) -> bool:
 
 def read_file(path: str, folder: Folder, builder: DatasetBuilder) -> None:
     """Adds one COCO file's categories, images and annotations to the builder. The images lie in `folder`."""
-    coco = CocoFile(path, builder.angles)
+    coco = CocoFile(path, builder.angles, builder.keeps_fields)
     split = folder.split_of_file(path)
     builder.use(path)
     builder.add_categories(coco.categories)

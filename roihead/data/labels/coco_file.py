@@ -20,6 +20,7 @@ from ...structures.masks import check_rle
 from ...structures.metadata import Size
 from .angles import Angles
 from .builder import check_annotation, nested_too_deeply
+from .fields import fields_of
 from .marks import IGNORE_MARKS, is_marked_ignored
 
 Record = dict[str, Any]  # an object of the JSON file
@@ -29,6 +30,10 @@ _WORDS_FOR_NUMBERS = {"true": 1, "false": 0, "none": 0, "": 0, "n/a": 0, "unknow
 _INTEGER = re.compile(r"(-?[0-9]{1,100})(\.0*)?")
 _LABEL_STUDIO_FILE = "result.json"
 _OTHER_MARKS = IGNORE_MARKS - {"iscrowd"}
+_STANDARD_KEYS = frozenset(
+    ("id", "image_id", "category_id", "bbox", "segmentation", "keypoints", "num_keypoints", "iscrowd")
+)
+_FIELDS = "roihead fields"  # the key under which a record keeps its further fields
 
 
 class CocoImage(NamedTuple):
@@ -50,7 +55,7 @@ class CocoFile:
         angles: has seen the angles of the annotations that were asked for.
     """
 
-    def __init__(self, path: PathLike, angles: Angles | None = None) -> None:
+    def __init__(self, path: PathLike, angles: Angles | None = None, keeps_fields: bool = False) -> None:
         self.path = path
         self.angles = angles or Angles()
         text = read_text(path)
@@ -83,6 +88,8 @@ class CocoFile:
                 raise ValueError(f"{name} has an unlisted image, {record.get('image_id')!r}")
             if normalise_id(record.get("category_id")) not in self._class_names:
                 raise ValueError(f"{name} has an unlisted category, {record.get('category_id')!r}")
+            if keeps_fields:  # before a missing area is filled in
+                record[_FIELDS] = fields_of(record, _STANDARD_KEYS)
             try:
                 _complete_annotation(record)
             except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
@@ -155,6 +162,7 @@ class CocoFile:
             keypoints=record.get("keypoints") or None,
             is_crowd=is_crowd,
             area=record["area"],
+            attributes=record.get(_FIELDS),
         )
         return annotation.with_oriented_box(oriented_box) if oriented_box else annotation
 

@@ -1,5 +1,6 @@
 """A CSV file with a row for each box, as Roboflow, TensorFlow's scripts, DeepForest and Keras RetinaNet have it."""
 
+import contextlib
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -42,11 +43,13 @@ class _Table:
         self._namer = namer
         self._has_sides = layout.has_sides
         self._builder = builder
-        self._rows = read_rows(path, layout)
+        self._rows = read_rows(path, layout, builder.keeps_fields)
         has_all = {columns: all(name in layout.columns for name in columns) for columns in (_QUADRILATERAL, CORNERS)}
         self._corner_columns = next((columns for columns, is_there in has_all.items() if is_there), ())
         cells = [row.cells[name] for row in self._rows for name in self._corner_columns]
         self._numbers = NumberParser(cells, layout.delimiter)
+        if builder.keeps_fields:
+            _convert_decimal_commas(self._rows, layout.delimiter)
         self._corners = {row.line: self._read_corners(row) for row in self._rows}
         numbers = [number for corners in self._corners.values() for number in corners]
         # Open Images, for one, gives shares of the image's sides.
@@ -72,6 +75,8 @@ class _Table:
             for row in rows:
                 try:
                     annotation = self._to_annotation(row, sample)
+                    if annotation and row.fields:
+                        annotation = annotation._replace(attributes=row.fields)
                     if annotation:
                         sample.annotations.append(check_annotation(annotation, sample.size))
                 except ValueError as error:
@@ -163,6 +168,20 @@ class _Table:
 
     def _error(self, row: Row, cause: object) -> ValueError:
         return ValueError(f"line {row.line} of {self._path} cannot be read: {cause}")
+
+
+def _convert_decimal_commas(rows: Sequence[Row], delimiter: str) -> None:
+    """Rewrites, in place, each further column of numbers that a spreadsheet has saved as 1,5 or as 1,234.5."""
+    all_fields = [row.fields for row in rows if row.fields]
+    for heading in all_fields[0] if all_fields else ():
+        stated = [fields for fields in all_fields if any(map(str.isdecimal, fields[heading]))]
+        if not any("," in fields[heading] for fields in stated):
+            continue
+        parser = NumberParser([fields[heading] for fields in stated], delimiter)
+        with contextlib.suppress(ValueError):  # the column then stays text
+            numbers = [parser.parse(fields[heading]) for fields in stated]
+            for fields, number in zip(stated, numbers, strict=True):
+                fields[heading] = repr(number)
 
 
 def _parse_wkt(text: str) -> Any:

@@ -52,6 +52,7 @@ class Layout(NamedTuple):
 class Row(NamedTuple):
     line: int
     cells: dict[str, str]  # by the keys of `_HEADINGS`
+    fields: dict[str, str] | None = None  # the cells that say nothing of the image, the class or the shape, by heading
 
 
 def find_layout(path: str) -> Layout | None:
@@ -66,13 +67,15 @@ def find_layout(path: str) -> Layout | None:
     return None
 
 
-def read_rows(path: str, layout: Layout) -> list[Row]:
+def read_rows(path: str, layout: Layout, keeps_fields: bool = False) -> list[Row]:
     """Returns the rows of data, without empty rows and repeats of the header."""
     headings = [_plain(heading) for heading in layout.header]
     for column in layout.columns.values():
         if headings and headings.count(headings[column]) > 1:
             raise ValueError(f"{path} has two columns called {layout.header[column]}. Remove or rename one")
     reader = csv.reader(io.StringIO(read_text(path)), delimiter=layout.delimiter, skipinitialspace=True, strict=True)
+    used = {column for name, column in layout.columns.items() if name in _HEADINGS and name not in IGNORE_MARKS}
+    further = {heading: column for column, heading in enumerate(layout.header) if heading and column not in used}
     rows = []
     line = 1  # where the next row starts
     try:
@@ -82,7 +85,8 @@ def read_rows(path: str, layout: Layout) -> list[Row]:
                 if any(cells[layout.width :]):
                     raise csv.Error(f"it has more cells than the table's {layout.width} columns")
                 cells += [""] * (layout.width - len(cells))
-                rows.append(Row(line, {name: cells[column] for name, column in layout.columns.items()}))
+                fields = {heading: cells[column] for heading, column in further.items()} if keeps_fields else None
+                rows.append(Row(line, {name: cells[column] for name, column in layout.columns.items()}, fields))
             line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {line} of {path} cannot be read: {error}") from error

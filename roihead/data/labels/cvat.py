@@ -69,7 +69,7 @@ def _read_file(
         sample = builder.add_listed_image(name, path, split, image.size)
         if sample is None:
             continue
-        objects, unread = read_shapes(image.shapes, sample.size, builder.angles, path)
+        objects, unread = read_shapes(image.shapes, sample.size, builder.angles, path, builder.keeps_fields)
         for shape in unread:
             builder.skip_shape(sample, shape.node.tag, path)
         yield from ((sample, drawn) for drawn in objects)

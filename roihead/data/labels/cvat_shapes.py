@@ -8,6 +8,7 @@ import numpy as np
 
 from ... import rotated
 from ...structures.annotation import Annotation
+from ...structures.attributes import Fields
 from ...structures.metadata import Size
 from .angles import Angles
 from .builder import check_annotation, check_coordinates, finite_floats
@@ -46,20 +47,25 @@ class Shape(NamedTuple):
 
 
 def read_shapes(
-    shapes: Sequence[Shape], image_size: Size, angles: Angles, path: str
+    shapes: Sequence[Shape], image_size: Size, angles: Angles, path: str, keeps_fields: bool = False
 ) -> tuple[list[DrawnObject], list[Shape]]:
     """Returns the objects of one image, and the shapes that are no object and no part of one."""
     drawing = Drawing(image_size)
     groups_with_areas = {shape.group for shape in shapes if shape.has_area} - {None}
     unread = []
+
+    def to_part(shape: Shape) -> Annotation:
+        annotation = _to_annotation(shape, image_size, angles, path)
+        return annotation._replace(attributes=_read_fields(shape.node)) if keeps_fields else annotation
+
     for shape in shapes:
         try:
             if shape.has_area:
-                drawing.add_part(_to_annotation(shape, image_size, angles, path), shape.group)
+                drawing.add_part(to_part(shape), shape.group)
             elif shape.node.tag in ("skeleton", "points") and shape.group in groups_with_areas:
                 drawing.add_keypoints(_read_keypoints(shape, image_size), shape.group)
             elif shape.node.tag == "skeleton":  # it is an object by itself, whatever else its group holds
-                drawing.add_part(_to_annotation(shape, image_size, angles, path), shape.node)
+                drawing.add_part(to_part(shape), shape.node)
                 drawing.add_keypoints(_read_keypoints(shape, image_size), shape.node)
             else:
                 unread.append(shape)
@@ -96,6 +102,14 @@ def _to_annotation(shape: Shape, image_size: Size, angles: Angles, path: str) ->
         annotation = Annotation.from_polygons(name, [points])._replace(segmentation=None)
     attributes = {child.get("name", ""): child.text for child in node.iterchildren("attribute")}
     return check_annotation(annotation._replace(is_crowd=is_marked_ignored(attributes)), image_size)
+
+
+def _read_fields(node: Element) -> Fields | None:
+    """Reads a shape's attributes, those of its track, and whether it is occluded."""
+    fields = {"occluded": node.get("occluded")} if "occluded" in node.attrib else {}
+    for owner in (*node.iterancestors("track"), node):
+        fields |= {child.get("name", ""): child.text for child in owner.iterchildren("attribute")}
+    return fields or None
 
 
 def _read_ellipse(node: Element, name: str, clockwise: float) -> Annotation:

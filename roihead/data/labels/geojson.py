@@ -169,6 +169,8 @@ def _add_objects(labels: list[_Labels], builder: DatasetBuilder) -> None:
             raise ValueError(f"feature {feature.number} of {item.file.path} cannot be read: {error}") from error
         if are_boxes and is_upright_rectangle(area):
             annotation = annotation._replace(segmentation=None)
+        if builder.keeps_fields:
+            annotation = annotation._replace(attributes=item.file.further_fields(feature))
         item.sample.annotations.append(annotation)
 
 

@@ -1,5 +1,6 @@
 """Parses a GeoJSON file, as QuPath, QGIS and roihead write it."""
 
+import functools
 import json
 import re
 from collections import defaultdict
@@ -10,12 +11,15 @@ import numpy as np
 import shapely
 
 from ..._files import read_text
+from ...structures.attributes import Fields
 from .builder import nested_too_deeply
+from .fields import fields_of
 from .marks import is_marked_ignored
 
 # The properties that may hold the class. QGIS edits our `class` and keeps the old `classification`, while QuPath
 # edits `classification` and drops `class`. So `class` comes first.
 _CLASS_PROPERTIES = ("class", "class_name", "classname", "classification", "label", "category", "class_id")
+_QUPATH_PROPERTIES = ("classification", "objecttype", "object_type", "childobjects", "islocked", "color", "colorrgb")
 _QUPATH_REGIONS = ("tile", "tmacore", "root", "pathtileobject", "tmacoreobject", "pathrootobject")
 _QUPATH_ANNOTATIONS = ("annotation", "pathannotationobject")
 _GEOMETRY_TYPES = {"Point", "MultiPoint", "LineString", "MultiLineString", "Polygon", "MultiPolygon"}
@@ -67,6 +71,7 @@ class GeoJsonFile:
     def __init__(self, path: str) -> None:
         self.path = path
         self.features: list[Feature] = []
+        self._property_names: set[str] = set()
         text = read_text(path)
         place = ""
         try:
@@ -76,10 +81,21 @@ class GeoJsonFile:
                 place = f"feature {number} cannot be read: "
                 if record["geometry"]:
                     self.features.append(_to_feature(record, number))
+                    self._property_names.update(record.get("properties") or ())
         except RecursionError as error:
             raise nested_too_deeply(path) from error
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             raise ValueError(f"{path} is not a GeoJSON file: {place}{error!r}") from error
+
+    @functools.cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {name.strip().lower(): name.strip() for name in sorted(self._property_names)}
+
+    def further_fields(self, feature: Feature) -> Fields | None:
+        """Returns the properties that do not give the feature's class, by their names as the file spells them."""
+        class_key = next((name for name in _CLASS_PROPERTIES if feature.properties.get(name) is not None), None)
+        fields = fields_of(feature.properties, (class_key, *_QUPATH_PROPERTIES))
+        return fields and {self._spellings.get(name, name): value for name, value in fields.items()}
 
     def regions(self) -> set[int]:
         """Returns the numbers of the features that only mark where QuPath's objects were looked for."""

@@ -15,6 +15,7 @@ from ...structures.dataset import Sample
 from ...structures.metadata import Size
 from .builder import DatasetBuilder, check_annotation, check_coordinates, finite_floats, nested_too_deeply
 from .class_spelling import clean_name
+from .fields import fields_of
 from .folder import Folder
 from .marks import is_marked_ignored
 from .shapes import VISIBLE, Drawing, DrawnObject, add_objects, ellipse_polygon, painted_object
@@ -26,6 +27,7 @@ Shape = dict[str, Any]
 _BOX_TYPES = ("rectangle", "cuboid")
 _AREA_TYPES = (*_BOX_TYPES, "polygon", "quadrilateral", "oriented_rectangle", "rotation", "circle", "mask")
 _THIN_TYPES = ("point", "points", "line", "linestrip")
+_STANDARD_KEYS = ("label", "points", "group_id", "shape_type", "mask", "line_color", "fill_color", "kie_linking")
 _TELLING_KEYS = ('"imagePath"', '"imageData"', '"shape_type"', '"label"')
 
 
@@ -97,7 +99,10 @@ def _read_file(
             if name == "_background_":
                 builder.note("Shapes called _background_ are no objects", path)
             elif shape_type in _AREA_TYPES:
-                drawing.add_part(_to_annotation(shape, shape_type, name, sample.size), group)
+                part = _to_annotation(shape, shape_type, name, sample.size)
+                if builder.keeps_fields:
+                    part = part._replace(attributes=fields_of(shape, _STANDARD_KEYS))
+                drawing.add_part(part, group)
             elif shape_type == "point" and group is not None:
                 x, y = finite_floats(shape["points"][0])
                 check_coordinates([x, y], sample.size)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from ...structures.dataset import NO_SPLIT, UNUSED, Dataset
-from .agreement import agree, detail, with_marks_of
+from .agreement import agree, detail, with_fields_of, with_marks_of
 from .builder import MISSING_IMAGE, DatasetBuilder, Reading, SplitSource, manifest_scope
 from .folder import Folder, stem_of
 from .split_lists import read_split_lists
@@ -119,6 +119,7 @@ class Merger:
                 self._result.note("An image is listed twice, and only one entry counts", chosen.label_file)
             elif agree(chosen.sample.annotations, other.sample.annotations):
                 annotations = with_marks_of(annotations, other.sample.annotations)
+                annotations = with_fields_of(annotations, other.sample.annotations)
             else:
                 raise _conflict(chosen, other)
         for other in labelled:

@@ -10,6 +10,7 @@ import pycocotools.mask
 from numpy.typing import NDArray
 
 from ...structures.annotation import Annotation
+from ...structures.attributes import Fields, as_text
 from ...structures.dataset import Sample
 from ...structures.masks import CroppedMask, encode_rle
 from ...structures.metadata import Size
@@ -116,4 +117,15 @@ def _join_parts(parts: list[Annotation], image_size: Size) -> Annotation:
         left, top, right, bottom = boxes[0].box
         if left <= (x1 + x2) / 2 <= right and top <= (y1 + y2) / 2 <= bottom:  # the box was drawn for the mask
             joined = boxes[0]
-    return joined._replace(segmentation=segmentation, is_crowd=any(part.is_crowd for part in parts))
+    joined = joined._replace(segmentation=segmentation, is_crowd=any(part.is_crowd for part in parts))
+    return joined._replace(attributes=_joint_fields(parts))
+
+
+def _joint_fields(parts: Sequence[Annotation]) -> Fields | None:
+    """Returns each field of the first part that has it. A flag counts if any part has it set."""
+    fields: dict[str, Any] = {}
+    for part in parts:
+        for name, value in (part.attributes or {}).items():
+            if as_text(fields.get(name)) is None or (as_text(fields[name]), as_text(value)) == ("false", "true"):
+                fields[name] = value
+    return fields or None

@@ -7,6 +7,7 @@ import os
 import re
 
 from ...structures.annotation import MIN_POLYGON_NUMBERS, Annotation
+from ...structures.attributes import Fields
 from ...structures.dataset import Sample
 from .angles import Angles
 from .builder import DatasetBuilder, check_annotation, finite_floats
@@ -54,9 +55,12 @@ def _read_file(root: Element, path: str, folder: Folder, builder: DatasetBuilder
     if sample:
         for number, node in enumerate(root.iter("object"), start=1):
             try:
-                sample.annotations.append(check_annotation(_to_annotation(node, path, builder.angles), sample.size))
+                annotation = check_annotation(_to_annotation(node, path, builder.angles), sample.size)
             except ValueError as error:
                 raise ValueError(f"object {number} cannot be read: {error}") from error
+            if builder.keeps_fields:
+                annotation = annotation._replace(attributes=_read_fields(node))
+            sample.annotations.append(annotation)
     return sample
 
 
@@ -92,6 +96,22 @@ def _to_annotation(node: Element, path: str, angles: Angles) -> Annotation:
         angle = angles.to_degrees(float(rotation), path)
         return annotation.with_oriented_box([(x1 + x2) / 2, (y1 + y2) / 2, abs(x2 - x1), abs(y2 - y1), -angle])
     return annotation
+
+
+def _read_fields(node: Element) -> Fields | None:
+    """Reads an object's further tags, VOC's actions, and the attributes that CVAT writes."""
+    fields = {child.tag: child.text for child in node if len(child) == 0 and child.tag not in ("name", "attributes")}
+    if (fields.get("pose") or "").strip().lower() == "unspecified":
+        del fields["pose"]
+    for child in node.iterfind("actions/*"):
+        fields[child.tag] = child.text
+    for child in node.iterfind("attributes/*"):
+        texts = child_texts(child)
+        if "name" in texts:
+            fields[texts["name"]] = texts.get("value")
+        else:
+            fields[child.tag] = child.text
+    return {name: text for name, text in fields.items() if isinstance(name, str)} or None  # a comment has no tag
 
 
 def _numbers(node: Element, *tags: str) -> list[float]:

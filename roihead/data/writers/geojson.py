@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import shapely
 from ...structures.detections import Detections
 from ...structures.masks import decode_rle, find_contours
 from ..images import ImageSource
+from ..records import attributes_in_row
 from .protocol import LIMIT_COLUMN, ImageWriter
 
 
@@ -37,6 +39,7 @@ class GeoJsonWriter(ImageWriter):
                 if transform:
                     geometry = shapely.transform(geometry, transform.to_map)
                 feature = _feature(geometry, number=row + 1, name=name, score=float(detections.scores[row]))
+                _add_attributes(feature["properties"], attributes_in_row(detections, row))
                 if LIMIT_COLUMN in detections:
                     feature["properties"][LIMIT_COLUMN] = True
                 file.write(separator + json.dumps(feature))
@@ -51,6 +54,15 @@ def _geometry_of(detections: Detections, row: int) -> Any:
         return shapely.Polygon(detections.box_kind.corners(detections.boxes[row]))
     polygons = [shapely.Polygon(outline, holes) for outline, *holes in parts]
     return polygons[0] if len(polygons) == 1 else shapely.MultiPolygon(polygons)
+
+
+def _add_attributes(properties: dict[str, Any], attributes: Mapping[str, Any]) -> None:
+    """Adds each attribute as a property. QuPath shows only measurements, so a number is one of those too."""
+    for name, value in attributes.items():
+        key = f"attribute_{name}" if name.lower() in map(str.lower, properties) else name
+        properties[key] = value
+        if isinstance(value, float):
+            properties["measurements"][key] = value
 
 
 def _feature(geometry: Any, number: int, name: str, score: float) -> dict[str, Any]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from ..._files import printable
 from ...data.images import ImageSource
+from ..attributes import describe_score
 from ..errors import confusion_matrix, count_confusions, count_objects, count_verdicts
 from ..evaluator import MatchedImage
 from ..matching import AT_IOU_50, CORRECT, VERDICTS, Matches
@@ -84,6 +85,7 @@ class Page:
             "thresholds": self._thresholds,
             "bestLevel": self._thresholds.index(self._best_threshold),
             "types": {iou_type: self._figures(iou_type) for iou_type in self._metrics.matches},
+            "attributes": [[_to_text(name), describe_score(score)] for name, score in report.attributes.items()],
             "images": self._images,
         }
         style = _read("report.css")

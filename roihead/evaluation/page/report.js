@@ -156,6 +156,13 @@ function showAps() {
   byId("aps").replaceChildren(...tiles);
 }
 
+function showAttributes() {
+  const makeRow = ([name, score]) => html("tr", {}, html("th", {}, nameBox(name)), html("td", {}, score));
+  const rows = data.attributes.map(makeRow);
+  byId("attributes").tBodies[0].replaceChildren(...rows);
+  byId("attributes-section").hidden = rows.length === 0;
+}
+
 function showErrors() {
   const counts = countsOf(figures());
   byId("precision").textContent = decimal(ratio(counts.correct, counts.detections));
@@ -402,5 +409,6 @@ function updateImages() {
 }
 
 showHeader();
+showAttributes();
 addControls();
 chooseType("bbox");

@@ -26,6 +26,7 @@ class Branch(nn.Module):
 
     Each output and target has a kind, which says how it follows a resize or a flip of the image:
         "values" stay as they are.
+        "lengths" and "areas" grow and shrink with the image.
         "points" are [..., 2 or more], with x and y in pixels first.
         "boxes" are [..., 4].
         "oriented" are rotated boxes [..., 5].
@@ -69,7 +70,8 @@ class Branch(nn.Module):
             targets: for each declared key, the row of each sample's object. Masks are cropped to the samples' boxes, as
                 [S, M, M]. Masks named NAME come with NAME_area [S], which counts each mask's pixels within its object's
                 box.
-            samples: the foreground samples. Multiply each row's loss by `samples.weights`, which is 0 for padding.
+            samples: the foreground samples. Multiply each row's loss by `samples.weights`, which is 0 for padding,
+                and for an object that lacks one of the targets in the labels.
         """
         no_losses: dict[str, Tensor] = {}
         return no_losses

@@ -18,12 +18,14 @@ from ...ops.padding import Rows, into_slots
 from ...structures.kinds import Masks, kind_named
 from ..box.stage import add_losses
 from ..resizing import ClassChange
-from ..sampling.samples import Samples, crop_target_masks, gather_targets
+from ..sampling.samples import Samples, crop_target_masks, gather_targets, samples_with_masks
 from ..targets import GroundTruth, describe_width, has_width
 from .branch import Branch, RoIs
 
-_RESERVED_OUTPUTS = frozenset([*Detections._fields, "masks", "keypoints", "keypoints_scores", "images", "image_sizes"])
-_RESERVED_TARGETS = frozenset(["count", "image_sizes", "ignore_boxes"])
+_RESERVED_OUTPUTS = frozenset(
+    [*Detections._fields, "masks", "keypoints", "keypoints_scores", "keypoints_visible", "images", "image_sizes"]
+)
+_RESERVED_TARGETS = frozenset(["count", "image_sizes", "ignore_boxes", "has_masks"])
 
 
 class CustomBranches(nn.Module):
@@ -146,13 +148,54 @@ class CustomBranches(nn.Module):
                         sample_targets[key + "_area"] = areas
                     else:
                         sample_targets[key] = gather_targets(targets, key, samples, gt)
-                add_losses(losses, branch.losses(outputs, sample_targets, samples), f"the branch '{name}'")
+                loss_samples = samples_with_masks(samples, targets, gt) if "masks" in sample_targets else samples
+                is_labelled = _labelled_rows(targets, list(sample_targets.keys()), samples, gt)
+                if is_labelled is not None:
+                    loss_samples = _only_rows(loss_samples, is_labelled)
+                    for key, _ in branch.output_kinds:
+                        outputs[key] = _with_gradient_in(outputs[key], is_labelled)
+                add_losses(losses, branch.losses(outputs, sample_targets, loss_samples), f"the branch '{name}'")
             elif hasattr(branch, "loss"):
                 earlier[name] = branch(features, rois.boxes, rois.image_index, rois.labels)
-                loss = branch.loss(earlier[name], gather_targets(targets, name, samples, gt), samples)
+                output = earlier[name]
+                loss_samples = samples
+                is_labelled = _labelled_rows(targets, [name], samples, gt)
+                if is_labelled is not None:
+                    loss_samples = _only_rows(samples, is_labelled)
+                    output = _with_gradient_in(output, is_labelled)
+                loss = branch.loss(output, gather_targets(targets, name, samples, gt), loss_samples)
                 add_losses(losses, {"loss_" + name: loss}, f"the branch '{name}'")
             elif self._shares_outputs:
                 earlier[name] = branch(features, rois.boxes, rois.image_index, rois.labels)
+
+
+def labelled_key(key: str) -> str:
+    """Returns the key of an optional target [N] of bool, which says which objects have a value for `key`."""
+    return key + ".labelled"
+
+
+def _labelled_rows(
+    targets: list[dict[str, Tensor]], keys: list[str], samples: Samples, gt: GroundTruth
+) -> Tensor | None:
+    """Returns [S]: whether each sample's object has all of these targets. It is None if the targets do not say."""
+    is_labelled: Tensor | None = None
+    for key in keys:
+        if labelled_key(key) in targets[0]:
+            has_key = gather_targets(targets, labelled_key(key), samples, gt)
+            is_labelled = has_key if is_labelled is None else is_labelled & has_key
+    return is_labelled
+
+
+def _only_rows(samples: Samples, is_kept: Tensor) -> Samples:
+    """Gives the other rows a weight of 0, and keeps the mean of the weights at 1."""
+    weights = samples.weights * is_kept
+    weights = weights / weights.mean().clamp(min=1e-6)
+    return Samples(samples.boxes, samples.image_index, samples.gt_index, samples.gt_boxes, samples.gt_labels, weights)
+
+
+def _with_gradient_in(output: Tensor, is_kept: Tensor) -> Tensor:
+    """Lets only these rows train, even through a loss that takes no notice of the samples' weights."""
+    return torch.where(is_kept.view([-1] + [1] * (output.dim() - 1)), output, output.detach())
 
 
 def _with_scores(rois: RoIs, scores: Tensor) -> RoIs:

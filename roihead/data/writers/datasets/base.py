@@ -18,9 +18,11 @@ from ....structures.masks import decode_rle, to_polygons
 from ....structures.metadata import Size
 from ...images import read_size
 from ...images.files import IMAGE_SUFFIXES
+from ...records import attributes_in_row
 from ..protocol import ImageResult, WriterSettings
 
 _DECIMALS = 3  # of a coordinate in pixels
+_HIDDEN = 1
 _VISIBLE = 2  # COCO's flag for a keypoint that is labelled and visible
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
@@ -70,7 +72,9 @@ class DatasetWriter(ABC):
     def _annotations(self, detections: Detections) -> Iterator[Annotation]:
         for row, label in enumerate(detections.labels.tolist()):
             box = rounded(detections.boxes[row])
-            annotation = Annotation(self._name_of_label[label], box)
+            annotation = Annotation(
+                self._name_of_label[label], box, attributes=attributes_in_row(detections, row) or None
+            )
             if detections.is_oriented:
                 annotation = annotation.with_oriented_box(box)
             if "masks" in detections:
@@ -80,8 +84,13 @@ class DatasetWriter(ABC):
                 annotation = annotation._replace(segmentation=polygons)
             if "keypoints" in detections:
                 keypoints: list[float] = []
-                for x, y, is_labelled in detections.keypoints[row].tolist():
-                    keypoints += [*rounded([x, y]), _VISIBLE] if is_labelled else [0, 0, 0]
+                for x, y, is_visible in detections.keypoints[row].tolist():
+                    if is_visible:
+                        keypoints += [*rounded([x, y]), _VISIBLE]
+                    elif "keypoints_visible" in detections:
+                        keypoints += [*rounded([x, y]), _HIDDEN]
+                    else:
+                        keypoints += [0, 0, 0]
                 annotation = annotation._replace(keypoints=keypoints)
             yield annotation
 

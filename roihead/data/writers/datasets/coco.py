@@ -55,6 +55,8 @@ class CocoWriter(DatasetWriter):
         if annotation.keypoints:
             record["keypoints"] = annotation.keypoints
             record["num_keypoints"] = sum(visibility > 0 for visibility in annotation.keypoints[2::3])
+        if annotation.attributes:
+            record["attributes"] = annotation.attributes
         return record
 
     def _categories(self, keypoint_count: int) -> list[dict[str, Any]]:

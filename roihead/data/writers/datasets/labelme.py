@@ -40,13 +40,21 @@ class LabelMeWriter(DatasetWriter):
 def _shapes(annotation: Annotation) -> Iterator[dict[str, Any]]:
     polygons = outline(annotation)
     for polygon in polygons:
-        yield _shape(annotation.class_name, "polygon", polygon)
+        yield _shape(annotation.class_name, "polygon", polygon) | _fields(annotation)
     if not polygons:
-        yield _shape(annotation.class_name, "rectangle", annotation.box)
+        yield _shape(annotation.class_name, "rectangle", annotation.box) | _fields(annotation)
     keypoints = np.reshape(annotation.keypoints or [], (-1, 3))
     for name, (x, y, visibility) in zip(keypoint_names(len(keypoints)), keypoints, strict=True):
         if visibility:
             yield _shape(name, "point", [x, y])
+
+
+def _fields(annotation: Annotation) -> dict[str, Any]:
+    """Returns booleans as LabelMe's flags, and other values as X-AnyLabeling's attributes, which LabelMe keeps."""
+    fields: dict[str, Any] = {}
+    for name, value in (annotation.attributes or {}).items():
+        fields.setdefault("flags" if isinstance(value, bool) else "attributes", {})[name] = value
+    return fields
 
 
 def _shape(label: str, shape_type: str, coordinates: Sequence[float]) -> dict[str, Any]:

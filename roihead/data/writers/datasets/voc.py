@@ -12,6 +12,7 @@ from PIL import Image
 
 from ...._files import name_in_errors
 from ....structures.annotation import Annotation
+from ....structures.attributes import as_text
 from ....structures.dataset import list_some
 from ....structures.masks import join_rings
 from .base import DatasetWriter, LabelledImage, one_line, rounded, write_lines
@@ -76,6 +77,12 @@ def _to_xml(image: LabelledImage) -> str:
 def _add_object(root: ElementTree.Element, annotation: Annotation) -> None:
     node = ElementTree.SubElement(root, "object")
     _add_texts(node, name=one_line(annotation.class_name), truncated=0, occluded=0, difficult=0)
+    for name, value in (annotation.attributes or {}).items():
+        text = one_line(as_text(value) or "")
+        if name == "rotation":  # which among CVAT's attributes would rotate the box
+            _add_texts(node, rotation=text)
+        else:
+            _add_attribute(node, one_line(name), text)
     box = annotation.box
     if annotation.oriented_box and not annotation.segmentation:
         # CVAT takes the box before it is rotated, and a clockwise angle.
@@ -84,8 +91,7 @@ def _add_object(root: ElementTree.Element, annotation: Annotation) -> None:
         clockwise = -angle % 360
         if 0 < clockwise <= math.tau:  # a reader could take it for radians, and half a turn gives the same rectangle
             clockwise += 180
-        attribute = ElementTree.SubElement(ElementTree.SubElement(node, "attributes"), "attribute")
-        _add_texts(attribute, name="rotation", value=f"{clockwise:.3f}")
+        _add_attribute(node, "rotation", f"{clockwise:.3f}")
     xmin, ymin, xmax, ymax = rounded(box)
     _add_texts(ElementTree.SubElement(node, "bndbox"), xmin=xmin, ymin=ymin, xmax=xmax, ymax=ymax)
     if annotation.segmentation:
@@ -93,6 +99,13 @@ def _add_object(root: ElementTree.Element, annotation: Annotation) -> None:
         points = join_rings([np.reshape(piece, (-1, 2)) for piece in annotation.segmentation])
         for number, (x, y) in enumerate(points.tolist(), start=1):
             _add_texts(polygon, **{f"x{number}": x, f"y{number}": y})
+
+
+def _add_attribute(node: ElementTree.Element, name: str, value: str) -> None:
+    attributes = node.find("attributes")
+    if attributes is None:
+        attributes = ElementTree.SubElement(node, "attributes")
+    _add_texts(ElementTree.SubElement(attributes, "attribute"), name=name, value=value)
 
 
 def _add_texts(node: ElementTree.Element, **texts: object) -> None:

@@ -22,14 +22,18 @@ class YoloWriter(DatasetWriter):
     def write_labels(self, folder: Path, images: Iterable[LabelledImage]) -> None:
         keypoint_count = 0
         loses_outlines = False
+        has_attributes = False
         for image in images:
             keypoint_count = image.keypoint_count
             if keypoint_count and any(map(outline, image.annotations)):
                 loses_outlines = True
+            has_attributes = has_attributes or any(annotation.attributes for annotation in image.annotations)
             lines = [self._line(annotation, image.size) for annotation in image.annotations]
             write_lines(folder / "labels" / f"{image.stem}.txt", lines)
         if loses_outlines:
             warnings.warn("YOLO's poses have upright boxes and no masks. --save coco keeps both", stacklevel=2)
+        if has_attributes:
+            warnings.warn("YOLO's labels have no attributes. --save coco, voc and labelme keep them", stacklevel=2)
 
         config: dict[str, Any] = {"train": self.images_folder, "names": dict(enumerate(self.class_names))}
         if keypoint_count:  # with no kpt_names, which CVAT would take for a split
