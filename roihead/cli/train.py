@@ -7,6 +7,7 @@ from pathlib import Path
 from .flags import (
     DATA,
     SOURCE,
+    add_attributes,
     add_bands,
     add_config_flags,
     add_label_flags,
@@ -45,6 +46,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--include-trained", action="store_true", help="validate also on images that the model trains on"
     )
     parser.add_argument("--prefix", metavar="NAME", help="the model to start from, if the checkpoint holds several")
+    add_attributes(parser)
     add_nms_across_classes(parser)
     add_label_flags(parser)
     add_config_flags(parser)

@@ -47,6 +47,7 @@ class TrainConfig:
     angles: str | None = None
     classes: list[str] | None = None
     nms_across_classes: bool | None = None
+    attributes: list[str] | None = None
     freeze: str | None = None
     augment: float | None = None
     transform: Callable[..., Any] | None = None
@@ -141,6 +142,7 @@ class Settings:
     transform: str | None = None  # a description of the user's transform
     minutes: float | None = None  # the time from which `steps` was found
     patience: int | None = None
+    attributes: list[str] | None = None
 
     def label_options(self, config: TrainConfig) -> LabelOptions:
         """Returns the run's options for its labels, or those given to resume it. `check_data` judges the result."""

@@ -19,12 +19,14 @@ from ..structures.bands import Bands
 from ..structures.dataset import Dataset, Sample
 from ..structures.metadata import Resize
 from . import machine, planning, recipe
+from .attributes import add_attributes, needs_fields
 from .band_statistics import measure_bands
 from .band_weights import weigh_bands
 from .batches import Batches
 from .config import FLIP_AXES, Settings, TrainConfig
 from .crops import Cropper
 from .digests import digest_contents, digest_images
+from .fields import FieldTargets
 from .fine_tuning import describe_weights, freeze_backbone
 from .model import StartingModel, build_model, describe_model, parent_spec
 from .processes import Processes
@@ -76,6 +78,7 @@ def _prepare(data: PathLike, folder: RunFolder, config: TrainConfig, processes: 
                 raise ValueError(f"{settings.model} has changed since the run began. Restore it, or start a new run")
         else:
             start = _plan_and_build(source, settings, dataset, splits, processes, config.tile is None)
+            start = start._replace(spec=add_attributes(start.model, start.spec, settings.attributes, splits.train))
         model = start.model
         bands = Bands(len(model.transform.image_mean), model.transform.bands, model.transform.value_range)
         record = record_training(splits.train, parent_record, file_digests, bands)
@@ -93,8 +96,11 @@ def _prepare(data: PathLike, folder: RunFolder, config: TrainConfig, processes: 
         processes.print(*describe_model(model, spec, start.kept))
         if not checkpoint:
             processes.print(describe_weights(start, source, settings.weights))
+        fields = FieldTargets.for_model(model, splits.train)
+        processes.print(*fields.describe(splits.train))
 
-        batches = _make_batches(model, spec, settings, config, dataset, train_samples, processes)
+        targets = TargetMaker(model, spec, fields)
+        batches = _make_batches(model, targets, settings, config, dataset, train_samples, processes)
         weigh_bands(model, batches)
         if settings.freeze:
             processes.print(freeze_backbone(start))
@@ -135,9 +141,9 @@ def _read_data(
     if checkpoint:
         settings = Settings(**checkpoint["settings"])
         settings.check_options(config, processes.world_size)
-        dataset = read_dataset(data, settings.label_options(config))
+        dataset = read_dataset(data, settings.label_options(config), keeps_fields=needs_fields(settings))
     else:
-        dataset = read_dataset(data, config.label_options())
+        dataset = read_dataset(data, config.label_options(), keeps_fields=needs_fields(config))
         settings = recipe.initial_settings(config, dataset, processes)
     file_digests = digest_images(dataset)
     contents = digest_contents(dataset, file_digests)
@@ -148,22 +154,22 @@ def _read_data(
 
 def _make_batches(
     model: Detector,
-    spec: ModelSpec,
+    targets: TargetMaker,
     settings: Settings,
     config: TrainConfig,
     dataset: Dataset,
     samples: list[Sample],
     processes: Processes,
 ) -> Batches:
-    targets = TargetMaker(model, spec)
     flip_indices = dataset.keypoint_flip_indices()
     user_transform = None
     if config.transform is not None:
         from .user_transform import UserTransform  # which needs a newer torchvision than the rest
 
-        user_transform = UserTransform(config.transform, targets.kinds, flip_indices, bool(model.transform.fixed_size))
+        has_fixed_size = bool(model.transform.fixed_size)
+        user_transform = UserTransform(config.transform, targets.kinds, flip_indices, has_fixed_size, targets.fields)
     return Batches(
-        samples=planning.epoch_samples(samples, spec.tile),
+        samples=planning.epoch_samples(samples, settings.tile),
         targets=targets,
         transform=model.transform,
         batch_size=settings.batch,
@@ -173,7 +179,7 @@ def _make_batches(
         max_rotation=settings.rotation,
         strength=settings.augment,
         user_transform=user_transform,
-        cropper=Cropper(spec.tile, spec.oriented) if spec.tile else None,
+        cropper=Cropper(settings.tile, settings.oriented) if settings.tile else None,
         rank=processes.rank,
         world_size=processes.world_size,
     )

@@ -28,7 +28,7 @@ from .loading import load_batches
 from .processes import Processes
 from .progress import Progress
 from .run_folder import RunFolder
-from .schedule import validation_steps
+from .schedule import attribute_scores, validation_steps
 from .tensorboard_log import TensorBoardLog
 from .thresholds import choose_thresholds
 from .trainer import Trainer
@@ -139,7 +139,7 @@ class Run:
             self.processes.print(f"Wrote {self.folder.onnx}, from step {self.trainer.step:,}, before any validation")
             return
         best = self.trainer.best_record()
-        self.processes.print(f"Wrote {self.folder.onnx}, from step {best['step']:,}: {_describe_ap(best)}")
+        self.processes.print(f"Wrote {self.folder.onnx}, from step {best['step']:,}: {_describe_scores(best)}")
         if self.spec.class_thresholds:
             pairs = zip(self.spec.class_names, self.spec.class_thresholds, strict=True)
             self.processes.print(f"Score thresholds: {list_some(f'{name} {score:.2f}' for name, score in pairs)}")
@@ -227,12 +227,12 @@ class Run:
         trainer.loss_log.check()
         validation = self._validate_beside_graphs()
         metrics = Metrics(validation.matches)
-        record = trainer.record_validation(metrics.ap())
+        record = trainer.record_validation(metrics.ap() | metrics.attribute_scores())
         if trainer.best_record() is record:
             thresholds = choose_thresholds(metrics, self.spec.class_names, trainer.model.roi_heads.score_thresh)
             self.spec = dataclasses.replace(self.spec, class_thresholds=thresholds)
             self._best_validation = validation
-        line = f"Step {trainer.step:,}: loss {record['loss']:.3f}, {_describe_ap(record)}"
+        line = f"Step {trainer.step:,}: loss {record['loss']:.3f}, {_describe_scores(record)}"
         self.processes.print(line if trainer.has_finished else f"{line}, {progress.time_left()}")
         if self._tensorboard:
             self._tensorboard.add_validation(record)
@@ -269,5 +269,6 @@ class Run:
         }
 
 
-def _describe_ap(record: Mapping[str, float]) -> str:
-    return ", ".join(f"{word} AP {record[name]:.3f}" for name, word in IOU_TYPES.items() if name in record)
+def _describe_scores(record: Mapping[str, float]) -> str:
+    scores = {f"{word} AP": record[name] for name, word in IOU_TYPES.items() if name in record}
+    return ", ".join(f"{name} {score:.3f}" for name, score in (scores | attribute_scores(record)).items())

@@ -148,7 +148,7 @@ class RunFolder:
             return False
 
     def _save_metrics(self, history: Sequence[Mapping[str, float]]) -> None:
-        with self._output.write(_TABLE) as draft, draft.open("w", newline="") as table:
+        with self._output.write(_TABLE) as draft, draft.open("w", newline="", encoding="utf-8") as table:
             writer = csv.DictWriter(table, list(history[-1]))
             writer.writeheader()
             writer.writerows(history)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from ..evaluation.attributes import SCORE_WORDS
 from ..structures.annotation import IOU_TYPES
 
 VALIDATIONS = 10
@@ -17,9 +18,16 @@ def validation_steps(steps: int) -> set[int]:
     return {math.ceil(steps * number / VALIDATIONS) for number in range(1, VALIDATIONS + 1)}
 
 
+def attribute_scores(record: Mapping[str, float]) -> dict[str, float]:
+    """Returns the attributes' scores in a row of the history, such as "pose accuracy"."""
+    endings = tuple(f" {word}" for word in SCORE_WORDS.values())
+    return {name: value for name, value in record.items() if name.endswith(endings)}
+
+
 def score_of(record: Mapping[str, float]) -> float:
-    """Returns the figure by which validations are compared: the sum of their APs."""
-    return sum(record.get(name, 0) for name in IOU_TYPES)
+    """Returns the figure by which validations are compared: the sum of their APs and their attributes' scores."""
+    ap = sum(record.get(name, 0) for name in IOU_TYPES)
+    return ap + sum(max(score, 0) for score in attribute_scores(record).values())
 
 
 def is_out_of_patience(history: Sequence[Mapping[str, float]], patience: int | None) -> bool:

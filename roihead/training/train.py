@@ -43,6 +43,7 @@ def train(
     angles: str | None = None,
     classes: Sequence[str] | None = None,
     nms_across_classes: bool | None = None,
+    attributes: Sequence[str] | None = None,
     freeze: str | None = None,
     augment: float | None = None,
     transform: Callable[..., Any] | None = None,
@@ -82,6 +83,7 @@ def train(
         angles: "degrees" or "radians", for rotated boxes whose angles leave a doubt.
         classes: the class names for labels that have none.
         nms_across_classes: whether a detection suppresses those of other classes too. By default as the model has it.
+        attributes: the fields of the labels to learn, each perhaps with marks, as docs/attributes.md explains.
         freeze: "backbone" keeps the backbone's weights as they are, and those of its pyramid if that was loaded too.
         augment: how much the images' sizes and colours vary, from 0 to 3. By default 1. With 0 there are also no flips
             and no rotation, unless those are given.
@@ -96,6 +98,8 @@ def train(
     Returns:
         The best checkpoint's validation AP: `bbox` and, where they apply, `segm` and `keypoints`.
     """
+    if isinstance(attributes, str):
+        attributes = [attributes]
     config = TrainConfig(
         model=None if model is None else os.fspath(model),
         weights=None if weights is None else os.fspath(weights),
@@ -119,6 +123,7 @@ def train(
         angles=angles,
         classes=None if classes is None else np.asarray(classes).tolist(),
         nms_across_classes=nms_across_classes,
+        attributes=list(attributes) if attributes else None,
         freeze=freeze,
         augment=None if augment is None else float(augment),
         transform=transform,

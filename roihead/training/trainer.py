@@ -218,7 +218,7 @@ class Trainer:
         return record
 
     def best_record(self) -> dict[str, float]:
-        """Returns the validation with the highest sum of APs. The latest wins a tie."""
+        """Returns the validation with the highest `score_of`. The latest wins a tie."""
         return max(reversed(self.history), key=score_of)
 
     def lr(self) -> float:

@@ -9,19 +9,21 @@ rows only from the boxes, the masks and `labels`. So `labels` holds each row's n
 import contextlib
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchvision import tv_tensors
+from torchvision.ops import box_area
 from torchvision.transforms import v2
 
 from .. import rotated
-from ..structures.kinds import BOXES, ORIENTED_BOXES
+from ..structures.kinds import BOXES, ORIENTED_BOXES, Sizes, kind_named
 from ..structures.masks import CroppedMask
 from ..structures.metadata import Size
+from .fields import FieldTargets
 from .masks import stack_masks
 from .targets import Target
 
@@ -30,8 +32,11 @@ if not hasattr(tv_tensors, "KeyPoints"):
 
 _MIN_BOX_SIDE = 1.0  # pixels. An object is dropped if the transform cuts it down to less
 _BOX_KINDS = {"boxes": BOXES, "oriented": ORIENTED_BOXES}
-_KNOWN_KINDS = ("values", "points", "masks", *_BOX_KINDS)
-_CORNERS = "corners"  # the key of each object's box as four points, which also show whether it was mirrored
+_MOVED_KINDS = ("points", "masks", *_BOX_KINDS)
+_KNOWN_KINDS = ("values", "lengths", "areas", *_MOVED_KINDS)
+_MAX_SHEAR = 0.02  # a transform that mixes x and y by more than this, about a degree, counts as a rotation
+_MIN_WHOLE_SHARE = 0.95  # of an object's box. With less of it in the image, the object is cut
+_CORNERS = "corners"  # the key of each object's box as four points, which also show how it was turned
 
 
 class _Points(tv_tensors.KeyPoints):  # type: ignore[misc]
@@ -56,12 +61,14 @@ class UserTransform:
         kinds: the name of the kind of each key of a target. Other keys hold values that do not move.
         flip_indices: for each keypoint, the index of its mirror image.
         has_fixed_size: whether the model takes images of only one size.
+        fields: says what a flip and a rotation do to the attributes.
     """
 
     transform: Callable[..., Any]
     kinds: Mapping[str, str]
     flip_indices: Sequence[int] | None = None
     has_fixed_size: bool = False
+    fields: FieldTargets = field(default_factory=FieldTargets)
 
     def __post_init__(self) -> None:
         for key, kind in self.kinds.items():
@@ -129,7 +136,7 @@ class UserTransform:
             inputs["masks"] = tv_tensors.Mask(with_regions(stack_masks(masks, size)))
         for key, values in target.items():
             kind = self.kinds.get(key, "values")
-            if key in ("boxes", "ignore_boxes") or kind == "values":
+            if key in ("boxes", "ignore_boxes") or kind not in _MOVED_KINDS:
                 continue
             if kind == "masks":
                 inputs[key] = tv_tensors.Mask(with_regions(values))
@@ -140,6 +147,8 @@ class UserTransform:
 
     def _unwrap(self, target: Target, moved: Target, extent: Tensor) -> Target:
         """Returns the target of the objects in `moved`."""
+        old_corners = _corners(target["boxes"], self.kinds["boxes"])[moved["labels"]]
+        growth = (_areas(moved[_CORNERS]) / _areas(old_corners)).abs().sqrt()
         new_target = {}
         for key, values in target.items():
             if key == "ignore_boxes":
@@ -154,13 +163,35 @@ class UserTransform:
                 values[..., :2] = moved[key]
             elif kind == "masks":
                 values = moved[key]
+            elif isinstance(sizes := kind_named(kind), Sizes):
+                values = values * growth.view(-1, *[1] * (values.dim() - 1)) ** sizes.power
             new_target[key] = values
         if "keypoints" in new_target:
             keypoints = new_target["keypoints"]
             keypoints[..., 2] *= _is_inside(keypoints[..., :2], extent)
-            if self.flip_indices and _is_mirrored(moved[_CORNERS]):
-                new_target["keypoints"] = keypoints[:, list(self.flip_indices)]
-        return new_target
+        if len(old_corners) == 0:
+            return new_target
+        self._forget_sizes_of_cut_objects(new_target, moved)
+        return self._follow_directions(new_target, _linear_map(old_corners, moved[_CORNERS]))
+
+    def _forget_sizes_of_cut_objects(self, target: Target, moved: Target) -> None:
+        """Takes out the sizes of the objects that the image's edge cuts, in place. They are those of the whole."""
+        is_cut = box_area(moved["boxes"]) < _MIN_WHOLE_SHARE * box_area(_enclose(moved[_CORNERS]))
+        for attribute in self.fields.attributes:
+            if attribute.size_power:
+                target[attribute.column][is_cut] = torch.nan
+
+    def _follow_directions(self, target: Target, matrix: Tensor) -> Target:
+        """Swaps what has a side if the image was mirrored, and takes out the attributes that a rotation may change."""
+        if "keypoints" in target and self.flip_indices and torch.det(matrix) < 0:
+            target["keypoints"] = target["keypoints"][:, list(self.flip_indices)]
+        stretches = matrix.diagonal()
+        if (matrix - stretches.diag()).abs().max() > _MAX_SHEAR * stretches.abs().max():
+            return self.fields.after_rotation(target)
+        for axis in (0, 1):
+            if stretches[axis] < 0:
+                target = self.fields.after_flip(target, axis)
+        return target
 
 
 def _parts_of(transform: Any) -> Iterator[Any]:
@@ -223,11 +254,21 @@ def _is_inside(points: Tensor, extent: Tensor) -> Tensor:
     return ((points >= 0) & (points <= extent)).all(-1)
 
 
-def _is_mirrored(corners: Tensor) -> bool:
-    """Tells whether the boxes' corners [N, 4, 2] now run counter-clockwise."""
-    first_side = corners[:, 1] - corners[:, 0]
-    last_side = corners[:, 3] - corners[:, 0]
-    return bool((first_side[:, 0] * last_side[:, 1] - first_side[:, 1] * last_side[:, 0]).sum() < 0)
+def _sides(corners: Tensor) -> Tensor:
+    """Returns [N, 2, 2]: the two sides that leave each box's first corner, as vectors."""
+    return corners[:, [1, 3]] - corners[:, :1]
+
+
+def _areas(corners: Tensor) -> Tensor:
+    """Returns each box's area, which is negative if it was mirrored."""
+    return torch.det(_sides(corners))
+
+
+def _linear_map(old_corners: Tensor, new_corners: Tensor) -> Tensor:
+    """Returns the matrix [2, 2] by which the transform has turned and stretched the largest box."""
+    largest = _areas(old_corners).abs().argmax()
+    matrix: Tensor = torch.linalg.solve(_sides(old_corners)[largest], _sides(new_corners)[largest])
+    return matrix
 
 
 def _crop_to_object(mask: Tensor) -> CroppedMask:

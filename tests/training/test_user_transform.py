@@ -8,7 +8,9 @@ import torch
 from torchvision import transforms
 from torchvision.transforms import v2
 
+from roihead.structures.attributes import Attribute
 from roihead.structures.masks import CroppedMask
+from roihead.training.fields import FieldTargets
 from roihead.training.masks import stack_masks
 from roihead.training.user_transform import UserTransform
 
@@ -70,6 +72,34 @@ def test_masks_and_boxes_stay_on_their_objects(seed):
         x1, y1, x2, y2 = target["boxes"][row].tolist()
         assert x1 - 1 <= x.min() <= x.max() <= x2
         assert y1 - 1 <= y.min() <= y.max() <= y2
+
+
+NAN = float("nan")
+
+
+@pytest.mark.parametrize(
+    ("transform", "sides", "poses", "areas"),
+    [
+        (v2.ColorJitter(0.5), [0, 1, 0], [1, 1, 0], [10, 20, 30]),
+        (v2.RandomHorizontalFlip(1), [1, 0, 1], [NAN] * 3, [10, 20, 30]),
+        (v2.RandomRotation((5, 5), expand=True), [NAN] * 3, [NAN] * 3, [10, 20, 30]),
+        (v2.Resize((20, 80)), [0, 1, 0], [1, 1, 0], [5, 10, 15]),
+        (v2.CenterCrop((40, 40)), [1, 0], [1, 0], [20, NAN]),
+    ],
+)
+def test_attributes_follow_what_the_transform_did(transform, sides, poses, areas):
+    attributes = [
+        Attribute("side", "text", ["left", "right"], on_flip="swap", swaps=[1, 0]),
+        Attribute("pose", "text", ["sitting", "standing"]),
+        Attribute("size", "number", size_power=2, on_flip="fixed"),
+    ]
+    fields = FieldTargets(attributes)
+    image, target, masks = example()
+    columns = [attribute.column for attribute in attributes]
+    target |= dict(zip(columns, torch.tensor([[0.0, 1, 0], [1, 1, 0], [10, 20, 30]]), strict=True))
+    _, moved, _ = UserTransform(transform, KINDS | fields.kinds, fields=fields)(image, target, masks, lambda size: size)
+    actual = torch.stack([moved[column] for column in columns])
+    torch.testing.assert_close(actual, torch.tensor([sides, poses, areas]).float(), equal_nan=True, rtol=1e-4, atol=0)
 
 
 def test_an_oriented_box_turns_with_the_image():

@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from support.commands import run
-from support.datasets import written
+from support.datasets import SPLITS, put, written
 from torchvision.transforms import v2
 
 import roihead
@@ -171,6 +171,27 @@ def test_a_run_that_stops_early_resumes_to_the_same_end(data, tmp_path, monkeypa
         train(data, tmp_path / "broken", resume=True)
         assert_same_runs(tmp_path / "broken", tmp_path / "whole")
     assert "stays as it is" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("exported")
+def test_a_run_with_attributes_resumes_exactly(tmp_path, capsys):
+    data = written(tmp_path / "data")
+    for split in SPLITS:
+        coco = json.loads((data / f"{split}.json").read_text())
+        for index, item in enumerate(coco["annotations"]):
+            item["attributes"] = {"side": ("left", "right")[index % 2], "mass": index % 5}
+        put(data / f"{split}.json", coco)
+    options = {"steps": 4, "patience": 1, "attributes": ["side:left=right", "mass"]}
+    train(data, tmp_path / "whole", **options)
+    assert "side accuracy" in capsys.readouterr().out
+    train(data, tmp_path / "broken", **options, callbacks=stop_at(1))
+    train(data, tmp_path / "broken", resume=True)
+    assert_same_runs(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_an_attribute_that_still_improves_keeps_the_run_going():
+    history = [{"bbox": 0.5, "side accuracy": score, "mass explained variance": -9 * score} for score in (0.6, 0.7)]
+    assert not schedule.is_out_of_patience(history, 1)
 
 
 @pytest.mark.usefixtures("exported")
