@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import roihead
 from roihead.export import export_onnx, load_model
 
+from .attributes import nuclei_with_areas, tubes_with_sides
 from .paths import ROOT, SUPPORT, shared_folder
 
 MODEL = "timm:resnet18.a1_in1k"
@@ -37,6 +38,8 @@ MIN_GAIN_ON_DRONE = 0.10
 MIN_KEYPOINT_AP = 0.95
 MAX_MASK_AP_LOSS = 0.03  # from going on with a mix in which other classes have only boxes
 MIN_CELL_AP = 0.4
+MIN_SIDE_ACCURACY = 0.9
+MIN_EXPLAINED_VARIANCE = 0.8
 
 
 class Figure(NamedTuple):
@@ -139,6 +142,22 @@ def keypoints(workspace: Workspace) -> list[Figure]:
     return [Figure("bbox AP", ap["bbox"]), Figure("keypoints AP", ap["keypoints"], low=MIN_KEYPOINT_AP)]
 
 
+def tube_sides(workspace: Workspace) -> list[Figure]:
+    """The exported model must tell the side that a tube's head is on, although half of its images were flipped."""
+    data = tubes_with_sides(_dataset("tubes"), workspace.cleared_path("sides-data"))
+    workspace.train("sides", data, attributes=["side:left=right"])
+    score = roihead.evaluate(workspace.onnx_file("sides"), data)["attributes"]["side"]
+    return [Figure("accuracy", score["accuracy"] or 0, low=MIN_SIDE_ACCURACY), Figure("missed tubes", score["missed"])]
+
+
+def nucleus_areas(workspace: Workspace) -> list[Figure]:
+    """The exported model must give a nucleus's area in the pixels of the original image."""
+    data = nuclei_with_areas(_dataset("nuclei"), workspace.cleared_path("areas-data"))
+    workspace.train("areas", data, steps=150, attributes=["pixels"])
+    score = roihead.evaluate(workspace.onnx_file("areas"), data)["attributes"]["pixels"]
+    return [Figure("explained variance", score["explained_variance"] or 0, low=MIN_EXPLAINED_VARIANCE)]
+
+
 def partial_labels(workspace: Workspace) -> list[Figure]:
     """A model of the nuclei must keep its masks while it learns blood cells, which have only boxes."""
     nuclei = _dataset("nuclei")
@@ -218,6 +237,8 @@ MEASUREMENTS: dict[str, Callable[[Workspace], list[Figure]]] = {
     "low-bits": functools.partial(deep_images, change="in_the_low_bits"),
     "fifth-band": functools.partial(deep_images, change="in_the_fifth_band"),
     "tubes": keypoints,
+    "sides": tube_sides,
+    "areas": nucleus_areas,
     "partial-labels": partial_labels,
     "oriented": oriented_drone,
     "oriented-stretched": oriented_stretched_nuclei,

@@ -23,7 +23,6 @@ from .branch import Branch, RoIs
 BRANCH_NAME = "attributes"
 _CONV_WIDTH = 64
 _HIDDEN_WIDTH = 256
-_MIN_BOX_AREA = 1e-6  # padding has boxes of no size
 
 
 class AttributePredictor(nn.Module):
@@ -69,7 +68,7 @@ class AttributePredictor(nn.Module):
         if self.size_power == 0:
             return torch.ones_like(boxes[:, 0])
         sides = boxes[:, 2:4] if boxes.size(1) == 5 else boxes[:, 2:] - boxes[:, :2]
-        area = (sides[:, 0] * sides[:, 1]).clamp(min=_MIN_BOX_AREA)
+        area = (sides[:, 0] * sides[:, 1]).clamp(min=1e-6)  # padding has boxes of no size
         return area if self.size_power == 2 else area.sqrt()
 
 
