@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt", ".pkl", ".safetensors")
 _ONNX_SUFFIXES = (".onnx",)
 _SCHEME = re.compile(r"hf://?", re.IGNORECASE)  # Path() turns the two slashes into one
+_CACHED_FILE = re.compile(
+    r"/(?P<type>models|datasets|spaces)--(?P<owner>[^/]+)--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/(?P<file>.+)"
+)
 _MAX_LISTED_FILES = 20
 
 
@@ -31,6 +34,14 @@ def local_onnx(path: PathLike) -> Path:
 def local_checkpoint(path: PathLike) -> Path:
     """Returns the path of a checkpoint or of weights. For an hf:// address that is a file in the Hub's cache."""
     return _fetch(path, "checkpoint", CHECKPOINT_SUFFIXES) if is_hub_address(path) else Path(path)
+
+
+def on_this_machine(path: Path) -> Path:
+    """Returns `path`. If it is an ONNX file in another machine's Hub cache, that commit's file is fetched here."""
+    match = _CACHED_FILE.search(path.as_posix())
+    if match is None or path.exists():
+        return path
+    return local_onnx(f"hf://{match['type']}/{match['owner']}/{match['name']}@{match['commit']}/{match['file']}")
 
 
 def _fetch(path: PathLike, kind: str, suffixes: Sequence[str]) -> Path:

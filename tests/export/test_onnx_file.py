@@ -93,7 +93,7 @@ def test_a_failed_export_keeps_the_old_file_and_the_model(tmp_path):
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(TypeError, match=r"scripted detector cannot be exported.*eager module"):
         export_onnx(torch.jit.script(model), path)
-    with pytest.raises(ValueError, match="got 2 class names, but the model has 4"):
+    with pytest.raises(ValueError, match="class_names has 2 names, but the model has 3 classes"):
         export_onnx(model, path, class_names=["a", "b"])
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
     assert model.training

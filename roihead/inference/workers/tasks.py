@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
 from ..._files import remove_dead_drafts
+from ..._hub import on_this_machine
 from ...data.images import ImageSource
 from ...data.sample_reader import SampleReader, cause_of
 from ...structures.dataset import Sample
@@ -80,9 +81,10 @@ class Worker:
         self._given_path = ""  # of the latest image
         path = job.options.path
         try:
+            path = on_this_machine(path)
             if digest_of(path) != job.model_digest:
                 raise ValueError("its file of that name has other contents. Copy the same model to every machine")
-            options = dataclasses.replace(job.options, threads=job.options.threads or _default_threads())
+            options = dataclasses.replace(job.options, path=path, threads=job.options.threads or _default_threads())
             with warnings.catch_warnings(record=True):  # the command gave these when it opened the file itself
                 self.predictor = Predictor(**vars(options))
         except Exception as error:

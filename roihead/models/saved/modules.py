@@ -27,7 +27,7 @@ _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict}
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _NAMED_MEMBERS = ("_parameters", "_buffers", "_modules")
 # What every module has for torch's own use. It is not stored, so a file can set no hook.
-_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {
+_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl", "__overloads__"} - {
     "training",
     "_non_persistent_buffers_set",
     *_NAMED_MEMBERS,

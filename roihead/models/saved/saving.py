@@ -17,7 +17,9 @@ from ..._files import PathLike, atomic_write
 from ..._hub import CHECKPOINT_SUFFIXES, is_hub_address
 from ...converters import convert, library_of
 from ...detector import Detector
+from ...detector.rescaling import Rescaler
 from ...head import RoIHead
+from ...head.branches.attributes import attributes_of
 from ...head.copying import copy_module, fold_weight_hooks
 from ...structures.label_names import fitting_names, names_by_label
 from ..checkpoints import UNDESCRIBED_KEY
@@ -27,6 +29,9 @@ from ..weights_file import write_weights
 from .modules import UndescribableError, describe_modules
 from .settings import SETTINGS_KEY, record_settings
 from .trial import TRIAL_KEY, record_trial, run_trial
+from .unscripting import check_unscripted, unscript
+
+_CONVERTED_LIBRARIES = ("detectron2", "mmdet")
 
 
 def save(
@@ -43,7 +48,8 @@ def save(
     and a warning says how to use them. The model and the random number generators stay as they were.
 
     Args:
-        model: a detector of torchvision or of roihead. It may be wrapped by DDP, `torch.compile` or `AveragedModel`.
+        model: a detector of torchvision or of roihead. It may be scripted, or wrapped by DDP, `torch.compile` or
+            `AveragedModel`.
         path: a name that ends in .pth, or in .safetensors for that format.
         class_names: the classes' names in the order of their labels. The background's may be left out. By default those
             from `load_model`.
@@ -63,13 +69,12 @@ def save(
             "keypoint_names": None if keypoint_names is None else [str(name) for name in keypoint_names],
         }
         try:
+            model_copy = _plain_copy(model)
+            if library_of(model) not in _CONVERTED_LIBRARIES:  # whose modules have other paths than the copy's
+                notes[SETTINGS_KEY] = record_settings(model_copy)
             if isinstance(model, torch.jit.ScriptModule):
-                raise UndescribableError(
-                    "it is scripted. Save the model that you gave to torch.jit.script, which shares its weights"
-                )
-            model = _plain_copy(model)
-            notes[SETTINGS_KEY] = record_settings(model)
-            _write_described(model, draft, notes)
+                check_unscripted(model_copy, model)
+            _write_described(model_copy, draft, notes)
             return
         except OSError:
             raise
@@ -97,7 +102,7 @@ def _names_by_label(model: nn.Module, class_names: Sequence[str] | None) -> list
     head: Any = getattr(model, "roi_heads", model)
     logits = getattr(getattr(head, "box_predictor", None), "cls_score", None)
     num_classes = getattr(head, "num_classes", None) if hasattr(head, "background_last") else None
-    if num_classes is None and library_of(model) == "torchvision":
+    if num_classes is None and library_of(model) not in _CONVERTED_LIBRARIES:
         num_classes = getattr(logits, "out_features", None)
     if class_names is None:
         return fitting_names(model, num_classes or 0)
@@ -108,13 +113,16 @@ def _names_by_label(model: nn.Module, class_names: Sequence[str] | None) -> list
 
 def _plain_copy(model: nn.Module) -> nn.Module:
     """Returns a copy on the CPU, without wrappers or pruning masks. Only torchvision's models stay unconverted."""
-    model_copy = convert(model) if library_of(model) in ("detectron2", "mmdet") else copy_module(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        model = unscript(model)
+    model_copy = convert(model) if library_of(model) in _CONVERTED_LIBRARIES else copy_module(model)
     for module in list(model_copy.modules()):
         for name, child in module._modules.items():
-            if child is not None:
+            if isinstance(child, OptimizedModule):
                 module._modules[name] = _unwrap(child)
+    if isinstance(model_copy, Detector):
+        model_copy.rescaler = Rescaler()  # scripting fills it with functions
     fold_weight_hooks(model_copy)
-    vars(model_copy).pop("class_names", None)  # the notes have them
     return model_copy.cpu().to(memory_format=torch.contiguous_format)
 
 
@@ -146,6 +154,8 @@ def _write_described(model: nn.Module, path: Path, notes: dict[str, Any]) -> Non
         oriented=head.oriented,
         trained_on=trained_on,
         skeleton=detector.skeleton,
+        attributes=attributes_of(head) or None,
+        keypoint_names=notes["keypoint_names"],
     )
     results = run_trial(model)
     _write(
@@ -162,10 +172,10 @@ def _write_described(model: nn.Module, path: Path, notes: dict[str, Any]) -> Non
 
 
 def _describe(model: nn.Module) -> str:
-    """Returns the description as JSON. It takes the record of the training images off the model: the spec has that."""
+    """Returns the description as JSON. It takes off the model what the notes hold: its names and its record."""
     if isinstance(model, Detector):
         model.trained_on = None
-        vars(model)["class_names"] = None
+        model.class_names = None
     return json.dumps(describe_modules(model), separators=(",", ":"))
 
 

@@ -1,6 +1,7 @@
 """Runs a model on a fixed test image, to show that a rebuilt one computes what the saved one did."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -19,6 +20,11 @@ _SAMPLES_PER_MAP = 32
 _TOLERANCE = 1e-3  # of the largest sample. It allows for another machine's rounding
 
 
+def pattern_image(shape: Sequence[int]) -> Tensor:
+    """Returns fixed values in 0..1. They are no random noise, which another release of torch might draw otherwise."""
+    return (torch.arange(math.prod(shape), device="cpu") ** 2 % 251 / 250).view(*shape).float()
+
+
 def run_trial(model: nn.Module) -> dict[str, Tensor]:
     """Returns the feature maps, proposals and detections of a copy of the model, on the CPU in fp32."""
     with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -29,8 +35,7 @@ def run_trial(model: nn.Module) -> dict[str, Tensor]:
 
         blank = detector.transform.blank_batch()
         height, width = blank.shape[2:]
-        # The pattern is no random noise, which another release of torch might draw otherwise.
-        images = (torch.arange(blank.numel(), device="cpu") ** 2 % 251 / 250).view_as(blank).float()
+        images = pattern_image(blank.shape)
         sizes = torch.tensor([[height, width]], dtype=torch.int32, device="cpu")
         if detector.rpn.takes_proposals:
             whole_image = images.new_tensor([[[0, 0, width, height]]])
