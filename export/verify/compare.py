@@ -163,6 +163,10 @@ def _with_settings_of_export(model: nn.Module, predictor: Predictor) -> tuple[nn
     for name in ("masks", "keypoints"):
         if (name in detector.roi_heads.output_names) != (name in predictor.outputs):
             raise ValueError(f"only one of the source and the export has {name}")
+    if [item.name for item in source_metadata.attributes or ()] != [
+        item.name for item in export_metadata.attributes or ()
+    ]:
+        raise ValueError("the source and the export have different attributes")
     if source_metadata.oriented != export_metadata.oriented:
         raise ValueError("only one of the source and the export is oriented")
     changes = Overrides.from_metadata(export_metadata).differences_from(Overrides.from_metadata(source_metadata))

@@ -5,7 +5,7 @@ from typing import Any
 
 from roihead.evaluation.comparison import Pair
 
-_UNITS = {"box": " px", "keypoint": " px", "angle": " degrees", "mask": " of IoU", "score": ""}
+_UNITS = {"box": " px", "keypoint": " px", "angle": " degrees", "mask": " of IoU", "score": "", "attribute": ""}
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="how much each coordinate of a box may differ",
     )
     group.add_argument(
+        "--attribute-tol",
+        dest="attribute",
+        type=non_negative,
+        metavar="SHARE",
+        help="how much a number among the attributes may differ, as a share of its size",
+    )
+    group.add_argument(
         "--angle-tol",
         dest="angle",
         type=non_negative,
@@ -109,7 +116,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--data gives the labels for the APs, so it contradicts --no-ap")
     arguments.file = local_onnx(arguments.file)
     labels = label_options(arguments)
-    tolerances = given(arguments, "share", "box", "angle", "score", "mask", "keypoint", "ap")
+    tolerances = given(arguments, "share", "box", "angle", "score", "mask", "keypoint", "attribute", "ap")
     source = model_source(
         arguments.model, arguments.ignore or (), arguments.detectron2, prefix=arguments.prefix, bn_eps=arguments.bn_eps
     )

@@ -9,6 +9,7 @@ import pycocotools.mask
 from numpy.typing import NDArray
 
 from .. import rotated
+from ..structures.attributes import Attribute
 from ..structures.detections import Detections
 from ..structures.kinds import BOXES
 
@@ -16,9 +17,36 @@ from ..structures.kinds import BOXES
 # Partners agree if each of their `Pair.differences` is within the tolerance of that name. `ap` limits the difference of
 # the APs. A GPU gets the "reduced" tolerances even for fp32, since it multiplies with TF32, which has fp16's mantissa.
 TOLERANCES = {
-    "exact": {"share": 0.95, "box": 0.1, "angle": 0.5, "score": 0.002, "mask": 0.05, "keypoint": 1.5, "ap": 0.002},
-    "reduced": {"share": 0.9, "box": 2.0, "angle": 5.0, "score": 0.03, "mask": 0.1, "keypoint": 4.0, "ap": 0.005},
-    "int8": {"share": 0.75, "box": 8.0, "angle": 10.0, "score": 0.08, "mask": 0.25, "keypoint": 8.0, "ap": 0.01},
+    "exact": {
+        "share": 0.95,
+        "box": 0.1,
+        "angle": 0.5,
+        "score": 0.002,
+        "mask": 0.05,
+        "keypoint": 1.5,
+        "ap": 0.002,
+        "attribute": 0.005,
+    },
+    "reduced": {
+        "share": 0.9,
+        "box": 2.0,
+        "angle": 5.0,
+        "score": 0.03,
+        "mask": 0.1,
+        "keypoint": 4.0,
+        "ap": 0.005,
+        "attribute": 0.05,
+    },
+    "int8": {
+        "share": 0.75,
+        "box": 8.0,
+        "angle": 10.0,
+        "score": 0.08,
+        "mask": 0.25,
+        "keypoint": 8.0,
+        "ap": 0.01,
+        "attribute": 0.25,
+    },
 }
 _MIN_PARTNER_IOU = 0.5
 
@@ -30,6 +58,7 @@ class Pair:
     Attributes:
         only_in: "source" or "export", for a detection with no partner.
         differences: `box` and `keypoint` in pixels, `angle` in degrees, `score`, and `mask` as one minus the IoU.
+            `attribute` is 1 for another value, or the difference of two numbers as a share of their size.
     """
 
     label: int
@@ -105,4 +134,14 @@ def _differences(source: Detections, export: Detections) -> dict[str, float]:
         are_empty = not pycocotools.mask.area(source.masks + export.masks).any()
         iou = 1.0 if are_empty else float(pycocotools.mask.iou(source.masks, export.masks, [False])[0, 0])
         differences["mask"] = 1 - iou
+    attributes = [item for item in source.conventions.attributes if item.column in source and item.column in export]
+    if attributes:
+        differences["attribute"] = max(_attribute_difference(item, source, export) for item in attributes)
     return differences
+
+
+def _attribute_difference(attribute: Attribute, source: Detections, export: Detections) -> float:
+    [first], [second] = source[attribute.column].tolist(), export[attribute.column].tolist()
+    if attribute.type != "number":
+        return float(first != second)
+    return float(abs(first - second) / max(abs(first), attribute.std))  # a number near 0 is measured by its spread
