@@ -198,7 +198,7 @@ def detection_limit(object_count: int, has_keypoints: bool) -> int:
     A GPU runs the branches on every slot. Spare slots cost little, except in a keypoint branch.
     """
     wanted = math.ceil(_DETECTIONS_PER_OBJECT * object_count)
-    if has_keypoints:
+    if has_keypoints and wanted < _MIN_DETECTIONS:
         return round_up(wanted, _KEYPOINT_DETECTIONS_MULTIPLE)
     return round_up(max(wanted, _MIN_DETECTIONS), _DETECTIONS_MULTIPLE)
 

@@ -76,10 +76,10 @@ def test_the_summary_counts_objects_and_names_what_is_not_used(tmp_path):
     assert "train: 8 images, 2 of them background" in text
     assert "val: 4 images, 1 of them background\n    ell 3, square 3" in text
     assert "No classes, since they have no objects: shapes" in text
+    assert "No masks on 1 objects, which train all but the masks: square 1" in text
     for reason, name in (
         ("crowds", "a0"),
         ("boxes of no size", "a0"),
-        ("objects with no mask", "a1"),
         ("boxes out", "a1"),
     ):
         assert any(f"1 {reason}" in line and line.endswith(f"{name}.png") for line in text.splitlines())
