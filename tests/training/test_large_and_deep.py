@@ -138,7 +138,7 @@ def write_as_one_tall_image(folder, split):
 def test_a_run_on_tiles_of_five_bands_learns_and_its_file_says_so(tmp_path):
     for split in SPLITS:
         write_as_one_tall_image(tmp_path, split)
-    flags = "--model", FACTORY, "--tile", 64, "--steps", 200, "--lr", 0.005
+    flags = "--model", FACTORY, "--tile", 64, "--steps", 200, "--lr", 0.005, "--amp", "float32"
     status, output, _ = run("train", tmp_path, *flags, "-o", tmp_path / "run")
     assert status == 0
     assert "bands: 1, 2, 3, 4, 5" in output

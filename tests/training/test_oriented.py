@@ -74,7 +74,19 @@ def trained(tmp_path_factory):
         put(split / "images" / f"{seed}.png", painted(bars(seed)))
         put(split / "labelTxt" / f"{seed}.txt", f"imagesource:x\r\ngsd:null\r\n{dota_lines(bars(seed))}")
     status, output, errors = run(
-        "train", root / "data", "--oriented", "--model", FACTORY, "--steps", 250, "--lr", 0.004, "-o", root
+        "train",
+        root / "data",
+        "--oriented",
+        "--model",
+        FACTORY,
+        "--steps",
+        250,
+        "--lr",
+        0.004,
+        "--amp",
+        "float32",
+        "-o",
+        root,
     )
     assert (status, errors) == (0, "")
     assert "for oriented boxes" in output

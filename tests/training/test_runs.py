@@ -50,6 +50,7 @@ def one_thread():
 def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("run")
     flags = [written(root / "data", "Roboflow's YOLO"), "--model", TINY, "--steps", 150, "--lr", 0.005]
+    flags += ["--amp", "float32"]  # in which so narrow a model is faster, and learns the same on any CPU
     with one_thread():
         status, output, errors = run("train", *flags, "-o", root / "run")
     assert (status, errors) == (0, "")

@@ -256,7 +256,7 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(data, tmp_path, caps
         keys = [key for key, value in start.items() if not torch.equal(value, last[key])]
         return {re.match(r"backbone\.\w+|\w+", key)[0] for key in keys}
 
-    options = {"model": "support.runs:with_norms", "steps": 2, "freeze": "backbone"}
+    options = {"model": "support.runs:with_norms", "steps": 2, "freeze": "backbone", "amp": "float32"}
     start = prepare_run(data, tmp_path / "a", TrainConfig(**options)).trainer.model.state_dict()
     train(data, tmp_path / "a", **options)
     assert "none loaded" in capsys.readouterr().out
