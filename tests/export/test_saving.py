@@ -301,7 +301,7 @@ def test_a_runs_checkpoint_and_its_weights_file_give_one_model(tmp_path):
     loaded, expected = (
         load_model("support.models:tiny_mask_detector", path) for path in (tmp_path / "model.safetensors", checkpoint)
     )
-    assert loaded.class_names == contents["class_names"]
+    assert loaded.class_names[1:] == contents["roihead_plan"]["class_names"]
     assert loaded.transform.image_mean == expected.transform.image_mean
     torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
