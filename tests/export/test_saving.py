@@ -286,7 +286,7 @@ def test_a_run_starts_from_a_saved_model_and_leaves_its_weights_alone(saved, hub
     for command in (
         ["verify", "hf://me/run", image, "--no-ap", "--model", "hf://me/run"],
         ["detect", "hf://me/run", image, "-o", tmp_path / "found", "--workers", 2],
-        ["eval", "hf://me/run", data, "--split", "all"],
+        ["eval", "hf://me/run", data, "--split", "all", "-o", tmp_path / "report"],
         ["bundle", "hf://me/run/model.onnx", "-o", tmp_path / "triton"],
     ):
         status, output, errors = run(*command)
