@@ -30,6 +30,7 @@ from roihead.training.crops import Cropper
 from roihead.training.prepare import prepare_run
 
 FACTORY = "support.runs:upright_detector"
+RECIPE = "--steps", 250, "--lr", 0.004, "--amp", "float32"
 NAME = "tall ship/1"
 KINDS = {"boxes": "oriented", "ignore_boxes": "boxes"}
 BAR = [40, 30, 44, 12, 30]
@@ -73,21 +74,7 @@ def trained(tmp_path_factory):
         split = root / "data" / ("val" if seed < 4 else "train")
         put(split / "images" / f"{seed}.png", painted(bars(seed)))
         put(split / "labelTxt" / f"{seed}.txt", f"imagesource:x\r\ngsd:null\r\n{dota_lines(bars(seed))}")
-    status, output, errors = run(
-        "train",
-        root / "data",
-        "--oriented",
-        "--model",
-        FACTORY,
-        "--steps",
-        250,
-        "--lr",
-        0.004,
-        "--amp",
-        "float32",
-        "-o",
-        root,
-    )
+    status, output, errors = run("train", root / "data", "--oriented", "--model", FACTORY, *RECIPE, "-o", root)
     assert (status, errors) == (0, "")
     assert "for oriented boxes" in output
     return root / "model.onnx", root / "data"
