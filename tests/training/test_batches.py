@@ -126,7 +126,9 @@ def test_sizes_anchors_and_limits_follow_the_data():
     small = spec_for_squares("", side=15, count=900)
     large = spec_for_squares("", side=400, count=3)
     assert (small.size, small.anchor, small.detections) == ((800, 1216), 12, 1300)
-    assert (large.size, large.anchor, large.detections) == ((320, 480), 32, 100)
+    assert (large.size, large.anchor, large.detections) == ((320, 480), 32, 10)  # the squares have keypoints
+    only_boxes = [Sample("", (1000, 1500), [Annotation("a", (0, 0, 400, 400))])]
+    assert plan_geometry("", only_boxes, ["a"]).detections == 100
 
 
 @pytest.mark.filterwarnings("ignore:the weights are random")
