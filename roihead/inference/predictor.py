@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from .._files import PathLike
-from .._hub import local_onnx, on_this_machine
+from .._hub import local_onnx
 from ..data.images import ImageSource, Pixels, open_image
 from ..data.images.encoded import Encoded, open_encoded
 from ..data.images.pixels import UnknownRangeError
@@ -183,7 +183,6 @@ class Predictor:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._options = dataclasses.replace(self._options, path=on_this_machine(self._options.path))
         self._open(self._options.path)
 
     def __copy__(self) -> "Predictor":

@@ -139,7 +139,7 @@ def oriented_with_branches():
     return model
 
 
-@pytest.mark.parametrize("form", ["lists", "padded", "scripted"])
+@pytest.mark.parametrize("form", ["lists", "padded", pytest.param("scripted", marks=pytest.mark.full_size)])
 def test_objects_without_a_field_add_no_loss(data, tmp_path, form):
     run = prepare(data, tmp_path, WITH_BRANCHES, attributes=["side:fixed", "size"], flips="none")
     model = run.trainer.model
