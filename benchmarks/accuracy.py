@@ -145,7 +145,7 @@ def keypoints(workspace: Workspace) -> list[Figure]:
 def tube_sides(workspace: Workspace) -> list[Figure]:
     """The exported model must tell the side that a tube's head is on, although half of its images were flipped."""
     data = tubes_with_sides(_dataset("tubes"), workspace.cleared_path("sides-data"))
-    workspace.train("sides", data, attributes=["side:left=right"])
+    workspace.train("sides", data, steps=300, attributes=["side"])
     score = roihead.evaluate(workspace.onnx_file("sides"), data)["attributes"]["side"]
     return [Figure("accuracy", score["accuracy"] or 0, low=MIN_SIDE_ACCURACY), Figure("missed tubes", score["missed"])]
 
@@ -153,7 +153,7 @@ def tube_sides(workspace: Workspace) -> list[Figure]:
 def nucleus_areas(workspace: Workspace) -> list[Figure]:
     """The exported model must give a nucleus's area in the pixels of the original image."""
     data = nuclei_with_areas(_dataset("nuclei"), workspace.cleared_path("areas-data"))
-    workspace.train("areas", data, steps=150, attributes=["pixels"])
+    workspace.train("areas", data, steps=400, size=256, attributes=["pixels"])
     score = roihead.evaluate(workspace.onnx_file("areas"), data)["attributes"]["pixels"]
     return [Figure("explained variance", score["explained_variance"] or 0, low=MIN_EXPLAINED_VARIANCE)]
 
