@@ -55,8 +55,8 @@ def _fetch(path: PathLike, kind: str, suffixes: Sequence[str]) -> Path:
         uri = hub.parse_hf_uri(address)
     except ValueError as error:
         raise ValueError(f"{address} is not hf://owner/name, with an optional @revision and /file. {error}") from error
-    if uri.type == "bucket":
-        raise ValueError(f"{address} is a bucket. Give a repository, as hf://owner/name")
+    if uri.type in ("bucket", "kernel"):
+        raise ValueError(f"{address} is a {uri.type}. Give a model's repository, as hf://owner/name")
     if uri.path_in_repo and not _has_suffix(uri.path_in_repo, suffixes):
         raise ValueError(
             f"{address} is no {kind}, whose name ends in {' or '.join(suffixes)}. Nothing else is fetched here, since "
@@ -96,6 +96,7 @@ def _list_files(uri: "HfUri") -> list[str]:
             uri.id, repo_type=uri.type, revision=uri.revision, local_files_only=True, allow_patterns=[]
         )
         return [file.relative_to(folder).as_posix() for file in Path(folder).rglob("*") if file.is_file()]
+    assert not isinstance(info, hub.KernelInfo)  # `_fetch` has refused those
     return [file.rfilename for file in info.siblings or ()]
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from roihead.data.categories import ClassMap
 from roihead.data.images.files import find_images
 from roihead.data.labels import LABEL_FILE_SUFFIXES, LabelOptions, NoLabelsError, label_images, read_dataset
+from roihead.data.labels.mask_files import is_label_image
 from roihead.data.labels.image_list import listed_dataset, unlabelled_dataset
 from roihead.evaluation.evaluator import match_classes
 from roihead.evaluation.splits import ALL, Selection, select_samples, without_trained
@@ -104,7 +105,7 @@ def _from_labelled_folder(folder: Path, images: list[Sample], scoring: Scoring) 
     dataset = read_dataset(folder, scoring.labels)
     # In this format the annotations are image files too, and the model must not be run on them.
     if label_images.FORMAT in dataset.format:
-        images = [image for image in images if not label_images.is_label_image(os.path.relpath(image.path, folder))]
+        images = [image for image in images if not is_label_image(os.path.relpath(image.path, folder))]
     labelled, skipped = _evaluation_split(dataset, scoring)
     paths = [sample.path for sample in labelled]
     # An annotated image that was skipped is counted in `left_out`, so it must not be tried again as unlabelled.

@@ -212,7 +212,7 @@ def _with_flip_marks(attribute: Attribute, request: _Request) -> Attribute:
         return attribute
     name = shown(attribute.name)
     values = list(attribute.values or [])
-    swaps = {}
+    swaps: dict[int, int] = {}
     for texts in request.pairs:
         pair: list[Any] = [attribute.value_in({attribute.name: text}) for text in texts]
         for text, value in zip(texts, pair, strict=True):

@@ -56,7 +56,7 @@ class FieldTargets:
     @classmethod
     def for_model(cls, model: Detector, samples: Sequence[Sample]) -> "FieldTargets":
         """Raises if the training images' labels lack a field that a branch needs, or if it does not suit its kind."""
-        needed = {}
+        needed: dict[str, tuple[str, str]] = {}
         for name, branch in model.roi_heads.branches.items():
             if isinstance(branch, Branch) and not isinstance(branch, AttributeBranch):
                 needed |= {key: (name, kind) for key, kind in branch.target_kinds if key not in _BUILT_IN_TARGETS}

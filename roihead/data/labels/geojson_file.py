@@ -93,7 +93,7 @@ class GeoJsonFile:
 
     def further_fields(self, feature: Feature) -> Fields | None:
         """Returns the properties that do not give the feature's class, by their names as the file spells them."""
-        class_key = next((name for name in _CLASS_PROPERTIES if feature.properties.get(name) is not None), None)
+        class_key = next((name for name in _CLASS_PROPERTIES if feature.properties.get(name) is not None), "")
         fields = fields_of(feature.properties, (class_key, *_QUPATH_PROPERTIES))
         return fields and {self._spellings.get(name, name): value for name, value in fields.items()}
 
