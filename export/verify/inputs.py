@@ -10,8 +10,8 @@ from typing import NamedTuple
 from roihead.data.categories import ClassMap
 from roihead.data.images.files import find_images
 from roihead.data.labels import LABEL_FILE_SUFFIXES, LabelOptions, NoLabelsError, label_images, read_dataset
-from roihead.data.labels.mask_files import is_label_image
 from roihead.data.labels.image_list import listed_dataset, unlabelled_dataset
+from roihead.data.labels.mask_files import is_label_image
 from roihead.evaluation.evaluator import match_classes
 from roihead.evaluation.splits import ALL, Selection, select_samples, without_trained
 from roihead.structures.dataset import Dataset, Sample, Skipped
