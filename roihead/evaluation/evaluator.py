@@ -1,18 +1,18 @@
 """Scores a model's detections against a data set, for `train`, `eval` and `verify`."""
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..data.categories import ClassMap, fold_name, match_categories
 from ..data.labels import label_images
-from ..structures.annotation import labelled_iou_types
+from ..structures.annotation import Annotation, labelled_iou_types
 from ..structures.dataset import Category, Dataset, Sample, annotations_of
 from ..structures.detections import Detections
 from ..structures.metadata import Metadata
-from .matching import match_image
+from .matching import ignore_classes, match_image
 from .metrics import ImageMatches, Metrics
 
 _DETECTRON2_KEYPOINT_OFFSET = 0.5  # detectron2 puts a keypoint at the centre of COCO's pixel
@@ -37,6 +37,7 @@ class Evaluator:
         iou_types: what to score, of "bbox", "segm" and "keypoints".
         oriented: matches boxes by rotated IoU with the objects' oriented boxes.
         keypoint_offset: by how many pixels the model's keypoints lie past COCO's, in x and in y.
+        unlabelled_classes: by IoU type, the classes whose detections are neither right nor wrong.
 
     Attributes:
         matches: each image's matches, in the order in which the images were added.
@@ -48,11 +49,13 @@ class Evaluator:
         iou_types: Sequence[str] = ("bbox",),
         oriented: bool = False,
         keypoint_offset: float = 0,
+        unlabelled_classes: Mapping[str, Collection[str]] | None = None,
     ) -> None:
         self.class_names = class_names
         self.iou_types = iou_types
         self.oriented = oriented
         self.keypoint_offset = keypoint_offset
+        self.unlabelled_classes = unlabelled_classes or {}
         self.matches: list[ImageMatches] = []
 
     @classmethod
@@ -73,7 +76,7 @@ class Evaluator:
         labelled = ["bbox"] if oriented else labelled_iou_types(annotations_of(samples), min_masks=1)
         iou_types = [iou_type for iou_type in labelled if _SCORED_OUTPUTS[iou_type] in outputs]
         keypoint_offset = _DETECTRON2_KEYPOINT_OFFSET if metadata.is_detectron2 else 0
-        return cls(class_names, iou_types, oriented, keypoint_offset)
+        return cls(class_names, iou_types, oriented, keypoint_offset, _unlabelled_classes(annotations_of(samples)))
 
     def add(self, sample: Sample, detections: Detections) -> MatchedImage:
         """Matches one image's detections with its annotations. Masks must be in the form "rle"."""
@@ -96,10 +99,22 @@ class Evaluator:
         matches = {
             iou_type: match_image(sample, detections, names, iou_type, self.oriented) for iou_type in self.iou_types
         }
+        for iou_type in matches.keys() & self.unlabelled_classes.keys():
+            matches[iou_type] = ignore_classes(matches[iou_type], self.unlabelled_classes[iou_type])
         return MatchedImage(sample, detections, matches, self.oriented)
 
     def metrics(self) -> Metrics:
         return Metrics(self.matches)
+
+
+def _unlabelled_classes(annotations: Iterable[Annotation]) -> dict[str, set[str]]:
+    """Returns the classes that have objects but no masks, and those that have no keypoints, by IoU type."""
+    objects = [item for item in annotations if not item.is_crowd]
+    names = {item.class_name for item in objects}
+    return {
+        "segm": names - {item.class_name for item in objects if item.segmentation is not None},
+        "keypoints": names - {item.class_name for item in objects if item.has_labelled_keypoints},
+    }
 
 
 def match_classes(dataset: Dataset, metadata: Metadata, class_map: ClassMap | None = None) -> dict[int, str]:

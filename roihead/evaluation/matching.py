@@ -1,6 +1,6 @@
 """Matches one image's detections with its annotations as COCO does, but with no limit on their number."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,6 +99,16 @@ def match_image(sample: Sample, detections: Detections, names: Sequence[str], io
         is_counted,
         found_scores,
         attributes,
+    )
+
+
+def ignore_classes(matches: Matches, names: Collection[str]) -> Matches:
+    """Returns the matches with every detection of these classes ignored."""
+    is_ignored = np.array([name in names for name in matches.class_names], bool)[matches.classes]
+    return matches._replace(
+        outcomes=np.where(is_ignored[:, None, None], IGNORED, matches.outcomes),
+        verdicts=np.where(is_ignored, IGNORED, matches.verdicts),
+        confused_with=np.where(is_ignored, NO_OBJECT, matches.confused_with),
     )
 
 

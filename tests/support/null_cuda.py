@@ -179,7 +179,7 @@ def _check_one_graph_per_call(path, input_shape):
     has_fixed_frames = "frames" in predictor.inputs and isinstance(input_shape[1], int)
     height, width = input_shape[1:3] if has_fixed_frames else (40, 60)
     arguments = [[np.zeros((height, width, predictor.metadata.channels), np.uint8)]]
-    uploads = 1
+    uploads = 1 + len({"score_threshold", "iou_threshold"} & set(predictor.inputs))  # each call may have its own
     if "proposals" in predictor.inputs:
         arguments.append([np.ones((2, 4))])
         uploads += 2  # the proposals and their count

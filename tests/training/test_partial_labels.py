@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from torchvision.transforms.functional import to_tensor
 
 from roihead import Detections
 from roihead.data.labels import read_dataset
+from roihead.evaluation.errors import count_mistakes
 from roihead.evaluation.evaluator import Evaluator
 from roihead.export import Predictor, load_model
 from roihead.structures.annotation import Annotation, labelled_iou_types
@@ -84,8 +86,16 @@ def test_objects_and_classes_with_only_boxes_count_for_no_other_ap():
         "keypoints": np.array([[[1.0, 1, 1]], [[35, 35, 1]], [[65, 65, 1]]]),
     }
     detections = Detections(columns).with_columns({"masks": [item.to_rle(size) for item in annotations]}, "rle")
-    evaluator = Evaluator({1: "a", 2: "b"}, ["bbox", "segm", "keypoints"])
-    evaluator.add(Sample("a", size, annotations), detections)
+    samples = [Sample("a", size, annotations), Sample("b", size, [])]
+    metadata = SimpleNamespace(oriented=False, is_detectron2=False)
+    evaluator = Evaluator.for_model(metadata, list(detections), samples, {1: "a", 2: "b"})
+    evaluator.add(samples[0], detections)
+    false_one = evaluator.match(samples[1], detections[[2]]).matches
+    assert {name: count_mistakes(item, 0).wrong for name, item in false_one.items()} == {
+        "bbox": 1,
+        "segm": 0,
+        "keypoints": 0,
+    }
     assert evaluator.metrics().ap() == pytest.approx({"bbox": 1, "segm": 1, "keypoints": 1})
     assert evaluator.metrics().class_ap("b").keys() == {"bbox"}
 
