@@ -5,8 +5,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from ._files import PathLike
-
 SCHEMES = ("rtsp", "rtsps", "http", "https")
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 # A user, a colon that no port follows, and everything up to the last @, since a password may hold spaces.
@@ -50,7 +48,7 @@ class Address:
         return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:_MAX_STEM_LENGTH] or "stream"
 
 
-def parse_source(source: PathLike | int) -> Path | Address:
+def parse_source(source: str | os.PathLike[str] | int) -> Path | Address:
     """Returns the file, the camera or the URL that a user names. Digits are a camera, unless a file has that name."""
     if isinstance(source, int):
         return Address("camera", f"/dev/video{source}")

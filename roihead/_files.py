@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from ._addresses import hide_secrets
+
 PathLike = str | os.PathLike[str]
 DRAFT_PREFIX = ".roihead-"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -24,7 +26,7 @@ def require_file(path: PathLike) -> Path:
     if Path(path).is_dir():
         raise FileNotFoundError(f"there is no file {path}, only a folder")
     if not Path(path).is_file():
-        raise FileNotFoundError(f"there is no file {path}")
+        raise FileNotFoundError(hide_secrets(f"there is no file {path}"))
     return Path(path)
 
 

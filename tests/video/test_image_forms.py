@@ -72,3 +72,8 @@ def test_an_open_file_is_not_taken_for_a_list_of_its_lines(predictor):
     for images in file, [file]:
         with pytest.raises(TypeError, match=r"its bytes from read\(\)"):
             predictor(images)
+
+
+def test_an_address_given_as_the_model_is_named_without_its_password():
+    with pytest.raises(FileNotFoundError, match=r"^there is no file rtsp://127\.0\.0\.1:1/live$"):
+        Predictor("rtsp://user:secret@127.0.0.1:1/live")
