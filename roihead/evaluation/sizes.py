@@ -30,7 +30,6 @@ def object_areas(sample: Sample, iou_type: str, oriented: bool) -> NDArray[Any]:
     """Returns each annotation's area as its label file states it, or else that of the shape which is scored."""
     areas = []
     for annotation in sample.annotations:
-        x1, y1, x2, y2 = annotation.box
         if annotation.area > 0:
             areas.append(annotation.area)
         elif oriented and annotation.oriented_box:
@@ -38,7 +37,7 @@ def object_areas(sample: Sample, iou_type: str, oriented: bool) -> NDArray[Any]:
         elif iou_type == "segm" and annotation.segmentation:
             areas.append(pycocotools.mask.area(annotation.to_rle(sample.size)))
         else:
-            areas.append((x2 - x1) * (y2 - y1))
+            areas.append(annotation.box_area)
     return np.array(areas, float)
 
 

@@ -493,10 +493,11 @@ class Predictor:
         # Masks for the host are pasted there, since a pasted mask is thousands of times the size of an unpasted one.
         gpu = self._executor if self._options.on_device and isinstance(self._executor, OnGpu) else None
         form_on_host = "unpasted" if gpu and self._mask_form in PASTED else self._mask_form
+        min_scores = self._default_min_scores(selection)
         results = []
         for found, size in zip(self._run_model(frames, selection, proposals, after_captures), image_sizes, strict=True):
             detections = self.metadata.paste_masks(selection.apply(found), size, form_on_host)
-            detections.min_scores = self._default_min_scores(selection)
+            detections.min_scores = min_scores
             if not selection.misses(detections.cut_score):
                 detections.cut_score = None
             results.append(detections)

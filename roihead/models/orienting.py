@@ -10,13 +10,13 @@ from ..detector import Detector
 from ..detector.rpn import RegionProposals
 from ..head import Matcher, SmoothL1Loss
 from ..head.box.oriented import OrientedCoder
+from ..head.resizing import WEIGHT_STD
 from ..ops import Preset
 
 _ANCHOR_ANGLES = (-60.0, -30.0, 0.0, 30.0, 60.0, 90.0)  # checkpoints' weights depend on these
 _RPN_MATCH_IOUS = (0.5, 0.3)  # of the foreground and the background. Few rotated anchors would reach the usual 0.7
 _RPN_REGRESSION_WEIGHT = 4.0
 _JITTERED_COPIES = 6
-_WEIGHT_STD = 0.01
 
 
 def make_oriented(model: Detector, anchor_elongations: Sequence[float] | None) -> None:
@@ -70,7 +70,5 @@ def _rotate_anchors(rpn: RegionProposals, elongations: Sequence[float]) -> None:
         setattr(objectness_layer, name, nn.Parameter(rows))
     objectness_layer.out_channels = len(objectness_layer.weight)
     delta_layer.out_channels = rpn.coder.width * objectness_layer.out_channels
-    delta_layer.weight = nn.Parameter(
-        _WEIGHT_STD * torch.randn(delta_layer.out_channels, *delta_layer.weight.shape[1:])
-    )
+    delta_layer.weight = nn.Parameter(WEIGHT_STD * torch.randn(delta_layer.out_channels, *delta_layer.weight.shape[1:]))
     delta_layer.bias = nn.Parameter(torch.zeros(delta_layer.out_channels))

@@ -14,6 +14,8 @@ from .metadata import Size
 Polygons = list[list[float]]  # as in COCO, each is x, y, x, y and so on
 MIN_POLYGON_NUMBERS = 6  # three points
 _MIN_ORIENTED_SIDE = 1e-6  # in pixels. A thinner box is a line, whose thickness is only rounding error
+HIDDEN = 1  # COCO's flag for a keypoint that is labelled, but hidden. One that is not labelled has 0
+VISIBLE = 2
 MIN_MASKS_TO_TRAIN = 20  # fewer, among many boxes, are strays that would not teach a mask branch
 IOU_TYPES = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}  # COCO's names for what is scored, and our words
 
@@ -42,6 +44,11 @@ class Annotation(NamedTuple):
     def has_size(self) -> bool:
         x1, y1, x2, y2 = self.box
         return x2 > x1 and y2 > y1
+
+    @property
+    def box_area(self) -> float:
+        x1, y1, x2, y2 = self.box
+        return (x2 - x1) * (y2 - y1)
 
     @property
     def is_object(self) -> bool:

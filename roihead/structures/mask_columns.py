@@ -20,7 +20,7 @@ def cropped_masks(detections: Detections, name: str, size: tuple[int, int]) -> I
     conventions = detections.conventions
     for row in range(len(detections)):
         if form == "labels":
-            yield _crop(column == row + 1)
+            yield crop_to_object(column == row + 1)
         elif column[row] is None:
             yield None
         elif isinstance(column[row], dict):
@@ -32,7 +32,7 @@ def cropped_masks(detections: Detections, name: str, size: tuple[int, int]) -> I
             box = np.asarray(detections.boxes[row], np.float32)
             yield paste_cropped(mask, box, size, conventions.aligned_masks, conventions.mask_threshold)
         else:
-            yield _crop(np.asarray(column[row]).reshape(size) >= conventions.mask_threshold)
+            yield crop_to_object(np.asarray(column[row]).reshape(size) >= conventions.mask_threshold)
 
 
 def rle_masks(detections: Detections, name: str) -> list[Rle | None]:
@@ -57,7 +57,8 @@ def mask_size(detections: Detections, name: str) -> tuple[int, int]:
     return height, width
 
 
-def _crop(mask: NDArray[Any]) -> CroppedMask:
+def crop_to_object(mask: NDArray[Any]) -> CroppedMask:
+    """Returns a view of the part of an image's mask [H, W] that holds the object."""
     rows = np.flatnonzero(mask.any(1))
     if len(rows) == 0:
         return _EMPTY

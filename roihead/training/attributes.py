@@ -171,7 +171,7 @@ def _plan(request: _Request, field: Field, objects: Sequence[Annotation], earlie
 def _plan_number(request: _Request, objects: Sequence[Annotation], earlier: Attribute | None) -> Attribute:
     stated = [(as_number(field_named(item.attributes, request.name)), item) for item in objects]
     numbers = np.array([number for number, _ in stated if number is not None])
-    sides = np.sqrt([_box_area(item) for number, item in stated if number is not None])
+    sides = np.sqrt([item.box_area for number, item in stated if number is not None])
     marked_power = next((power for mark, power in _SIZE_MARKS.items() if mark in request.marks), None)
     if earlier and marked_power in (None, earlier.size_power):
         return earlier
@@ -196,11 +196,6 @@ def _size_power(numbers: Any, sides: Any) -> SizePower:
     if min(spreads[1:]) >= _MAX_SPREAD_OF_SIZE * spreads[0]:
         return 0
     return 1 if spreads[1] < spreads[2] else 2
-
-
-def _box_area(annotation: Annotation) -> float:
-    x1, y1, x2, y2 = annotation.box
-    return (x2 - x1) * (y2 - y1)
 
 
 def _with_flip_marks(attribute: Attribute, request: _Request) -> Attribute:

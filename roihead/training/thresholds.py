@@ -1,13 +1,12 @@
 """Chooses each class's score threshold from a validation."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..evaluation.matching import ANY_SIZE
+from ..evaluation.errors import count_objects
 from ..evaluation.metrics import Metrics
 from ..structures.detections import CONFIDENT_SCORE
 
@@ -24,10 +23,9 @@ def choose_thresholds(metrics: Metrics, class_names: Sequence[str], lowest_score
     matches = metrics.matches.get("bbox")
     if matches is None:
         return [shared] * len(class_names)
-    counted = matches.object_classes[matches.is_counted[:, ANY_SIZE]]
-    object_counts = Counter(matches.class_names[index] for index in counted.tolist())
+    object_counts = dict(zip(matches.class_names, count_objects(matches).tolist(), strict=True))
     overall = metrics.best_f1()
-    if overall.f1 > 0 and len(counted) >= MIN_OBJECTS:
+    if overall.f1 > 0 and sum(object_counts.values()) >= MIN_OBJECTS:
         shared = _middle_of_gap(overall.threshold, matches.scores, lowest_score)
     thresholds = {
         name: _middle_of_gap(score, matches.scores[matches.classes == matches.class_names.index(name)], lowest_score)

@@ -21,6 +21,7 @@ from torchvision.transforms import v2
 
 from .. import rotated
 from ..structures.kinds import BOXES, ORIENTED_BOXES, Sizes, kind_named
+from ..structures.mask_columns import crop_to_object
 from ..structures.masks import CroppedMask
 from ..structures.metadata import Size
 from .fields import FieldTargets
@@ -272,10 +273,5 @@ def _linear_map(old_corners: Tensor, new_corners: Tensor) -> Tensor:
 
 
 def _crop_to_object(mask: Tensor) -> CroppedMask:
-    pixels = mask.numpy().astype(bool)
-    rows = np.flatnonzero(pixels.any(1))
-    columns = np.flatnonzero(pixels.any(0))
-    if len(rows) == 0:
-        return CroppedMask(np.zeros((0, 0), bool), 0, 0)
-    top, left = int(rows[0]), int(columns[0])
-    return CroppedMask(pixels[top : rows[-1] + 1, left : columns[-1] + 1].copy(), top, left)
+    cropped = crop_to_object(mask.numpy())
+    return CroppedMask(cropped.pixels.astype(bool, order="C"), cropped.top, cropped.left)  # which copies the view

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import rotated
-from ...structures.annotation import Annotation
+from ...structures.annotation import HIDDEN, VISIBLE, Annotation
 from ...structures.attributes import Fields
 from ...structures.metadata import Size
 from .angles import Angles
 from .builder import check_annotation, check_coordinates, finite_floats
 from .class_spelling import clean_name
 from .marks import is_marked_ignored
-from .shapes import HIDDEN, VISIBLE, Drawing, DrawnObject, Keypoints, ellipse_polygon, painted_object
+from .shapes import Drawing, DrawnObject, Keypoints, ellipse_polygon, painted_object
 from .xml_file import Element
 
 _AREA_TAGS = ("box", "polygon", "ellipse", "mask", "cuboid")

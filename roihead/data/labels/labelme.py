@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ...structures.annotation import Annotation
+from ...structures.annotation import VISIBLE, Annotation
 from ...structures.dataset import Sample
 from ...structures.metadata import Size
 from .builder import DatasetBuilder, check_annotation, check_coordinates, finite_floats, nested_too_deeply
@@ -18,7 +18,7 @@ from .class_spelling import clean_name
 from .fields import fields_of
 from .folder import Folder
 from .marks import is_marked_ignored
-from .shapes import VISIBLE, Drawing, DrawnObject, add_objects, ellipse_polygon, painted_object
+from .shapes import Drawing, DrawnObject, add_objects, ellipse_polygon, painted_object
 from .sniffing import read_head
 
 Shape = dict[str, Any]

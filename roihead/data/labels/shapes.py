@@ -16,8 +16,6 @@ from ...structures.masks import CroppedMask, encode_rle
 from ...structures.metadata import Size
 
 Keypoints = dict[str, list[float]]  # x, y and COCO's visibility, by name
-HIDDEN = 1  # COCO's flag for a keypoint that is labelled, but hidden
-VISIBLE = 2
 _ELLIPSE_CORNERS = 32  # an ellipse becomes a polygon with this many corners
 
 
@@ -56,7 +54,7 @@ class Drawing:
         joined = {key: _join_parts(parts, self._image_size) for key, parts in self._parts.items()}
         owners = {}
         if self._keypoints:
-            owners = {key[1]: key for key in sorted(joined, key=lambda key: _box_area(joined[key].box))}
+            owners = {key[1]: key for key in sorted(joined, key=lambda key: joined[key].box_area)}
         return [
             DrawnObject(annotation, self._keypoints[key[1]] if owners.get(key[1]) == key else {})
             for key, annotation in joined.items()
@@ -89,10 +87,6 @@ def painted_object(class_name: str, pixels: NDArray[Any], top: int, left: int, i
     inside = pixels[max(-top, 0) : max(height - top, 0), max(-left, 0) : max(width - left, 0)]
     mask = CroppedMask(inside, max(top, 0), max(left, 0)) if inside.size else CroppedMask(np.zeros((1, 1), bool), 0, 0)
     return Annotation(class_name, box=()).with_rle(encode_rle(mask, image_size))
-
-
-def _box_area(box: Sequence[float]) -> float:
-    return (box[2] - box[0]) * (box[3] - box[1])
 
 
 def _joint_box(parts: Sequence[Annotation]) -> tuple[float, float, float, float]:

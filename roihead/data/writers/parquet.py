@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 from ..._files import name_in_errors
 from ...structures.detections import Detections
 from .protocol import LIMIT_COLUMN, ImageResult, SummaryWriter, WriterSettings
+from .table import ORIENTED_COLUMNS, UPRIGHT_COLUMNS
 
 # A row group ends at whichever of these comes first. They bound the memory.
 _GROUP_ROWS = 65536
 _GROUP_IMAGES = 8192
 _GROUP_BYTES = 32 * 2**20
 _FILE_NAME = "objects.parquet"
-_UPRIGHT_BOX = ("box_x1", "box_y1", "box_x2", "box_y2")
-_ORIENTED_BOX = ("box_cx", "box_cy", "box_width", "box_height", "box_angle")
-_FIXED_COLUMNS = ("file", "number", "class", "class_id", "score", *_UPRIGHT_BOX, *_ORIENTED_BOX)
+_FIXED_COLUMNS = ("file", "number", "class", "class_id", "score", *UPRIGHT_COLUMNS, *ORIENTED_COLUMNS)
 
 
 class ParquetWriter(SummaryWriter):
@@ -64,7 +63,7 @@ class ParquetWriter(SummaryWriter):
             "class_id": pyarrow.array([category.id for category in categories], id_type),
             "score": detections.scores,
         }
-        box_columns = _ORIENTED_BOX if detections.is_oriented else _UPRIGHT_BOX
+        box_columns = ORIENTED_COLUMNS if detections.is_oriented else UPRIGHT_COLUMNS
         columns |= zip(box_columns, detections.boxes.T, strict=True)
         mask_type = pyarrow.struct([("size", pyarrow.list_(pyarrow.int32())), ("counts", pyarrow.string())])
         for name, column in detections.items():

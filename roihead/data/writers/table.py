@@ -19,8 +19,8 @@ from .protocol import LIMIT_COLUMN, ImageResult, SummaryWriter
 
 _COLUMNS = ("file", "number", "class", "score", "x", "y", "area", "map_x", "map_y", "map_area", LIMIT_COLUMN)
 # No reader of labels knows these headings, so the table is never taken for labels, wherever it is copied to.
-_UPRIGHT_COLUMNS = ("box_x1", "box_y1", "box_x2", "box_y2")
-_ORIENTED_COLUMNS = ("box_cx", "box_cy", "box_width", "box_height", "box_angle")
+UPRIGHT_COLUMNS = ("box_x1", "box_y1", "box_x2", "box_y2")
+ORIENTED_COLUMNS = ("box_cx", "box_cy", "box_width", "box_height", "box_angle")
 _MEASURED_OUTPUTS = ("boxes", "labels", "scores", "masks", LIMIT_COLUMN)
 _MAX_COLUMNS_PER_OUTPUT = 512  # a larger output is one cell of JSON
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -36,7 +36,7 @@ class TableWriter(SummaryWriter):
         rows = (row for image in results for row in _measure(image.path, self.settings.confident(image.detections)))
         # The first object tells which outputs the model has.
         first_rows = list(itertools.islice(rows, 1))
-        columns = list(dict.fromkeys([*_COLUMNS, *(first_rows[0] if first_rows else _UPRIGHT_COLUMNS)]))
+        columns = list(dict.fromkeys([*_COLUMNS, *(first_rows[0] if first_rows else UPRIGHT_COLUMNS)]))
         path = folder / "objects.csv"
         with name_in_errors(path), path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             writer = csv.DictWriter(file, columns)
@@ -47,7 +47,7 @@ class TableWriter(SummaryWriter):
 def _measure(path: Path, detections: Detections) -> Iterator[dict[str, Any]]:
     """Yields the table's row for each detection in the image at `path`. The map columns need a place."""
     transform = read_geo_transform_or_warn(path, "the map columns are empty")
-    box_columns = _ORIENTED_COLUMNS if detections.is_oriented else _UPRIGHT_COLUMNS
+    box_columns = ORIENTED_COLUMNS if detections.is_oriented else UPRIGHT_COLUMNS
     outputs = [name for name in detections if name not in _MEASURED_OUTPUTS]
     for row, name in enumerate(detections.names):
         x, y, area = _centre_and_area(detections, row)

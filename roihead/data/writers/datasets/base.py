@@ -12,7 +12,7 @@ from PIL import Image
 
 from .... import rotated
 from ...._files import name_in_errors
-from ....structures.annotation import Annotation, Polygons
+from ....structures.annotation import HIDDEN, VISIBLE, Annotation, Polygons
 from ....structures.detections import Detections
 from ....structures.masks import decode_rle, to_polygons
 from ....structures.metadata import Size
@@ -22,8 +22,6 @@ from ...records import attributes_in_row
 from ..protocol import ImageResult, WriterSettings
 
 _DECIMALS = 3  # of a coordinate in pixels
-_HIDDEN = 1
-_VISIBLE = 2  # COCO's flag for a keypoint that is labelled and visible
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 
 
@@ -86,9 +84,9 @@ class DatasetWriter(ABC):
                 keypoints: list[float] = []
                 for x, y, is_visible in detections.keypoints[row].tolist():
                     if is_visible:
-                        keypoints += [*rounded([x, y]), _VISIBLE]
+                        keypoints += [*rounded([x, y]), VISIBLE]
                     elif "keypoints_visible" in detections:
-                        keypoints += [*rounded([x, y]), _HIDDEN]
+                        keypoints += [*rounded([x, y]), HIDDEN]
                     else:
                         keypoints += [0, 0, 0]
                 annotation = annotation._replace(keypoints=keypoints)

@@ -48,7 +48,7 @@ class CocoWriter(DatasetWriter):
         record = {
             "category_id": self.class_indices[annotation.class_name] + 1,  # to CVAT, 0 means no class
             "bbox": rounded([x1, y1, x2 - x1, y2 - y1]),
-            "area": round(polygon_area or (x2 - x1) * (y2 - y1), 3),
+            "area": round(polygon_area or annotation.box_area, 3),
             "segmentation": polygons,
             "iscrowd": 0,
         }
