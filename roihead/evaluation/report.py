@@ -19,7 +19,7 @@ from ..inference.predictor import Predictor
 from ..inference.tiles import DEFAULT_OVERLAP
 from ..inference.user_warnings import warn_user
 from ..inference.workers import ImageDetector
-from ..structures.dataset import Sample
+from ..structures.dataset import Sample, common_folder
 from ..structures.metadata import Metadata
 from .evaluator import Evaluator, MatchedImage, match_classes
 from .page import Subject
@@ -112,8 +112,9 @@ def evaluate(
         left_out = len(samples) - len(scored) + dataset.count_skipped(splits)
         report = summarise(metrics, scored, worst, dataset.class_names(), left_out, trained, at_limit)
         if folder:
-            image_folder = os.path.commonpath({os.path.dirname(os.path.abspath(sample.path)) for sample in scored})
-            subject = Subject(Path(path).name, Path(os.path.abspath(data)).name, image_folder, evaluator.oriented)
+            subject = Subject(
+                Path(path).name, Path(os.path.abspath(data)).name, common_folder(scored), evaluator.oriented
+            )
             if kept:
                 worst_images = [kept[index] for index in worst]
             else:

@@ -192,6 +192,11 @@ def annotations_of(samples: Iterable[Sample]) -> Iterator[Annotation]:
         yield from sample.annotations
 
 
+def common_folder(samples: Iterable[Sample]) -> str:
+    """Returns the absolute path of the innermost folder that holds all these images."""
+    return os.path.commonpath({os.path.dirname(os.path.abspath(sample.path)) for sample in samples})
+
+
 def list_some(names: Iterable[str]) -> str:
     """Joins the first few distinct names, and counts the rest."""
     distinct = list(dict.fromkeys(names))

@@ -1,6 +1,5 @@
 """Scores a model on a run's validation images, and writes the report of `roihead eval` from the result."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +17,7 @@ from ..evaluation.report_files import FILE_NAMES, write_report
 from ..evaluation.summary import MAX_WORST_IMAGES, EvaluationReport, find_worst, summarise
 from ..export.graph.inputs import describe
 from ..export.torch_predictor import TorchPredictor
-from ..structures.dataset import Sample
+from ..structures.dataset import Sample, common_folder
 
 
 @dataclass
@@ -100,7 +99,6 @@ class Validator:
         unseen = [sample for sample in worst_samples if sample.path not in validation.examples]
         examples = validation.examples | self.score(unseen).examples
         worst_images = [examples[sample.path] for sample in worst_samples]
-        image_folder = os.path.commonpath({os.path.dirname(os.path.abspath(sample.path)) for sample in scored})
-        subject = Subject(model_name, Path(data).name, image_folder, self._evaluator.oriented)
+        subject = Subject(model_name, Path(data).name, common_folder(scored), self._evaluator.oriented)
         write_report(folder, subject, report, metrics, worst_images, self.bands)
         return report

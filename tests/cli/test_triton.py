@@ -20,6 +20,7 @@ import tifffile
 from PIL import Image
 from support import triton_server
 from support.commands import run
+from support.encoding import encode_image
 from support.onnx_models import watch_batches
 from support.skips import leave_out
 from support.triton_server import detect
@@ -76,14 +77,8 @@ def write_detector(path, oriented=False, custom="weight"):
     return path
 
 
-def encode(pixels, format="PNG"):
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, format)
-    return file.getvalue()
-
-
 def photo(seed, size=(48, 64), format="PNG"):
-    return encode(np.random.default_rng(seed).integers(seed % 100, 256, (*size, 3), np.uint8), format)
+    return encode_image(np.random.default_rng(seed).integers(seed % 100, 256, (*size, 3), np.uint8), format)
 
 
 def tiff(pixels, **options):
@@ -205,7 +200,7 @@ def test_a_bad_image_fails_its_own_request_alone(server, repository, tmp_path):
 
 
 def test_each_request_has_its_own_thresholds(server, repository):
-    image = encode(np.full((32, 32, 3), 204, np.uint8))  # scores 0.8 and 0.48
+    image = encode_image(np.full((32, 32, 3), 204, np.uint8))  # scores 0.8 and 0.48
     cases = [
         ({}, [1, 2]),
         ({"score_thresh": 0.5}, [1]),
@@ -227,7 +222,7 @@ def test_each_request_has_its_own_thresholds(server, repository):
 
 
 def test_an_image_with_no_objects(server, repository):
-    black = encode(np.zeros((20, 30, 3), np.uint8))
+    black = encode_image(np.zeros((20, 30, 3), np.uint8))
     with server.client() as client:
         outputs = detect(client, "detector", black)
     assert outputs["boxes"].shape == (0, 4)

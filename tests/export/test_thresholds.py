@@ -2,13 +2,12 @@
 
 import argparse
 import dataclasses
-import io
 import pickle
 
 import numpy as np
 import onnx
 import pytest
-from PIL import Image
+from support.encoding import encode_image
 from support.stored import RELEASE
 
 from roihead.cli.flags import score_thresholds
@@ -39,12 +38,6 @@ def two_classes(tmp_path_factory):
     path = tmp_path_factory.mktemp("two_classes") / "model.onnx"
     onnx.save(model, path)
     return path
-
-
-def encoded(image, format="PNG"):
-    file = io.BytesIO()
-    Image.fromarray(image).save(file, format)
-    return file.getvalue()
 
 
 @pytest.mark.parametrize("options", [{}, {"tile": 48}])
@@ -144,17 +137,17 @@ def test_the_flag_takes_a_number_pairs_or_best():
 @pytest.mark.parametrize("options", [{}, {"bgr": True}, {"tile": 48}])
 def test_bytes_give_what_their_file_gives(options, tmp_path):
     predictor = Predictor(MASK_MODEL, masks="rle", **options)
-    for data in (encoded(IMAGE, "JPEG"), encoded(IMAGE[:, :, 0] * np.uint16(257), "TIFF")):
+    for data in (encode_image(IMAGE, "JPEG"), encode_image(IMAGE[:, :, 0] * np.uint16(257), "TIFF")):
         (tmp_path / "image").write_bytes(data)
         expected = predictor(tmp_path / "image")
         for result in (predictor(data), *predictor([bytearray(data)]), *predictor.stream([memoryview(data)])):
             assert_equal(result, expected)
 
 
-@pytest.mark.parametrize("data", [b"", b"words", encoded(IMAGE)[:500], b"II*\0\xff\xff\0\0"], ids=range(4))
+@pytest.mark.parametrize("data", [b"", b"words", encode_image(IMAGE)[:500], b"II*\0\xff\xff\0\0"], ids=range(4))
 def test_bad_bytes_are_named_by_their_place(data):
     with pytest.raises(ValueError, match="cannot read image 1: "):
-        Predictor(MASK_MODEL)([encoded(IMAGE), data])
+        Predictor(MASK_MODEL)([encode_image(IMAGE), data])
 
 
 def test_a_checkpoint_must_be_exported_first():
