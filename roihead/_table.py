@@ -250,6 +250,7 @@ class _Call(ctypes.Structure):
         ("output_count", ctypes.c_size_t),
         ("on_cuda", ctypes.c_int32),
         ("threads", ctypes.c_int32),
+        ("outputs_are_zero", ctypes.c_int32),
     )
 
 
@@ -277,11 +278,29 @@ class Kernel:
         self._call("roihead_prepare", inputs, [Tensor() for _ in range(num_outputs)], ctypes.byref(size))
         return size.value
 
-    def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: int, stream: int = 0) -> None:
-        """Fills `outputs`. `workspace` is the address of the scratch memory, and `stream` a CUDA stream's handle."""
-        self._call("roihead_run", inputs, outputs, ctypes.c_void_p(workspace), ctypes.c_void_p(stream))
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        workspace: int,
+        stream: int = 0,
+        outputs_are_zero: bool = False,
+    ) -> None:
+        """Fills `outputs`. `workspace` is the address of the scratch memory, and `stream` a CUDA stream's handle.
 
-    def _call(self, function: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *arguments: object) -> None:
+        With `outputs_are_zero`, a CPU kernel whose outputs are mostly zeros writes only the other values.
+        """
+        pointers = ctypes.c_void_p(workspace), ctypes.c_void_p(stream)
+        self._call("roihead_run", inputs, outputs, *pointers, outputs_are_zero=outputs_are_zero)
+
+    def _call(
+        self,
+        function: str,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        *arguments: object,
+        outputs_are_zero: bool = False,
+    ) -> None:
         """Calls a function of the C API, which returns an error message, or null on success."""
         call = _Call(
             self.op.name.encode(),
@@ -293,6 +312,7 @@ class Kernel:
             len(outputs),
             self.on_cuda,
             self.threads,
+            outputs_are_zero,
         )
         error = getattr(_library(), function)(ctypes.byref(call), *arguments)
         if error:

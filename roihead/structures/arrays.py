@@ -133,7 +133,8 @@ def host_view(address: int, dtype: str, shape: Sequence[int], owner: object) -> 
 
 
 @functools.cache  # NumPy takes longer to name a dtype than a small kernel takes to run
-def _dtype_name(dtype: object) -> str:
+def dtype_name(dtype: object) -> str:
+    """Returns the name of the dtype of an `Array`."""
     return str(dtype)
 
 
@@ -146,8 +147,8 @@ def kernel_view(array: Array, batched: bool = False) -> Tensor:
         address = array.ctypes.data
         strides = tuple(stride // array.itemsize for stride in array.strides)
     if batched:
-        return Tensor.of(address, _dtype_name(array.dtype), (1, *array.shape), (0, *strides))
-    return Tensor.of(address, _dtype_name(array.dtype), array.shape, strides)
+        return Tensor.of(address, dtype_name(array.dtype), (1, *array.shape), (0, *strides))
+    return Tensor.of(address, dtype_name(array.dtype), array.shape, strides)
 
 
 @functools.lru_cache(maxsize=64)
@@ -157,9 +158,14 @@ def get_kernel(op: str, attributes: tuple[float, ...], on_cuda: bool, threads: i
 
 
 def run_on_host(
-    op: str, attributes: tuple[float, ...], inputs: Sequence[Tensor], outputs: Sequence[Tensor], threads: int = 1
+    op: str,
+    attributes: tuple[float, ...],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    threads: int = 1,
+    outputs_are_zero: bool = False,
 ) -> None:
-    """Runs an op's CPU kernel, which writes into `outputs`."""
+    """Runs an op's CPU kernel, which writes into `outputs`. `outputs_are_zero` is as in `Kernel.run`."""
     kernel = get_kernel(op, attributes, on_cuda=False, threads=threads)
     workspace = np.empty(kernel.workspace_bytes(inputs), np.uint8)
-    kernel.run(inputs, outputs, workspace.ctypes.data)
+    kernel.run(inputs, outputs, workspace.ctypes.data, outputs_are_zero=outputs_are_zero)

@@ -1,7 +1,7 @@
 """The forms of Predictor's masks. All are pasted by the same kernel as in torch, through the C API."""
 
-import math
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from .._table import Tensor
 from .arrays import kernel_view, run_on_host
-from .masks import CroppedMask, Rle, encode_rle, to_polygons
+from .masks import CroppedMask, Rle, all_to_polygons, encode_rle, encode_rles
 
 MASK_FORMS = ("float", "bool", "rle", "polygons", "labels", "unpasted")
 PASTED = {"float": "float32", "bool": "bool"}  # the forms with a whole image for each mask, and their dtypes
+_MAX_GROUP_PIXELS = 2**17  # of the windows that are pasted and encoded at once
 
 
 def paste_op(form: str, aligned: bool, threshold: float) -> tuple[str, tuple[float, ...]]:
@@ -44,71 +45,77 @@ def finish_masks(
     """
     if form == "unpasted":
         return masks[:, None]
-    if form == "float":
-        return _paste_probabilities(masks, boxes, size, aligned)[:, None]
-    crops = (paste_cropped(mask, box, size, aligned, threshold) for mask, box in zip(masks, boxes, strict=True))
-    if form == "bool":
-        pasted = np.zeros((len(masks), *size), bool)
-        for image, crop in zip(pasted, crops, strict=True):
-            image_view, mask_view = crop.overlapping_views(image)
-            image_view[...] = mask_view
+    if form in PASTED:
+        # The kernel writes only each mask's window, so most pages of a large image's zeros are never touched.
+        pasted = np.zeros((len(masks), *size), PASTED[form])
+        inputs = [kernel_view(masks), kernel_view(boxes), canvas(size)]
+        run_on_host(*paste_op(form, aligned, threshold), inputs, [kernel_view(pasted)], outputs_are_zero=True)
         return pasted[:, None]
+    groups = _paste_in_groups(masks, boxes, size, aligned, threshold)
     if form == "rle":
-        return [encode_rle(crop, size) for crop in crops]
+        return [rle for crops in groups for rle in encode_rles(crops, size)]
     if form == "polygons":
-        return [to_polygons(crop) for crop in crops]
+        return [polygons for crops in groups for polygons in all_to_polygons(crops)]
     label_image = np.zeros(size, np.int32)
-    for number, crop in enumerate(crops, start=1):
+    for number, crop in enumerate(itertools.chain.from_iterable(groups), start=1):
         image_view, mask_view = crop.overlapping_views(label_image)
         image_view[mask_view & (image_view == 0)] = number
     return label_image
-
-
-def _paste_probabilities(masks: NDArray[Any], boxes: NDArray[Any], size: Sequence[int], aligned: bool) -> NDArray[Any]:
-    """Returns [N, H, W] probabilities. Only each mask's window is written, so most pages of zeros are never touched."""
-    pasted = np.zeros((len(masks), *size), np.float32)
-    # The op writes all of its canvas from the image's corner on, so that goes to one reused buffer.
-    buffer = np.empty(math.prod(size), np.float32)
-    for image, mask, box in zip(pasted, masks, boxes, strict=True):
-        x1, y1, x2, y2 = box.tolist()
-        top, height = _covered_pixels(y1, y2, mask.shape[0], size[0])
-        left, width = _covered_pixels(x1, x2, mask.shape[1], size[1])
-        bottom = top + height
-        right = left + width
-        corner = buffer[: bottom * right].reshape(bottom, right)
-        inputs = [kernel_view(mask, batched=True), kernel_view(box, batched=True), canvas(corner.shape)]
-        run_on_host("paste_masks", (aligned,), inputs, [kernel_view(corner, batched=True)])
-        image[top:bottom, left:right] = corner[top:, left:]
-    return pasted
 
 
 def paste_cropped(
     mask: NDArray[Any], box: NDArray[Any], size: Sequence[int], aligned: bool, threshold: float
 ) -> CroppedMask:
     """Pastes one mask into only the pixels that it can reach, so that no array of the image's size is needed."""
-    x1, y1, x2, y2 = box.tolist()
-    top, height = _covered_pixels(y1, y2, mask.shape[0], size[0])
-    left, width = _covered_pixels(x1, x2, mask.shape[1], size[1])
-    pixels = np.empty((height, width), bool)
-    corner = np.array([top, left], np.int32)
-    inputs = [
-        kernel_view(mask, batched=True),
-        kernel_view(box, batched=True),
-        canvas(pixels.shape),
-        kernel_view(corner, batched=True),
-    ]
-    run_on_host("paste_mask_windows", (aligned, threshold), inputs, [kernel_view(pixels, batched=True)])
-    return CroppedMask(pixels, top, left)
+    [[crop]] = _paste_in_groups(mask[None], box[None], size, aligned, threshold)
+    return crop
 
 
-def _covered_pixels(start: float, end: float, cells: int, image_side: int) -> tuple[int, int]:
-    """Returns the first pixel that a mask can reach along one axis, and the number of pixels that it can reach."""
-    margin = abs(end - start) / cells + 1  # a mask reaches one cell past its box, and a pixel more for rounding
-    if not math.isfinite(margin):
-        return 0, 0
-    first = min(max(math.floor(start - margin), 0), image_side)
-    stop = min(max(math.ceil(end + margin) + 1, first), image_side)
-    return first, stop - first
+def _paste_in_groups(
+    masks: NDArray[Any], boxes: NDArray[Any], size: Sequence[int], aligned: bool, threshold: float
+) -> Iterator[list[CroppedMask]]:
+    """Yields the cropped masks in order. Small ones come in groups, since a call costs more than their pixels do."""
+    corners, window_sizes = _windows(boxes, masks.shape[1:], size)
+    for rows in _group_rows(window_sizes.tolist()):
+        windows = np.empty((len(masks[rows]), *window_sizes[rows].max(0)), bool)
+        inputs = [
+            kernel_view(masks[rows]),
+            kernel_view(boxes[rows]),
+            canvas(windows.shape[1:]),
+            kernel_view(corners[rows]),
+        ]
+        run_on_host("paste_mask_windows", (aligned, threshold), inputs, [kernel_view(windows)])
+        places = zip(windows, corners[rows].tolist(), window_sizes[rows].tolist(), strict=True)
+        yield [CroppedMask(window[:height, :width], top, left) for window, (top, left), (height, width) in places]
+
+
+def _windows(
+    boxes: NDArray[Any], mask_size: Sequence[int], image_size: Sequence[int]
+) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Returns the top and left [N, 2], and the height and width [N, 2], of the pixels that each mask can reach."""
+    is_finite = np.isfinite(boxes).all(1, keepdims=True)  # any other box covers nothing
+    finite_boxes = np.where(is_finite, boxes, 0).astype(np.float64)
+    starts = finite_boxes[:, [1, 0]]
+    ends = finite_boxes[:, [3, 2]]
+    margins = abs(ends - starts) / mask_size + 1  # a mask reaches one cell past its box, and a pixel more for rounding
+    firsts = np.floor(starts - margins).clip(0, image_size)
+    stops = (np.ceil(ends + margins) + 1).clip(firsts, image_size)
+    return firsts.astype(np.int32), ((stops - firsts) * is_finite).astype(np.int32)
+
+
+def _group_rows(window_sizes: Sequence[Sequence[int]]) -> Iterator[slice]:
+    """Yields runs of windows that fit `_MAX_GROUP_PIXELS` when padded to one size. A larger window comes alone."""
+    start = max_height = max_width = 0
+    for row, (height, width) in enumerate(window_sizes):
+        max_height = max(max_height, height)
+        max_width = max(max_width, width)
+        if row > start and (row + 1 - start) * max_height * max_width > _MAX_GROUP_PIXELS:
+            yield slice(start, row)
+            start = row
+            max_height = height
+            max_width = width
+    if window_sizes:
+        yield slice(start, len(window_sizes))
 
 
 def run_lengths(mask: NDArray[np.bool_]) -> Rle:

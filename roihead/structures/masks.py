@@ -1,5 +1,6 @@
 """A mask that is cropped to its object to save memory, and its conversions to and from run lengths and to polygons."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Rle = dict[str, Any]  # COCO's run-length encoding, with `size` and `counts`
+Contours = list[list[NDArray[Any]]]  # see `find_contours`
 MAX_RUN_LENGTH = 2**31 - 1  # pycocotools counts in 32 bits
 
 # COCO packs a signed count into letters from "0" on. Each holds five bits of it, the lowest first.
@@ -45,28 +47,54 @@ class CroppedMask(NamedTuple):
 
 def encode_rle(mask: CroppedMask, size: Sequence[int]) -> Rle:
     """Returns COCO's run lengths in an image of this height and width, ready for JSON."""
+    return encode_rles([mask], size)[0]
+
+
+def encode_rles(masks: Sequence[CroppedMask], size: Sequence[int]) -> list[Rle]:
+    """Does what `encode_rle` does for each mask. For small masks of about one height, it is several times as fast."""
     from pycocotools.mask import frPyObjects
 
     height, width = size
     area = height * width
-    # COCO counts down the columns. Lay them end to end, with an empty pixel before and after each.
-    stride = mask.pixels.shape[0] + 1
-    columns = np.zeros(mask.pixels.shape[1] * stride + 1, bool)
-    columns[1:].reshape(-1, stride)[:, :-1] = mask.pixels.T
-    # An edge is where a run starts or ends. Find the edges in the crop, and then number them within the image.
-    x, y = np.divmod(np.flatnonzero(columns[1:] != columns[:-1]), stride)
-    edges = (x + mask.left) * height + (y + mask.top)
-    # If the crop is as high as the image, a run may end at the bottom of a column just where the next run starts at the
-    # top of the next column. The two are one run, so drop both copies of that edge.
-    if stride > height:
-        edges, repeats = np.unique(edges, return_counts=True)
-        edges = edges[repeats == 1]
-    edges = np.concatenate([[0], edges[edges < area], [area]])
-    counts = (edges[1:] - edges[:-1]).tolist()
-    if area > MAX_RUN_LENGTH:
-        counts = _split_long_runs(counts)
-    encoded = frPyObjects({"size": [height, width], "counts": counts}, height, width)
-    return {"size": [height, width], "counts": encoded["counts"].decode()}
+    # COCO counts down the columns. Lay those of all masks end to end, with an empty pixel before and after each.
+    first_columns = list(itertools.accumulate((mask.pixels.shape[1] for mask in masks), initial=0))
+    stride = max(len(mask.pixels) for mask in masks) + 1
+    pixels = np.zeros(first_columns[-1] * stride + 1, bool)
+    columns = pixels[1:].reshape(-1, stride)
+    for mask, (start, stop) in zip(masks, itertools.pairwise(first_columns), strict=True):
+        columns[start:stop, : len(mask.pixels)] = mask.pixels.T
+    # An edge is where a run starts or ends. These are numbered as if all columns were one image's, from its top.
+    x, y = np.divmod((pixels[1:] != pixels[:-1]).nonzero()[0], stride)
+    all_edges = x * height + y
+    edge_ranges = itertools.pairwise(x.searchsorted(first_columns).tolist())
+
+    uncompressed = []
+    for mask, first_column, (start, stop) in zip(masks, first_columns, edge_ranges, strict=False):
+        edges = np.empty(stop - start + 2, np.int64)
+        edges[0] = 0
+        edges[1:-1] = all_edges[start:stop] + ((mask.left - first_column) * height + mask.top)
+        edges[-1] = area
+        counts = (edges[1:] - edges[:-1]).tolist()
+        if len(mask.pixels) >= height:
+            counts = _join_across_columns(counts)
+        if len(counts) > 1 and counts[-1] == 0:  # the mask has the image's last pixel
+            counts.pop()
+        if area > MAX_RUN_LENGTH:
+            counts = _split_long_runs(counts)
+        uncompressed.append({"size": [height, width], "counts": counts})
+    encoded = frPyObjects(uncompressed, height, width)
+    return [{"size": [height, width], "counts": rle["counts"].decode()} for rle in encoded]
+
+
+def _join_across_columns(counts: list[int]) -> list[int]:
+    """Joins each run that ends at the bottom of a column to one that starts at the top of the next."""
+    joined = counts[:2]
+    for gap, run in zip(counts[2::2], counts[3::2], strict=False):
+        if gap == 0:
+            joined[-1] += run
+        else:
+            joined += [gap, run]
+    return joined + counts[-1:] if len(counts) > 1 else joined
 
 
 def _split_long_runs(counts: list[int]) -> list[int]:
@@ -148,43 +176,85 @@ def _unpack_counts(text: str | bytes) -> NDArray[np.int64]:
     return counts
 
 
-def find_contours(mask: CroppedMask) -> list[list[NDArray[Any]]]:
+def find_contours(mask: CroppedMask) -> Contours:
     """Returns, for each connected part, its outline and then its holes.
 
     Each is [P, 2] points, x and y, halfway between the pixels inside and outside.
     """
-    from contourpy import contour_generator
-
-    if not mask.pixels.any():
-        return []
-    generator = contour_generator(z=np.pad(mask.pixels, 1), fill_type="OuterOffset")
-    origin = np.array([mask.left, mask.top]) - 0.5  # back by the padding, and on to the pixels' centres
-    parts = []
-    # The pixels are 0 or 1, so the filled region between the levels 0.5 and 2 is the mask.
-    for points, ring_starts in zip(*generator.filled(0.5, 2), strict=True):
-        # contourpy repeats each ring's first point at its end. That repeat is dropped.
-        closed_rings = np.split(np.asarray(points), np.asarray(ring_starts)[1:-1])
-        parts.append([_drop_collinear_points(ring[:-1]) + origin for ring in closed_rings])
-    return parts
+    return _find_contours_of_all([mask])[0]
 
 
 def to_polygons(mask: CroppedMask) -> list[list[float]]:
     """Returns the mask as COCO's polygons, which cannot have holes. So a slit joins each hole to its outline."""
-    return [join_rings(rings).ravel().tolist() for rings in find_contours(mask)]
+    return all_to_polygons([mask])[0]
+
+
+def all_to_polygons(masks: Sequence[CroppedMask]) -> list[list[list[float]]]:
+    """Does what `to_polygons` does for each mask. For small masks of about one width, it is several times as fast."""
+    return [[join_rings(rings).ravel().tolist() for rings in parts] for parts in _find_contours_of_all(masks)]
+
+
+def _find_contours_of_all(masks: Sequence[CroppedMask]) -> list[Contours]:
+    """Traces the masks in one picture, since a call of contourpy costs far more than a small mask's pixels do."""
+    from contourpy import contour_generator
+
+    contours: list[Contours] = [[] for _ in masks]
+    picture, first_rows = _stack(masks)
+    if not picture.any():
+        return contours
+    # The pixels are 0 or 1, so the filled region between the levels 0.5 and 2 is the masks.
+    filled: Any = contour_generator(z=picture, fill_type="ChunkCombinedOffsetOffset").filled(0.5, 2)
+    [points], [ring_starts], [part_starts] = filled
+    points, ring_starts = _keep_corners(points, ring_starts.astype(np.intp))
+
+    mask_of_point = np.searchsorted(first_rows, points[:, 1] + 0.5, "right") - 1
+    # From a mask's place in the picture to its place in the image, where a pixel's centre is at 0.5.
+    shifts = np.array([(mask.left - 1, mask.top - row) for mask, row in zip(masks, first_rows, strict=True)]) + 0.5
+    points += shifts[mask_of_point]
+
+    rings = [points[start:stop] for start, stop in itertools.pairwise(ring_starts.tolist())]
+    mask_of_ring = mask_of_point[ring_starts[:-1]].tolist()
+    for start, stop in itertools.pairwise(part_starts.tolist()):
+        contours[mask_of_ring[start]].append(rings[start:stop])
+    return contours
+
+
+def _stack(masks: Sequence[CroppedMask]) -> tuple[NDArray[np.bool_], list[int]]:
+    """Lays masks below each other, with an empty pixel around each. Returns the picture, and each mask's first row."""
+    *first_rows, total_height = itertools.accumulate((len(mask.pixels) + 1 for mask in masks), initial=1)
+    max_width = max((mask.pixels.shape[1] for mask in masks), default=0)
+    picture = np.zeros((total_height, max_width + 2), bool)
+    for mask, row in zip(masks, first_rows, strict=True):
+        height, width = mask.pixels.shape
+        picture[row : row + height, 1 : 1 + width] = mask.pixels
+    return picture, first_rows
+
+
+def _keep_corners(points: NDArray[Any], ring_starts: NDArray[np.intp]) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    """Keeps the points where a ring turns: where the cross product of the two adjoining edges is not 0.
+
+    Args:
+        points: [P, 2], the rings end to end. Each repeats its first point at its end, and that repeat is dropped.
+        ring_starts: the index of each ring's first point, and then P. The same is returned for the kept points.
+    """
+    firsts = ring_starts[:-1]
+    repeats = ring_starts[1:] - 1
+    edges = np.zeros((len(points) + 1, 2))
+    edges[1:-1] = points[1:] - points[:-1]
+    edges[firsts] = edges[repeats]  # a ring's last edge leads to its first point
+    incoming = edges[:-1]
+    outgoing = edges[1:]
+    is_corner = incoming[:, 0] * outgoing[:, 1] != incoming[:, 1] * outgoing[:, 0]
+    is_corner[repeats] = False
+    corners = np.flatnonzero(is_corner)
+    return points.take(corners, 0), np.searchsorted(corners, ring_starts)
 
 
 def join_rings(rings: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """Joins rings of [P, 2] points into one, by slits or bridges of no width. So the pixels inside stay the same."""
     joined, *others = rings
     for ring in others:
-        nearest = int(np.square(joined - ring[0]).sum(1).argmin())
+        x, y = ring[0]
+        nearest = int((np.square(joined[:, 0] - x) + np.square(joined[:, 1] - y)).argmin())
         joined = np.concatenate([joined[: nearest + 1], ring, ring[:1], joined[nearest:]])
     return joined
-
-
-def _drop_collinear_points(ring: NDArray[Any]) -> NDArray[Any]:
-    """Keeps the points where a ring turns: where the cross product of the two adjoining edges is not 0."""
-    incoming = ring - np.roll(ring, 1, 0)
-    outgoing = np.roll(ring, -1, 0) - ring
-    corners: NDArray[Any] = ring[incoming[:, 0] * outgoing[:, 1] != incoming[:, 1] * outgoing[:, 0]]
-    return corners

@@ -69,6 +69,8 @@ class Selection:
 
     def apply(self, detections: Detections) -> Detections:
         """Returns the rows to keep. Scores are compared in float32, as the model compares them."""
+        if self.threshold is None and not self.class_thresholds and self.labels is None:
+            return detections
         keep = np.ones(len(detections), bool)
         if self.threshold is not None or self.class_thresholds:
             default = -np.inf if self.threshold is None else self.threshold
