@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from ..structures.bands import MAX_PLAUSIBLE_BANDS, Bands
+from ..structures.bands import Bands
 from ..structures.detections import Detections
 from .images import ArrayImage, ImageSource, open_image
 from .images.encoded import Encoded, open_encoded
+from .images.forms import channels_last, has_bgr_order, is_channels_first, to_array
 from .images.pixels import MAX_FLOAT_OVERSHOOT
 from .video import Frame, refuse_video
 
@@ -21,12 +21,12 @@ def open_to_draw(image: Any, detections: Detections, bgr: bool) -> ImageSource:
     bands = detections.conventions.pixel_format
     source = _open_file(image, bands)
     if source is None:
-        values = _channels_last(_to_array(image))
+        values = channels_last(_to_array(image, keeps_alpha=not bands.takes_colours), bands.channels)
         if values.dtype.kind == "f" and not np.nanmax(values) > MAX_FLOAT_OVERSHOOT:  # these are scaled already
             pixels = bands.select(values) if bands.indices and values.shape[2] > bands.channels else values
         else:
             pixels = bands.to_pixels(values)
-        source = ArrayImage(pixels[:, :, ::-1] if bgr and not isinstance(image, Image.Image) else pixels)
+        source = ArrayImage(pixels[:, :, ::-1] if has_bgr_order(image, bgr) else pixels)
     _check_size(source.size, detections)
     return source
 
@@ -34,16 +34,17 @@ def open_to_draw(image: Any, detections: Detections, bgr: bool) -> ImageSource:
 def crop_objects(image: Any, detections: Detections) -> list[NDArray[Any]]:
     """Returns a copy of each box's pixels. The crops of an array have its dtype and its order of axes."""
     array = None
-    source = _open_file(image, detections.conventions.pixel_format)
+    bands = detections.conventions.pixel_format
+    source = _open_file(image, bands)
     if source is None:
-        array = _to_array(image)
-        source = ArrayImage(_channels_last(array))
+        array = _to_array(image, keeps_alpha=True)
+        source = ArrayImage(channels_last(array, bands.channels))
     _check_size(source.size, detections)
     crop = _crop_oriented if detections.is_oriented else _crop_upright
     crops = [crop(source, box) for box in np.asarray(detections.boxes, float)]
     if array is not None and array.ndim == 2:
         return [pixels[:, :, 0] for pixels in crops]
-    if array is not None and _is_channels_first(array):
+    if array is not None and is_channels_first(array, bands.channels):
         return [pixels.transpose(2, 0, 1) for pixels in crops]
     return crops
 
@@ -102,22 +103,11 @@ def _open_file(image: Any, bands: Bands) -> ImageSource | None:
     return image if isinstance(image, ImageSource) else None
 
 
-def _to_array(image: Any) -> NDArray[Any]:
-    if isinstance(image, Image.Image) and image.mode in ("1", "P", "CMYK", "YCbCr"):
-        image = image.convert("RGB")
-    array = np.asarray(image)
+def _to_array(image: Any, keeps_alpha: bool) -> NDArray[Any]:
+    array = to_array(image, keeps_alpha)
     if array.ndim not in (2, 3):
         raise ValueError(f"an image has 2 or 3 axes, but this one has the shape {list(array.shape)}")
     return array
-
-
-def _is_channels_first(array: NDArray[Any]) -> bool:
-    """Floats are CHW as in torchvision, unless their shape rules that out."""
-    return array.dtype.kind == "f" and array.ndim == 3 and not array.shape[2] <= MAX_PLAUSIBLE_BANDS < array.shape[0]
-
-
-def _channels_last(array: NDArray[Any]) -> NDArray[Any]:
-    return array.transpose(1, 2, 0) if _is_channels_first(array) else np.atleast_3d(array)
 
 
 def _check_size(size: tuple[int, int], detections: Detections) -> None:

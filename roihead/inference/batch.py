@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..structures.arrays import Array
+from ..structures.arrays import Array, dtype_name
 from ..structures.bands import WHITE
 from ..structures.limits import check_input_size
 from ..structures.metadata import Metadata, Size
@@ -67,7 +67,11 @@ class Batch:
         # `padded_size` is already rounded up as the model needs, so `multiple=1` tells the op to round no further.
         resizes = [
             resize.op_attributes(
-                size, multiple=1, min_padded=padded_size, bgr=bgr, white=WHITE.get(str(frame.dtype), _FLOAT_WHITE)
+                size,
+                multiple=1,
+                min_padded=padded_size,
+                bgr=bgr,
+                white=WHITE.get(dtype_name(frame.dtype), _FLOAT_WHITE),
             )
             for frame, size in zip(frames, sizes, strict=True)
         ]
@@ -106,4 +110,4 @@ class Batch:
         return self.with_inputs({"proposals": padded, "proposal_count": counts})
 
     def with_inputs(self, inputs: Mapping[str, NDArray[Any]]) -> "Batch":
-        return dataclasses.replace(self, extra_inputs={**self.extra_inputs, **inputs})
+        return dataclasses.replace(self, extra_inputs={**self.extra_inputs, **inputs}) if inputs else self

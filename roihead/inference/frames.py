@@ -1,11 +1,10 @@
 """Turns the arrays that users pass into frames: [H, W, C] views with the model's channels.
 
-This is the one place where a dtype decides the layout: floats are CHW as in torchvision, and integers HWC as in OpenCV.
+The dtype decides the layout: floats are CHW as in torchvision, and integers HWC as in OpenCV.
 """
 
 import dataclasses
 import io
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,9 +13,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..data.images import ArrayImage, ImageSource
-from ..data.images.encoded import Encoded
+from ..data.images.forms import channels_last, is_image_file, to_array
 from ..data.images.pixels import MAX_FLOAT_OVERSHOOT, UnknownRangeError
-from ..structures.arrays import Array, DeviceArray, dense_strides
+from ..structures.arrays import Array, DeviceArray, dense_strides, dtype_name
 from ..structures.bands import MAX_PLAUSIBLE_BANDS, WHITE, Bands
 
 _FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -40,7 +39,7 @@ class ArrayRules(NamedTuple):
 
 def is_single_image(value: Any) -> bool:
     """Returns True for one image, and False for a list of images or an array [B, ...] of images."""
-    if isinstance(value, str | os.PathLike | Encoded | Image.Image | ImageSource | io.IOBase):
+    if is_image_file(value) or isinstance(value, Image.Image | io.IOBase):
         return True
     if hasattr(value, "shape"):
         return len(value.shape) in (2, 3)
@@ -53,24 +52,18 @@ def frame_of_array(image: Any, rules: ArrayRules, index: int) -> Array:
     `index` is the image's number, for messages.
     """
     bands = rules.bands
-    array: Array = image if isinstance(image, DeviceArray) else _to_numpy(image, keeps_alpha=not bands.takes_colours)
+    array: Array = image if isinstance(image, DeviceArray) else _to_numpy(image, bands)
     values = _raw_values(array, rules, index)
     return _frame_of_pixels(array, bands, index) if values is None else bands.normalise(values)
 
 
 def image_of_array(image: Any, rules: ArrayRules, index: int) -> ImageSource:
     """Wraps a large array, so that only the windows that are read get their bands and range."""
-    array = _to_numpy(image, keeps_alpha=not rules.bands.takes_colours)
+    array = _to_numpy(image, rules.bands)
     values = _raw_values(array, rules, index)
     if values is None:
         return ArrayImage(np.asarray(_frame_of_pixels(array, rules.bands, index)))
     return ArrayImage(values, rules.bands)
-
-
-def values_of_array(image: Any) -> NDArray[Any]:
-    """Returns a view [H, W, bands] of an array in the host's memory."""
-    array = _to_numpy(image, keeps_alpha=True)
-    return array.transpose(1, 2, 0) if _is_float(array) and array.ndim == 3 else np.atleast_3d(array)
 
 
 def _raw_values(array: Array, rules: ArrayRules, index: int) -> NDArray[Any] | None:
@@ -83,8 +76,9 @@ def _raw_values(array: Array, rules: ArrayRules, index: int) -> NDArray[Any] | N
         return None
     if _is_float(array) and not _are_raw_floats(array, rules, index):
         return None
-    values = values_of_array(array)
-    rules.check_range(ArrayImage(values), f"image {index}")
+    values = channels_last(array, bands.channels)
+    if array.dtype != np.uint8:  # 8 bits fit every model
+        rules.check_range(ArrayImage(values), f"image {index}")
     return None if bands.is_default else values
 
 
@@ -107,7 +101,7 @@ def _are_raw_floats(array: NDArray[Any], rules: ArrayRules, index: int) -> bool:
 def _frame_of_pixels(array: Array, bands: Bands, index: int) -> Array:
     """Returns the frame of an array whose values need no scaling."""
     is_float = _is_float(array)
-    if not is_float and str(array.dtype) not in WHITE:
+    if not is_float and dtype_name(array.dtype) not in WHITE:
         raise _not_an_image(array, bands.channels, index)
     frame = array.transpose(1, 2, 0) if is_float and len(array.shape) == 3 else array
     if bands.indices and isinstance(frame, np.ndarray) and frame.ndim == 3 and frame.shape[2] > bands.channels:
@@ -139,7 +133,7 @@ def to_rgb_bytes(frame: Array, is_bgr: bool, index: int) -> Array:
 
 
 def _is_float(array: Array) -> bool:
-    return str(array.dtype) in _FLOAT_DTYPES
+    return dtype_name(array.dtype) in _FLOAT_DTYPES
 
 
 def _check_axes(array: Array, bands: Bands, index: int) -> None:
@@ -176,22 +170,8 @@ def _repeat_grey(grey: Array, channels: int) -> Array:
     return np.lib.stride_tricks.as_strided(grey, shape, strides, writeable=False)
 
 
-def _to_grey_or_rgb(image: Image.Image, keeps_alpha: bool) -> Image.Image:
-    """Converts a PIL image whose array would hold something else, such as a palette's indices or CMYK."""
-    if image.mode in ("L", "RGB") or image.mode.startswith(("I", "F")):  # `convert` would clip integers and floats
-        return image
-    if keeps_alpha and image.mode in ("LA", "RGBA"):  # a model with bands may take the last as one of them
-        return image
-    return image.convert("L" if image.mode in ("1", "LA") else "RGB")
-
-
-def _to_numpy(image: Any, keeps_alpha: bool) -> NDArray[Any]:
+def _to_numpy(image: Any, bands: Bands) -> NDArray[Any]:
     """Returns an array that the kernels can read: aligned, and in this machine's byte order."""
-    if isinstance(image, Image.Image):
-        image = _to_grey_or_rgb(image, keeps_alpha)
-    elif isinstance(image, io.IOBase):
-        raise TypeError("an open file is not an image. Give its path, or its bytes from read()")
-    has_only_dlpack = hasattr(image, "__dlpack__") and not hasattr(image, "__array__")
-    array = np.from_dlpack(image) if has_only_dlpack else np.asarray(image)
+    array = to_array(image, keeps_alpha=not bands.takes_colours)
     dtype = np.float32 if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
     return np.require(array, dtype, ["ALIGNED"])

@@ -9,13 +9,14 @@ from .._numbers import evenly_spaced
 from ..data.images import ArrayImage, ImageSource, open_image, read_size
 from ..data.images.depth import read_depth
 from ..data.images.encoded import Encoded, open_encoded
+from ..data.images.forms import channels_last, to_array
 from ..data.images.pixels import UnknownRangeError
 from ..data.range_check import MAX_SURVEYED_IMAGES, RangeCheck
 from ..data.sample_reader import SampleReader
 from ..structures.arrays import gpu_of
 from ..structures.dataset import UNKNOWN_SIZE, Sample
 from ..structures.metadata import Metadata, Size
-from .frames import values_of_array
+from .runners.protocol import Runner
 
 SHRINK_FACTOR = 4  # objects that are shrunk this many times more than in training are mostly lost
 _MAX_HEADERS_READ = 400
@@ -44,6 +45,36 @@ def _limits_size(metadata: Metadata) -> bool:
     resize = metadata.resize
     shrinks = resize is not None and bool(resize.min_size or resize.fixed_size or resize.canvas)
     return shrinks and metadata.tile is None and metadata.trained_on is not None
+
+
+def check_input_shape(runner: Runner, shape: tuple[int, ...], takes_frames: bool) -> None:
+    """Raises if the file does not take the height and width of this shape of its first input."""
+    axes = slice(1, 3) if takes_frames else slice(2, 4)  # frames are NHWC, and images are NCHW
+    height, width = shape[axes]
+    min_height, min_width = runner.min_shape[axes]
+    max_height, max_width = runner.max_shape[axes]
+    if min_height <= height <= max_height and min_width <= width <= max_width:
+        return
+    subject = "the frame" if takes_frames else "the resized image"
+    allowed = f"{min_height}x{min_width}"
+    if (max_height, max_width) != (min_height, min_width):
+        allowed += f" to {max_height}x{max_width}"
+    raise ValueError(f"{subject} is {height}x{width}, but the model takes {allowed}. {runner.how_to_resize}")
+
+
+def describe_shrinking(metadata: Metadata, size: Size) -> str | None:
+    """Returns the message for an image that is shrunk a lot, by a model that does not say what it was trained on."""
+    assert metadata.resize is not None
+    if metadata.trained_on or metadata.tile is not None:
+        return None
+    height, width = size
+    new_height, new_width = metadata.resize.size_for(height, width)
+    if max(height, width) < SHRINK_FACTOR * max(new_height, new_width):
+        return None
+    return (
+        f"an image of {height}x{width} is shrunk to {new_height}x{new_width}. For small objects, use tiles, "
+        "with --tile or tile="
+    )
 
 
 def describe_full(name: str, metadata: Metadata) -> str:
@@ -91,7 +122,8 @@ class CallRangeCheck:
                 with contextlib.suppress(ValueError), open_encoded(peer, self._metadata.pixel_format, name) as image:
                     yield name, image
             elif not isinstance(peer, ImageSource) and gpu_of(peer) is None:
-                yield f"image {index}", ArrayImage(values_of_array(peer))
+                values = channels_last(to_array(peer, keeps_alpha=True), self._metadata.channels)
+                yield f"image {index}", ArrayImage(values)
 
 
 def checked_reader(
@@ -101,6 +133,13 @@ def checked_reader(
     if _limits_size(metadata):
         for sample in samples:
             check_image_size(metadata, size_of(sample), sample.path)
+    return range_checked_reader(samples, metadata, is_range_given, report)
+
+
+def range_checked_reader(
+    samples: Sequence[Sample], metadata: Metadata, is_range_given: bool, report: Callable[[str], None]
+) -> SampleReader:
+    """Returns a reader as `checked_reader` does, for a job that takes images of any size."""
     reader = SampleReader(metadata.pixel_format, windowed=bool(metadata.tile), report=report)
     if not is_range_given:
         looked_at = evenly_spaced(samples, _MAX_HEADERS_READ)

@@ -1,5 +1,6 @@
 """Predictor's steps around a runner that takes NumPy arrays. `OnGpu` has the same methods."""
 
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,9 @@ from .batch import Batch
 from .runners.protocol import HostRunner
 
 _MAX_RESIZE_THREADS = 4  # more threads would take longer to start than they save
+# The resize starts its own threads, which may have to share their cores with a runtime's spinning ones. So it takes one
+# for this many pixels that it reads or writes, which is about half a millisecond of work.
+_PIXELS_PER_RESIZE_THREAD = 1_000_000
 
 
 class OnHost:
@@ -35,8 +39,8 @@ class OnHost:
         return self._runner.run(make_inputs(batch, self._threads))
 
 
-def make_inputs(batch: Batch, threads: int = 1) -> dict[str, NDArray[Any]]:
-    """Resizes or copies the frames into the model's inputs."""
+def make_inputs(batch: Batch, max_threads: int = 1) -> dict[str, NDArray[Any]]:
+    """Resizes or copies the frames into the model's inputs, on up to `max_threads` threads."""
     inputs = {name: np.empty(shape, dtype) for name, (dtype, shape) in batch.inputs().items()}
     for array in inputs.values():
         array[len(batch.frames) :] = 0  # the unused part of a fixed batch
@@ -44,6 +48,8 @@ def make_inputs(batch: Batch, threads: int = 1) -> dict[str, NDArray[Any]]:
         if batch.takes_frames:
             inputs["frames"][index] = frame
         else:
+            pixels = math.prod(frame.shape[:2]) + math.prod(batch.shape[2:])
+            threads = min(max(pixels // _PIXELS_PER_RESIZE_THREAD, 1), max_threads)
             unused_ratios = np.empty(2, np.float32)
             outputs = [inputs["images"][index], inputs["image_sizes"][index], unused_ratios]
             output_views = [kernel_view(array, batched=True) for array in outputs]

@@ -1,12 +1,17 @@
 """The options of a Predictor, which are all that it needs to open its file again in another process."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ..structures.mask_forms import MASK_FORMS
+from ..structures.metadata import Metadata
 from ..structures.selection import Classes, ScoreThresholds
 from .runners import RunnerOptions
 from .runners.onnx import PROVIDERS
@@ -42,6 +47,17 @@ class PredictorOptions:
             raise ValueError(f"provider must be one of {', '.join(PROVIDERS)}, not {self.provider!r}")
         if self.nms_thresh is not None and not 0 <= self.nms_thresh <= 1:
             raise ValueError(f"a threshold must be within 0..1, not {self.nms_thresh}")
+
+    def override(self, metadata: Metadata) -> Metadata:
+        """Replaces the file's tile, bands and range by any that the user gave."""
+        changes: dict[str, Any] = {}
+        if self.tile is not None:
+            changes["tile"] = self.tile
+        if self.bands is not None:
+            changes["bands"] = np.asarray(self.bands).tolist()
+        if self.value_range is not None:
+            changes["value_range"] = np.asarray(self.value_range).tolist()
+        return dataclasses.replace(metadata, **changes)
 
     def for_runner(self) -> RunnerOptions:
         """Works out the provider and the GPU that `device` implies."""

@@ -1,28 +1,23 @@
 """Runs an exported detector on images."""
 
 import collections
-import ctypes
-import dataclasses
 import functools
 import itertools
 import logging
 import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast, overload
 
-import numpy as np
 from PIL import Image
 
 from .._files import PathLike
 from .._hub import local_onnx
-from ..data.images import ImageSource, Pixels, open_image
-from ..data.images.encoded import Encoded, open_encoded
-from ..data.images.pixels import UnknownRangeError
+from ..data.images import ImageSource, Pixels
+from ..data.images.encoded import Encoded
+from ..data.images.forms import ImageFile, has_bgr_order
 from ..data.sample_reader import SampleReader
-from ..data.video import refuse_video
-from ..structures.arrays import Array, gpu_of
+from ..structures.arrays import Array
 from ..structures.dataset import Sample
 from ..structures.detections import Detections
 from ..structures.kinds import kind_named
@@ -31,8 +26,10 @@ from ..structures.mask_forms import PASTED
 from ..structures.metadata import Metadata, Size
 from ..structures.selection import Classes, ScoreThresholds, Selection, best_scores
 from .batch import Batch
-from .frames import ArrayRules, frame_of_array, image_of_array, is_single_image, to_rgb_bytes
-from .input_checks import SHRINK_FACTOR, CallRangeCheck, check_image_size, checked_reader, describe_full
+from .forking import keep_open_in_children
+from .frame_reader import FrameReader
+from .frames import is_single_image
+from .input_checks import check_image_size, check_input_shape, checked_reader, describe_full, describe_shrinking
 from .on_gpu import OnGpu
 from .on_host import OnHost
 from .options import PredictorOptions, thread_count
@@ -48,21 +45,6 @@ from .video_stream import stream_results
 _MAX_TILE_BATCH_ON_CPU = 4  # on a CPU, a larger batch takes more memory and is no faster
 # The attributes that `_open` sets. They belong to one process, so a pickle leaves them out.
 _PROCESS_ATTRIBUTES = ("runner", "_executor", "_process_id", "metadata", "inputs", "outputs", "provider")
-
-_open_executors: weakref.WeakSet[object] = weakref.WeakSet()
-
-
-def _leak_parents_sessions() -> None:
-    """Keeps a forked child from ever closing the ONNX Runtime sessions that it inherited.
-
-    Closing a session waits for the session's threads. The child lacks those threads, and would wait forever. An extra
-    reference that is never released keeps each session open, even while Python exits.
-    """
-    for executor in _open_executors:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(executor))
-
-
-os.register_at_fork(after_in_child=_leak_parents_sessions)
 
 
 class Predictor:
@@ -149,7 +131,7 @@ class Predictor:
         """Opens the file in this process, checks the options against it, and chooses the executor of its batches."""
         options = self._options
         self.runner = open_runner(path, options.for_runner())
-        self.metadata: Metadata = _with_options(self.runner.metadata, options)
+        self.metadata: Metadata = options.override(self.runner.metadata)
         self.inputs = list(self.runner.inputs)
         self.outputs = list(self.runner.outputs)
         self.provider = self.runner.provider
@@ -171,7 +153,7 @@ class Predictor:
             self._executor = OnGpu(cast(GpuRunner, self.runner), self.runner.gpu)
         else:
             self._executor = OnHost(cast(HostRunner, self.runner), options.threads)
-        _open_executors.add(self._executor)
+        keep_open_in_children(self._executor)
         # This is set last. Until then a forked child must not take its parent's session for its own, whether in another
         # thread or after the file failed to open.
         self._process_id = os.getpid()
@@ -201,7 +183,7 @@ class Predictor:
     @overload
     def __call__(
         self,
-        images: PathLike | Encoded | Image.Image | ImageSource,
+        images: ImageFile | Image.Image,
         proposals: Any = None,
         *,
         score_thresh: ScoreThresholds | None = None,
@@ -269,10 +251,10 @@ class Predictor:
             raise ValueError("proposals are for a model with no RPN, one array for each image, and without tiles")
         self._reopen_after_fork()
         images = list(images)
-        rules = self._rules(peers=images)
+        reader = self._reader(peers=images)
         if self.metadata.tile:
-            return [self._detect_tiled(image, index, rules, selection) for index, image in enumerate(images)]
-        frames = (self._to_frame(image, index, rules) for index, image in enumerate(images))
+            return [self._detect_tiled(image, index, reader, selection) for index, image in enumerate(images)]
+        frames = (reader.read(image, index) for index, image in enumerate(images))
         batch_size = self._within_batch_limits(self._options.batch_size)
         results: list[Detections] = []
         # A file that resizes frames itself takes only one size in a batch, so neighbours are grouped by shape. For any
@@ -283,7 +265,7 @@ class Predictor:
                 batch_proposals = None if proposals is None else proposals[start : start + len(batch)]
                 results += self._run_batch(batch, selection, batch_proposals)
         for image, detections in zip(images, results, strict=True):
-            detections.is_bgr = self._is_bgr(image)
+            detections.is_bgr = has_bgr_order(image, self._options.bgr)
             self._warn_if_full(_name_in_warnings(image), detections)
         return results
 
@@ -322,9 +304,9 @@ class Predictor:
         return stream_results(frames, detect, self.metadata, self._options, confident, with_frames)
 
     def _stream_images(self, frames: Iterable[Any], batch_size: int, selection: Selection) -> Iterator[Detections]:
-        rules = self._rules()
+        reader = self._reader()
         if self.metadata.tile:
-            return (self._detect_tiled(image, index, rules, selection) for index, image in enumerate(frames))
+            return (self._detect_tiled(image, index, reader, selection) for index, image in enumerate(frames))
         batch_size = min(batch_size, self.runner.max_shape[0])
 
         # For each frame that has not run yet, its name in warnings and whether it is BGR.
@@ -332,8 +314,8 @@ class Predictor:
 
         def copy_frames() -> Iterator[Array]:
             for index, image in enumerate(frames):
-                frame = self._executor.retain(self._to_frame(image, index, rules))
-                waiting.append((_name_in_warnings(image), self._is_bgr(image)))
+                frame = self._executor.retain(reader.read(image, index))
+                waiting.append((_name_in_warnings(image), has_bgr_order(image, self._options.bgr)))
                 yield frame
 
         def detect(batch: list[Array], after_captures: Callable[[], None]) -> list[Detections]:
@@ -347,7 +329,7 @@ class Predictor:
 
     def open_image(self, image: PathLike | Encoded) -> ImageSource:
         """Decodes and checks one image for a later call, so that a bad one does not fail a whole batch."""
-        source = self._open_image(image, 0, self._rules())
+        source = self._reader().open(image, 0)
         check_image_size(self.metadata, source.size, str(source.path or "the image"))
         return source
 
@@ -379,19 +361,17 @@ class Predictor:
     def detect_tiled(self, image: Any, index: int = 0, log: TileLog | None = None) -> Detections:
         """Detects in the tiles of one image. `index` numbers it in messages, and `log` lets a long job resume."""
         self._reopen_after_fork()
-        return self._detect_tiled(image, index, self._rules(), self.selection, log)
+        return self._detect_tiled(image, index, self._reader(), self.selection, log)
 
     def _detect_tiled(
-        self, image: Any, index: int, rules: ArrayRules, selection: Selection, log: TileLog | None = None
+        self, image: Any, index: int, reader: FrameReader, selection: Selection, log: TileLog | None = None
     ) -> Detections:
-        if gpu_of(image) is not None:
-            raise ValueError(f"image {index} is on a GPU, but tiles are cut in the host's memory")
-        is_array = not isinstance(image, str | os.PathLike | Encoded | ImageSource)
-        source = image_of_array(image, rules, index) if is_array else self._open_image(image, index, rules)
+        source = reader.open(image, index)
+        is_bgr = has_bgr_order(image, self._options.bgr)
         cut_scores = [detections.cut_score for detections in log.finished.values()] if log else []
 
         def detect(tiles: list[Pixels]) -> list[Detections]:
-            frames = [self._frame_of_pixels(tile, index, is_bgr=self._is_bgr(image)) for tile in tiles]
+            frames = [reader.frame_of_pixels(tile, index, is_bgr) for tile in tiles]
             results = self._run_model(frames, selection)
             cut_scores.extend(detections.cut_score for detections in results)
             return results
@@ -401,7 +381,7 @@ class Predictor:
             source, grid, detect, self.metadata, self._mask_form, self.tile_batch_size, log, selection.apply
         )
         detections.min_scores = self._default_min_scores(selection)
-        detections.is_bgr = self._is_bgr(image)
+        detections.is_bgr = is_bgr
         detections.cut_score = max((score for score in cut_scores if selection.misses(score)), default=None)
         self._warn_if_full(_name_in_warnings(image), detections)
         return detections
@@ -421,9 +401,10 @@ class Predictor:
 
     def detect_some_tiles(self, image: ImageSource, tiles: Sequence[int]) -> dict[int, Detections]:
         """Runs one batch of an image's tiles, for a `TileLog` in another process. Blank tiles are left out."""
+        reader = self._reader()
 
         def detect(batch: list[Pixels]) -> list[Detections]:
-            return self._run_model([self._frame_of_pixels(tile, 0, is_bgr=False) for tile in batch], self.selection)
+            return self._run_model([reader.frame_of_pixels(tile, 0, is_bgr=False) for tile in batch], self.selection)
 
         return detect_tile_batch(image, Grid(image.size, self.metadata.tile or 0, self._options.overlap), detect, tiles)
 
@@ -431,55 +412,9 @@ class Predictor:
         """Clamps a batch size to the range that the file allows."""
         return min(max(batch_size, self.runner.min_shape[0]), self.runner.max_shape[0])
 
-    def _rules(self, peers: Sequence[Any] = ()) -> ArrayRules:
-        """Returns how one call reads and checks values. `peers` are its images, if it has a list of them."""
-        metadata = self.metadata
-        if self._options.value_range is not None:
-            return ArrayRules(metadata.pixel_format, is_range_for_floats=True, check_range=lambda image, name: None)
-        trained_dtypes = metadata.trained_on.dtypes if metadata.trained_on else []
-        is_trained_on_floats = any(dtype.startswith("float") for dtype in trained_dtypes)
-        return ArrayRules(metadata.pixel_format, is_trained_on_floats, CallRangeCheck(metadata, peers))
-
-    def _open_image(self, image: PathLike | Encoded | ImageSource, index: int, rules: ArrayRules) -> ImageSource:
-        if isinstance(image, ImageSource):  # its reader has checked it
-            return image
-        if isinstance(image, Encoded):
-            with open_encoded(image, rules.bands, f"image {index}") as source:
-                rules.check_range(source, f"image {index}")
-            return source
-        refuse_video(image, f"image {index}")
-        try:
-            source = open_image(image, rules.bands, windowed=bool(self.metadata.tile))
-        except UnknownRangeError as error:
-            raise UnknownRangeError(f"cannot use {image}: {error}") from None
-        rules.check_range(source, os.fspath(image))
-        return source
-
-    def _to_frame(self, image: Any, index: int, rules: ArrayRules) -> Array:
-        """Returns any kind of image as an array [H, W, C]. `index` numbers the image in messages.
-
-        The channels are in BGR order if the option `bgr` is set, because the resize kernel then reverses those of every
-        frame in the batch. A file that resizes frames itself always gets uint8 RGB.
-        """
-        if isinstance(image, str | os.PathLike | Encoded | ImageSource):
-            source = self._open_image(image, index, rules)
-            check_image_size(self.metadata, source.size, str(source.path or f"image {index}"))
-            return self._frame_of_pixels(source.read(), index, is_bgr=False)
-        gpu = gpu_of(image)
-        if gpu is not None:
-            image = self._executor.borrow(image, gpu, index)
-        frame = frame_of_array(image, rules, index)
-        check_image_size(self.metadata, (frame.shape[0], frame.shape[1]), f"image {index}")
-        return self._frame_of_pixels(frame, index, self._is_bgr(image))
-
-    def _is_bgr(self, image: Any) -> bool:
-        return self._options.bgr and not isinstance(image, str | os.PathLike | Encoded | ImageSource | Image.Image)
-
-    def _frame_of_pixels(self, pixels: Array, index: int, is_bgr: bool) -> Array:
-        """Brings pixels into the form that `_to_frame` describes. `is_bgr` is the pixels' present channel order."""
-        if self._takes_frames:
-            return to_rgb_bytes(pixels, is_bgr, index)
-        return pixels if is_bgr == self._options.bgr else np.asarray(pixels)[:, :, ::-1]
+    def _reader(self, peers: Sequence[Any] = ()) -> FrameReader:
+        """Returns the reader for one call. `peers` are its images, if it has a list of them."""
+        return FrameReader(self.metadata, self._options, self._takes_frames, self._executor.borrow, peers)
 
     def _run_batch(
         self,
@@ -524,7 +459,7 @@ class Predictor:
             if proposals is None:
                 raise ValueError("this model has no RPN, so call its Predictor with the images and their proposals")
             batch = batch.with_proposals(proposals, metadata.max_proposals or 0)
-        self._check_input_size(batch.shape)
+        check_input_shape(self.runner, batch.shape, self._takes_frames)
         outputs = self._executor.run(batch, after_captures)
 
         results = []
@@ -539,38 +474,13 @@ class Predictor:
         return results
 
     def _warn_if_shrunk(self, image_size: Size) -> None:
-        """Warns once if an image is shrunk a lot for a model that does not say what it was trained on."""
-        metadata = self.metadata
-        assert metadata.resize is not None
-        if self._has_warned_of_shrinking or metadata.trained_on or metadata.tile is not None:
-            return
-        height, width = image_size
-        new_height, new_width = metadata.resize.size_for(height, width)
-        if max(height, width) >= SHRINK_FACTOR * max(new_height, new_width):
+        if not self._has_warned_of_shrinking and (message := describe_shrinking(self.metadata, image_size)):
             self._has_warned_of_shrinking = True
-            warn_user(
-                f"an image of {height}x{width} is shrunk to {new_height}x{new_width}. For small objects, use tiles, "
-                "with --tile or tile=",
-                ShrunkImageWarning,
-            )
+            warn_user(message, ShrunkImageWarning)
 
     def _warn_if_full(self, name: str | None, detections: Detections) -> None:
         if name and detections.fills_limit():
             warn_user(describe_full(name, self.metadata))
-
-    def _check_input_size(self, shape: tuple[int, ...]) -> None:
-        """Raises if the file does not take the height and width of this input shape."""
-        axes = slice(1, 3) if self._takes_frames else slice(2, 4)  # frames are NHWC, and images are NCHW
-        height, width = shape[axes]
-        min_height, min_width = self.runner.min_shape[axes]
-        max_height, max_width = self.runner.max_shape[axes]
-        if min_height <= height <= max_height and min_width <= width <= max_width:
-            return
-        subject = "the frame" if self._takes_frames else "the resized image"
-        allowed = f"{min_height}x{min_width}"
-        if (max_height, max_width) != (min_height, min_width):
-            allowed += f" to {max_height}x{max_width}"
-        raise ValueError(f"{subject} is {height}x{width}, but the model takes {allowed}. {self.runner.how_to_resize}")
 
 
 def _name_in_warnings(image: Any) -> str | None:
@@ -578,15 +488,3 @@ def _name_in_warnings(image: Any) -> str | None:
     if isinstance(image, ImageSource):
         return None
     return os.fspath(image) if isinstance(image, str | os.PathLike) else "an image"
-
-
-def _with_options(metadata: Metadata, options: PredictorOptions) -> Metadata:
-    """Replaces the file's tile, bands and range by any that the user gave."""
-    changes: dict[str, Any] = {}
-    if options.tile is not None:
-        changes["tile"] = options.tile
-    if options.bands is not None:
-        changes["bands"] = np.asarray(options.bands).tolist()
-    if options.value_range is not None:
-        changes["value_range"] = np.asarray(options.value_range).tolist()
-    return dataclasses.replace(metadata, **changes)

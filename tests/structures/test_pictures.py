@@ -118,3 +118,10 @@ def test_any_form_of_the_image_gives_the_same_picture(tmp_path):
     for result in (predictor(bgr), next(predictor.stream([bgr]))):
         np.testing.assert_array_equal(result.plot(bgr), expected)
         np.testing.assert_array_equal(result.plot(path), expected)
+
+
+@pytest.mark.parametrize("mode", ["1", "P", "LA", "RGBA", "CMYK", "YCbCr", "HSV"])
+def test_a_pil_image_of_any_mode_is_drawn_in_its_colours(mode):
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(30, 40, 3), dtype=np.uint8)).convert(mode)
+    no_detections = cats([[5, 5, 20, 20]])[:0]
+    np.testing.assert_array_equal(no_detections.plot(image, bgr=True), image.convert("RGB"))
