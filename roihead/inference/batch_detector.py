@@ -21,6 +21,7 @@ from ..data.writers import (
     ImageWriter,
     SummaryWriter,
     WriterSettings,
+    optional_writers,
 )
 from ..structures.dataset import Category, Dataset, Sample
 from ..structures.detections import Detections
@@ -108,6 +109,12 @@ class BatchDetector:
         if config.track:
             check_tracking(has_videos=bool(self.videos or self.addresses))
         self.samples = dataset.samples()
+        self._saved_forms = [name for name in config.writers if name in optional_writers()]
+        if self._saved_forms and not self.images and (self.videos or self.addresses):
+            raise ValueError(
+                f"--save {' '.join(self._saved_forms)} is for images, and there are only videos. Leave it out: a "
+                "video's detections are written as JSON lines"
+            )
 
         categories = _categories(metadata, dataset if config.coco else None, config.class_map)
         self.settings = WriterSettings(
@@ -156,6 +163,9 @@ class BatchDetector:
         if "labels" in self.outputs.writers:
             self._check_for_true_labels()
 
+        for writer in self.dataset_writers.values():
+            for loss in writer.describe_losses(self.predictor.outputs, self.predictor.metadata):
+                warnings.warn(loss, stacklevel=2)
         if self.videos or self.addresses:
             self._warn_of_flags_for_images()
         self._run_images()
@@ -172,7 +182,7 @@ class BatchDetector:
         return self.report
 
     def _warn_of_flags_for_images(self) -> None:
-        if set(self.config.writers) - {"results", "pictures"}:
+        if self._saved_forms:
             warnings.warn("--save is for images. A video's detections are in its JSON lines", stacklevel=2)
         if self.config.workers or self.config.scheduler:
             warnings.warn("workers are for images. Videos run in this process, one after another", stacklevel=2)

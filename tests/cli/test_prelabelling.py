@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.commands import run
-from support.output_files import files_in
+from support.output_files import files_in, with_metadata
 from support.stored import RELEASE
 
 from roihead.data.labels import read_dataset
@@ -190,3 +190,14 @@ def test_a_model_scores_its_own_prelabels_as_right():
     status, _, errors = run("eval", DETECTOR, "out/coco", "-o", "scores")
     assert status == 0, errors
     assert json.loads(Path("scores/report.json").read_text())["ap"]["bbox"] > 0.95
+
+
+@pytest.mark.filterwarnings("default")
+def test_what_a_format_cannot_hold_is_named_before_any_image_runs():
+    Path("photos").mkdir()
+    Path("photos/damaged.png").write_bytes(b"no image")
+    model = with_metadata(DETECTOR, "m.onnx", attributes=[{"name": "ripe", "type": "boolean", "values": [False, True]}])
+    status, _, errors = run("detect", model, "photos", "--save", "yolo")
+    assert status == 1
+    assert "no image could be run" in errors
+    assert "YOLO's labels have no attributes" in errors

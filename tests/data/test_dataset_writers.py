@@ -18,6 +18,7 @@ from roihead.structures import Detections
 from roihead.structures.dataset import Category
 from roihead.structures.detections import BUILTIN_KINDS
 from roihead.structures.mask_forms import run_lengths
+from roihead.structures.metadata import Metadata
 
 DATASETS = ["coco", "yolo", "voc", "labelme"]
 KINDS = ["boxes", "masks", "keypoints", "oriented"]
@@ -26,8 +27,6 @@ SETTINGS = WriterSettings({label: Category(label, name) for label, name in enume
 CELL = 24  # each object has a cell of its own, so that label images can hold it
 LISTS_FOR_TOOLS = {"classes.txt", "dataset_meta.json", "default.txt"}
 SEEDS = range(3)
-
-pytestmark = pytest.mark.filterwarnings("ignore:Pascal VOC has no keypoints")
 
 
 def random_results(folder, kind, seed):
@@ -239,12 +238,21 @@ def test_vocs_pictures_hold_the_masks_in_the_colours_of_their_classes(tmp_path):
             assert (classes[objects == row + 1] == colours[name]).all()
 
 
-@pytest.mark.parametrize(("form", "message"), [("voc", "has no keypoints"), ("yolo", "no masks")])
-def test_what_a_format_cannot_hold_is_named(form, message, tmp_path):
-    result = random_results(tmp_path / "images", "masks", seed=0)[1]
-    detections = result.detections.with_columns({"keypoints": np.ones((len(result.detections), 2, 3))})
-    with pytest.warns(UserWarning, match=message):
-        write_dataset(form, tmp_path / form, [result._replace(detections=detections)])
+@pytest.mark.parametrize(
+    ("form", "outputs", "keys", "message"),
+    [
+        ("voc", ["keypoints"], {}, "has no keypoints"),
+        ("yolo", ["keypoints", "masks"], {}, "no masks"),
+        ("yolo", ["keypoints"], {"oriented": True}, "upright boxes"),
+        ("yolo", ["size"], {"attributes": ["size"]}, "no attributes"),
+    ],
+)
+def test_what_a_format_cannot_hold_is_named(form, outputs, keys, message):
+    metadata = Metadata("head", channels=3, size_multiple=1, **keys)
+    [loss] = WRITERS[form](SETTINGS).describe_losses(outputs, metadata)
+    assert message in loss
+    assert not WRITERS["coco"](SETTINGS).describe_losses(outputs, metadata)
+    assert not WRITERS[form](SETTINGS).describe_losses(["masks"], Metadata("head", channels=3, size_multiple=1))
 
 
 def test_a_slight_angle_is_not_taken_for_radians(tmp_path):

@@ -81,11 +81,25 @@ def test_a_folder_of_videos_says_to_name_them(finder):
 
 @pytest.mark.filterwarnings("default")
 def test_flags_that_a_video_does_not_use_are_named(finder):
-    status, _, errors = run("detect", finder, write_crossing("clip.mp4", 2), "--workers", 2, "--save", "csv")
+    status, _, errors = run("detect", finder, write_crossing("clip.mp4", 2), "--workers", 2)
     assert status == 0
-    assert "--save is for images" in errors
     assert "workers are for images" in errors
     assert len(Path("detections/videos/clip.jsonl").read_text().splitlines()) == 2
+
+
+@pytest.mark.filterwarnings("default")
+def test_save_stops_a_job_of_only_videos_and_serves_the_images_of_any_other(finder):
+    clip = write_crossing("clip.mp4", 2)
+    status, _, errors = run("detect", finder, clip, "--save", "csv", "voc")
+    assert status == 1
+    assert "--save csv voc is for images, and there are only videos" in errors
+    assert not Path("detections/videos").exists()
+
+    Image.fromarray(crossing_frame(0)).save("a.png")
+    status, _, errors = run("detect", finder, clip, "a.png", "--save", "voc")
+    assert status == 0
+    assert "--save is for images" in errors
+    assert Path("detections/voc/Annotations/a.xml").exists()
 
 
 def test_a_frame_that_fills_the_limit_is_warned_of(finder):

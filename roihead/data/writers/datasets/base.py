@@ -3,7 +3,7 @@
 import contextlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from ...._files import name_in_errors
 from ....structures.annotation import HIDDEN, VISIBLE, Annotation, Polygons
 from ....structures.detections import Detections
 from ....structures.masks import decode_rle, to_polygons
-from ....structures.metadata import Size
+from ....structures.metadata import Metadata, Size
 from ...images import read_size
 from ...images.files import IMAGE_SUFFIXES
 from ...records import attributes_in_row
@@ -51,6 +51,10 @@ class DatasetWriter(ABC):
     def image_file(self, path: Path, stem: str) -> str:
         """Returns where the labels expect the image at `path`, below the data set's folder."""
         return str(PurePosixPath(self.images_folder, stem + _image_suffix(path)))
+
+    def describe_losses(self, outputs: Collection[str], metadata: Metadata) -> list[str]:
+        """Returns a sentence for each thing that the format cannot hold, of a model with outputs of these names."""
+        return []
 
     def write(self, folder: Path, results: Iterable[ImageResult]) -> None:
         """Writes the confident detections into an empty folder. The stems of `results` must have no folders."""

@@ -3,7 +3,7 @@
 import json
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -15,6 +15,7 @@ from ....structures.annotation import Annotation
 from ....structures.attributes import as_text
 from ....structures.dataset import list_some
 from ....structures.masks import join_rings
+from ....structures.metadata import Metadata
 from .base import DatasetWriter, LabelledImage, one_line, rounded, write_lines
 
 _MAX_PAINTED_OBJECTS = 254  # a picture of the objects has a byte for each pixel, and 0 and 255 are taken
@@ -30,16 +31,19 @@ class VocWriter(DatasetWriter):
 
     images_folder = "JPEGImages"
 
+    def describe_losses(self, outputs: Collection[str], metadata: Metadata) -> list[str]:
+        if "keypoints" in outputs:
+            return ["Pascal VOC has no keypoints. --save coco, yolo and labelme keep them"]
+        return []
+
     def write_labels(self, folder: Path, images: Iterable[LabelledImage]) -> None:
         names = dict.fromkeys(["background", *map(one_line, self.class_names)])
         colours = {name: _voc_colour(index) for index, name in enumerate(names)}
         stems = []
         painted_stems = []
         unpainted = []
-        has_keypoints = False
         for image in images:
             stems.append(image.stem)
-            has_keypoints = image.keypoint_count > 0
             write_lines(folder / "Annotations" / f"{image.stem}.xml", [_to_xml(image)])
             if not any(annotation.segmentation for annotation in image.annotations):
                 continue
@@ -53,8 +57,6 @@ class VocWriter(DatasetWriter):
         if painted_stems:
             write_lines(folder / "ImageSets" / "Segmentation" / "default.txt", painted_stems)
         _write_classes(folder, colours)
-        if has_keypoints:
-            warnings.warn("Pascal VOC has no keypoints. --save coco, yolo and labelme keep them", stacklevel=2)
         if unpainted:
             warnings.warn(
                 f"VOC's pictures of masks cannot hold so many objects or pixels as in {list_some(unpainted)}, so CVAT "

@@ -1,7 +1,6 @@
 """A YOLO data set, as CVAT and Label Studio import it."""
 
-import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import yaml
 
 from ....structures.annotation import Annotation
 from ....structures.masks import join_rings
-from ....structures.metadata import Size
+from ....structures.metadata import Metadata, Size
 from .base import DatasetWriter, LabelledImage, one_line, outline, write_lines
 
 
@@ -19,21 +18,20 @@ class YoloWriter(DatasetWriter):
 
     images_folder = "images"
 
+    def describe_losses(self, outputs: Collection[str], metadata: Metadata) -> list[str]:
+        losses = []
+        if "keypoints" in outputs and ("masks" in outputs or metadata.oriented):
+            losses.append("YOLO's poses have upright boxes and no masks. --save coco keeps both")
+        if metadata.attributes:
+            losses.append("YOLO's labels have no attributes. --save coco, voc and labelme keep them")
+        return losses
+
     def write_labels(self, folder: Path, images: Iterable[LabelledImage]) -> None:
         keypoint_count = 0
-        loses_outlines = False
-        has_attributes = False
         for image in images:
             keypoint_count = image.keypoint_count
-            if keypoint_count and any(map(outline, image.annotations)):
-                loses_outlines = True
-            has_attributes = has_attributes or any(annotation.attributes for annotation in image.annotations)
             lines = [self._line(annotation, image.size) for annotation in image.annotations]
             write_lines(folder / "labels" / f"{image.stem}.txt", lines)
-        if loses_outlines:
-            warnings.warn("YOLO's poses have upright boxes and no masks. --save coco keeps both", stacklevel=2)
-        if has_attributes:
-            warnings.warn("YOLO's labels have no attributes. --save coco, voc and labelme keep them", stacklevel=2)
 
         config: dict[str, Any] = {"train": self.images_folder, "names": dict(enumerate(self.class_names))}
         if keypoint_count:  # with no kpt_names, which CVAT would take for a split
