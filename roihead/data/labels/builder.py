@@ -42,6 +42,16 @@ class Reading(NamedTuple):
     is_from_other_split: bool = False  # whether the image was found only in the folder of another split
 
 
+class ListedImage(NamedTuple):
+    """An image that a label file names, and where it was found."""
+
+    name: str
+    label_file: str
+    split: str
+    path: str | None  # None if it is missing
+    is_from_other_split: bool
+
+
 class DatasetBuilder:
     """Takes a reader's images after checking them. A file that no reader uses or skips is listed as unused later.
 
@@ -139,28 +149,27 @@ class DatasetBuilder:
             self.use(label_file)  # the skipped image speaks for it
         return sample
 
+    def find_listed_image(self, name: str, label_file: str, split: str) -> ListedImage:
+        """Looks for an image that a file of many images names."""
+        folder = self.folder
+        path = self._find_listed(name, label_file, split)
+        if path is None and split != NO_SPLIT and folder.split_of(label_file) == NO_SPLIT:
+            found = folder.find_images(name, label_file, split, in_any_split=True)  # the files were split anew
+            if len(found) == 1:
+                return ListedImage(name, label_file, split, found[0], is_from_other_split=True)
+        return ListedImage(name, label_file, split, path, is_from_other_split=False)
+
     def add_listed_image(
-        self,
-        name: str,
-        label_file: str,
-        split: str,
-        labelled_size: Size = UNKNOWN_SIZE,
-        is_for_rotated: Callable[[], bool] | None = None,
+        self, image: ListedImage, labelled_size: Size = UNKNOWN_SIZE, is_for_rotated: Callable[[], bool] | None = None
     ) -> Sample | None:
-        """Finds and adds an image that a file of many images names. Otherwise it is like `add_image`.
+        """Does what `add_image` does, for a result of `find_listed_image`.
 
         Args:
             is_for_rotated: asked if the stated size is that from before the image's EXIF rotation. It tells whether
                 the labels are for the rotated image all the same.
         """
-        folder = self.folder
+        name, label_file, split, path, is_from_other_split = image
         self.used.add(label_file)
-        path = self._find_listed(name, label_file, split)
-        is_from_other_split = False
-        if path is None and split != NO_SPLIT and folder.split_of(label_file) == NO_SPLIT:
-            found = folder.find_images(name, label_file, split, in_any_split=True)  # the files were split anew
-            is_from_other_split = len(found) == 1
-            path = found[0] if is_from_other_split else None
         sample = self._open(path, split, labelled_size, name, None, is_for_rotated)
         if sample:
             source = SplitSource.FOLDER if split == NO_SPLIT else SplitSource.LIST

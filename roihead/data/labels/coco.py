@@ -45,7 +45,8 @@ def read_file(path: str, folder: Folder, builder: DatasetBuilder) -> None:
     builder.dataset.skeleton = builder.dataset.skeleton or coco.skeleton
     for image in coco.images:
         is_for_rotated = functools.partial(coco.is_for_rotated, image)
-        sample = builder.add_listed_image(image.file_name, path, split, image.size, is_for_rotated)
+        listed = builder.find_listed_image(image.file_name, path, split)
+        sample = builder.add_listed_image(listed, image.size, is_for_rotated)
         if sample:
             sample.annotations.extend(coco.annotations(image, sample.size))
     if coco.has_normalised_boxes:

@@ -67,8 +67,9 @@ class _Table:
             rows_by_image[row.cells["image"], split_named(row.cells.get("split", "")) or file_split].append(row)
         samples: dict[tuple[str, str], Sample] = {}  # rows may spell one image's name in several ways
         for (name, split), rows in rows_by_image.items():
-            key = self._builder.folder.find_image(name, self._path, split) or name, split
-            sample = samples.get(key) or self._builder.add_listed_image(name, self._path, split, self._image_size(rows))
+            image = self._builder.find_listed_image(name, self._path, split)
+            key = image.path or name, split
+            sample = samples.get(key) or self._builder.add_listed_image(image, self._image_size(rows))
             if sample is None:
                 continue
             samples[key] = sample

@@ -66,7 +66,7 @@ def _read_file(
         # A project's export has a folder for each subset, and two subsets may use one name.
         if images and image.subset and folder.find_image(f"{image.subset}/{name}", path, split):
             name = f"{image.subset}/{name}"
-        sample = builder.add_listed_image(name, path, split, image.size)
+        sample = builder.add_listed_image(builder.find_listed_image(name, path, split), image.size)
         if sample is None:
             continue
         objects, unread = read_shapes(image.shapes, sample.size, builder.angles, path, builder.keeps_fields)

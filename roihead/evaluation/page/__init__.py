@@ -13,6 +13,7 @@ from string import Template
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..._files import printable
 from ...data.images import ImageSource
@@ -61,7 +62,8 @@ class Page:
             matches = matched.matches[iou_type]
             marks, unmarked = make_marks(matched, iou_type, view, self._thresholds, self._best_threshold)
             names = {mark["class"]: _to_text(matches.class_names[mark["class"]]) for mark in marks}
-            by_type[iou_type] = self._totals(matches) | {"marks": marks, "unmarked": unmarked, "names": names}
+            totals = _totals(count_objects(matches), count_verdicts(matches, self._thresholds))
+            by_type[iou_type] = totals | {"marks": marks, "unmarked": unmarked, "names": names}
         self._images.append(
             {
                 "name": _to_text(os.path.relpath(matched.sample.path, self._subject.image_folder)),
@@ -99,32 +101,28 @@ class Page:
             data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
         )
 
-    def _totals(self, matches: Matches) -> dict[str, Any]:
-        counts = count_verdicts(matches, self._thresholds).sum(0).tolist()
-        return {"objects": int(count_objects(matches).sum()), "counts": dict(zip(VERDICTS, counts, strict=True))}
-
     def _figures(self, iou_type: str) -> dict[str, Any]:
         """Returns all that the page shows for one IoU type, but for the images."""
         report = self._report
         matches = self._metrics.matches[iou_type]
         precisions = self._metrics.precisions[iou_type]
         aps = {"all": report.ap, "at50": report.ap50, "at75": report.ap75, **report.sizes}
-        return self._totals(matches) | {
+        objects = count_objects(matches)
+        counts = count_verdicts(matches, self._thresholds)
+        return _totals(objects, counts) | {
             "aps": {name: ap.get(iou_type) for name, ap in aps.items()},
             "curve": _in_thousandths(np.mean([precision[AT_IOU_50] for precision in precisions.values()], 0)),
             "classCount": len(matches.class_names),
-            "classes": self._classes(iou_type),
+            "classes": self._classes(iou_type, objects, counts),
             "matrix": self._matrix(matches),
         }
 
-    def _classes(self, iou_type: str) -> list[dict[str, Any]]:
+    def _classes(self, iou_type: str, objects: NDArray[Any], counts: NDArray[Any]) -> list[dict[str, Any]]:
         """Returns the classes with the lowest AP first. Those without objects have no AP, and come last."""
         matches = self._metrics.matches[iou_type]
         precisions = self._metrics.precisions[iou_type]
         aps = {name: float(precision.mean()) for name, precision in precisions.items()}
         best_thresholds = self._metrics.class_thresholds(iou_type)
-        counts = count_verdicts(matches, self._thresholds)
-        objects = count_objects(matches)
         classes = []
         by_ap = sorted(enumerate(matches.class_names), key=lambda item: aps.get(item[1], np.inf))
         for index, name in by_ap[:_MAX_LISTED_CLASSES]:
@@ -160,6 +158,11 @@ class Page:
             "otherClasses": len(names) - len(shown),
             "cells": confusion_matrix(matches, groups, self._thresholds).tolist(),
         }
+
+
+def _totals(objects: NDArray[Any], counts: NDArray[Any]) -> dict[str, Any]:
+    """Sums the results of `count_objects` and `count_verdicts` over the classes."""
+    return {"objects": int(objects.sum()), "counts": dict(zip(VERDICTS, counts.sum(0).tolist(), strict=True))}
 
 
 def _to_text(name: str) -> str:
