@@ -106,7 +106,7 @@ def profile(setup: Setup) -> Iterator[list[str]]:
         routes.export_once(_full_size_model(setup)), provider="cpu", threads=torch.get_num_threads()
     )
     shares = time_shares(deployed, [_frame(setup)], 2)
-    for name, share in sorted(shares.items(), key=lambda item: -item[1]):
+    for name, share in shares.items():
         yield [name, f"{share:.1%}"]
 
 

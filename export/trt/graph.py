@@ -3,6 +3,7 @@
 import onnx
 
 from roihead._table import DOMAIN
+from roihead.inference.parts import mark_parts
 from roihead.structures.metadata import Metadata
 from roihead.upgrades import adapt_frames_for_tensorrt
 
@@ -20,6 +21,7 @@ def adapt_for_tensorrt(model: onnx.ModelProto, metadata: Metadata) -> None:
     adapt_frames_for_tensorrt(model.graph)
     if metadata.precision == "int8":
         _adapt_int8(model)
+    mark_parts(model.graph)  # for `roihead bench`
 
 
 def _adapt_int8(model: onnx.ModelProto) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-import dataclasses
+import functools
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,10 +52,13 @@ def run(arguments: argparse.Namespace) -> int:
     from ..evaluation.bench import measure
     from ..inference.predictor import Predictor
 
+    open_predictor = functools.partial(
+        Predictor, arguments.file, masks="rle", provider=arguments.provider, threads=arguments.threads
+    )
     with contextlib.redirect_stdout(sys.stderr):  # a runtime may print, and stdout is for the report
-        predictor = Predictor(arguments.file, masks="rle", provider=arguments.provider, threads=arguments.threads)
-        # Only the time matters, so an image of any size may be shrunk.
-        predictor.metadata = dataclasses.replace(predictor.metadata, tile=predictor.metadata.tile or 0)
+        predictor = open_predictor()
+        if predictor.metadata.tile is None:  # only the time matters, so an image of any size may be shrunk
+            predictor = open_predictor(tile=0)
         images = _read_images(arguments, predictor.metadata.pixel_format)
         report = measure(predictor, images, arguments.seconds, arguments.batch)
     if arguments.json:
@@ -66,8 +69,10 @@ def run(arguments: argparse.Namespace) -> int:
         f"Latency: {report.latency_ms:.1f} ms as a median, and 95% within {report.latency_95_ms:.1f} ms",
         f"Throughput: {report.images_per_second:.1f} images a second, in batches of up to {report.batch_size}",
     )
-    for name, share in sorted(report.shares.items(), key=lambda item: item[1], reverse=True):
+    for name, share in report.shares.items():
         say(f"{share:7.1%}  {name}")
+    if report.why_no_shares:
+        say(report.why_no_shares)
     return 0
 
 

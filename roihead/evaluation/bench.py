@@ -8,16 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._table import op_table
+from ..inference.parts import title_of
 from ..inference.predictor import Predictor
-from ..inference.runners.onnx import OnnxRunner
+from ..inference.runners.protocol import LayerTime, NoProfilerError
 
-_DENSE_OPS = ("Conv", "Gemm", "MatMul")  # anywhere in a node's type, as in QLinearConv
 _MIN_CALLS = 3
 _MAX_PROFILED_CALLS = 20
-
-# One event of ONNX Runtime's profile. `ts` is its start and `dur` is its duration, both in microseconds.
-Event = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,8 @@ class BenchReport:
     latency_95_ms: float
     batch_size: int
     images_per_second: float
-    shares: dict[str, float]  # the share of a call's time that each part takes
+    shares: dict[str, float]  # the share of a call's time that each part takes, from the largest
+    why_no_shares: str | None  # a sentence, if the runtime cannot time the parts
 
 
 def measure(predictor: Predictor, images: Sequence[Any], seconds: float, batch_size: int) -> BenchReport:
@@ -47,6 +44,12 @@ def measure(predictor: Predictor, images: Sequence[Any], seconds: float, batch_s
     # This first run only warms up for the batch size.
     _time_stream(predictor, images, frame_count=batch_size, batch_size=batch_size)
     stream_seconds = _time_stream(predictor, images, frame_count, batch_size)
+    shares = {}
+    why_no_shares = None
+    try:
+        shares = time_shares(predictor, images, min(len(latencies), _MAX_PROFILED_CALLS))
+    except NoProfilerError as error:
+        why_no_shares = str(error)
     return BenchReport(
         provider=predictor.provider,
         precision=predictor.metadata.precision,
@@ -56,57 +59,46 @@ def measure(predictor: Predictor, images: Sequence[Any], seconds: float, batch_s
         latency_95_ms=1000 * statistics.quantiles(latencies, n=20, method="inclusive")[-1],
         batch_size=batch_size,
         images_per_second=frame_count / stream_seconds,
-        shares=time_shares(predictor, images, min(len(latencies), _MAX_PROFILED_CALLS)),
+        shares=shares,
+        why_no_shares=why_no_shares,
     )
 
 
 def time_shares(predictor: Predictor, images: Sequence[Any], calls: int) -> dict[str, float]:
-    """Returns each part's share of a call's time, for an ONNX file on a CPU."""
-    runner = predictor.runner
-    if not isinstance(runner, OnnxRunner) or runner.provider != "cpu":  # a GPU's nodes return before they have run
-        return {}
-    latencies = []
+    """Returns each part's share of a call's time, from the largest. Raises `NoProfilerError` if it cannot be known."""
+    if predictor.provider == "tensorrt":  # its profiler cannot see into CUDA graphs, and slows every later call
+        predictor = Predictor(**vars(predictor.options) | {"cuda_graphs": False})
 
     def run_calls() -> None:
-        predictor(images[0])  # this call warms up the profiling session
         for image in itertools.islice(itertools.cycle(images), calls):
-            latencies.append(_time_call(predictor, image))
+            predictor(image)
 
-    events = runner.profile(run_calls)
-    warm_up, *runs = [event for event in events if event["name"] == "model_run"]
-    start = warm_up["ts"] + warm_up["dur"]
-    nodes = [event for event in events if event["name"].endswith("_kernel_time") and event["ts"] > start]
-    microseconds = time_by_part(nodes)
-    in_runtime = sum(run["dur"] for run in runs)
-    microseconds["Resizing and masks, outside the runtime"] = 1e6 * sum(latencies) - in_runtime
-    total = sum(microseconds.values())
-    return {name: value / total for name, value in microseconds.items()}
+    profile = predictor.runner.profile(run_calls)
+    if not any(layer.parts for layer in profile.layers):
+        raise NoProfilerError(
+            "The layers of this engine do not name their parts. Build it again with `roihead engine`."
+        )
+    seconds = time_by_part(profile.layers) | {"Outside the runtime": profile.seconds_outside}
+    total = sum(seconds.values())
+    return {name: seconds[name] / total for name in sorted(seconds, key=seconds.__getitem__, reverse=True)}
 
 
-def time_by_part(nodes: Sequence[Event]) -> dict[str, float]:
-    """Sums the microseconds of the profile's nodes by the part of the model that they belong to.
+def time_by_part(layers: Sequence[LayerTime]) -> dict[str, float]:
+    """Sums the seconds of layers, which are in the order in which they ran, by the titles of their parts.
 
-    The nodes must be in the order in which they ran. The box head starts at roihead's proposal op, and the mask and
-    keypoint branches start at its NMS op.
+    A layer that the runtime has added, such as a change of layout, counts for a part if it runs between two of its own.
     """
-    microseconds: dict[str, float] = defaultdict(float)
-    part = ""
-    for node in nodes:
-        op = node["args"]["op_name"]
-        if node["name"] == nodes[0]["name"]:  # the start of a call
-            part = "Backbone and RPN"
-        elif op.endswith("proposals"):
-            part = "Box head"
-        elif op.endswith(("detections", "multiclass_nms")):
-            part = "Branches"
-        if op in op_table():
-            name = f"roihead's {op}"
-        elif any(word in op for word in _DENSE_OPS):
-            name = f"{part}: dense layers"
-        else:
-            name = "Other nodes"
-        microseconds[name] += node["dur"]
-    return microseconds
+    groups = [
+        (" + ".join(map(title_of, parts)), sum(layer.seconds for layer in group))
+        for parts, group in itertools.groupby(layers, key=lambda layer: layer.parts)
+    ]
+    seconds: dict[str, float] = defaultdict(float)
+    for index, (title, group_seconds) in enumerate(groups):
+        if not title:
+            is_within_a_part = 0 < index < len(groups) - 1 and groups[index - 1][0] == groups[index + 1][0]
+            title = groups[index - 1][0] if is_within_a_part else "No known part"
+        seconds[title] += group_seconds
+    return seconds
 
 
 def _time_call(predictor: Predictor, image: Any) -> float:

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import onnx
 import onnxruntime
 
 import roihead
@@ -88,6 +89,7 @@ class _Engine:
         options.register_custom_ops_library(roihead.library_path("onnxruntime"))
         self.session = onnxruntime.InferenceSession(onnx_path, options, providers=["CPUExecutionProvider"])
         self.trt = trt
+        self.layer_names = [node.name for node in onnx.load(onnx_path).graph.node]
         self.callbacks = []  # keeps them alive
         self.inputs = [value.name for value in self.session.get_inputs()]
         self.profile = profile or _PROFILES[self.inputs[0]]
@@ -111,7 +113,10 @@ class _Engine:
         )
 
     def context(self, strategy_or_config):
-        """Returns an execution context. As in TensorRT, changing it spoils a graph that was captured from it."""
+        """Returns an execution context. As in TensorRT, changing it spoils a graph that was captured from it.
+
+        Its profiler is told that each node of the file is a layer that took a millisecond.
+        """
         shapes = {}
         addresses = {}
         is_rtx = not isinstance(strategy_or_config, self.trt.ExecutionContextAllocationStrategy)
@@ -147,6 +152,10 @@ class _Engine:
             def launch():
                 return not ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(ctypes.c_void_p(stream), execute, None)
 
+            if interface.profiler:
+                assert isinstance(interface.profiler, self.trt.IProfiler)
+                for name in self.layer_names:
+                    interface.profiler.report_layer_time(name, 1.0)
             if not is_rtx:
                 return launch()
             strategy_or_config.get_runtime_cache().compile(str(shapes))
@@ -154,14 +163,16 @@ class _Engine:
                 return launch()
             return _launch_as_a_graph(launch, ctypes.c_void_p(stream))
 
-        return _stand_in(
+        interface = _stand_in(
             self.trt.IExecutionContext,
+            profiler=None,
             set_device_memory=lambda address, size: None,
             set_input_shape=set_shape,
             set_tensor_address=set_address,
             get_tensor_shape=lambda name: self.trt.Dims(shape_of(name)),
             execute_async_v3=enqueue,
         )
+        return interface
 
 
 @contextlib.contextmanager

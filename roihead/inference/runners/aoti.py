@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch._inductor import aoti_load_package
 
 from ...structures.metadata import ONNX_KEY, Metadata
 from ..cuda import Gpu
+from .protocol import NoProfilerError, Profile
 
 
 class AotiRunner:
@@ -52,6 +53,9 @@ class AotiRunner:
             tensors = [torch.from_numpy(inputs[name]).to(self._device) for name in self.inputs]
             results = self._model(*tensors)
         return {name: result.cpu().numpy() for name, result in zip(self.outputs, results, strict=True)}
+
+    def profile(self, work: Callable[[], object]) -> Profile:
+        raise NoProfilerError("An AOTInductor package does not report the times of its layers. Its ONNX file does.")
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Runs an engine in TensorRT or TensorRT-RTX."""
 
+import time
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,9 +11,10 @@ import numpy as np
 from ...structures.arrays import DeviceArray
 from ...structures.metadata import read_sidecar
 from ..cuda import Gpu
+from ..parts import read_marks
 from ..tensorrt.loading import load_tensorrt, logger
 from ..tensorrt.runtime_cache import RuntimeCache
-from .protocol import Graphs, Spec
+from .protocol import Graphs, LayerTime, NoProfilerError, Profile, Spec
 
 
 class EngineRunner:
@@ -58,6 +60,7 @@ class EngineRunner:
                 self._context = self._new_context()
         self.gpu: Gpu | None = gpu
         self._stream = gpu.stream
+        self._seconds_in_launches = 0.0  # for `profile`
 
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
         self.inputs = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
@@ -88,6 +91,24 @@ class EngineRunner:
         """Does what `bind` does on a new execution context, which costs little since it shares the scratch memory."""
         return self._bind(self._new_context(), tensors)
 
+    def profile(self, work: Callable[[], object]) -> Profile:
+        """Times the layers with TensorRT's profiler, which stays on and makes every later launch wait for the GPU."""
+        if self.graphs != "none":
+            raise NoProfilerError("TensorRT does not time the layers of a CUDA graph.")
+        work()
+        layers = []
+
+        class Profiler(self._trt.IProfiler):  # type: ignore[name-defined,misc]
+            def report_layer_time(self, layer_name: str, milliseconds: float) -> None:
+                layers.append(LayerTime(read_marks(layer_name), milliseconds / 1000))
+
+        self._profiler = Profiler()  # it must live as long as the context uses it
+        self._context.profiler = self._profiler
+        self._seconds_in_launches = 0.0
+        start = time.perf_counter()
+        work()
+        return Profile(list(layers), time.perf_counter() - start - self._seconds_in_launches)
+
     def _bind(self, context: Any, tensors: Mapping[str, DeviceArray]) -> Callable[[], None]:
         for name in self.inputs:
             self._set_input_shape(context, name, tensors[name].shape)
@@ -95,7 +116,9 @@ class EngineRunner:
             self._require(context.set_tensor_address(name, tensors[name].address), f"it refused the memory for {name}")
 
         def launch() -> None:
+            start = time.perf_counter()
             self._require(context.execute_async_v3(int(self._stream)), "it did not run")
+            self._seconds_in_launches += time.perf_counter() - start
 
         return launch
 

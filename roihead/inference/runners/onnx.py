@@ -10,6 +10,7 @@ import json
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,9 @@ from ...structures.metadata import ONNX_KEY, Metadata, read_onnx
 from ...upgrades import UnsupportedFormatError, rename_overloads
 from ..cuda import Gpu, capture_lock
 from ..journal import file_stamp
+from ..parts import find_parts, name_nodes, trace_parts
 from ..user_warnings import warn_user
-from .protocol import Graphs, Spec
+from .protocol import Graphs, LayerTime, NoProfilerError, Profile, Spec
 
 PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 
@@ -42,6 +44,7 @@ _LOG_FATAL_ERRORS = 4
 _CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC"}
 # A further session holds its own weights and activations, so it is opened only while this share of the GPU is free.
 _MIN_FREE_SHARE_FOR_A_SESSION = 0.5
+_NODE_EVENT = "_kernel_time"  # follows a node's name in a profile
 
 
 class OnnxRunner:
@@ -117,12 +120,29 @@ class OnnxRunner:
         with _as_runtime_error(), _make_current(self._stream_owner):
             return dict(zip(self.outputs, self._session.run(self.outputs, inputs), strict=True))
 
-    def profile(self, work: Callable[[], object]) -> list[dict[str, Any]]:
-        """Replaces the session with one that profiles, calls `work`, and returns ONNX Runtime's profiling events."""
+    def profile(self, work: Callable[[], object]) -> Profile:
+        """Times the nodes in a session that profiles, which serves this runner until `work` has run twice."""
+        if self.provider != "cpu":
+            raise NoProfilerError(
+                "On a GPU, ONNX Runtime times the launches of its nodes and not their work. For the parts' shares, "
+                "time an engine or give --provider cpu."
+            )
+        model, _ = read_onnx(self._path)
+        name_nodes(model.graph)
+        usual_session = self._session
         with tempfile.TemporaryDirectory() as folder:
-            self._session = self._open_session(self._path, self._threads, profile_prefix=f"{folder}/events")
-            work()
-            return list(json.loads(Path(self._session.end_profiling()).read_bytes()))
+            named_copy = Path(folder, "model.onnx")
+            named_copy.write_bytes(model.SerializeToString())
+            self._session = self._open_session(named_copy, self._threads, profile_prefix=f"{folder}/events")
+            try:
+                work()
+                start = time.perf_counter()
+                work()
+                seconds = time.perf_counter() - start
+                events = json.loads(Path(self._session.end_profiling()).read_bytes())
+            finally:
+                self._session = usual_session
+        return _read_profile(events, find_parts(model.graph), seconds)
 
     def output_specs(self, inputs: Mapping[str, Spec]) -> dict[str, Spec]:
         """Returns the dtype and shape of each output, for inputs of these shapes."""
@@ -184,6 +204,24 @@ class _Launch:
     def __call__(self) -> None:
         with _as_runtime_error():
             self._session.run_with_iobinding(self._binding, self._run_options)
+
+
+def _read_profile(events: list[dict[str, Any]], parts: Mapping[str, str], seconds: float) -> Profile:
+    """Reads the second half of the runs, which took `seconds` with the work around them.
+
+    An event's `ts` is its start and `dur` is its duration, both in microseconds.
+    """
+    runs = [event for event in events if event["name"] == "model_run"]
+    timed_runs = runs[len(runs) // 2 :]
+    nodes = [event for event in events if event["name"].endswith(_NODE_EVENT) and event["ts"] >= timed_runs[0]["ts"]]
+    layers = []
+    last_end = 0
+    for node in sorted(nodes, key=lambda node: node["ts"]):
+        end = node["ts"] + node["dur"]
+        if end > last_end:  # otherwise it ran within a loop or a branch, whose time includes it
+            layers.append(LayerTime(trace_parts(node["name"].removesuffix(_NODE_EVENT), parts), node["dur"] / 1e6))
+            last_end = end
+    return Profile(layers, seconds - sum(run["dur"] for run in timed_runs) / 1e6)
 
 
 def _import_onnxruntime() -> Any:

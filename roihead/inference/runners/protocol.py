@@ -1,7 +1,7 @@
 """What Predictor needs of a runtime."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -12,6 +12,24 @@ from ..cuda import Gpu
 Spec = tuple[str, tuple[int, ...]]  # a tensor's dtype and shape
 # Who captures CUDA graphs: the runner's caller, the runtime itself during any launch, or nobody.
 Graphs = Literal["caller", "runtime", "none"]
+
+
+class LayerTime(NamedTuple):
+    """One run of one layer."""
+
+    parts: list[str]  # as in inference/parts.py. It is empty if the layer's name does not tell
+    seconds: float
+
+
+class Profile(NamedTuple):
+    """Where the time of some work went."""
+
+    layers: list[LayerTime]  # in the order in which they ran
+    seconds_outside: float  # outside the runtime
+
+
+class NoProfilerError(Exception):
+    """Raised by a runtime that cannot time its layers. The message is a sentence for users."""
 
 
 class Runner(Protocol):
@@ -25,6 +43,9 @@ class Runner(Protocol):
     max_shape: tuple[int, ...]
     how_to_resize: str  # advice for an image outside those shapes
     gpu: Gpu | None  # set for a GpuRunner, and None for a HostRunner
+
+    def profile(self, work: Callable[[], object]) -> Profile:
+        """Calls `work`, which uses this runner, once to warm up and once to time. May raise `NoProfilerError`."""
 
 
 class HostRunner(Runner, Protocol):
