@@ -36,7 +36,8 @@ def source(shared, name):
 @pytest.fixture(scope="module")
 def onnx_path(source, data, tmp_path_factory):
     path = tmp_path_factory.mktemp("trained") / "m.onnx"
-    assert run("export", *source, "--classes", data.folder / "val.json", "-o", path) == (0, f"wrote {path}\n", "")
+    result = run("export", *source, "--classes", data.folder / "val.json", "-o", path)
+    assert result == (0, f"wrote {path}\n", "roihead: exporting the graph\n")
     return path
 
 

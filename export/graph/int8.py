@@ -6,7 +6,6 @@ instructions. The last layers stay in floats, since they are small and directly 
 A quantised integer q stands for the real number (q - zero point) * scale.
 """
 
-import dataclasses
 import logging
 import tempfile
 from collections.abc import Iterator
@@ -22,12 +21,15 @@ from onnxscript.optimizer import remove_unused_nodes
 from roihead._files import PathLike
 from roihead._numbers import evenly_spaced
 from roihead._table import DOMAIN, op_table
+from roihead.data.images import Pixels
 from roihead.data.images.files import find_images
 from roihead.data.images.pixels import to_floats
+from roihead.data.images.source import ImageError, read_square
 from roihead.data.labels.image_list import unlabelled_dataset
 from roihead.data.sample_reader import print_problem
 from roihead.detector import Detector
-from roihead.inference.input_checks import checked_reader
+from roihead.inference.input_checks import range_checked_reader
+from roihead.inference.tiles import Grid
 from roihead.structures.metadata import Metadata, Size
 
 from .editing import consumers_of, producers_of, replace_nodes, sort_nodes
@@ -49,7 +51,7 @@ _TO_CHANNELS_FIRST = [0, 3, 1, 2]
 
 
 class Calibration:
-    """Feeds the quantiser the graph's inputs, for images that are spread evenly over a folder."""
+    """Feeds the quantiser the graph's inputs, for images or their tiles, spread evenly over a folder."""
 
     def __init__(
         self,
@@ -63,9 +65,9 @@ class Calibration:
         self._samples = unlabelled_dataset(paths).samples()
         # Large images may be shrunk, since only their activations matter. A model that records no training got its
         # range from the user.
-        metadata = dataclasses.replace(metadata, tile=metadata.tile or 0)
         is_range_given = metadata.value_range is not None and metadata.trained_on is None
-        self._reader = checked_reader(self._samples, metadata, is_range_given, report=print_problem)
+        self._reader = range_checked_reader(self._samples, metadata, is_range_given, report=print_problem)
+        self._tile = metadata.tile
         self._feeds = self._make_feeds(model, export_inputs, frame_size)
 
     def get_next(self) -> dict[str, Any] | None:
@@ -79,8 +81,8 @@ class Calibration:
         example_images, dynamic_axes = export_inputs.inputs["images"]
         has_dynamic_batch = 0 in dynamic_axes
         batch_size = 1 if has_dynamic_batch else len(example_images)  # a fixed batch is filled with copies of the image
-        for _, source in self._reader.read(self._samples):
-            image = torch.from_numpy(to_floats(source.read())).permute(2, 0, 1)
+        for pixels in self._read_pixels():
+            image = torch.from_numpy(to_floats(pixels)).permute(2, 0, 1)
             if frame_size:
                 image = torch.nn.functional.interpolate(image[None], frame_size)[0]
             batch, sizes = model.transform([image] * batch_size, normalise=False)
@@ -88,6 +90,20 @@ class Calibration:
             yield {name: tensor.numpy() for name, tensor in inputs.items()}
         if len(self._reader.failed) == len(self._samples):
             raise ValueError("none of the images for --int8 can be read")
+
+    def _read_pixels(self) -> Iterator[Pixels]:
+        """Yields each image or, for a model that runs on tiles, the image's share of the tiles to calibrate on."""
+        for sample, image in self._reader.read(self._samples):
+            if not self._tile:
+                yield image.read()
+                continue
+            grid = Grid(image.size, self._tile, overlap=0)
+            count = min(_MAX_IMAGES // len(self._samples), len(grid))
+            try:
+                for part in range(count):  # from the middle of each part, since the corner of a scene is often blank
+                    yield read_square(image, *grid.corner(int((part + 0.5) * len(grid) / count)), self._tile)
+            except ImageError as error:  # a large file shows damaged pixels only now
+                self._reader.skip(sample.path, error)
 
 
 def use_int8(model: onnx.ModelProto, calibration: Calibration, keeps_float_pooling: bool) -> onnx.ModelProto:

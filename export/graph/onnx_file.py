@@ -5,9 +5,10 @@ import dataclasses
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 import onnx
 import torch
@@ -15,17 +16,23 @@ from torch import nn
 
 from roihead._files import PathLike, atomic_write
 from roihead._table import DOMAIN, Kernel, op_table
+from roihead.data.categories import ClassMap
+from roihead.data.labels import LabelOptions
 from roihead.detector import Detector
 from roihead.head import RoIHead
 from roihead.structures.limits import check_file_size
 from roihead.structures.metadata import ONNX_KEY, Metadata, Size
 
+from ..tuning.options import DEFAULT_MAX_DROP, TuningOptions
 from .fallbacks import OPSET, attach_fallbacks, inline_fallbacks
 from .frames import take_frames
 from .half import check_quantised_ranges, use_half
 from .inference import refuse_changed_forward
 from .inputs import ExportInputs, copy_for_inference, describe, make_export_inputs
 from .script_dicts import without_dicts
+
+if TYPE_CHECKING:
+    from .int8 import Calibration
 
 _MAX_CAUSE_LENGTH = 300  # how much of torch's error message is repeated
 
@@ -41,6 +48,8 @@ class _Options:
     fallback: bool
     int8: PathLike | None
     standard: bool
+    tuning: TuningOptions | None
+    progress: Callable[[str], None]
 
     def __post_init__(self) -> None:
         if (self.size and min(self.size) < 1) or (self.batch is not None and self.batch < 1):
@@ -79,6 +88,15 @@ def export_onnx(
     standard: bool = False,
     digests: bool = True,
     ignore_forward: bool = False,
+    tune: PathLike | None = None,
+    max_drop: float | None = None,
+    split: str | None = None,
+    class_map: ClassMap | None = None,
+    format: str | None = None,
+    angles: str | None = None,
+    label_classes: Sequence[str] | None = None,
+    report: Callable[[str], None] = print,
+    progress: Callable[[str], None] | None = None,
 ) -> None:
     """Writes one ONNX file for any batch and image size. It runs with or without roihead's op library.
 
@@ -104,8 +122,22 @@ def export_onnx(
         standard: writes the standard-ONNX bodies in place of roihead's nodes, for runtimes such as OpenVINO.
         digests: False leaves out the digests of the images that the model was trained on.
         ignore_forward: exports a detector although its `forward` has an override or a hook, which the file lacks.
+        tune: labelled images. The proposals, pyramid levels and ranks that their validation split does not need are
+            dropped. It needs ONNX Runtime.
+        max_drop: how far tuning may lower each AP, on a scale from 0 to 1. By default 0.005. What `int8` and `half`
+            cost comes on top.
+        split, class_map, format, angles, label_classes: for `tune`, as in `roihead.evaluate`, which calls the last
+            `classes`.
+        report: gets each line of tuning's results.
+        progress: gets a line as each stage of the export begins.
     """
-    options = _Options(half=half, input=input, size=size, batch=batch, fallback=fallback, int8=int8, standard=standard)
+    tuning = None
+    if tune is not None:
+        max_drop = DEFAULT_MAX_DROP if max_drop is None else max_drop
+        tuning = TuningOptions(tune, max_drop, split, class_map, LabelOptions(format, angles, label_classes))
+    elif any(value is not None for value in (max_drop, split, class_map, format, angles, label_classes)):
+        raise ValueError("max_drop, split, class_map, format, angles and label_classes are for tuning. Give tune=")
+    options = _Options(half, input, size, batch, fallback, int8, standard, tuning, progress or (lambda line: None))
     _check_model(model, options)
     if not ignore_forward:
         refuse_changed_forward(model)
@@ -120,11 +152,37 @@ def export_onnx(
         )
         if options.takes_frames:
             _check_can_take_frames(inference_model, metadata, size)
-        export_inputs = make_export_inputs(
-            inference_model, metadata, batch, _fixed_image_size(metadata, options), threshold_inputs, outputs
-        )
-        proto = _make_proto(inference_model, export_inputs, metadata, options)
-        draft.write_bytes(proto.SerializeToString())
+
+        def inputs_of(module: Detector | RoIHead) -> ExportInputs:
+            image_size = _fixed_image_size(metadata, options)
+            return make_export_inputs(module, metadata, batch, image_size, threshold_inputs, outputs)
+
+        # All that can fail quickly comes before the tuning and the export, which are slow.
+        export_inputs = inputs_of(inference_model)
+        calibration = _open_calibration(inference_model, export_inputs, metadata, options)
+        if tuning is None:
+            _write(_make_proto(export_inputs, metadata, options, calibration), metadata, draft)
+            return
+
+        from ..tuning.checking import check_can_score_file, score_file
+        from ..tuning.data import TuningData
+        from ..tuning.search import tune_detector
+
+        assert isinstance(inference_model, Detector)
+        # With `digests=False` only the file goes without them. Tuning must still know the training images.
+        data = TuningData(tuning, describe(inference_model, class_names), Path(path))
+        check_can_score_file(data, options.frame_size, fallback)
+        tuned, record = tune_detector(inference_model, data, tuning.max_drop, report)
+        metadata = dataclasses.replace(metadata, max_proposals=int(tuned.rpn.max_proposals[1]))
+        proto = _make_proto(inputs_of(tuned), metadata, options, calibration)
+        _write(proto, metadata, draft)
+        options.progress("scoring the file")
+        _write(proto, dataclasses.replace(metadata, tuning=score_file(draft, data, record, report)), draft)
+
+
+def _write(proto: onnx.ModelProto, metadata: Metadata, path: Path) -> None:
+    onnx.helper.set_model_props(proto, {ONNX_KEY: metadata.to_json()})
+    path.write_bytes(proto.SerializeToString())
 
 
 @contextlib.contextmanager
@@ -165,6 +223,8 @@ def _check_model(model: nn.Module, options: _Options) -> None:
         raise ValueError(f"input must be 'images' or, for a whole detector, 'frames', not {options.input!r}")
     if options.int8 is not None and (is_head or _takes_proposals(model)):
         raise ValueError("--int8 is for a whole detector with an RPN")
+    if options.tuning is not None and (is_head or _takes_proposals(model)):
+        raise ValueError("--tune is for a whole detector with an RPN")
     # Refuse a model that is too large for one ONNX file now, rather than after the slow export.
     bytes_per_parameter = 2 if options.precision == "float16" else 4
     check_file_size(bytes_per_parameter * sum(parameter.numel() for parameter in model.parameters()))
@@ -200,20 +260,26 @@ def _fixed_image_size(metadata: Metadata, options: _Options) -> Size | None:
     return options.size
 
 
-def _make_proto(
+def _open_calibration(
     model: Detector | RoIHead, export_inputs: ExportInputs, metadata: Metadata, options: _Options
+) -> "Calibration | None":
+    if options.int8 is None:
+        return None
+    from .int8 import Calibration
+
+    assert isinstance(model, Detector)
+    return Calibration(options.int8, model, metadata, export_inputs, options.frame_size)
+
+
+def _make_proto(
+    export_inputs: ExportInputs, metadata: Metadata, options: _Options, calibration: "Calibration | None"
 ) -> onnx.ModelProto:
     """Runs torch's exporter, and then rewrites its graph as the options ask."""
-    calibration = None
-    if options.int8 is not None:  # before the export, which is slow, so that a bad folder fails at once
-        from .int8 import Calibration, use_int8
-
-        assert isinstance(model, Detector)
-        calibration = Calibration(options.int8, model, metadata, export_inputs, options.frame_size)
+    options.progress("exporting the graph")
     try:
         proto = (
             _export_scripted(export_inputs)
-            if isinstance(model, torch.jit.ScriptModule)
+            if isinstance(export_inputs.module.model, torch.jit.ScriptModule)
             else _export_eager(export_inputs)
         )
     except torch.onnx.OnnxExporterError as error:
@@ -223,6 +289,9 @@ def _make_proto(
     _check_attributes(proto.graph)
 
     if calibration is not None:
+        from .int8 import use_int8
+
+        options.progress("calibrating the 8-bit layers")
         proto = use_int8(proto, calibration, keeps_float_pooling=options.standard)
         if options.half:  # now, and not when an engine is built
             check_quantised_ranges(proto.graph)
@@ -234,7 +303,6 @@ def _make_proto(
         attach_fallbacks(proto)
     if options.standard:
         proto = inline_fallbacks(proto)
-    onnx.helper.set_model_props(proto, {ONNX_KEY: metadata.to_json()})
     return proto
 
 

@@ -20,6 +20,7 @@ from roihead.inference.predictor import Predictor
 from roihead.models.overrides import Overrides
 from roihead.structures.annotation import IOU_TYPES
 from roihead.structures.detections import Detections
+from roihead.structures.metadata import Metadata
 
 from ..graph.inputs import describe
 from ..torch_predictor import TorchPredictor
@@ -27,6 +28,7 @@ from .inputs import VerifyInputs
 from .report import ImagePair, VerifyReport
 
 _MAX_UNMATCHED_SHOWN = 5
+_MAX_TUNED_GAIN = 0.02  # tuning may raise an AP a little. A larger gain than the file records points to another source
 
 
 class _Side:
@@ -59,7 +61,7 @@ def verify(
 
     Args:
         model: the source model. It is moved to the CPU, and may be given the export's sizes and thresholds.
-        predictor: runs the export. It must give masks as "rle" and use no tiles.
+        predictor: runs the export. It must give masks as "rle", and use tiles only if it was tuned on tiles.
         inputs: the images to compare on.
         chosen_tolerances: replace the default tolerances of the same names. `TOLERANCES` explains the names.
     """
@@ -105,7 +107,8 @@ def verify(
     if agreeing < tolerances["share"] * len(pairs):
         failures.append(f"fewer than {tolerances['share']:.0%} of the detections agree")
     for name, source_ap in ap.get("source", {}).items():
-        if abs(source_ap - ap["export"][name]) > tolerances["ap"]:
+        drop = source_ap - ap["export"][name]
+        if drop > tolerances["ap"] or -drop > tolerances["ap"] + _allowed_gain(metadata):
             failures.append(f"the {name} APs differ by more than {tolerances['ap']}")
 
     matched = [pair for pair in pairs if not pair.only_in]
@@ -116,6 +119,7 @@ def verify(
         failures=failures,
         provider=predictor.provider,
         precision=metadata.precision,
+        tuning=metadata.tuning.changes if metadata.tuning else [],
         settings_from_export=settings_from_export,
         tolerances=tolerances,
         images=len(source.seconds),
@@ -137,8 +141,26 @@ def _decoded(image: ImageSource) -> ImageSource:
     return ArrayImage(image.read())
 
 
+def _allowed_gain(metadata: Metadata) -> float:
+    """Returns by how much more than its tolerance the export's AP may pass its source's."""
+    tuning = metadata.tuning
+    if tuning is None or not metadata.is_tuned:
+        return 0
+    gains = [ap - tuning.source_ap.get(iou_type, ap) for iou_type, ap in tuning.ap.items()]
+    return max([0, *gains]) + _MAX_TUNED_GAIN
+
+
 def _default_tolerances(predictor: Predictor) -> dict[str, float]:
-    """Returns the tolerances for this export. They are exact only for float32 on a CPU, with the same resizing."""
+    """Returns the tolerances for this export. A tuned one is judged by AP alone, and may lose its `max_drop`."""
+    tolerances = _tolerances_of_precision(predictor)
+    metadata = predictor.metadata
+    if metadata.tuning is None or not metadata.is_tuned:
+        return tolerances
+    return TOLERANCES["int8"] | {"share": 0.0, "ap": round(metadata.tuning.max_drop + tolerances["ap"], 6)}
+
+
+def _tolerances_of_precision(predictor: Predictor) -> dict[str, float]:
+    """Returns the tolerances for an untuned export. They are exact only for float32 on a CPU, resized alike."""
     metadata = predictor.metadata
     if metadata.precision == "int8":
         return TOLERANCES["int8"]
@@ -169,6 +191,8 @@ def _with_settings_of_export(model: nn.Module, predictor: Predictor) -> tuple[nn
         raise ValueError("the source and the export have different attributes")
     if source_metadata.oriented != export_metadata.oriented:
         raise ValueError("only one of the source and the export is oriented")
+    if export_metadata.tuning is not None:  # the source must not lose what tuning dropped
+        export_metadata = dataclasses.replace(export_metadata, max_proposals=export_metadata.tuning.source_proposals)
     changes = Overrides.from_metadata(export_metadata).differences_from(Overrides.from_metadata(source_metadata))
     if changes or library_of(model) != "torchvision":
         model = Overrides(**changes).apply(detector)

@@ -27,6 +27,7 @@ class VerifyReport:
     failures: list[str]
     provider: str
     precision: str
+    tuning: list[str]  # what `export --tune` dropped
     settings_from_export: dict[str, Any]  # the export's settings that were applied to the source
     tolerances: dict[str, float]
     images: int
@@ -40,6 +41,8 @@ class VerifyReport:
 
     def lines(self) -> list[str]:
         lines = [f"Both ran with the export's {name}, {value}" for name, value in self.settings_from_export.items()]
+        if self.tuning:
+            lines.append(f"The export was tuned, so single detections may differ: {'; '.join(self.tuning)}")
         lines.append(
             f"{self.images} images, {self.detections} detections: {self.matched} have a partner, and "
             f"{self.agreeing} agree"
@@ -59,5 +62,7 @@ class VerifyReport:
             advice = "INT8 may cost this model too much. Calibrate it on more typical images, or export without --int8"
             if not self.ap:
                 lines.append("INT8 moves single detections. Give labels with --data to judge it by AP")
+        if self.tuning:
+            advice += ". If these images differ from those that it was tuned on, tune it on such images"
         lines.append("Passed" if self.passed else f"Failed: {'; '.join(self.failures)}. {advice}")
         return lines

@@ -10,15 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 from .._files import refuse_to_replace
 from .flags import (
+    DATA,
     SOURCE,
     WEIGHTS,
     add_bands,
     add_checkpoint_flags,
+    add_class_map,
     add_config_flags,
+    add_format_and_angles,
     add_nms_across_classes,
     add_thresholds,
     count,
     given,
+    non_negative,
     size,
 )
 from .output import note, say
@@ -43,6 +47,7 @@ _OVERRIDE_FLAGS = (
     "value_range",
 )
 _ONNX_OPTIONS = ("half", "input", "size", "batch", "threshold_inputs", "outputs", "fallback", "int8", "standard")
+_TUNING_OPTIONS = ("tune", "max_drop", "split", "class_map", "format", "angles", "label_classes")
 _GRAPH_OPTIONS = ("digests", "ignore_forward")  # both an ONNX file and an AOTInductor package take these
 
 
@@ -137,12 +142,38 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="leave out the standard ONNX definitions of roihead's ops, so that the file runs only with roihead's "
         "library",
     )
+    _add_tuning_flags(parser)
+
+
+def _add_tuning_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("tuning the ONNX file to a data set")
+    group.add_argument(
+        "--tune",
+        type=Path,
+        metavar="DATA",
+        help=f"drop the proposals, pyramid levels and ranks that the validation split does not need. DATA is {DATA}",
+    )
+    group.add_argument(
+        "--max-drop",
+        type=non_negative,
+        metavar="AP",
+        help="how far tuning may lower each AP, on a scale from 0 to 1. The cost of --int8 and --half comes on top "
+        "(default: 0.005)",
+    )
+    group.add_argument("--split", metavar="NAME", help="the split to judge by: val, test or all (default: val)")
+    add_class_map(group)
+    add_format_and_angles(group)
+    group.add_argument(
+        "--label-classes", metavar="NAMES", help="the class names for labels that have none, as --classes of `eval`"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    _check_flags(arguments)
+    if sys.stderr.isatty():  # in a log, the message of a model that cannot be loaded stands alone
+        note("loading the model")
     from ..models.sources import model_source
 
-    _check_flags(arguments)
     source = model_source(
         arguments.model, arguments.ignore or (), arguments.detectron2, prefix=arguments.prefix, bn_eps=arguments.bn_eps
     )
@@ -183,7 +214,13 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         from ..data.images.files import find_images
 
         refuse_to_replace(arguments.output, *find_images([arguments.int8]))
-    if (arguments.torchscript or arguments.aoti) and given(arguments, *_ONNX_OPTIONS):
+    if arguments.tune:
+        from ..export.tuning.options import TuningOptions
+
+        TuningOptions(arguments.tune, **given(arguments, "max_drop", "split"))  # raises before the model is loaded
+    elif stray := given(arguments, *_TUNING_OPTIONS):
+        raise ValueError(f"--{next(iter(stray)).replace('_', '-')} is for the labels of --tune DATA, so give that too")
+    if (arguments.torchscript or arguments.aoti) and given(arguments, *_ONNX_OPTIONS, "tune"):
         flag = "--aoti" if arguments.aoti else "--torchscript"
         raise ValueError(f"{flag} takes none of the flags for the ONNX file")
     if arguments.device and not arguments.aoti:
@@ -212,7 +249,7 @@ def _apply_overrides(source_model: "nn.Module", arguments: argparse.Namespace) -
 
 
 def _export(model: "Detector | RoIHead", class_names: list[str] | None, arguments: argparse.Namespace) -> None:
-    from ..data.class_names import parse_class_names
+    from ..data.class_names import parse_class_names, parse_label_classes
     from ..detector import head_of
     from ..export.graph.aoti import export_aoti
     from ..export.graph.inputs import describe
@@ -228,8 +265,10 @@ def _export(model: "Detector | RoIHead", class_names: list[str] | None, argument
         if arguments.torchscript:
             export_torchscript(model, arguments.output, class_names, arguments.digests)
         elif arguments.aoti:
+            note("compiling the package, which takes minutes")
             export_aoti(model, arguments.output, class_names=class_names, **given(arguments, "device", *_GRAPH_OPTIONS))
         else:
-            export_onnx(
-                model, arguments.output, class_names=class_names, **given(arguments, *_ONNX_OPTIONS, *_GRAPH_OPTIONS)
-            )
+            options = given(arguments, *_ONNX_OPTIONS, *_TUNING_OPTIONS, *_GRAPH_OPTIONS)
+            if arguments.label_classes is not None:
+                options["label_classes"] = parse_label_classes(arguments.label_classes)
+            export_onnx(model, arguments.output, class_names=class_names, report=say, progress=note, **options)

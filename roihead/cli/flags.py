@@ -107,7 +107,7 @@ def class_map(text: str) -> dict[str, str] | str:
     return {old.strip(): new.strip() for old, _, new in pairs}
 
 
-def add_class_map(parser: argparse.ArgumentParser) -> None:
+def add_class_map(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--class-map",
         type=class_map,
@@ -118,6 +118,15 @@ def add_class_map(parser: argparse.ArgumentParser) -> None:
 
 def add_label_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("labels that leave a doubt")
+    add_format_and_angles(group)
+    group.add_argument(
+        "--classes",
+        metavar="NAMES",
+        help="the class names for labels that have none: a list such as cat,dog, or a file of names",
+    )
+
+
+def add_format_and_angles(group: argparse._ActionsContainer) -> None:
     group.add_argument(
         "--format",
         type=str.lower,
@@ -125,11 +134,6 @@ def add_label_flags(parser: argparse.ArgumentParser) -> None:
         help="read only the labels of this format: coco, yolo, voc, labelme, dota, cvat, geojson, csv or masks",
     )
     group.add_argument("--angles", choices=["degrees", "radians"], help="the unit of the angles of rotated boxes")
-    group.add_argument(
-        "--classes",
-        metavar="NAMES",
-        help="the class names for labels that have none: a list such as cat,dog, or a file of names",
-    )
 
 
 def label_options(arguments: argparse.Namespace) -> "LabelOptions":

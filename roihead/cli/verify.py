@@ -51,7 +51,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_bands(parser)
     add_checkpoint_flags(parser)
     add_config_flags(parser)
-    group = parser.add_argument_group("tolerances", "The defaults are wider for fp16, for INT8 and on a GPU.")
+    group = parser.add_argument_group(
+        "tolerances", "The defaults are wider for fp16, for INT8, after --tune and on a GPU."
+    )
     group.add_argument(
         "--min-share",
         dest="share",
@@ -122,14 +124,21 @@ def run(arguments: argparse.Namespace) -> int:
     )
     # A runtime, a factory or a download may print, and stdout is for the report.
     with contextlib.redirect_stdout(sys.stderr), source.extend_import_path():
-        # `tile=0` turns tiling off, since the source model runs on whole images.
+        # `tile=0` turns tiling off, since single detections are compared on whole images.
         options = given(arguments, "provider", "bands", "value_range")
         predictor = Predictor(arguments.file, masks="rle", tile=0, **options)
+        if predictor.metadata.is_tuned and predictor.runner.metadata.tile:  # it has proposals for one tile only
+            predictor = Predictor(arguments.file, masks="rle", **options)
         if arguments.no_ap:
             inputs = without_labels(arguments.images)
         else:
             scoring = Scoring(arguments.file, predictor.metadata, arguments.split, arguments.class_map, labels)
             inputs = choose_inputs(arguments.images, arguments.data, scoring)
+        if predictor.metadata.is_tuned and not inputs.labelled and "share" not in tolerances:
+            raise ValueError(
+                f"{arguments.file} was tuned, so it is judged by AP. Give labels with --data, or give --min-share for "
+                "the share of its detections that must agree"
+            )
         report = verify(source.build(arguments.weights).model, predictor, inputs, tolerances)
     if arguments.json:
         say_json(report)

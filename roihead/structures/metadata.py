@@ -91,6 +91,19 @@ class Resize:
         return *limits, rounding, *size, multiple, *min_padded, filter, bgr, white
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """What `export --tune` did. The APs are on its validation images, by IoU type."""
+
+    max_drop: Annotated[float, Meta(ge=0, le=1)]
+    images: Count
+    changes: list[str]  # in words. It is empty if nothing could be dropped
+    source_proposals: Count
+    max_objects: Count | None  # in an image or a tile: how many the fewer proposals leave room for
+    source_ap: dict[str, Annotated[float, Meta(ge=0, le=1)]]
+    ap: dict[str, Annotated[float, Meta(ge=0, le=1)]]
+
+
 def as_size(sides: Sequence[int] | None) -> Size | None:
     """Converts a list of a height and a width to a tuple, and passes None through."""
     return None if sides is None else (sides[0], sides[1])
@@ -128,6 +141,7 @@ class Metadata:
     class_thresholds: list[Annotated[float, Meta(ge=0, le=1)]] | None = None
     skeleton: list[Limb] | None = None  # the pairs of keypoints that pictures join
     attributes: list[Attribute] | None = None  # the outputs that were learned from fields of the labels
+    tuning: Tuning | None = None  # only a file of `export --tune` has this
     # Only for an engine. The profile has the minimum, optimal and maximum size of each named axis.
     builder: Builder | None = None
     signature: Signature | None = None
@@ -154,6 +168,11 @@ class Metadata:
     @property
     def is_detectron2(self) -> bool:
         return self.resize is not None and self.resize.rounding == "detectron2"
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether tuning has changed the model, so that only its APs can be compared with its source's."""
+        return self.tuning is not None and len(self.tuning.changes) > 0
 
     @property
     def kinds(self) -> dict[str, str]:

@@ -72,7 +72,8 @@ def onnx_file(name, weights):
     """Each config is exported once, whatever the order of the tests."""
     path = weights.with_suffix(".onnx")
     if not path.exists():
-        assert run("export", config_of(name), "--weights", weights, "-o", path) == (0, f"wrote {path}\n", "")
+        result = run("export", config_of(name), "--weights", weights, "-o", path)
+        assert result == (0, f"wrote {path}\n", "roihead: exporting the graph\n")
     return path
 
 

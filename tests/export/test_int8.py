@@ -21,6 +21,8 @@ from roihead.export.graph.half import use_half
 from roihead.export.trt.graph import adapt_for_tensorrt
 from roihead.structures.metadata import read_onnx
 
+PROGRESS = "roihead: exporting the graph\nroihead: calibrating the 8-bit layers\n"
+
 
 @pytest.fixture(
     scope="module", params=[pytest.param("bccd_faster_rcnn", marks=pytest.mark.full_size), "nuclei_mask_rcnn"]
@@ -36,7 +38,7 @@ def quantised(request, shared, tmp_path_factory):
     for image in json.loads((data / "train.json").read_text())["images"][::8]:
         name = image["file_name"].rpartition("/")[2]
         (calibration / name).symlink_to(data / "images" / name)
-    assert run("export", *source, "--int8", calibration, "-o", path) == (0, f"wrote {path}\n", "")
+    assert run("export", *source, "--int8", calibration, "-o", path) == (0, f"wrote {path}\n", PROGRESS)
     return path, source, data
 
 
@@ -149,7 +151,7 @@ def test_the_command_takes_half_and_int8_together(tmp_path):
         Image.fromarray(frame).save(tmp_path / f"{index}.png")
     path = tmp_path / "m.onnx"
     flags = "--half", "--int8", tmp_path, "--input", "frames"
-    assert run("export", "support.models:tiny_detector", *flags, "-o", path) == (0, f"wrote {path}\n", "")
+    assert run("export", "support.models:tiny_detector", *flags, "-o", path) == (0, f"wrote {path}\n", PROGRESS)
     model, metadata = read_onnx(path)
     assert metadata.precision == "int8"
     graph = Wiring(model.graph)
