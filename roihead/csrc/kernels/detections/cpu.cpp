@@ -59,8 +59,7 @@ Status run(const Params& p, Launch& launch) {
   int64_t* found = launch.workspace.take<int64_t>(p.images() * tasks_per_image);
   float* rows = launch.workspace.take<float>(launch.threads.count * row_floats);
   const int64_t most = std::min<int64_t>(p.out.limit(), keys_per_image);
-  const auto kept = kept_pool(launch, most);
-  RotatedBox* survivors = launch.workspace.take<RotatedBox>(Params::kOriented * p.images() * most);
+  const auto kept = kept_pool<std::conditional_t<Params::kOriented, RotatedShape, UprightShape>>(launch, most);
   if (launch.workspace.sizing()) return {};
 
   // Each task has room for all of its rows' candidates, at the start of which it packs those that it finds.
@@ -90,12 +89,7 @@ Status run(const Params& p, Launch& launch) {
     }
     auto decode = [&](auto&... candidate) { return p.decode(image, candidate...); };
     auto keep = [&](int rank, const Candidate& candidate) { p.write(image, rank, candidate); };
-    if constexpr (Params::kOriented) {
-      RotatedBox* own = survivors + image * most;
-      p.out.finish(image, suppress_rotated(keys, total, iou_threshold, p.out.limit(), kept[worker], own, decode, keep));
-    } else {
-      p.out.finish(image, suppress(keys, total, iou_threshold, p.out.limit(), kept[worker], decode, keep));
-    }
+    p.out.finish(image, suppress(keys, total, iou_threshold, p.out.limit(), kept[worker], decode, keep));
   });
   return {};
 }

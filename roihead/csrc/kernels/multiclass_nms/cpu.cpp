@@ -139,8 +139,8 @@ Status multiclass_nms(const MulticlassNms& p, Launch& launch) {
   };
 
   if (p.method == MulticlassNms::kHard) {
-    for_each_image(kept_pool(launch, std::min<int64_t>(p.out.limit(), room)),
-                   [&](KeptBoxes kept, int64_t image, Key* keys, int64_t count) {
+    for_each_image(kept_pool<UprightShape>(launch, std::min<int64_t>(p.out.limit(), room)),
+                   [&](KeptBoxes<UprightShape> kept, int64_t image, Key* keys, int64_t count) {
                      return suppress(
                          keys, count, p.iou_threshold.real(), p.out.limit(), kept,
                          [&](Candidate& candidate) { return p.decode(image, candidate); },

@@ -63,8 +63,8 @@ void offer_level(TopKeys& best, const Proposals::Level& level, int64_t image) {
   }
 }
 
-// `Rotated` says whether NMS compares rotated boxes.
-template <bool Rotated, class Params>
+// `Shape` is what NMS compares.
+template <class Shape, class Params>
 Status run(const Params& p, Launch& launch) {
   int64_t starts[kMaxLevels + 1] = {};
   for (int l = 0; l < p.level_count; ++l)
@@ -73,8 +73,7 @@ Status run(const Params& p, Launch& launch) {
   Key* all_keys = launch.workspace.take<Key>(p.images() * keys_per_image);
   int64_t* found = launch.workspace.take<int64_t>(p.images() * p.level_count);
   const int64_t most = std::min<int64_t>(p.limit(), keys_per_image);
-  const auto kept = kept_pool(launch, most);
-  RotatedBox* survivors = launch.workspace.take<RotatedBox>(Rotated * p.images() * most);
+  const auto kept = kept_pool<Shape>(launch, most);
   if (launch.workspace.sizing()) return {};
 
   launch.threads.for_each(p.images() * p.level_count, [&](int64_t task, int) {
@@ -96,13 +95,7 @@ Status run(const Params& p, Launch& launch) {
     }
     auto decode = [&](auto&... candidate) { return p.decode(image, candidate...); };
     auto keep = [&](int rank, const Candidate& candidate) { p.write(image, rank, candidate); };
-    int count;
-    if constexpr (Rotated) {
-      count = suppress_rotated(keys, total, p.iou_threshold, p.limit(), kept[worker], survivors + image * most, decode,
-                               keep);
-    } else {
-      count = suppress(keys, total, p.iou_threshold, p.limit(), kept[worker], decode, keep);
-    }
+    const int count = suppress(keys, total, p.iou_threshold, p.limit(), kept[worker], decode, keep);
     for (int rank = count; rank < p.limit(); ++rank) p.pad(image, rank);
     *p.count.template at<int32_t>(image) = count;
   });
@@ -111,10 +104,10 @@ Status run(const Params& p, Launch& launch) {
 
 }  // namespace
 
-Status proposals(const Proposals& p, Launch& launch) { return run<false>(p, launch); }
+Status proposals(const Proposals& p, Launch& launch) { return run<UprightShape>(p, launch); }
 
 Status oriented_proposals(const OrientedProposals& p, Launch& launch) {
-  return p.oriented.as_detectron2 ? run<true>(p, launch) : run<false>(p, launch);
+  return p.oriented.as_detectron2 ? run<RotatedShape>(p, launch) : run<UprightShape>(p, launch);
 }
 
 }  // namespace roihead::ROIHEAD_ISA
