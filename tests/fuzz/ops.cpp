@@ -64,7 +64,8 @@ class Attempt {
                            outputs.data(),
                            outputs.size(),
                            0,
-                           1};
+                           1,
+                           0};
     size_t workspace_bytes;
     if (roihead_prepare(&call, &workspace_bytes) || !is_small || workspace_bytes > 1 << 24) return;
     const double samples = sizes_.count("sampling_ratio") ? larger<double>(sizes_["sampling_ratio"], 4) : 4;

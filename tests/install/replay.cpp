@@ -43,7 +43,8 @@ int main(int, char** arguments) {
                    described.data(),
                    described.size(),
                    0,
-                   1};
+                   1,
+                   0};
   size_t workspace_bytes = 0;
   if (failed(roihead_prepare(&call, &workspace_bytes))) return 1;
   std::vector<char> workspace(workspace_bytes);

@@ -149,6 +149,7 @@ const char* roihead_run(const RoiheadCall* given, void* workspace, void* stream)
     ROIHEAD_REQUIRE(workspace || call.workspace_bytes == 0, "the call needs a workspace of %zu bytes",
                     call.workspace_bytes);
     call.launch.stream = stream;
+    call.outputs_are_zero = given->outputs_are_zero != 0;
     return call.run(workspace);
   });
 }

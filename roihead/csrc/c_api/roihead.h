@@ -33,6 +33,8 @@ typedef struct {
   size_t output_count;
   int32_t on_cuda;
   int32_t threads;  // the most that a CPU kernel may use. Those past the first are started for the call
+  // Nonzero if the caller has zeroed the outputs, so that an op whose outputs are mostly zeros need not.
+  int32_t outputs_are_zero;
 } RoiheadCall;
 
 /* The table and the build, as JSON. */

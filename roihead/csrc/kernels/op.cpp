@@ -175,8 +175,9 @@ Status Call::prepare() { return named(op, prepare_call(*this)); }
 
 Status Call::run(void* workspace) {
   if (launch.device == Device::kCpu && op.sparse_outputs) {
-    outputs_are_zero = std::all_of(outputs.begin(), outputs.end(),
-                                   [&](const Tensor& output) { return zero_lazily(output, owns_outputs); });
+    outputs_are_zero = outputs_are_zero || std::all_of(outputs.begin(), outputs.end(), [&](const Tensor& output) {
+                         return zero_lazily(output, owns_outputs);
+                       });
   } else if (launch.device == Device::kCpu) {
     for (const Tensor& output : outputs) fault_in(output, launch.threads);
   }

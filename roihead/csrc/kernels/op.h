@@ -135,7 +135,7 @@ struct Call {
   std::vector<Tensor> outputs;
   size_t workspace_bytes = 0;
   bool owns_outputs = false;      // whether the adapter took them from the ordinary heap, and nothing has pinned them
-  bool outputs_are_zero = false;  // set by `run`
+  bool outputs_are_zero = false;  // set by the adapter if it knows so, and by `run` if it zeroes them
 
   Call(const Op& op, Device device) : op(op) { launch.device = device; }
 
