@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from roihead._files import PathLike, atomic_write
+from roihead._garbage import collecting_garbage_rarely
 from roihead._table import DOMAIN, Kernel, op_table
 from roihead.data.categories import ClassMap
 from roihead.data.labels import LabelOptions
@@ -271,6 +272,7 @@ def _open_calibration(
     return Calibration(options.int8, model, metadata, export_inputs, options.frame_size)
 
 
+@collecting_garbage_rarely()
 def _make_proto(
     export_inputs: ExportInputs, metadata: Metadata, options: _Options, calibration: "Calibration | None"
 ) -> onnx.ModelProto:

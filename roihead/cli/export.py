@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._files import refuse_to_replace
+from .._garbage import collecting_garbage_rarely
 from .flags import (
     DATA,
     SOURCE,
@@ -168,6 +169,7 @@ def _add_tuning_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@collecting_garbage_rarely()  # importing torch makes millions of objects
 def run(arguments: argparse.Namespace) -> int:
     _check_flags(arguments)
     if sys.stderr.isatty():  # in a log, the message of a model that cannot be loaded stands alone

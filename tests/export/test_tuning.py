@@ -52,7 +52,7 @@ class Body(nn.Module):
 
 @torch.no_grad()
 def wasteful_detector(rank=8, **options):
-    """Returns a model that uses 12 of its 400 proposals, nothing of its finest level, and `rank` of its box head."""
+    """Returns a model that uses 12 of its 400 proposals, nothing of its finest level, and `rank` of its heads."""
     torch.manual_seed(0)
     model = roihead.build_detector(
         Body(),
@@ -74,9 +74,11 @@ def wasteful_detector(rank=8, **options):
     for pooler in model.roi_heads.modules():
         if isinstance(pooler, roihead.ops.PyramidRoIAlign):
             pooler.level_areas = [1.0]
-    for layer in model.roi_heads.box_head.children():
-        outputs, inputs = layer.weight.shape
-        layer.weight.copy_(torch.randn(outputs, rank) @ torch.randn(rank, inputs) / (rank * inputs) ** 0.5)
+    for name, weight in model.roi_heads.named_parameters():
+        if "_head." in name and weight.dim() > 1:
+            outputs, inputs = weight.flatten(1).shape
+            product = torch.randn(outputs, rank) @ torch.randn(rank, inputs) / (rank * inputs) ** 0.5
+            weight.copy_(product.view_as(weight))
     predictor = model.roi_heads.box_predictor
     predictor.cls_score.weight.normal_(std=1)
     predictor.cls_score.weight[2] = -predictor.cls_score.weight[1]
@@ -270,7 +272,8 @@ def test_other_kinds_of_model(factory, size, types, tmp_path):
     tuned_model, record, _ = search(model, tmp_path)
     assert list(record.ap) == types
     assert all(record.ap[name] >= record.source_ap[name] - 0.005 for name in types)
-    assert tuned_model.rpn.levels == [1, 2]
+    heads = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}
+    assert f"the {heads[types[-1]]} head at rank 16" in record.changes
     assert tuned_model.rpn.max_proposals[1] < 200
 
 

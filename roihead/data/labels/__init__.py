@@ -5,15 +5,14 @@ adds the images and their annotations to the builder and returns True. It passes
 format. Every reader has a builder of its own. merge.py makes one data set of them, and unused_files.py lists the rest.
 """
 
-import contextlib
-import gc
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from ..._files import PathLike
+from ..._garbage import collecting_garbage_rarely
 from ...structures.dataset import Dataset, annotations_of
 from ..images.files import IMAGE_SUFFIXES
 from . import coco, csv_boxes, cvat, dota, geojson, label_images, labelme, voc, yolo
@@ -30,7 +29,6 @@ __all__ = ["LABEL_FILE_SUFFIXES", "LabelOptions", "NoLabelsError", "coco", "labe
 # The suffixes of a file that can describe a whole data set.
 LABEL_FILE_SUFFIXES = (".json", *MANIFEST_SUFFIXES, ".xml", ".csv", ".tsv", ".geojson")
 _LABEL_FOLDER = re.compile("(?i)anno|label|json|coco")
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class _Format(NamedTuple):
@@ -56,18 +54,7 @@ class NoLabelsError(ValueError):
     """Raised for a folder that holds no labels of any known format."""
 
 
-@contextlib.contextmanager
-def _collecting_garbage_rarely() -> Iterator[None]:
-    """Keeps Python from searching millions of annotations for garbage again and again, while more are being made."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
-
-
-@_collecting_garbage_rarely()
+@collecting_garbage_rarely()
 def read_dataset(
     data: PathLike, options: LabelOptions | None = None, needs_objects: bool = True, keeps_fields: bool = False
 ) -> Dataset:
