@@ -22,11 +22,19 @@ from typing import Any, NamedTuple
 
 import roihead
 from roihead.export import export_onnx, load_model
+from roihead.training.config import TrainConfig
+from roihead.training.prepare import prepare_run
 
+from . import tuning
 from .attributes import nuclei_with_areas, tubes_with_sides
 from .paths import ROOT, SUPPORT, shared_folder
 
-MODEL = "timm:resnet18.a1_in1k"
+BASELINE = "timm:resnet18.a1_in1k"  # the default of roihead 0.1, which trained it in float32
+BASELINE_AP = {"bccd": {"bbox": 0.602}, "nuclei": {"bbox": 0.574, "segm": 0.600}}
+MIN_NANO_MASK_AP = 0.57
+MIN_MEDIUM_GAIN = 0.02
+MAX_SHARE_OF_BASELINE_TIME = 0.4
+_TIMED_STEPS = 20
 # What torchvision's small detectors reach, as in docs/performance.md.
 TORCHVISION_AP = {"bccd": {"bbox": 0.581}, "nuclei": {"bbox": 0.558, "segm": 0.489}}
 SEED_TOLERANCE = 0.02  # by how much the AP of one run may differ from another's
@@ -35,6 +43,7 @@ MIN_DEEP_AP = 0.45
 MIN_GAIN_ON_LONG_OBJECTS = 0.03
 MIN_DRONE_AP = 0.40
 MIN_GAIN_ON_DRONE = 0.10
+SHORT_BASELINE_DRONE_AP = 0.20  # after 250 steps at a size of 352
 MIN_KEYPOINT_AP = 0.95
 MAX_MASK_AP_LOSS = 0.03  # from going on with a mix in which other classes have only boxes
 MIN_CELL_AP = 0.2  # 300 steps, half of them on nuclei, were measured at 0.25
@@ -71,9 +80,11 @@ class Workspace:
     folder: Path
     steps: int | None = None
 
-    def train(self, name: str, data: Path, steps: int | None = None, **options: Any) -> dict[str, float]:
+    def train(
+        self, name: str, data: Path, steps: int | None = None, model: str = BASELINE, **options: Any
+    ) -> dict[str, float]:
         """Starts or resumes the run of this name, and returns its AP in torch."""
-        return roihead.train(data, self.folder / name, model=MODEL, steps=self.steps or steps, resume=True, **options)
+        return roihead.train(data, self.folder / name, model=model, steps=self.steps or steps, resume=True, **options)
 
     def onnx_file(self, name: str) -> Path:
         return self.folder / name / "model.onnx"
@@ -93,15 +104,67 @@ def _support(module: str, function: str) -> Any:
     return runpy.run_path(str(SUPPORT / f"{module}.py"))[function]
 
 
-def default_recipe(workspace: Workspace, name: str) -> list[Figure]:
-    """`roihead train` must beat torchvision's small detector. It is timed, so it never resumes."""
+def baseline(workspace: Workspace, name: str) -> list[Figure]:
+    """The baseline must beat torchvision's detector on the same backbone. It is timed, so it never resumes."""
     workspace.cleared_path(name)
     start = time.monotonic()
-    workspace.train(name, _dataset(name))
+    workspace.train(name, _dataset(name), amp="float32")
     ap = roihead.evaluate(workspace.onnx_file(name), _dataset(name))["ap"]
     minutes = (time.monotonic() - start) / 60
     figures = [Figure(f"{iou_type} AP", ap[iou_type], low=peer) for iou_type, peer in TORCHVISION_AP[name].items()]
     return [*figures, Figure("minutes", minutes, high=MAX_MINUTES)]
+
+
+def designed_model(workspace: Workspace, model: str, data: str) -> list[Figure]:
+    """A designed model must reach its APs by the default recipe. It is timed, so it never resumes."""
+    name = f"{model}-{data}"
+    workspace.cleared_path(name)
+    start = time.process_time()
+    workspace.train(name, _dataset(data), model=model, workers=0)
+    seconds = time.process_time() - start
+    ap = roihead.evaluate(workspace.onnx_file(name), _dataset(data))["ap"]
+    bounds = {
+        "nano": {"segm": MIN_NANO_MASK_AP},
+        "small": BASELINE_AP[data],
+        "medium": {"bbox": BASELINE_AP[data]["bbox"] + MIN_MEDIUM_GAIN},
+    }[model]
+    figures = [Figure(f"{iou_type} AP", value, low=bounds.get(iou_type, -math.inf)) for iou_type, value in ap.items()]
+    figures.append(Figure("CPU minutes", seconds / 60))
+    if model == "small":
+        share = seconds / _baseline_seconds(workspace, data)
+        figures.append(Figure("share of the baseline's CPU time", share, high=MAX_SHARE_OF_BASELINE_TIME))
+    return figures
+
+
+def _baseline_seconds(workspace: Workspace, data: str) -> float:
+    """Returns the CPU time of all the baseline's steps, from a few. Its validations and its export are left out."""
+    config = TrainConfig(model=BASELINE, amp="float32", steps=workspace.steps)
+    run = prepare_run(_dataset(data), workspace.folder / "unused", config)
+    module = run.trainer.wrap_model()
+    times = []
+    for step in range(2 * _TIMED_STEPS):  # the first half warms up
+        run.trainer.take_step(module, run.batches[step])
+        times.append(time.process_time())
+    return (times[-1] - times[-1 - _TIMED_STEPS]) / _TIMED_STEPS * run.settings.steps
+
+
+def small_on_tubes(workspace: Workspace) -> list[Figure]:
+    """A short run of the default model must find the two ends of the tubes."""
+    workspace.train("small-tubes", _dataset("tubes"), steps=300, model="small")
+    ap = roihead.evaluate(workspace.onnx_file("small-tubes"), _dataset("tubes"))["ap"]
+    return [Figure("bbox AP", ap["bbox"]), Figure("keypoints AP", ap["keypoints"], low=MIN_KEYPOINT_AP)]
+
+
+def small_on_drone(workspace: Workspace) -> list[Figure]:
+    """A short run of the default model on shrunk images must find the cars as well as the baseline's does."""
+    workspace.train("small-drone", _dataset("drone"), steps=250, model="small", size=352, oriented=True)
+    ap = roihead.evaluate(workspace.onnx_file("small-drone"), _dataset("drone"), oriented=True)["ap"]
+    return [Figure("rotated AP", ap["bbox"], low=SHORT_BASELINE_DRONE_AP)]
+
+
+def tuned_stock_detector(workspace: Workspace) -> list[Figure]:
+    """`export --tune` must speed up a detector of COCO's shape, and keep its AP."""
+    return [Figure(*row) for row in tuning.measure(workspace.folder / "tuning", workspace.steps)]
 
 
 def example_recipe(workspace: Workspace, max_objects: int | None = None) -> list[Figure]:
@@ -136,7 +199,7 @@ def deep_images(workspace: Workspace, change: str) -> list[Figure]:
 
 
 def keypoints(workspace: Workspace) -> list[Figure]:
-    """The default recipe must find the two ends of the tubes."""
+    """The baseline must find the two ends of the tubes."""
     workspace.train("tubes", _dataset("tubes"))
     ap = roihead.evaluate(workspace.onnx_file("tubes"), _dataset("tubes"))["ap"]
     return [Figure("bbox AP", ap["bbox"]), Figure("keypoints AP", ap["keypoints"], low=MIN_KEYPOINT_AP)]
@@ -230,8 +293,16 @@ def _oriented_against_upright(
 
 
 MEASUREMENTS: dict[str, Callable[[Workspace], list[Figure]]] = {
-    "bccd": functools.partial(default_recipe, name="bccd"),
-    "nuclei": functools.partial(default_recipe, name="nuclei"),
+    "bccd": functools.partial(baseline, name="bccd"),
+    "nuclei": functools.partial(baseline, name="nuclei"),
+    "nano-nuclei": functools.partial(designed_model, model="nano", data="nuclei"),
+    "small-bccd": functools.partial(designed_model, model="small", data="bccd"),
+    "small-nuclei": functools.partial(designed_model, model="small", data="nuclei"),
+    "small-tubes": small_on_tubes,
+    "small-drone": small_on_drone,
+    "medium-bccd": functools.partial(designed_model, model="medium", data="bccd"),
+    "medium-nuclei": functools.partial(designed_model, model="medium", data="nuclei"),
+    "tuning": tuned_stock_detector,
     "example": example_recipe,
     "example-padded": functools.partial(example_recipe, max_objects=400),
     "low-bits": functools.partial(deep_images, change="in_the_low_bits"),

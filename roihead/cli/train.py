@@ -23,7 +23,9 @@ SUMMARY = "train a detector on labelled images, and export it"
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, metavar="DATA", help=f"the images to train on: {DATA}")
-    parser.add_argument("--model", metavar="MODEL", help=f"the model to train: timm:NAME, {SOURCE}")
+    parser.add_argument(
+        "--model", metavar="MODEL", help=f"the model to train: nano, small, medium, timm:NAME, {SOURCE}"
+    )
     parser.add_argument(
         "--weights",
         metavar="FILE",

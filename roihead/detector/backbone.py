@@ -1,11 +1,12 @@
 """Puts a feature pyramid on a timm model, or on any module that gives feature maps."""
 
 import importlib
+import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
 
 from .._files import require_file
 from ..head.probe import dry_run
@@ -24,10 +25,23 @@ def timm_backbone(name: str, pretrained: bool, channels: int, file: str | None =
         file: a local file of the pretrained weights, which timm then does not download.
     """
     overlay = {"file": str(require_file(file))} if file else None
-    model: nn.Module = from_timm("models", name).create_model(
-        name.removeprefix("timm:"), pretrained, pretrained_cfg_overlay=overlay, features_only=True, in_chans=channels
-    )
+    create_model = from_timm("models", name).create_model
+    timm_name = name.removeprefix("timm:")
+    logger = logging.getLogger("timm.models._builder")
+    logger.addFilter(_is_not_about_the_classifier)
+    try:
+        model: nn.Module = create_model(
+            timm_name, pretrained, pretrained_cfg_overlay=overlay, features_only=True, in_chans=channels
+        )
+    finally:
+        logger.removeFilter(_is_not_about_the_classifier)
     return model
+
+
+def _is_not_about_the_classifier(record: logging.LogRecord) -> bool:
+    """Filters out timm's warning that the weights hold a classifier, which a backbone has no use for."""
+    message = record.getMessage()
+    return not (message.startswith("Unexpected keys") and "classifier.weight" in message)
 
 
 def from_timm(module: str, backbone: str) -> Any:
@@ -40,7 +54,7 @@ def from_timm(module: str, backbone: str) -> Any:
 
 
 class Pyramid(nn.Module):
-    """An FPN on a body's maps, with the state-dict keys of torchvision's. It adds one coarser map, for the RPN.
+    """An FPN on a body's maps, with the state-dict keys of torchvision's. The FPN adds one coarser map, for the RPN.
 
     If several maps have the same stride, the pyramid uses the last. It leaves out maps with a stride below 4, unless
     the body has no other maps.
@@ -48,7 +62,7 @@ class Pyramid(nn.Module):
     Args:
         body: from [B, C, H, W] images to a map, or to a list, a tuple or a dict of them.
         shape: the C, H and W of an image that the body accepts. A dry run on such an image finds the maps' strides.
-        width: the number of channels of each output map.
+        neck: makes the FPN from the channels of those maps.
 
     Attributes:
         strides: the stride of each map that the pyramid uses, finest first.
@@ -56,7 +70,7 @@ class Pyramid(nn.Module):
         channels_last: whether the body's maps are [B, H, W, C], as those of timm's Swin are.
     """
 
-    def __init__(self, body: nn.Module, shape: tuple[int, int, int], width: int) -> None:
+    def __init__(self, body: nn.Module, shape: tuple[int, int, int], neck: Callable[[list[int]], nn.Module]) -> None:
         super().__init__()
         self.body = body
         self.channels_last = getattr(body, "output_fmt", None) == "NHWC"
@@ -72,7 +86,7 @@ class Pyramid(nn.Module):
         coarse_strides = [stride for stride in index_by_stride if stride >= _MIN_STRIDE]
         self.strides = sorted(coarse_strides or index_by_stride)
         self.levels = tuple(index_by_stride[stride] for stride in self.strides)
-        self.fpn = FeaturePyramidNetwork([maps[level].size(1) for level in self.levels], width, LastLevelMaxPool())
+        self.fpn = neck([maps[level].size(1) for level in self.levels])
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         output = self.body(images)

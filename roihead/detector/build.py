@@ -1,23 +1,29 @@
 """Builds a whole detector around a backbone."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.rpn import RPNHead
+from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
 
 from .._numbers import round_up
 from ..head import RoIHead, Sampler
 from ..ops.presets import TORCHVISION
 from .backbone import Pyramid, timm_backbone
+from .designs import DESIGNS, PROPOSALS, design_backbone, design_head, design_rpn
 from .model import Detector
+from .necks.light import LightFPN
 from .rpn import RegionProposals
 from .transform import Transform
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_WIDTH = 256
+_PROPOSALS = (2000, 1000)
 _MIN_SIZE_MULTIPLE = 32  # batches are padded to a multiple of this, as in torchvision, or of a coarser stride
 _PROBE_SIDE = 256  # the side of the dummy image whose feature maps show the backbone's strides
 # torchvision's anchors: five sizes, each 8 times its level's stride.
@@ -33,28 +39,30 @@ def build_detector(
     masks: bool = False,
     oriented: bool = False,
     *,
-    pretrained: bool = False,
-    width: int = 256,
+    pretrained: bool | str = False,
+    width: int | None = None,
     min_size: int | Sequence[int] = 800,
     max_size: int = 1333,
     image_mean: Sequence[float] | None = None,
     image_std: Sequence[float] | None = None,
     anchor_sizes: Sequence[float | Sequence[float]] | None = None,
     aspect_ratios: Sequence[float] = (0.5, 1.0, 2.0),
-    proposals: tuple[int, int] = (2000, 1000),
+    proposals: tuple[int, int] | None = None,
     **head: Any,
 ) -> Detector:
     """Puts an FPN, an RPN and a `RoIHead` on a backbone. The result is called as a converted model is.
 
-    The defaults are those of torchvision's `fasterrcnn_resnet50_fpn`.
+    The defaults are those of torchvision's `fasterrcnn_resnet50_fpn`. A designed model brings its own neck, RPN and
+    head, and any part that you give replaces the design's.
 
     Args:
-        backbone: a timm model's name, or a module that gives a [B, C, H, W] map or a list, a tuple or a dict of them.
-            The pyramid has a level for each stride from 4 up, which is 4, 8, 16 and 32 for most.
+        backbone: "nano", "small" or "medium" for a designed model, a timm model's name, or a module that gives a
+            [B, C, H, W] map or a list, a tuple or a dict of them. The pyramid has a level for each stride from 4 up,
+            which is 4, 8, 16 and 32 for most.
         num_classes: the number of classes, counting the background.
         oriented: makes it an Oriented R-CNN, whose boxes have 5 numbers, as in `RoIHead`.
-        pretrained: whether timm loads its weights.
-        width: the pyramid's channels, and so the head's `in_channels`.
+        pretrained: whether timm loads the backbone's published weights, or the path of a file to load them from.
+        width: the pyramid's channels, and so the head's `in_channels`. By default 256, or the design's.
         min_size, max_size: an image's shorter side after resizing, and the limit on its longer side. If `min_size` has
             several values, training draws one for each image, and inference takes the last.
         image_mean, image_std: one number for each channel of the images. By default the timm model's statistics, or
@@ -62,7 +70,8 @@ def build_detector(
         anchor_sizes: a size, or a list of sizes, for each level of the RPN. The RPN has the pyramid's levels and one
             more that is twice as coarse. By default a size is 8 times its level's stride. If the pyramid has fewer than
             four levels, sizes from 32 to 512 are shared out among the RPN's levels.
-        proposals: how many proposals the RPN gives for an image, in training and in inference.
+        proposals: how many proposals the RPN gives for an image, in training and in inference. By default 2,000
+            and 1,000, or 500 and 300 for a designed model.
         head: any other arguments of `RoIHead`.
         masks: whether the head has a mask branch.
         aspect_ratios: each anchor's height over its width. Every size is used with every ratio.
@@ -74,10 +83,22 @@ def build_detector(
         raise ValueError(
             "the RPN proposes boxes of 4 numbers, so the coder's box_width must be 4. Or give oriented=True"
         )
-    if isinstance(backbone, str):
-        backbone = timm_backbone(backbone, pretrained, 3 if image_mean is None else len(image_mean))
-    elif pretrained:
-        raise ValueError("pretrained is for a timm name. A module keeps the weights that it has")
+    design = DESIGNS.get(backbone) if isinstance(backbone, str) else None
+    channels = 3 if image_mean is None else len(image_mean)
+    weights_file = pretrained if isinstance(pretrained, str) else None
+    neck: Callable[[list[int]], nn.Module]
+    if design:
+        width = width or design.width
+        design = dataclasses.replace(design, width=width)
+        backbone = design_backbone(design, bool(pretrained), channels, weights_file)
+        neck = functools.partial(LightFPN, width=width, fine_depth=design.fine_depth)
+    else:
+        width = width or _WIDTH
+        neck = functools.partial(FeaturePyramidNetwork, out_channels=width, extra_blocks=LastLevelMaxPool())
+        if isinstance(backbone, str):
+            backbone = timm_backbone(backbone, bool(pretrained), channels, weights_file)
+        elif pretrained:
+            raise ValueError("pretrained is for a timm name. A module keeps the weights that it has")
     default_statistics = _IMAGENET | getattr(backbone, "pretrained_cfg", {})
     mean = default_statistics["mean"] if image_mean is None else image_mean
     std = default_statistics["std"] if image_std is None else image_std
@@ -87,13 +108,18 @@ def build_detector(
     min_sizes = [min_size] if isinstance(min_size, int) else list(min_size)
     # If `min_size` equals `max_size`, the backbone may accept only that size, so the dry run uses that size too.
     probe_side = round_up(max_size, _MIN_SIZE_MULTIPLE) if min_sizes == [max_size] else _PROBE_SIDE
-    pyramid = Pyramid(backbone, (len(mean), probe_side, probe_side), width)
+    pyramid = Pyramid(backbone, (len(mean), probe_side, probe_side), neck)
     strides = pyramid.strides
     transform = Transform(min_sizes, max_size, mean, std, size_multiple=max(_MIN_SIZE_MULTIPLE, int(strides[-1])))
+    proposals = proposals or (PROPOSALS if design else _PROPOSALS)
     rpn = _build_rpn([*strides, 2 * strides[-1]], width, anchor_sizes, aspect_ratios, proposals)
+    if design:
+        design_rpn(rpn, width)
+        roi_heads = design_head(design, num_classes, strides, masks, oriented, head)
+    else:
+        roi_heads = RoIHead(width, num_classes, strides, masks=masks, oriented=oriented, **head)
     if oriented:
         rpn.make_oriented()
-    roi_heads = RoIHead(width, num_classes, strides, masks=masks, oriented=oriented, **head)
     return Detector(transform, pyramid, rpn, roi_heads)
 
 

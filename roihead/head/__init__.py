@@ -9,6 +9,7 @@ from .box.cascade import CascadeStage
 from .box.coder import BoxCoder
 from .box.layers import BoxLayers, BoxLoss, BoxPredictor
 from .box.oriented import RotatedIoULoss
+from .box.quality import QualityLoss
 from .box.suppression import Limits, Suppression
 from .branches.branch import Branch, RoIs
 from .branches.keypoint import KeypointLayers, KeypointLoss, KeypointPredictor
@@ -44,6 +45,7 @@ __all__ = [
     "MaskScoring",
     "Matcher",
     "OHEMSampler",
+    "QualityLoss",
     "RoIHead",
     "RoIs",
     "RotatedIoULoss",

@@ -1,4 +1,4 @@
-"""Poolers that have learned layers, and that pool each level of the pyramid separately."""
+"""Poolers that build on `PyramidRoIAlign`: with a margin, from every level, or with learned offsets."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,6 +8,24 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import PyramidRoIAlign, deform_roi_pool, pyramid_roi_align
+
+
+class EnlargedPooler(nn.Module):
+    """Pools each box, upright or rotated, enlarged about its centre by `factor`."""
+
+    def __init__(self, pool: PyramidRoIAlign, factor: float) -> None:
+        super().__init__()
+        self.pool = pool
+        self.factor = float(factor)
+
+    def forward(self, features: list[Tensor], boxes: Tensor, image_index: Tensor) -> Tensor:
+        if self.pool.oriented:
+            enlarged = torch.cat([boxes[:, :2], boxes[:, 2:4] * self.factor, boxes[:, 4:]], dim=1)
+        else:
+            margin = (boxes[:, 2:] - boxes[:, :2]) * ((self.factor - 1) / 2)
+            enlarged = boxes + torch.cat([-margin, margin], dim=1)
+        pooled: Tensor = self.pool(features, enlarged, image_index)
+        return pooled
 
 
 class AllLevels(nn.Module):

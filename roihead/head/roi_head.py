@@ -23,6 +23,7 @@ from .branches.sequence import Branches
 from .losses.classifier import Classifier
 from .losses.regression import IoULoss
 from .padded import check_padded, stack_targets, uses_batch_statistics
+from .poolers import EnlargedPooler
 from .resizing import ClassChange
 from .sampling.samplers import Sampler
 from .sampling.samples import foreground_rows, foreground_samples
@@ -421,13 +422,14 @@ class RoIHead(BoxStages, Branches):
         The layers that predict deltas get new random weights, and all other weights are kept. The regression loss
         becomes `SmoothL1Loss`, and rotated hard NMS replaces any `suppression`.
         """
-        if len(self.output_names) > len(Detections._fields) or type(self.box_roi_pool) is not PyramidRoIAlign:
+        pool = self.box_roi_pool.pool if isinstance(self.box_roi_pool, EnlargedPooler) else self.box_roi_pool
+        if len(self.output_names) > len(Detections._fields) or type(pool) is not PyramidRoIAlign:
             raise ValueError("only a model that finds boxes alone, by RoIAlign, can be made oriented")
         for stage in (self, *self.cascade):
             stage._make_stage_oriented()
         self.oriented = True
-        self.box_roi_pool.oriented = True
-        self.box_roi_pool.aligned = True
+        pool.oriented = True
+        pool.aligned = True
         self.output_kinds["boxes"] = "oriented"
         self.suppression = None
 

@@ -7,13 +7,15 @@ from torch import nn
 
 from ..converters import convert
 from ..detector import Detector
+from ..detector.designs import DESIGNS
 from ..head.branches.attributes import set_attributes
 from ..ops import PyramidRoIAlign
 from .orienting import make_oriented
 from .spec import ModelSpec
 
 # Many proposals are background or duplicates, so the RPN must give several for each detection that is wanted.
-_MIN_PROPOSALS_PER_DETECTION = 3
+_PROPOSALS_PER_DETECTION = 3
+_DESIGNED_PROPOSALS_PER_DETECTION = 2
 
 
 def adapt_to_dataset(source: nn.Module, spec: ModelSpec) -> Detector:
@@ -27,7 +29,8 @@ def adapt_to_dataset(source: nn.Module, spec: ModelSpec) -> Detector:
     if spec.keypoint_visibility:
         model.roi_heads.add_keypoint_visibility()
 
-    _raise_limits(model, spec.detections)
+    proposals_per_detection = _DESIGNED_PROPOSALS_PER_DETECTION if spec.source in DESIGNS else _PROPOSALS_PER_DETECTION
+    _raise_limits(model, spec.detections, proposals_per_detection * spec.detections)
     if spec.lowers_detections:
         model.roi_heads.detections_per_img = spec.detections
     if spec.anchor:
@@ -50,10 +53,9 @@ def anchor_sides(model: Detector) -> list[float]:
     return sorted(math.sqrt((x2 - x1) * (y2 - y1)) for x1, y1, x2, y2 in anchors)
 
 
-def _raise_limits(model: Detector, detections: int) -> None:
-    """Raises the model's limits, where needed, to allow this many detections in an image and enough proposals."""
+def _raise_limits(model: Detector, detections: int, min_proposals: int) -> None:
+    """Raises the model's limits, where needed, to allow this many detections and proposals in an image."""
     model.roi_heads.detections_per_img = max(model.roi_heads.detections_per_img, detections)
-    min_proposals = _MIN_PROPOSALS_PER_DETECTION * detections
     model.rpn.top_per_level = tuple(max(limit, min_proposals) for limit in model.rpn.top_per_level)
     model.rpn.max_proposals = tuple(max(limit, min_proposals) for limit in model.rpn.max_proposals)
 

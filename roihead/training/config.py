@@ -143,6 +143,7 @@ class Settings:
     minutes: float | None = None  # the time from which `steps` was found
     patience: int | None = None
     attributes: list[str] | None = None
+    optimiser: str = "adamw"  # or "muon"
 
     def label_options(self, config: TrainConfig) -> LabelOptions:
         """Returns the run's options for its labels, or those given to resume it. `check_data` judges the result."""

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..converters import convert
 from ..detector import Detector
+from ..detector.designs import DESIGNS
 from ..models.adapting import adapt_to_dataset, anchor_sides
 from ..models.kept_weights import KeptNames, follow_classes, follow_keypoints
 from ..models.sources import ModelSource, model_source
@@ -41,7 +42,7 @@ def build_model(
 
     Args:
         source: where the model comes from.
-        weights: a file, `RANDOM_WEIGHTS`, or None. With None, a torchvision or timm name gets its published weights.
+        weights: a file, `RANDOM_WEIGHTS`, or None. With None, a name gets its published weights.
         spec: the classes, sizes and anchors that were planned from the data.
         has_chosen_size: whether the user gave the image size. Otherwise a config or a factory keeps its image size.
         keypoint_names: the data's, if it has them.
@@ -85,7 +86,8 @@ def build_model(
         model.roi_heads.freeze_branch(branch)
     if began_as_name:
         model.to(memory_format=torch.channels_last)
-        if weights or earlier:  # a batch is too small to learn new statistics from
+        # A batch is too small to learn new statistics from. The designed models gain from them all the same.
+        if (weights or earlier) and spec.source not in DESIGNS:
             _freeze_batch_norm_statistics(model)
     return StartingModel(model, dataclasses.replace(spec, oriented=model.roi_heads.oriented), kept)
 

@@ -15,7 +15,7 @@ from ..structures.dataset import Dataset, Sample, annotations_of, list_some
 from .band_statistics import BandStatistics
 from .config import Settings
 
-_CPU_MODEL = "timm:resnet18.a1_in1k"
+_CPU_MODEL = "small"
 _GPU_MODELS = {
     "bbox": "fasterrcnn_resnet50_fpn_v2",
     "segm": "maskrcnn_resnet50_fpn_v2",
@@ -31,6 +31,7 @@ SMALL_OBJECT_PIXELS = 24  # the side that 95% of the objects should reach after 
 _MIN_IMAGE_SIDE = 320
 MAX_IMAGE_SIDE = 800
 _MAX_ENLARGEMENT = 1.25
+_SIZE_FACTORS = {"medium": 1.25}  # this model spends part of its time on larger images
 SIZE_MULTIPLE = 32
 _MIN_ANCHOR = 8
 _MAX_ANCHOR = 32
@@ -158,7 +159,7 @@ def plan_geometry(
         median_side = np.median([min(sample.size) for sample in samples])
         wanted = max(SMALL_OBJECT_PIXELS / small, _MIN_IMAGE_SIDE)
         limit = min(_MAX_ENLARGEMENT * median_side, max(MAX_IMAGE_SIDE, tile or 0))
-        size = round_up(math.ceil(min(wanted, limit)), SIZE_MULTIPLE)
+        size = round_up(math.ceil(min(wanted, limit) * _SIZE_FACTORS.get(source, 1)), SIZE_MULTIPLE)
     elongation = np.quantile([max(sample.size) / min(sample.size) for sample in samples], 0.99)
     max_size = round_up(math.ceil(size * np.clip(elongation, _MIN_ELONGATION, _MAX_ELONGATION)), SIZE_MULTIPLE)
 

@@ -106,7 +106,7 @@ def _prepare(data: PathLike, folder: RunFolder, config: TrainConfig, processes: 
             processes.print(freeze_backbone(start))
         model.to(processes.device)
         if not checkpoint:
-            settings = recipe.with_batch_and_steps(settings, config, model, batches, train_samples, processes)
+            settings = recipe.with_batch_and_steps(settings, config, model, spec, batches, train_samples, processes)
             batches.batch_size = settings.batch
         workers = machine.default_workers(processes, batches) if config.workers is None else config.workers
         if not checkpoint and settings.minutes:

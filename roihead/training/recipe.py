@@ -6,6 +6,8 @@ import math
 import torch
 
 from ..detector import Detector
+from ..detector.designs import DESIGNS
+from ..models.spec import ModelSpec
 from ..structures.dataset import Dataset, Sample
 from . import machine, planning
 from .batches import Batches
@@ -13,6 +15,7 @@ from .config import Settings, TrainConfig
 from .processes import Processes
 from .schedule import MIN_STEPS_OF_LONG_RUN, VALIDATIONS
 
+_DESIGNED_MODEL_LR = 2e-3
 _SMALL_MODEL_LR = 6e-4
 _LARGE_MODEL_LR = 1e-4
 _MAX_SMALL_MODEL = 20_000_000  # parameters
@@ -65,20 +68,23 @@ def with_batch_and_steps(
     settings: Settings,
     config: TrainConfig,
     model: Detector,
+    spec: ModelSpec,
     batches: Batches,
     samples: list[Sample],
     processes: Processes,
 ) -> Settings:
-    """Chooses the batch, the learning rate and the count of steps. The model must be on its device."""
+    """Chooses the batch, the optimiser, its learning rate and the count of steps. The model must be on its device."""
     batch = settings.batch
-    lr = config.lr or _default_lr(model)
+    is_designed = spec.source in DESIGNS
+    optimiser = "muon" if is_designed else "adamw"
+    lr = config.lr or (_DESIGNED_MODEL_LR if is_designed else _default_lr(model))
     if config.batch is None and processes.on_gpu:
         max_batch = planning.max_batch(samples, settings.tile, processes.world_size)
         batch = machine.fit_batch(model, batches, settings.amp, processes, max_batch)
         if config.lr is None:  # a larger batch has fewer steps, which AdamW makes up for at this rate
             lr *= math.sqrt(batch / planning.DEFAULT_BATCH)
     steps = config.steps or planning.default_steps(samples, settings.tile, batch * processes.world_size)
-    return dataclasses.replace(settings, batch=batch, lr=lr, steps=steps)
+    return dataclasses.replace(settings, batch=batch, optimiser=optimiser, lr=lr, steps=steps)
 
 
 def _default_amp(processes: Processes) -> str:

@@ -59,7 +59,7 @@ def train(
     Args:
         data: a folder, a COCO file or a data.yaml.
         output: the run's folder.
-        model: "timm:NAME", or any source of `roihead.export.load_model`.
+        model: "nano", "small", "medium", "timm:NAME", or any source of `roihead.export.load_model`.
         weights: a file to start from, or "none". A model that is only a name starts from its published weights.
         steps: how many optimiser steps to take. By default 12 epochs, and at least 1,000 steps.
         batch: images per step and process. By default 2, or on a GPU as many as suit its memory and the data.

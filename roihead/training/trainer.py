@@ -1,4 +1,4 @@
-"""The recipe: AdamW with a warm-up and a cosine, mixed precision, and an exponential moving average of the weights."""
+"""The recipe: AdamW or Muon with a warm-up and a cosine, mixed precision, and a moving average of the weights."""
 
 import functools
 import math
@@ -13,8 +13,10 @@ from ..detector import Detector
 from ..head.copying import copy_module
 from .batches import Batch
 from .config import Settings
+from .depthwise import keep_depthwise_in_float32
 from .input_buffers import InputBuffers, input_shapes
 from .loss_log import LossLog, StepResult
+from .muon import Muon
 from .padded_batches import PaddedBatch
 from .processes import Processes
 from .schedule import has_finished, score_of
@@ -46,13 +48,7 @@ class Trainer:
         self.settings = settings
         self.processes = processes
         self.ema_model = copy_module(model).eval().requires_grad_(False)
-        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        weights = [parameter for parameter in parameters if parameter.dim() > 1]
-        biases_and_norms = [parameter for parameter in parameters if parameter.dim() <= 1]
-        self.optimiser = torch.optim.AdamW(
-            [{"params": weights, "weight_decay": WEIGHT_DECAY}, {"params": biases_and_norms, "weight_decay": 0.0}],
-            fused=True,
-        )
+        self.optimiser = _make_optimiser(model, settings)
         self.scaler = self._make_scaler()
         self.step = 0
         self.best_weights = self._copy_ema_weights()
@@ -106,6 +102,8 @@ class Trainer:
         turns off the model's resizing in training.
         """
         self.model.transform.resize_in_training = False  # the batches come resized
+        if self.settings.amp == "bfloat16" and not self.processes.on_gpu:
+            keep_depthwise_in_float32(self.model)
         # A script cannot tell that a BatchNorm is frozen, and would sync to keep the padding from it.
         module = self.model if self.processes.on_gpu else self._script_model()
         if self.processes.world_size > 1:
@@ -250,6 +248,16 @@ class Trainer:
 
     def _copy_ema_weights(self) -> dict[str, Tensor]:
         return {key: value.to("cpu", copy=True).contiguous() for key, value in self.ema_model.state_dict().items()}
+
+
+def _make_optimiser(model: nn.Module, settings: Settings) -> torch.optim.AdamW:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    weights = [parameter for parameter in parameters if parameter.dim() > 1]
+    biases_and_norms = [parameter for parameter in parameters if parameter.dim() <= 1]
+    groups = [{"params": weights, "weight_decay": WEIGHT_DECAY}, {"params": biases_and_norms, "weight_decay": 0.0}]
+    if settings.optimiser == "muon":
+        return Muon(groups, torch.bfloat16 if settings.amp == "bfloat16" else torch.float32)
+    return torch.optim.AdamW(groups, fused=True)
 
 
 def compute_losses(module: nn.Module, images: list[Tensor], targets: list[Target], amp: str) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
-"""The necks of other libraries.
+"""The necks of other libraries, and in `light` that of the designed models.
 
-A neck is built from the number of channels of each input map. Its attribute `channels` lists the number of channels of
-each output map.
+Another library's neck is built from the number of channels of each input map. Its attribute `channels` lists the number
+of channels of each output map.
 """
 
 from collections.abc import Callable, Sequence

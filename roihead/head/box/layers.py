@@ -107,7 +107,6 @@ class BoxLoss(nn.Module):
         background = num_classes - 1 if self.background_last else 0
         is_foreground = samples.gt_index >= 0
         labels = torch.where(is_foreground, samples.gt_labels, background)
-        class_losses = self.classifier.weighted_loss(at_least_fp32(logits), labels, samples.weights > 0, background)
 
         # The deltas are class-agnostic, or cover every class. If the background is last, they may leave it out.
         min_boxes_per_roi = num_classes - 1 if self.background_last else num_classes
@@ -119,6 +118,7 @@ class BoxLoss(nn.Module):
         # A background row may compute anything, even NaN. This `where` keeps such values out of the gradient, and the
         # `where` below keeps them out of the loss.
         predicted = torch.where(is_foreground[:, None], class_deltas, 0.0)
+        class_losses = self.class_losses(at_least_fp32(logits), labels, predicted, samples, background)
         if hasattr(self.regression_loss, "takes_boxes"):  # see "Note: conditions in TorchScript" in stage.py
             predicted = self.coder.decode(samples.boxes, predicted)
             target = samples.gt_boxes
@@ -128,3 +128,7 @@ class BoxLoss(nn.Module):
 
         weights = samples.weights / samples.weights.sum().clamp(min=1)
         return {"loss_classifier": (class_losses * weights).sum(), "loss_box_reg": (box_losses * weights).sum()}
+
+    def class_losses(self, logits: Tensor, labels: Tensor, deltas: Tensor, samples: Samples, background: int) -> Tensor:
+        """Returns each sample's classification loss. `deltas` are those that it predicts for its label."""
+        return self.classifier.weighted_loss(logits, labels, samples.weights > 0, background)

@@ -28,7 +28,7 @@ class Sampler(nn.Module):
             target's `ignore_boxes`.
 
     Attributes:
-        jittered_copies: how many randomly moved copies of each oriented object join the proposals. They give the head
+        jittered_copies: how many randomly moved copies of each object join the proposals. They give the head
             foreground to learn from while the RPN is still poor.
         needs_losses: set it to True in a subclass to get each box's classification loss in `forward` and `priority`.
         has_fixed_layout: whether `forward` is not overridden. The head then knows where a padded result has its
@@ -96,10 +96,11 @@ class Sampler(nn.Module):
     def candidates(self, proposals: Tensor, proposal_count: Tensor, gt: GroundTruth) -> Tensor:
         """Returns the boxes to draw from: the proposals, the objects and any jittered copies. Padding is NaN."""
         boxes = candidate_boxes(proposals, proposal_count, gt)
-        if self.jittered_copies == 0 or boxes.size(2) != 5:
+        if self.jittered_copies == 0:
             return boxes
-        objects = boxes[:, proposals.size(1) :]
-        return torch.cat([boxes, jitter_boxes(objects.repeat(1, self.jittered_copies, 1))], dim=1)
+        copies = boxes[:, proposals.size(1) :].repeat(1, self.jittered_copies, 1)
+        jittered = jitter_boxes(copies) if boxes.size(2) == 5 else _jitter_upright_boxes(copies)
+        return torch.cat([boxes, jittered], dim=1)
 
     def max_foreground(self) -> int:
         """Returns how many of an image's samples can be foreground."""
@@ -119,6 +120,12 @@ class Sampler(nn.Module):
         is_inside = match_regions(upright_boxes, regions, region_count, self.ignore_share) >= 0
         has_no_object = self.matcher(boxes, gt) < 0
         return boxes.masked_fill((is_inside & has_no_object).unsqueeze(2), float("nan"))
+
+
+def _jitter_upright_boxes(boxes: Tensor) -> Tensor:
+    """Moves each side of boxes [B, N, 4] at random, by about 10% of the box's width or height."""
+    sides = boxes[:, :, 2:] - boxes[:, :, :2]
+    return boxes + 0.1 * torch.randn_like(boxes) * sides.repeat(1, 1, 2)
 
 
 class OHEMSampler(Sampler):

@@ -8,6 +8,7 @@ from ..._files import PathLike
 from ..._hub import is_hub_address
 from ...converters import convert
 from ...detector import Detector, head_of
+from ...detector.designs import DESIGNS
 from ...head import RoIHead
 from ...structures.label_names import names_by_label
 from ..adapting import adapt_to_dataset
@@ -16,6 +17,7 @@ from ..saved.trial import TRIAL_KEY, check_trial
 from ..spec import ModelSpec
 from .base import BuiltModel, ModelSource, built_with_names
 from .config import CONFIG_SUFFIXES, CheckpointSource, ConfigSource, StoredConfigSource
+from .designed import DesignedSource
 from .factory import FactorySource
 from .timm import TIMM_PREFIX, TimmSource
 from .torchvision import TorchvisionSource
@@ -40,6 +42,8 @@ def model_source(
         source = ConfigSource(name, ignore, detectron2)
     elif ignore or detectron2:
         raise ValueError(f"--ignore and --detectron2 are for a config, and {name} is not a config")
+    elif name in DESIGNS:
+        source = DesignedSource(name)
     elif name.startswith(TIMM_PREFIX):
         source = TimmSource(name)
     elif ":" in name:

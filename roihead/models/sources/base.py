@@ -22,13 +22,13 @@ class BuiltModel(NamedTuple):
 
 
 class ModelSource(ABC):
-    """A way to build a model: a torchvision name, a timm name, a config, a factory or a checkpoint.
+    """A way to build a model: a name (ours, torchvision's or timm's), a config, a factory or a checkpoint.
 
     Attributes:
         name: the MODEL argument, as the user gave it.
         prefix: picks one of several models in a checkpoint, as in `Checkpoint.read`.
-        is_name: whether the source is a torchvision or timm name. Training chooses such a model's anchors and image
-            size, whereas a config or a factory has chosen them already.
+        is_name: whether the source is a name. Training chooses such a model's anchors and image size,
+            whereas a config or a factory has chosen them already.
         is_code: whether the source is a factory, which is a function of the user's.
     """
 

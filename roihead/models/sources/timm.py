@@ -53,8 +53,7 @@ class TimmSource(ModelSource):
         return self._detector(spec, weights=None)
 
     def _detector(self, spec: ModelSpec, weights: str | None) -> Detector:
-        weights_file = None if weights is None or weights == "DEFAULT" else str(local_checkpoint(weights))
-        backbone = timm_backbone(self.name, pretrained=weights is not None, channels=3, file=weights_file)
+        backbone = timm_backbone(self.name, pretrained=weights is not None, channels=3, file=backbone_file(weights))
         num_classes = len(spec.class_names) + 1
         is_small = sum(parameter.numel() for parameter in backbone.parameters()) < _MAX_SMALL_BACKBONE
         return build_detector(
@@ -67,6 +66,11 @@ class TimmSource(ModelSource):
             preset=Preset(aligned=True, box_loss_beta=0.0),
             **(_narrow_parts(spec, num_classes) if is_small else {}),
         )
+
+
+def backbone_file(weights: str | None) -> str | None:
+    """Returns the local file of a backbone's weights, or None for published or random ones."""
+    return None if weights is None or weights == "DEFAULT" else str(local_checkpoint(weights))
 
 
 def _narrow_parts(spec: ModelSpec, num_classes: int) -> dict[str, Any]:

@@ -74,7 +74,8 @@ class TorchvisionSource(ModelSource):
         names = [name for name in models.list_models(models.detection) if "rcnn" in name]
         if self.name not in names:
             raise ValueError(
-                f"{self.name} is not a config, module:factory, file.py:factory, or torchvision's {', '.join(names)}"
+                f"{self.name} is not nano, small, medium, timm:NAME, a config, module:factory, file.py:factory, or "
+                f"torchvision's {', '.join(names)}"
             )
         return models
 
