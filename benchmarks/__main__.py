@@ -1,6 +1,8 @@
 """Runs ours and the peer in turn in one process, checks that they agree, and prints the medians as tables."""
 
 import argparse
+import platform
+import re
 import runpy
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,6 +13,8 @@ import torch
 
 from . import (
     deformable,
+    designed,
+    designed_chart,
     detectors,
     frames,
     instances,
@@ -22,7 +26,7 @@ from . import (
     training,
     workloads,
 )
-from .journal import RESTART, Journal, Outcome
+from .journal import RESTART, Journal, Outcome, Row
 from .paths import SUPPORT
 from .recorder import BrokenContextError, Group, Recorder
 from .workloads import Setup
@@ -30,13 +34,14 @@ from .workloads import Setup
 _PEERS = "Beside the peers"
 _OTHER_CASES = "Other cases"
 _LIBRARY = "The op library"
-_ORIENTED = "Oriented boxes"
+_DESIGNED = "The designed models"
 _DEFORMABLE = "Deformable and precise ops"
 _SESSION_COLUMNS = ("full-size", "In the session, ms", "Outside it, ms")
 _ENCODING_COLUMNS = ("Form", "On 256², ms", "On 6000², ms")
 _PROFILE_COLUMNS = ("full-size in ONNX Runtime", "Share")
 _OP_COUNT_COLUMNS = ("Images", "On padded targets", "On lists", "torchvision")
 _TILE_COLUMNS = ("Mosaic", "roihead, s", "Box AP", "Mask AP", "SAHI, s", "Box AP", "Mask AP", "Ratio")
+_TUNING_COLUMNS = ("File", "ms", "Beside the plain file", "Beside torchvision's", "Box AP")
 _SCALING_COLUMNS = ("Work", "Ten times the", "Time", "Memory", "Speed-up from a second thread")
 
 
@@ -46,7 +51,15 @@ def _tiles(setup: Setup) -> Iterator[list[str]]:
     return beside_sahi(setup)
 
 
+def _tuning(setup: Setup) -> Iterator[list[str]]:
+    from .tuning import stored_files  # likewise
+
+    return stored_files(setup)
+
+
 GROUPS = (
+    Group("designed", _DESIGNED, designed.on_the_nuclei, designed.COLUMNS, runs_on_gpu=False),
+    Group("tuning", "Tuning a stock detector", _tuning, _TUNING_COLUMNS, runs_on_gpu=False, max_repeats=3),
     Group("pool", _PEERS, workloads.pooling),
     Group("detect", _PEERS, workloads.detection),
     Group("nms", _PEERS, workloads.suppression),
@@ -64,8 +77,8 @@ GROUPS = (
     Group("drop-ins", _LIBRARY, library.drop_ins),
     Group("crop", _LIBRARY, library.crops),
     Group("targets", _LIBRARY, training.targets),
-    Group("rotated", _ORIENTED, oriented.beside_mmcv, runs_on_gpu=False),
-    Group("angle", _ORIENTED, oriented.beside_upright),
+    Group("rotated", "Oriented boxes", oriented.beside_mmcv, runs_on_gpu=False),
+    Group("angle", "What the angle costs", oriented.beside_upright),
     Group("deform-conv", _DEFORMABLE, deformable.convolutions),
     Group("deform-pool", _DEFORMABLE, deformable.poolers),
     Group("predictor", "Predictor's share of a call", frames.around_the_session, _SESSION_COLUMNS, runs_on_gpu=False),
@@ -75,18 +88,48 @@ GROUPS = (
     Group("tiles", "Tiles", _tiles, _TILE_COLUMNS, runs_on_gpu=False),
     Group("scaling", "Scaling", scaling.growth, _SCALING_COLUMNS, runs_on_gpu=False),
     Group("floors", "Memory's floors", scaling.floors, ("Work", "ms")),
+    Group("designed", "The designed models on a GPU", frames.designed_on_gpu),  # last, as no goal waits for its engines
 )
 NAMES = list(dict.fromkeys(group.name for group in GROUPS))
-_DETECTORS = ("whole", "full-size", "train", "real", "predictor", "tiles")
+_DETECTORS = ("whole", "full-size", "train", "real", "predictor", "tiles", "designed", "tuning")
+
+
+def _machine(setup: Setup) -> str:
+    if setup.gpu:
+        return torch.cuda.get_device_name(setup.device)
+    cpu_info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", cpu_info.read_text()) if cpu_info.exists() else None
+    return f"{named[1] if named else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def _caption(setup: Setup, repeats: int) -> str:
+    return f"{_machine(setup)}, torch {torch.__version__}, medians of {repeats}."
+
+
+def _update_docs(docs: Path, setup: Setup, chosen: Sequence[str], rows: Sequence[Row]) -> None:
+    """Replaces each table whose groups have all run, and its chart. The others may be from another machine."""
+    charts = {_PEERS: (report.chart, "speed.png"), _DESIGNED: (designed_chart.plot, "models.png")}
+    sections = {}
+    for title in dict.fromkeys(row.table for row in rows):
+        groups = [group for group in GROUPS if group.table == title]
+        missing = [group.name for group in groups if group.name not in chosen]
+        if missing:
+            print(f'The docs keep their table "{title}", which also needs: {" ".join(missing)}', file=sys.stderr)
+            continue
+        table_rows = [row for row in rows if row.table == title]
+        sections[title] = report.tables(table_rows, _caption(setup, groups[0].repeats(setup)))
+        if title in charts:
+            draw, name = charts[title]
+            draw(table_rows, _machine(setup), docs / name)
+    report.replace_tables(docs / "performance.md", sections, [group.table for group in GROUPS])
 
 
 def run(
     setup: Setup, chosen: Sequence[str], output: Path | None, docs: Path | None = None, journal_path: Path | None = None
 ) -> int:
     """Measures the chosen groups, and returns the exit status. The docs are updated only if nothing failed."""
-    machine = torch.cuda.get_device_name(setup.device) if setup.gpu else f"{torch.get_num_threads()} CPU threads"
     journal = Journal(journal_path)
-    recorder = Recorder(setup, f"{machine}, torch {torch.__version__}, medians of {setup.repeats}.", journal, output)
+    recorder = Recorder(setup, _caption(setup, setup.repeats), journal, output)
     try:
         for group in GROUPS:
             if group.name in chosen:
@@ -99,8 +142,7 @@ def run(
     if journal.with_outcome(Outcome.FAILED):
         return 1
     if docs:
-        report.insert_into(docs / "performance.md", recorder.tables())
-        report.chart([row for row in journal.rows() if row.table == _PEERS], machine, docs / "speed.png")
+        _update_docs(docs, setup, chosen, journal.rows())
     return 0
 
 
@@ -116,7 +158,7 @@ def main() -> int:
     parser.add_argument("--channels", type=int, default=Setup.channels)
     parser.add_argument("--boxes", type=int, default=Setup.boxes)
     parser.add_argument("-o", "--output", type=Path, help="also write the tables here, row by row")
-    parser.add_argument("--docs", type=Path, metavar="FOLDER", help="update performance.md and its chart there")
+    parser.add_argument("--docs", type=Path, metavar="FOLDER", help="update the measured tables and charts there")
     parser.add_argument("--journal", type=Path, help="record each row in this file, and skip those that it has")
     arguments = parser.parse_args()
     if arguments.cuda and not torch.cuda.is_available():

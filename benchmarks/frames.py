@@ -1,6 +1,8 @@
-"""Workloads that start from a video frame: the resize, a full-size detector, and Predictor's share of a call."""
+"""Workloads that start from a video frame: the resize, detectors with random weights, and Predictor's share."""
 
+import contextlib
 import functools
+import importlib
 import math
 import statistics
 import time
@@ -17,6 +19,7 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 
 import roihead
 from roihead import ops
+from roihead.detector.designs import DESIGNS
 
 from . import routes
 from .report import figure
@@ -25,6 +28,7 @@ from .timing import medians
 from .workloads import Setup, Workload
 
 _DETECTIONS = 20
+_COCO_CLASSES = 81  # with the background
 _FORMS = ("rle", "polygons", "labels", "bool", "float")
 
 
@@ -69,33 +73,56 @@ def resizing(setup: Setup) -> Iterator[Workload]:
 
 
 @functools.cache
-@torch.no_grad()
 def _full_size_model(setup: Setup) -> Any:
     """Returns a Mask R-CNN whose random weights give activations of a trained model's size, and 20 detections."""
     torch.manual_seed(0)
     body = resnet.ResNet(resnet.Bottleneck, list(setup.blocks), width_per_group=setup.channels // 4)
     levels = {f"layer{index + 1}": str(index) for index in range(4)}
     backbone = BackboneWithFPN(body, levels, [256, 512, 1024, 2048], setup.channels)
-    model = MaskRCNN(backbone, 81, *setup.unpadded_size, rpn_post_nms_top_n_test=setup.boxes)
-    model = model.to(setup.device).eval()
+    model = MaskRCNN(backbone, _COCO_CLASSES, *setup.unpadded_size, rpn_post_nms_top_n_test=setup.boxes)
+    _imitate_training(model.to(setup.device), setup)
+    return model
+
+
+@torch.no_grad()
+def _imitate_training(model: Any, setup: Setup) -> None:
+    """Sets a random model's statistics, class weights and threshold, so that 20 detections pass on the frame."""
     image = routes.to_floats(torch.from_numpy(_frame(setup)).to(setup.device))
-    for layer in backbone.modules():
+    for layer in model.backbone.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
-    backbone.train()(model.transform([image])[0].tensors)
+    model.eval().backbone.train()
+    model([image])
     heads = model.eval().roi_heads
-    classifier = heads.box_predictor.cls_score
-    heads.score_thresh = 0
-    logits = []
-    with classifier.register_forward_hook(lambda _, inputs, output: logits.append(output)):
+    heads.score_thresh = 0.0
+    logits: dict[Any, Tensor] = {}
+    with contextlib.ExitStack() as hooks:
+        for name, layer in heads.named_modules():
+            if name.endswith("cls_score"):  # a cascade has several
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda layer, _, output: logits.update({layer: output}))
+                )
         model([image])
-    classifier.weight *= 2 / logits[0].std()
+    for classifier, output in logits.items():
+        classifier.weight *= 2 / output.std()
     heads.score_thresh = float(model([image])[0]["scores"][_DETECTIONS - 1 : _DETECTIONS + 1].mean())
-    return model
 
 
 def full_size(setup: Setup) -> Iterator[Workload]:
     yield from routes.each_route(setup, "full-size", _full_size_model(setup), [_frame(setup)])
+
+
+def designed_on_gpu(setup: Setup) -> Iterator[Workload]:
+    """Gives each designed model the work of full-size. A CPU has the table of the trained ones instead."""
+    if not setup.gpu:
+        return
+    importlib.import_module("timm")  # so that the group is left out by that name
+    min_size, max_size = setup.unpadded_size
+    for name in DESIGNS:
+        torch.manual_seed(0)
+        model = roihead.build_detector(name, _COCO_CLASSES, masks=True, min_size=min_size, max_size=max_size)
+        _imitate_training(model.to(setup.device), setup)
+        yield from routes.each_half_route(setup, name, model, [_frame(setup)])
 
 
 def profile(setup: Setup) -> Iterator[list[str]]:

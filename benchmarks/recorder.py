@@ -5,13 +5,13 @@ import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import cuda_context, report
 from .journal import Entry, Journal, Outcome, Row
 from .timing import compare
-from .workloads import Setup, Unavailable, Workload
+from .workloads import LeftOut, Setup, Unavailable, Workload
 
 _COMPARISON_COLUMNS = ("Workload", "roihead, ms", "Peer", "Peer, ms", "Ratio")
 
@@ -26,9 +26,13 @@ class Group:
 
     name: str
     table: str
-    rows: Callable[[Setup], Iterator[Workload | list[str]]]
+    rows: Callable[[Setup], Iterator[Workload | list[str] | LeftOut]]
     columns: tuple[str, ...] = _COMPARISON_COLUMNS
     runs_on_gpu: bool = True
+    max_repeats: int | None = None  # for a group whose calls take seconds
+
+    def repeats(self, setup: Setup) -> int:
+        return min(setup.repeats, self.max_repeats or setup.repeats)
 
 
 class Recorder:
@@ -56,7 +60,7 @@ class Recorder:
         with self._recording_errors(name):
             if self._setup.gpu and not group.runs_on_gpu:
                 raise Unavailable("is measured only on a CPU")
-            rows = group.rows(self._setup)
+            rows = group.rows(replace(self._setup, repeats=group.repeats(self._setup)))
             for index in itertools.count(1):
                 self._journal.add(Entry(name, Outcome.STARTED))  # so that a crash between rows is the group's
                 row = next(rows, None)
@@ -64,6 +68,9 @@ class Recorder:
                     break
                 if isinstance(row, Workload):
                     self._time(group, row)
+                elif isinstance(row, LeftOut):
+                    self._journal.add(Entry(row.name, Outcome.LEFT_OUT, row.reason))
+                    self._publish()
                 else:
                     self._add_row(f"{name}, row {index}", Row(group.table, list(group.columns), row))
             self._journal.add(Entry(name, Outcome.PASSED))
@@ -73,7 +80,7 @@ class Recorder:
             return
         self._journal.add(Entry(workload.name, Outcome.STARTED))
         with self._recording_errors(workload.name):
-            ours, peer = compare(workload, self._setup.gpu, self._setup.repeats)
+            ours, peer = compare(workload, self._setup.gpu, group.repeats(self._setup))
             speedup = peer / ours
             cells = [workload.name, report.figure(ours), workload.peer_name, report.figure(peer), report.times(speedup)]
             self._add_row(workload.name, Row(group.table, list(group.columns), cells, speedup))

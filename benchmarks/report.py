@@ -1,13 +1,15 @@
 """The results as Markdown, and as a chart."""
 
 import itertools
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .journal import Entry, Row
 
 _MARKER = "<!-- make bench writes what lies between these marks -->\n"
+_TABLE_START = re.compile(r"^(?=## )", re.MULTILINE)
 _MAX_NAMES = 6  # that are listed for one reason
 _MAX_FAILURES = 40  # that are shown in full
 _MAX_FAILURE_LINES = 25
@@ -26,10 +28,14 @@ def table_line(cells: Sequence[str]) -> str:
     return f"| {' | '.join(cells)} |\n"
 
 
-def tables(rows: Sequence[Row]) -> str:
+def tables(rows: Sequence[Row], caption: str = "") -> str:
+    """Returns a section for each table, with `caption` between its title and its rows."""
     text = ""
     for (title, columns), table_rows in itertools.groupby(rows, key=lambda row: (row.table, row.columns)):
-        text += f"\n## {title}\n\n{table_line(columns)}|---|{'--:|' * (len(columns) - 1)}\n"
+        text += f"\n## {title}\n\n"
+        if caption:
+            text += f"{caption}\n\n"
+        text += f"{table_line(columns)}|---|{'--:|' * (len(columns) - 1)}\n"
         text += "".join(table_line(row.cells) for row in table_rows)
     return text
 
@@ -60,9 +66,19 @@ def failures_section(entries: Sequence[Entry]) -> str:
     return text
 
 
-def insert_into(path: Path, text: str) -> None:
-    before, _, after = path.read_text(encoding="utf-8").split(_MARKER)
-    path.write_text(_MARKER.join([before, f"{text}\n", after]), encoding="utf-8")
+def replace_tables(path: Path, sections: Mapping[str, str], titles: Sequence[str]) -> None:
+    """Puts each of `sections` between the page's marks, by its title, and keeps the other tables there.
+
+    Args:
+        titles: the order of the tables. Any others come last.
+    """
+    before, old_text, after = path.read_text(encoding="utf-8").split(_MARKER)
+    introduction, *old_sections = _TABLE_START.split(old_text)
+    by_title = {section.partition("\n")[0].removeprefix("## "): section for section in old_sections}
+    by_title.update(sections)
+    ordered = [by_title[title] for title in dict.fromkeys([*titles, *by_title]) if title in by_title]
+    text = introduction + "".join(f"{section.strip()}\n\n" for section in ordered)
+    path.write_text(_MARKER.join([before, text, after]), encoding="utf-8")
 
 
 def chart(rows: Sequence[Row], machine: str, path: Path) -> None:

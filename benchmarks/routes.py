@@ -36,7 +36,7 @@ def _folder() -> Any:
 @functools.cache
 def export_once(source: Any, half: bool = False, int8: Path | None = None) -> Path:
     path = Path(tempfile.mkdtemp(dir=_folder().name), "model.onnx")
-    roihead.export.export_onnx(roihead.convert(source), path, half=half, int8=int8)
+    roihead.export.export_onnx(source, path, half=half, int8=int8)
     return path
 
 
@@ -60,24 +60,45 @@ def _has_amx() -> bool:
     return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
+def _torch_call(
+    setup: Setup, frames: Sequence[Frame], model: Any, dtype: torch.dtype | None = None
+) -> Callable[[], list[Tensor]]:
+    def scores_of(frame: Frame) -> Any:
+        with torch.no_grad(), torch.autocast(setup.device.type, dtype, enabled=dtype is not None):
+            return model([to_floats(torch.from_numpy(frame).to(setup.device))])[0]["scores"]
+
+    return lambda: _best_scores(scores_of, frames)
+
+
+def _predictor_call(frames: Sequence[Frame], start: Callable[[], Any]) -> Callable[[], list[Tensor]]:
+    predictor = functools.cache(start)
+    return lambda: _best_scores(lambda frame: predictor()([frame])[0]["scores"], frames)
+
+
+def _half_type(setup: Setup) -> torch.dtype | None:
+    """Returns the type to autocast to on a GPU. A rehearsal stays in float32."""
+    return torch.float16 if setup.device.type == "cuda" else None
+
+
+def each_half_route(setup: Setup, name: str, model: Any, frames: Sequence[Frame]) -> Iterator[Workload]:
+    """Yields a workload for each way to run one of our own models in fp16 on a GPU. Its peer is itself in torch."""
+    workload = functools.partial(Workload, tolerance=_LOW_PRECISION_TOLERANCE, calls=len(frames))
+    in_torch = _torch_call(setup, frames, model, _half_type(setup))
+    in_onnxruntime = _predictor_call(frames, lambda: _in_cuda_provider(setup, model))
+    engine = _predictor_call(frames, lambda: _as_engine(setup, lambda: export_once(model, half=True)))
+    yield workload(f"{name} in torch, fp16", in_torch, _torch_call(setup, frames, model), "itself, in fp32")
+    yield workload(f"{name} in ONNX Runtime, fp16", in_onnxruntime, in_torch, "itself in torch")
+    yield workload(f"{name} as an engine, fp16", engine, in_torch, "itself in torch")
+
+
 def each_route(setup: Setup, name: str, source: Any, frames: Sequence[Frame]) -> Iterator[Workload]:
     """Yields a workload for each way to run the torchvision model `source` on this machine."""
-
-    def in_torch(model: Any, dtype: torch.dtype | None = None) -> Callable[[], list[Tensor]]:
-        def scores_of(frame: Frame) -> Any:
-            with torch.no_grad(), torch.autocast(setup.device.type, dtype, enabled=dtype is not None):
-                return model([to_floats(torch.from_numpy(frame).to(setup.device))])[0]["scores"]
-
-        return lambda: _best_scores(scores_of, frames)
-
-    def deployed(start: Callable[[], Any]) -> Callable[[], list[Tensor]]:
-        predictor = functools.cache(start)
-        return lambda: _best_scores(lambda frame: predictor()([frame])[0]["scores"], frames)
-
+    in_torch = functools.partial(_torch_call, setup, frames)
+    deployed = functools.partial(_predictor_call, frames)
     workload = functools.partial(Workload, calls=len(frames))
     ours = roihead.convert(source)
     if setup.gpu:
-        half = torch.float16 if setup.device.type == "cuda" else None
+        half = _half_type(setup)
         yield workload(f"{name} in torch, fp16", in_torch(ours, half), in_torch(source, half), tolerance=0.05)
         in_onnxruntime = deployed(lambda: _in_cuda_provider(setup, source))
         half_engine = deployed(lambda: _as_engine(setup, lambda: export_once(source, half=True)))

@@ -7,7 +7,7 @@ import argparse
 import functools
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,13 @@ from roihead.export.tuning.data import TuningData
 from roihead.export.tuning.options import DEFAULT_MAX_DROP, TuningOptions
 from roihead.export.tuning.search import tune_detector
 
-from .paths import ROOT, shared_folder
+from .paths import ROOT, accuracy_folder, shared_folder
+from .report import figure, times
 from .routes import to_floats
 from .runtimes import TimedSession, predictor_around, runner, traced
 from .stock_detector import STEPS, fine_tune, stock_detector
 from .timing import medians
+from .workloads import Setup, Unavailable
 
 MIN_GAIN_OVER_PLAIN = 2.5
 MIN_INT8_GAIN_OVER_PEER = 10
@@ -35,6 +37,12 @@ MAX_AP_LOSS = 0.01
 _REPEATS = 5
 _COMPARED_SCORES = 5
 _OURS = ("plain", "tuned", "tuned-int8")
+_TITLES = {
+    "torchvision": "torchvision's export",
+    "plain": "Our plain file",
+    "tuned": "`--tune`",
+    "tuned-int8": "`--tune --int8`",
+}
 
 Row = tuple[str, float, float]  # a figure's name, its value, and the value that it must pass
 
@@ -74,7 +82,7 @@ def _write_files(folder: Path, data: Path, steps: int) -> dict[str, float]:
     return {"plain": record.source_ap["bbox"], **ap}
 
 
-def _time_files(folder: Path, frame: Any) -> dict[str, float]:
+def _time_files(folder: Path, frame: Any, repeats: int = _REPEATS) -> dict[str, float]:
     """Returns the milliseconds of each file, from a frame to its detections."""
     calls: dict[str, Callable[[], Any]] = {}
     for name in _OURS:
@@ -86,7 +94,22 @@ def _time_files(folder: Path, frame: Any) -> dict[str, float]:
     results = {name: call() for name, call in calls.items()}  # which also warms them up
     _, _, peer_scores = results["torchvision"]
     np.testing.assert_allclose(results["plain"][0].scores[:_COMPARED_SCORES], peer_scores[:_COMPARED_SCORES], atol=0.01)
-    return dict(zip(calls, medians(list(calls.values()), on_gpu=False, repeats=_REPEATS), strict=True))
+    return dict(zip(calls, medians(list(calls.values()), on_gpu=False, repeats=repeats), strict=True))
+
+
+def stored_files(setup: Setup) -> Iterator[list[str]]:
+    """Yields a row of `make bench` for each file that `measure` has stored."""
+    data = shared_folder() / "data" / "bccd"
+    folder = accuracy_folder() / "tuning"
+    if not data.is_dir():
+        raise Unavailable("needs the real images: set ROIHEAD_SHARED to their folder")
+    if not (folder / "ap.json").exists():  # it is written last
+        raise Unavailable("needs its run: make bench-accuracy ONLY=tuning")
+    ap = json.loads((folder / "ap.json").read_text())
+    ms = _time_files(folder, _frame(data), setup.repeats)
+    for name, title in _TITLES.items():
+        speedups = [times(ms[other] / ms[name]) for other in ("plain", "torchvision")]
+        yield [title, figure(ms[name]), *speedups, f"{ap[name]:.3f}" if name in ap else ""]
 
 
 def measure(folder: Path, steps: int | None = None) -> list[Row]:

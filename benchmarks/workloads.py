@@ -92,6 +92,14 @@ class Unavailable(Exception):
 
 
 @dataclass(frozen=True)
+class LeftOut:
+    """Stands for one row that the machine lacks something for, in a group whose other rows can be measured."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Workload:
     """Our call and the peer's. Work that may fail, such as an export, waits for the first call, which is not timed."""
 

@@ -14,7 +14,7 @@ from PIL import Image
 from support import rehearsal
 
 from benchmarks import __main__ as command
-from benchmarks import accuracy, workers
+from benchmarks import accuracy, timing, workers
 from benchmarks.gpu_report.goals import GOALS
 from benchmarks.journal import RESTART
 from benchmarks.recorder import Group
@@ -22,7 +22,7 @@ from benchmarks.workloads import SMALL, Workload
 
 DOCS = Path(__file__).parents[1] / "docs"
 SLOW_GROUPS = ["full-size", "predictor"]
-TRAINED_GROUPS = ["whole", "train", "real", "tiles"]  # which need the real images
+TRAINED_GROUPS = ["whole", "train", "real", "tiles", "designed", "tuning"]  # which need the real images
 
 
 def rows_of(path):
@@ -37,10 +37,10 @@ def test_the_workloads_agree_with_their_peers_and_get_into_the_docs(tmp_path):
     assert {"| pool, NCHW", "| box head in ONNX Runtime", "| pool, NCHW, 4 boxes"} <= rows_of(tmp_path / "table.md")
     page = (tmp_path / "performance.md").read_text()
     before = (DOCS / "performance.md").read_text()
-    assert (tmp_path / "table.md").read_text().partition("\n## Left out")[0] in page
+    _, measured = (tmp_path / "table.md").read_text().split("## The op library\n")
+    assert measured.partition("\n## ")[0] in page
     assert "Left out" not in page
     assert (page[:100], page[-100:]) == (before[:100], before[-100:])
-    assert Image.open(tmp_path / "speed.png").width > 500
 
 
 def test_the_trained_detectors_are_left_out_where_they_are_absent(tmp_path, monkeypatch, capsys):
@@ -74,6 +74,65 @@ def test_each_row_is_written_at_once_and_a_failure_costs_no_other(tmp_path, monk
     assert re.findall("### (.*)", text) == ["disagrees", "imports a wrong name", "a (A)"]
     assert "RuntimeError: out of memory" in text
     assert (tmp_path / "performance.md").read_text() == (DOCS / "performance.md").read_text()
+
+
+def test_the_docs_keep_each_table_that_was_not_measured_whole(tmp_path, monkeypatch, capsys):
+    def group(name, table):
+        return Group(name, table, lambda setup: iter([Workload(f"new {name}", list, list, tolerance=math.inf)]))
+
+    groups = group("a", "Beside the peers"), group("b", "B"), group("c", "B"), group("d", "D"), group("e", "E")
+    monkeypatch.setattr(command, "GROUPS", groups)
+    old = {title: f"## {title}\n\nAnother machine.\n\n| old {title} | 1 |\n\n" for title in "BDE"}
+    mark = "<!-- make bench writes what lies between these marks -->\n"
+    path = tmp_path / "performance.md"
+    path.write_text(mark.join(["## Before\n", "".join(old.values()), "## After\n"]))
+
+    assert command.run(SMALL, ["a", "b", "d"], None, docs=tmp_path) == 0
+    page = path.read_text()
+    assert re.findall("## (.*)", page) == ["Before", "Beside the peers", "B", "D", "E", "After"]
+    assert rows_of(path) == {"| Workload", "| new a", "| old B", "| new d", "| old E"}
+    assert old["B"] in page
+    assert old["E"] in page
+    assert re.search(r"## D\n\n.+ threads, torch .+, medians of 1\.\n\n\| Workload", page)
+    assert 'keep their table "B", which also needs: c' in capsys.readouterr().err
+    assert Image.open(tmp_path / "speed.png").width > 500
+
+    (tmp_path / "speed.png").write_text("an earlier chart")
+    assert command.run(SMALL, ["b", "c"], None, docs=tmp_path) == 0
+    assert rows_of(path) == {"| Workload", "| new a", "| new b", "| new c", "| new d", "| old E"}
+    assert (tmp_path / "speed.png").read_text() == "an earlier chart"
+
+
+def test_a_burst_gives_the_median_of_its_images_medians(monkeypatch):
+    rounds = [[1, 5, 90], [10, 20, 30], [2, 700, 80], [10, 21, 30], [3, 6, 70], [10, 22, 30]]  # two sides in turn
+    monkeypatch.setattr(timing, "_time_burst", mock.Mock(side_effect=rounds))
+    assert timing.medians_in_bursts([[list] * 3, [list] * 3], repeats=3) == [6, 21]
+
+
+def write_stand_in_peer(path):
+    """Writes an ONNX model that takes what the peer does."""
+    onnx = pytest.importorskip("onnx")
+    text = """<ir_version: 8, opset_import: ["" : 18]>
+        peer (float[1, 3, 320, 320] images) => (float[1, 3, 320, 320] output) { output = Relu(images) }"""
+    onnx.save(onnx.parser.parse_model(text), path)
+    return path
+
+
+def test_missing_runs_and_a_missing_peer_are_left_out_by_name(tmp_path, monkeypatch):
+    for name in ("nuclei", "bccd"):
+        (tmp_path / "data" / name / "images").mkdir(parents=True)
+    Image.new("L", (256, 256)).save(tmp_path / "data/nuclei/images/a.png")
+    images = [{"file_name": "a.png", "width": 256, "height": 256}]
+    (tmp_path / "data/nuclei/val.json").write_text(json.dumps({"images": images}))
+    monkeypatch.setenv("ROIHEAD_SHARED", str(tmp_path))
+    monkeypatch.setenv("ROIHEAD_ACCURACY", str(tmp_path / "runs"))
+    monkeypatch.delenv("YOLO_ONNX", raising=False)
+    table = tmp_path / "table.md"
+    assert command.run(SMALL, ["designed", "tuning"], table) == 0
+    assert not rows_of(table)
+    assert "set YOLO_ONNX" in table.read_text()
+    runs = re.findall("make bench-accuracy ONLY=(.+?):", table.read_text())
+    assert runs == ["nano-nuclei", "small-nuclei", "medium-nuclei", "nuclei", "tuning"]
 
 
 def test_a_broken_cuda_context_ends_the_process_and_the_next_goes_on(tmp_path, monkeypatch):
@@ -119,6 +178,8 @@ def test_as_on_a_gpu(tmp_path):
     with rehearsal.torch_cuda():
         assert command.run(replace(SMALL, gpu=True), command.NAMES, tmp_path / "table.md") == 0
     assert {f"| {goal.row_name}" for goal in GOALS if "engine" not in goal.row_name} <= rows_of(tmp_path / "table.md")
+    for model in ("nano", "small", "medium"):
+        assert {f"| {model} in torch, fp16", f"| {model} in ONNX Runtime, fp16"} <= rows_of(tmp_path / "table.md")
 
 
 @pytest.mark.parametrize(("value", "status", "verdict"), [(0.6, 0, "met"), (0.4, 1, "MISSED"), (0.8, 1, "MISSED")])
@@ -154,11 +215,31 @@ def test_a_rehearsal_of_the_accuracy_benchmark(shared, tmp_path, monkeypatch, ca
     (tmp_path / "models").symlink_to(shared / "models")
     monkeypatch.setenv("ROIHEAD_SHARED", str(tmp_path))
     names = ["nuclei", "example-padded", "fifth-band", "tubes", "partial-labels", "oriented-stretched"]
+    names += ["small-nuclei", "small-tubes"]
     assert accuracy.main([*names, "--steps", "3", "-o", str(tmp_path / "out")]) == 1
     assert {path.stem for path in (tmp_path / "out" / "3-steps").glob("*.json")} == set(names)
     output = capsys.readouterr().out
     assert "(must be above 0.558: MISSED)" in output
     assert "(must be above 0.95: MISSED)" in output
+
+
+@pytest.mark.full_size
+def test_a_designed_model_is_timed_scored_once_and_plotted(shared, tmp_path, monkeypatch):
+    write_few_images(shared, tmp_path, "nuclei")
+    monkeypatch.setenv("ROIHEAD_SHARED", str(tmp_path))
+    monkeypatch.setenv("ROIHEAD_ACCURACY", str(tmp_path / "3-steps"))
+    monkeypatch.setenv("YOLO_ONNX", str(write_stand_in_peer(tmp_path / "peer.onnx")))
+    assert accuracy.main(["nano-nuclei", "--steps", "3", "-o", str(tmp_path)]) == 1
+    shutil.copy(DOCS / "performance.md", tmp_path)
+    table = tmp_path / "table.md"
+    assert command.run(SMALL, ["designed"], table, docs=tmp_path) == 0
+    assert rows_of(table) == {"| Model", "| YOLO26n-seg", "| nano", "| nano, INT8"}
+    assert rows_of(table) <= rows_of(tmp_path / "performance.md")
+    assert Image.open(tmp_path / "models.png").width > 500
+
+    monkeypatch.setattr("roihead.evaluate", mock.Mock(side_effect=AssertionError("scored again")))
+    monkeypatch.setattr("roihead.export.load_model", mock.Mock(side_effect=AssertionError("exported again")))
+    assert command.run(SMALL, ["designed"], table) == 0
 
 
 @pytest.mark.full_size

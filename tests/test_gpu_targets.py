@@ -90,10 +90,11 @@ def test_a_missing_gpu_is_a_failure(make):
 
 
 def test_the_benchmarks_run_and_name_what_they_left_out(make):
-    output_of(make("bench-gpu", BENCH="--only nms whole tiles"))
+    output_of(make("bench-gpu", BENCH="--only nms whole tiles designed"))
     text = (make.checkout / "build/bench-gpu.md").read_text()
     assert "nms" in table(text, "Beside the peers")
     assert re.search(r"- needs (pycocotools|the real images).*: whole", section(text, "Left out"))
+    assert "- needs timm: designed (The designed models on a GPU)" in section(text, "Left out")
 
 
 @pytest.mark.full_size
