@@ -16,9 +16,9 @@ from ._files import PathLike, read_text
 if TYPE_CHECKING:
     import onnx
 
-# The newest format that this release reads and writes. A file that uses no feature of format 2 is marked as format 1,
-# so that earlier releases still open the file.
-FORMAT_VERSION = 2
+# The newest format that this release reads and writes. A file is marked with the oldest format that has all its
+# features, so that earlier releases still open it. Format 3 adds only the checkpoints of the designed models.
+FORMAT_VERSION = 3
 _MAX_SHOWN_LENGTH = 20  # a damaged file may hold anything as its format, so a message quotes only this many characters
 
 

@@ -12,6 +12,7 @@ import torch
 from torchvision.ops import FrozenBatchNorm2d
 
 from ..data.sample_reader import print_problem
+from ..detector.designs import DESIGNS
 from ..evaluation.metrics import Metrics
 from ..evaluation.report_files import PAGE_NAME
 from ..export.graph.onnx_file import export_onnx, hide_exporter_warnings
@@ -19,6 +20,7 @@ from ..models.kept_weights import lend_mask_weights
 from ..models.sources import ModelSource
 from ..models.spec import SPEC_KEY, ModelSpec
 from ..structures.annotation import IOU_TYPES
+from ..structures.bands import Bands
 from ..structures.dataset import Sample, list_some
 from .batches import Batches
 from .callbacks import Callback, Event, EventName
@@ -48,6 +50,7 @@ class Run:
     trainer: Trainer
     batches: Batches
     validation_samples: list[Sample]
+    bands: Bands
     folder: RunFolder
     processes: Processes
     workers: int
@@ -237,7 +240,7 @@ class Run:
         if self._tensorboard:
             self._tensorboard.add_validation(record)
             examples = validation.examples.values()
-            self._tensorboard.add_pictures(trainer.step, examples, self._validator().bands, metrics.best_f1().threshold)
+            self._tensorboard.add_pictures(trainer.step, examples, self.bands, metrics.best_f1().threshold)
         self._notify("validation", record)
 
     def _validate_beside_graphs(self) -> Validation:
@@ -259,14 +262,20 @@ class Run:
         layers = self.trainer.model.backbone.modules()
         norms = [layer for layer in layers if isinstance(layer, FrozenBatchNorm2d | torch.nn.BatchNorm2d)]
         return {
-            # Bands and oriented boxes need format 2. Any other run is marked 1, so that older releases can read it.
-            "roihead_format": 2 if self.spec.mean or self.spec.oriented else 1,
+            "roihead_format": _oldest_format(self.spec),
             SPEC_KEY: dataclasses.asdict(self.spec),
             "settings": dataclasses.asdict(self.settings),
             "class_names": self.class_names,
             "keypoint_names": self.spec.keypoint_names,
             "frozen_norm_eps": norms[0].eps if norms else None,
         }
+
+
+def _oldest_format(spec: ModelSpec) -> int:
+    """Returns the oldest format whose readers can build this model, so that older releases open all that they can."""
+    if spec.source in DESIGNS:
+        return 3
+    return 2 if spec.mean or spec.oriented else 1
 
 
 def _describe_scores(record: Mapping[str, float]) -> str:

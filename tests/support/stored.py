@@ -11,6 +11,7 @@ import zipfile
 from pathlib import Path
 
 import torch
+from support.designs import write_pins
 
 import roihead
 from roihead._table import deployable_ops
@@ -131,4 +132,4 @@ if __name__ == "__main__":
     if len(sys.argv) > 1:
         add_new_ops(RELEASE / "format_1", sys.argv[1])
     else:
-        {1: write, 2: write_format_2}[FORMAT_VERSION](RELEASE / f"format_{FORMAT_VERSION}")
+        {1: write, 2: write_format_2, 3: write_pins}[FORMAT_VERSION](RELEASE / f"format_{FORMAT_VERSION}")
