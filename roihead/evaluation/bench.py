@@ -67,7 +67,8 @@ def measure(predictor: Predictor, images: Sequence[Any], seconds: float, batch_s
 def time_shares(predictor: Predictor, images: Sequence[Any], calls: int) -> dict[str, float]:
     """Returns each part's share of a call's time, from the largest. Raises `NoProfilerError` if it cannot be known."""
     if predictor.provider == "tensorrt":  # its profiler cannot see into CUDA graphs, and slows every later call
-        predictor = Predictor(**vars(predictor.options) | {"cuda_graphs": False})
+        options: dict[str, Any] = vars(predictor.options) | {"cuda_graphs": False}
+        predictor = Predictor(**options)
 
     def run_calls() -> None:
         for image in itertools.islice(itertools.cycle(images), calls):

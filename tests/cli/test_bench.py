@@ -45,6 +45,13 @@ def test_says_that_it_ran_on_noise():
     assert "noise" in errors
 
 
+def test_a_profile_that_is_cut_short_gives_no_shares(monkeypatch):
+    monkeypatch.setattr("roihead.inference.runners.onnx._MAX_PROFILE_EVENTS", 100)
+    report = json.loads(run("bench", MODEL, "--size", "64x96", "--seconds", 1, "--json")[1])
+    assert report["shares"] == {}
+    assert "more nodes than" in report["why_no_shares"]
+
+
 def test_a_layer_that_the_runtime_added_counts_only_for_a_part_that_surrounds_it():
     parts = [[], ["backbone"], [], [], ["backbone"], ["backbone", "neck"], ["rpn"], [], ["proposals"], []]
     assert time_by_part([LayerTime(names, 2**index) for index, names in enumerate(parts)]) == {

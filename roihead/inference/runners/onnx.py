@@ -44,6 +44,7 @@ _LOG_FATAL_ERRORS = 4
 _CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC"}
 # A further session holds its own weights and activations, so it is opened only while this share of the GPU is free.
 _MIN_FREE_SHARE_FOR_A_SESSION = 0.5
+_MAX_PROFILE_EVENTS = 1_000_000  # ONNX Runtime drops any later ones
 _NODE_EVENT = "_kernel_time"  # follows a node's name in a profile
 
 
@@ -142,6 +143,8 @@ class OnnxRunner:
                 events = json.loads(Path(self._session.end_profiling()).read_bytes())
             finally:
                 self._session = usual_session
+        if len(events) >= _MAX_PROFILE_EVENTS:
+            raise NoProfilerError("This file's loops run more nodes than ONNX Runtime's profiler can record.")
         return _read_profile(events, find_parts(model.graph), seconds)
 
     def output_specs(self, inputs: Mapping[str, Spec]) -> dict[str, Spec]:
