@@ -108,11 +108,13 @@ def baseline(workspace: Workspace, name: str) -> list[Figure]:
     """The baseline must beat torchvision's detector on the same backbone. It is timed, so it never resumes."""
     workspace.cleared_path(name)
     start = time.monotonic()
-    workspace.train(name, _dataset(name), amp="float32")
+    cpu_start = time.process_time()
+    workspace.train(name, _dataset(name), amp="float32", workers=0)
+    cpu_minutes = (time.process_time() - cpu_start) / 60
     ap = roihead.evaluate(workspace.onnx_file(name), _dataset(name))["ap"]
     minutes = (time.monotonic() - start) / 60
     figures = [Figure(f"{iou_type} AP", ap[iou_type], low=peer) for iou_type, peer in TORCHVISION_AP[name].items()]
-    return [*figures, Figure("minutes", minutes, high=MAX_MINUTES)]
+    return [*figures, Figure("minutes", minutes, high=MAX_MINUTES), Figure("CPU minutes", cpu_minutes)]
 
 
 def designed_model(workspace: Workspace, model: str, data: str) -> list[Figure]:

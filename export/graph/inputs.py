@@ -20,7 +20,7 @@ from roihead.head.branches.attributes import attributes_of
 from roihead.head.copying import copy_module, fold_weight_hooks
 from roihead.structures.detections import BUILTIN_KINDS
 from roihead.structures.kinds import KINDS, Masks
-from roihead.structures.label_names import fitting_names, names_by_label
+from roihead.structures.label_names import background_label, fitting_names, names_by_label
 from roihead.structures.limits import check_input_size
 from roihead.structures.metadata import Metadata, Resize, Size
 from roihead.upgrades import read_head_settings
@@ -82,7 +82,7 @@ def describe(model: Detector | RoIHead, class_names: Sequence[str] | None, diges
     else:
         metadata = Metadata("head", channels=head.in_channels, size_multiple=1, strides=list(head.strides))
     custom_kinds = {name: kind for name, kind in settings.output_kinds.items() if name not in BUILTIN_KINDS}
-    background = head.num_classes - 1 if head.background_last else 0
+    background = background_label(head.num_classes, head.background_last)
     if class_names is None:
         names = fitting_names(model, head.num_classes)
     else:

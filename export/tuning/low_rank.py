@@ -6,7 +6,6 @@ uses few of the directions that the weights span.
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +17,7 @@ from .arithmetic import model_inputs, observing
 
 Layer = nn.Linear | nn.Conv2d
 _RANK_MULTIPLE = 16  # runtimes work on blocks of this many channels
+_GEOMETRY = ("kernel_size", "stride", "padding", "dilation", "padding_mode")
 
 
 def can_factorise(layer: nn.Module) -> bool:
@@ -79,8 +79,8 @@ class Responses:
             first = nn.Linear(layer.in_features, rank, device="meta")
             second = nn.Linear(rank, layer.out_features, device="meta")
         else:
-            geometry: Any = layer.kernel_size, layer.stride, layer.padding, layer.dilation
-            first = nn.Conv2d(layer.in_channels, rank, *geometry, padding_mode=layer.padding_mode, device="meta")
+            geometry = {name: getattr(layer, name) for name in _GEOMETRY}
+            first = nn.Conv2d(layer.in_channels, rank, **geometry, device="meta")
             second = nn.Conv2d(rank, layer.out_channels, 1, device="meta")
         _set_parameters(first, basis.T @ layer.weight.flatten(1).double(), basis.T @ (bias - self._mean))
         _set_parameters(second, basis, self._mean)

@@ -1,5 +1,6 @@
 """Puts a feature pyramid on a timm model, or on any module that gives feature maps."""
 
+import functools
 import importlib
 import logging
 from collections.abc import Callable
@@ -24,17 +25,34 @@ def timm_backbone(name: str, pretrained: bool, channels: int, file: str | None =
         channels: the number of channels in the images.
         file: a local file of the pretrained weights, which timm then does not download.
     """
-    overlay = {"file": str(require_file(file))} if file else None
-    create_model = from_timm("models", name).create_model
     timm_name = name.removeprefix("timm:")
+    create = functools.partial(from_timm("models", name).create_model, timm_name, features_only=True, in_chans=channels)
     logger = logging.getLogger("timm.models._builder")
     logger.addFilter(_is_not_about_the_classifier)
     try:
-        model: nn.Module = create_model(
-            timm_name, pretrained, pretrained_cfg_overlay=overlay, features_only=True, in_chans=channels
-        )
+        model: nn.Module = _create_from_file(create, timm_name, file) if pretrained and file else create(pretrained)
     finally:
         logger.removeFilter(_is_not_about_the_classifier)
+    return model
+
+
+def _create_from_file(create: Callable[..., nn.Module], name: str, file: str) -> nn.Module:
+    """Creates a backbone with a file's weights, and raises if they are those of another model."""
+    overlay = {"file": str(require_file(file))}
+    problem = f"{file} does not hold the weights of the backbone {name}. Name the model that they belong to"
+    try:
+        model = create(True, pretrained_cfg_overlay=overlay)
+    except RuntimeError as error:
+        if "state_dict" not in str(error):
+            raise
+        raise ValueError(problem) from error
+    # For some families timm passes over missing keys. Those layers stay random, and so differ in a second copy.
+    with torch.random.fork_rng(devices=[]):
+        second = create(True, pretrained_cfg_overlay=overlay)
+    pairs = zip(model.parameters(), second.parameters(), strict=True)
+    is_loaded = [torch.equal(weight, second_weight) for weight, second_weight in pairs if weight.dim() > 1]
+    if sum(is_loaded) < len(is_loaded) / 2:
+        raise ValueError(problem)
     return model
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.rpn import RPNHead
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
 
+from .._files import PathLike
 from .._numbers import round_up
 from ..head import RoIHead, Sampler
 from ..ops.presets import TORCHVISION
@@ -39,7 +41,7 @@ def build_detector(
     masks: bool = False,
     oriented: bool = False,
     *,
-    pretrained: bool | str = False,
+    pretrained: bool | PathLike = False,
     width: int | None = None,
     min_size: int | Sequence[int] = 800,
     max_size: int = 1333,
@@ -53,7 +55,8 @@ def build_detector(
     """Puts an FPN, an RPN and a `RoIHead` on a backbone. The result is called as a converted model is.
 
     The defaults are those of torchvision's `fasterrcnn_resnet50_fpn`. A designed model brings its own neck, RPN and
-    head, and any part that you give replaces the design's.
+    head, and any part that you give replaces the design's. The second box stage of "medium" follows the preset, coder,
+    classifier and regression loss that you give. It keeps its own layers, unless you give `cascade`.
 
     Args:
         backbone: "nano", "small" or "medium" for a designed model, a timm model's name, or a module that gives a
@@ -85,15 +88,17 @@ def build_detector(
         )
     design = DESIGNS.get(backbone) if isinstance(backbone, str) else None
     channels = 3 if image_mean is None else len(image_mean)
-    weights_file = pretrained if isinstance(pretrained, str) else None
+    weights_file = os.fspath(pretrained) if isinstance(pretrained, str | os.PathLike) else None
     neck: Callable[[list[int]], nn.Module]
     if design:
         width = width or design.width
+        proposals = proposals or PROPOSALS
         design = dataclasses.replace(design, width=width)
         backbone = design_backbone(design, bool(pretrained), channels, weights_file)
         neck = functools.partial(LightFPN, width=width, fine_depth=design.fine_depth)
     else:
         width = width or _WIDTH
+        proposals = proposals or _PROPOSALS
         neck = functools.partial(FeaturePyramidNetwork, out_channels=width, extra_blocks=LastLevelMaxPool())
         if isinstance(backbone, str):
             backbone = timm_backbone(backbone, bool(pretrained), channels, weights_file)
@@ -111,7 +116,6 @@ def build_detector(
     pyramid = Pyramid(backbone, (len(mean), probe_side, probe_side), neck)
     strides = pyramid.strides
     transform = Transform(min_sizes, max_size, mean, std, size_multiple=max(_MIN_SIZE_MULTIPLE, int(strides[-1])))
-    proposals = proposals or (PROPOSALS if design else _PROPOSALS)
     rpn = _build_rpn([*strides, 2 * strides[-1]], width, anchor_sizes, aspect_ratios, proposals)
     if design:
         design_rpn(rpn, width)

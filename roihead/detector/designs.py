@@ -3,6 +3,7 @@
 Checkpoints rebuild their model from its name, so a design that has been released cannot change.
 """
 
+import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,8 +15,8 @@ from torchvision.models.detection.rpn import RPNHead
 from ..head import (
     BoxCoder,
     BoxLayers,
-    BoxPredictor,
     CascadeStage,
+    Classifier,
     KeypointLayers,
     MaskLayers,
     MaskPredictor,
@@ -25,9 +26,14 @@ from ..head import (
     Sampler,
     SmoothL1Loss,
 )
+from ..head.box.cascade import later_coder
+from ..head.box.layers import default_predictor
 from ..head.box.oriented import OrientedCoder
 from ..head.poolers import EnlargedPooler
+from ..head.probe import probe
+from ..head.roi_head import refuse_upright_parts
 from ..ops import Preset, PyramidRoIAlign
+from ..ops.single_map import FirstMap, MapPooler
 from .backbone import timm_backbone
 from .rpn import RegionProposals
 
@@ -128,52 +134,72 @@ def design_head(
     design: Design, num_classes: int, strides: Sequence[float], masks: bool, oriented: bool, given: Mapping[str, Any]
 ) -> RoIHead:
     """Builds the design's head. `given` are the caller's arguments of `RoIHead`, which replace the design's."""
-    given = dict(given)
+    given = {name: part for name, part in given.items() if part is not None}
     preset = given.setdefault("preset", PRESET)
-    pool = PyramidRoIAlign(_BOX_POOL_SIZE, strides, preset=preset, oriented=oriented)
+    coder = given.setdefault("coder", OrientedCoder(preset) if oriented else BoxCoder(preset))
+    pool = given.setdefault("box_pool", _box_pooler(strides, preset, oriented))
+    if isinstance(pool, MapPooler):
+        pool = FirstMap(pool)
+    pooled_shape = probe(pool, [], design.width, coder.box_width).shape
     sampler = Sampler(samples_per_image=128, positive_fraction=0.5)
     sampler.jittered_copies = _JITTERED_COPIES
-    parts: dict[str, Any] = {"box_pool": EnlargedPooler(pool, _BOX_POOL_FACTOR), "sampler": sampler}
-    parts["box_head"] = _box_layers(design)
+    parts: dict[str, Any] = {"sampler": sampler}
+    if "box_head" not in given:
+        parts["box_head"] = _box_layers(design, pooled_shape)
     if "box_loss" not in given:
-        coder = given.setdefault("coder", _coder(preset, oriented))
-        parts["box_loss"] = _box_loss(preset, coder, given.pop("regression_loss", None))
-    if design.cascade:
-        parts["cascade"] = [_second_stage(design, num_classes, preset, oriented)]
+        regression_loss = given.pop("regression_loss", None) or _regression_loss(preset)
+        if oriented:
+            refuse_upright_parts(regression_loss=regression_loss)
+        given["box_loss"] = QualityLoss(preset, coder=coder, regression_loss=regression_loss)
+    if design.cascade and "cascade" not in given:
+        parts["cascade"] = [_second_stage(design, num_classes, pooled_shape, given)]
     if masks or any(name.startswith("mask_") for name in given):
         parts["mask_head"] = MaskLayers(design.width, design.mask_width, design.mask_depth)
         if "mask_head" not in given:
             parts["mask_predictor"] = _mask_predictor(design.mask_width, num_classes)
-    if given.get("num_keypoints"):
+    if given.get("num_keypoints") or "keypoint_predictor" in given:
         parts["keypoint_head"] = KeypointLayers(design.width, design.keypoint_width, _KEYPOINT_DEPTH)
     return RoIHead(design.width, num_classes, strides, oriented=oriented, **(parts | given))
 
 
-def _box_layers(design: Design) -> nn.Module:
+def _box_pooler(strides: Sequence[float], preset: Preset, oriented: bool) -> EnlargedPooler:
+    if oriented:  # as in `RoIHead`
+        preset = dataclasses.replace(preset, aligned=True)
+    return EnlargedPooler(PyramidRoIAlign(_BOX_POOL_SIZE, strides, preset=preset, oriented=oriented), _BOX_POOL_FACTOR)
+
+
+def _box_layers(design: Design, pooled_shape: Sequence[int]) -> nn.Module:
     """Returns a convolution and two linear layers. With no padding, the convolution halves the work of both."""
-    convolution = nn.Conv2d(design.width, design.width, kernel_size=3)
-    in_features = design.width * (_BOX_POOL_SIZE - 2) ** 2
+    if len(pooled_shape) != 4 or min(pooled_shape[2:]) < 3:
+        raise ValueError(
+            f"a designed box head needs crops of at least 3 by 3, but box_pool gives {list(pooled_shape[1:])}. Give "
+            "box_head too, and cascade if the design has one"
+        )
+    _, channels, height, width = pooled_shape
+    convolution = nn.Conv2d(channels, design.width, kernel_size=3)
+    in_features = design.width * (height - 2) * (width - 2)
     return nn.Sequential(convolution, nn.ReLU(inplace=True), BoxLayers(in_features, design.box_features))
 
 
-def _coder(preset: Preset, oriented: bool) -> BoxCoder:
-    return OrientedCoder(preset) if oriented else BoxCoder(preset)
+def _regression_loss(preset: Preset) -> SmoothL1Loss:
+    return SmoothL1Loss(preset.box_loss_beta, weight=_REGRESSION_WEIGHT)
 
 
-def _box_loss(preset: Preset, coder: BoxCoder, regression_loss: nn.Module | None = None) -> QualityLoss:
-    regression_loss = regression_loss or SmoothL1Loss(beta=0, weight=_REGRESSION_WEIGHT)
-    return QualityLoss(preset, coder=coder, regression_loss=regression_loss)
-
-
-def _second_stage(design: Design, num_classes: int, preset: Preset, oriented: bool) -> CascadeStage:
-    preset = dataclasses.replace(preset, coder_weights=_SECOND_STAGE_CODER_WEIGHTS)
-    coder = _coder(preset, oriented)
+def _second_stage(
+    design: Design, num_classes: int, pooled_shape: Sequence[int], first: Mapping[str, Any]
+) -> CascadeStage:
+    """Makes a stage with copies of the coder, the classifier and the regression loss among the `first` one's parts."""
+    preset = dataclasses.replace(first["preset"], coder_weights=_SECOND_STAGE_CODER_WEIGHTS)
+    coder = later_coder(first["coder"], preset)
+    box_loss = first["box_loss"]  # a custom one may have neither part
+    classifier = copy.deepcopy(first.get("classifier") or getattr(box_loss, "classifier", Classifier()))
+    regression_loss = copy.deepcopy(getattr(box_loss, "regression_loss", _regression_loss(preset)))
     return CascadeStage(
-        _box_layers(design),
-        BoxPredictor(design.box_features, num_classes, class_agnostic=True, width=coder.width),
+        _box_layers(design, pooled_shape),
+        default_predictor(design.box_features, num_classes, coder, classifier, class_agnostic=True),
         _SECOND_STAGE_IOU,
         _SECOND_STAGE_CODER_WEIGHTS,
-        box_loss=_box_loss(preset, coder),
+        box_loss=QualityLoss(preset, coder=coder, classifier=classifier, regression_loss=regression_loss),
         preset=preset,
         coder=coder,
     )

@@ -98,6 +98,8 @@ class Transform(nn.Module):
         sizes = [self._size_for(image, index) for index, image in enumerate(images)]
         height = round_up(max([size[0] for size in sizes]), self.size_multiple)
         width = round_up(max([size[1] for size in sizes]), self.size_multiple)
+        if self.training and not self.resize_in_training:
+            width = self.training_width(len(images), height, width)
         canvas = self.canvas
         if canvas is not None:
             height = max(height, canvas[0])
@@ -108,6 +110,11 @@ class Transform(nn.Module):
             resized = self._resize(image, size)
             batch[index, :, : size[0], : size[1]] = self._normalise(resized) if normalise else resized
         return batch, sizes
+
+    def training_width(self, batch_size: int, height: int, width: int) -> int:
+        """Returns a padded batch's width, doubled if its coarsest map would give a BatchNorm only one value."""
+        has_one_cell = batch_size == 1 and max(height, width) <= self.size_multiple
+        return 2 * width if has_one_cell else width
 
     def normalise_batch(self, images: Tensor, image_sizes: Tensor) -> Tensor:
         """Normalises a batch that is already resized and padded, and zeroes its padding."""

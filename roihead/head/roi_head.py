@@ -133,7 +133,7 @@ class RoIHead(BoxStages, Branches):
         if self.oriented:
             if coder is None:
                 coder = OrientedCoder(preset)
-            _refuse_upright_parts(has_masks, has_keypoints, relation, coder, suppression, regression_loss)
+            refuse_upright_parts(has_masks, has_keypoints, relation, coder, suppression, regression_loss)
             # Unaligned RoIAlign is off by half a pixel, and that offset would rotate with each box.
             preset = dataclasses.replace(preset, aligned=True)
         self.in_channels = in_channels
@@ -446,20 +446,20 @@ class RoIHead(BoxStages, Branches):
             return not uses_batch_statistics(self)
 
 
-def _refuse_upright_parts(
-    has_masks: bool,
-    has_keypoints: bool,
-    relation: nn.Module | None,
-    coder: BoxCoder,
-    suppression: nn.Module | None,
-    regression_loss: nn.Module | None,
+def refuse_upright_parts(
+    has_masks: bool = False,
+    has_keypoints: bool = False,
+    relation: nn.Module | None = None,
+    coder: BoxCoder | None = None,
+    suppression: nn.Module | None = None,
+    regression_loss: nn.Module | None = None,
 ) -> None:
     """Raises an error if an oriented head has a part that works only on upright boxes."""
     upright_parts = {
         "masks": has_masks,
         "keypoints": has_keypoints,
         "relation": relation is not None,
-        "custom coder": type(coder) is not OrientedCoder,
+        "custom coder": coder is not None and type(coder) is not OrientedCoder,
         "Suppression": isinstance(suppression, Suppression),
         "IoULoss (use RotatedIoULoss)": isinstance(regression_loss, IoULoss),
     }

@@ -5,6 +5,11 @@ from collections.abc import Iterable
 _BACKGROUND_NAMES = ("background", "bg")
 
 
+def background_label(num_classes: int, background_last: bool) -> int:
+    """Returns the background's label. `num_classes` counts the background."""
+    return num_classes - 1 if background_last else 0
+
+
 def names_by_label(names: Iterable[str], num_classes: int, background: int, argument: str = "class_names") -> list[str]:
     """Returns a name for each label. The background's name may be left out.
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 class Float32Conv2d(nn.Conv2d):
     """A convolution that computes in float32 under a CPU's autocast too."""
 
+    padding: tuple[int, ...]  # never a word such as "same"
+
     def forward(self, input: Tensor) -> Tensor:
         # Autocast has a rule for `conv2d`, and none for this op behind it.
         output = torch.convolution(

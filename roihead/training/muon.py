@@ -32,12 +32,15 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is not None and _is_hidden_matrix(weight):
                     self._step_matrix(weight, weight.grad, group["lr"], group["weight_decay"])
                     weight.grad = None  # so that AdamW passes over it
-        return super().step(closure)
+        super().step()
+        return loss
 
     def _step_matrix(self, weight: Tensor, gradient: Tensor, lr: float | Tensor, weight_decay: float) -> None:
         state = self.state[weight]
@@ -62,7 +65,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     if matrix.size(0) > matrix.size(1):  # the products below are smaller for a wide matrix
         return orthogonalise(matrix.T).T
     linear, cubic, quintic = _COEFFICIENTS
-    x = matrix / matrix.norm().clamp(min=1e-7)
+    x: Tensor = matrix / matrix.norm().clamp(min=1e-7)
     for _ in range(_ITERATIONS):
         gram = x @ x.T
         higher_terms = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)

@@ -58,6 +58,7 @@ class PaddedBatches(Dataset[PaddedBatch]):
         """Pads the examples to at least this height and width, which must hold each of them."""
         height = max(round_up(min_size[0], self._size_step), self._canvas[0])
         width = max(round_up(min_size[1], self._size_step), self._canvas[1])
+        width = self.batches.transform.training_width(len(examples), height, width)
         images = torch.zeros(len(examples), examples[0].image.size(0), height, width)
         for padded_image, example in zip(images, examples, strict=True):
             padded_image[:, : example.size[0], : example.size[1]] = example.image

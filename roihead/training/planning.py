@@ -13,7 +13,6 @@ from ..models.spec import ModelSpec
 from ..structures.annotation import Annotation, labelled_iou_types
 from ..structures.dataset import Dataset, Sample, annotations_of, list_some
 from .band_statistics import BandStatistics
-from .config import Settings
 
 _CPU_MODEL = "small"
 _GPU_MODELS = {
@@ -25,6 +24,10 @@ _LABEL_WORDS = {"bbox": "boxes", "segm": "masks", "keypoints": "keypoints"}
 DEFAULT_BATCH = 2
 _EPOCHS = 12
 _MIN_STEPS = 1000
+# The designed models learn sooner.
+_DESIGNED_MODELS = ("nano", "small", "medium")
+_DESIGNED_EPOCHS = 8
+_DESIGNED_MIN_STEPS = 800
 _MAX_IMAGES_PER_STEP = 16  # over all processes. The default learning rates are not meant for more
 
 SMALL_OBJECT_PIXELS = 24  # the side that 95% of the objects should reach after resizing, if the images allow it
@@ -61,8 +64,9 @@ def default_model(samples: Sequence[Sample], on_gpu: bool) -> str:
     return _GPU_MODELS[richest_labels]
 
 
-def default_steps(samples: Sequence[Sample], tile: int | None, images_per_step: int) -> int:
-    return max(_EPOCHS * len(epoch_samples(samples, tile)) // images_per_step, _MIN_STEPS)
+def default_steps(model: str, samples: Sequence[Sample], tile: int | None, images_per_step: int) -> int:
+    epochs, min_steps = (_DESIGNED_EPOCHS, _DESIGNED_MIN_STEPS) if model in _DESIGNED_MODELS else (_EPOCHS, _MIN_STEPS)
+    return max(epochs * len(epoch_samples(samples, tile)) // images_per_step, min_steps)
 
 
 def max_batch(samples: Sequence[Sample], tile: int | None, processes: int) -> int:
@@ -122,7 +126,7 @@ def default_rotation(samples: Sequence[Sample], report: Callable[[str], None]) -
 
 
 def plan_model(
-    settings: ModelChoices | Settings,
+    settings: ModelChoices,
     samples: Sequence[Sample],
     class_names: list[str],
     statistics: BandStatistics | None,

@@ -77,7 +77,7 @@ def _prepare(data: PathLike, folder: RunFolder, config: TrainConfig, processes: 
             if knew_its_files and start.spec.config != stored_spec.config:
                 raise ValueError(f"{settings.model} has changed since the run began. Restore it, or start a new run")
         else:
-            start = _plan_and_build(source, settings, dataset, splits, processes, config.tile is None)
+            start = _plan_and_build(source, parent, settings, dataset, splits, processes, config.tile is None)
             start = start._replace(spec=add_attributes(start.model, start.spec, settings.attributes, splits.train))
         model = start.model
         bands = Bands(len(model.transform.image_mean), model.transform.bands, model.transform.value_range)
@@ -125,6 +125,7 @@ def _prepare(data: PathLike, folder: RunFolder, config: TrainConfig, processes: 
         trainer=trainer,
         batches=batches,
         validation_samples=splits.val,
+        bands=bands,
         folder=folder,
         processes=processes,
         workers=workers,
@@ -186,7 +187,13 @@ def _make_batches(
 
 
 def _plan_and_build(
-    source: ModelSource, settings: Settings, dataset: Dataset, splits: Splits, processes: Processes, may_tile: bool
+    source: ModelSource,
+    parent: ModelSpec | None,
+    settings: Settings,
+    dataset: Dataset,
+    splits: Splits,
+    processes: Processes,
+    may_tile: bool,
 ) -> StartingModel:
     """Builds a new run's model. With `may_tile`, it is planned again for tiles if its resizing would lose objects."""
     if settings.tile:
@@ -194,7 +201,9 @@ def _plan_and_build(
     statistics = measure_bands(splits.train, settings.bands, settings.value_range, others=splits.val)
     samples = [sample.to_oriented() for sample in splits.train] if settings.oriented else splits.train
     class_names = dataset.class_names()
-    start = _build(source, settings, planning.plan_model(settings, samples, class_names, statistics), dataset)
+    model_name = parent.source if parent else settings.model  # a run that goes on from another has that one's model
+    choices = planning.ModelChoices(model_name, settings.size, settings.tile, settings.oriented)
+    start = _build(source, settings, planning.plan_model(choices, samples, class_names, statistics), dataset)
     if not may_tile:
         return start
 
@@ -207,8 +216,8 @@ def _plan_and_build(
     if choice is None:
         return start
     processes.print(choice.reason)
-    settings = dataclasses.replace(settings, tile=choice.side)
-    return _build(source, settings, planning.plan_model(settings, samples, class_names, statistics), dataset)
+    spec = planning.plan_model(choices._replace(tile=choice.side), samples, class_names, statistics)
+    return _build(source, settings, spec, dataset)
 
 
 def _build(source: ModelSource, settings: Settings, spec: ModelSpec, dataset: Dataset) -> StartingModel:

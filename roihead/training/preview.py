@@ -86,7 +86,7 @@ def preview_run(dataset: Dataset, config: TrainConfig, file_digests: Mapping[str
         spec=dataclasses.replace(spec, attributes=plan_attributes(config.attributes, samples) or None),
         gpu_model=planning.default_model(all_samples, on_gpu=True),
         batch=planning.DEFAULT_BATCH,
-        steps=planning.default_steps(samples, spec.tile, planning.DEFAULT_BATCH),
+        steps=planning.default_steps(model, samples, spec.tile, planning.DEFAULT_BATCH),
         flips=planning.default_flips(dataset, samples, notes.append),
         rotation=planning.default_rotation(samples, notes.append) if spec.oriented else 0,
         notes=notes,

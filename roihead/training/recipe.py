@@ -83,7 +83,7 @@ def with_batch_and_steps(
         batch = machine.fit_batch(model, batches, settings.amp, processes, max_batch)
         if config.lr is None:  # a larger batch has fewer steps, which AdamW makes up for at this rate
             lr *= math.sqrt(batch / planning.DEFAULT_BATCH)
-    steps = config.steps or planning.default_steps(samples, settings.tile, batch * processes.world_size)
+    steps = config.steps or planning.default_steps(spec.source, samples, settings.tile, batch * processes.world_size)
     return dataclasses.replace(settings, batch=batch, optimiser=optimiser, lr=lr, steps=steps)
 
 

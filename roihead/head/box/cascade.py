@@ -114,7 +114,7 @@ def default_stages(first: Stage, in_features: int, num_classes: int, preset: Pre
             iou,
             coder_weights,
             preset=preset,
-            coder=_later_coder(first.coder, dataclasses.replace(preset, coder_weights=coder_weights)),
+            coder=later_coder(first.coder, dataclasses.replace(preset, coder_weights=coder_weights)),
             classifier=copy.deepcopy(first.classifier),
             regression_loss=copy.deepcopy(regression_loss),
         )
@@ -122,7 +122,7 @@ def default_stages(first: Stage, in_features: int, num_classes: int, preset: Pre
     return stages
 
 
-def _later_coder(first_coder: BoxCoder, preset: Preset) -> BoxCoder:
+def later_coder(first_coder: BoxCoder, preset: Preset) -> BoxCoder:
     """Makes a built-in coder with the preset's weights. A custom coder is copied, since it may have no weights."""
     if isinstance(first_coder, OrientedCoder):
         return OrientedCoder(preset)

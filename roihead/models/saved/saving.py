@@ -21,7 +21,7 @@ from ...detector.rescaling import Rescaler
 from ...head import RoIHead
 from ...head.branches.attributes import attributes_of
 from ...head.copying import copy_module, fold_weight_hooks
-from ...structures.label_names import fitting_names, names_by_label
+from ...structures.label_names import background_label, fitting_names, names_by_label
 from ..checkpoints import UNDESCRIBED_KEY
 from ..sources import model_source
 from ..spec import SPEC_KEY, ModelSpec
@@ -108,7 +108,8 @@ def _names_by_label(model: nn.Module, class_names: Sequence[str] | None) -> list
         return fitting_names(model, num_classes or 0)
     if num_classes is None:
         return [str(name) for name in class_names]
-    return names_by_label(class_names, num_classes, num_classes - 1 if getattr(head, "background_last", False) else 0)
+    background = background_label(num_classes, getattr(head, "background_last", False))
+    return names_by_label(class_names, num_classes, background)
 
 
 def _plain_copy(model: nn.Module) -> nn.Module:
@@ -134,7 +135,7 @@ def _write_described(model: nn.Module, path: Path, notes: dict[str, Any]) -> Non
     description = _describe(model)
     detector = model if isinstance(model, Detector) else convert(model)
     head = detector.roi_heads
-    background = head.num_classes - 1 if head.background_last else 0
+    background = background_label(head.num_classes, head.background_last)
     names = notes["class_names"] and names_by_label(notes["class_names"], head.num_classes, background)
     transform = detector.transform
     has_bands = bool(transform.bands or transform.value_range)

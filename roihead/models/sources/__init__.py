@@ -10,7 +10,7 @@ from ...converters import convert
 from ...detector import Detector, head_of
 from ...detector.designs import DESIGNS
 from ...head import RoIHead
-from ...structures.label_names import names_by_label
+from ...structures.label_names import background_label, names_by_label
 from ..adapting import adapt_to_dataset
 from ..checkpoints import CHECKPOINT_SUFFIXES, Checkpoint
 from ..saved.trial import TRIAL_KEY, check_trial
@@ -92,8 +92,9 @@ def load_model(
 
 def _names_for(head: RoIHead, stored_names: list[str] | None) -> list[str] | None:
     """Returns the name of each label, or None if the checkpoint has no names that fit, as other people's may not."""
+    background = background_label(head.num_classes, head.background_last)
     try:
-        return names_by_label(stored_names or (), head.num_classes, head.num_classes - 1 if head.background_last else 0)
+        return names_by_label(stored_names or (), head.num_classes, background)
     except (TypeError, ValueError):
         return None
 
