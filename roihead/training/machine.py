@@ -1,4 +1,4 @@
-"""Fits the batch to a GPU's memory, and the loader's workers to the cores."""
+"""Fits a run to the machine: the batch to a GPU's memory, the loader's workers to the cores, and oneDNN's cache."""
 
 import dataclasses
 import math
@@ -27,6 +27,15 @@ _MAX_WORKERS = 8  # each gradually makes its own copy of the labels
 _BATCHES_PER_WORKER = 3  # in shared memory: the two that the DataLoader asks for ahead, and one that is being read
 _CGROUP = Path("/sys/fs/cgroup")
 _SHARED_MEMORY = Path("/dev/shm")
+_ONEDNN_KERNELS = 8192
+
+
+def enlarge_kernel_cache() -> None:
+    """Lets oneDNN keep its CPU kernels for every shape of batch. It reads this at the process's first convolution.
+
+    A step needs about 200 kernels for each shape, so with the usual 1,024 it would compile many again in every step.
+    """
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(_ONEDNN_KERNELS))
 
 
 def fit_batch(model: Detector, batches: Batches, amp: str, processes: Processes, max_batch: int) -> int:

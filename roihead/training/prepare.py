@@ -57,6 +57,7 @@ def holding_run(data: PathLike, output: PathLike, config: TrainConfig) -> Iterat
 
 def _prepare(data: PathLike, folder: RunFolder, config: TrainConfig, processes: Processes) -> Run:
     started = time.monotonic()
+    machine.enlarge_kernel_cache()
     logs_to_tensorboard = uses_tensorboard(config.tensorboard)
     checkpoint = folder.checkpoint_to_resume(config.resume)
     if not checkpoint:

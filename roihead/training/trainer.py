@@ -13,7 +13,7 @@ from ..detector import Detector
 from ..head.copying import copy_module
 from .batches import Batch
 from .config import Settings
-from .depthwise import keep_depthwise_in_float32
+from .depthwise import speed_up_depthwise
 from .input_buffers import InputBuffers, input_shapes
 from .loss_log import LossLog, StepResult
 from .muon import Muon
@@ -103,7 +103,7 @@ class Trainer:
         """
         self.model.transform.resize_in_training = False  # the batches come resized
         if self.settings.amp == "bfloat16" and not self.processes.on_gpu:
-            keep_depthwise_in_float32(self.model)
+            speed_up_depthwise(self.model)
         # A script cannot tell that a BatchNorm is frozen, and would sync to keep the padding from it.
         module = self.model if self.processes.on_gpu else self._script_model()
         if self.processes.world_size > 1:

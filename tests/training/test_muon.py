@@ -7,7 +7,7 @@ import torch
 from timm.layers import create_conv2d
 from torch import nn
 
-from roihead.training.depthwise import keep_depthwise_in_float32
+from roihead.training.depthwise import speed_up_depthwise
 from roihead.training.muon import Muon, orthogonalise
 
 OPTIONS = {"lr": 0.01, "weight_decay": 0.1}
@@ -78,10 +78,25 @@ def test_a_slow_depthwise_convolution_computes_in_float32(options, scripted):
     image = torch.randn(2, 8, 9, 9)
     expected = layer(image)
     [expected_gradient] = torch.autograd.grad(expected.square().sum(), layer.weight)
-    keep_depthwise_in_float32(layer)
+    speed_up_depthwise(layer)
     module = torch.jit.script(layer) if scripted else layer
     with torch.autocast("cpu", torch.bfloat16), torch.jit.optimized_execution(False):
         output = module(image)
         assert module(image.bfloat16()).dtype == torch.bfloat16
     torch.testing.assert_close(output, expected)
     torch.testing.assert_close(torch.autograd.grad(output.square().sum(), layer.weight)[0], expected_gradient)
+
+
+@pytest.mark.parametrize("scripted", [False, True])
+@pytest.mark.parametrize("size", [(1, 1), (2, 3), (9, 8)])
+def test_a_split_depthwise_convolution_equals_the_whole(size, scripted):
+    layer = create_conv2d(8, 8, kernel_size=5, depthwise=True, bias=True)
+    image = torch.randn(2, 8, *size, requires_grad=True)
+    leaves = image, layer.weight, layer.bias
+    expected = layer(image)
+    speed_up_depthwise(layer)
+    assert type(layer) is not torch.nn.Conv2d
+    output = (torch.jit.script(layer) if scripted else layer)(image)
+    torch.testing.assert_close(output, expected)
+    gradients = [torch.autograd.grad(result.square().sum(), leaves) for result in (output, expected)]
+    torch.testing.assert_close(*gradients)
