@@ -177,20 +177,41 @@ def _fold_normalisation(model: onnx.ModelProto) -> None:
 def _nodes_to_quantise(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """Returns all layers but the last ones, and the nodes between them that can stay in 8 bits."""
     layer_names, feeds_8_bit_op = _find_inner_layers(graph)
+    activation_names = _find_mergeable_activations(graph, layer_names)
     nodes = []
     quantised_tensors: set[str] = set()
     for node in graph.node:
-        # A node that is not a layer is quantised only if its data inputs already are, and if it is a ReLU, which the
-        # quantiser merges into the node before it, or its output leads on to an op that takes 8 bits.
+        # A node that is not a layer is quantised only if its data inputs already are.
         inputs = node.input if node.op_type == "Add" else node.input[:1]
-        has_8_bit_inputs = node.op_type in ("Relu", "Add", *RANGE_KEEPING_OPS) and quantised_tensors.issuperset(inputs)
-        benefits_from_8_bits = node.op_type == "Relu" or node.output[0] in feeds_8_bit_op
-        if node.name in layer_names or (has_8_bit_inputs and benefits_from_8_bits):
+        leads_to_8_bits = node.op_type in ("Add", *RANGE_KEEPING_OPS) and node.output[0] in feeds_8_bit_op
+        benefits_from_8_bits = leads_to_8_bits or node.name in activation_names
+        if node.name in layer_names or (benefits_from_8_bits and quantised_tensors.issuperset(inputs)):
             nodes.append(node)
             quantised_tensors.add(node.output[0])
         elif node.op_type == _POOLER_OP:
             quantised_tensors.add(node.output[0])
     return nodes
+
+
+def _find_mergeable_activations(graph: onnx.GraphProto, layer_names: set[str]) -> set[str]:
+    """Returns the names of the activations that the quantiser may remove, since their output's range clips as they do.
+
+    A pooler's maps get a range around 0, so a ReLU before a pooler must stay. TensorRT's form keeps the range only of a
+    tensor that an 8-bit layer reads, so any other ReLU6 must stay too.
+    """
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    consumers = consumers_of(graph)
+    names = set()
+    for node in graph.node:
+        if node.op_type == "Clip":
+            lowest = constants.get(node.input[1]) if len(node.input) > 1 else None
+            is_relu6 = lowest is not None and numpy_helper.to_array(lowest) == 0
+            can_merge = is_relu6 and any(reader.name in layer_names for reader in consumers[node.output[0]])
+        else:
+            can_merge = node.op_type == "Relu"
+        if can_merge and not any(reader.op_type == _POOLER_OP for reader in consumers[node.output[0]]):
+            names.add(node.name)
+    return names
 
 
 def _find_inner_layers(graph: onnx.GraphProto) -> tuple[set[str], set[str]]:

@@ -7,12 +7,17 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from PIL import Image
 from support import cases
 from support.commands import assert_builds, assert_succeeded, each_kind_of_plugin, python, run
 from support.models import small_head, tiny_detector
 from support.null_cuda import assert_stays_on_the_gpu
 from support.onnx_models import one_node_model, predictor_for, run_session
+from torch import nn
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.ops import MultiScaleRoIAlign
 
 import roihead
 from roihead.evaluation.comparison import TOLERANCES, pair_up
@@ -310,6 +315,25 @@ def test_deformable_poolers_run_as_calibration_runs_them():
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     cases.assert_agree(run_session(session, tensors), cases.run_reference("deform_roi_pool", arguments))
+
+
+def test_a_relu6_is_merged_and_a_relu_before_the_pooler_still_clips(tmp_path):
+    backbone = nn.Sequential(nn.Conv2d(3, 8, 4, stride=4), nn.ReLU6(), nn.Conv2d(8, 8, 3, padding=1), nn.ReLU())
+    backbone[0].weight.data *= 10  # so that values pass 6
+    backbone.out_channels = 8
+    anchors, pooler = AnchorGenerator([[16]], [[1]]), MultiScaleRoIAlign(["0"], 3, 2)
+    model = FasterRCNN(backbone, 3, 64, 64, rpn_anchor_generator=anchors, box_roi_pool=pooler).eval()
+    model.roi_heads.box_predictor.cls_score.weight.data *= 5
+    pixels = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    export_onnx(model, tmp_path / "m.onnx", int8=tmp_path)
+    counts = collections.Counter(node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node)
+    assert (counts["Clip"], counts["Relu"]) == (0, 1)
+    onnx.save(as_tensorrt_gets_it(tmp_path / "m.onnx"), tmp_path / "engine.onnx")
+    [expected] = model([torch.from_numpy(pixels).permute(2, 0, 1) / 255])
+    for name in ("m.onnx", "engine.onnx"):
+        scores = predictor_for(tmp_path / name, library=True)(pixels).scores
+        np.testing.assert_allclose(scores[:30], expected["scores"][:30].detach(), atol=0.02)
 
 
 def test_what_cannot_be_calibrated_is_refused_at_once(tmp_path):
