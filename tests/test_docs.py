@@ -54,7 +54,8 @@ def test_the_readme_with_a_tiny_model_for_its_resnet(tmp_path, monkeypatch):
     Path("photos").mkdir()
     Image.fromarray(torch.randint(256, (90, 120, 3), dtype=torch.uint8).numpy()).save("photos/one.png")
     for command in commands("README.md"):
-        if "config.yaml" in command or command[0] in ("inspect", "train", "eval"):  # other tests run those
+        needs_more_files = "config.yaml" in command or "--tune" in command
+        if needs_more_files or command[0] in ("inspect", "train", "eval"):  # other tests run those
             continue
         if command[0] == "engine":
             require_builder()
