@@ -51,8 +51,8 @@ def title_of(part: str) -> str:
 
 def name_nodes(graph: Any) -> None:
     """Gives a name to each node of a GraphProto that has none."""
-    for index, node in enumerate(graph.node):
-        node.name = node.name or f"unnamed_{node.op_type}_{index}"
+    for node in graph.node:
+        node.name = node.name or f"unnamed_{node.output[0]}"
 
 
 def find_parts(graph: Any) -> dict[str, str]:

@@ -253,7 +253,7 @@ def with_scale(path, is_weight, factor, new_path):
 def test_weights_whose_scales_are_too_fine_for_fp16_keep_their_values(with_half, factor, tmp_path):
     def weights(model):
         graph = Wiring(model.graph)
-        [node] = [node for node in graph.nodes if node.name == changed.name]
+        [node] = [node for node in graph.nodes if node.name.endswith(changed.name)]
         integers, scale, _ = (graph.constants[name].astype(float) for name in node.input)
         assert scale.min() > 0  # or TensorRT's parser refuses it
         step = scale.reshape(-1, 1, 1, 1)
