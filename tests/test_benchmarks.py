@@ -162,7 +162,7 @@ def test_a_broken_cuda_context_ends_the_process_and_the_next_goes_on(tmp_path, m
 @pytest.mark.full_size
 def test_the_slow_workloads_agree_with_their_peers(tmp_path):
     assert command.run(SMALL, SLOW_GROUPS, tmp_path / "table.md") == 0
-    assert {"| full-size in ONNX Runtime, INT8", '| `masks="rle"`', "| Other nodes"} <= rows_of(tmp_path / "table.md")
+    assert {"| full-size in ONNX Runtime, INT8", '| `masks="rle"`', "| Backbone"} <= rows_of(tmp_path / "table.md")
 
 
 @pytest.mark.full_size
