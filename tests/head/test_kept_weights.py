@@ -49,10 +49,12 @@ def test_another_order_in_the_libraries_heads(name, tmp_path):
     model = load_model(config_of(name), tmp_path / "w.pth")
     images = [torch.rand(3, 64, 80)]
     names = [f"animal {label}" for label in range(model.roi_heads.num_classes - 1)]
+    has_no_rpn = name == "mmdetection_grid"
+    targets = [{"proposals": torch.tensor([[4.0, 6, 40, 50], [30, 10, 76, 60]])}] if has_no_rpn else None
     with torch.no_grad():
-        [before] = model(images)
+        [before] = model(images, targets)
         follow_classes(model.roi_heads, [*names, "background"], [*names[1:], names[0]])
-        [after] = model.eval()(images)
+        [after] = model.eval()(images, targets)
     assert_only_labels_differ(before, after, [*range(1, len(names)), 0])
 
 
