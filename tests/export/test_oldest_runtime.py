@@ -1,4 +1,4 @@
-"""Files in the oldest ONNX Runtime that roihead declares. `make test-versions` runs much more there."""
+"""Files in the oldest ONNX Runtime that the op library loads in."""
 
 import pickle
 import sys
@@ -21,8 +21,7 @@ pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="that ONNX R
 
 def run_in_oldest_runtime(script, argument, folder):
     """Runs a script that reads the variable `argument`, and returns its variable `result`."""
-    pins = oldest("cpu")
-    site = folder_with(pins["onnxruntime"], pins["onnx"], "numpy<2")
+    site = folder_with("onnxruntime==1.18", oldest()["onnx"], "numpy<2")
     (folder / "pickle").write_bytes(pickle.dumps(argument))
     program = f"""
 sys.path.insert(0, {str(site)!r})

@@ -26,7 +26,8 @@ def pytest_with(folder, *arguments):
 @pytest.mark.parametrize("age", ["oldest", "newest"])
 def test_exports_and_commands(age):
     """torch's own bound is tested with the wheel."""
-    pins = {name: pin for name, pin in oldest("cpu").items() if name != "torch"}
+    pins = oldest("cpu") | oldest("parquet")
+    del pins["torch"]
     oldest_set = [*pins.values(), "contourpy", "imagecodecs"]  # pip picks releases of those two that suit that NumPy
     folder = folder_with(*oldest_set) if age == "oldest" else folder_with(*pins)
     outcome = pytest_with(folder, "export", "cli", "data", "release", "plugins/test_onnxruntime.py", "-k", "not gpu")
