@@ -22,8 +22,6 @@ from typing import Any, NamedTuple
 
 import roihead
 from roihead.export import export_onnx, load_model
-from roihead.training.config import TrainConfig
-from roihead.training.prepare import prepare_run
 
 from . import tuning
 from .attributes import nuclei_with_areas, tubes_with_sides
@@ -34,7 +32,6 @@ BASELINE_AP = {"bccd": {"bbox": 0.602}, "nuclei": {"bbox": 0.574, "segm": 0.600}
 MIN_NANO_MASK_AP = 0.57
 MIN_MEDIUM_GAIN = 0.02
 MAX_SHARE_OF_BASELINE_TIME = 0.4
-_TIMED_STEPS = 20
 # What torchvision's small detectors reach, as in docs/performance.md.
 TORCHVISION_AP = {"bccd": {"bbox": 0.581}, "nuclei": {"bbox": 0.558, "segm": 0.489}}
 SEED_TOLERANCE = 0.02  # by how much the AP of one run may differ from another's
@@ -89,6 +86,9 @@ class Workspace:
     def onnx_file(self, name: str) -> Path:
         return self.folder / name / "model.onnx"
 
+    def figures_file(self, name: str) -> Path:
+        return self.folder / f"{name}.json"
+
     def cleared_path(self, name: str) -> Path:
         """Deletes what an earlier attempt left under this name, and returns its path."""
         shutil.rmtree(self.folder / name, ignore_errors=True)
@@ -123,7 +123,7 @@ def designed_model(workspace: Workspace, model: str, data: str) -> list[Figure]:
     workspace.cleared_path(name)
     start = time.process_time()
     workspace.train(name, _dataset(data), model=model, workers=0)
-    seconds = time.process_time() - start
+    cpu_minutes = (time.process_time() - start) / 60
     ap = roihead.evaluate(workspace.onnx_file(name), _dataset(data))["ap"]
     bounds = {
         "nano": {"segm": MIN_NANO_MASK_AP},
@@ -131,23 +131,12 @@ def designed_model(workspace: Workspace, model: str, data: str) -> list[Figure]:
         "medium": {"bbox": BASELINE_AP[data]["bbox"] + MIN_MEDIUM_GAIN},
     }[model]
     figures = [Figure(f"{iou_type} AP", value, low=bounds.get(iou_type, -math.inf)) for iou_type, value in ap.items()]
-    figures.append(Figure("CPU minutes", seconds / 60))
+    figures.append(Figure("CPU minutes", cpu_minutes))
     if model == "small":
-        share = seconds / _baseline_seconds(workspace, data)
+        baseline_figures = {figure.name: figure.value for figure in figures_of(data, workspace)}
+        share = cpu_minutes / baseline_figures["CPU minutes"]
         figures.append(Figure("share of the baseline's CPU time", share, high=MAX_SHARE_OF_BASELINE_TIME))
     return figures
-
-
-def _baseline_seconds(workspace: Workspace, data: str) -> float:
-    """Returns the CPU time of all the baseline's steps, from a few. Its validations and its export are left out."""
-    config = TrainConfig(model=BASELINE, amp="float32", steps=workspace.steps)
-    run = prepare_run(_dataset(data), workspace.folder / "unused", config)
-    module = run.trainer.wrap_model()
-    times = []
-    for step in range(2 * _TIMED_STEPS):  # the first half warms up
-        run.trainer.take_step(module, run.batches[step])
-        times.append(time.process_time())
-    return (times[-1] - times[-1 - _TIMED_STEPS]) / _TIMED_STEPS * run.settings.steps
 
 
 def small_on_tubes(workspace: Workspace) -> list[Figure]:
@@ -318,21 +307,25 @@ MEASUREMENTS: dict[str, Callable[[Workspace], list[Figure]]] = {
 }
 
 
+def figures_of(name: str, workspace: Workspace) -> list[Figure]:
+    """Returns the stored figures of a measurement, which it takes first if there are none."""
+    path = workspace.figures_file(name)
+    if not path.exists():
+        draft = path.with_suffix(".draft")
+        draft.write_text(json.dumps(MEASUREMENTS[name](workspace)))
+        draft.replace(path)
+    return [Figure(*fields) for fields in json.loads(path.read_text())]
+
+
 def run(names: Sequence[str], workspace: Workspace) -> bool:
     """Measures those that have no stored result, prints all their figures, and returns whether each bound is met."""
     workspace.folder.mkdir(parents=True, exist_ok=True)
     lines = []
     all_met = True
     for name in names:
-        path = workspace.folder / f"{name}.json"
-        if path.exists():
-            lines.append(f"{name}, as stored in {path}")
-        else:
-            draft = path.with_suffix(".draft")
-            draft.write_text(json.dumps(MEASUREMENTS[name](workspace)))
-            draft.replace(path)
-            lines.append(name)
-        figures = [Figure(*fields) for fields in json.loads(path.read_text())]
+        path = workspace.figures_file(name)
+        lines.append(f"{name}, as stored in {path}" if path.exists() else name)
+        figures = figures_of(name, workspace)
         lines += [f"  {figure.describe()}" for figure in figures]
         all_met = all_met and all(figure.is_met() for figure in figures)
     print("\n".join(lines))  # last, so that it is not lost among what the runs print
