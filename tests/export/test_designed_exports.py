@@ -75,6 +75,8 @@ def test_nano_with_masks(tmp_path):
 def test_a_file_detects_as_torch_does(name, kind, flags, tmp_path):
     model, path = export(tmp_path, name, kind, *flags)
     assert_detects_as_torch(path, model)
+    if "--standard" not in flags:  # such a file has more nodes than ONNX Runtime's profile holds
+        assert_bench_finds_the_parts(path)
 
 
 @full_size

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...ops.presets import TORCHVISION, Preset
+from ...structures.label_names import background_label
 from ..losses.classifier import Classifier
 from ..losses.regression import SmoothL1Loss
 from ..sampling.samples import Samples
@@ -104,7 +105,7 @@ class BoxLoss(nn.Module):
     def forward(self, logits: Tensor, deltas: Tensor, samples: Samples) -> dict[str, Tensor]:
         """Returns `loss_classifier` and `loss_box_reg`, from the predictor's outputs for the samples."""
         num_classes = logits.size(1)
-        background = num_classes - 1 if self.background_last else 0
+        background = background_label(num_classes, self.background_last)
         is_foreground = samples.gt_index >= 0
         labels = torch.where(is_foreground, samples.gt_labels, background)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ...ops import Detections, valid_rows
 from ...ops.padding import Rows, real_slots, valid_rows_of_any_width
 from ...ops.presets import Preset
+from ...structures.label_names import background_label
 from ..probe import probe
 from ..sampling.samples import Samples, gather_samples, pad_by_image, real_rows
 from ..stand_ins import StandIns
@@ -91,7 +92,7 @@ class BoxStages(Stage, StandIns):
 
     def _background(self) -> int:
         """Returns the background's label, which is also its column in the logits."""
-        return self.num_classes - 1 if self.background_last else 0
+        return background_label(self.num_classes, self.background_last)
 
     def _valid_rows(self, boxes: Tensor, count: Tensor) -> Rows:
         """Packs the real boxes of a padded [B, R, box_width] into one list of rows, for the poolers."""
