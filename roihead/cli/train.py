@@ -59,7 +59,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--steps",
         type=count,
         metavar="N",
-        help="the number of optimiser steps (default: 8 epochs and at least 800 steps for nano and small, and "
+        help="the number of optimiser steps (default: 8 epochs and at least 800 steps for nano, small and medium, and "
         "12 epochs and at least 1,000 steps for other models)",
     )
     recipe.add_argument(

@@ -24,10 +24,10 @@ _LABEL_WORDS = {"bbox": "boxes", "segm": "masks", "keypoints": "keypoints"}
 DEFAULT_BATCH = 2
 _EPOCHS = 12
 _MIN_STEPS = 1000
-# These models are meant to train quickly, and give up about 0.01 of AP for it.
-_QUICK_MODELS = ("nano", "small")
-_QUICK_EPOCHS = 8
-_QUICK_MIN_STEPS = 800
+# The designed models learn sooner.
+_DESIGNED_MODELS = ("nano", "small", "medium")
+_DESIGNED_EPOCHS = 8
+_DESIGNED_MIN_STEPS = 800
 _MAX_IMAGES_PER_STEP = 16  # over all processes. The default learning rates are not meant for more
 
 SMALL_OBJECT_PIXELS = 24  # the side that 95% of the objects should reach after resizing, if the images allow it
@@ -65,7 +65,7 @@ def default_model(samples: Sequence[Sample], on_gpu: bool) -> str:
 
 
 def default_steps(model: str, samples: Sequence[Sample], tile: int | None, images_per_step: int) -> int:
-    epochs, min_steps = (_QUICK_EPOCHS, _QUICK_MIN_STEPS) if model in _QUICK_MODELS else (_EPOCHS, _MIN_STEPS)
+    epochs, min_steps = (_DESIGNED_EPOCHS, _DESIGNED_MIN_STEPS) if model in _DESIGNED_MODELS else (_EPOCHS, _MIN_STEPS)
     return max(epochs * len(epoch_samples(samples, tile)) // images_per_step, min_steps)
 
 

@@ -61,7 +61,7 @@ def train(
         output: the run's folder.
         model: "nano", "small", "medium", "timm:NAME", or any source of `roihead.export.load_model`.
         weights: a file to start from, or "none". A model that is only a name starts from its published weights.
-        steps: how many optimiser steps to take. By default 8 epochs and at least 800 steps for nano and small, and 12
+        steps: how many optimiser steps to take. By default 8 epochs and at least 800 steps for a designed model, and 12
             epochs and at least 1,000 steps for any other.
         batch: images per step and process. By default 2, or on a GPU as many as suit its memory and the data.
         lr: the highest learning rate.
