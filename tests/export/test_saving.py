@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 from support import runs, stored_modules
 from support.commands import python, run
 from support.datasets import written
@@ -282,7 +283,8 @@ def test_a_run_starts_from_a_saved_model_and_leaves_its_weights_alone(saved, hub
     loaded = load_model("hf://me/run")
     assert (loaded.class_names, loaded.trained_on) == (expected.class_names, expected.trained_on)
     assert_same_detections(loaded, expected)
-    image = next(data.rglob("*.png"))
+    image = tmp_path / "noise.png"  # on a flat image the scores tie, and rounding decides which boxes NMS keeps
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 128, 3), dtype=np.uint8)).save(image)
     for command in (
         ["verify", "hf://me/run", image, "--no-ap", "--model", "hf://me/run"],
         ["detect", "hf://me/run", image, "-o", tmp_path / "found", "--workers", 2],
