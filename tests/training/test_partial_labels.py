@@ -149,7 +149,8 @@ def test_visibility_reaches_the_onnx_file_and_saved_labels(tmp_path):
         annotation["keypoints"][5] = 1
 
     data = edited(tmp_path / "data", "keypoints", hide_the_second)
-    status, _, errors = run("train", data, "--model", KEYPOINTS, "--steps", 12, "--lr", 0.003, "-o", tmp_path / "run")
+    recipe = ["--steps", 30, "--lr", 0.003, "--flips", "none"]  # a flip would swap the hidden keypoint with the other
+    status, _, errors = run("train", data, "--model", KEYPOINTS, *recipe, "-o", tmp_path / "run")
     assert status == 0, errors
     image = data / "images" / "b0.png"
     detections = Predictor(tmp_path / "run" / "model.onnx")(image)

@@ -257,6 +257,8 @@ def test_a_checkpoint_is_enough_to_export_or_to_go_on_from(source, kind, tmp_pat
     loaded = load_model(checkpoint)
     loaded.roi_heads.score_thresh = 0.0
     best.roi_heads.score_thresh = 0.0
+    for model in (loaded, best):  # another layout rounds otherwise, and the scores of an untrained model nearly tie
+        model.to(memory_format=torch.contiguous_format)
     image = torch.rand(3, 64, 128)
     torch.testing.assert_close(loaded([image]), best([image]), rtol=1e-3, atol=1e-2)
     if source.startswith("timm"):
