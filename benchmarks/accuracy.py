@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import roihead
+from roihead._files import atomic_write
 from roihead.export import export_onnx, load_model
 
 from . import tuning
@@ -311,9 +312,9 @@ def figures_of(name: str, workspace: Workspace) -> list[Figure]:
     """Returns the stored figures of a measurement, which it takes first if there are none."""
     path = workspace.figures_file(name)
     if not path.exists():
-        draft = path.with_suffix(".draft")
-        draft.write_text(json.dumps(MEASUREMENTS[name](workspace)))
-        draft.replace(path)
+        figures = MEASUREMENTS[name](workspace)
+        with atomic_write(path) as draft:
+            draft.write_text(json.dumps(figures))
     return [Figure(*fields) for fields in json.loads(path.read_text())]
 
 
