@@ -7,8 +7,7 @@ import torch
 from support.models import built_detector, full_head, head_inputs, random_images, random_targets, step, to_device
 from torch import nn
 
-from roihead.head import MaskScoring, Samples
-from roihead.head.branches.keypoint import KeypointVisibility
+from roihead.head import MaskScoring
 from roihead.models.kept_weights import follow_classes, lend_mask_weights
 from roihead.ops import PyramidRoIAlign
 
@@ -81,14 +80,21 @@ def test_flags_of_the_wrong_shape_are_refused():
         full_head()(*head_inputs(), targets)
 
 
-def test_the_visibility_loss_worked_by_hand():
-    # Visible, hidden, not labelled, and visible but outside the box. The second object has no keypoints.
-    keypoints = torch.tensor([[[5.0, 5, 2], [5, 5, 1], [0, 0, 0], [50, 5, 2]], [[0, 0, 0]] * 4])
-    boxes = torch.tensor([[1.0, 1, 10, 10]] * 2)
-    index = torch.arange(2)
-    samples = Samples(boxes, index, index, boxes, index, torch.ones(2))
-    loss = KeypointVisibility(1, 4).loss(torch.full((2, 4), math.log(3)), keypoints, samples)  # 75% each
-    assert loss.item() == pytest.approx(-(math.log(0.75) + 2 * math.log(0.25)) / 3)
+@pytest.mark.parametrize("x", [30, 55], ids=["inside the box", "outside the box"])
+def test_the_visibility_loss_worked_by_hand(x):
+    head = full_head(keypoint_visibility=True)
+    nn.init.zeros_(head.keypoint_visibility.logits.weight)
+    nn.init.constant_(head.keypoint_visibility.logits.bias, math.log(3))  # 75% each
+    visible, hidden, not_labelled = [x, 30, 2], [x, 30, 1], [0, 0, 0]
+    target = {
+        "boxes": torch.tensor([[10.0, 10, 50, 50], [80, 60, 130, 110]]),
+        "labels": torch.tensor([1, 2]),
+        "masks": torch.ones(2, 128, 160).bool(),
+        "keypoints": torch.tensor([[visible, hidden, not_labelled], [not_labelled] * 3]).float(),
+        "size": torch.zeros(2, 2),
+    }
+    losses, _ = step(head, head_inputs(counts=[0]), [target])  # so the samples are the two objects
+    assert losses["loss_keypoint_visibility"].item() == pytest.approx(-(math.log(0.75) + 2 * math.log(0.25)) / 3)
 
 
 def test_visibility_adds_one_layer_and_changes_only_the_third_number():

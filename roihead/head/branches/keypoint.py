@@ -75,16 +75,15 @@ class KeypointVisibility(nn.Module):
         attention = at_least_fp32(heatmaps.detach()).flatten(2).softmax(2)
         return (at_least_fp32(logits).flatten(2) * attention).sum(2)
 
-    def loss(self, logits: Tensor, keypoints: Tensor, samples: Samples) -> Tensor:
+    def loss(self, logits: Tensor, keypoints: Tensor) -> Tensor:
         """Returns the mean binary cross entropy, over the objects that have any labelled keypoint.
 
-        A visible keypoint outside its sample's box does not count, since the heatmap cannot point at it.
+        A keypoint counts even outside its sample's box. One that is not labelled has no position to judge that by,
+        so leaving out the others would teach the layer that keypoints near an object's edge are hidden.
         """
         flags = keypoints[:, :, 2]
         is_visible = flags >= self.visible_flag
-        points = keypoints[:, :, :2]
-        is_inside = ((points >= samples.boxes[:, None, :2]) & (points <= samples.boxes[:, None, 2:])).all(2)
-        is_valid = (flags > 0).any(1, keepdim=True) & (is_inside | ~is_visible)
+        is_valid = (flags > 0).any(1, keepdim=True).expand_as(flags)
         losses = functional.binary_cross_entropy_with_logits(logits, is_visible.to(logits.dtype), reduction="none")
         return (losses * is_valid).sum() / is_valid.sum().clamp(min=1)
 
@@ -212,7 +211,7 @@ class KeypointBranch(nn.Module):
             earlier["keypoints"] = self._decode_heatmaps(heatmaps, rois)
         if self.keypoint_visibility is not None:
             logits = self.keypoint_visibility(keypoint_features, heatmaps)
-            loss = self.keypoint_visibility.loss(logits, gt_keypoints.float(), samples)
+            loss = self.keypoint_visibility.loss(logits, gt_keypoints)
             add_losses(losses, {"loss_keypoint_visibility": loss}, "the keypoint branch")
             if self._shares_outputs:
                 earlier["keypoints_visible"] = logits.sigmoid()
