@@ -45,9 +45,9 @@ def environment(folder, *requirements):
 def test_it_exports_detects_and_builds_an_engine(wheel, torch, tmp_path):
     run = environment(tmp_path, f"{wheel}[cpu,rtx]", torch, "torchvision")
     assert "mmengine" not in run("pip", "list")
-    limits = "--min-size", "96", "--max-size", "128", "--score-thresh", "0"
+    flags = "--weights", "none", "--min-size", "96", "--max-size", "128", "--score-thresh", "0"
     for source in ("fasterrcnn_mobilenet_v3_large_320_fpn", ROOT / "tests/converters/configs/mmdetection_mask.py"):
-        run("roihead", "export", source, *limits, "-o", "m.onnx")
+        run("roihead", "export", source, *flags, "-o", "m.onnx")
         run("roihead", "detect", "m.onnx", "noise.png")
         assert json.loads((tmp_path / "detections/results.json").read_text())
         run("roihead", "engine", "m.onnx", "--arch", "89", "--plugins", "cpp", "-o", "m.engine")
